@@ -1,0 +1,223 @@
+use std::fmt;
+use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::str::FromStr;
+
+use crate::{Error, ErrorKind, Result};
+
+/// The longest host name that DNS allows.
+const MAX_HOST: usize = 253;
+
+/// A host and port, and optionally the libfabric provider to reach them by.
+///
+/// ```
+/// let address: weftnet::Address = " VERBS://[::1]:9000 ".parse()?;
+/// assert_eq!((address.host(), address.port(), address.provider()), ("::1", 9000, Some("verbs")));
+/// # Ok::<(), weftnet::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Address {
+    host: String,
+    port: u16,
+    provider: Option<String>,
+}
+
+impl Address {
+    /// An address from its parts. The host is a name or an IP address.
+    pub fn new(host: &str, port: u16, provider: Option<&str>) -> Result<Self> {
+        Ok(Self { host: parse_host(host)?, port, provider: provider.map(parse_provider).transpose()? })
+    }
+
+    pub(crate) fn of_socket(socket: SocketAddr, provider: &str) -> Self {
+        Self { host: host_of(socket), port: socket.port(), provider: Some(provider.into()) }
+    }
+
+    /// The host name or IP address, without brackets.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    /// The port.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// The provider, if the address names one.
+    pub fn provider(&self) -> Option<&str> {
+        self.provider.as_deref()
+    }
+
+    pub(crate) fn with_provider(self, provider: &str) -> Self {
+        Self { provider: Some(provider.into()), ..self }
+    }
+
+    pub(crate) fn or_provider(mut self, provider: &str) -> Self {
+        self.provider.get_or_insert_with(|| provider.into());
+        self
+    }
+
+    pub(crate) fn authority(&self) -> String {
+        let Self { host, port, .. } = self;
+        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+    }
+
+    /// Every IP address of the host. This blocks while a name is looked up.
+    pub(crate) fn resolve(&self) -> Result<Vec<SocketAddr>> {
+        let found = (self.host.as_str(), self.port).to_socket_addrs();
+        found.map(Vec::from_iter).map_err(|error| Error::new(ErrorKind::NotFound, error.to_string()).at(self))
+    }
+}
+
+pub(crate) fn host_of(socket: SocketAddr) -> String {
+    match socket {
+        SocketAddr::V6(v6) if v6.scope_id() != 0 => format!("{}%{}", v6.ip(), v6.scope_id()),
+        _ => socket.ip().to_canonical().to_string(),
+    }
+}
+
+/// Quotes what the caller typed, escaped and cut short, so that it is safe to print.
+fn quoted(text: &str) -> String {
+    format!("{:?}", text.chars().take(80).collect::<String>())
+}
+
+fn invalid(what: &str, text: &str, why: &str) -> Error {
+    Error::new(ErrorKind::InvalidInput, format!("invalid {what} {}: {why}", quoted(text)))
+}
+
+fn is_name(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+}
+
+fn parse_host(text: &str) -> Result<String> {
+    let host = text.trim();
+    let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+    let is_ipv6 = match host.split_once('%') {
+        Some((ip, zone)) => ip.parse::<Ipv6Addr>().is_ok() && is_name(zone),
+        None => host.parse::<Ipv6Addr>().is_ok(),
+    };
+    if host.len() <= MAX_HOST && (is_ipv6 || is_name(host)) {
+        return Ok(host.into());
+    }
+    Err(invalid("host", text, "expected a host name or an IP address; 0.0.0.0 or :: listens on every interface"))
+}
+
+pub(crate) fn parse_provider(text: &str) -> Result<String> {
+    let name = text.trim();
+    if name.len() <= 64 && is_name(name) {
+        return Ok(name.to_ascii_lowercase());
+    }
+    Err(invalid("provider", text, "expected a name such as auto, tcp or verbs"))
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (provider, rest) = text.trim().split_once("://").map_or((None, text.trim()), |(a, b)| (Some(a), b));
+        let rest = rest.strip_suffix('/').unwrap_or(rest);
+        let split = rest.rsplit_once(':').filter(|(_, port)| !port.is_empty() && !port.ends_with(']'));
+        let (host, port) = split.ok_or_else(|| invalid("address", text, "expected host:port"))?;
+        if host.contains(':') && !host.starts_with('[') {
+            return Err(invalid("address", text, "an IPv6 host needs brackets, as in [::1]:9000"));
+        }
+        let port = port.trim();
+        if !port.bytes().all(|byte| byte.is_ascii_digit()) {
+            return Err(invalid("address", text, "the port is not a number"));
+        }
+        let too_large = |_| Error::new(ErrorKind::OutOfRange, format!("the port of {} is over 65535", quoted(text)));
+        Self::new(host, port.parse().map_err(too_large)?, provider)
+            .map_err(|error| invalid("address", text, error.cause()))
+    }
+}
+
+/// Text, an [`Address`] or a [`SocketAddr`], or an array or slice of them. Several are the rails of one connection.
+pub trait ToAddresses {
+    /// The addresses, in order.
+    fn to_addresses(&self) -> Result<Vec<Address>>;
+}
+
+impl ToAddresses for Address {
+    fn to_addresses(&self) -> Result<Vec<Address>> {
+        Ok(vec![self.clone()])
+    }
+}
+
+impl ToAddresses for str {
+    fn to_addresses(&self) -> Result<Vec<Address>> {
+        Ok(vec![self.parse()?])
+    }
+}
+
+impl ToAddresses for String {
+    fn to_addresses(&self) -> Result<Vec<Address>> {
+        self.as_str().to_addresses()
+    }
+}
+
+impl ToAddresses for SocketAddr {
+    fn to_addresses(&self) -> Result<Vec<Address>> {
+        self.to_string().to_addresses()
+    }
+}
+
+impl<T: ToAddresses> ToAddresses for [T] {
+    fn to_addresses(&self) -> Result<Vec<Address>> {
+        Ok(self.iter().map(T::to_addresses).collect::<Result<Vec<_>>>()?.concat())
+    }
+}
+
+impl<T: ToAddresses, const N: usize> ToAddresses for [T; N] {
+    fn to_addresses(&self) -> Result<Vec<Address>> {
+        self[..].to_addresses()
+    }
+}
+
+impl<T: ToAddresses + ?Sized> ToAddresses for &T {
+    fn to_addresses(&self) -> Result<Vec<Address>> {
+        T::to_addresses(self)
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(provider) = &self.provider {
+            write!(out, "{provider}://")?;
+        }
+        out.write_str(&self.authority())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_addresses_as_people_type_them() {
+        for (text, expected) in [
+            ("127.0.0.1:9000", "127.0.0.1:9000"),
+            ("  TCP://Node-7.example:80/\n", "tcp://Node-7.example:80"),
+            ("[::1]:0", "[::1]:0"),
+            ("verbs://[fe80::1%ib0]:65535", "verbs://[fe80::1%ib0]:65535"),
+            ("localhost : 9000", "localhost:9000"),
+        ] {
+            assert_eq!(text.parse::<Address>().unwrap().to_string(), expected);
+        }
+    }
+
+    #[test]
+    fn names_what_is_wrong() {
+        for (text, kind, words) in [
+            ("localhost", ErrorKind::InvalidInput, "expected host:port"),
+            ("[::1]", ErrorKind::InvalidInput, "expected host:port"),
+            ("::1:9000", ErrorKind::InvalidInput, "needs brackets"),
+            (":9000", ErrorKind::InvalidInput, "0.0.0.0"),
+            ("host:http", ErrorKind::InvalidInput, "not a number"),
+            ("host:65536", ErrorKind::OutOfRange, "over 65535"),
+            ("://host:1", ErrorKind::InvalidInput, "provider"),
+            ("a\u{1b}[2J\0:1", ErrorKind::InvalidInput, "a\\u{1b}[2J\\0"),
+        ] {
+            let error = text.parse::<Address>().unwrap_err();
+            assert_eq!(error.kind(), kind, "{text}");
+            assert!(error.to_string().contains(words), "{error}");
+        }
+    }
+}

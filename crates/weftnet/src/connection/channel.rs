@@ -1,0 +1,309 @@
+//! What the engine keeps for each connection, whichever protocol it speaks, and what it shows of it.
+
+use std::time::Instant;
+
+use super::closed;
+use super::messages::Messages;
+use super::opening::Forming;
+use super::outbox::{Loans, SendBuffers};
+use super::raw::Raw;
+use crate::protocol::{Ending, Inbox, Member, RailId};
+use crate::table::Id;
+use crate::{Address, Error};
+
+/// What is fixed when a connection opens.
+#[derive(Clone, Debug)]
+pub struct Description {
+    pub local: Address,
+    pub remote: Address,
+    pub peer_metadata: Vec<u8>,
+    /// What both ends' options allow.
+    pub sends: bool,
+    pub receives: bool,
+    pub is_raw: bool,
+    pub sends_from_shared_pool: bool,
+    /// The largest message that the peer accepts.
+    pub max_message: usize,
+    /// The bytes in a send buffer.
+    pub buffer_size: usize,
+    pub member: Option<Member>,
+}
+
+/// What has changed on a connection, as bits.
+pub struct Notice;
+
+impl Notice {
+    /// The inbox is no longer empty.
+    pub const READABLE: u8 = 1;
+    /// A send or an acquire that found no room is worth another try.
+    pub const WRITABLE: u8 = 2;
+    /// Its [`Status`] has changed in a way that someone may wait for.
+    pub const STATUS: u8 = 4;
+    /// A transfer has moved, or an exposure has ended.
+    pub const REMOTE: u8 = 8;
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    pub acknowledged: u64,
+    /// How many of the sends that lent memory have got it back.
+    pub loans_returned: u64,
+    /// No message will come beyond those in the inbox.
+    pub peer_ended: bool,
+    pub peer_blocked: bool,
+    pub end_acknowledged: bool,
+    /// Every link has closed.
+    pub closed: bool,
+}
+
+/// A connection's counters.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ConnectionStats {
+    /// Messages that the library has taken to send.
+    pub messages_sent: u64,
+    /// Messages that have arrived whole, read or not.
+    pub messages_received: u64,
+    /// How many of the messages sent the peer is known to have.
+    pub messages_acknowledged: u64,
+    /// The bytes of the messages sent.
+    pub bytes_sent: u64,
+    /// The bytes of the messages received.
+    pub bytes_received: u64,
+    /// Times that a send found no room.
+    pub send_stalls: u64,
+    /// In the order of the dialler's addresses.
+    pub rails: Vec<RailStats>,
+}
+
+/// One rail's counters. They include headers and remote memory that this end read or wrote.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RailStats {
+    /// The peer's end of it.
+    pub remote_address: Address,
+    /// Whether it carries traffic.
+    pub up: bool,
+    /// Bytes sent on it.
+    pub bytes_sent: u64,
+    /// Bytes received on it.
+    pub bytes_received: u64,
+}
+
+pub enum Kind {
+    Messages(Box<Messages>),
+    Raw(Box<Raw>),
+}
+
+/// What a send that found no room waits for.
+#[derive(Clone, Copy)]
+pub struct Need {
+    pub charge: u64,
+    pub buffer: bool,
+}
+
+pub struct Channel {
+    pub kind: Kind,
+    pub description: Description,
+    pub rails: Vec<(RailId, Address)>,
+    pub listener: Option<Id>,
+    /// `Some` until it is handed out.
+    pub forming: Option<Forming>,
+    pub buffers: Option<SendBuffers>,
+    pub loans: Loans,
+    pub need: Option<Need>,
+    pub wants_buffer: bool,
+    pub flush_targets: std::collections::VecDeque<u64>,
+    pub stalls: u64,
+    pub is_closed: bool,
+    /// Nobody holds it any more, so it goes as soon as it has closed.
+    pub is_released: bool,
+    pub books: Books,
+}
+
+/// The engine's own notes, which keep a connection from being listed or reported twice.
+#[derive(Default)]
+pub struct Books {
+    pub notices: u8,
+    pub seen: Status,
+    pub seen_remote: u64,
+    pub seen_readable: bool,
+    pub timer: Option<Instant>,
+    pub is_touched: bool,
+    pub has_lane_listed: bool,
+    pub is_in_line: bool,
+    /// When the lane last sent at once, and how many messages Rust has packed since.
+    pub lane_sent_at: Option<Instant>,
+    pub packed: u32,
+}
+
+impl Channel {
+    pub fn new(
+        kind: Kind,
+        description: Description,
+        buffers: Option<SendBuffers>,
+        listener: Option<Id>,
+        forming: Forming,
+    ) -> Self {
+        let (loans, need, wants_buffer, flush_targets, stalls, is_closed, is_released, books) = Default::default();
+        let (rails, forming) = (Vec::new(), Some(forming));
+        Self {
+            kind,
+            description,
+            rails,
+            listener,
+            forming,
+            buffers,
+            loans,
+            need,
+            wants_buffer,
+            flush_targets,
+            stalls,
+            is_closed,
+            is_released,
+            books,
+        }
+    }
+
+    pub fn messages(&mut self) -> Option<&mut Messages> {
+        match &mut self.kind {
+            Kind::Messages(messages) => Some(messages),
+            Kind::Raw(_) => None,
+        }
+    }
+
+    pub fn inbox(&mut self) -> &mut Inbox {
+        match &mut self.kind {
+            Kind::Messages(messages) => messages.session.inbox_mut(),
+            Kind::Raw(raw) => &mut raw.inbox,
+        }
+    }
+
+    pub fn ending(&self) -> Option<&Ending> {
+        match &self.kind {
+            Kind::Messages(messages) => messages.session.ending(),
+            Kind::Raw(raw) => raw.ending.as_ref(),
+        }
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        match self.ending()? {
+            Ending::Failed(error) => Some(error.clone().at(&self.description.remote)),
+            Ending::Graceful => None,
+        }
+    }
+
+    /// The error for a call that needs it open.
+    pub fn closed_error(&self) -> Error {
+        self.failure().unwrap_or_else(|| closed("the connection is closed").at(&self.description.remote))
+    }
+
+    pub fn fail(&mut self, error: Error) {
+        match &mut self.kind {
+            Kind::Messages(messages) => messages.session.fail(error),
+            Kind::Raw(raw) => raw.fail(error),
+        }
+    }
+
+    pub fn has_links(&self) -> bool {
+        match &self.kind {
+            Kind::Messages(messages) => !messages.ports.is_empty(),
+            Kind::Raw(raw) => raw.link.is_some(),
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        let common = Status { loans_returned: self.loans.returned, closed: self.is_closed, ..Status::default() };
+        match &self.kind {
+            Kind::Messages(messages) => Status {
+                acknowledged: messages.session.outbound.acknowledged,
+                peer_ended: messages.session.is_peer_ended(),
+                peer_blocked: messages.session.is_peer_blocked(),
+                end_acknowledged: messages.session.is_end_acknowledged(),
+                ..common
+            },
+            Kind::Raw(raw) => {
+                let is_over = self.is_closed && self.failure().is_none();
+                Status { acknowledged: raw.completed, peer_ended: is_over, end_acknowledged: is_over, ..common }
+            }
+        }
+    }
+
+    fn has_room_for(&self, need: Need) -> bool {
+        let has_buffer = !need.buffer || self.buffers.as_ref().is_some_and(|buffers| buffers.available() > 0);
+        match &self.kind {
+            Kind::Messages(messages) => {
+                let is_admitted = messages.session.outbound.admits(need.charge);
+                messages.end_wanted || if is_admitted { has_buffer } else { messages.session.is_peer_stopped() }
+            }
+            Kind::Raw(raw) => has_buffer && !raw.is_busy,
+        }
+    }
+
+    /// Whether it waits for a buffer that other connections hold.
+    pub fn waits_for_shared_pool(&self) -> bool {
+        (self.wants_buffer || self.need.is_some_and(|need| need.buffer))
+            && self
+                .buffers
+                .as_ref()
+                .is_some_and(|buffers| buffers.is_shared && buffers.allowance() > 0 && buffers.available() == 0)
+    }
+
+    /// The [`Notice`] bits for what has changed since the last call.
+    pub fn changes(&mut self) -> u8 {
+        let (status, is_readable) = (self.status(), self.inbox().peek().is_some());
+        let has_room = self.need.is_some_and(|need| self.has_room_for(need))
+            || (self.wants_buffer && self.buffers.as_ref().is_some_and(|buffers| buffers.available() > 0));
+        if has_room {
+            (self.need, self.wants_buffer) = (None, false);
+        }
+        let flushes = self.flush_targets.len();
+        self.flush_targets.retain(|target| *target > status.acknowledged);
+        let remote = self.messages().map_or(0, |messages| messages.transfers.changes + messages.exposures.revoked);
+        let books = &mut self.books;
+        // An acknowledgement that nobody waits for wakes nobody.
+        let is_news =
+            Status { acknowledged: status.acknowledged, ..books.seen } != status || self.flush_targets.len() < flushes;
+        let changes = [
+            (is_readable && !books.seen_readable, Notice::READABLE),
+            (has_room, Notice::WRITABLE),
+            (is_news, Notice::STATUS),
+            (remote != books.seen_remote, Notice::REMOTE),
+        ];
+        (books.seen, books.seen_readable, books.seen_remote) = (status, is_readable, remote);
+        changes.iter().filter(|(has_changed, _)| *has_changed).fold(0, |bits, (_, bit)| bits | bit)
+    }
+
+    pub fn stats(&mut self) -> ConnectionStats {
+        let (messages_received, bytes_received) = (self.inbox().messages, self.inbox().bytes);
+        let (messages_sent, bytes_sent) = match &self.kind {
+            Kind::Messages(messages) => (messages.session.outbound.messages, messages.session.outbound.bytes),
+            Kind::Raw(raw) => (raw.sent, raw.bytes_sent),
+        };
+        self.rails.sort_by_key(|(rail, _)| *rail);
+        let rail_stats = |(rail, address): &(RailId, Address)| {
+            let remote_address = address.clone();
+            match &self.kind {
+                Kind::Messages(messages) => {
+                    let stats = messages.session.rails.stats(*rail).unwrap_or_default();
+                    RailStats {
+                        remote_address,
+                        up: stats.up,
+                        bytes_sent: stats.bytes_sent,
+                        bytes_received: stats.bytes_received,
+                    }
+                }
+                Kind::Raw(_) => RailStats { remote_address, up: !self.is_closed, bytes_sent, bytes_received },
+            }
+        };
+        ConnectionStats {
+            messages_sent,
+            messages_received,
+            messages_acknowledged: self.status().acknowledged,
+            bytes_sent,
+            bytes_received,
+            send_stalls: self.stalls,
+            rails: self.rails.iter().map(rail_stats).collect(),
+        }
+    }
+}

@@ -1,0 +1,413 @@
+//! The loop: takes the transport's events to their connections, and lets each do what it then can.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::channel::{Channel, Kind};
+use super::listening::Listening;
+use super::opening::Opening;
+use super::{ManagerOptions, Notice, closed};
+use crate::endpoint::{Reactor, Rest, Transport, TransportEvent};
+use crate::memory::{Pool, RegistrationCacheStats, Span, Staging};
+use crate::protocol::Header;
+use crate::protocol::record::MAX_HEADER;
+use crate::table::{Id, Table};
+use crate::{Error, ErrorKind, Result};
+
+/// How often a busy thread also reads connection events, and sends every half-filled page.
+pub const TICK: Duration = Duration::from_millis(1);
+/// A timer this late means that the process was stopped. What came meanwhile is read before any peer is called silent.
+const STALL: Duration = Duration::from_millis(50);
+const POLLS_AFTER_STALL: usize = 64;
+
+/// Who is driving the engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Caller {
+    /// The thread that writes the lanes, between bursts.
+    Owner,
+    /// The same, in mid-burst: half-filled pages go on filling.
+    Sender,
+    /// Any other thread. The owner may be writing a lane at this moment.
+    Background,
+}
+
+/// A manager's counters.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ManagerStats {
+    /// Connections that are open.
+    pub connections: usize,
+    /// Everything that is registered with a device: pools, the cache and exposures.
+    pub registered_bytes: usize,
+    /// The cache of regions and staging buffers.
+    pub registration_cache: RegistrationCacheStats,
+}
+
+/// What connections need of the engine.
+pub struct Io {
+    pub transport: Transport,
+    pub staging: Arc<Staging>,
+    pub now: Instant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Timer {
+    Connection(Id),
+    Opening(Id),
+}
+
+pub struct Engine {
+    pub(super) io: Io,
+    pub(super) options: ManagerOptions,
+    pub(super) shared_send: Option<Arc<Pool>>,
+    pub(super) channels: Table<Channel>,
+    pub(super) listeners: Table<Listening>,
+    /// By link.
+    pub(super) openings: HashMap<Id, Opening>,
+    /// By link: its connection, and its token.
+    pub(super) owners: HashMap<Id, (Id, u64)>,
+    /// The link that each token names.
+    pub(super) tokens: HashMap<u64, Id>,
+    pub(super) timers: BTreeSet<(Instant, Timer)>,
+    touched: Vec<Id>,
+    /// Connections with an open page.
+    pub(super) lanes: Vec<Id>,
+    pub(super) lanes_need_look: bool,
+    /// Connections that wait for the shared send pool.
+    line: VecDeque<Id>,
+    noticed: Vec<Id>,
+    pub(super) noticed_listeners: Vec<Id>,
+    events: Vec<TransportEvent>,
+    next_tick: Instant,
+    transferring_until: Instant,
+}
+
+impl Engine {
+    pub fn new(options: ManagerOptions) -> Result<Self> {
+        let now = Instant::now();
+        Ok(Self {
+            io: Io { transport: Transport::new(options.registration_cache_bytes)?, staging: Arc::default(), now },
+            shared_send: options.shared_send.map(|size| Pool::new(size.plus(MAX_HEADER))).transpose()?,
+            options,
+            channels: Table::default(),
+            listeners: Table::default(),
+            openings: HashMap::new(),
+            owners: HashMap::new(),
+            tokens: HashMap::new(),
+            timers: BTreeSet::new(),
+            touched: Vec::new(),
+            lanes: Vec::new(),
+            lanes_need_look: false,
+            line: VecDeque::new(),
+            noticed: Vec::new(),
+            noticed_listeners: Vec::new(),
+            events: Vec::new(),
+            next_tick: now,
+            transferring_until: now,
+        })
+    }
+
+    pub fn reactor(&self) -> &Arc<Reactor> {
+        &self.io.transport.reactor
+    }
+
+    /// When it last looked at the clock.
+    pub fn now(&self) -> Instant {
+        self.io.now
+    }
+
+    /// Whether large amounts are under way, which show nothing until they are through.
+    pub fn is_transferring(&self) -> bool {
+        self.io.now < self.transferring_until
+    }
+
+    /// Makes progress once, without blocking. `thorough` says that a descriptor woke the caller. Returns whether the
+    /// transport had anything.
+    pub fn poll(&mut self, caller: Caller, thorough: bool) -> bool {
+        self.io.now = Instant::now();
+        let is_tick = self.io.now >= self.next_tick;
+        if is_tick {
+            self.next_tick = self.io.now + TICK;
+        }
+        if caller != Caller::Sender || is_tick {
+            self.flush_lanes(caller);
+        }
+        let found = self.poll_transport(thorough || is_tick);
+        if self.timers.first().is_some_and(|(due, _)| *due <= self.io.now) {
+            self.run_timers();
+        }
+        self.serve_line(caller);
+        found
+    }
+
+    fn poll_transport(&mut self, thorough: bool) -> bool {
+        let mut events = std::mem::take(&mut self.events);
+        self.io.transport.poll(thorough, &mut events);
+        let found = !events.is_empty();
+        events.drain(..).for_each(|event| self.handle(event));
+        self.events = events;
+        if found {
+            self.io.transport.refill_shared();
+        }
+        while let Some(id) = self.touched.pop() {
+            self.serve(id);
+        }
+        found
+    }
+
+    fn handle(&mut self, event: TransportEvent) {
+        match event {
+            TransportEvent::Request { listener, request } => self.handle_request(listener, request),
+            TransportEvent::ListenerClosed(socket) => self.handle_socket_closed(socket),
+            TransportEvent::Connected { link, data } => self.handle_connected(link, &data),
+            TransportEvent::Received { link, buffer, .. } => self.handle_received(link, buffer),
+            TransportEvent::Finished { link, token } => {
+                let now = self.io.now;
+                match self.touch(link).map(|channel| &mut channel.kind) {
+                    Some(Kind::Raw(raw)) => raw.handle_finished(),
+                    Some(Kind::Messages(messages)) if token != 0 => {
+                        messages.transfers.handle_finished(&mut messages.session, token, now)
+                    }
+                    _ => {}
+                }
+            }
+            TransportEvent::Closed { link, cause } => {
+                match self.touch(link).map(|channel| &mut channel.kind) {
+                    Some(Kind::Raw(raw)) => raw.handle_link_closed(cause),
+                    Some(Kind::Messages(messages)) => messages.handle_link_closed(link, cause),
+                    None => self.handle_opening_closed(link, &cause),
+                }
+                self.owners.remove(&link).map(|(_, token)| self.tokens.remove(&token));
+            }
+        }
+    }
+
+    /// The link's connection, which will be served after this batch of events.
+    fn touch(&mut self, link: Id) -> Option<&mut Channel> {
+        let (id, _) = *self.owners.get(&link)?;
+        let channel = self.channels.get_mut(id)?;
+        if !std::mem::replace(&mut channel.books.is_touched, true) {
+            self.touched.push(id);
+        }
+        Some(channel)
+    }
+
+    fn handle_received(&mut self, link: Option<Id>, buffer: Span) {
+        let Some(page) = buffer.bytes() else { return };
+        let decoded = Header::decode(page);
+        // On a shared context, a page whose token names nobody cannot even be blamed on anyone.
+        let Some(link) = link.or_else(|| self.tokens.get(&decoded.as_ref().ok()?.0.token).copied()) else { return };
+        let Some(&(_, token)) = self.owners.get(&link) else { return self.handle_opening_page(link, page) };
+        let now = self.io.now;
+        let pool = match (self.touch(link).map(|channel| &mut channel.kind), decoded) {
+            (Some(Kind::Raw(raw)), _) => return raw.handle_message(page),
+            (Some(Kind::Messages(messages)), Ok((header, body))) if header.token == token => {
+                messages.handle_page(link, &header, body, now);
+                messages.ports.iter().find(|port| port.link == link).and_then(|port| port.receives.clone())
+            }
+            (Some(Kind::Messages(messages)), _) => {
+                return messages
+                    .session
+                    .fail(Error::new(ErrorKind::Protocol, "the peer broke the protocol: a page has no valid header"));
+            }
+            (None, _) => return,
+        };
+        drop(buffer);
+        if pool.is_some_and(|pool| self.io.transport.supply(link, &pool).is_err()) {
+            self.io.transport.close(link);
+        }
+    }
+
+    /// Lets a connection do what it can, and notes what has changed.
+    pub(super) fn serve(&mut self, id: Id) {
+        let Some(channel) = self.channels.get_mut(id) else { return };
+        channel.books.is_touched = false;
+        if !channel.is_closed {
+            match &mut channel.kind {
+                Kind::Messages(messages) => {
+                    messages.advance(&mut self.io);
+                    if messages.landing.is_landing() || !messages.transfers.is_idle() || channel.loans.is_open() {
+                        self.transferring_until = self.io.now + TICK;
+                    }
+                }
+                Kind::Raw(raw) => raw.advance(&mut self.io.transport),
+            }
+            // A failure drops spans too, and those sends did not complete.
+            if channel.failure().is_none() {
+                channel.loans.settle();
+            }
+            if !channel.has_links() {
+                self.finish(id);
+            } else if channel.forming.is_some() {
+                self.advance_forming(id);
+            }
+        }
+        self.note(id);
+    }
+
+    pub(super) fn note(&mut self, id: Id) {
+        let Some(channel) = self.channels.get_mut(id) else { return };
+        let timeout = channel.messages().and_then(|messages| messages.next_timeout(self.io.now));
+        let timeout = timeout.into_iter().chain(channel.forming.as_ref().and_then(|forming| forming.deadline)).min();
+        // A timer that would now be later stays as it is, and finds nothing to do.
+        if let Some(due) = timeout.filter(|due| channel.books.timer.is_none_or(|set| *due < set)) {
+            channel.books.timer.replace(due).map(|set| self.timers.remove(&(set, Timer::Connection(id))));
+            self.timers.insert((due, Timer::Connection(id)));
+        }
+        let changes = channel.changes();
+        if channel.waits_for_shared_pool() && !std::mem::replace(&mut channel.books.is_in_line, true) {
+            self.line.push_back(id);
+        }
+        self.notify(id, changes);
+    }
+
+    pub(super) fn notify(&mut self, id: Id, changes: u8) {
+        if let Some(channel) = self.channels.get_mut(id).filter(|channel| changes != 0 && channel.forming.is_none()) {
+            if channel.books.notices == 0 {
+                self.noticed.push(id);
+            }
+            channel.books.notices |= changes;
+        }
+    }
+
+    fn finish(&mut self, id: Id) {
+        let Some(channel) = self.channels.get_mut(id) else { return };
+        let error = channel.closed_error();
+        tracing::debug!(%error, "a connection closed");
+        channel.is_closed = true;
+        channel.messages().map(|messages| messages.tear_down(&error));
+        if channel.failure().is_none() {
+            channel.loans.settle();
+        }
+        // JavaScript may keep the pool mapped until its next garbage collection, but need not keep it locked.
+        channel.buffers.as_ref().filter(|buffers| !buffers.is_shared).map(|buffers| buffers.pool.unregister());
+        channel.books.timer.take().map(|set| self.timers.remove(&(set, Timer::Connection(id))));
+        channel.forming.as_mut().map(|forming| forming.deadline = None);
+        self.leave_listener(id);
+        if self.channels.get(id).is_some_and(|channel| channel.is_released) {
+            self.channels.remove(id);
+        }
+    }
+
+    fn run_timers(&mut self) {
+        if self.timers.first().is_some_and(|(due, _)| *due + STALL <= self.io.now) {
+            (0..POLLS_AFTER_STALL).all(|_| self.poll_transport(true));
+        }
+        let now = self.io.now;
+        while let Some(&(_, timer)) = self.timers.first().filter(|(due, _)| *due <= now) {
+            self.timers.pop_first();
+            match timer {
+                Timer::Opening(link) => self.handle_opening_timeout(link),
+                Timer::Connection(id) => {
+                    let Some(channel) = self.channels.get_mut(id) else { continue };
+                    channel.books.timer = None;
+                    if channel
+                        .forming
+                        .as_mut()
+                        .is_some_and(|forming| forming.deadline.take_if(|due| *due <= now).is_some())
+                    {
+                        channel.fail(Error::new(ErrorKind::TimedOut, "the peer did not finish its handshake in time"));
+                    }
+                    channel.messages().map(|messages| messages.session.handle_timeout(now));
+                    self.serve(id);
+                }
+            }
+        }
+    }
+
+    /// Sends what has been packed. The owner also gives back each page that has nothing more to send.
+    pub(super) fn flush_lanes(&mut self, caller: Caller) {
+        self.lanes_need_look = false;
+        for index in (0..self.lanes.len()).rev() {
+            let id = self.lanes[index];
+            let mut stays = false;
+            if let Some(channel) = self.channels.get_mut(id) {
+                if let Kind::Messages(messages) = &mut channel.kind {
+                    // The owner may have seen the flag set just before this, with its cursor not yet visible here.
+                    self.lanes_need_look |= messages.outbox.disarm() && caller == Caller::Background;
+                    messages.pump(&mut self.io);
+                    if caller != Caller::Background && !messages.session.outbound.has_queued() {
+                        messages.close_page();
+                    }
+                    stays = messages.outbox.is_open();
+                }
+                channel.books.has_lane_listed = stays;
+            }
+            if !stays {
+                self.lanes.swap_remove(index);
+            }
+            self.serve(id);
+        }
+    }
+
+    fn serve_line(&mut self, caller: Caller) {
+        let Some(pool) = self.shared_send.as_ref().filter(|_| !self.line.is_empty()) else { return };
+        // Only the owner can take back an open page, so the background thread has it try.
+        let chances = pool.available().max(usize::from(caller == Caller::Background && !self.lanes.is_empty()));
+        for _ in 0..chances {
+            let Some(id) = self.line.pop_front() else { break };
+            if let Some(channel) = self.channels.get_mut(id) {
+                (channel.books.is_in_line, channel.need, channel.wants_buffer) = (false, None, false);
+                self.notify(id, Notice::WRITABLE);
+            }
+        }
+    }
+
+    /// Starts watching the queues and sets the timer, if there is nothing to do until then.
+    pub fn prepare_to_sleep(&mut self) -> bool {
+        let nap = match self.io.transport.prepare_to_sleep() {
+            Rest::No => return false,
+            Rest::Nap(nap) => Some(nap),
+            Rest::Sleep => None,
+        };
+        let has_buffers_for_line =
+            !self.line.is_empty() && self.shared_send.as_ref().is_some_and(|pool| pool.available() > 0);
+        let look = (self.lanes_need_look || has_buffers_for_line).then_some(TICK);
+        let timer = self.timers.first().map(|(due, _)| due.saturating_duration_since(Instant::now()));
+        self.reactor().set_timer([nap, look, timer].into_iter().flatten().min(), false);
+        true
+    }
+
+    /// Stops watching the queues, and makes the descriptor tick instead.
+    pub fn start_ticking(&mut self) {
+        self.io.transport.stop_watching();
+        self.reactor().set_timer(Some(TICK), true);
+    }
+
+    pub fn has_notices(&self) -> bool {
+        !self.noticed.is_empty() || !self.noticed_listeners.is_empty()
+    }
+
+    /// Passes on up to `most` connections that have changed, each with its [`Notice`] bits, oldest first.
+    pub fn take_notices(&mut self, most: usize, mut take: impl FnMut(Id, u8)) {
+        for id in self.noticed.drain(..most.min(self.noticed.len())) {
+            self.channels.get_mut(id).map(|channel| take(id, std::mem::take(&mut channel.books.notices)));
+        }
+    }
+
+    /// The listeners that have news.
+    pub fn take_noticed_listeners(&mut self) -> Vec<Id> {
+        std::mem::take(&mut self.noticed_listeners)
+    }
+
+    pub fn has_noticed_listeners(&self) -> bool {
+        !self.noticed_listeners.is_empty()
+    }
+
+    pub(super) fn channel(&mut self, id: Id) -> Result<&mut Channel> {
+        self.channels.get_mut(id).ok_or_else(|| closed("the connection is closed"))
+    }
+
+    pub fn stats(&mut self) -> ManagerStats {
+        ManagerStats {
+            connections: self
+                .channels
+                .iter()
+                .filter(|(_, channel)| !channel.is_closed && channel.forming.is_none())
+                .count(),
+            registered_bytes: self.io.transport.registered_bytes(),
+            registration_cache: self.io.transport.cache.stats(),
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! A connection that speaks the weftnet protocol: its session, and the links and memory that serve it.
+
+use std::time::Instant;
+
+use super::engine::Io;
+use super::exposures::Exposures;
+use super::keying::KEYING_CHECK;
+use super::landing::Landing;
+use super::outbox::Outbox;
+use super::port::Port;
+use super::transfers::Transfers;
+use crate::endpoint::{Cause, Transport};
+use crate::fabric::Errno;
+use crate::memory::Span;
+use crate::protocol::{Frame, Header, Session};
+use crate::table::Id;
+use crate::{Error, ErrorKind, Result};
+
+pub struct Messages {
+    pub session: Session<Span>,
+    /// The rails whose links are open.
+    pub ports: Vec<Port>,
+    pub outbox: Outbox,
+    pub landing: Landing,
+    pub exposures: Exposures,
+    pub transfers: Transfers,
+    pub end_wanted: bool,
+    /// The lane's owner packed a message just as another thread ended the connection.
+    pub is_stranded: bool,
+    /// The dialler has opened all the rails that it will.
+    pub is_joined: bool,
+    pub told_to_keep: bool,
+    is_registering: bool,
+}
+
+impl Messages {
+    pub fn new(session: Session<Span>, is_joined: bool) -> Self {
+        let (ports, outbox, landing, exposures, transfers, end_wanted, is_stranded, told_to_keep, is_registering) =
+            Default::default();
+        Self {
+            session,
+            ports,
+            outbox,
+            landing,
+            exposures,
+            transfers,
+            end_wanted,
+            is_stranded,
+            is_joined,
+            told_to_keep,
+            is_registering,
+        }
+    }
+
+    pub fn handle_page(&mut self, link: Id, header: &Header, body: &[u8], now: Instant) {
+        let Some(port) = self.ports.iter().find(|port| port.link == link) else { return };
+        self.session.handle_page(port.rail, header, body, now);
+        while let Some(frame) = self.session.poll_news() {
+            match frame {
+                Frame::Joined => self.is_joined = true,
+                Frame::Keep => self.told_to_keep = true,
+                Frame::Ask(id) => self.exposures.handle_ask(&mut self.session, id),
+                Frame::Revoked(id) => self.exposures.handle_revoked(&id),
+                Frame::Revoke(id) => self.transfers.handle_revoke(id),
+                Frame::Unknown(id) => self.transfers.handle_unknown(&id),
+                Frame::Expose(exposed) => {
+                    self.transfers.handle_expose(*exposed).unwrap_or_else(|error| self.session.fail(error))
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub fn handle_link_closed(&mut self, link: Id, cause: Cause) {
+        let Some(index) = self.ports.iter().position(|port| port.link == link) else { return };
+        let port = self.ports.remove(index);
+        tracing::debug!(remote = %port.route.remote, ?cause, "a rail closed");
+        match cause {
+            Cause::Failed(Errno::TRUNCATED, _) => {
+                self.session.fail(Error::new(ErrorKind::Protocol, "the peer broke the protocol: a page is too large"));
+            }
+            other => self.session.lose_rail(port.rail, broken(&other)),
+        }
+    }
+
+    /// Queues what has been packed.
+    pub fn collect(&mut self) {
+        if self.session.outbound.ended || self.session.ending().is_some() {
+            return;
+        }
+        match self.outbox.collect() {
+            Ok(Some((records, tally))) => self.session.outbound.push_records(records, tally),
+            Ok(None) => {}
+            Err(error) => self.session.fail(error),
+        }
+    }
+
+    /// Owner only. Gives the open page back.
+    pub fn close_page(&mut self) {
+        self.collect();
+        self.is_stranded |= self.outbox.has_packed();
+        self.outbox.set_page(None);
+    }
+
+    /// Does everything that can be done now.
+    pub fn advance(&mut self, io: &mut Io) {
+        if self.session.ending().is_none() {
+            self.landing.advance(&mut self.session, &mut io.transport, &self.ports, io.now);
+            self.is_registering = self.exposures.advance(&mut self.session);
+            if !self.transfers.is_idle() {
+                self.transfers.advance(&mut self.session, &mut io.transport, &self.ports, &io.staging);
+            }
+            if self.session.owes_end() {
+                self.end_wanted = true;
+            }
+            if self.end_wanted && !self.session.outbound.ended {
+                self.outbox.shut();
+                self.collect();
+                if self.transfers.is_idle() {
+                    self.session.outbound.end();
+                }
+            }
+            self.pump(io);
+        }
+        for port in &self.ports {
+            if self.session.ending().is_some() || !self.session.rails.is_up(port.rail) {
+                io.transport.close(port.link);
+            }
+        }
+    }
+
+    /// Sends what the links will take.
+    pub fn pump(&mut self, io: &mut Io) {
+        // While pages wait for credits, the open one goes on filling.
+        if !self.session.outbound.has_queued() {
+            self.collect();
+        }
+        let mut usable = 0;
+        for index in 0..self.ports.len() {
+            let resumed = self.ports[index].resume(&mut io.transport);
+            usable |= self.outcome(index, resumed, &mut io.transport);
+        }
+        while let Some(page) = self.session.poll_transmit(usable, io.now) {
+            let Some(index) = self.ports.iter().position(|port| port.rail == page.rail) else { break };
+            usable &= !(1 << page.rail);
+            let sent = self.ports[index].send(&mut io.transport, page);
+            usable |= self.outcome(index, sent, &mut io.transport);
+            if !self.session.outbound.has_queued() {
+                self.collect();
+            }
+        }
+        self.publish_limit();
+    }
+
+    /// The port's bit, if it can take another page.
+    fn outcome(&mut self, index: usize, sent: Result<bool>, transport: &mut Transport) -> u8 {
+        let port = &self.ports[index];
+        match sent {
+            Ok(is_free) => return u8::from(is_free) << port.rail,
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => self.session.fail(error),
+            Err(error) => self.session.lose_rail(port.rail, error),
+        }
+        transport.close(port.link);
+        0
+    }
+
+    pub fn publish_limit(&self) {
+        if self.end_wanted || self.session.ending().is_some() {
+            self.outbox.shut();
+        } else {
+            let outbound = &self.session.outbound;
+            self.outbox.allow(outbound.page().min(outbound.room() as usize));
+        }
+    }
+
+    pub fn next_timeout(&self, now: Instant) -> Option<Instant> {
+        let timeouts =
+            [self.session.next_timeout(), self.landing.look_again, self.is_registering.then(|| now + KEYING_CHECK)];
+        timeouts.into_iter().flatten().min().filter(|_| self.session.ending().is_none())
+    }
+
+    /// Call this once every link has closed. The open page stays, as its owner may be writing to it.
+    pub fn tear_down(&mut self, error: &Error) {
+        self.outbox.shut();
+        self.session.drop_payloads();
+        self.transfers.fail_all(error);
+        (self.landing, self.exposures) = Default::default();
+    }
+}
+
+pub fn broken(cause: &Cause) -> Error {
+    match cause {
+        Cause::Failed(errno, _) => Error::new(ErrorKind::Reset, format!("the connection broke: {errno}")),
+        _ => Error::new(ErrorKind::Reset, "connection reset: the peer died, or dropped it without a goodbye"),
+    }
+}

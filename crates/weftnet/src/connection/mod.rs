@@ -1,0 +1,46 @@
+//! Joins the protocol to endpoints. The [`Engine`] is a plain state machine: any thread may drive it, one at a time.
+#![forbid(unsafe_code)]
+
+mod channel;
+mod engine;
+mod exposures;
+mod keying;
+mod landing;
+mod listening;
+mod messages;
+mod opening;
+mod options;
+mod outbox;
+mod port;
+mod raw;
+mod reading;
+mod sending;
+mod token;
+mod transfers;
+
+pub use channel::{ConnectionStats, Description, Notice, RailStats, Status};
+pub use engine::{Caller, Engine, ManagerStats};
+pub use listening::{Admission, ListenerNews};
+pub use opening::Dial;
+pub use options::{ConnectionOptions, ManagerOptions, Protocol};
+pub use outbox::Lane;
+pub use sending::{Part, Sent, Spill};
+pub use token::Token;
+pub use transfers::{Direction, Local};
+
+use crate::{Error, ErrorKind};
+
+pub(crate) fn closed(why: &str) -> Error {
+    Error::new(ErrorKind::Closed, why)
+}
+
+fn incapable(why: &str) -> Error {
+    Error::new(ErrorKind::Capability, why)
+}
+
+pub(crate) fn random<const N: usize>() -> crate::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| Error::new(ErrorKind::Fabric, format!("no random numbers: {error}")))?;
+    Ok(bytes)
+}

@@ -1,0 +1,172 @@
+use std::time::Duration;
+
+use super::incapable;
+use crate::Result;
+use crate::address::parse_provider;
+use crate::error::check_range;
+use crate::memory::{Buffers, PoolSize};
+use crate::protocol::{MAX_MESSAGE, MAX_METADATA, Secret};
+
+/// Settings for everything that one manager opens.
+#[derive(Clone, Debug)]
+pub struct ManagerOptions {
+    pub(crate) provider: String,
+    pub(crate) spin: Duration,
+    pub(crate) shared_send: Option<PoolSize>,
+    pub(crate) shared_receive: Option<PoolSize>,
+    pub(crate) registration_cache_bytes: usize,
+}
+
+impl Default for ManagerOptions {
+    fn default() -> Self {
+        Self {
+            provider: "auto".into(),
+            spin: Duration::from_micros(200),
+            shared_send: None,
+            shared_receive: None,
+            registration_cache_bytes: 1 << 30,
+        }
+    }
+}
+
+impl ManagerOptions {
+    /// The provider for addresses that name none. The default, `auto`, is verbs where both ends have it, else tcp.
+    pub fn provider(self, provider: &str) -> Self {
+        Self { provider: provider.into(), ..self }
+    }
+
+    /// The longest that a waiting task polls before it sleeps. The default is 200 µs, and zero never spins.
+    pub fn spin(self, spin: Duration) -> Self {
+        Self { spin, ..self }
+    }
+
+    /// The pool that connections with [`Buffers::Shared`] send from. Each may hold a quarter of it.
+    pub fn shared_send_buffers(self, size: PoolSize) -> Self {
+        Self { shared_send: Some(size), ..self }
+    }
+
+    /// The pool that connections with [`Buffers::Shared`] receive into. Each device gets one.
+    pub fn shared_receive_buffers(self, size: PoolSize) -> Self {
+        Self { shared_receive: Some(size), ..self }
+    }
+
+    /// Idle registrations are dropped, least recently used first, beyond this. The default is 1 GiB.
+    pub fn registration_cache_bytes(self, registration_cache_bytes: usize) -> Self {
+        Self { registration_cache_bytes, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn checked(self) -> Result<Self> {
+        self.shared_send.map_or(Ok(()), |size| size.check("sharedSendBuffers"))?;
+        self.shared_receive.map_or(Ok(()), |size| size.check("sharedReceiveBuffers"))?;
+        Ok(Self { provider: parse_provider(&self.provider)?, ..self })
+    }
+}
+
+/// What is on the wire.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Protocol {
+    /// The weftnet protocol.
+    #[default]
+    Messages,
+    /// One send is one libfabric message and nothing else is on the wire, to talk to any `FI_EP_MSG` program.
+    Raw,
+}
+
+/// Settings for one end of a connection. The two ends' sizes need not match.
+#[derive(Clone, Debug)]
+pub struct ConnectionOptions {
+    pub(crate) protocol: Protocol,
+    pub(crate) send: Buffers,
+    pub(crate) receive: Buffers,
+    pub(crate) window: usize,
+    pub(crate) max_message: usize,
+    /// `None` until it is set.
+    peer_timeout: Option<Duration>,
+    pub(crate) secret: Option<Secret>,
+    pub(crate) metadata: Vec<u8>,
+}
+
+impl Default for ConnectionOptions {
+    fn default() -> Self {
+        let (protocol, send, receive, peer_timeout, secret, metadata) = Default::default();
+        Self { protocol, send, receive, window: 4 << 20, max_message: 64 << 20, peer_timeout, secret, metadata }
+    }
+}
+
+impl ConnectionOptions {
+    /// What is on the wire.
+    pub fn protocol(self, protocol: Protocol) -> Self {
+        Self { protocol, ..self }
+    }
+
+    /// The buffers to send from. [`Buffers::None`] makes this end receive-only.
+    pub fn send_buffers(self, send: Buffers) -> Self {
+        Self { send, ..self }
+    }
+
+    /// The buffers to receive into. [`Buffers::None`] makes this end send-only.
+    pub fn receive_buffers(self, receive: Buffers) -> Self {
+        Self { receive, ..self }
+    }
+
+    /// How much the peer may send that has not been read. One larger message is let in when nothing else waits. The
+    /// default is 4 MiB.
+    pub fn receive_window_bytes(self, window: usize) -> Self {
+        Self { window, ..self }
+    }
+
+    /// The largest message accepted, up to 2 GiB. The default is 64 MiB.
+    pub fn max_message_size(self, max_message: usize) -> Self {
+        Self { max_message, ..self }
+    }
+
+    /// A peer that is silent for this long is lost. The default is 10 s, and zero turns it off.
+    pub fn peer_timeout(self, timeout: Duration) -> Self {
+        Self { peer_timeout: Some(timeout), ..self }
+    }
+
+    /// Both ends prove that they hold this before anything else passes. It is not encryption.
+    pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
+        Self { secret: Some(Secret(secret.as_ref().into())), ..self }
+    }
+
+    /// Up to 4 KiB for the peer to see.
+    pub fn metadata(self, metadata: impl Into<Vec<u8>>) -> Self {
+        Self { metadata: metadata.into(), ..self }
+    }
+
+    pub(crate) fn patience(&self) -> Option<Duration> {
+        let longest = Duration::from_millis(u32::MAX.into());
+        Some(self.peer_timeout.unwrap_or(Duration::from_secs(10)))
+            .filter(|timeout| !timeout.is_zero() && *timeout <= longest)
+    }
+
+    /// Refuses what cannot work, before anything is opened.
+    pub(crate) fn check(&self, manager: &ManagerOptions, rails: usize) -> Result<()> {
+        check_range("the number of addresses", rails, 1, crate::protocol::MAX_RAILS)?;
+        check_range("receiveWindowBytes", self.window, 1, MAX_MESSAGE)?;
+        check_range("maxMessageSize", self.max_message, 0, MAX_MESSAGE)?;
+        check_range("the length of metadata", self.metadata.len(), 0, MAX_METADATA)?;
+        self.secret
+            .as_ref()
+            .map_or(Ok(()), |secret| check_range("the length of secret", secret.0.len(), 1, 1 << 20))?;
+        self.send.check("sendBuffers", manager.shared_send)?;
+        self.receive.check("receiveBuffers", manager.shared_receive)?;
+        if (self.send, self.receive) == (Buffers::None, Buffers::None) {
+            return Err(incapable("with neither send nor receive buffers, a connection can do nothing"));
+        }
+        let needs_protocol = [
+            (self.receive == Buffers::Shared, "shared receive buffers, as they cannot tell senders apart"),
+            (self.peer_timeout.is_some_and(|timeout| !timeout.is_zero()), "heartbeats, so peerTimeoutMs must be 0"),
+            (self.secret.is_some(), "secret"),
+            (!self.metadata.is_empty(), "metadata"),
+            (rails > 1, "rails"),
+        ];
+        match needs_protocol.iter().find(|(is_asked, _)| *is_asked && self.protocol == Protocol::Raw) {
+            Some((_, what)) => Err(incapable(&format!("a raw connection has no {what}"))),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Where a connection's messages are packed.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use crate::memory::{Pool, Share, Span, Watch};
+use crate::protocol::record::{Record, Tally};
+use crate::{Error, ErrorKind, Result};
+
+/// Lets JavaScript pack records into the open page without calling in. `ts/lane.ts` is the other half.
+///
+/// The lane's owner writes a record at `cursor` if it ends by `limit`, moves `cursor`, and calls in only if `armed` is
+/// clear. Any thread may send what lies before `cursor`, raise `limit` or clear `armed`. Only the owner's calls may
+/// change pages.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub struct Lane {
+    cursor: AtomicU32,
+    limit: AtomicU32,
+    armed: AtomicU32,
+}
+
+/// A connection's use of a send pool.
+pub struct SendBuffers {
+    pub pool: Arc<Pool>,
+    pub is_shared: bool,
+    share: Share,
+}
+
+impl SendBuffers {
+    pub fn new(pool: Arc<Pool>, is_shared: bool) -> Self {
+        Self { pool, is_shared, share: Share::default() }
+    }
+
+    /// How many more it may hold.
+    pub fn allowance(&self) -> usize {
+        self.pool.share_limit(self.is_shared).saturating_sub(self.share.held())
+    }
+
+    pub fn available(&self) -> usize {
+        self.allowance().min(self.pool.available())
+    }
+
+    pub fn take(&self) -> Option<Span> {
+        (self.allowance() > 0).then(|| self.pool.take_for(&self.share))?
+    }
+}
+
+/// Counts, in order, the sends whose lent memory has come back.
+#[derive(Default)]
+pub struct Loans {
+    open: VecDeque<Vec<Watch>>,
+    pub returned: u64,
+}
+
+impl Loans {
+    /// Returns what `returned` will be when this one is over.
+    pub fn push(&mut self, watches: Vec<Watch>) -> u64 {
+        self.open.push_back(watches);
+        self.returned + self.open.len() as u64
+    }
+
+    pub fn is_open(&self) -> bool {
+        !self.open.is_empty()
+    }
+
+    pub fn settle(&mut self) {
+        while self.open.front().is_some_and(|watches| watches.iter().all(Watch::is_released)) {
+            self.open.pop_front();
+            self.returned += 1;
+        }
+    }
+}
+
+/// The open page.
+#[derive(Default)]
+pub struct Outbox {
+    pub lane: Arc<Lane>,
+    /// From the first byte that has not been collected to the end of the page.
+    rest: Option<Span>,
+}
+
+impl Outbox {
+    pub fn is_open(&self) -> bool {
+        self.rest.is_some()
+    }
+
+    /// Owner only, with everything collected.
+    pub fn set_page(&mut self, page: Option<Span>) {
+        self.rest = page;
+        self.lane.limit.store(0, Ordering::Relaxed);
+        self.lane.cursor.store(self.start() as u32, Ordering::Relaxed);
+    }
+
+    /// From any thread, for good.
+    pub fn shut(&self) {
+        self.lane.limit.store(0, Ordering::SeqCst);
+        self.disarm();
+    }
+
+    #[inline]
+    fn start(&self) -> usize {
+        self.rest.as_ref().map_or(0, Span::offset)
+    }
+
+    /// The bytes of the page that have not been collected, written or not.
+    pub fn space(&self) -> usize {
+        self.rest.as_ref().map_or(0, Span::len)
+    }
+
+    /// Lets records be written up to this many bytes past the last that was collected.
+    pub fn allow(&self, bytes: usize) {
+        self.lane.limit.store((self.start() + bytes.min(self.space())) as u32, Ordering::Release);
+    }
+
+    #[inline]
+    pub fn is_armed(&self) -> bool {
+        self.lane.armed.load(Ordering::Relaxed) != 0
+    }
+
+    pub fn arm(&self) {
+        self.lane.armed.store(1, Ordering::Relaxed);
+    }
+
+    /// Returns whether it was armed.
+    pub fn disarm(&self) -> bool {
+        self.lane.armed.swap(0, Ordering::SeqCst) != 0
+    }
+
+    /// Owner only. Returns false if the record would pass the limit.
+    #[inline]
+    pub fn write(&self, record: Record, parts: &[&[u8]]) -> bool {
+        let cursor = self.lane.cursor.load(Ordering::Relaxed) as usize;
+        let end = cursor + record.size();
+        let Some(rest) = self.rest.as_ref().filter(|_| end <= self.lane.limit.load(Ordering::Relaxed) as usize) else {
+            return false;
+        };
+        let (memory, header) = (rest.memory(), record.header());
+        // Padding must not carry what the page held before.
+        memory.write(end - 8, &[0; 8]);
+        memory.write(cursor, &header[..8]);
+        if record.header_size() > 8 {
+            memory.write(cursor + 8, &header[8..]);
+        }
+        parts.iter().fold(cursor + record.header_size(), |at, part| {
+            memory.write(at, part);
+            at + part.len()
+        });
+        self.lane.cursor.store(end as u32, Ordering::Release);
+        true
+    }
+
+    pub fn has_packed(&self) -> bool {
+        self.is_open() && self.lane.cursor.load(Ordering::Acquire) as usize != self.start()
+    }
+
+    /// Takes the records that have been written since the last call.
+    pub fn collect(&mut self) -> Result<Option<(Span, Tally)>> {
+        let cursor = self.lane.cursor.load(Ordering::Acquire) as usize;
+        let Some(rest) = self.rest.as_mut().filter(|rest| cursor != rest.offset()) else { return Ok(None) };
+        let (start, memory) = (rest.offset(), rest.memory());
+        let word = |offset| {
+            let mut word = [0; 8];
+            memory.read(start + offset, &mut word).then_some(word)
+        };
+        let len = cursor.checked_sub(start).filter(|len| *len <= rest.len());
+        let tally = len.and_then(|len| Tally::of(len, |offset| Record::read(|at| word(offset + at))));
+        let tally =
+            tally.ok_or_else(|| Error::new(ErrorKind::InvalidInput, "a send buffer was overwritten while in use"))?;
+        Ok(Some((rest.split_to(cursor - start), tally)))
+    }
+
+    /// Owner only, with everything collected. Copies in as much as fits, outside any record.
+    pub fn copy_in(&mut self, bytes: &[u8]) -> Option<Span> {
+        let mut rest = self.rest.take()?;
+        let len = rest.fill(bytes);
+        let mut copied = rest.split_to(len.next_multiple_of(8));
+        copied.truncate(len);
+        self.set_page(Some(rest).filter(|rest| !rest.is_empty()));
+        Some(copied)
+    }
+}

@@ -1,0 +1,85 @@
+//! Puts one rail's pages on its link.
+
+use std::sync::Arc;
+
+use crate::Result;
+use crate::endpoint::{NotPosted, Route, SEND_DEPTH, Transport};
+use crate::fabric::Operation;
+use crate::memory::{Pool, PoolSize, Span};
+use crate::protocol::{CONTROL_PAGE, Payload, RailId, Transmit};
+use crate::table::Id;
+
+/// Injected pages have no completion, so one in this many goes the long way. That bounds the provider's queue even
+/// if the peer returns credits without reading.
+const INJECTED_IN_A_ROW: u32 = 64;
+const SEND: Operation = Operation::Send { remote_data: None };
+
+impl Payload for Span {
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    fn take_front(&mut self, len: usize) -> Self {
+        self.split_to(len)
+    }
+}
+
+pub struct Port {
+    pub rail: RailId,
+    pub link: Id,
+    pub route: Route,
+    /// `None` on a shared receive context.
+    pub receives: Option<Arc<Pool>>,
+    heads: Arc<Pool>,
+    /// A page that the link could not take yet.
+    held: Option<Transmit<Span>>,
+    injected: u32,
+}
+
+impl Port {
+    pub fn open(transport: &mut Transport, rail: RailId, link: Id, receives: Option<PoolSize>) -> Result<Self> {
+        let heads = Pool::new(PoolSize { count: SEND_DEPTH / 2, size: CONTROL_PAGE })?;
+        transport.pin(link, &heads)?;
+        let receives = receives.map(Pool::new).transpose()?;
+        receives.as_ref().map_or(Ok(()), |pool| transport.supply(link, pool))?;
+        Ok(Self { rail, link, route: transport.route(link)?.clone(), receives, heads, held: None, injected: 0 })
+    }
+
+    /// Tries the held page again. Returns whether the port can take another.
+    pub fn resume(&mut self, transport: &mut Transport) -> Result<bool> {
+        self.held.take().map_or(Ok(true), |page| self.send(transport, page))
+    }
+
+    /// Returns whether the port can take another.
+    pub fn send(&mut self, transport: &mut Transport, mut page: Transmit<Span>) -> Result<bool> {
+        match self.post(transport, &mut page) {
+            Ok(()) => Ok(true),
+            Err(NotPosted::Busy) => {
+                self.held = Some(page);
+                Ok(false)
+            }
+            Err(NotPosted::Failed(error)) => Err(error),
+        }
+    }
+
+    fn post(&mut self, transport: &mut Transport, page: &mut Transmit<Span>) -> Result<(), NotPosted> {
+        if let Some((to, data)) = &page.write {
+            transport.post(self.link, Operation::Write { to: *to, delivered: false }, [data], 0)?;
+            page.write = None;
+        }
+        let len = page.head.len() + page.parts.iter().map(Span::len).sum::<usize>();
+        if len <= self.route.limits.inject.min(CONTROL_PAGE) && self.injected < INJECTED_IN_A_ROW {
+            let mut whole = [0; CONTROL_PAGE];
+            whole[..page.head.len()].copy_from_slice(&page.head);
+            page.parts.iter().fold(page.head.len(), |at, part| at + part.copy_to(&mut whole[at..]));
+            transport.inject(self.link, &whole[..len])?;
+            self.injected += 1;
+            return Ok(());
+        }
+        let mut head = self.heads.take().ok_or(NotPosted::Busy)?;
+        head.truncate(head.fill(&page.head));
+        transport.post(self.link, SEND, [&head].into_iter().chain(&page.parts), 0)?;
+        self.injected = 0;
+        Ok(())
+    }
+}

@@ -1,0 +1,360 @@
+//! Reads and writes of the peer's memory.
+//!
+//! A provider drops the connection over a bad key, so every transfer is checked first against what the peer has said.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::Token;
+use super::exposures::MAX_EXPOSURES;
+use super::port::Port;
+use crate::endpoint::{NotPosted, Transport};
+use crate::fabric::{Access, Operation};
+use crate::memory::{Span, Staging};
+use crate::protocol::{Exposed, ExposureId, Frame, Keys, RailId, Session};
+use crate::{Error, ErrorKind, Result};
+
+const MAX_TRANSFERS: usize = 1 << 16;
+/// The oldest transfers move, and the rest wait their turn.
+const MOVING_TRANSFERS: usize = 32;
+const CHUNK: usize = 1 << 20;
+const CHUNK_ON_RAILS: usize = 256 << 10;
+/// For each rail. Heartbeats queue behind this much.
+const CHUNKS_UNDER_WAY: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Read,
+    Write,
+}
+
+/// This end's memory.
+pub enum Local {
+    Lent(Span),
+    /// So many bytes, which pass through staging in [`Transfers::copy_staged`].
+    Staged(usize),
+}
+
+impl Local {
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Lent(span) => span.len(),
+            Self::Staged(len) => *len,
+        }
+    }
+}
+
+/// How far a transfer is. Once it has an outcome, the memory is no longer touched.
+#[derive(Clone, Debug)]
+pub struct Report {
+    pub done: usize,
+    pub outcome: Option<Result<()>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    /// Staging that has yet to be filled, or emptied.
+    Copying,
+    Ready,
+    Posted(RailId),
+    Done,
+}
+
+struct Chunk {
+    serial: u64,
+    offset: usize,
+    span: Span,
+    state: State,
+}
+
+struct Transfer {
+    exposure: ExposureId,
+    direction: Direction,
+    local: Local,
+    len: usize,
+    remote_offset: u64,
+    /// `Some` once it has been checked.
+    keys: Option<Box<Keys>>,
+    /// Nobody waits for its last report.
+    is_forgotten: bool,
+    has_asked: bool,
+    cut: usize,
+    done: usize,
+    chunks: VecDeque<Chunk>,
+    failure: Option<Error>,
+}
+
+#[derive(Default)]
+pub struct Transfers {
+    known: HashMap<ExposureId, Exposed>,
+    /// Revoked by the peer, which waits for the transfers under way.
+    revoking: Vec<ExposureId>,
+    transfers: BTreeMap<u64, Transfer>,
+    pub reports: BTreeMap<u64, Report>,
+    /// Counts changes to the reports.
+    pub changes: u64,
+    serial: u64,
+}
+
+fn denied(why: impl Into<String>) -> Error {
+    Error::new(ErrorKind::RemoteAccess, why)
+}
+
+impl Transfer {
+    fn check(&mut self, exposed: &Exposed) -> Result<()> {
+        let (wanted, verb) =
+            if self.direction == Direction::Read { (Access::Read, "read") } else { (Access::Write, "written") };
+        if exposed.access != wanted && exposed.access != Access::ReadWrite {
+            return Err(denied(format!("the memory was not exposed to be {verb}")));
+        }
+        if self.remote_offset.checked_add(self.len as u64).is_none_or(|end| end > exposed.len) {
+            return Err(denied(format!(
+                "{} bytes at offset {} are outside the {} exposed",
+                self.len, self.remote_offset, exposed.len
+            )));
+        }
+        if exposed.keys == Keys::default() {
+            return Err(Error::new(
+                ErrorKind::OutOfMemory,
+                "the peer could not lock the memory; raise `ulimit -l` there",
+            ));
+        }
+        self.keys = Some(Box::new(exposed.keys));
+        Ok(())
+    }
+
+    fn cut_chunk(&mut self, most: usize, serial: u64, staging: &Arc<Staging>) -> Result<()> {
+        let len = most.min(self.len - self.cut);
+        let (span, state) = match &mut self.local {
+            Local::Lent(rest) => (rest.split_to(len), State::Ready),
+            Local::Staged(_) => {
+                (staging.take(len)?, if self.direction == Direction::Write { State::Copying } else { State::Ready })
+            }
+        };
+        let offset = self.cut;
+        self.cut += span.len();
+        self.chunks.push_back(Chunk { serial, offset, span, state });
+        Ok(())
+    }
+
+    fn is_posted(&self) -> bool {
+        self.chunks.iter().any(|chunk| matches!(chunk.state, State::Posted(_)))
+    }
+}
+
+impl Transfers {
+    pub fn is_idle(&self) -> bool {
+        self.transfers.is_empty() && self.revoking.is_empty()
+    }
+
+    pub fn start(&mut self, token: &Token, direction: Direction, local: Local, remote_offset: u64) -> Result<u64> {
+        if self.transfers.len() >= MAX_TRANSFERS {
+            return Err(Error::new(
+                ErrorKind::OutOfRange,
+                format!("a connection has at most {MAX_TRANSFERS} transfers"),
+            ));
+        }
+        let len = local.size();
+        let (keys, is_forgotten, has_asked, cut, done, chunks, failure) = Default::default();
+        let mut transfer = Transfer {
+            exposure: token.id,
+            direction,
+            local,
+            len,
+            remote_offset,
+            keys,
+            is_forgotten,
+            has_asked,
+            cut,
+            done,
+            chunks,
+            failure,
+        };
+        self.known.get(&token.id).map_or(Ok(()), |exposed| transfer.check(exposed))?;
+        self.serial += 1;
+        self.transfers.insert(self.serial, transfer);
+        Ok(self.serial)
+    }
+
+    /// It ends with this error as soon as what is under way has.
+    pub fn cancel(&mut self, handle: u64, error: Error) {
+        if let Some(transfer) = self.transfers.get_mut(&handle) {
+            transfer.failure.get_or_insert(error);
+            if !transfer.is_posted() {
+                self.finish(handle);
+            }
+        }
+    }
+
+    pub fn forget(&mut self, handle: u64) {
+        self.transfers.get_mut(&handle).map(|transfer| transfer.is_forgotten = true);
+        self.reports.remove(&handle);
+    }
+
+    /// Has `copy` fill each staging buffer of a write, or empty each of a read, given its offset in the caller's bytes.
+    pub fn copy_staged(&mut self, handle: u64, mut copy: impl FnMut(usize, &Span)) {
+        let Some(transfer) = self.transfers.get_mut(&handle).filter(|transfer| transfer.failure.is_none()) else {
+            return;
+        };
+        for chunk in transfer.chunks.iter_mut().filter(|chunk| chunk.state == State::Copying) {
+            copy(chunk.offset, &chunk.span);
+            chunk.state = if transfer.direction == Direction::Write { State::Ready } else { State::Done };
+        }
+    }
+
+    pub fn handle_expose(&mut self, exposed: Exposed) -> Result<()> {
+        if self.known.len() + self.revoking.len() >= MAX_EXPOSURES {
+            return Err(Error::new(ErrorKind::Protocol, "the peer broke the protocol: it has too many exposures"));
+        }
+        for transfer in
+            self.transfers.values_mut().filter(|transfer| transfer.exposure == exposed.id && transfer.keys.is_none())
+        {
+            transfer.failure = transfer.failure.take().or(transfer.check(&exposed).err());
+        }
+        self.known.insert(exposed.id, exposed);
+        Ok(())
+    }
+
+    pub fn handle_unknown(&mut self, id: &ExposureId) {
+        for transfer in
+            self.transfers.values_mut().filter(|transfer| transfer.exposure == *id && transfer.keys.is_none())
+        {
+            transfer.failure.get_or_insert_with(|| denied("the token has been revoked, or is another connection's"));
+        }
+    }
+
+    pub fn handle_revoke(&mut self, id: ExposureId) {
+        self.revoking.extend(self.known.remove(&id).map(|_| id));
+    }
+
+    /// An operation that was posted with this token has succeeded.
+    pub fn handle_finished(&mut self, session: &mut Session<Span>, serial: u64, now: Instant) {
+        for (handle, transfer) in self.transfers.iter_mut().take(MOVING_TRANSFERS) {
+            let Some(chunk) = transfer.chunks.iter_mut().find(|chunk| chunk.serial == serial) else { continue };
+            let (is_read, len) = (transfer.direction == Direction::Read, chunk.span.len());
+            if let State::Posted(rail) = chunk.state {
+                session.rails.count(rail, if is_read { 0 } else { len }, if is_read { len } else { 0 }, Some(now));
+            }
+            chunk.state =
+                if is_read && matches!(transfer.local, Local::Staged(_)) { State::Copying } else { State::Done };
+            self.reports.insert(*handle, Report { done: transfer.done, outcome: None });
+            return self.changes += 1;
+        }
+    }
+
+    pub fn advance(
+        &mut self,
+        session: &mut Session<Span>,
+        transport: &mut Transport,
+        ports: &[Port],
+        staging: &Arc<Staging>,
+    ) {
+        let mut next = 0;
+        let mut moving = 0;
+        while moving < MOVING_TRANSFERS
+            && let Some((&handle, _)) = self.transfers.range(next..).next()
+        {
+            next = handle + 1;
+            match self.advance_one(handle, session, transport, ports, staging) {
+                Ok(true) => self.finish(handle),
+                Ok(false) => moving += 1,
+                Err(error) => {
+                    self.cancel(handle, error);
+                    moving += usize::from(self.transfers.contains_key(&handle));
+                }
+            }
+        }
+        self.revoking.retain(|id| {
+            let is_used = self.transfers.values().any(|transfer| transfer.exposure == *id && transfer.keys.is_some());
+            if !is_used {
+                session.send_control(Frame::Revoked(*id));
+            }
+            is_used
+        });
+    }
+
+    /// Returns whether the transfer is over.
+    fn advance_one(
+        &mut self,
+        handle: u64,
+        session: &mut Session<Span>,
+        transport: &mut Transport,
+        ports: &[Port],
+        staging: &Arc<Staging>,
+    ) -> Result<bool> {
+        let Some(transfer) = self.transfers.get_mut(&handle) else { return Ok(false) };
+        for chunk in &mut transfer.chunks {
+            // Only when both ends have closed the rail can nothing of the first try land late.
+            let is_gone = |rail| session.rails.is_settled(rail) && !ports.iter().any(|port| port.rail == rail);
+            if matches!(chunk.state, State::Posted(rail) if is_gone(rail)) {
+                chunk.state = State::Ready;
+            }
+        }
+        let before = (transfer.done, transfer.cut);
+        while let Some(chunk) = transfer.chunks.front().filter(|chunk| chunk.state == State::Done) {
+            transfer.done += chunk.span.len();
+            transfer.chunks.pop_front();
+        }
+        if transfer.failure.is_some() || (transfer.keys.is_some() && transfer.done == transfer.len) {
+            return Ok(!transfer.is_posted());
+        }
+        let Some(keys) = transfer.keys.as_deref().copied() else {
+            // A token can outrun the news of its exposure.
+            if !std::mem::replace(&mut transfer.has_asked, true) {
+                session.send_control(Frame::Ask(transfer.exposure));
+            }
+            return Ok(false);
+        };
+
+        let largest = ports.iter().map(|port| port.route.limits.max_message).min().unwrap_or(CHUNK);
+        let (size, depth) =
+            if ports.len() > 1 { (CHUNK_ON_RAILS, 8 * CHUNKS_UNDER_WAY) } else { (CHUNK, CHUNKS_UNDER_WAY) };
+        while transfer.cut < transfer.len && transfer.chunks.len() < depth {
+            self.serial += 1;
+            transfer.cut_chunk(size.min(largest), self.serial, staging)?;
+        }
+        if transfer.done != before.0 || (transfer.cut != before.1 && matches!(transfer.local, Local::Staged(_))) {
+            self.reports.insert(handle, Report { done: transfer.done, outcome: None });
+            self.changes += 1;
+        }
+
+        while let Some(index) = transfer.chunks.iter().position(|chunk| chunk.state == State::Ready) {
+            let load =
+                |port: &Port| transfer.chunks.iter().filter(|chunk| chunk.state == State::Posted(port.rail)).count();
+            let usable = ports.iter().filter(|port| session.rails.is_up(port.rail) && load(port) < CHUNKS_UNDER_WAY);
+            let Some(port) = usable.min_by_key(|port| load(port)) else { break };
+            let chunk = &mut transfer.chunks[index];
+            let at = keys[port.rail].ok_or_else(|| denied("the memory is not exposed on every rail"))?;
+            let at = at.plus(transfer.remote_offset + chunk.offset as u64);
+            let operation = match transfer.direction {
+                Direction::Read => Operation::Read(at),
+                Direction::Write => Operation::Write { to: at, delivered: true },
+            };
+            match transport.post(port.link, operation, [&chunk.span], chunk.serial) {
+                Ok(()) => chunk.state = State::Posted(port.rail),
+                Err(NotPosted::Busy) => break,
+                Err(NotPosted::Failed(error)) => return Err(error),
+            }
+        }
+        Ok(false)
+    }
+
+    fn finish(&mut self, handle: u64) {
+        self.reports.remove(&handle);
+        if let Some(Transfer { done, failure, is_forgotten: false, .. }) = self.transfers.remove(&handle) {
+            self.reports.insert(handle, Report { done, outcome: Some(failure.map_or(Ok(()), Err)) });
+            self.changes += 1;
+        }
+    }
+
+    /// Call this once every link has closed.
+    pub fn fail_all(&mut self, error: &Error) {
+        while let Some(mut entry) = self.transfers.first_entry() {
+            entry.get_mut().failure.get_or_insert_with(|| error.clone());
+            let handle = *entry.key();
+            self.finish(handle);
+        }
+        self.known = HashMap::new();
+    }
+}

@@ -1,0 +1,226 @@
+//! Handles to a connected endpoint, one for each thing that it can do.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use super::manager::Shared;
+use super::state::{Entry, State};
+use super::{NotPosted, SEND_DEPTH, Transport};
+use crate::fabric::Operation;
+use crate::memory::{Buffers, RegionSlice, Span};
+use crate::table::Id;
+use crate::{Address, Error, ErrorKind, Result};
+
+/// Buffered sends have half the send queue, so that a buffer once lent can always be sent.
+const SENDS_OF_EACH_KIND: usize = SEND_DEPTH / 2;
+
+/// One connection, dialled or accepted. It is a handle: clones are equal, and none is ever mistaken for a later
+/// connection. It stays open until it is closed, even if every handle is dropped.
+#[derive(Clone)]
+pub struct ActiveEndpoint {
+    pub(super) shared: Arc<Shared>,
+    pub(super) id: Id,
+}
+
+impl ActiveEndpoint {
+    fn inspect<T>(&self, read: impl FnOnce(&Entry) -> T) -> Option<T> {
+        self.shared.inspect(|state| state.entries.get(self.id).map(read))
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut Entry, &mut Transport, &mut u64) -> Result<T>) -> Result<T> {
+        self.shared.change(|State { entries, transport, next_token, .. }| {
+            let entry = entries.get_mut(self.id).filter(|entry| entry.is_established && !entry.is_closing);
+            let entry = entry.ok_or_else(|| Error::new(ErrorKind::Closed, "the endpoint is not connected"))?;
+            change(entry, transport, next_token).map_err(|error| error.at(&entry.open.route.remote))
+        })
+    }
+
+    /// This end's address, until its last event has been handled.
+    pub fn local_address(&self) -> Option<Address> {
+        self.inspect(|entry| entry.open.route.local.clone())
+    }
+
+    /// The peer's address, until its last event has been handled.
+    pub fn remote_address(&self) -> Option<Address> {
+        self.inspect(|entry| entry.open.route.remote.clone())
+    }
+
+    /// Its buffered sending, if it has send buffers.
+    pub fn buffered(&self) -> Option<SendEndpointBuffered> {
+        self.inspect(|entry| entry.open.send.is_some())?.then(|| SendEndpointBuffered(self.clone()))
+    }
+
+    /// Its zero-copy sending, if it has header buffers. Both ways of sending share one order.
+    pub fn zero_copy(&self) -> Option<SendEndpointZeroCopy> {
+        self.inspect(|entry| entry.open.headers.is_some())?.then(|| SendEndpointZeroCopy(self.clone()))
+    }
+
+    /// Its receiving, if it has receive buffers.
+    pub fn receiver(&self) -> Option<ReceiveEndpoint> {
+        self.inspect(|entry| entry.parameters.receive != Buffers::None)?.then(|| ReceiveEndpoint(self.clone()))
+    }
+
+    /// Sends a copy of a few bytes, with no buffer and no completion. The limit is the provider's: 128 bytes on tcp.
+    /// tcp queues these without bound, so the caller must pace them.
+    pub fn inject(&self, data: &[u8]) -> Result<()> {
+        self.change(|entry, transport, _| transport.inject(entry.open.link, data).map_err(not_posted))
+    }
+
+    /// Closes it, dropping what has not been sent. Its last event follows. A second close does nothing.
+    pub fn close(&self) {
+        self.shared.change(|state| state.close(self.id));
+    }
+}
+
+impl PartialEq for ActiveEndpoint {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id && Arc::ptr_eq(&self.shared, &other.shared)
+    }
+}
+
+impl Eq for ActiveEndpoint {}
+
+impl Hash for ActiveEndpoint {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.id.hash(hasher);
+    }
+}
+
+impl fmt::Debug for ActiveEndpoint {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "ActiveEndpoint({:#x})", self.id.0)
+    }
+}
+
+fn no_resources() -> Error {
+    Error::new(ErrorKind::NoResources, "no resources: try again when a send has completed")
+}
+
+fn not_posted(why: NotPosted) -> Error {
+    match why {
+        NotPosted::Busy => no_resources(),
+        NotPosted::Failed(error) => error,
+    }
+}
+
+/// verbs would cut wider data silently.
+fn send_with(entry: &Entry, remote_data: Option<u64>) -> Result<Operation> {
+    let bytes = entry.open.route.limits.remote_data_bytes;
+    if remote_data.is_some_and(|data| bytes < 8 && data >> (8 * bytes) != 0) {
+        return Err(Error::new(ErrorKind::OutOfRange, format!("this provider carries {bytes} bytes of remote data")));
+    }
+    Ok(Operation::Send { remote_data })
+}
+
+/// A registered buffer to fill in place. Dropping it gives it back.
+pub struct SendBuffer(Span);
+
+impl Deref for SendBuffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.0.bytes().unwrap_or_default()
+    }
+}
+
+impl DerefMut for SendBuffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        self.0.exclusive().unwrap_or_default()
+    }
+}
+
+/// Lends registered buffers, sends them, and takes them back when the sends complete.
+#[derive(Clone, Debug)]
+pub struct SendEndpointBuffered(ActiveEndpoint);
+
+impl SendEndpointBuffered {
+    /// Fails with [`ErrorKind::NoResources`] if none is free, or if this endpoint holds 64 or a quarter of a shared pool.
+    pub fn buffer(&self) -> Result<SendBuffer> {
+        self.0.change(|entry, _, _| {
+            let pool = entry.open.send.as_ref().ok_or_else(no_resources)?;
+            let most = pool.share_limit(entry.parameters.send == Buffers::Shared).min(SENDS_OF_EACH_KIND);
+            (entry.lent.held() < most)
+                .then(|| pool.take_for(&entry.lent))
+                .flatten()
+                .map(SendBuffer)
+                .ok_or_else(no_resources)
+        })
+    }
+
+    /// Sends the buffer's first `len` bytes as one message.
+    pub fn send(&self, SendBuffer(mut buffer): SendBuffer, len: usize, remote_data: Option<u64>) -> Result<()> {
+        crate::error::check_range("the length", len, 0, buffer.len())?;
+        buffer.truncate(len);
+        self.0.change(|entry, transport, _| {
+            transport.post(entry.open.link, send_with(entry, remote_data)?, [&buffer], 0).map_err(not_posted)
+        })
+    }
+
+    /// How many buffers its pool has free.
+    pub fn available(&self) -> usize {
+        self.0.inspect(|entry| entry.open.send.as_ref().map(|pool| pool.available())).flatten().unwrap_or(0)
+    }
+
+    /// The fewest that were free since the last call: for sizing pools.
+    pub fn take_min_available(&self) -> usize {
+        self.0.inspect(|entry| entry.open.send.as_ref().map(|pool| pool.take_fewest_available())).flatten().unwrap_or(0)
+    }
+}
+
+/// Sends from the caller's regions, behind a small copied header.
+#[derive(Clone, Debug)]
+pub struct SendEndpointZeroCopy(ActiveEndpoint);
+
+impl SendEndpointZeroCopy {
+    /// Sends the header and up to three parts as one message. [`Event::SendCompleted`](super::Event::SendCompleted)
+    /// follows with the key. Fails with [`ErrorKind::NoResources`] if no header buffer is free, or 64 sends are unfinished.
+    pub fn send(&self, header: &[u8], parts: &[RegionSlice], key: u64, remote_data: Option<u64>) -> Result<()> {
+        self.0.change(|entry, transport, next_token| {
+            let (pool, limits) = (entry.open.headers.as_ref().ok_or_else(no_resources)?, entry.open.route.limits);
+            crate::error::check_range("the header's length", header.len(), 0, pool.size().size)?;
+            crate::error::check_range("the number of parts", parts.len(), 0, limits.parts.saturating_sub(1))?;
+            let most = pool.share_limit(entry.parameters.headers() == Buffers::Shared).min(SENDS_OF_EACH_KIND);
+            let mut head = (entry.pending.len() < most).then(|| pool.take()).flatten().ok_or_else(no_resources)?;
+            head.truncate(head.fill(header));
+            let spans: Vec<_> = [head].into_iter().chain(parts.iter().map(RegionSlice::span)).collect();
+            if spans.iter().map(Span::len).sum::<usize>() > limits.max_message {
+                return Err(Error::new(
+                    ErrorKind::MessageSize,
+                    format!("this provider's largest message is {} bytes", limits.max_message),
+                ));
+            }
+            *next_token += 1;
+            transport.post(entry.open.link, send_with(entry, remote_data)?, &spans, *next_token).map_err(not_posted)?;
+            entry.pending.push_back((*next_token, key));
+            Ok(())
+        })
+    }
+}
+
+/// Keeps receive buffers posted.
+#[derive(Clone, Debug)]
+pub struct ReceiveEndpoint(ActiveEndpoint);
+
+impl ReceiveEndpoint {
+    /// Stops posting buffers. Once those that are posted are used, the provider holds the sender back. Fails with
+    /// [`ErrorKind::Capability`] on the shared pool, where that would hold back every sender.
+    pub fn pause(&self) -> Result<()> {
+        self.0.change(|entry, _, _| {
+            entry.is_paused = entry.open.receive.is_some();
+            entry
+                .is_paused
+                .then_some(())
+                .ok_or_else(|| Error::new(ErrorKind::Capability, "an endpoint on the shared pool cannot pause"))
+        })
+    }
+
+    /// Posts its buffers again.
+    pub fn resume(&self) {
+        self.0.shared.change(|state| {
+            state.entries.get_mut(self.0.id).map(|entry| entry.is_paused = false);
+            state.repost(self.0.id);
+        });
+    }
+}

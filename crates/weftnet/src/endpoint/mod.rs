@@ -1,0 +1,52 @@
+//! libfabric connections with nothing of ours on the wire, after the connection manager of CERN's netio3.
+//!
+//! One send is one libfabric message, so the peer may be any `FI_EP_MSG` program. There is no batching, flow control,
+//! liveness or goodbye here: a message must fit the peer's receive buffer, and a completed send has only left this
+//! process.
+//!
+//! Any thread may open, send and close. One thread at a time drives the manager, through
+//! [`ConnectionManager::run`] or its own loop around [`ConnectionManager::poll`], and handles the [`Event`]s. No lock is
+//! held while it does.
+//!
+//! ```
+//! use weftnet::endpoint::{Config, ConnectionManager, Event, Parameters};
+//!
+//! let manager = ConnectionManager::new(Config::default())?;
+//! let socket = manager.listen(&"127.0.0.1:0".parse()?, Parameters::default())?;
+//! let client = manager.connect(socket.address(), Parameters::default())?;
+//!
+//! let mut received = None;
+//! while received.is_none() {
+//!     manager.poll(|event| match event {
+//!         Event::Established(endpoint) if endpoint == client => {
+//!             let sender = endpoint.buffered().unwrap();
+//!             let mut buffer = sender.buffer().unwrap();
+//!             buffer[..5].copy_from_slice(b"hello");
+//!             sender.send(buffer, 5, None).unwrap();
+//!         }
+//!         Event::Data { data, .. } => received = Some(data.to_vec()),
+//!         _ => {}
+//!     });
+//! }
+//! assert_eq!(received.unwrap(), b"hello");
+//! # Ok::<(), weftnet::Error>(())
+//! ```
+#![forbid(unsafe_code)]
+
+mod active;
+mod device;
+mod link;
+mod listen_thread;
+mod manager;
+mod reactor;
+mod routes;
+mod state;
+mod transport;
+
+pub use active::{ActiveEndpoint, ReceiveEndpoint, SendBuffer, SendEndpointBuffered, SendEndpointZeroCopy};
+pub use manager::{Config, ConnectionManager, Event, ListenSocket, Parameters};
+
+pub(crate) use link::{Cause, Receives, Route};
+pub(crate) use reactor::{Reactor, Readiness};
+pub(crate) use routes::{Binding, Candidate, UNANSWERED_TIME, candidates, may_try_another};
+pub(crate) use transport::{NotPosted, Origin, Rest, SEND_DEPTH, Transport, TransportEvent};

@@ -1,0 +1,424 @@
+//! Links and listeners as a plain state machine: calls go in, and `poll` gives events out.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+
+use super::device::{Device, SHARED_CONTEXT};
+use super::link::{Cause, Link, Receives, Route, post_receives};
+use super::listen_thread::{Arrival, ListenThread};
+use super::reactor::{Reactor, is_readable};
+use crate::fabric::{
+    Bindings, Completion, ConnectionEvent, Domain, Endpoint, Errno, Info, MAX_PARTS, Operation, Request,
+};
+use crate::memory::{Pool, RegistrationCache, Span};
+use crate::table::{Id, Table};
+use crate::{Address, Error, ErrorKind, Result};
+
+/// The most unfinished sends, reads and writes on one link. tcp would queue without limit.
+pub const SEND_DEPTH: usize = 128;
+const WAITING_REQUESTS: usize = 256;
+/// With no receive posted, a tcp socket stays readable. After this many polls for nothing, sleep by the clock.
+const FRUITLESS_POLLS: u32 = 4;
+const LONGEST_NAP: Duration = Duration::from_millis(16);
+
+pub enum TransportEvent {
+    Request {
+        listener: Id,
+        request: Request,
+    },
+    ListenerClosed(Id),
+    Connected {
+        link: Id,
+        data: Vec<u8>,
+    },
+    /// A shared context does not say which link it came by. Dropping the buffer returns it to its pool.
+    Received {
+        link: Option<Id>,
+        buffer: Span,
+        remote_data: Option<u64>,
+    },
+    Finished {
+        link: Id,
+        token: u64,
+    },
+    /// A link's last event. The provider has let go of all its buffers.
+    Closed {
+        link: Id,
+        cause: Cause,
+    },
+}
+
+/// Why an operation was not posted.
+pub enum NotPosted {
+    /// Try again after the next completion.
+    Busy,
+    Failed(Error),
+}
+
+/// What a thread that has nothing to do may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rest {
+    /// Poll again.
+    No,
+    /// Sleep, but no longer than this: the descriptor cannot be trusted.
+    Nap(Duration),
+    /// Sleep on the descriptor.
+    Sleep,
+}
+
+/// How a link comes to be.
+pub enum Origin {
+    Dial(Info),
+    Accept(Request),
+}
+
+pub struct Transport {
+    links: Table<Link>,
+    /// Dropped before the listeners, whose threads may be waiting to add to it.
+    arrivals: Receiver<Arrival>,
+    report_arrival: SyncSender<Arrival>,
+    listeners: Table<ListenThread>,
+    devices: Vec<Device>,
+    pub cache: RegistrationCache,
+    pub reactor: Arc<Reactor>,
+    completions: Vec<Completion>,
+    closing: Vec<Id>,
+    connecting: usize,
+    fruitless_polls: u32,
+    watched: bool,
+}
+
+impl Transport {
+    pub fn new(registration_cache_bytes: usize) -> Result<Self> {
+        let (report_arrival, arrivals) = sync_channel(WAITING_REQUESTS);
+        Ok(Self {
+            links: Table::default(),
+            arrivals,
+            report_arrival,
+            listeners: Table::default(),
+            devices: Vec::new(),
+            cache: RegistrationCache::new(registration_cache_bytes),
+            reactor: Arc::new(Reactor::new()?),
+            completions: Vec::new(),
+            closing: Vec::new(),
+            connecting: 0,
+            fruitless_polls: 0,
+            watched: false,
+        })
+    }
+
+    pub fn listen(&mut self, info: &Info) -> Result<(Id, Address)> {
+        let open = |id| ListenThread::open(info, id, self.report_arrival.clone(), self.reactor.clone());
+        let id = self.listeners.insert_with(open)?;
+        let socket = self.listeners.get(id).ok_or_else(gone)?.address;
+        Ok((id, Address::of_socket(socket, &info.provider())))
+    }
+
+    /// [`TransportEvent::ListenerClosed`] follows.
+    pub fn stop_listening(&mut self, listener: Id) {
+        self.listeners.get(listener).map(ListenThread::stop);
+    }
+
+    /// Dials or accepts. [`TransportEvent::Connected`] or [`TransportEvent::Closed`] follows.
+    pub fn open(&mut self, mut origin: Origin, receives: &Receives, data: &[u8]) -> Result<Id> {
+        let (Origin::Dial(info) | Origin::Accept(Request { info, .. })) = &mut origin;
+        let index = self.device_for(info)?;
+        let device = &mut self.devices[index];
+        let domain = device.domain.clone();
+        let (first, depth, shared) = match receives {
+            Receives::Own { first, depth } => {
+                (first.as_ref(), Some((*depth).clamp(1, domain.limits.receive_depth)), None)
+            }
+            Receives::Shared(size) => (None, None, Some(device.shared_context(*size, &mut self.cache)?)),
+        };
+        let send_depth = SEND_DEPTH.min(domain.limits.send_depth);
+        info.set_depths(send_depth, depth);
+        let provider = info.provider();
+        let remote = info.destination().ok_or_else(|| Errno(libc::EAFNOSUPPORT).during("fi_getinfo"))?;
+        let reserved = send_depth + depth.unwrap_or(0);
+        let queue = device.reserve(reserved, &self.reactor)?;
+        let bindings =
+            Bindings { completions: device.queues[queue].completions.clone(), events: device.events.clone(), shared };
+
+        let opened = self.links.insert_with(|id| {
+            let mut posted = 0;
+            let prepare = |endpoint: &mut Endpoint<Span>| {
+                if let (Some(pool), Some(depth)) = (first, depth) {
+                    posted = post_receives(endpoint, pool, depth, &domain, &mut self.cache)?;
+                }
+                Ok(())
+            };
+            let endpoint = match origin {
+                Origin::Dial(info) => Endpoint::connect(&info, id, bindings, data, prepare)?,
+                Origin::Accept(request) => Endpoint::accept(request, id, bindings, data, prepare)?,
+            };
+            let local = endpoint.local_address().ok_or_else(|| Errno(libc::ENOTCONN).during("fi_getname"))?;
+            let [local, remote] = [local, remote].map(|socket| Address::of_socket(socket, &provider));
+            let route = Route { local, remote, limits: domain.limits };
+            let receives = depth.map(|_| posted);
+            Ok(Link {
+                endpoint,
+                domain,
+                device: index,
+                queue,
+                reserved,
+                route,
+                connected: false,
+                closing: None,
+                sends: 0,
+                receives,
+            })
+        });
+        match opened {
+            Ok(_) => self.connecting += 1,
+            Err(_) => device.release(queue, reserved),
+        }
+        opened
+    }
+
+    fn device_for(&mut self, info: &Info) -> Result<usize> {
+        let name = Device::name_for(info);
+        if let Some(index) = self.devices.iter().position(|device| device.name == name) {
+            return Ok(index);
+        }
+        self.devices.push(Device::open(info, &self.reactor)?);
+        Ok(self.devices.len() - 1)
+    }
+
+    pub fn route(&self, link: Id) -> Result<&Route> {
+        Ok(&self.links.get(link).ok_or_else(gone)?.route)
+    }
+
+    /// Registers a pool with a link's device.
+    pub fn pin(&mut self, link: Id, pool: &Pool) -> Result<()> {
+        self.cache.pin(&self.links.get(link).ok_or_else(gone)?.domain, pool.memory())
+    }
+
+    pub fn domain(&self, link: Id) -> Option<Arc<Domain>> {
+        self.links.get(link).map(|link| link.domain.clone())
+    }
+
+    /// Posts the pool's free buffers as receives, as far as the link has room.
+    pub fn supply(&mut self, link: Id, pool: &Arc<Pool>) -> Result<()> {
+        let Some(link) = self.links.get_mut(link).filter(|link| link.closing.is_none()) else { return Ok(()) };
+        let Some(posted) = &mut link.receives else { return Ok(()) };
+        let room = link.reserved - SEND_DEPTH.min(link.route.limits.send_depth) - *posted;
+        *posted += post_receives(&mut link.endpoint, pool, room, &link.domain, &mut self.cache)?;
+        Ok(())
+    }
+
+    /// Posts a send, read or write. [`TransportEvent::Finished`] follows, unless the link closes first.
+    pub fn post<'a>(
+        &mut self,
+        id: Id,
+        operation: Operation,
+        parts: impl IntoIterator<Item = &'a Span>,
+        token: u64,
+    ) -> Result<(), NotPosted> {
+        let link = self.links.get_mut(id).filter(|link| link.closing.is_none()).ok_or(NotPosted::Busy)?;
+        if link.sends >= SEND_DEPTH.min(link.route.limits.send_depth) {
+            return Err(NotPosted::Busy);
+        }
+        let mut registered = ArrayVec::new();
+        for part in parts.into_iter().filter(|part| !part.is_empty()).take(MAX_PARTS) {
+            match self.cache.register(&link.domain, part.clone()) {
+                Ok(part) => registered.push(part),
+                // What is in flight will free locked memory.
+                Err(error) if error.kind() == ErrorKind::OutOfMemory && link.sends > 0 => return Err(NotPosted::Busy),
+                Err(error) => return Err(NotPosted::Failed(error)),
+            }
+        }
+        link.endpoint.post(operation, registered, token).map_err(not_posted)?;
+        link.sends += 1;
+        Ok(())
+    }
+
+    pub fn inject(&mut self, link: Id, bytes: &[u8]) -> Result<(), NotPosted> {
+        let link = self.links.get_mut(link).filter(|link| link.closing.is_none()).ok_or(NotPosted::Busy)?;
+        link.endpoint.inject(bytes).map_err(not_posted)
+    }
+
+    /// [`TransportEvent::Closed`] follows, after whatever had arrived. A second close does nothing.
+    pub fn close(&mut self, link: Id) {
+        self.begin_closing(link, Cause::Local);
+    }
+
+    fn begin_closing(&mut self, id: Id, cause: Cause) {
+        let Some(link) = self.links.get_mut(id) else { return };
+        match &link.closing {
+            None => {
+                link.endpoint.shut_down();
+                self.closing.push(id);
+                link.closing = Some(cause);
+            }
+            // Cancelled operations come before the event that says why.
+            Some(Cause::Peer) => {
+                link.closing = Some(cause).filter(|cause| *cause != Cause::Local).or(Some(Cause::Peer))
+            }
+            Some(_) => {}
+        }
+    }
+
+    /// Makes progress once. Connection events cost a system call, so they are read only when `thorough` or expected.
+    pub fn poll(&mut self, thorough: bool, events: &mut Vec<TransportEvent>) {
+        let before = events.len();
+        let is_connecting = self.connecting > 0;
+        if thorough || is_connecting {
+            self.read_connection_events(events);
+        }
+        self.read_completions(false, events);
+        if !self.closing.is_empty() {
+            self.read_connection_events(events);
+            self.read_completions(true, events);
+            self.finish_closing(events);
+        }
+        while let Ok(arrival) = self.arrivals.try_recv() {
+            match arrival {
+                Arrival::Request(listener, request) => events.push(TransportEvent::Request { listener, request }),
+                Arrival::Closed(listener) => {
+                    events.extend(self.listeners.remove(listener).map(|_| TransportEvent::ListenerClosed(listener)))
+                }
+            }
+            if events.len() - before >= WAITING_REQUESTS {
+                self.reactor.bell.ring();
+                break;
+            }
+        }
+        self.fruitless_polls = if events.len() > before { 0 } else { self.fruitless_polls.saturating_add(1) };
+    }
+
+    /// Call this once the received buffers have been dropped. Returns whether a shared context is left empty.
+    pub fn refill_shared(&mut self) -> bool {
+        self.devices.iter_mut().fold(false, |starved, device| device.refill(&mut self.cache) | starved)
+    }
+
+    fn read_connection_events(&mut self, events: &mut Vec<TransportEvent>) {
+        for device in 0..self.devices.len() {
+            while let Some(event) = self.devices[device].events.read() {
+                match event {
+                    ConnectionEvent::Connected(id, data) => self.mark_connected(id, data, events),
+                    ConnectionEvent::Shutdown(id) => self.begin_closing(id, Cause::Peer),
+                    ConnectionEvent::Failed(id, errno, data) => self.begin_closing(id, Cause::Failed(errno, data)),
+                    ConnectionEvent::Request(..) => {}
+                }
+            }
+        }
+    }
+
+    fn mark_connected(&mut self, id: Id, data: Vec<u8>, events: &mut Vec<TransportEvent>) {
+        if let Some(link) = self.links.get_mut(id).filter(|link| !link.connected) {
+            link.connected = true;
+            self.connecting -= 1;
+            events.push(TransportEvent::Connected { link: id, data });
+        }
+    }
+
+    /// With `drain`, until the queues are empty. That ends, as nothing is posted meanwhile.
+    fn read_completions(&mut self, drain: bool, events: &mut Vec<TransportEvent>) {
+        let mut completions = std::mem::take(&mut self.completions);
+        for device in 0..self.devices.len() {
+            for queue in &self.devices[device].queues {
+                while queue.completions.read(&mut completions) && drain {}
+            }
+            // A message can overtake the event that says its link is up.
+            if self.connecting > 0 && !completions.is_empty() {
+                self.read_connection_events(events);
+            }
+            for completion in completions.drain(..) {
+                self.complete(device, &completion, events);
+            }
+        }
+        self.completions = completions;
+    }
+
+    fn complete(&mut self, device: usize, completion: &Completion, events: &mut Vec<TransportEvent>) {
+        let received = |link, mut buffer: Span, len| {
+            buffer.truncate(len);
+            TransportEvent::Received { link, buffer, remote_data: completion.remote_data }
+        };
+        let id = completion.owner();
+        if id == SHARED_CONTEXT {
+            let buffer = self.devices[device].finish_shared(completion);
+            events.extend(buffer.zip(completion.outcome.ok()).map(|(buffer, len)| received(None, buffer, len)));
+            return;
+        }
+        // Closing an endpoint leaves cancelled entries behind, and they name a link that is gone.
+        let Some(link) = self.links.get_mut(id) else { return };
+        let Some(mut posted) = link.endpoint.finish(completion) else { return };
+        let is_receive = posted.operation == Operation::Receive;
+        match &mut link.receives {
+            Some(receives) if is_receive => *receives -= 1,
+            _ => link.sends -= 1,
+        }
+        match completion.outcome {
+            Err(errno) if errno.kind() == ErrorKind::Reset => self.begin_closing(id, Cause::Peer),
+            Err(errno) => self.begin_closing(id, Cause::Failed(errno, Vec::new())),
+            // Nothing is delivered from beyond a message that was lost.
+            Ok(_) if matches!(link.closing, Some(Cause::Failed(Errno::TRUNCATED, _))) => {}
+            Ok(len) if is_receive => {
+                let buffer = posted.parts.pop().map(|part| received(Some(id), part.buffer, len));
+                // On verbs an acceptor's first message can come before its event. It proves the link all the same.
+                self.mark_connected(id, Vec::new(), events);
+                events.extend(buffer);
+            }
+            Ok(_) => events.push(TransportEvent::Finished { link: id, token: posted.token }),
+        }
+    }
+
+    fn finish_closing(&mut self, events: &mut Vec<TransportEvent>) {
+        for id in self.closing.drain(..) {
+            let Some(link) = self.links.remove(id) else { continue };
+            self.connecting -= usize::from(!link.connected);
+            self.devices[link.device].release(link.queue, link.reserved);
+            events.push(TransportEvent::Closed { link: id, cause: link.closing.unwrap_or(Cause::Local) });
+        }
+    }
+
+    /// Starts watching the queues, if it is safe to sleep.
+    pub fn prepare_to_sleep(&mut self) -> Rest {
+        let starved = self.refill_shared();
+        if !self.closing.is_empty() {
+            return Rest::No;
+        }
+        let may_sleep = self.devices.iter().all(Device::try_wait);
+        if self.fruitless_polls >= FRUITLESS_POLLS
+            && (starved || self.links.iter().any(|(_, link)| link.receives == Some(0)))
+            && (!may_sleep || self.descriptors().any(|queue| is_readable([queue], Some(Duration::ZERO))))
+        {
+            return Rest::Nap(
+                LONGEST_NAP.min(Duration::from_micros(250) * (self.fruitless_polls - FRUITLESS_POLLS + 1)),
+            );
+        }
+        if !may_sleep {
+            return Rest::No;
+        }
+        self.descriptors().for_each(|queue| self.reactor.watch(queue, true));
+        self.watched = true;
+        Rest::Sleep
+    }
+
+    pub fn stop_watching(&mut self) {
+        if std::mem::take(&mut self.watched) {
+            self.descriptors().for_each(|queue| self.reactor.watch(queue, false));
+        }
+    }
+
+    fn descriptors(&self) -> impl Iterator<Item = std::os::fd::BorrowedFd<'_>> {
+        self.devices.iter().flat_map(Device::descriptors)
+    }
+
+    pub fn registered_bytes(&self) -> usize {
+        self.devices.iter().map(|device| device.domain.registered_bytes()).sum()
+    }
+}
+
+fn gone() -> Error {
+    Error::new(ErrorKind::Closed, "the connection is closed")
+}
+
+fn not_posted(errno: Errno) -> NotPosted {
+    if errno == Errno::AGAIN { NotPosted::Busy } else { NotPosted::Failed(errno.during("sending")) }
+}

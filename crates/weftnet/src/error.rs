@@ -1,0 +1,164 @@
+use std::io;
+
+use crate::Address;
+
+/// The result of this crate's fallible calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, in a form to match on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An address, option or argument has the wrong form.
+    InvalidInput,
+    /// A number is outside its limits.
+    OutOfRange,
+    /// Nothing listens at the address.
+    Refused,
+    /// The host or its network cannot be reached.
+    Unreachable,
+    /// The connection broke, or the peer dropped it without a goodbye.
+    Reset,
+    /// A deadline passed, or the peer fell silent.
+    TimedOut,
+    /// Something else listens at the address.
+    AddressInUse,
+    /// The address is not one of this host's.
+    AddressNotAvailable,
+    /// The system does not permit it.
+    PermissionDenied,
+    /// The host name has no address.
+    NotFound,
+    /// A message is larger than its receiver accepts.
+    MessageSize,
+    /// Memory could not be allocated or registered.
+    OutOfMemory,
+    /// The endpoint has no buffer or queue entry free just now.
+    NoResources,
+    /// The process has no descriptors left.
+    TooManyFiles,
+    /// The connection, listener or manager is closed.
+    Closed,
+    /// The two ends do not hold the same secret.
+    Auth,
+    /// The listener turned the caller down.
+    Rejected,
+    /// The peer broke the protocol, or speaks another.
+    Protocol,
+    /// The connection was opened without what this needs.
+    Capability,
+    /// The peer has not exposed this memory for this access.
+    RemoteAccess,
+    /// libfabric has no such provider for the address.
+    NoProvider,
+    /// libfabric could not be loaded.
+    NoLibfabric,
+    /// libfabric failed in another way.
+    Fabric,
+}
+
+impl ErrorKind {
+    /// The name that the Node.js package gives it, such as `ECONNRESET`.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::InvalidInput => "ERR_INVALID_ARG_VALUE",
+            Self::OutOfRange => "ERR_OUT_OF_RANGE",
+            Self::Refused => "ECONNREFUSED",
+            Self::Unreachable => "EHOSTUNREACH",
+            Self::Reset => "ECONNRESET",
+            Self::TimedOut => "ETIMEDOUT",
+            Self::AddressInUse => "EADDRINUSE",
+            Self::AddressNotAvailable => "EADDRNOTAVAIL",
+            Self::PermissionDenied => "EACCES",
+            Self::NotFound => "ENOTFOUND",
+            Self::MessageSize => "EMSGSIZE",
+            Self::OutOfMemory => "ENOMEM",
+            Self::NoResources => "EAGAIN",
+            Self::TooManyFiles => "EMFILE",
+            Self::Closed => "ERR_CLOSED",
+            Self::Auth => "ERR_AUTH",
+            Self::Rejected => "ERR_REJECTED",
+            Self::Protocol => "ERR_PROTOCOL",
+            Self::Capability => "ERR_CAPABILITY",
+            Self::RemoteAccess => "ERR_REMOTE_ACCESS",
+            Self::NoProvider => "ERR_NO_PROVIDER",
+            Self::NoLibfabric => "ERR_NO_LIBFABRIC",
+            Self::Fabric => "ERR_FABRIC",
+        }
+    }
+
+    pub(crate) fn of_errno(errno: i32) -> Self {
+        match errno {
+            libc::ECONNREFUSED => Self::Refused,
+            libc::EHOSTUNREACH | libc::ENETUNREACH | libc::ENETDOWN | libc::EHOSTDOWN => Self::Unreachable,
+            libc::ECONNRESET | libc::ECONNABORTED | libc::ENOTCONN | libc::EPIPE | libc::ECANCELED => Self::Reset,
+            libc::ETIMEDOUT => Self::TimedOut,
+            libc::EADDRINUSE => Self::AddressInUse,
+            libc::EADDRNOTAVAIL => Self::AddressNotAvailable,
+            libc::EACCES | libc::EPERM => Self::PermissionDenied,
+            libc::EMSGSIZE => Self::MessageSize,
+            libc::ENOMEM => Self::OutOfMemory,
+            libc::EMFILE | libc::ENFILE => Self::TooManyFiles,
+            _ => Self::Fabric,
+        }
+    }
+}
+
+/// A failure: its kind, its cause in words, and the address that it concerns.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{}{}", .0.address.as_ref().map(|address| format!("{}: ", address.authority())).unwrap_or_default(), .0.cause)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    kind: ErrorKind,
+    cause: String,
+    address: Option<Address>,
+}
+
+impl Error {
+    #[doc(hidden)]
+    pub fn new(kind: ErrorKind, cause: impl Into<String>) -> Self {
+        Self(Box::new(Details { kind, cause: cause.into(), address: None }))
+    }
+
+    pub(crate) fn system(doing: &str, error: impl Into<io::Error>) -> Self {
+        let error = error.into();
+        Self::new(ErrorKind::of_errno(error.raw_os_error().unwrap_or(0)), format!("cannot {doing}: {error}"))
+    }
+
+    /// Names the address, unless a more exact one is named already.
+    pub(crate) fn at(mut self, address: &Address) -> Self {
+        self.0.address.get_or_insert_with(|| address.clone());
+        self
+    }
+
+    /// Names the address as the user gave it, with the provider that was tried.
+    pub(crate) fn instead_at(mut self, address: &Address) -> Self {
+        let provider = self.0.address.as_ref().and_then(Address::provider);
+        self.0.address = Some(provider.into_iter().fold(address.clone(), Address::with_provider));
+        self
+    }
+
+    pub(crate) fn cause(&self) -> &str {
+        &self.0.cause
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The peer's address, or the one that was to be listened on.
+    pub fn address(&self) -> Option<&Address> {
+        self.0.address.as_ref()
+    }
+}
+
+/// Refuses an option that is outside its limits, by name.
+pub(crate) fn check_range(name: &str, value: usize, least: usize, most: usize) -> Result<()> {
+    if (least..=most).contains(&value) {
+        return Ok(());
+    }
+    Err(Error::new(ErrorKind::OutOfRange, format!("{name} must be from {least} to {most}, not {value}")))
+}

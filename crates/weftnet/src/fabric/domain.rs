@@ -1,0 +1,172 @@
+//! Fabrics, domains and memory registration.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+
+use libfabric_sys as sys;
+use rustix::process::{Resource, getrlimit};
+
+use super::library::delay_exit;
+use super::{Fid, Info, Limits, check, load};
+use crate::{Error, ErrorKind, Result};
+
+pub struct Fabric(pub(super) Fid<sys::fid_fabric>);
+
+impl Fabric {
+    pub fn open(info: &Info) -> Result<Arc<Self>> {
+        let library = load()?;
+        let _running = delay_exit();
+        // SAFETY: the info is complete.
+        let fid = unsafe {
+            Fid::open("fi_fabric", |out| (library.fabric)((*info.ptr()).fabric_attr, out, null_mut()) as isize)
+        };
+        Ok(Arc::new(Self(fid?)))
+    }
+
+    /// Whether it is safe to sleep on the queue's descriptor.
+    pub(super) fn try_wait<T>(&self, queue: &Fid<T>) -> bool {
+        // SAFETY: both objects are open, and the array has the one entry that is claimed.
+        check(unsafe { call!((*self.0.ptr()).ops, trywait(self.0.ptr(), &mut queue.fid(), 1)) }).is_ok()
+    }
+}
+
+/// One device.
+pub struct Domain {
+    pub(super) fid: Fid<sys::fid_domain>,
+    pub fabric: Arc<Fabric>,
+    pub limits: Limits,
+    pub is_tcp: bool,
+    /// Unique in the process.
+    pub id: u64,
+    registered_bytes: AtomicUsize,
+}
+
+impl Domain {
+    pub fn open(info: &Info) -> Result<Arc<Self>> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let fabric = Fabric::open(info)?;
+        let raw = fabric.0.ptr();
+        let _running = delay_exit();
+        // SAFETY: the fabric is open and outlives the domain, and the info is complete.
+        let fid = unsafe { Fid::open("fi_domain", |out| call!((*raw).ops, domain(raw, info.ptr(), out, null_mut()))) }?;
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        Ok(Arc::new(Self { fid, fabric, limits: info.limits(), is_tcp: info.is_tcp(), id, registered_bytes: 0.into() }))
+    }
+
+    pub fn registered_bytes(&self) -> usize {
+        self.registered_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Registers a buffer for this process's own operations. No peer can reach it by this.
+    pub fn register(self: &Arc<Self>, buffer: &impl Buffer) -> Result<Arc<Registration>> {
+        self.register_for(buffer, sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE)
+    }
+
+    /// Opens a buffer to peers, until the result is dropped.
+    pub fn expose<B: Buffer>(self: &Arc<Self>, buffer: B, access: Access) -> Result<(Registered<B>, RemoteAddress)> {
+        let flags = match access {
+            Access::Read => sys::FI_REMOTE_READ,
+            Access::Write => sys::FI_REMOTE_WRITE,
+            Access::ReadWrite => sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE,
+        };
+        let registration = self.register_for(&buffer, flags)?;
+        let address = if self.limits.virtual_addresses { buffer.raw().0 as u64 } else { 0 };
+        // SAFETY: the registration is open.
+        let key = unsafe { (*registration.fid.ptr()).key };
+        Ok((Registered { registration, buffer }, RemoteAddress { address, key }))
+    }
+
+    fn register_for(self: &Arc<Self>, buffer: &impl Buffer, access: u32) -> Result<Arc<Registration>> {
+        let (start, bytes) = buffer.raw();
+        // A provider that lets us choose keys gives them no other protection.
+        let key =
+            getrandom::u64().map_err(|error| Error::new(ErrorKind::Fabric, format!("no random numbers: {error}")))?;
+        // SAFETY: the domain is open and outlives the registration. Registering does not touch the bytes.
+        let fid = unsafe {
+            Fid::open("fi_mr_reg", |out| {
+                call!(
+                    (*self.fid.ptr()).mr,
+                    reg(self.fid.fid(), start.cast(), bytes, access.into(), 0, key, 0, out, null_mut())
+                )
+            })
+        };
+        let fid = fid.map_err(|error| self.explain_locked_memory(error, bytes))?;
+        self.registered_bytes.fetch_add(bytes, Ordering::Relaxed);
+        Ok(Arc::new(Registration { fid, domain: self.clone(), bytes }))
+    }
+
+    fn explain_locked_memory(&self, error: Error, bytes: usize) -> Error {
+        if !self.limits.pins_memory || !matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::PermissionDenied) {
+            return error;
+        }
+        let limit =
+            getrlimit(Resource::Memlock).current.map_or("unlimited".into(), |limit| format!("{} KiB", limit / 1024));
+        let cause = format!(
+            "cannot lock {bytes} more bytes of memory for RDMA, on top of {}: `ulimit -l` is {limit}; raise it \
+             (memlock in /etc/security/limits.conf, or LimitMEMLOCK for systemd), or use smaller or shared pools",
+            self.registered_bytes()
+        );
+        Error::new(ErrorKind::OutOfMemory, cause)
+    }
+}
+
+/// What a peer may do to exposed memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// The peer may read it.
+    Read,
+    /// The peer may write it.
+    Write,
+    /// The peer may do both.
+    ReadWrite,
+}
+
+/// Where a peer's memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteAddress {
+    pub address: u64,
+    pub key: u64,
+}
+
+impl RemoteAddress {
+    pub fn plus(self, offset: u64) -> Self {
+        Self { address: self.address.wrapping_add(offset), ..self }
+    }
+}
+
+/// Memory that a provider may use.
+///
+/// # Safety
+///
+/// The bytes stay mapped and in place for as long as the value lives, wherever it is moved. No Rust reference to them
+/// exists while a provider may write them.
+pub unsafe trait Buffer {
+    fn raw(&self) -> (*mut u8, usize);
+}
+
+pub struct Registration {
+    fid: Fid<sys::fid_mr>,
+    domain: Arc<Domain>,
+    bytes: usize,
+}
+
+impl Registration {
+    pub(super) fn descriptor(&self) -> *mut c_void {
+        // SAFETY: the registration is open.
+        unsafe { (*self.fid.ptr()).mem_desc }
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.domain.registered_bytes.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
+}
+
+/// A buffer, with a registration that covers it.
+pub struct Registered<B> {
+    pub registration: Arc<Registration>,
+    pub buffer: B,
+}

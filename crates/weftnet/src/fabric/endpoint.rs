@@ -1,0 +1,263 @@
+//! Connected endpoints and shared receive contexts. Each owns the buffers of its unfinished operations.
+
+use std::ffi::c_void;
+use std::net::SocketAddr;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+use libfabric_sys as sys;
+use slab::Slab;
+
+use super::info::read_address;
+use super::queues::SLOT_BITS;
+use super::{
+    Buffer, Completion, CompletionQueue, Domain, Errno, EventQueue, Fid, Info, Registered, RemoteAddress, Request,
+    check, must, sockets,
+};
+use crate::Result;
+use crate::table::Id;
+
+/// The most buffers that one operation gathers.
+pub const MAX_PARTS: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Send {
+        remote_data: Option<u64>,
+    },
+    Receive,
+    Read(RemoteAddress),
+    /// With `delivered`, it completes only when the bytes are in the peer's memory.
+    Write {
+        to: RemoteAddress,
+        delivered: bool,
+    },
+}
+
+pub struct Posted<B> {
+    pub operation: Operation,
+    pub parts: ArrayVec<Registered<B>, MAX_PARTS>,
+    pub token: u64,
+}
+
+/// The fields drop in this order, so the provider has let go of the buffers before they are freed.
+struct Queue<B> {
+    fid: Fid<sys::fid_ep>,
+    posted: Slab<Posted<B>>,
+    id: Id,
+}
+
+impl<B: Buffer> Queue<B> {
+    fn post(&mut self, posted: Posted<B>) -> Result<(), Errno> {
+        let slot = self.posted.vacant_key() as u64;
+        if slot >> SLOT_BITS != 0 {
+            return Err(Errno::AGAIN);
+        }
+        let mut vectors = ArrayVec::<sys::iovec, MAX_PARTS>::new();
+        let mut descriptors = ArrayVec::<*mut c_void, MAX_PARTS>::new();
+        for part in &posted.parts {
+            let (start, iov_len) = part.buffer.raw();
+            vectors.push(sys::iovec { iov_base: start.cast(), iov_len });
+            descriptors.push(part.registration.descriptor());
+        }
+        let (msg_iov, desc, iov_count) = (vectors.as_ptr(), descriptors.as_mut_ptr(), vectors.len());
+        let context = (self.id.0 << SLOT_BITS | slot) as *mut c_void;
+        let message = |data| sys::fi_msg { msg_iov, desc, iov_count, addr: 0, context, data };
+        let remote = |at: RemoteAddress| sys::fi_rma_iov {
+            addr: at.address,
+            len: vectors.iter().map(|vector| vector.iov_len).sum(),
+            key: at.key,
+        };
+        let transfer = |rma_iov: &sys::fi_rma_iov| sys::fi_msg_rma {
+            msg_iov,
+            desc,
+            iov_count,
+            addr: 0,
+            rma_iov,
+            rma_iov_count: 1,
+            context,
+            data: 0,
+        };
+        let flags = |flag: u32, wanted: bool| u64::from(sys::FI_COMPLETION | if wanted { flag } else { 0 });
+        let raw = self.fid.ptr();
+        // SAFETY: the endpoint is open. The buffers are kept below until their completion, or until it has closed.
+        check(unsafe {
+            match posted.operation {
+                Operation::Send { remote_data } => {
+                    let flags = flags(sys::FI_REMOTE_CQ_DATA, remote_data.is_some());
+                    call!((*raw).msg, sendmsg(raw, &message(remote_data.unwrap_or(0)), flags))
+                }
+                Operation::Receive => call!((*raw).msg, recvmsg(raw, &message(0), flags(0, false))),
+                Operation::Read(from) => call!((*raw).rma, readmsg(raw, &transfer(&remote(from)), flags(0, false))),
+                Operation::Write { to, delivered } => {
+                    call!(
+                        (*raw).rma,
+                        writemsg(raw, &transfer(&remote(to)), flags(sys::FI_DELIVERY_COMPLETE, delivered))
+                    )
+                }
+            }
+        })?;
+        self.posted.insert(posted);
+        Ok(())
+    }
+
+    fn finish(&mut self, completion: &Completion) -> Option<Posted<B>> {
+        (completion.owner() == self.id).then(|| self.posted.try_remove(completion.slot()))?
+    }
+}
+
+/// Receive buffers that many endpoints draw from.
+pub struct SharedReceiveContext<B> {
+    queue: parking_lot::Mutex<Queue<B>>,
+    _domain: Arc<Domain>,
+}
+
+impl<B: Buffer> SharedReceiveContext<B> {
+    pub fn open(domain: &Arc<Domain>, depth: usize, id: Id) -> Result<Arc<Self>> {
+        let caps = (sys::FI_MSG | sys::FI_RECV).into();
+        let mut attr = sys::fi_rx_attr { caps, size: depth, iov_limit: 1, ..Default::default() };
+        let raw = domain.fid.ptr();
+        // SAFETY: the domain is open and outlives the context.
+        let fid =
+            unsafe { Fid::open("fi_srx_context", |out| call!((*raw).ops, srx_ctx(raw, &mut attr, out, null_mut()))) }?;
+        Ok(Arc::new(Self { queue: Queue { fid, posted: Slab::new(), id }.into(), _domain: domain.clone() }))
+    }
+
+    pub fn receive(&self, buffer: Registered<B>) -> Result<(), Errno> {
+        self.queue.lock().post(Posted {
+            operation: Operation::Receive,
+            parts: [buffer].into_iter().collect(),
+            token: 0,
+        })
+    }
+
+    pub fn finish(&self, completion: &Completion) -> Option<Posted<B>> {
+        self.queue.lock().finish(completion)
+    }
+}
+
+/// One `FI_EP_MSG` endpoint. Its id comes back in its events and completions.
+pub struct Endpoint<B> {
+    queue: Queue<B>,
+    shut_down: bool,
+    completions: Arc<CompletionQueue>,
+    _events: Arc<EventQueue>,
+    _shared: Option<Arc<SharedReceiveContext<B>>>,
+}
+
+/// What an endpoint reports to and receives from.
+pub struct Bindings<B> {
+    pub completions: Arc<CompletionQueue>,
+    pub events: Arc<EventQueue>,
+    pub shared: Option<Arc<SharedReceiveContext<B>>>,
+}
+
+impl<B: Buffer> Endpoint<B> {
+    fn open(info: &Info, id: Id, bindings: Bindings<B>) -> Result<Self> {
+        let Bindings { completions, events, shared } = bindings;
+        let domain = completions.domain.fid.ptr();
+        // SAFETY: the domain is open and outlives the endpoint. The context is a number that is never dereferenced.
+        let fid = unsafe {
+            Fid::open("fi_endpoint", |out| call!((*domain).ops, endpoint(domain, info.ptr(), out, id.0 as *mut c_void)))
+        }?;
+        fid.bind(&events.fid, 0)?;
+        fid.bind(&completions.fid, sys::FI_SEND | sys::FI_RECV)?;
+        if let Some(shared) = &shared {
+            fid.bind(&shared.queue.lock().fid, 0)?;
+        }
+        // SAFETY: the endpoint is open, and this command takes no argument.
+        must("fi_enable", unsafe { call!((*fid.fid()).ops, control(fid.fid(), sys::FI_ENABLE as i32, null_mut())) })?;
+        let queue = Queue { fid, posted: Slab::new(), id };
+        Ok(Self { queue, shut_down: false, completions, _events: events, _shared: shared })
+    }
+
+    /// Dials the info's destination, once `prepare` has posted receives.
+    pub fn connect(
+        info: &Info,
+        id: Id,
+        bindings: Bindings<B>,
+        data: &[u8],
+        prepare: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<Self> {
+        let likely_socket = sockets::next_descriptor(&bindings.events);
+        let mut endpoint = Self::open(info, id, bindings)?;
+        prepare(&mut endpoint)?;
+        let raw = endpoint.queue.fid.ptr();
+        // SAFETY: the endpoint is open, and the provider copies the address and the data.
+        must("fi_connect", unsafe {
+            call!((*raw).cm, connect(raw, (*info.ptr()).dest_addr, data.as_ptr().cast(), data.len()))
+        })?;
+        if let (true, Some(local)) = (endpoint.completions.domain.is_tcp, endpoint.local_address()) {
+            sockets::close_on_exec_at(local, likely_socket);
+        }
+        Ok(endpoint)
+    }
+
+    /// Accepts a caller, once `prepare` has posted receives.
+    pub fn accept(
+        request: Request,
+        id: Id,
+        bindings: Bindings<B>,
+        data: &[u8],
+        prepare: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<Self> {
+        let mut endpoint = Self::open(&request.info, id, bindings)?;
+        prepare(&mut endpoint)?;
+        let raw = endpoint.queue.fid.ptr();
+        // SAFETY: the endpoint is open, and the provider copies the data. tcp does not check its length, so we do.
+        let accepted =
+            unsafe { call!((*raw).cm, accept(raw, data.as_ptr().cast(), data.len().min(Request::MAX_DATA))) };
+        must("fi_accept", accepted)?;
+        request.mark_answered();
+        Ok(endpoint)
+    }
+
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        let fid = &self.queue.fid;
+        // SAFETY: the endpoint is open, and `read_address` gives room of the length that it states.
+        read_address(|room, length| unsafe { call!((*fid.ptr()).cm, getname(fid.fid(), room, length)) })
+    }
+
+    pub fn post(
+        &mut self,
+        operation: Operation,
+        parts: ArrayVec<Registered<B>, MAX_PARTS>,
+        token: u64,
+    ) -> Result<(), Errno> {
+        self.queue.post(Posted { operation, parts, token })
+    }
+
+    /// Sends a copy of a few bytes, with no completion.
+    pub fn inject(&mut self, bytes: &[u8]) -> Result<(), Errno> {
+        if bytes.len() > self.completions.domain.limits.inject {
+            return Err(Errno(libc::EMSGSIZE));
+        }
+        let raw = self.queue.fid.ptr();
+        // SAFETY: the endpoint is open, and the provider copies the bytes, which are within its limit.
+        check(unsafe { call!((*raw).msg, inject(raw, bytes.as_ptr().cast(), bytes.len(), 0)) }).map(drop)
+    }
+
+    /// Gives back what a completed operation held.
+    pub fn finish(&mut self, completion: &Completion) -> Option<Posted<B>> {
+        self.queue.finish(completion)
+    }
+}
+
+impl<B> Endpoint<B> {
+    /// Tells the peer, and makes the provider flush what is posted.
+    pub fn shut_down(&mut self) {
+        if !std::mem::replace(&mut self.shut_down, true) {
+            let raw = self.queue.fid.ptr();
+            // SAFETY: the endpoint is open. This fails harmlessly on one that never connected.
+            unsafe { call!((*raw).cm, shutdown(raw, 0)) };
+        }
+    }
+}
+
+impl<B> Drop for Endpoint<B> {
+    fn drop(&mut self) {
+        // Closing alone would not end a socket that a child process has inherited.
+        self.shut_down();
+    }
+}

@@ -1,0 +1,242 @@
+//! Asks libfabric what it can do for an address.
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::ptr::{self, NonNull};
+
+use libfabric_sys::{self as sys, Library};
+use rustix::net::addr::SocketAddrArg;
+
+use super::library::delay_exit;
+use super::{Errno, check, load};
+use crate::address::host_of;
+use crate::{Error, ErrorKind, Result};
+
+/// What an [`Info`] is wanted for.
+#[derive(Clone, Copy, Debug)]
+pub enum Role {
+    Listen(SocketAddr),
+    Dial { to: SocketAddr, from: Option<SocketAddr> },
+}
+
+/// What differs between providers.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub max_message: usize,
+    pub inject: usize,
+    pub parts: usize,
+    pub send_depth: usize,
+    pub receive_depth: usize,
+    pub remote_data_bytes: usize,
+    /// Registering pins pages: it is slow, and counts against `ulimit -l`.
+    pub pins_memory: bool,
+    /// Remote memory is addressed by its owner's pointers, not by offsets.
+    pub virtual_addresses: bool,
+}
+
+/// Owns an `fi_info`, and the rest of its list.
+pub struct Info {
+    library: &'static Library,
+    raw: NonNull<sys::fi_info>,
+}
+
+// SAFETY: an `fi_info` is plain heap data, which is changed only through `&mut self`.
+unsafe impl Send for Info {}
+// SAFETY: as above.
+unsafe impl Sync for Info {}
+
+impl Info {
+    /// # Safety
+    ///
+    /// `raw` is null, or a complete `fi_info` from libfabric that nothing else owns.
+    pub(super) unsafe fn own(raw: *mut sys::fi_info) -> Result<Self> {
+        Ok(Self { library: load()?, raw: NonNull::new(raw).ok_or_else(|| Errno(libc::ENOMEM).during("fi_dupinfo"))? })
+    }
+
+    /// The provider's best offer. On verbs this blocks while the route is resolved.
+    pub fn find(provider: &str, role: Role) -> Result<Self> {
+        let (Role::Listen(address) | Role::Dial { to: address, .. }) = role;
+        let c_string = |text: String| CString::new(text).map_err(|_| Errno(libc::EINVAL).during("fi_getinfo"));
+        let (name, node) = (c_string(provider.into())?, c_string(host_of(address))?);
+        let hints = Self::hints()?;
+        // SAFETY: the hints are ours alone. `fi_freeinfo` frees the name and the address, which come from `malloc`.
+        unsafe {
+            let raw = &mut *hints.ptr();
+            (*raw.fabric_attr).prov_name = libc::strdup(name.as_ptr());
+            let is_ipv4 = address.ip().to_canonical().is_ipv4();
+            raw.addr_format = if is_ipv4 { sys::FI_SOCKADDR_IN } else { sys::FI_SOCKADDR_IN6 };
+            if let Role::Dial { from: Some(from), .. } = role {
+                let from = from.as_any();
+                raw.src_addr = libc::malloc(from.addr_len() as usize);
+                if !raw.src_addr.is_null() {
+                    raw.src_addrlen = from.addr_len() as usize;
+                    ptr::copy_nonoverlapping(from.as_ptr().cast::<u8>(), raw.src_addr.cast(), raw.src_addrlen);
+                }
+            }
+        }
+        let flags = sys::FI_NUMERICHOST | if matches!(role, Role::Listen(_)) { sys::FI_SOURCE } else { 0 };
+        hints.query(node.as_ptr(), c_string(address.port().to_string())?.as_ptr(), flags)?.ok_or_else(|| {
+            let cause = format!("libfabric has no '{provider}' provider with connected endpoints for this address");
+            Error::new(ErrorKind::NoProvider, cause)
+        })
+    }
+
+    /// Every provider at every local address.
+    pub(super) fn all() -> Result<Vec<Self>> {
+        let Some(list) = Self::hints()?.query(ptr::null(), ptr::null(), 0)? else { return Ok(Vec::new()) };
+        let mut all = Vec::new();
+        let mut next = list.ptr();
+        while !next.is_null() {
+            // SAFETY: `next` is in the list, and `fi_dupinfo` copies just that entry.
+            unsafe {
+                all.push(Self::own((list.library.dupinfo)(next))?);
+                next = (*next).next;
+            }
+        }
+        Ok(all)
+    }
+
+    fn hints() -> Result<Self> {
+        // SAFETY: given null, `fi_dupinfo` allocates a zeroed `fi_info` with all of its attributes.
+        unsafe {
+            let hints = Self::own((load()?.dupinfo)(ptr::null()))?;
+            let raw = &mut *hints.ptr();
+            raw.caps = (sys::FI_MSG | sys::FI_RMA).into();
+            raw.mode = sys::FI_RX_CQ_DATA;
+            (*raw.ep_attr).type_ = sys::FI_EP_MSG;
+            (*raw.tx_attr).msg_order = (sys::FI_ORDER_SAS | sys::FI_ORDER_SAW).into();
+            (*raw.domain_attr).threading = sys::FI_THREAD_SAFE;
+            (*raw.domain_attr).mr_mode =
+                (sys::FI_MR_LOCAL | sys::FI_MR_VIRT_ADDR | sys::FI_MR_ALLOCATED | sys::FI_MR_PROV_KEY) as i32;
+            Ok(hints)
+        }
+    }
+
+    fn query(&self, node: *const c_char, service: *const c_char, flags: u64) -> Result<Option<Self>> {
+        let _running = delay_exit();
+        let mut list = ptr::null_mut();
+        // SAFETY: the strings are null or outlive the call, and on success the list is ours.
+        unsafe {
+            match check((self.library.getinfo)(sys::API_VERSION, node, service, flags, self.ptr(), &mut list) as isize)
+            {
+                Ok(_) => Self::own(list).map(Some),
+                Err(Errno(libc::ENODATA)) => Ok(None),
+                Err(errno) => Err(errno.during("fi_getinfo")),
+            }
+        }
+    }
+
+    pub(super) fn ptr(&self) -> *mut sys::fi_info {
+        self.raw.as_ptr()
+    }
+
+    pub fn provider(&self) -> String {
+        // SAFETY: the info is complete, and its names are null or C strings.
+        unsafe { text((*(*self.ptr()).fabric_attr).prov_name) }
+    }
+
+    pub fn domain_name(&self) -> String {
+        // SAFETY: as for `provider`.
+        unsafe { text((*(*self.ptr()).domain_attr).name) }
+    }
+
+    /// Whether its connections are kernel TCP sockets.
+    pub fn is_tcp(&self) -> bool {
+        self.provider() == "tcp"
+    }
+
+    pub fn source(&self) -> Option<SocketAddr> {
+        // SAFETY: the address is null or has this length.
+        unsafe { socket_address((*self.ptr()).src_addr, (*self.ptr()).src_addrlen) }
+    }
+
+    pub fn destination(&self) -> Option<SocketAddr> {
+        // SAFETY: as for `source`.
+        unsafe { socket_address((*self.ptr()).dest_addr, (*self.ptr()).dest_addrlen) }
+    }
+
+    pub fn limits(&self) -> Limits {
+        // SAFETY: the info is complete.
+        unsafe {
+            let raw = &*self.ptr();
+            let mr_mode = (*raw.domain_attr).mr_mode as u32;
+            Limits {
+                max_message: (*raw.ep_attr).max_msg_size,
+                inject: (*raw.tx_attr).inject_size,
+                parts: (*raw.tx_attr).iov_limit.min(super::MAX_PARTS),
+                send_depth: (*raw.tx_attr).size,
+                receive_depth: (*raw.rx_attr).size,
+                remote_data_bytes: (*raw.domain_attr).cq_data_size,
+                pins_memory: mr_mode & sys::FI_MR_LOCAL != 0,
+                virtual_addresses: mr_mode & sys::FI_MR_VIRT_ADDR != 0,
+            }
+        }
+    }
+
+    pub fn set_source_port(&mut self, port: u16) {
+        if self.source().is_some() {
+            // SAFETY: the address is an IP one, and both forms have the port in this place.
+            unsafe { (*(*self.ptr()).src_addr.cast::<libc::sockaddr_in>()).sin_port = port.to_be() };
+        }
+    }
+
+    /// Shrinks the queues of the endpoint that will be made from this. `None` receives from a shared context.
+    pub fn set_depths(&mut self, send: usize, receive: Option<usize>) {
+        const FI_SHARED_CONTEXT: usize = usize::MAX;
+        // SAFETY: the info is complete, and ours to change.
+        unsafe {
+            let raw = &mut *self.ptr();
+            (*raw.tx_attr).size = send;
+            match receive {
+                Some(depth) => (*raw.rx_attr).size = depth,
+                None => (*raw.ep_attr).rx_ctx_cnt = FI_SHARED_CONTEXT,
+            }
+        }
+    }
+}
+
+impl Drop for Info {
+    fn drop(&mut self) {
+        // SAFETY: this is the list's only owner.
+        unsafe { (self.library.freeinfo)(self.ptr()) }
+    }
+}
+
+/// # Safety
+///
+/// `name` is null or a C string.
+unsafe fn text(name: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    unsafe { name.as_ref().map(|name| CStr::from_ptr(name).to_string_lossy().into_owned()).unwrap_or_default() }
+}
+
+/// # Safety
+///
+/// `address` is null or points to `length` readable bytes.
+pub(super) unsafe fn socket_address(address: *const c_void, length: usize) -> Option<SocketAddr> {
+    if address.is_null() || length < size_of::<libc::sockaddr_in>() {
+        return None;
+    }
+    // SAFETY: the length of each form is checked before it is read.
+    unsafe {
+        let v4 = address.cast::<libc::sockaddr_in>().read_unaligned();
+        match i32::from(v4.sin_family) {
+            libc::AF_INET => Some((Ipv4Addr::from(u32::from_be(v4.sin_addr.s_addr)), u16::from_be(v4.sin_port)).into()),
+            libc::AF_INET6 if length >= size_of::<libc::sockaddr_in6>() => {
+                let v6 = address.cast::<libc::sockaddr_in6>().read_unaligned();
+                let ip = Ipv6Addr::from(v6.sin6_addr.s6_addr);
+                Some(SocketAddrV6::new(ip, u16::from_be(v6.sin6_port), 0, v6.sin6_scope_id).into())
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Reads an address through `fi_getname` or `fi_getpeer`.
+pub(super) fn read_address(read: impl FnOnce(*mut c_void, *mut usize) -> isize) -> Option<SocketAddr> {
+    let mut room = [0u64; 16];
+    let mut length = size_of_val(&room);
+    check(read(room.as_mut_ptr().cast(), &raw mut length)).ok()?;
+    // SAFETY: `room` is initialised, and at least this long.
+    unsafe { socket_address(room.as_ptr().cast(), length.min(size_of_val(&room))) }
+}

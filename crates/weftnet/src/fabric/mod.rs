@@ -1,0 +1,111 @@
+//! Safe owners of libfabric objects. Each keeps alive what it was made from, and closes when dropped.
+#![allow(unsafe_code)]
+
+/// Calls an entry of a function table. It yields libfabric's result as an `isize`, and needs an `unsafe` block.
+macro_rules! call {
+    ($table:expr, $function:ident($($argument:expr),* $(,)?)) => {
+        match (*$table).$function {
+            Some(function) => function($($argument),*) as isize,
+            None => -(libc::ENOSYS as isize),
+        }
+    };
+}
+
+mod domain;
+mod endpoint;
+mod info;
+mod library;
+mod passive;
+mod queues;
+mod sockets;
+
+use std::ffi::CStr;
+use std::fmt;
+use std::ptr::{self, NonNull};
+
+use libfabric_sys as sys;
+
+pub use domain::{Access, Buffer, Domain, Fabric, Registered, Registration, RemoteAddress};
+pub use endpoint::{Bindings, Endpoint, MAX_PARTS, Operation, SharedReceiveContext};
+pub use info::{Info, Limits, Role};
+pub use library::{FabricInfo, ProviderInfo, fabric_info, load};
+pub use passive::{PassiveEndpoint, Request};
+pub use queues::{Completion, CompletionQueue, ConnectionEvent, EventQueue};
+
+use crate::{Error, ErrorKind, Result};
+
+/// A libfabric error number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Errno(pub i32);
+
+impl Errno {
+    pub const AGAIN: Self = Self(libc::EAGAIN);
+    pub const TRUNCATED: Self = Self(sys::FI_ETRUNC as i32);
+    const ERROR_WAITS: Self = Self(sys::FI_EAVAIL as i32);
+
+    pub fn kind(self) -> ErrorKind {
+        if self == Self::TRUNCATED { ErrorKind::MessageSize } else { ErrorKind::of_errno(self.0) }
+    }
+
+    pub fn during(self, call: &str) -> Error {
+        let fix = if self.kind() == ErrorKind::TooManyFiles { "; raise `ulimit -n`" } else { "" };
+        Error::new(self.kind(), format!("{call} failed: {self}{fix}"))
+    }
+}
+
+impl fmt::Display for Errno {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Ok(library) = load() else { return write!(out, "error {}", self.0) };
+        // SAFETY: `fi_strerror` returns a static C string for every number that is not negative.
+        out.write_str(&unsafe { CStr::from_ptr((library.strerror)(self.0.max(0))) }.to_string_lossy())
+    }
+}
+
+fn check(result: isize) -> Result<usize, Errno> {
+    usize::try_from(result).map_err(|_| Errno(result.unsigned_abs() as i32))
+}
+
+fn must(call: &str, result: isize) -> Result<()> {
+    check(result).map(drop).map_err(|errno| errno.during(call))
+}
+
+/// Owns one `fid_*` object, all of which begin with a `fid`.
+struct Fid<T>(NonNull<T>);
+
+// SAFETY: every domain is opened with FI_THREAD_SAFE, and libfabric's other objects are always thread-safe.
+unsafe impl<T> Send for Fid<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Fid<T> {}
+
+impl<T> Fid<T> {
+    /// # Safety
+    ///
+    /// If `open` succeeds, it has stored an open libfabric object that nothing else owns.
+    unsafe fn open(call: &str, open: impl FnOnce(*mut *mut T) -> isize) -> Result<Self> {
+        let mut object = ptr::null_mut();
+        must(call, open(&raw mut object))?;
+        NonNull::new(object).map(Self).ok_or_else(|| Errno(libc::EIO).during(call))
+    }
+
+    fn ptr(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+
+    fn fid(&self) -> *mut sys::fid {
+        self.ptr().cast()
+    }
+
+    fn bind<U>(&self, other: &Fid<U>, flags: u32) -> Result<()> {
+        // SAFETY: both objects are open. Callers keep `other` alive for as long as `self`.
+        must("fi_bind", unsafe { call!((*self.fid()).ops, bind(self.fid(), other.fid(), flags.into())) })
+    }
+}
+
+impl<T> Drop for Fid<T> {
+    fn drop(&mut self) {
+        // SAFETY: the object is open, and this is its only owner.
+        if let Err(errno) = check(unsafe { call!((*self.fid()).ops, close(self.fid())) }) {
+            tracing::warn!(%errno, object = std::any::type_name::<T>(), "fi_close failed");
+        }
+    }
+}

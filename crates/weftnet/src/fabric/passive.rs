@@ -1,0 +1,111 @@
+//! Listening endpoints, and the requests that reach them.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::time::Duration;
+
+use libfabric_sys as sys;
+use parking_lot::Mutex;
+
+use super::info::read_address;
+use super::library::delay_exit;
+use super::sockets::Callers;
+use super::{ConnectionEvent, Errno, EventQueue, Fabric, Fid, Info, must};
+use crate::Result;
+
+/// Closing a tcp listener during a handshake leaves libfabric with a dangling pointer, which the next read of its queue
+/// follows. So each listener has a queue of its own, and the two close together.
+pub struct PassiveEndpoint {
+    fid: Fid<sys::fid_pep>,
+    events: EventQueue,
+    /// tcp only. Locked around every read of the queue.
+    callers: Mutex<Option<Callers>>,
+    pub address: SocketAddr,
+}
+
+impl PassiveEndpoint {
+    pub fn listen(info: &Info) -> Result<Arc<Self>> {
+        let fabric = Fabric::open(info)?;
+        let events = EventQueue::open(&fabric)?;
+        let raw = fabric.0.ptr();
+        // SAFETY: the fabric is open and, held by the queue, outlives the endpoint. The info is complete.
+        let fid = unsafe { Fid::open("bind", |out| call!((*raw).ops, passive_ep(raw, info.ptr(), out, null_mut()))) }?;
+        fid.bind(&events.fid, 0)?;
+        // SAFETY: the endpoint is open and bound to a queue.
+        must("listen", unsafe { call!((*fid.ptr()).cm, listen(fid.ptr())) })?;
+        // SAFETY: the endpoint is open, and `read_address` gives room of the length that it states.
+        let address = read_address(|room, length| unsafe { call!((*fid.ptr()).cm, getname(fid.fid(), room, length)) });
+        let address = address.ok_or_else(|| Errno(libc::EAFNOSUPPORT).during("fi_getname"))?;
+        let callers = info.is_tcp().then(|| Callers::watch(events.as_fd())).into();
+        Ok(Arc::new(Self { fid, events, callers, address }))
+    }
+
+    fn progress<T>(&self, read: impl FnOnce(&EventQueue) -> T) -> T {
+        let _running = delay_exit();
+        let mut callers = self.callers.lock();
+        let result = read(&self.events);
+        if let Some(callers) = callers.as_mut() {
+            callers.survey();
+        }
+        result
+    }
+
+    /// This can block for a few milliseconds for each caller that has sent half a request.
+    pub fn next_request(self: &Arc<Self>) -> Option<Request> {
+        match self.progress(EventQueue::read)? {
+            ConnectionEvent::Request(info, data) => Some(Request { info, data, listener: Some(self.clone()) }),
+            _ => None,
+        }
+    }
+
+    pub fn try_wait(&self) -> bool {
+        self.progress(EventQueue::try_wait)
+    }
+
+    /// Hangs up on callers that have sent no request for this long, and on the oldest beyond `most`. Returns how many
+    /// callers libfabric still holds; it lets go of these at the next read.
+    pub fn hang_up_on_silent(&self, patience: Duration, most: usize) -> usize {
+        self.callers.lock().as_mut().map_or(0, |callers| callers.hang_up(patience, most))
+    }
+}
+
+impl AsFd for PassiveEndpoint {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}
+
+/// A caller. Dropping it turns the caller down.
+pub struct Request {
+    pub info: Info,
+    pub data: Vec<u8>,
+    listener: Option<Arc<PassiveEndpoint>>,
+}
+
+impl Request {
+    /// The private data that every provider can carry; verbs sets the limit.
+    pub const MAX_DATA: usize = 55;
+
+    pub fn reject(mut self, data: &[u8]) {
+        self.answer_no(data);
+    }
+
+    pub(super) fn mark_answered(mut self) {
+        self.listener = None;
+    }
+
+    fn answer_no(&mut self, data: &[u8]) {
+        let Some(listener) = self.listener.take() else { return };
+        let (raw, length) = (listener.fid.ptr(), data.len().min(Self::MAX_DATA));
+        // SAFETY: the listener is open, and the handle has been neither accepted nor rejected.
+        unsafe { call!((*raw).cm, reject(raw, (*self.info.ptr()).handle, data.as_ptr().cast(), length)) };
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        self.answer_no(&[]);
+    }
+}

@@ -1,0 +1,60 @@
+//! RDMA-class messaging over libfabric: verbs on InfiniBand and RoCE, tcp anywhere.
+//!
+//! Messages arrive whole, once and in order. Small ones are packed, a slow reader slows its sender, a dead peer is
+//! noticed, and a close loses nothing. The same protocol is spoken by the `weftnet` package for Node.js.
+//!
+//! ```
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> weftnet::Result<()> {
+//! let listener = weftnet::listen("127.0.0.1:0").await?;
+//! let client = weftnet::connect(listener.address()).await?;
+//! let server = listener.accept().await?;
+//!
+//! client.send(b"hello").await?;
+//! client.close().await?;
+//! assert_eq!(server.recv().await?.unwrap().data, "hello");
+//! assert!(server.recv().await?.is_none());
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Start with [`listen`] and [`connect`], or with a [`Manager`] for options. Every type may be used from many threads.
+//! For libfabric messages with no protocol on top, see [`endpoint`].
+//!
+//! libfabric 1.17 or newer is loaded at run time: the file that `WEFTNET_LIBFABRIC` names, or else the system's.
+#![deny(unsafe_code)]
+#![cfg_attr(not(feature = "unstable-internals"), deny(missing_docs), allow(dead_code, unused_imports))]
+
+mod address;
+mod connection;
+pub mod endpoint;
+mod error;
+mod fabric;
+mod memory;
+mod protocol;
+mod runtime;
+mod table;
+
+pub use address::{Address, ToAddresses};
+pub use connection::{ConnectionOptions, ConnectionStats, ManagerOptions, ManagerStats, Protocol, RailStats, Token};
+pub use error::{Error, ErrorKind, Result};
+pub use fabric::{Access, FabricInfo, ProviderInfo, fabric_info};
+pub use memory::{Buffers, PoolSize, Region, RegionSlice, RegistrationCacheStats};
+pub use runtime::{
+    ConnectOptions, Connection, Exposure, ListenOptions, Listener, Manager, Mesh, Message, TransferOptions, connect,
+    listen,
+};
+
+/// What the Node bindings and the fuzz targets need. It may change in any release.
+#[cfg(feature = "unstable-internals")]
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::connection::{
+        Admission, Caller, Direction, Engine, Lane, ListenerNews, Local, Notice, Part, Sent, Spill, Status,
+    };
+    pub use crate::fabric::load;
+    pub use crate::memory::{Block, Memory, Span};
+    pub use crate::protocol::{Delivery, LARGE_MESSAGE, MemberId, fuzzing};
+    pub use crate::runtime::{Driver, Host, Runtime, Spun, dialling};
+    pub use crate::table::Id;
+}

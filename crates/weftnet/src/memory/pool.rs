@@ -1,0 +1,142 @@
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::span::Home;
+use super::{Memory, Span};
+use crate::error::check_range;
+use crate::{Error, ErrorKind, Result};
+
+/// How many buffers a pool has, and how many bytes of a message each holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PoolSize {
+    /// The number of buffers: 1 to 65,536.
+    pub count: usize,
+    /// The bytes in each: 64 to 4 MiB. A pool holds at most 1 GiB.
+    pub size: usize,
+}
+
+impl PoolSize {
+    pub(crate) const LARGEST_BUFFER: usize = 4 << 20;
+
+    pub(crate) fn check(self, name: &str) -> Result<()> {
+        check_range(&format!("{name}.count"), self.count, 1, 1 << 16)?;
+        check_range(&format!("{name}.size"), self.size, 64, Self::LARGEST_BUFFER)?;
+        if self.count * self.size > 1 << 30 {
+            let cause = format!("{name} must hold at most 1 GiB, not {} buffers of {} bytes", self.count, self.size);
+            return Err(Error::new(ErrorKind::OutOfRange, cause));
+        }
+        Ok(())
+    }
+
+    /// The same pool, with room for a header in each buffer.
+    pub(crate) fn plus(self, header: usize) -> Self {
+        Self { size: self.size + header, ..self }
+    }
+}
+
+/// Counts the buffers that one user of a pool holds.
+#[derive(Clone, Default)]
+pub struct Share(Arc<()>);
+
+impl Share {
+    pub fn held(&self) -> usize {
+        Arc::strong_count(&self.0) - 1
+    }
+}
+
+struct Free {
+    /// The last one returned is lent first, while it is still in the processor's cache.
+    indices: Vec<u32>,
+    fewest: usize,
+}
+
+/// Equal buffers in one mapping.
+pub struct Pool {
+    memory: Arc<Memory>,
+    size: PoolSize,
+    free: Mutex<Free>,
+}
+
+impl Pool {
+    pub fn new(size: PoolSize) -> Result<Arc<Self>> {
+        let free = Free { indices: (0..size.count as u32).rev().collect(), fewest: size.count };
+        Ok(Arc::new(Self { memory: Memory::zeroed(size.count * stride(size))?, size, free: free.into() }))
+    }
+
+    pub fn size(&self) -> PoolSize {
+        self.size
+    }
+
+    pub fn memory(&self) -> &Arc<Memory> {
+        &self.memory
+    }
+
+    /// How many buffers one user may hold. A quarter of a shared pool leaves the rest to others, whatever its peer does.
+    pub fn share_limit(&self, is_shared: bool) -> usize {
+        if is_shared { self.size.count.div_ceil(4) } else { self.size.count }
+    }
+
+    pub fn take(self: &Arc<Self>) -> Option<Span> {
+        self.lend(None)
+    }
+
+    pub fn take_for(self: &Arc<Self>, share: &Share) -> Option<Span> {
+        self.lend(Some(share.clone()))
+    }
+
+    fn lend(self: &Arc<Self>, share: Option<Share>) -> Option<Span> {
+        let index = {
+            let mut free = self.free.lock();
+            let index = free.indices.pop()?;
+            free.fewest = free.fewest.min(free.indices.len());
+            index
+        };
+        let home = Home::Pool { pool: self.clone(), index, _share: share };
+        Some(Span::lend(&self.memory, index as usize * stride(self.size), self.size.size, home))
+    }
+
+    pub(super) fn put_back(&self, index: u32) {
+        self.free.lock().indices.push(index);
+    }
+
+    pub fn available(&self) -> usize {
+        self.free.lock().indices.len()
+    }
+
+    /// The fewest buffers that were free since the last call.
+    pub fn take_fewest_available(&self) -> usize {
+        let mut free = self.free.lock();
+        let now = free.indices.len();
+        std::mem::replace(&mut free.fewest, now)
+    }
+
+    /// Unlocks the memory now, though something may keep it mapped for longer.
+    pub fn unregister(&self) {
+        self.memory.unregister();
+    }
+}
+
+fn stride(size: PoolSize) -> usize {
+    size.size.next_multiple_of(64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_buffer_returns_when_its_last_part_is_dropped() {
+        let pool = Pool::new(PoolSize { count: 2, size: 100 }).unwrap();
+        let share = Share::default();
+        let mut buffer = pool.take_for(&share).unwrap();
+        let watch = buffer.watch();
+        let front = buffer.split_to(10);
+        assert!(buffer.exclusive().is_none());
+        drop(buffer);
+        assert_eq!((pool.available(), share.held(), watch.is_released()), (1, 1, false));
+        drop(front);
+        assert_eq!((pool.available(), share.held(), watch.is_released()), (2, 0, true));
+        assert_eq!((pool.take_fewest_available(), pool.take_fewest_available()), (1, 2));
+    }
+}

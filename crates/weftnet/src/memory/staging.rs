@@ -1,0 +1,38 @@
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::span::Home;
+use super::{Memory, Span};
+use crate::Result;
+
+const CLASSES: [usize; 3] = [16 << 10, 128 << 10, 1 << 20];
+const KEPT_PER_CLASS: usize = 32;
+
+/// Size-classed buffers for bytes that have no other place to wait. They keep their registrations between uses, so
+/// steady traffic registers nothing.
+#[derive(Default)]
+pub struct Staging {
+    free: Mutex<[Vec<Arc<Memory>>; CLASSES.len()]>,
+}
+
+fn class_of(len: usize) -> usize {
+    CLASSES.iter().position(|size| len <= *size).unwrap_or(CLASSES.len() - 1)
+}
+
+impl Staging {
+    /// A span of `len` bytes, or of the largest class if that is less.
+    pub fn take(self: &Arc<Self>, len: usize) -> Result<Span> {
+        let class = class_of(len);
+        let kept = self.free.lock()[class].pop();
+        let memory = kept.map_or_else(|| Memory::zeroed(CLASSES[class]), Ok)?;
+        Ok(Span::lend(&memory, 0, len.min(memory.size()), Home::Staging(self.clone())))
+    }
+
+    pub(super) fn put_back(&self, memory: &Arc<Memory>) {
+        let free = &mut self.free.lock()[class_of(memory.size())];
+        if free.len() < KEPT_PER_CLASS {
+            free.push(memory.clone());
+        }
+    }
+}

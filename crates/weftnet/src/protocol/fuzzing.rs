@@ -1,0 +1,108 @@
+//! Feeds arbitrary bytes to the decoders, for the fuzz targets and the property tests. Nothing here may panic, except
+//! the checks of what must hold whatever the peer sends.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::record::{Record, Tally, transfer_charge};
+use super::{Delivery, Greeting, Handshake, Header, Hello, Keys, Payload, Refusal, Secret, Session, Side, Step};
+use crate::fabric::RemoteAddress;
+
+const WINDOW: u64 = 4096;
+const MAX_MESSAGE: usize = 8192;
+
+impl Payload for Bytes {
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    fn take_front(&mut self, len: usize) -> Self {
+        self.split_to(len.min(self.len()))
+    }
+}
+
+pub(super) fn hello(rails: u8) -> Hello {
+    let (timeout, member, metadata) = (Some(Duration::from_secs(1)), None, Vec::new());
+    Hello {
+        sends: true,
+        receives: true,
+        rails,
+        credits: 4,
+        page: 512,
+        window: WINDOW,
+        max_message: MAX_MESSAGE,
+        timeout,
+        member,
+        metadata,
+    }
+}
+
+/// Cuts the input into pieces, each after a byte of its length.
+fn pieces(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let (&len, rest) = input.split_first()?;
+        let piece;
+        (piece, input) = rest.split_at(rest.len().min(len.into()));
+        Some(piece)
+    })
+}
+
+/// A connection request, then the pages of a handshake.
+pub fn handshake(input: &[u8]) {
+    let mut pieces = pieces(input);
+    let request = pieces.next().unwrap_or_default();
+    Refusal::decode(request).map(Refusal::error);
+    let Ok(theirs) = Greeting::decode(request) else { return };
+    let secret = theirs.has_secret.then(|| Secret(b"a secret that the fuzzer cannot guess"[..].into()));
+    let ours = Greeting::new([0; 32], secret.is_some(), 0, None);
+    let Ok(mut handshake) = Handshake::new(Side::Acceptor, secret.clone(), ours, theirs) else { return };
+    for page in pieces {
+        match handshake.handle_page(page) {
+            Ok(Step::Hello(theirs)) => {
+                assert!(secret.is_none(), "a stranger got past the secret");
+                assert!(Session::<Bytes>::new(&hello(1), &theirs, usize::MAX).outbound.page() >= 64);
+            }
+            Ok(Step::Proved(_)) => assert!(secret.is_none(), "a stranger proved the secret"),
+            Ok(Step::Refuse(_)) | Err(_) => return,
+        }
+    }
+}
+
+/// The pages of an open session. The first byte of each picks the rail, and what this end does meanwhile.
+pub fn session(input: &[u8]) {
+    let Some((&setup, input)) = input.split_first() else { return };
+    let (rails, mut now) = (setup % 3 + 1, Instant::now());
+    let mut session = Session::<Bytes>::new(&hello(rails), &hello(rails), usize::MAX);
+    (0..rails).for_each(|rail| session.rails.add(rail.into(), 0, 4, 4, now));
+    let mut unread = 0;
+    for (&choice, page) in pieces(input).filter_map(<[u8]>::split_first) {
+        if let Ok((header, body)) = Header::decode(page) {
+            session.handle_page((choice % rails).into(), &header, body, now);
+        }
+        while session.poll_news().is_some() {}
+        while let Some(delivery) = session.inbox_mut().pop() {
+            if let Delivery::Records(records) = &delivery {
+                assert!(Tally::of(records.len(), |offset| Record::at(records, offset)).is_some());
+            }
+            unread += delivery.charge();
+            assert!(unread <= WINDOW.max(transfer_charge(MAX_MESSAGE)), "the window was overrun");
+        }
+        match choice >> 5 {
+            1 => _ = session.consume(std::mem::take(&mut unread)),
+            2 => session.answer_offer(None),
+            3 => session.answer_offer(Some(Keys::default().map(|_| Some(RemoteAddress { address: 0, key: 0 })))),
+            4 if !session.outbound.ended && session.outbound.admits(transfer_charge(1000)) => {
+                session.outbound.begin(1000, 0, choice & 4 != 0);
+                session.outbound.supply(Bytes::from_static(&[0; 1000]));
+            }
+            5 => session.outbound.end(),
+            6 => {
+                now += Duration::from_millis(300);
+                session.handle_timeout(now);
+            }
+            _ => {}
+        }
+        assert!((0..1000).any(|_| session.poll_transmit(u8::MAX, now).is_none()), "it sends for ever");
+    }
+}

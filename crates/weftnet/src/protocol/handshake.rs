@@ -1,0 +1,339 @@
+//! From a connection request to two hellos: versions, the secret, and refusals.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::{Buf, BufMut};
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::Sha256;
+
+use super::wire::{Header, kind, take};
+use super::{Hello, require, violation};
+use crate::{Error, ErrorKind, Result};
+
+const MAGIC: [u8; 4] = *b"WEFT";
+const VERSION: u8 = 1;
+const HAS_SECRET: u8 = 1;
+const JOINS: u8 = 2;
+
+/// A key that is never printed.
+#[derive(Clone)]
+pub struct Secret(pub Arc<[u8]>);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("Secret(..)")
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Dialler,
+    Acceptor,
+}
+
+/// Why one end turns the other down. It is a number, so that no peer's text reaches a log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// The oldest and newest versions that the refused end would have had to speak.
+    Version(u8, u8),
+    SecretOnOneEnd,
+    WrongSecret,
+    NotAdmitted,
+    Full,
+    Capability,
+    NoResources,
+    NoSuchConnection,
+    Mesh,
+    Malformed,
+    Other(u8),
+}
+
+impl Refusal {
+    const PLAIN: [Self; 9] = [
+        Self::SecretOnOneEnd,
+        Self::WrongSecret,
+        Self::NotAdmitted,
+        Self::Full,
+        Self::Capability,
+        Self::NoResources,
+        Self::NoSuchConnection,
+        Self::Mesh,
+        Self::Malformed,
+    ];
+
+    pub fn encode(self) -> [u8; 7] {
+        let [w, e, f, t] = MAGIC;
+        let reason = Self::PLAIN.iter().position(|plain| *plain == self).map_or(1, |index| index as u8 + 2);
+        [w, e, f, t, VERSION, VERSION, reason]
+    }
+
+    /// `None` if the bytes are not weftnet's.
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let &[oldest, newest, reason] = bytes.strip_prefix(&MAGIC)?.first_chunk()?;
+        let plain = Self::PLAIN.get(usize::from(reason).wrapping_sub(2)).copied();
+        Some(if reason == 1 { Self::Version(oldest, newest) } else { plain.unwrap_or(Self::Other(reason)) })
+    }
+
+    pub fn error(self) -> Error {
+        let (kind, cause) = match self {
+            Self::Version(oldest, newest) => {
+                let theirs = if oldest == newest {
+                    format!("version {oldest}")
+                } else {
+                    format!("versions {oldest} to {newest}")
+                };
+                let cause = format!("the peer speaks weftnet protocol {theirs}, and this end version {VERSION}");
+                return Error::new(ErrorKind::Protocol, cause);
+            }
+            Self::Other(reason) => {
+                return Error::new(ErrorKind::Rejected, format!("the peer refused, for reason {reason}"));
+            }
+            Self::SecretOnOneEnd => (ErrorKind::Auth, "only one end has a secret; give both the same"),
+            Self::WrongSecret => (ErrorKind::Auth, "the two ends' secrets differ"),
+            Self::NotAdmitted => (ErrorKind::Rejected, "the listener did not admit the caller"),
+            Self::Full => (ErrorKind::Rejected, "the listener has as many connections as it allows"),
+            Self::Capability => {
+                (ErrorKind::Capability, "neither end can send to the other: both only send, or both only receive")
+            }
+            Self::NoResources => {
+                (ErrorKind::Rejected, "the listener has no memory or descriptors for another connection")
+            }
+            Self::NoSuchConnection => (ErrorKind::Rejected, "the rail belongs to no connection of this listener"),
+            Self::Mesh => (ErrorKind::Rejected, "only one end is a mesh member"),
+            Self::Malformed => {
+                (ErrorKind::Protocol, "the other end does not speak the weftnet protocol; is it `protocol: 'raw'`?")
+            }
+        };
+        Error::new(kind, cause)
+    }
+}
+
+/// The private data of a connection request, or of its acceptance.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Greeting {
+    versions: (u8, u8),
+    pub has_secret: bool,
+    /// Which rail this is.
+    pub rail: u8,
+    /// What the other end must put in each page. On a shared receive context it is all that names the rail.
+    pub token: u64,
+    /// For a further rail, the acceptor's token of the first.
+    pub joins: Option<u64>,
+    nonce: [u8; 24],
+}
+
+impl Greeting {
+    const SIZE: usize = 48;
+
+    /// `random` must be fresh and unpredictable.
+    pub fn new(random: [u8; 32], has_secret: bool, rail: u8, joins: Option<u64>) -> Self {
+        let (mut token, mut nonce) = ([0; 8], [0; 24]);
+        token.copy_from_slice(&random[..8]);
+        nonce.copy_from_slice(&random[8..]);
+        Self { versions: (VERSION, VERSION), has_secret, rail, token: u64::from_le_bytes(token), joins, nonce }
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = Vec::with_capacity(Self::SIZE);
+        let flags = if self.has_secret { HAS_SECRET } else { 0 } | if self.joins.is_some() { JOINS } else { 0 };
+        out.put_slice(&MAGIC);
+        out.put_slice(&[self.versions.0, self.versions.1, flags, self.rail]);
+        out.put_u64_le(self.token);
+        out.put_u64_le(self.joins.unwrap_or(0));
+        out.put_slice(&self.nonce);
+        out
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Refusal> {
+        let mut body = bytes.strip_prefix(&MAGIC).ok_or(Refusal::Malformed)?;
+        let [oldest, newest] = take(&mut body).map_err(|_| Refusal::Malformed)?;
+        if !(oldest..=newest).contains(&VERSION) {
+            return Err(Refusal::Version(oldest, newest));
+        }
+        let mut rest = || {
+            let [flags, rail] = take(&mut body)?;
+            let (token, joins, nonce) = (body.try_get_u64_le()?, body.try_get_u64_le()?, take(&mut body)?);
+            require(usize::from(rail) < super::MAX_RAILS, "")?;
+            let joins = (flags & JOINS != 0).then_some(joins);
+            Result::Ok(Self {
+                versions: (oldest, newest),
+                has_secret: flags & HAS_SECRET != 0,
+                rail,
+                token,
+                joins,
+                nonce,
+            })
+        };
+        rest().map_err(|_: Error| Refusal::Malformed)
+    }
+}
+
+/// What the caller of [`Handshake::handle_page`] must do next.
+#[derive(Debug)]
+pub enum Step {
+    /// The peer is proved. Send the page if there is one; then the dialler sends its hello.
+    Proved(Option<Vec<u8>>),
+    /// The acceptor answers with its own hello, or refuses.
+    Hello(Hello),
+    /// Refuse the peer.
+    Refuse(Refusal),
+}
+
+/// One rail's handshake, from when both greetings are known.
+#[derive(Debug)]
+pub struct Handshake {
+    side: Side,
+    secret: Option<Secret>,
+    transcript: Vec<u8>,
+    pub ours: Greeting,
+    pub theirs: Greeting,
+    proved: bool,
+}
+
+impl Handshake {
+    pub fn new(side: Side, secret: Option<Secret>, ours: Greeting, theirs: Greeting) -> Result<Self, Refusal> {
+        if ours.has_secret != theirs.has_secret {
+            return Err(Refusal::SecretOnOneEnd);
+        }
+        let (dialler, acceptor) = if side == Side::Dialler { (&ours, &theirs) } else { (&theirs, &ours) };
+        let transcript = [dialler.encode(), acceptor.encode()].concat();
+        Ok(Self { side, proved: secret.is_none(), secret, transcript, ours, theirs })
+    }
+
+    /// How many pages each end receives before the session begins.
+    pub fn pages(has_secret: bool) -> usize {
+        1 + usize::from(has_secret)
+    }
+
+    pub fn is_proved(&self) -> bool {
+        self.proved
+    }
+
+    /// The dialler's first step. It proves itself first, so that a stranger gets nothing to guess the secret from.
+    pub fn start(&self) -> Option<Vec<u8>> {
+        self.proof_page()
+    }
+
+    pub fn handle_page(&mut self, page: &[u8]) -> Result<Step> {
+        let (header, body) = Header::decode(page)?;
+        require(header.token == self.ours.token, "a page has the wrong token")?;
+        match header.kind {
+            kind::REFUSE => {
+                Err(Refusal::decode(body).map_or_else(|| violation("a refusal is malformed"), Refusal::error))
+            }
+            kind::PROOF if !self.proved => {
+                let peer = if self.side == Side::Dialler { b"acceptor" } else { b"dialler\0" };
+                // This comparison takes constant time.
+                if self.mac(peer).is_none_or(|mac| mac.verify_slice(body).is_err()) {
+                    return Ok(Step::Refuse(Refusal::WrongSecret));
+                }
+                self.proved = true;
+                Ok(Step::Proved(self.proof_page().filter(|_| self.side == Side::Acceptor)))
+            }
+            kind::HELLO if self.proved => Hello::decode(body).map(Step::Hello),
+            _ => Err(violation("a page is out of place in the handshake")),
+        }
+    }
+
+    fn mac(&self, label: &[u8; 8]) -> Option<Hmac<Sha256>> {
+        let key = self.secret.as_ref().map_or(&[][..], |secret| &secret.0);
+        Some(
+            Hmac::<Sha256>::new_from_slice(key)
+                .ok()?
+                .chain_update(b"weftnet\0")
+                .chain_update(label)
+                .chain_update(&self.transcript),
+        )
+    }
+
+    fn proof_page(&self) -> Option<Vec<u8>> {
+        self.secret.as_ref()?;
+        let proof =
+            self.mac(if self.side == Side::Dialler { b"dialler\0" } else { b"acceptor" })?.finalize().into_bytes();
+        Some(self.page(kind::PROOF, |out| out.put_slice(&proof)))
+    }
+
+    /// The secret of this connection's further rails. Only its two ends know it.
+    pub fn rail_secret(&self) -> Option<Secret> {
+        Some(Secret(self.mac(b"rails\0\0\0")?.finalize().into_bytes()[..].into()))
+    }
+
+    pub fn hello_page(&self, hello: &Hello) -> Vec<u8> {
+        self.page(kind::HELLO, |out| hello.encode(out))
+    }
+
+    pub fn refusal_page(&self, refusal: Refusal) -> Vec<u8> {
+        self.page(kind::REFUSE, |out| out.put_slice(&refusal.encode()))
+    }
+
+    fn page(&self, kind: u8, body: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+        let mut page = Header { token: self.theirs.token, kind, ..Header::default() }.encode().to_vec();
+        body(&mut page);
+        page
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pair(secrets: [&str; 2], seeds: [u8; 2]) -> [Handshake; 2] {
+        let [dialler, acceptor] = seeds.map(|seed| Greeting::new([seed; 32], true, 0, None));
+        let secret = |index: usize| Some(Secret(secrets[index].as_bytes().into()));
+        [
+            Handshake::new(Side::Dialler, secret(0), dialler.clone(), acceptor.clone()).unwrap(),
+            Handshake::new(Side::Acceptor, secret(1), acceptor, dialler).unwrap(),
+        ]
+    }
+
+    fn readdressed(mut page: Vec<u8>, to: &Handshake) -> Vec<u8> {
+        page[..8].copy_from_slice(&to.ours.token.to_le_bytes());
+        page
+    }
+
+    #[test]
+    fn each_end_proves_the_secret() {
+        let [mut dialler, mut acceptor] = pair(["key", "key"], [1, 2]);
+        let Ok(Step::Proved(Some(answer))) = acceptor.handle_page(&dialler.start().unwrap()) else { panic!() };
+        assert!(matches!(dialler.handle_page(&answer), Ok(Step::Proved(None))));
+        assert_eq!(dialler.rail_secret().unwrap().0, acceptor.rail_secret().unwrap().0);
+    }
+
+    #[test]
+    fn wrong_replayed_and_reflected_proofs_are_refused() {
+        let is_refused = |end: &mut Handshake, page| {
+            matches!(end.handle_page(&readdressed(page, end)), Ok(Step::Refuse(Refusal::WrongSecret)))
+        };
+        let [wrong, mut acceptor] = pair(["guess", "key"], [1, 2]);
+        assert!(is_refused(&mut acceptor, wrong.start().unwrap()));
+        let [mut recorded, _] = pair(["key", "key"], [1, 3]);
+        let proof = recorded.start().unwrap();
+        assert!(is_refused(&mut acceptor, proof.clone()));
+        assert!(is_refused(&mut recorded, proof));
+    }
+
+    #[test]
+    fn a_hello_before_the_proof_is_a_violation() {
+        let [dialler, mut acceptor] = pair(["key", "key"], [1, 2]);
+        let page = dialler.page(kind::HELLO, |out| out.put_bytes(1, 48));
+        assert!(acceptor.handle_page(&page).unwrap_err().to_string().contains("out of place"));
+    }
+
+    #[test]
+    fn a_version_mismatch_names_both_versions() {
+        let mut request = Greeting::new([0; 32], false, 0, None).encode();
+        assert_eq!(request.len(), Greeting::SIZE);
+        request[4..6].copy_from_slice(&[3, 4]);
+        let refusal = Greeting::decode(&request).unwrap_err();
+        assert!(refusal.error().to_string().contains("versions 3 to 4, and this end version 1"));
+        assert_eq!(Refusal::decode(&refusal.encode()), Some(Refusal::Version(1, 1)));
+        request[4] = 1;
+        assert_eq!(Greeting::decode(&request).unwrap().encode(), request);
+    }
+
+    #[test]
+    fn every_refusal_survives_encoding() {
+        assert!(Refusal::PLAIN.iter().all(|refusal| Refusal::decode(&refusal.encode()) == Some(*refusal)));
+    }
+}

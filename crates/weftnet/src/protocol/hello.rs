@@ -1,0 +1,96 @@
+//! What each end tells the other about itself.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use bytes::{Buf, BufMut};
+
+use super::wire::{CONTROL_PAGE, HEADER, MAX_RAILS, take};
+use super::{MAX_MESSAGE, Member, MemberId, require};
+use crate::Result;
+
+pub const MAX_METADATA: usize = 4096;
+/// The receive buffers of the handshake. Later versions have the spare room for more fields.
+pub const HANDSHAKE_PAGE: usize = HEADER + 480 + MAX_METADATA;
+/// Credits are counted modulo 2^16, which leaves no doubt up to this.
+const MAX_CREDITS: u16 = 1024;
+
+const SENDS: u8 = 1;
+const RECEIVES: u8 = 2;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hello {
+    pub sends: bool,
+    pub receives: bool,
+    /// From the dialler, how many rails it will try to open.
+    pub rails: u8,
+    /// The sequenced pages that may be under way to it on this rail.
+    pub credits: u16,
+    /// The largest page that it can receive.
+    pub page: usize,
+    pub window: u64,
+    pub max_message: usize,
+    /// It gives up on a peer that is silent for this long.
+    pub timeout: Option<Duration>,
+    pub member: Option<Member>,
+    pub metadata: Vec<u8>,
+}
+
+impl Hello {
+    pub(super) fn encode(&self, out: &mut Vec<u8>) {
+        // No feature bits are defined yet.
+        out.put_u64_le(0);
+        out.put_u8(if self.sends { SENDS } else { 0 } | if self.receives { RECEIVES } else { 0 });
+        out.put_u8(self.rails);
+        out.put_u16_le(self.credits);
+        out.put_u32_le(self.page as u32);
+        out.put_u32_le(self.window as u32);
+        out.put_u32_le(self.max_message as u32);
+        out.put_u32_le(self.timeout.map_or(0, |timeout| timeout.as_millis().clamp(1, u32::MAX.into()) as u32));
+        out.put_u32_le(self.metadata.len() as u32);
+        let Member { id, address } =
+            self.member.unwrap_or(Member { id: MemberId::default(), address: (Ipv6Addr::UNSPECIFIED, 0).into() });
+        out.put_slice(&id);
+        out.put_slice(
+            &match address.ip() {
+                IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+                IpAddr::V6(ip) => ip,
+            }
+            .octets(),
+        );
+        out.put_u16_le(address.port());
+        out.put_slice(&self.metadata);
+    }
+
+    /// Unknown feature bits, and whatever follows the metadata, are ignored.
+    pub(super) fn decode(mut body: &[u8]) -> Result<Self> {
+        body.try_get_u64_le()?;
+        let (abilities, rails, credits) = (body.try_get_u8()?, body.try_get_u8()?, body.try_get_u16_le()?);
+        let (page, window, max_message) = (body.try_get_u32_le()?, body.try_get_u32_le()?, body.try_get_u32_le()?);
+        let (timeout, metadata) = (body.try_get_u32_le()?, body.try_get_u32_le()? as usize);
+        let (id, ip, port) = (take(&mut body)?, Ipv6Addr::from(take::<16>(&mut body)?), body.try_get_u16_le()?);
+        require((1..=MAX_RAILS).contains(&rails.into()), "its number of rails is out of range")?;
+        require((1..=MAX_CREDITS).contains(&credits), "its number of credits is out of range")?;
+        require(page as usize >= CONTROL_PAGE, "its pages are too small")?;
+        require((1..=MAX_MESSAGE).contains(&(window as usize)), "its window is out of range")?;
+        require(max_message as usize <= MAX_MESSAGE, "its largest message is out of range")?;
+        require(metadata <= MAX_METADATA.min(body.len()), "its metadata is too long")?;
+        Ok(Self {
+            sends: abilities & SENDS != 0,
+            receives: abilities & RECEIVES != 0,
+            rails,
+            credits,
+            page: page as usize,
+            window: window.into(),
+            max_message: max_message as usize,
+            timeout: (timeout != 0).then(|| Duration::from_millis(timeout.into())),
+            member: (id != MemberId::default())
+                .then_some(Member { id, address: SocketAddr::new(ip.to_canonical(), port) }),
+            metadata: body[..metadata].to_vec(),
+        })
+    }
+
+    pub fn can_send_to(&self, peer: &Self) -> bool {
+        self.sends && peer.receives
+    }
+}

@@ -1,0 +1,49 @@
+//! The weftnet protocol, as `docs/protocol.md` gives it. No I/O and no clock: pages and the time come in as arguments,
+//! and pages to send are polled out.
+#![forbid(unsafe_code)]
+
+#[cfg(any(test, feature = "unstable-internals"))]
+pub mod fuzzing;
+mod handshake;
+mod hello;
+mod inbound;
+mod inbox;
+mod outbound;
+mod rails;
+pub mod record;
+mod roster;
+mod session;
+mod wire;
+
+#[cfg(test)]
+mod simulation;
+
+pub use handshake::{Greeting, Handshake, Refusal, Secret, Side, Step};
+pub use hello::{HANDSHAKE_PAGE, Hello, MAX_METADATA};
+pub use inbox::{Delivery, Inbox};
+pub use outbound::{LARGE_MESSAGE, Payload};
+pub use rails::{RailId, Transmit};
+pub use roster::{Member, MemberId, Roster, Verdict};
+pub use session::{Ending, Session};
+pub use wire::{CONTROL_PAGE, Exposed, ExposureId, Frame, Header, Keys, MAX_RAILS, PAGE_OVERHEAD};
+
+/// The largest message, and the largest window.
+pub const MAX_MESSAGE: usize = 1 << 31;
+/// The largest tag, which is the largest integer that JavaScript holds exactly.
+pub const MAX_TAG: u64 = (1 << 53) - 1;
+
+use crate::{Error, ErrorKind};
+
+fn violation(what: &str) -> Error {
+    Error::new(ErrorKind::Protocol, format!("the peer broke the protocol: {what}"))
+}
+
+fn require(holds: bool, otherwise: &str) -> crate::Result<()> {
+    if holds { Ok(()) } else { Err(violation(otherwise)) }
+}
+
+impl From<bytes::TryGetError> for Error {
+    fn from(_: bytes::TryGetError) -> Self {
+        violation("a page is cut short")
+    }
+}

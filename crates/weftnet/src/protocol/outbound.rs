@@ -1,0 +1,277 @@
+//! Admits messages to the peer's window, and cuts them into frames.
+//!
+//! Whatever is admitted can be delivered without the peer's reader, so a flush or a close never waits on it.
+
+use std::collections::VecDeque;
+
+use arrayvec::ArrayVec;
+
+use super::record::{Tally, admits, transfer_charge};
+use super::wire::{Frame, Keys};
+use super::{require, violation};
+use crate::Result;
+
+/// From this size on, the round trip that lets the receiver choose a message's place is worth it.
+pub const LARGE_MESSAGE: usize = 128 << 10;
+pub(super) const OPEN_TRANSFERS: usize = 32;
+/// A page is gathered from its head and this many parts.
+const PARTS: usize = 3;
+
+/// Bytes that the protocol cuts up but never reads.
+pub trait Payload: Clone {
+    fn size(&self) -> usize;
+    /// Takes off the first `len` bytes, or all if there are fewer.
+    fn take_front(&mut self, len: usize) -> Self;
+}
+
+/// Bytes to write into the peer's memory before the page that tells of them.
+#[derive(Clone, Debug)]
+pub struct Write<P> {
+    pub keys: Box<Keys>,
+    pub offset: u64,
+    pub data: P,
+}
+
+/// A frame and what goes with it.
+#[derive(Clone, Debug)]
+pub struct Piece<P> {
+    pub frame: Frame,
+    pub parts: ArrayVec<P, PARTS>,
+    pub write: Option<Write<P>>,
+}
+
+impl<P> From<Frame> for Piece<P> {
+    fn from(frame: Frame) -> Self {
+        Self { frame, parts: ArrayVec::new(), write: None }
+    }
+}
+
+#[derive(Debug)]
+enum Queued<P> {
+    Records(P),
+    /// The next transfer that has not been opened.
+    Opening {
+        offered: bool,
+    },
+    End,
+}
+
+#[derive(Debug)]
+enum Way {
+    Unopened,
+    Offered,
+    Paged,
+    Placed(Box<Keys>),
+}
+
+#[derive(Debug)]
+struct Transfer<P> {
+    number: u32,
+    tag: u64,
+    len: usize,
+    supplied: usize,
+    sent: usize,
+    parts: VecDeque<P>,
+    way: Way,
+}
+
+#[derive(Debug)]
+pub struct Outbound<P> {
+    window: u64,
+    /// The most payload in a page, and in a write.
+    page: usize,
+    write: usize,
+    pub charged: u64,
+    pub consumed: u64,
+    pub messages: u64,
+    pub bytes: u64,
+    pub acknowledged: u64,
+    queue: VecDeque<Queued<P>>,
+    /// The first `open` have been opened.
+    transfers: VecDeque<Transfer<P>>,
+    open: usize,
+    next_transfer: u32,
+    pub ended: bool,
+}
+
+impl<P: Payload> Outbound<P> {
+    pub fn new(window: u64, page: usize, write: usize) -> Self {
+        let (charged, consumed, messages, bytes, acknowledged, queue, transfers, open, next_transfer, ended) =
+            Default::default();
+        Self {
+            window,
+            page,
+            write,
+            charged,
+            consumed,
+            messages,
+            bytes,
+            acknowledged,
+            queue,
+            transfers,
+            open,
+            next_transfer,
+            ended,
+        }
+    }
+
+    /// The most bytes of records in one page.
+    pub fn page(&self) -> usize {
+        self.page
+    }
+
+    #[inline]
+    pub fn room(&self) -> u64 {
+        self.window.saturating_sub(self.charged - self.consumed)
+    }
+
+    pub fn admits(&self, charge: u64) -> bool {
+        admits(self.window, self.charged - self.consumed, charge)
+    }
+
+    /// The records must fit a page and the window.
+    pub fn push_records(&mut self, records: P, tally: Tally) {
+        self.charged += records.size() as u64;
+        self.messages += tally.messages;
+        self.bytes += tally.bytes;
+        self.queue.push_back(Queued::Records(records));
+    }
+
+    /// Begins a message that the window admits. Its bytes follow through [`Self::supply`].
+    pub fn begin(&mut self, len: usize, tag: u64, offered: bool) {
+        self.charged += transfer_charge(len);
+        self.messages += 1;
+        self.bytes += len as u64;
+        let number = self.next_transfer;
+        self.next_transfer = number.wrapping_add(1);
+        self.transfers.push_back(Transfer {
+            number,
+            tag,
+            len,
+            supplied: 0,
+            sent: 0,
+            parts: VecDeque::new(),
+            way: Way::Unopened,
+        });
+        self.queue.push_back(Queued::Opening { offered: offered && len > 0 });
+    }
+
+    /// The bytes that the last message begun still lacks.
+    pub fn lacking(&self) -> usize {
+        self.transfers.back().map_or(0, |transfer| transfer.len - transfer.supplied)
+    }
+
+    pub fn supply(&mut self, mut part: P) {
+        if let Some(transfer) =
+            self.transfers.back_mut().filter(|transfer| part.size() > 0 && transfer.supplied < transfer.len)
+        {
+            let part = part.take_front(transfer.len - transfer.supplied);
+            transfer.supplied += part.size();
+            transfer.parts.push_back(part);
+        }
+    }
+
+    pub fn end(&mut self) {
+        if !std::mem::replace(&mut self.ended, true) {
+            self.queue.push_back(Queued::End);
+        }
+    }
+
+    /// Whether anything that was pushed or begun has yet to go into a frame.
+    pub fn has_queued(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.queue.is_empty() && self.transfers.is_empty()
+    }
+
+    pub(super) fn drop_payloads(&mut self) {
+        (self.queue, self.transfers, self.open) = Default::default();
+    }
+
+    pub fn handle_progress(&mut self, messages: u64, consumed: u64) -> Result<()> {
+        require(messages <= self.messages, "it acknowledged messages that were never sent")?;
+        require(consumed <= self.charged, "it gave back more of the window than was taken")?;
+        self.acknowledged = self.acknowledged.max(messages);
+        self.consumed = self.consumed.max(consumed);
+        Ok(())
+    }
+
+    pub fn handle_grant(&mut self, number: u32, keys: Option<Box<Keys>>) -> Result<()> {
+        let is_waiting =
+            |transfer: &&mut Transfer<P>| transfer.number == number && matches!(transfer.way, Way::Offered);
+        let transfer = self.transfers.iter_mut().take(self.open).find(is_waiting);
+        transfer.ok_or_else(|| violation("it answered an offer that was not made"))?.way =
+            keys.map_or(Way::Paged, Way::Placed);
+        Ok(())
+    }
+
+    /// Offers go ahead of earlier messages' bytes, so that their answers are back in time.
+    pub fn next_piece(&mut self) -> Option<Piece<P>> {
+        if matches!(self.queue.front(), Some(Queued::Opening { offered: true })) {
+            self.next_queued().or_else(|| self.next_continuation())
+        } else {
+            self.next_continuation().or_else(|| self.next_queued())
+        }
+    }
+
+    fn next_queued(&mut self) -> Option<Piece<P>> {
+        if matches!(self.queue.front()?, Queued::Opening { .. }) && self.open == OPEN_TRANSFERS {
+            return None;
+        }
+        Some(match self.queue.pop_front()? {
+            Queued::Records(records) => Piece { parts: [records].into_iter().collect(), ..Frame::Records.into() },
+            Queued::End => Frame::End.into(),
+            Queued::Opening { offered } => {
+                let transfer = self.transfers.get_mut(self.open)?;
+                let (len, tag) = (transfer.len as u32, transfer.tag);
+                transfer.way = if offered { Way::Offered } else { Way::Paged };
+                self.open += 1;
+                if offered {
+                    Frame::Offer { len, tag }.into()
+                } else {
+                    self.cut(self.open - 1, Some(Frame::First { len, tag }))?
+                }
+            }
+        })
+    }
+
+    fn next_continuation(&mut self) -> Option<Piece<P>> {
+        let is_ready =
+            |transfer: &Transfer<P>| matches!(transfer.way, Way::Paged | Way::Placed(_)) && !transfer.parts.is_empty();
+        self.cut(self.transfers.iter().take(self.open).position(is_ready)?, None)
+    }
+
+    fn cut(&mut self, position: usize, opening: Option<Frame>) -> Option<Piece<P>> {
+        let Transfer { number, len, sent, parts, way, .. } = self.transfers.get_mut(position)?;
+        let mut take = |most: usize| {
+            let part = parts.front_mut().filter(|_| most > 0)?.take_front(most);
+            if parts.front()?.size() == 0 {
+                parts.pop_front();
+            }
+            Some(part)
+        };
+        let mut piece = Piece::from(opening.unwrap_or(Frame::More { transfer: *number }));
+        let mut taken = 0;
+        if let Way::Placed(keys) = way {
+            let data = take(self.write)?;
+            taken = data.size();
+            piece.frame = Frame::Placed { transfer: *number, len: taken as u32 };
+            piece.write = Some(Write { keys: keys.clone(), offset: *sent as u64, data });
+        } else {
+            while !piece.parts.is_full()
+                && let Some(part) = take(self.page - taken)
+            {
+                taken += part.size();
+                piece.parts.push(part);
+            }
+        }
+        *sent += taken;
+        if sent == len {
+            self.transfers.remove(position);
+            self.open -= 1;
+        }
+        Some(piece)
+    }
+}

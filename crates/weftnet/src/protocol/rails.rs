@@ -1,0 +1,320 @@
+//! Spreads sequenced pages over rails by their credits, puts them back in order, and sends again what a lost rail did
+//! not deliver. With one rail, nothing is kept and nothing is reordered.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use arrayvec::ArrayVec;
+
+use super::outbound::{Payload, Piece, Write};
+use super::wire::{Frame, Head, Header, MAX_RAILS};
+use super::{require, violation};
+use crate::Result;
+use crate::fabric::RemoteAddress;
+
+/// How far a page may be ahead of the oldest that has not arrived. This bounds the receiver's memory.
+const REORDER_PAGES: u64 = 256;
+/// A rail takes no new page with this much under way. More would let a slow rail hold up the window.
+const RAIL_BYTES: usize = 384 << 10;
+
+pub type RailId = usize;
+
+/// A page to send, after its write if it has one.
+#[derive(Debug)]
+pub struct Transmit<P> {
+    pub rail: RailId,
+    pub head: Head,
+    pub parts: ArrayVec<P, 3>,
+    pub write: Option<(RemoteAddress, P)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RailStats {
+    pub up: bool,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+}
+
+#[derive(Debug)]
+struct Sequenced<P> {
+    sequence: u64,
+    bytes: usize,
+    piece: Piece<P>,
+}
+
+#[derive(Debug)]
+struct Rail<P> {
+    id: RailId,
+    stats: RailStats,
+    peer_token: u64,
+    /// What the peer allows us, and what we allow it.
+    credits: u16,
+    granted: u16,
+    sent: u16,
+    delivered: u16,
+    received: u16,
+    reported: u16,
+    under_way: VecDeque<Sequenced<P>>,
+    bytes_under_way: usize,
+    last_heard: Instant,
+    last_sent: Instant,
+    state_due: bool,
+    /// The lost rails that the peer has yet to be told of on this one.
+    losses_due: u8,
+    /// The peer has closed it too, and has said how much it had received.
+    settled: bool,
+}
+
+#[derive(Debug)]
+pub struct Rails<P> {
+    rails: Vec<Rail<P>>,
+    is_multiple: bool,
+    next_sequence: u64,
+    again: BTreeMap<u64, Sequenced<P>>,
+    expected: u64,
+    early: BTreeMap<u64, (u8, Vec<u8>)>,
+}
+
+impl<P: Payload> Rails<P> {
+    pub fn new(is_multiple: bool) -> Self {
+        Self {
+            rails: Vec::new(),
+            is_multiple,
+            next_sequence: 0,
+            again: BTreeMap::new(),
+            expected: 0,
+            early: BTreeMap::new(),
+        }
+    }
+
+    pub fn add(&mut self, id: RailId, peer_token: u64, credits: u16, granted: u16, now: Instant) {
+        let losses_due = self.lost();
+        let (sent, delivered, received, reported, under_way, bytes_under_way, state_due, settled) = Default::default();
+        let (stats, last_heard, last_sent) = (RailStats { up: true, ..RailStats::default() }, now, now);
+        self.rails.push(Rail {
+            id,
+            stats,
+            peer_token,
+            credits,
+            granted,
+            sent,
+            delivered,
+            received,
+            reported,
+            under_way,
+            bytes_under_way,
+            last_heard,
+            last_sent,
+            state_due,
+            losses_due,
+            settled,
+        });
+    }
+
+    fn get(&self, id: RailId) -> Option<&Rail<P>> {
+        self.rails.iter().find(|rail| rail.id == id)
+    }
+
+    fn get_mut(&mut self, id: RailId) -> Option<&mut Rail<P>> {
+        self.rails.iter_mut().find(|rail| rail.id == id)
+    }
+
+    fn live(&self) -> impl Iterator<Item = &Rail<P>> {
+        self.rails.iter().filter(|rail| rail.stats.up)
+    }
+
+    fn lost(&self) -> u8 {
+        self.rails.iter().filter(|rail| !rail.stats.up).fold(0, |lost, rail| lost | 1 << rail.id)
+    }
+
+    pub fn stats(&self, id: RailId) -> Option<RailStats> {
+        self.get(id).map(|rail| rail.stats)
+    }
+
+    pub fn is_up(&self, id: RailId) -> bool {
+        self.get(id).is_some_and(|rail| rail.stats.up)
+    }
+
+    /// Nothing that was sent on this rail can still reach the peer.
+    pub fn is_settled(&self, id: RailId) -> bool {
+        self.get(id).is_some_and(|rail| rail.settled)
+    }
+
+    pub fn any_up(&self) -> bool {
+        self.live().next().is_some()
+    }
+
+    /// Counts traffic that passed outside of pages. Any that came in is a sign of life.
+    pub fn count(&mut self, id: RailId, sent: usize, received: usize, heard: Option<Instant>) {
+        if let Some(rail) = self.get_mut(id) {
+            rail.stats.bytes_sent += sent as u64;
+            rail.stats.bytes_received += received as u64;
+            rail.last_heard = heard.unwrap_or(rail.last_heard);
+        }
+    }
+
+    /// Takes in a page's counters. Returns whether its frame is to be handled now, and not kept for later.
+    pub fn handle_page(&mut self, id: RailId, header: &Header, body: &[u8], now: Instant) -> Result<bool> {
+        let is_multiple = self.is_multiple;
+        let rail = self.get_mut(id).ok_or_else(|| violation("it used a rail that has not joined"))?;
+        rail.last_heard = now;
+        rail.stats.bytes_received += (super::wire::HEADER + body.len()) as u64;
+        rail.acknowledge(header.pages_received)?;
+        if !header.is_sequenced() {
+            return Ok(true);
+        }
+        rail.received = rail.received.wrapping_add(1);
+        // With several rails the sender paces each by its receipts, and keeps every page until it has one.
+        rail.state_due |= is_multiple || rail.received.wrapping_sub(rail.reported) >= rail.granted.div_ceil(2);
+        let ahead = u64::from(header.sequence.wrapping_sub(self.expected as u32));
+        if ahead == 0 {
+            self.expected += 1;
+            return Ok(true);
+        }
+        require(is_multiple && ahead < REORDER_PAGES, "a page is out of sequence")?;
+        require(self.early.insert(self.expected + ahead, (header.kind, body.to_vec())).is_none(), "a page came twice")?;
+        Ok(false)
+    }
+
+    /// A page that came early, and whose turn it now is.
+    pub fn next_early(&mut self) -> Option<(u8, Vec<u8>)> {
+        let page = self.early.first_entry().filter(|entry| *entry.key() == self.expected)?.remove();
+        self.expected += 1;
+        Some(page)
+    }
+
+    /// From now on, pages that come by this rail must be ignored.
+    pub fn lose(&mut self, id: RailId) {
+        if let Some(rail) = self.get_mut(id).filter(|rail| rail.stats.up) {
+            rail.stats.up = false;
+            // Earlier news may have been on the rail that is gone.
+            let lost = self.lost();
+            self.rails.iter_mut().for_each(|rail| rail.losses_due = lost);
+        }
+    }
+
+    pub fn handle_lost(&mut self, id: RailId, pages_received: u16, now: Instant) -> Result<()> {
+        require(self.is_multiple && id < MAX_RAILS, "it lost a rail that does not exist")?;
+        if self.get(id).is_none() {
+            // It joined at the peer's end alone, and the peer waits to hear that nothing came by it.
+            self.add(id, 0, 0, 0, now);
+        }
+        self.lose(id);
+        let Some(rail) = self.rails.iter_mut().find(|rail| rail.id == id && !rail.settled) else { return Ok(()) };
+        rail.acknowledge(pages_received)?;
+        rail.settled = true;
+        self.again.extend(rail.under_way.drain(..).map(|page| (page.sequence, page)));
+        Ok(())
+    }
+
+    pub(super) fn drop_payloads(&mut self) {
+        (self.again, self.early) = Default::default();
+        for rail in &mut self.rails {
+            (rail.under_way, rail.stats.up) = Default::default();
+        }
+    }
+
+    /// Makes sure that the peer soon gets a fresh header. It goes on every rail, as any one may be silently dead.
+    pub fn report(&mut self) {
+        self.rails.iter_mut().for_each(|rail| rail.state_due = true);
+    }
+
+    /// Sends heartbeats that are due, and loses rails that have been silent.
+    pub fn handle_timeout(&mut self, heartbeat: Option<Duration>, patience: Option<Duration>, now: Instant) {
+        for index in 0..self.rails.len() {
+            let rail = &mut self.rails[index];
+            if heartbeat.is_some_and(|interval| now >= rail.last_sent + interval) {
+                (rail.state_due, rail.last_sent) = (true, now);
+            }
+            if patience.is_some_and(|patience| now >= rail.last_heard + patience) {
+                let id = rail.id;
+                self.lose(id);
+            }
+        }
+    }
+
+    pub fn next_timeout(&self, heartbeat: Option<Duration>, patience: Option<Duration>) -> Option<Instant> {
+        let both =
+            |rail: &Rail<P>| [heartbeat.map(|wait| rail.last_sent + wait), patience.map(|wait| rail.last_heard + wait)];
+        self.live().flat_map(both).flatten().min()
+    }
+
+    /// The next page. `usable` has a bit for each rail that can take one, and `fresh` makes a new sequenced frame.
+    pub fn poll_transmit(
+        &mut self,
+        usable: u8,
+        mut header: Header,
+        fresh: impl FnOnce() -> Option<Piece<P>>,
+        now: Instant,
+    ) -> Option<Result<Transmit<P>>> {
+        let is_usable = |rail: &Rail<P>| rail.stats.up && usable >> rail.id & 1 == 1;
+        let with_room = self.rails.iter().enumerate().filter(|(_, rail)| is_usable(rail) && rail.has_room());
+        if let Some((index, _)) = with_room.min_by_key(|(_, rail)| rail.bytes_under_way)
+            && let Some(page) = self.next_sequenced(fresh)
+        {
+            let rail = &mut self.rails[index];
+            rail.sent = rail.sent.wrapping_add(1);
+            header.sequence = page.sequence as u32;
+            let piece = if self.is_multiple {
+                rail.bytes_under_way += page.bytes;
+                let piece = page.piece.clone();
+                rail.under_way.push_back(page);
+                piece
+            } else {
+                page.piece
+            };
+            return Some(rail.transmit(header, piece, now));
+        }
+        let index = self.rails.iter().position(|rail| is_usable(rail) && (rail.state_due || rail.losses_due != 0))?;
+        let lost = self.rails[index].losses_due.trailing_zeros() as usize;
+        let frame =
+            self.get(lost).map_or(Frame::State, |rail| Frame::Lost { rail: lost as u8, pages_received: rail.received });
+        let rail = &mut self.rails[index];
+        rail.losses_due &= rail.losses_due.wrapping_sub(1);
+        Some(rail.transmit(header, frame.into(), now))
+    }
+
+    fn next_sequenced(&mut self, fresh: impl FnOnce() -> Option<Piece<P>>) -> Option<Sequenced<P>> {
+        if self.is_multiple {
+            if let Some((_, page)) = self.again.pop_first() {
+                return Some(page);
+            }
+            let oldest = self.rails.iter().flat_map(|rail| &rail.under_way).map(|page| page.sequence).min();
+            if oldest.is_some_and(|oldest| self.next_sequence - oldest >= REORDER_PAGES) {
+                return None;
+            }
+        }
+        let piece = fresh()?;
+        let bytes = piece.parts.iter().chain(piece.write.as_ref().map(|write| &write.data)).map(P::size).sum();
+        self.next_sequence += 1;
+        Some(Sequenced { sequence: self.next_sequence - 1, bytes, piece })
+    }
+}
+
+impl<P: Payload> Rail<P> {
+    fn has_room(&self) -> bool {
+        self.sent.wrapping_sub(self.delivered) < self.credits && self.bytes_under_way < RAIL_BYTES
+    }
+
+    fn acknowledge(&mut self, pages_received: u16) -> Result<()> {
+        let newly = pages_received.wrapping_sub(self.delivered);
+        require(newly <= self.sent.wrapping_sub(self.delivered), "it returned credits that were never used")?;
+        self.delivered = pages_received;
+        let kept = self.under_way.len().min(newly.into());
+        self.bytes_under_way -= self.under_way.drain(..kept).map(|page| page.bytes).sum::<usize>();
+        Ok(())
+    }
+
+    fn transmit(&mut self, header: Header, piece: Piece<P>, now: Instant) -> Result<Transmit<P>> {
+        let head = piece.frame.encode(Header { token: self.peer_token, pages_received: self.received, ..header });
+        (self.reported, self.state_due, self.last_sent) = (self.received, false, now);
+        let mut write = None;
+        if let Some(Write { keys, offset, data }) = piece.write {
+            let start = keys[self.id].ok_or_else(|| violation("it granted a place that a rail cannot reach"))?;
+            write = Some((start.plus(offset), data));
+        }
+        let payload: usize = piece.parts.iter().chain(write.as_ref().map(|write| &write.1)).map(P::size).sum();
+        self.stats.bytes_sent += (head.len() + payload) as u64;
+        Ok(Transmit { rail: self.id, head, parts: piece.parts, write })
+    }
+}

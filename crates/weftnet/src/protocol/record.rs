@@ -1,0 +1,85 @@
+//! Whole messages, packed one after another. `ts/records.ts` reads and writes the same layout.
+
+/// In the first word, says that the tag's upper half follows.
+const WIDE_TAG: u32 = 1 << 31;
+pub const MAX_HEADER: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record {
+    pub len: usize,
+    pub tag: u64,
+}
+
+impl Record {
+    #[inline]
+    pub fn header_size(self) -> usize {
+        if self.tag >> 32 == 0 { 8 } else { 16 }
+    }
+
+    /// Header, data and padding. This is also what it takes of the window.
+    #[inline]
+    pub fn size(self) -> usize {
+        self.header_size() + self.len.next_multiple_of(8)
+    }
+
+    /// The first [`Self::header_size`] bytes count.
+    #[inline]
+    pub fn header(self) -> [u8; MAX_HEADER] {
+        let first = self.len as u32 | if self.tag >> 32 == 0 { 0 } else { WIDE_TAG };
+        (u128::from(first) | u128::from(self.tag) << 32).to_le_bytes()
+    }
+
+    /// Reads a header through `word`, which gives the 8 bytes at an offset.
+    #[inline]
+    pub fn read(word: impl Fn(usize) -> Option<[u8; 8]>) -> Option<Self> {
+        let first = u64::from_le_bytes(word(0)?);
+        let (len, low) = (first as u32, first >> 32);
+        if len & WIDE_TAG == 0 {
+            return Some(Self { len: len as usize, tag: low });
+        }
+        let high = u64::from_le_bytes(word(8)?);
+        (1..=super::MAX_TAG >> 32)
+            .contains(&high)
+            .then_some(Self { len: (len & !WIDE_TAG) as usize, tag: high << 32 | low })
+    }
+
+    #[inline]
+    pub fn at(bytes: &[u8], offset: usize) -> Option<Self> {
+        Self::read(|at| bytes.get(offset + at..)?.first_chunk().copied())
+    }
+}
+
+/// What a run of records holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub messages: u64,
+    pub bytes: u64,
+    pub longest: usize,
+}
+
+impl Tally {
+    /// `None` unless the records fill exactly `len` bytes.
+    #[inline]
+    pub fn of(len: usize, record_at: impl Fn(usize) -> Option<Record>) -> Option<Self> {
+        let (mut tally, mut offset) = (Self::default(), 0);
+        while offset < len {
+            let record = record_at(offset)?;
+            tally.messages += 1;
+            tally.bytes += record.len as u64;
+            tally.longest = tally.longest.max(record.len);
+            offset += record.size();
+        }
+        (offset == len).then_some(tally)
+    }
+}
+
+/// What a message that is not a record takes of the window. The overhead bounds how many can wait.
+pub fn transfer_charge(len: usize) -> u64 {
+    len as u64 + 256
+}
+
+/// The rule of the window: a message must fit, unless nothing else is unread.
+#[inline]
+pub fn admits(window: u64, unread: u64, charge: u64) -> bool {
+    unread == 0 || unread.saturating_add(charge) <= window
+}

@@ -1,0 +1,314 @@
+//! Page headers and frames.
+
+use arrayvec::ArrayVec;
+use bytes::Buf;
+
+use super::{require, violation};
+use crate::Result;
+use crate::fabric::{Access, RemoteAddress};
+
+pub const HEADER: usize = 32;
+/// The most that precedes a page's payload.
+pub const PAGE_OVERHEAD: usize = HEADER + 16;
+/// Every frame that has no payload fits this.
+pub const CONTROL_PAGE: usize = 256;
+pub const MAX_RAILS: usize = 8;
+
+/// The sender has the receiver's END, and everything before it.
+pub const END_SEEN: u8 = 1;
+/// The sender needs nothing more.
+pub const DONE: u8 = 2;
+/// The sender's reader names places for large messages, so they should be offered first.
+pub const PLACING: u8 = 4;
+
+/// A header and a frame, encoded.
+pub type Head = ArrayVec<u8, CONTROL_PAGE>;
+/// Where the same memory is, by rail.
+pub type Keys = [Option<RemoteAddress>; MAX_RAILS];
+pub type ExposureId = [u8; 16];
+
+/// Its counters only grow, so any page may repeat or overtake another's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Header {
+    /// The receiver's random name for this rail.
+    pub token: u64,
+    pub kind: u8,
+    pub flags: u8,
+    /// Sequenced pages received on this rail.
+    pub pages_received: u16,
+    pub sequence: u32,
+    pub messages_received: u64,
+    /// Window bytes that the reader has taken.
+    pub consumed: u64,
+}
+
+impl Header {
+    /// Returns the rest of the page too.
+    pub fn decode(mut page: &[u8]) -> Result<(Self, &[u8])> {
+        let header = Self {
+            token: page.try_get_u64_le()?,
+            kind: page.try_get_u8()?,
+            flags: page.try_get_u8()?,
+            pages_received: page.try_get_u16_le()?,
+            sequence: page.try_get_u32_le()?,
+            messages_received: page.try_get_u64_le()?,
+            consumed: page.try_get_u64_le()?,
+        };
+        Ok((header, page))
+    }
+
+    pub fn encode(&self) -> Head {
+        let mut head = Head::new();
+        head.put(self.token.to_le_bytes()).put([self.kind, self.flags]).put(self.pages_received.to_le_bytes());
+        head.put(self.sequence.to_le_bytes())
+            .put(self.messages_received.to_le_bytes())
+            .put(self.consumed.to_le_bytes());
+        head
+    }
+
+    pub fn is_sequenced(&self) -> bool {
+        self.kind >= kind::RECORDS
+    }
+}
+
+trait Put {
+    fn put<const N: usize>(&mut self, bytes: [u8; N]) -> &mut Self;
+}
+
+impl Put for Head {
+    #[inline]
+    fn put<const N: usize>(&mut self, bytes: [u8; N]) -> &mut Self {
+        let fits = self.try_extend_from_slice(&bytes);
+        debug_assert!(fits.is_ok(), "a frame is larger than a control page");
+        self
+    }
+}
+
+pub fn take<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N]> {
+    let mut taken = [0; N];
+    bytes.try_copy_to_slice(&mut taken)?;
+    Ok(taken)
+}
+
+pub mod kind {
+    pub const PROOF: u8 = 0x01;
+    pub const HELLO: u8 = 0x02;
+    pub const REFUSE: u8 = 0x03;
+    pub const STATE: u8 = 0x10;
+    pub const LOST: u8 = 0x11;
+    pub const RECORDS: u8 = 0x20;
+    pub const FIRST: u8 = 0x21;
+    pub const OFFER: u8 = 0x22;
+    pub const MORE: u8 = 0x23;
+    pub const PLACED: u8 = 0x24;
+    pub const GRANT: u8 = 0x25;
+    pub const FLUSH: u8 = 0x30;
+    pub const BLOCKED: u8 = 0x31;
+    pub const STOP: u8 = 0x32;
+    pub const END: u8 = 0x33;
+    pub const JOINED: u8 = 0x40;
+    pub const KEEP: u8 = 0x41;
+    pub const EXPOSE: u8 = 0x50;
+    pub const ASK: u8 = 0x51;
+    pub const REVOKE: u8 = 0x52;
+    pub const REVOKED: u8 = 0x53;
+    pub const UNKNOWN: u8 = 0x54;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Exposed {
+    pub id: ExposureId,
+    pub len: u64,
+    pub access: Access,
+    /// None at all means that the owner could not register the memory.
+    pub keys: Keys,
+}
+
+/// What follows the header once the handshake is over.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Frame {
+    State,
+    Lost { rail: u8, pages_received: u16 },
+    Records,
+    First { len: u32, tag: u64 },
+    Offer { len: u32, tag: u64 },
+    More { transfer: u32 },
+    Placed { transfer: u32, len: u32 },
+    Grant { transfer: u32, keys: Option<Box<Keys>> },
+    Flush { messages: u64 },
+    Blocked { charged: u64, needed: u64 },
+    Stop,
+    End,
+    Joined,
+    Keep,
+    Expose(Box<Exposed>),
+    Ask(ExposureId),
+    Revoke(ExposureId),
+    Revoked(ExposureId),
+    Unknown(ExposureId),
+}
+
+impl Access {
+    pub(crate) fn to_byte(self) -> u8 {
+        match self {
+            Self::Read => 1,
+            Self::Write => 2,
+            Self::ReadWrite => 3,
+        }
+    }
+
+    pub(crate) fn from_byte(byte: u8) -> Option<Self> {
+        [Self::Read, Self::Write, Self::ReadWrite].into_iter().find(|access| access.to_byte() == byte)
+    }
+}
+
+fn put_keys(head: &mut Head, keys: &Keys) {
+    head.put([keys.iter().rev().fold(0, |rails, key| rails << 1 | u8::from(key.is_some()))]);
+    for key in keys.iter().flatten() {
+        head.put(key.address.to_le_bytes()).put(key.key.to_le_bytes());
+    }
+}
+
+fn take_keys(body: &mut &[u8]) -> Result<Keys> {
+    let (rails, mut keys) = (body.try_get_u8()?, Keys::default());
+    for (_, key) in keys.iter_mut().enumerate().filter(|(rail, _)| rails >> rail & 1 == 1) {
+        *key = Some(RemoteAddress { address: body.try_get_u64_le()?, key: body.try_get_u64_le()? });
+    }
+    Ok(keys)
+}
+
+impl Frame {
+    /// Sets the header's kind, and encodes both.
+    pub fn encode(&self, header: Header) -> Head {
+        const KIND_OFFSET: usize = 8;
+        let mut head = header.encode();
+        let out = &mut head;
+        let mut opening =
+            |len: &u32, tag: &u64, kind| (out.put(len.to_le_bytes()).put([0; 4]).put(tag.to_le_bytes()), kind).1;
+        let kind = match self {
+            Self::State => kind::STATE,
+            Self::Records => kind::RECORDS,
+            Self::Stop => kind::STOP,
+            Self::End => kind::END,
+            Self::Joined => kind::JOINED,
+            Self::Keep => kind::KEEP,
+            Self::First { len, tag } => opening(len, tag, kind::FIRST),
+            Self::Offer { len, tag } => opening(len, tag, kind::OFFER),
+            Self::Lost { rail, pages_received } => {
+                (out.put([*rail, 0]).put(pages_received.to_le_bytes()), kind::LOST).1
+            }
+            Self::More { transfer } => (out.put(transfer.to_le_bytes()).put([0; 4]), kind::MORE).1,
+            Self::Placed { transfer, len } => (out.put(transfer.to_le_bytes()).put(len.to_le_bytes()), kind::PLACED).1,
+            Self::Flush { messages } => (out.put(messages.to_le_bytes()), kind::FLUSH).1,
+            Self::Blocked { charged, needed } => {
+                (out.put(charged.to_le_bytes()).put(needed.to_le_bytes()), kind::BLOCKED).1
+            }
+            Self::Ask(id) => (out.put(*id), kind::ASK).1,
+            Self::Revoke(id) => (out.put(*id), kind::REVOKE).1,
+            Self::Revoked(id) => (out.put(*id), kind::REVOKED).1,
+            Self::Unknown(id) => (out.put(*id), kind::UNKNOWN).1,
+            Self::Grant { transfer, keys } => {
+                put_keys(out.put(transfer.to_le_bytes()), keys.as_deref().unwrap_or(&Keys::default()));
+                kind::GRANT
+            }
+            Self::Expose(exposed) => {
+                put_keys(
+                    out.put(exposed.id).put(exposed.len.to_le_bytes()).put([exposed.access.to_byte()]),
+                    &exposed.keys,
+                );
+                kind::EXPOSE
+            }
+        };
+        head[KIND_OFFSET] = kind;
+        head
+    }
+
+    /// Returns the payload too.
+    pub fn decode(kind: u8, mut body: &[u8]) -> Result<(Self, &[u8])> {
+        let from = &mut body;
+        let frame = match kind {
+            kind::STATE => Self::State,
+            kind::RECORDS => Self::Records,
+            kind::STOP => Self::Stop,
+            kind::END => Self::End,
+            kind::JOINED => Self::Joined,
+            kind::KEEP => Self::Keep,
+            kind::FIRST | kind::OFFER => {
+                let (len, tag) = (from.try_get_u64_le()? as u32, from.try_get_u64_le()?);
+                require(tag <= super::MAX_TAG, "a tag is too large")?;
+                if kind == kind::FIRST { Self::First { len, tag } } else { Self::Offer { len, tag } }
+            }
+            kind::LOST => Self::Lost { rail: from.try_get_u16_le()? as u8, pages_received: from.try_get_u16_le()? },
+            kind::MORE => Self::More { transfer: from.try_get_u64_le()? as u32 },
+            kind::PLACED => Self::Placed { transfer: from.try_get_u32_le()?, len: from.try_get_u32_le()? },
+            kind::FLUSH => Self::Flush { messages: from.try_get_u64_le()? },
+            kind::BLOCKED => Self::Blocked { charged: from.try_get_u64_le()?, needed: from.try_get_u64_le()? },
+            kind::ASK => Self::Ask(take(from)?),
+            kind::REVOKE => Self::Revoke(take(from)?),
+            kind::REVOKED => Self::Revoked(take(from)?),
+            kind::UNKNOWN => Self::Unknown(take(from)?),
+            kind::GRANT => {
+                let (transfer, keys) = (from.try_get_u32_le()?, take_keys(from)?);
+                Self::Grant { transfer, keys: (keys != Keys::default()).then(|| Box::new(keys)) }
+            }
+            kind::EXPOSE => Self::Expose(Box::new(Exposed {
+                id: take(from)?,
+                len: from.try_get_u64_le()?,
+                access: Access::from_byte(from.try_get_u8()?).ok_or_else(|| violation("an access is unknown"))?,
+                keys: take_keys(from)?,
+            })),
+            _ => return Err(violation(&format!("frame kind {kind:#04x} is unknown"))),
+        };
+        let has_payload = matches!(frame, Self::Records | Self::First { .. } | Self::More { .. });
+        require(has_payload || body.is_empty(), "a frame has bytes left over")?;
+        Ok((frame, body))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_header_has_the_documented_layout() {
+        let header =
+            Header { token: 1, kind: 0, flags: 3, pages_received: 4, sequence: 5, messages_received: 6, consumed: 7 };
+        let expected = b"\x01\0\0\0\0\0\0\0\x21\x03\x04\0\x05\0\0\0\x06\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\0\
+                         \x08\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0";
+        assert_eq!(&Frame::First { len: 8, tag: 9 }.encode(header)[..], expected);
+    }
+
+    #[test]
+    fn every_frame_survives_encoding_and_no_shorter_one_decodes() {
+        let keys = [Some(RemoteAddress { address: u64::MAX, key: 7 }); MAX_RAILS];
+        let mut some_keys = Keys::default();
+        some_keys[2] = keys[0];
+        for frame in [
+            Frame::State,
+            Frame::Lost { rail: 7, pages_received: 65535 },
+            Frame::Records,
+            Frame::First { len: 1 << 31, tag: super::super::MAX_TAG },
+            Frame::Offer { len: 3, tag: 4 },
+            Frame::More { transfer: u32::MAX },
+            Frame::Placed { transfer: 1, len: 2 },
+            Frame::Grant { transfer: 1, keys: None },
+            Frame::Grant { transfer: 1, keys: Some(Box::new(some_keys)) },
+            Frame::Flush { messages: 9 },
+            Frame::Blocked { charged: 1, needed: 2 },
+            Frame::Stop,
+            Frame::End,
+            Frame::Joined,
+            Frame::Keep,
+            Frame::Expose(Box::new(Exposed { id: [1; 16], len: 5, access: Access::ReadWrite, keys })),
+            Frame::Ask([2; 16]),
+            Frame::Revoke([3; 16]),
+            Frame::Revoked([4; 16]),
+            Frame::Unknown([5; 16]),
+        ] {
+            let head = frame.encode(Header::default());
+            let (header, body) = Header::decode(&head).unwrap();
+            assert_eq!(Frame::decode(header.kind, body).unwrap(), (frame, &[][..]));
+            assert!((0..body.len()).all(|len| Frame::decode(header.kind, &body[..len]).is_err()));
+        }
+    }
+}

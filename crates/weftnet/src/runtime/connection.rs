@@ -1,0 +1,226 @@
+//! A connection's sending and closing.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use tokio::sync::{Mutex as Turn, Notify};
+
+use super::receiving::Reader;
+use super::waiting::{OnDrop, Subject, Waiting};
+use crate::connection::{Description, Engine, Part, Sent, Spill, Status, closed};
+use crate::table::Id;
+use crate::{Address, ConnectionStats, Error, ErrorKind, RegionSlice, Result};
+
+const CLOSE_TIME: Duration = Duration::from_secs(10);
+
+pub(super) struct Inner {
+    pub waiting: Arc<Waiting>,
+    pub id: Id,
+    signal: Arc<Notify>,
+    pub description: Description,
+    /// Held by a send that waits, so that those behind it keep their order.
+    send_turn: Turn<()>,
+    pub reader: Reader,
+}
+
+/// Whole messages, in order, once each. Clones are handles to the same connection.
+///
+/// Dropping the last handle closes it gracefully in the background, for which the process must go on living. Call
+/// [`close`](Self::close) to wait for that. For a deadline on any call, drop its future: each says what that does.
+#[derive(Clone)]
+pub struct Connection(pub(super) Arc<Inner>);
+
+impl Inner {
+    pub async fn until<T>(&self, attempt: impl FnMut(&mut Engine) -> Option<T>) -> Result<T> {
+        self.waiting.until(&self.signal, attempt).await
+    }
+
+    /// Waits until `is_reached` holds, or fails with the reason that it never will.
+    async fn reach(&self, is_reached: impl Fn(Status) -> bool) -> Result<()> {
+        let attempt = |engine: &mut Engine| {
+            let status = engine.status(self.id);
+            if is_reached(status) { Some(Ok(())) } else { status.closed.then(|| Err(self.closed_error(engine))) }
+        };
+        self.until(attempt).await?
+    }
+
+    pub fn closed_error(&self, engine: &Engine) -> Error {
+        engine.failure(self.id).unwrap_or_else(|| closed("the connection is closed").at(&self.description.remote))
+    }
+
+    /// Destroys the connection unless it has closed by then. Dropping the result calls that off.
+    pub fn destroy_after(&self, time: Duration, doing: &'static str) -> impl Send + use<> {
+        let (driver, id) = (self.waiting.driver().clone(), self.id);
+        let timer = self.waiting.runtime.tasks.spawn(async move {
+            tokio::time::sleep(time).await;
+            let error = Error::new(ErrorKind::TimedOut, format!("could not {doing} in {} ms", time.as_millis()));
+            driver.change(|engine| Ok(engine.destroy(id, error)))
+        });
+        OnDrop(move || timer.abort())
+    }
+}
+
+impl Connection {
+    pub(super) fn new(waiting: &Arc<Waiting>, id: Id) -> Result<Self> {
+        let signal = waiting.subscribe(Subject::Connection(id));
+        let description = waiting.driver().lock()?.describe(id)?;
+        Ok(Self(Arc::new(Inner {
+            waiting: waiting.clone(),
+            id,
+            signal,
+            description,
+            send_turn: Turn::new(()),
+            reader: Reader::default(),
+        })))
+    }
+
+    /// This end's address.
+    pub fn local_address(&self) -> &Address {
+        &self.0.description.local
+    }
+
+    /// The peer's address, with the provider that was chosen.
+    pub fn remote_address(&self) -> &Address {
+        &self.0.description.remote
+    }
+
+    /// The peer's [`metadata`](crate::ConnectionOptions::metadata).
+    pub fn peer_metadata(&self) -> &[u8] {
+        &self.0.description.peer_metadata
+    }
+
+    /// Copies a message, waiting for room. That is not delivery, but it leaves promptly whatever this thread does next.
+    ///
+    /// If the future is dropped, the message is either sent whole or not at all.
+    #[inline]
+    pub async fn send(&self, data: impl AsRef<[u8]>) -> Result<()> {
+        self.send_tagged(data, 0).await
+    }
+
+    /// The same, with a tag of up to 2^53 - 1.
+    #[inline]
+    pub async fn send_tagged(&self, data: impl AsRef<[u8]>, tag: u64) -> Result<()> {
+        let data = data.as_ref();
+        if self.pack(data, tag)? { Ok(()) } else { Box::pin(self.send_waiting(data, tag)).await }
+    }
+
+    #[inline]
+    fn pack(&self, data: &[u8], tag: u64) -> Result<bool> {
+        Ok(self.0.waiting.driver().lock()?.pack(self.0.id, data, tag))
+    }
+
+    async fn send_waiting(&self, data: &[u8], tag: u64) -> Result<()> {
+        const NOT_BEGUN: usize = usize::MAX;
+        let Inner { waiting, id, .. } = &*self.0;
+        let (_turn, taken, is_waiting) =
+            (self.0.send_turn.lock().await, AtomicUsize::new(NOT_BEGUN), AtomicUsize::new(0));
+        let _cancel = OnDrop(|| match taken.load(Relaxed) {
+            _ if is_waiting.load(Relaxed) == 0 => {}
+            NOT_BEGUN => drop(waiting.change(|engine| engine.withdraw(*id))),
+            some => drop(waiting.change(|engine| engine.send_more(*id, &[data], some, Spill::All))),
+        });
+        let attempt = |engine: &mut Engine| {
+            let sent = match taken.load(Relaxed) {
+                NOT_BEGUN => engine.send(*id, &[data], tag, Spill::Some),
+                some => engine.send_more(*id, &[data], some, Spill::Some).map(Sent::Bytes),
+            };
+            if let Ok(Sent::Bytes(len)) = sent {
+                taken.store(len, Relaxed);
+            }
+            let outcome = sent.map(|sent| (sent == Sent::Bytes(data.len())).then_some(())).transpose();
+            is_waiting.store(outcome.is_none().into(), Relaxed);
+            outcome
+        };
+        self.0.until(attempt).await?
+    }
+
+    /// Sends a message if there is room and no other send waits. Returns whether it did.
+    #[inline]
+    pub fn try_send(&self, data: impl AsRef<[u8]>, tag: u64) -> Result<bool> {
+        if self.pack(data.as_ref(), tag)? {
+            return Ok(true);
+        }
+        let Ok(_turn) = self.0.send_turn.try_lock() else { return Ok(false) };
+        Ok(self.0.waiting.change(|engine| engine.send(self.0.id, &[data.as_ref()], tag, Spill::All))?? != Sent::NoRoom)
+    }
+
+    /// Sends a copied header and uncopied parts as one message, and returns when the parts are no longer used.
+    ///
+    /// If the future is dropped, the message is either sent whole or not at all. Its regions cannot be written until then.
+    pub async fn send_zero_copy(&self, header: &[u8], parts: &[RegionSlice], tag: u64) -> Result<()> {
+        let turn = self.0.send_turn.lock().await;
+        let attempt = |engine: &mut Engine| {
+            let parts = [Part::Copied(header)].into_iter().chain(parts.iter().map(|part| Part::Lent(part.span())));
+            engine.send_lent(self.0.id, parts.collect(), tag).transpose()
+        };
+        let loan = self.0.until(attempt).await??;
+        drop(turn);
+        self.0.reach(|status| status.loans_returned >= loan).await
+    }
+
+    /// Waits until everything sent so far has reached the peer's library. Never needed to get a message moving.
+    pub async fn flush(&self) -> Result<()> {
+        drop(self.0.send_turn.lock().await);
+        let sent = self.0.waiting.change(|engine| engine.flush(self.0.id))?;
+        self.0.reach(|status| status.acknowledged >= sent).await
+    }
+
+    /// Sends nothing more, and flushes. The peer may go on sending; when both have ended, the connection closes.
+    pub async fn end(&self) -> Result<()> {
+        let turn = self.0.send_turn.lock().await;
+        self.0.waiting.change(|engine| engine.end(self.0.id))?;
+        drop(turn);
+        self.0.reach(|status| status.end_acknowledged).await
+    }
+
+    /// Delivers everything sent, then closes both ways. What has arrived can still be read. If that takes more than
+    /// 10 s, it destroys the connection and fails.
+    pub async fn close(&self) -> Result<()> {
+        let _deadline = self.0.destroy_after(CLOSE_TIME, "close");
+        self.0.waiting.change(|engine| engine.stop(self.0.id))?;
+        self.end().await.ok();
+        self.closed().await
+    }
+
+    /// Closes at once. The peer sees a reset.
+    pub fn destroy(&self) {
+        self.0.waiting.change(|engine| engine.destroy(self.0.id, closed("the connection was destroyed"))).ok();
+    }
+
+    /// Waits until it has closed. An error unless that was graceful; then
+    /// [`messages_acknowledged`](ConnectionStats::messages_acknowledged) says where to resume.
+    pub async fn closed(&self) -> Result<()> {
+        let attempt = |engine: &mut Engine| engine.status(self.0.id).closed.then(|| engine.failure(self.0.id));
+        self.0.waiting.until_idly(&self.0.signal, attempt).await?.map_or(Ok(()), Err)
+    }
+
+    /// Its counters.
+    pub fn stats(&self) -> ConnectionStats {
+        self.0.waiting.change(|engine| engine.connection_stats(self.0.id)).flatten().unwrap_or_default()
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        let (waiting, signal, id) = (self.waiting.clone(), self.signal.clone(), self.id);
+        let deadline = self.destroy_after(CLOSE_TIME, "close");
+        self.waiting.runtime.tasks.spawn(async move {
+            let close = |engine: &mut Engine| {
+                engine.stop(id);
+                engine.end(id);
+                engine.status(id).closed.then(|| engine.release(id))
+            };
+            waiting.until_idly(&signal, close).await.ok();
+            waiting.unsubscribe(Subject::Connection(id));
+            drop(deadline);
+        });
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "Connection({})", self.remote_address())
+    }
+}

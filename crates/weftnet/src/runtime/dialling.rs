@@ -1,0 +1,301 @@
+//! Opening listeners and connections: names, providers, rails, retries and deadlines. These futures must run on the
+//! runtime's own thread, and dropping one undoes what it has begun.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tracing::Instrument;
+
+use super::Driver;
+use crate::connection::{Admission, ConnectionOptions, Dial, Engine, Protocol, closed, random};
+use crate::endpoint::{Binding, Candidate, UNANSWERED_TIME, candidates, may_try_another};
+use crate::protocol::{Member, MemberId};
+use crate::table::Id;
+use crate::{Address, Error, ErrorKind, Result};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(20);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
+/// How long further rails have to join, once the first is open.
+const JOIN_TIME: Duration = Duration::from_secs(3);
+/// After its own connection has lost, how long a member waits for the winner before it dials again.
+const WINNER_TIME: Duration = Duration::from_millis(250);
+
+/// Settings for dialling.
+#[derive(Clone, Debug)]
+pub struct ConnectOptions {
+    connection: ConnectionOptions,
+    timeout: Duration,
+    retry: bool,
+    local_host: Option<String>,
+}
+
+impl Default for ConnectOptions {
+    fn default() -> Self {
+        ConnectionOptions::default().into()
+    }
+}
+
+impl From<ConnectionOptions> for ConnectOptions {
+    fn from(connection: ConnectionOptions) -> Self {
+        Self { connection, timeout: Duration::from_secs(10), retry: false, local_host: None }
+    }
+}
+
+impl ConnectOptions {
+    /// How long it may take in all. The default is 10 s.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Whether to keep trying a refused or unreachable address, with backoff, until the timeout.
+    pub fn retry(self, retry: bool) -> Self {
+        Self { retry, ..self }
+    }
+
+    /// The address of the local interface to leave by.
+    pub fn local_host(self, host: &str) -> Self {
+        Self { local_host: Some(host.into()), ..self }
+    }
+
+    pub(super) fn with_connection(self, connection: ConnectionOptions) -> Self {
+        Self { connection, ..self }
+    }
+}
+
+/// Undoes a step, unless it is kept.
+struct Undo<'a>(&'a Driver, Option<Id>, fn(&mut Engine, Id));
+
+impl Undo<'_> {
+    fn keep(mut self) {
+        self.1 = None;
+    }
+}
+
+impl Drop for Undo<'_> {
+    fn drop(&mut self) {
+        self.1.map(|id| self.0.change(|engine| Ok((self.2)(engine, id))));
+    }
+}
+
+async fn blocking<T: Send + 'static>(call: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    spawn_blocking(call).await.map_err(|_| closed("the manager is closed"))?
+}
+
+fn with_provider(driver: &Driver, addresses: Vec<Address>) -> Vec<Address> {
+    addresses.into_iter().map(|address| address.or_provider(&driver.options.provider)).collect()
+}
+
+/// A listener that is open, and its id if it is a mesh member.
+pub struct Listening {
+    pub id: Id,
+    pub addresses: Vec<Address>,
+    pub member: Option<MemberId>,
+}
+
+pub async fn listen(
+    driver: &Driver,
+    addresses: Vec<Address>,
+    options: ConnectionOptions,
+    admission: Admission,
+    is_mesh: bool,
+) -> Result<Listening> {
+    options.check(&driver.options, addresses.len())?;
+    if options.protocol == Protocol::Raw && (is_mesh || admission.is_asked) {
+        return Err(Error::new(ErrorKind::Capability, "a raw listener has no handshake, so no `admit` and no mesh"));
+    }
+    let addresses = with_provider(driver, addresses);
+    let bindings: Vec<_> = blocking(move || addresses.iter().map(Binding::plan).collect()).await?;
+    let member = is_mesh.then(random).transpose()?;
+    driver.change(|engine| {
+        let id = engine.add_listener(options.into(), admission)?;
+        let addresses: Result<Vec<_>> = bindings.into_iter().map(|binding| engine.add_sockets(id, binding)).collect();
+        let addresses = addresses.inspect_err(|_| engine.release_listener(id))?;
+        if let (Some(member), Some(first)) = (member, addresses.first()) {
+            let ip = first.host().split('%').next().and_then(|ip| ip.parse().ok()).unwrap_or([0; 4].into());
+            engine.join_mesh(id, Member { id: member, address: SocketAddr::new(ip, first.port()) });
+        }
+        tracing::debug!(?addresses, "listening");
+        Ok(Listening { id, addresses, member })
+    })
+}
+
+/// One dial, with all that it needs.
+#[derive(Clone)]
+struct Dialler {
+    driver: Arc<Driver>,
+    addresses: Vec<Address>,
+    options: Arc<ConnectionOptions>,
+    local_host: Option<String>,
+    mesh: Option<Id>,
+}
+
+impl Dialler {
+    fn new(driver: &Arc<Driver>, addresses: Vec<Address>, options: &ConnectOptions, mesh: Option<Id>) -> Result<Self> {
+        options.connection.check(&driver.options, addresses.len())?;
+        options
+            .local_host
+            .as_deref()
+            .map(|host| Address::new(host, 0, None))
+            .transpose()
+            .map_err(|error| Error::new(error.kind(), format!("localHost: {error}")))?;
+        if let Some(address) = addresses.iter().find(|address| address.port() == 0) {
+            return Err(Error::new(ErrorKind::OutOfRange, "port 0 cannot be dialled; use the listener's own address")
+                .at(address));
+        }
+        let (addresses, local_host) = (with_provider(driver, addresses), options.local_host.clone());
+        Ok(Self { driver: driver.clone(), addresses, options: options.connection.clone().into(), local_host, mesh })
+    }
+
+    async fn dial(&self, candidate: Candidate, dial: &Dial, has_another: bool) -> Result<Id> {
+        let info = blocking(move || candidate.info()).await?;
+        let (link, mut outcome) = self.driver.change(|engine| engine.dial(info, dial))?;
+        let _undo = Undo(&self.driver, Some(link), Engine::abandon);
+        let outcome = match timeout(UNANSWERED_TIME, &mut outcome).await {
+            Ok(outcome) => outcome,
+            Err(_) if has_another && self.driver.lock()?.is_unanswered(link) => {
+                return Err(Error::new(ErrorKind::TimedOut, "the peer did not answer"));
+            }
+            Err(_) => outcome.await,
+        };
+        outcome.map_err(|_| closed("the manager is closed"))?
+    }
+
+    /// Tries each IP address and provider of one rail.
+    async fn open_rail(&self, rail: usize, joins: Option<Id>, has_another: bool) -> Result<Id> {
+        let (address, local_host) = (self.addresses[rail].clone(), self.local_host.clone());
+        let dial = Dial { options: self.options.clone(), rail, rails: self.addresses.len(), joins, mesh: self.mesh };
+        let mut outcome = Err(Error::new(ErrorKind::NotFound, "the host has no address"));
+        let all = blocking(move || candidates(&address, local_host.as_deref()))
+            .await
+            .map_err(|error| error.at(&self.addresses[rail]))?;
+        for (index, candidate) in all.iter().enumerate() {
+            outcome = self.dial(candidate.clone(), &dial, has_another || index + 1 < all.len()).await;
+            match &outcome {
+                Err(error) if may_try_another(error) => tracing::debug!(%error, ?candidate, "no way through"),
+                _ => break,
+            }
+        }
+        outcome.map_err(|error| error.instead_at(&self.addresses[rail]))
+    }
+
+    /// The first rail that opens makes the connection, and the others join it.
+    async fn open(&self) -> Result<(Id, Option<Member>)> {
+        let mut first = 0;
+        let id = loop {
+            let has_another = first + 1 < self.addresses.len();
+            match self.open_rail(first, None, has_another).await {
+                Err(error) if has_another && (may_try_another(&error) || error.kind() == ErrorKind::NotFound) => {
+                    first += 1
+                }
+                outcome => break outcome?,
+            }
+        };
+        let undo = Undo(&self.driver, Some(id), Engine::release);
+        let mut missing: Vec<_> =
+            self.addresses.iter().cloned().enumerate().filter(|(rail, _)| *rail != first).collect();
+        let mut joins = JoinSet::new();
+        for &(rail, _) in &missing {
+            let dialler = self.clone();
+            joins.spawn(async move { (rail, timeout(JOIN_TIME, dialler.open_rail(rail, Some(id), false)).await) });
+        }
+        while let Some(Ok((rail, outcome))) = joins.join_next().await {
+            match outcome {
+                Ok(Ok(_)) => missing.retain(|(other, _)| *other != rail),
+                failure => tracing::warn!(address = %self.addresses[rail], ?failure, "a rail did not join"),
+            }
+        }
+        let member = self.driver.change(|engine| {
+            let member = engine.describe(id)?.member;
+            engine.seal(id, missing);
+            Ok(member)
+        })?;
+        undo.keep();
+        Ok((id, member))
+    }
+
+    /// Repeats `attempt` if asked to, all within the deadline.
+    async fn persist<T, F: Future<Output = Result<T>>>(
+        &self,
+        options: &ConnectOptions,
+        attempt: impl Fn() -> F,
+    ) -> Result<T> {
+        let deadline = Instant::now() + options.timeout.min(Duration::from_secs(u32::MAX.into()));
+        let mut last = None;
+        let keep_trying = async {
+            if options.timeout.is_zero() {
+                return std::future::pending().await;
+            }
+            let mut backoff = FIRST_BACKOFF;
+            loop {
+                use ErrorKind::{Refused, Reset, TimedOut, Unreachable};
+                match attempt().await {
+                    Err(error) if options.retry && matches!(error.kind(), Refused | Unreachable | TimedOut | Reset) => {
+                        last = Some(error)
+                    }
+                    outcome => return outcome,
+                }
+                // Jitter keeps a thousand senders from coming back all at once.
+                sleep(backoff / 2 + backoff * u32::from(random::<1>()?[0]) / 512).await;
+                backoff = LONGEST_BACKOFF.min(backoff * 2);
+            }
+        };
+        let span = tracing::debug_span!("connect", address = %self.addresses[0]);
+        let outcome = timeout_at(deadline, keep_trying.instrument(span)).await.ok();
+        outcome.unwrap_or_else(|| {
+            let why = last.map(|error| format!("; the last try gave: {}", error.cause())).unwrap_or_default();
+            Err(Error::new(
+                ErrorKind::TimedOut,
+                format!("could not connect in {} ms{why}", options.timeout.as_millis()),
+            )
+            .at(&self.addresses[0]))
+        })
+    }
+
+    /// Dials until the pair has a connection, whichever of them opened it.
+    async fn reach(&self, mesh: Id, me: MemberId) -> Result<MemberId> {
+        loop {
+            let (id, member) = self.open().await?;
+            let peer = member.map_or(me, |member| member.id);
+            if peer == me {
+                return Err(
+                    Error::new(ErrorKind::OutOfRange, "this is the mesh member's own address").at(&self.addresses[0])
+                );
+            }
+            let changed = self.driver.lock()?.mesh_peer(mesh, &peer)?.1;
+            loop {
+                let next_change = changed.notified();
+                let (is_kept, has_lost) = self
+                    .driver
+                    .lock()
+                    .and_then(|engine| Ok((engine.mesh_peer(mesh, &peer)?.0.is_some(), engine.status(id).closed)))?;
+                if is_kept {
+                    return Ok(peer);
+                }
+                if timeout(WINNER_TIME, next_change).await.is_err() && has_lost {
+                    break;
+                }
+            }
+        }
+    }
+}
+
+/// Whoever gets the connection must release it.
+pub async fn connect(driver: &Arc<Driver>, addresses: Vec<Address>, options: ConnectOptions) -> Result<Id> {
+    let dialler = Dialler::new(driver, addresses, &options, None)?;
+    Ok(dialler.persist(&options, || dialler.open()).await?.0)
+}
+
+/// Returns the id of the member there. Its connection has been reported as the mesh's news by then.
+pub async fn reach_member(
+    driver: &Arc<Driver>,
+    addresses: Vec<Address>,
+    options: ConnectOptions,
+    mesh: Id,
+) -> Result<MemberId> {
+    let me = driver.lock()?.mesh_member(mesh)?;
+    let dialler = Dialler::new(driver, addresses, &options, Some(mesh))?;
+    dialler.persist(&options, || dialler.reach(mesh, me)).await
+}

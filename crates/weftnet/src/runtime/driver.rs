@@ -1,0 +1,233 @@
+//! The engine behind its lock, and the background thread that drives it when no other does.
+//!
+//! The engine is either *watched*, with the background thread asleep on its queues, or *attended* by a thread that
+//! polls it. While it is attended the background thread only ticks, and takes over if a whole tick passes with no poll.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::Notify;
+
+use super::spin::Spin;
+use crate::connection::{Caller, Engine, ManagerOptions, closed};
+use crate::endpoint::{Reactor, Readiness};
+use crate::memory::Block;
+use crate::{Error, Result};
+
+const TRIM_INTERVAL: Duration = Duration::from_secs(2);
+
+/// What the engine works for: Node's event loop, or Rust's tasks.
+pub trait Host: Send + Sync + 'static {
+    /// Whether it writes lanes without the lock.
+    fn writes_lanes(&self) -> bool;
+    /// The engine has notices. This is called on the background thread, with no lock held.
+    fn wake(&self, driver: &Driver);
+}
+
+/// How a spell of polling ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Spun {
+    /// There are notices to take.
+    Notices,
+    /// Its time is up, but it is worth calling again soon.
+    Busy,
+    /// The background thread has taken over.
+    Resting,
+}
+
+pub struct Driver {
+    /// `None` once it has stopped.
+    engine: Mutex<Option<Engine>>,
+    reactor: Arc<Reactor>,
+    spin: Mutex<Spin>,
+    is_attended: AtomicBool,
+    was_polled: AtomicBool,
+    host: Arc<dyn Host>,
+    stop: Notify,
+    pub options: ManagerOptions,
+}
+
+impl Driver {
+    /// For calls that do no I/O.
+    #[inline]
+    pub fn lock(&self) -> Result<MappedMutexGuard<'_, Engine>> {
+        MutexGuard::try_map(self.engine.lock(), Option::as_mut).map_err(|_| closed("the manager is closed"))
+    }
+
+    /// For a thread that will call [`Self::spin`] soon. If it does not, the next tick makes up for it.
+    pub fn attend(&self) -> Result<MappedMutexGuard<'_, Engine>> {
+        let mut engine = self.lock()?;
+        if !self.is_attended.swap(true, Ordering::SeqCst) {
+            engine.start_ticking();
+        }
+        Ok(engine)
+    }
+
+    /// For the background thread's own tasks.
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
+        let result = change(&mut *self.lock()?);
+        self.reactor.bell.ring();
+        result
+    }
+
+    /// Polls for at most `slice`, and less if there are notices or polling does not pay. `is_fresh` says that the
+    /// caller has done something since its last call.
+    pub fn spin(&self, slice: Duration, is_fresh: bool) -> Result<Spun> {
+        let start = Instant::now();
+        let mut spin = self.spin.lock();
+        if is_fresh {
+            spin.restart();
+        }
+        loop {
+            let mut engine = self.attend()?;
+            self.was_polled.store(true, Ordering::Relaxed);
+            let found = engine.poll(Caller::Owner, false);
+            let now = engine.now();
+            if engine.has_notices() {
+                spin.goes_on(true, false, now);
+                return Ok(Spun::Notices);
+            }
+            if !spin.goes_on(found, engine.is_transferring(), now) {
+                return Ok(if self.rest(&mut engine, Caller::Owner) { Spun::Resting } else { Spun::Notices });
+            }
+            drop(engine);
+            if now - start >= slice {
+                return Ok(Spun::Busy);
+            }
+            if spin.should_yield(now) {
+                let before = Instant::now();
+                thread::yield_now();
+                spin.yielded(before.elapsed());
+            }
+        }
+    }
+
+    /// Hands the engine to the background thread. Returns false if notices have turned up meanwhile.
+    pub fn rest(&self, engine: &mut Engine, caller: Caller) -> bool {
+        self.is_attended.store(false, Ordering::SeqCst);
+        let mut is_asleep = engine.prepare_to_sleep();
+        if !is_asleep {
+            engine.poll(caller, true);
+            is_asleep = engine.prepare_to_sleep();
+        }
+        if !is_asleep {
+            self.reactor.bell.ring();
+        }
+        !engine.has_notices()
+    }
+
+    /// Returns whether it may sleep.
+    fn poll_in_background(&self) -> Result<bool> {
+        let mut engine = self.lock()?;
+        self.is_attended.store(false, Ordering::SeqCst);
+        let found = engine.poll(if self.host.writes_lanes() { Caller::Background } else { Caller::Owner }, true);
+        // The host is woken first, as it waits for nothing that follows.
+        if engine.has_notices() {
+            drop(engine);
+            self.host.wake(self);
+            engine = self.lock()?;
+        }
+        if self.is_attended.load(Ordering::SeqCst) {
+            return Ok(true);
+        }
+        Ok(!(found && engine.is_transferring()) && engine.prepare_to_sleep())
+    }
+
+    async fn watch(&self, readiness: Readiness) -> Result<()> {
+        loop {
+            readiness.wait().await?;
+            let rang = self.reactor.clear();
+            if !rang && self.is_attended.load(Ordering::SeqCst) && self.was_polled.swap(false, Ordering::Relaxed) {
+                continue;
+            }
+            while !self.poll_in_background()? {
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    async fn run(&self, readiness: Readiness) {
+        let trim = async {
+            loop {
+                tokio::time::sleep(TRIM_INTERVAL).await;
+                Block::trim();
+            }
+        };
+        tokio::select! {
+            biased;
+            () = self.stop.notified() => {}
+            outcome = self.watch(readiness) => outcome.unwrap_or_else(|error| tracing::debug!(%error, "the background thread stopped")),
+            () = trim => {}
+        }
+    }
+}
+
+/// Owns the background thread. Dropping it closes everything at once.
+pub struct Runtime {
+    pub driver: Arc<Driver>,
+    pub tasks: Handle,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Runtime {
+    pub fn start(options: ManagerOptions, host: Arc<dyn Host>) -> Result<Self> {
+        let options = options.checked()?;
+        let engine = Engine::new(options.clone())?;
+        let driver = Arc::new(Driver {
+            reactor: engine.reactor().clone(),
+            engine: Some(engine).into(),
+            spin: Spin::new(options.spin).into(),
+            is_attended: false.into(),
+            was_polled: false.into(),
+            host,
+            stop: Notify::new(),
+            options,
+        });
+        let failed = |error| Error::system("start the background thread", error);
+        let mut builder = Builder::new_current_thread();
+        builder
+            .enable_all()
+            .max_blocking_threads(4)
+            .thread_name("weftnet-lookup")
+            .thread_keep_alive(Duration::from_secs(1));
+        let runtime = builder.build().map_err(failed)?;
+        let readiness = {
+            let _inside = runtime.enter();
+            Readiness::of(&driver.reactor)
+        };
+        let readiness = match readiness {
+            Ok(readiness) => readiness,
+            Err(error) => {
+                runtime.shutdown_background();
+                return Err(error);
+            }
+        };
+        let (tasks, background) = (runtime.handle().clone(), driver.clone());
+        let run = move || {
+            runtime.block_on(background.run(readiness));
+            // A name lookup cannot be interrupted, and must not hold up an exit.
+            runtime.shutdown_background();
+        };
+        let thread = thread::Builder::new().name("weftnet".into()).spawn(run).map_err(failed)?;
+        Ok(Self { driver, tasks, thread: Some(thread).into() })
+    }
+
+    /// Closes everything, and returns when no thread of this runtime can call its host any more.
+    pub fn stop(&self) {
+        self.driver.stop.notify_one();
+        let thread = self.thread.lock().take();
+        thread.filter(|thread| thread.thread().id() != thread::current().id()).map(JoinHandle::join);
+        let engine = self.driver.engine.lock().take();
+        drop(engine);
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

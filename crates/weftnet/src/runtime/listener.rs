@@ -1,0 +1,122 @@
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::waiting::{Subject, Waiting};
+use super::{Connection, dialling};
+use crate::connection::{Admission, ListenerNews, closed};
+use crate::{Address, ConnectionOptions, Result};
+
+type Admit = Arc<dyn Fn(&Address, &[u8]) -> bool + Send + Sync>;
+
+/// Settings for listening.
+#[derive(Clone, Default)]
+pub struct ListenOptions {
+    pub(super) connection: ConnectionOptions,
+    max_connections: Option<usize>,
+    admit: Option<Admit>,
+}
+
+impl From<ConnectionOptions> for ListenOptions {
+    fn from(connection: ConnectionOptions) -> Self {
+        Self { connection, ..Self::default() }
+    }
+}
+
+impl ListenOptions {
+    /// Callers past this many open connections are rejected.
+    pub fn max_connections(self, most: usize) -> Self {
+        Self { max_connections: Some(most), ..self }
+    }
+
+    /// Decides on each caller by its address and metadata, once it has proved the secret. This runs inside
+    /// [`Listener::accept`], so callers wait until that is called.
+    pub fn admit(self, admit: impl Fn(&Address, &[u8]) -> bool + Send + Sync + 'static) -> Self {
+        Self { admit: Some(Arc::new(admit)), ..self }
+    }
+}
+
+/// Takes callers. Dropping it stops listening, and leaves open the connections that have been accepted.
+pub struct Listener {
+    pub(super) waiting: Arc<Waiting>,
+    pub(super) opened: dialling::Listening,
+    signal: Arc<Notify>,
+    admit: Option<Admit>,
+    is_closed: Mutex<bool>,
+}
+
+impl Listener {
+    pub(super) async fn open(
+        waiting: &Arc<Waiting>,
+        addresses: Vec<Address>,
+        options: ListenOptions,
+        is_mesh: bool,
+    ) -> Result<Self> {
+        let ListenOptions { connection, max_connections, admit } = options;
+        let admission = Admission { max_connections: max_connections.unwrap_or(usize::MAX), is_asked: admit.is_some() };
+        let owner = waiting.clone();
+        let open = async move {
+            let opened = dialling::listen(owner.driver(), addresses, connection, admission, is_mesh).await?;
+            Ok(Self {
+                signal: owner.subscribe(Subject::Listener(opened.id)),
+                waiting: owner,
+                opened,
+                admit,
+                is_closed: false.into(),
+            })
+        };
+        waiting.in_background(open).await
+    }
+
+    /// Where it listens, with the port that was picked. The provider is `auto` if it takes both verbs and tcp callers.
+    pub fn address(&self) -> &Address {
+        &self.opened.addresses[0]
+    }
+
+    /// The address of each rail.
+    pub fn addresses(&self) -> &[Address] {
+        &self.opened.addresses
+    }
+
+    /// The next connection. Callers that fail their handshake are logged through `tracing`.
+    pub async fn accept(&self) -> Result<Connection> {
+        loop {
+            let next = |engine: &mut crate::connection::Engine| {
+                let mut is_closed = self.is_closed.lock();
+                let news = engine.next_news(self.opened.id).or(is_closed.then_some(ListenerNews::Closed))?;
+                *is_closed |= matches!(news, ListenerNews::Closed);
+                Some(news)
+            };
+            match self.waiting.until_idly(&self.signal, next).await? {
+                ListenerNews::Connection(id) => return Connection::new(&self.waiting, id),
+                ListenerNews::Caller { ticket, remote, metadata } => {
+                    let is_admitted = self.admit.as_ref().is_none_or(|admit| admit(&remote, &metadata));
+                    self.waiting.change(|engine| engine.decide(ticket, is_admitted))?;
+                }
+                ListenerNews::Rejected(_) => {}
+                ListenerNews::Closed => return Err(closed("the listener is closed").at(self.address())),
+            }
+        }
+    }
+
+    /// Stops listening, and returns when the port is free. Connections that nobody has accepted are closed.
+    pub async fn close(&self) {
+        self.waiting.change(|engine| engine.stop_listening(self.opened.id)).ok();
+        while self.accept().await.is_ok() {}
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.waiting.unsubscribe(Subject::Listener(self.opened.id));
+        self.waiting.change(|engine| engine.release_listener(self.opened.id)).ok();
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "Listener({})", self.address())
+    }
+}

@@ -1,0 +1,169 @@
+//! A connection's receiving.
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::Mutex as Turn;
+
+use super::Connection;
+use super::waiting::OnDrop;
+use crate::connection::Engine;
+use crate::protocol::Delivery;
+use crate::protocol::record::Record;
+use crate::{Error, ErrorKind, Region, Result};
+
+/// A message that has arrived.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Message {
+    /// Its bytes. Small messages share memory with their neighbours, and keep it alive.
+    pub data: Bytes,
+    /// The sender's tag.
+    pub tag: u64,
+}
+
+/// What has been taken from the engine, and not yet read.
+#[derive(Default)]
+struct Taken {
+    records: Bytes,
+    offset: usize,
+    whole: Option<Message>,
+    /// Every message that has been read.
+    count: u64,
+    /// Where the next message may land.
+    target: Option<Region>,
+}
+
+#[derive(Default)]
+pub struct Reader {
+    taken: Mutex<Taken>,
+    /// Held while taking from the engine, so that a named place goes to the call that named it.
+    turn: Turn<()>,
+}
+
+impl Taken {
+    #[inline]
+    fn next_len(&self) -> Option<usize> {
+        Record::at(&self.records, self.offset)
+            .map(|record| record.len)
+            .or(self.whole.as_ref().map(|message| message.data.len()))
+    }
+
+    #[inline]
+    fn next(&mut self) -> Option<Message> {
+        let message = match Record::at(&self.records, self.offset) {
+            Some(record) => {
+                let start = self.offset + record.header_size();
+                self.offset += record.size();
+                Message { data: self.records.slice(start..start + record.len), tag: record.tag }
+            }
+            None => self.whole.take()?,
+        };
+        self.count += 1;
+        Some(message)
+    }
+
+    fn keep(&mut self, delivery: Delivery) {
+        (self.records, self.offset) = (Bytes::new(), 0);
+        match delivery {
+            Delivery::Records(block) => self.records = Bytes::from_owner(block),
+            Delivery::Message { tag, data } => self.whole = Some(Message { data: Bytes::from_owner(data), tag }),
+            // The call that named the place was dropped.
+            Delivery::Placed { tag, len, .. } => {
+                self.whole =
+                    self.target.take().map(|region| Message { data: Bytes::copy_from_slice(&region[..len]), tag });
+            }
+        }
+    }
+}
+
+impl Connection {
+    /// The next message, or `None` once the peer has ended or either end has closed. Dropping the future loses nothing.
+    #[inline]
+    pub async fn recv(&self) -> Result<Option<Message>> {
+        if let Some(message) = self.0.reader.taken.lock().next() {
+            return Ok(Some(message));
+        }
+        Box::pin(self.recv_waiting()).await
+    }
+
+    async fn recv_waiting(&self) -> Result<Option<Message>> {
+        let _turn = self.0.reader.turn.lock().await;
+        if let Some(message) = self.0.reader.taken.lock().next() {
+            return Ok(Some(message));
+        }
+        let Some(delivery) = self.next_delivery().await? else { return Ok(None) };
+        let mut taken = self.0.reader.taken.lock();
+        taken.keep(delivery);
+        Ok(taken.next())
+    }
+
+    async fn next_delivery(&self) -> Result<Option<Delivery>> {
+        let id = self.0.id;
+        if !self.0.description.receives {
+            return Err(Error::new(ErrorKind::Capability, "this end is send-only, or the peer is receive-only")
+                .at(self.remote_address()));
+        }
+        let attempt = |engine: &mut Engine| {
+            if let Some(delivery) = engine.take(id) {
+                engine.consume(id, delivery.charge());
+                return Some(Ok(Some(delivery)));
+            }
+            let status = engine.status(id);
+            if status.peer_ended { Some(Ok(None)) } else { status.closed.then(|| Err(self.0.closed_error(engine))) }
+        };
+        self.0.until(attempt).await?
+    }
+
+    /// Puts the next message at the start of a region, and returns its length and tag, or `None` as [`recv`](Self::recv)
+    /// does. A message of 128 KiB or more that comes while this waits is not copied. One that does not fit is an error,
+    /// and stays unread.
+    ///
+    /// Dropping the future loses nothing, but if the message has begun to land, `region` is left empty.
+    pub async fn recv_into(&self, region: &mut Region) -> Result<Option<(usize, u64)>> {
+        let _turn = self.0.reader.turn.lock().await;
+        region.check_writable()?;
+        let taken = &self.0.reader.taken;
+        loop {
+            if let Some(result) = copy_next(&mut taken.lock(), region) {
+                return result.map(Some).map_err(|error| error.at(self.remote_address()));
+            }
+            let is_lent = taken.lock().target.is_none();
+            let delivery = if is_lent { self.next_delivery_into(region).await } else { self.next_delivery().await };
+            match delivery? {
+                None => return Ok(None),
+                Some(Delivery::Placed { tag, len, .. }) if is_lent => {
+                    taken.lock().count += 1;
+                    return Ok(Some((len, tag)));
+                }
+                Some(other) => taken.lock().keep(other),
+            }
+        }
+    }
+
+    /// The region is kept from its owner for as long as the peer may write it.
+    async fn next_delivery_into(&self, region: &mut Region) -> Result<Option<Delivery>> {
+        let (taken, waiting, id) = (&self.0.reader.taken, &self.0.waiting, self.0.id);
+        let (index, span) = (taken.lock().count, region.span());
+        taken.lock().target = Some(std::mem::take(region));
+        let _give_back = OnDrop(|| {
+            if waiting.change(|engine| engine.withdraw_target(id, index)).unwrap_or(true) {
+                *region = taken.lock().target.take().unwrap_or_default();
+            }
+        });
+        waiting.change(|engine| engine.name_target(id, index, span))?;
+        self.next_delivery().await
+    }
+}
+
+fn copy_next(taken: &mut Taken, region: &mut Region) -> Option<Result<(usize, u64)>> {
+    let (len, size) = (taken.next_len()?, region.len());
+    let Some(room) = region.get_mut().and_then(|bytes| bytes.get_mut(..len)) else {
+        return Some(Err(Error::new(
+            ErrorKind::MessageSize,
+            format!("the next message has {len} bytes, and the region {size}"),
+        )));
+    };
+    let message = taken.next()?;
+    room.copy_from_slice(&message.data);
+    Some(Ok((len, message.tag)))
+}

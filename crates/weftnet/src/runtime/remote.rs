@@ -1,0 +1,146 @@
+//! A connection's remote memory.
+
+use std::time::Duration;
+
+use super::Connection;
+use super::waiting::OnDrop;
+use crate::connection::{Direction, Engine, Local};
+use crate::memory::Span;
+use crate::{Access, Region, RegionSlice, Result, Token};
+
+const REVOKE_TIME: Duration = Duration::from_secs(10);
+
+/// Settings for one read or write.
+#[derive(Default)]
+pub struct TransferOptions<'a> {
+    remote_offset: u64,
+    on_progress: Option<Box<dyn FnMut(usize, usize) + Send + 'a>>,
+}
+
+impl<'a> TransferOptions<'a> {
+    /// Where in the exposed memory to start.
+    pub fn remote_offset(self, remote_offset: u64) -> Self {
+        Self { remote_offset, ..self }
+    }
+
+    /// Called with the bytes done and the bytes in all.
+    pub fn on_progress(self, on_progress: impl FnMut(usize, usize) + Send + 'a) -> Self {
+        Self { on_progress: Some(Box::new(on_progress)), ..self }
+    }
+}
+
+/// Memory that the peer may use. Dropping it revokes it without waiting.
+pub struct Exposure<T> {
+    open: Open,
+    memory: T,
+}
+
+struct Open {
+    connection: Connection,
+    token: Token,
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.connection.0.waiting.change(|engine| engine.revoke(self.connection.0.id, &self.token)).ok();
+    }
+}
+
+impl<T> Exposure<T> {
+    /// Send this to the peer.
+    pub fn token(&self) -> Token {
+        self.open.token
+    }
+
+    /// Waits out the transfers under way, and gives the memory back. After 10 s it destroys the connection instead.
+    pub async fn revoke(self) -> T {
+        let (inner, token) = (&self.open.connection.0, &self.open.token);
+        let _deadline = inner.destroy_after(REVOKE_TIME, "revoke");
+        inner.waiting.change(|engine| engine.revoke(inner.id, token)).ok();
+        inner.until(|engine| (!engine.is_exposed(inner.id, token)).then_some(())).await.ok();
+        self.memory
+    }
+}
+
+impl Connection {
+    fn open<T>(&self, span: Span, access: Access, memory: T) -> Result<Exposure<T>> {
+        let token = self.0.waiting.change(|engine| engine.expose(self.0.id, span, access))??;
+        Ok(Exposure { open: Open { connection: self.clone(), token }, memory })
+    }
+
+    /// Lets the peer read a slice, with none of this program's code running. Many connections may expose the same one.
+    pub fn expose(&self, slice: RegionSlice) -> Result<Exposure<()>> {
+        self.open(slice.span(), Access::Read, ())
+    }
+
+    /// Lets the peer use a whole region, which must have no slices. [`Exposure::revoke`] gives it back.
+    pub fn expose_region(&self, region: Region, access: Access) -> Result<Exposure<Region>> {
+        region.check_writable()?;
+        self.open(region.span(), access, region)
+    }
+
+    /// Fills `target` from the peer's memory, through a copy. Dropping the future cancels the rest.
+    pub async fn read(&self, token: &Token, target: &mut [u8], options: TransferOptions<'_>) -> Result<()> {
+        let local = Local::Staged(target.len());
+        self.transfer(token, Direction::Read, local, options, |offset, staged| {
+            _ = staged.copy_to(&mut target[offset..])
+        })
+        .await
+    }
+
+    /// Fills a region from the peer's memory, with no copy. Dropping the future cancels the rest, and leaves `target` empty.
+    pub async fn read_zero_copy(&self, token: &Token, target: &mut Region, options: TransferOptions<'_>) -> Result<()> {
+        target.check_writable()?;
+        let lent = std::mem::take(target);
+        let outcome = self.transfer(token, Direction::Read, Local::Lent(lent.span()), options, |_, _| ()).await;
+        *target = lent;
+        outcome
+    }
+
+    /// Returns once the bytes are in the peer's memory. Dropping the future cancels the rest.
+    pub async fn write(&self, token: &Token, source: &[u8], options: TransferOptions<'_>) -> Result<()> {
+        self.transfer(token, Direction::Write, Local::Staged(source.len()), options, |offset, staged| {
+            _ = staged.fill(&source[offset..])
+        })
+        .await
+    }
+
+    /// The same, with no copy.
+    pub async fn write_zero_copy(
+        &self,
+        token: &Token,
+        source: &RegionSlice,
+        options: TransferOptions<'_>,
+    ) -> Result<()> {
+        self.transfer(token, Direction::Write, Local::Lent(source.span()), options, |_, _| ()).await
+    }
+
+    async fn transfer(
+        &self,
+        token: &Token,
+        direction: Direction,
+        local: Local,
+        mut options: TransferOptions<'_>,
+        mut copy: impl FnMut(usize, &Span),
+    ) -> Result<()> {
+        let (waiting, id, total) = (&self.0.waiting, self.0.id, local.size());
+        let handle =
+            waiting.change(|engine| engine.start_transfer(id, token, direction, local, options.remote_offset))??;
+        let _cancel = OnDrop(|| drop(waiting.change(|engine| engine.forget_transfer(id, handle))));
+        let mut reported = 0;
+        loop {
+            let attempt = |engine: &mut Engine| {
+                engine.copy_staged(id, handle, &mut copy);
+                engine.take_report(id, Some(handle))
+            };
+            let (_, report) = self.0.until(attempt).await?;
+            if let Some(on_progress) = options.on_progress.as_mut().filter(|_| report.done > reported) {
+                on_progress(report.done, total);
+                reported = report.done;
+            }
+            if let Some(outcome) = report.outcome {
+                return outcome;
+            }
+        }
+    }
+}

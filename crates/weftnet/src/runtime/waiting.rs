@@ -1,0 +1,174 @@
+//! How Rust's tasks wait for the engine. One at a time polls it; the rest are parked until they have a notice.
+
+use std::collections::HashMap;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::task::{Context, Waker};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+
+use super::{Driver, Host, Runtime, Spun};
+use crate::Result;
+use crate::connection::{Caller, Engine, ManagerOptions, closed};
+use crate::table::Id;
+
+/// How long a task polls before it lets its executor run others.
+const SLICE: Duration = Duration::from_micros(50);
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Subject {
+    Connection(Id),
+    Listener(Id),
+}
+
+#[derive(Default)]
+struct Signals(Mutex<HashMap<Subject, Arc<Notify>>>);
+
+impl Host for Signals {
+    fn writes_lanes(&self) -> bool {
+        false
+    }
+
+    fn wake(&self, driver: &Driver) {
+        let Ok(mut engine) = driver.lock() else { return };
+        let mut subjects: Vec<_> = engine.take_noticed_listeners().into_iter().map(Subject::Listener).collect();
+        engine.take_notices(usize::MAX, |id, _| subjects.push(Subject::Connection(id)));
+        drop(engine);
+        for subject in subjects {
+            let signal = self.0.lock().get(&subject).cloned();
+            signal.map(|signal| signal.notify_waiters());
+        }
+    }
+}
+
+pub struct Waiting {
+    pub runtime: Runtime,
+    signals: Arc<Signals>,
+    has_poller: AtomicBool,
+    /// Parked tasks that would notice a tick's delay.
+    parked: AtomicUsize,
+}
+
+/// Runs its closure when dropped, which is also when a future is cancelled.
+pub struct OnDrop<F: FnMut()>(pub F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        (self.0)();
+    }
+}
+
+impl Waiting {
+    pub fn start(options: ManagerOptions) -> Result<Arc<Self>> {
+        let signals = Arc::new(Signals::default());
+        Ok(Arc::new(Self {
+            runtime: Runtime::start(options, signals.clone())?,
+            signals,
+            has_poller: false.into(),
+            parked: 0.into(),
+        }))
+    }
+
+    #[inline]
+    pub fn driver(&self) -> &Arc<Driver> {
+        &self.runtime.driver
+    }
+
+    pub fn subscribe(&self, subject: Subject) -> Arc<Notify> {
+        self.signals.0.lock().entry(subject).or_default().clone()
+    }
+
+    pub fn unsubscribe(&self, subject: Subject) {
+        self.signals.0.lock().remove(&subject);
+    }
+
+    /// Runs a future on the background thread, and cancels it if this one is dropped. What it makes must clean up
+    /// after itself.
+    pub async fn in_background<T: Send + 'static>(
+        &self,
+        future: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let task: JoinHandle<_> = self.runtime.tasks.spawn(future);
+        let abort = task.abort_handle();
+        let _cancel = OnDrop(|| abort.abort());
+        task.await.map_err(|_| closed("the manager is closed"))?
+    }
+
+    /// Makes a call that may do I/O, and sees that someone follows it up.
+    pub fn change<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
+        let is_watched = self.parked.load(SeqCst) > 0 && !self.has_poller.load(SeqCst);
+        let mut engine = if is_watched { self.driver().lock()? } else { self.driver().attend()? };
+        let result = change(&mut engine);
+        if is_watched {
+            self.driver().rest(&mut engine, Caller::Sender);
+        }
+        let has_notices = engine.has_notices();
+        drop(engine);
+        if has_notices {
+            self.signals.wake(self.driver());
+        }
+        Ok(result)
+    }
+
+    /// Tries `attempt` after each notice, without polling: for what is rare, and can wait a tick.
+    pub async fn until_idly<T>(&self, signal: &Notify, mut attempt: impl FnMut(&mut Engine) -> Option<T>) -> Result<T> {
+        loop {
+            let notified = signal.notified();
+            if let Some(result) = self.change(&mut attempt)? {
+                return Ok(result);
+            }
+            notified.await;
+        }
+    }
+
+    /// Tries `attempt` after each notice, and polls meanwhile if no other task does.
+    pub async fn until<T>(&self, signal: &Notify, mut attempt: impl FnMut(&mut Engine) -> Option<T>) -> Result<T> {
+        tokio::task::coop::consume_budget().await;
+        loop {
+            let mut notified = pin!(signal.notified());
+            if let Some(result) = self.change(&mut attempt)? {
+                return Ok(result);
+            }
+            let mut is_notified = || notified.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready();
+            // Counted first, so that a poller that leaves now hands over to the background thread.
+            self.parked.fetch_add(1, SeqCst);
+            let _unpark = OnDrop(|| _ = self.parked.fetch_sub(1, SeqCst));
+            if self.has_poller.swap(true, SeqCst) || !self.poll_until(&mut is_notified).await? {
+                notified.await;
+            }
+        }
+    }
+
+    /// Returns false if polling stopped paying first.
+    async fn poll_until(&self, is_notified: &mut impl FnMut() -> bool) -> Result<bool> {
+        let is_resting = AtomicBool::new(false);
+        let _leave = OnDrop(|| {
+            self.has_poller.store(false, SeqCst);
+            if !is_resting.load(SeqCst)
+                && self.parked.load(SeqCst) > 1
+                && self.driver().lock().is_ok_and(|mut engine| !self.driver().rest(&mut engine, Caller::Sender))
+            {
+                self.signals.wake(self.driver());
+            }
+        });
+        let mut is_fresh = true;
+        loop {
+            match self.driver().spin(SLICE, std::mem::take(&mut is_fresh))? {
+                Spun::Notices => self.signals.wake(self.driver()),
+                Spun::Busy => {}
+                Spun::Resting => {
+                    is_resting.store(true, SeqCst);
+                    return Ok(false);
+                }
+            }
+            if is_notified() {
+                return Ok(true);
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+}
