@@ -1,0 +1,156 @@
+//! Raw Node-API: borrowed views, lent memory, references and the cleanup hook.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::{Arc, Weak};
+
+use napi::bindgen_prelude::{FromNapiValue, ToNapiValue};
+use napi::{Env, Error, Result, Status, check_status, sys};
+use parking_lot::Mutex;
+use weftnet::internals::Runtime;
+
+/// A `Uint8Array` argument. A reference does not pin its memory, so it is good only until JavaScript next runs.
+pub struct View {
+    value: sys::napi_value,
+    pub start: *mut u8,
+    pub len: usize,
+    pub is_shared: bool,
+}
+
+impl FromNapiValue for View {
+    unsafe fn from_napi_value(env: sys::napi_env, value: sys::napi_value) -> Result<Self> {
+        let (mut kind, mut len, mut start, mut buffer, mut is_plain) = (0, 0, ptr::null_mut(), ptr::null_mut(), true);
+        // SAFETY: the caller gives a live environment and value.
+        unsafe {
+            check_status!(sys::napi_get_typedarray_info(
+                env,
+                value,
+                &mut kind,
+                &mut len,
+                &mut start,
+                &mut buffer,
+                ptr::null_mut()
+            ))?;
+            check_status!(sys::napi_is_arraybuffer(env, buffer, &mut is_plain))?;
+        }
+        if kind != sys::TypedarrayType::uint8_array {
+            return Err(Error::new(Status::InvalidArg, "expected a Uint8Array"));
+        }
+        let start = if len == 0 { ptr::dangling_mut() } else { start.cast() };
+        Ok(Self { value, start, len, is_shared: !is_plain })
+    }
+}
+
+impl View {
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: no export runs JavaScript while it holds a view.
+        unsafe { std::slice::from_raw_parts(self.start, self.len) }
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `bytes`. No export takes another view beside one that it writes.
+        unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
+    }
+}
+
+/// An `ArrayBuffer` on its way to JavaScript, or back.
+pub struct Lent(sys::napi_value);
+
+impl Lent {
+    /// # Safety
+    ///
+    /// The bytes stay valid until `owner` is dropped, which happens once JavaScript can no longer reach them.
+    pub unsafe fn new<T: 'static>(env: &Env, start: *mut u8, len: usize, owner: T) -> Result<Self> {
+        unsafe extern "C" fn finalize<T>(_: sys::napi_env, _: *mut c_void, owner: *mut c_void) {
+            // SAFETY: this is the box made below, and Node calls this once.
+            drop(unsafe { Box::from_raw(owner.cast::<T>()) });
+        }
+        let (owner, mut value) = (Box::into_raw(Box::new(owner)).cast(), ptr::null_mut());
+        // SAFETY: the caller vouches for the bytes. On failure the owner leaks, as Node may yet call the finalizer.
+        check_status!(unsafe {
+            sys::napi_create_external_arraybuffer(env.raw(), start.cast(), len, Some(finalize::<T>), owner, &mut value)
+        })?;
+        Ok(Self(value))
+    }
+
+    /// Returns false if something else has detached it already, and so may have taken the memory along.
+    pub fn detach(&self, env: &Env) -> bool {
+        let mut is_detached = true;
+        // SAFETY: the value is live, and both calls check its type.
+        unsafe {
+            sys::napi_is_detached_arraybuffer(env.raw(), self.0, &mut is_detached);
+            !is_detached && sys::napi_detach_arraybuffer(env.raw(), self.0) == sys::Status::napi_ok
+        }
+    }
+}
+
+impl ToNapiValue for Lent {
+    unsafe fn to_napi_value(_: sys::napi_env, lent: Self) -> Result<sys::napi_value> {
+        Ok(lent.0)
+    }
+}
+
+impl FromNapiValue for Lent {
+    unsafe fn from_napi_value(_: sys::napi_env, value: sys::napi_value) -> Result<Self> {
+        Ok(Self(value))
+    }
+}
+
+/// References that other threads have finished with. Only the JavaScript thread may delete them.
+#[derive(Clone, Default)]
+pub struct Unpinned(Arc<Mutex<Vec<usize>>>);
+
+/// Keeps a view, and so its `SharedArrayBuffer`, from being collected.
+pub struct Pin(usize, Unpinned);
+
+impl Unpinned {
+    pub fn pin(&self, env: &Env, view: &View) -> Result<Pin> {
+        let mut reference = ptr::null_mut();
+        // SAFETY: the value is live.
+        check_status!(unsafe { sys::napi_create_reference(env.raw(), view.value, 1, &mut reference) })?;
+        Ok(Pin(reference as usize, self.clone()))
+    }
+
+    pub fn delete(&self, env: &Env) {
+        for reference in self.0.lock().drain(..) {
+            // SAFETY: `pin` made it in this environment, and it is listed once.
+            unsafe { sys::napi_delete_reference(env.raw(), reference as sys::napi_ref) };
+        }
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        self.1.0.lock().push(self.0);
+    }
+}
+
+/// Stops a runtime when its environment ends. Calling a thread-safe function while a worker ends can crash Node.
+pub struct StopWithEnvironment(sys::napi_env, *mut Weak<Runtime>);
+
+unsafe extern "C" fn stop(runtime: *mut c_void) {
+    // SAFETY: the box lives until the hook is removed.
+    if let Some(runtime) = unsafe { &*runtime.cast::<Weak<Runtime>>() }.upgrade() {
+        runtime.stop();
+    }
+}
+
+impl StopWithEnvironment {
+    /// Hooks run newest first, so make this after the thread-safe function.
+    pub fn new(env: &Env, runtime: &Arc<Runtime>) -> Result<Self> {
+        let hook = Self(env.raw(), Box::into_raw(Box::new(Arc::downgrade(runtime))));
+        // SAFETY: the argument is a box of its own, which `drop` frees after removing the hook.
+        check_status!(unsafe { sys::napi_add_env_cleanup_hook(hook.0, Some(stop), hook.1.cast()) })?;
+        Ok(hook)
+    }
+}
+
+impl Drop for StopWithEnvironment {
+    fn drop(&mut self) {
+        // SAFETY: this runs in a finalizer of the same environment. Removing a hook that has run does nothing.
+        unsafe {
+            sys::napi_remove_env_cleanup_hook(self.0, Some(stop), self.1.cast());
+            drop(Box::from_raw(self.1));
+        }
+    }
+}

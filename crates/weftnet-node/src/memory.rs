@@ -1,0 +1,281 @@
+//! Regions, lent send buffers and remote memory.
+
+use std::sync::Arc;
+
+use napi::bindgen_prelude::{Buffer, ClassInstance};
+use napi::{Env, Result};
+use napi_derive::napi;
+use parking_lot::Mutex;
+use weftnet::internals::{Direction, Engine, Local, Memory, Part, Span};
+use weftnet::{Access, Error, ErrorKind, Token};
+
+use crate::boundary::{Lent, View};
+use crate::core::Core;
+use crate::values::{Failure, OrThrow, id};
+
+fn invalid(why: &str) -> Error {
+    Error::new(ErrorKind::InvalidInput, why)
+}
+
+/// Memory that Rust owns, or a `SharedArrayBuffer`'s: the two kinds that nothing in JavaScript can unmap.
+#[napi]
+pub struct RegionMemory {
+    memory: Option<Arc<Memory>>,
+    is_shared: bool,
+}
+
+#[napi]
+impl RegionMemory {
+    #[napi(factory, catch_unwind)]
+    pub fn allocate(env: Env, len: f64) -> Result<Self> {
+        Ok(Self { memory: Some(Memory::zeroed(len as usize).or_throw(&env)?), is_shared: false })
+    }
+
+    #[napi(factory, catch_unwind)]
+    pub fn register(#[napi(ts_arg_type = "Uint8Array")] whole: View) -> Self {
+        // SAFETY: `Core::span` makes spans only from a live shared view within these bounds, and pins that view. A
+        // SharedArrayBuffer can neither move nor shrink.
+        Self { memory: Some(unsafe { Memory::foreign(whole.start, whole.len) }), is_shared: true }
+    }
+
+    #[napi(catch_unwind, ts_return_type = "ArrayBuffer")]
+    pub fn lend(&self, env: Env) -> Result<Lent> {
+        let memory = self
+            .memory
+            .clone()
+            .filter(|_| !self.is_shared)
+            .ok_or_else(|| invalid("the region has no memory to lend"))
+            .or_throw(&env)?;
+        // SAFETY: the mapping is ours, and the `Arc` keeps it.
+        unsafe { Lent::new(&env, memory.start(), memory.size(), memory) }
+    }
+
+    #[napi(catch_unwind)]
+    pub fn free(&mut self) {
+        if let Some(memory) = self.memory.take() {
+            memory.unregister();
+        }
+    }
+}
+
+/// A buffer of a send pool. If JavaScript moves its memory elsewhere, it stays out of the pool until that is collected.
+#[napi]
+pub struct PoolBuffer {
+    span: Arc<Mutex<Option<Span>>>,
+    is_sealed: bool,
+}
+
+#[napi]
+impl PoolBuffer {
+    #[napi(catch_unwind, ts_return_type = "ArrayBuffer")]
+    pub fn lend(&self, env: Env) -> Result<Lent> {
+        let place = self.span.lock().as_ref().map(|span| (span.memory().clone(), span.offset(), span.len()));
+        let (memory, offset, len) = place.ok_or_else(|| invalid("the buffer has been given back")).or_throw(&env)?;
+        // SAFETY: the span is within the mapping, which the `Arc` keeps.
+        unsafe { Lent::new(&env, memory.start().wrapping_add(offset), len, (memory, self.span.clone())) }
+    }
+
+    /// Takes the memory away from JavaScript. Returns false if it has been moved out of reach.
+    #[napi(catch_unwind)]
+    pub fn seal(&mut self, env: Env, #[napi(ts_arg_type = "ArrayBuffer")] lent: Lent) -> bool {
+        self.is_sealed = lent.detach(&env);
+        if !self.is_sealed {
+            self.span = Arc::default();
+        }
+        self.is_sealed
+    }
+
+    #[napi(catch_unwind)]
+    pub fn release(&self) {
+        self.span.lock().take_if(|_| self.is_sealed);
+    }
+}
+
+#[napi(object)]
+pub struct TokenInfo {
+    pub byte_length: f64,
+    pub reads: bool,
+    pub writes: bool,
+}
+
+#[napi(catch_unwind)]
+pub fn describe_token(env: Env, #[napi(ts_arg_type = "Uint8Array")] token: View) -> Result<TokenInfo> {
+    let token = Token::from_bytes(token.bytes()).or_throw(&env)?;
+    Ok(TokenInfo {
+        byte_length: token.size() as f64,
+        reads: token.access() != Access::Write,
+        writes: token.access() != Access::Read,
+    })
+}
+
+#[napi(object)]
+pub struct TransferReport {
+    pub handle: f64,
+    pub done: f64,
+    pub is_over: bool,
+    pub failure: Option<Failure>,
+}
+
+#[napi]
+impl Core {
+    fn span(&self, env: &Env, region: &RegionMemory, view: &View) -> weftnet::Result<Span> {
+        let span = || {
+            let memory = region.memory.as_ref().filter(|_| region.is_shared == view.is_shared)?;
+            let offset = if view.len == 0 { 0 } else { view.start.addr().checked_sub(memory.start().addr())? };
+            if region.is_shared {
+                Span::pinned(memory, offset, view.len, Box::new(self.unpinned.pin(env, view).ok()?))
+            } else {
+                Span::of(memory, offset, view.len)
+            }
+        };
+        span().ok_or_else(|| invalid("the view is not of a Region that is still in use"))
+    }
+
+    /// Returns the loan's number, or nothing if there is no room. Parts without a region are copied.
+    #[napi(catch_unwind)]
+    pub fn send_lent(
+        &self,
+        env: Env,
+        connection: f64,
+        #[napi(ts_arg_type = "Array<RegionMemory | undefined>")] regions: Vec<Option<ClassInstance<RegionMemory>>>,
+        #[napi(ts_arg_type = "Array<Uint8Array>")] views: Vec<View>,
+        tag: f64,
+    ) -> Result<Option<f64>> {
+        let parts = views.iter().zip(&regions).map(|(view, region)| match region {
+            Some(region) => self.span(&env, region, view).map(Part::Lent),
+            None => Ok(Part::Copied(view.bytes())),
+        });
+        let send = |parts| self.change(|engine| engine.send_lent(id(connection), parts, tag as u64))?;
+        Ok(parts.collect::<weftnet::Result<_>>().and_then(send).or_throw(&env)?.map(|loan| loan as f64))
+    }
+
+    #[napi(catch_unwind)]
+    pub fn acquire(&self, env: Env, connection: f64) -> Result<Option<PoolBuffer>> {
+        let span = self.change(|engine| engine.acquire(id(connection))).flatten().or_throw(&env)?;
+        Ok(span.map(|span| PoolBuffer { span: Arc::new(Some(span).into()), is_sealed: false }))
+    }
+
+    /// Returns as `sendLent` does. The buffer must be sealed, and is to be released once this succeeds.
+    #[napi(catch_unwind)]
+    pub fn send_buffer(
+        &self,
+        env: Env,
+        connection: f64,
+        buffer: &PoolBuffer,
+        len: u32,
+        tag: f64,
+    ) -> Result<Option<f64>> {
+        let span = buffer.span.lock().clone().filter(|_| buffer.is_sealed).map(|mut span| span.split_to(len as usize));
+        let send = |span| self.change(|engine| engine.send_lent(id(connection), vec![Part::Lent(span)], tag as u64))?;
+        Ok(span
+            .ok_or_else(|| invalid("the buffer has been given back"))
+            .and_then(send)
+            .or_throw(&env)?
+            .map(|loan| loan as f64))
+    }
+
+    #[napi(catch_unwind)]
+    pub fn available_buffers(&self, connection: f64, fewest: bool) -> u32 {
+        self.inspect(|engine| engine.available_buffers(id(connection), fewest)).unwrap_or(0) as u32
+    }
+
+    #[napi(catch_unwind)]
+    pub fn name_target(
+        &self,
+        env: Env,
+        connection: f64,
+        index: f64,
+        region: &RegionMemory,
+        #[napi(ts_arg_type = "Uint8Array")] view: View,
+    ) -> bool {
+        let name = |span| self.change(|engine| engine.name_target(id(connection), index as u64, span));
+        self.span(&env, region, &view).and_then(name).unwrap_or(false)
+    }
+
+    #[napi(catch_unwind)]
+    pub fn withdraw_target(&self, connection: f64, index: f64) -> bool {
+        self.change(|engine| engine.withdraw_target(id(connection), index as u64)).unwrap_or(true)
+    }
+
+    #[napi(catch_unwind)]
+    pub fn expose(
+        &self,
+        env: Env,
+        connection: f64,
+        region: &RegionMemory,
+        #[napi(ts_arg_type = "Uint8Array")] view: View,
+        reads: bool,
+        writes: bool,
+    ) -> Result<Buffer> {
+        let access = if reads && writes {
+            Access::ReadWrite
+        } else if writes {
+            Access::Write
+        } else {
+            Access::Read
+        };
+        let expose = |span| self.change(|engine| engine.expose(id(connection), span, access))?;
+        Ok(self.span(&env, region, &view).and_then(expose).or_throw(&env)?.to_bytes().to_vec().into())
+    }
+
+    /// Begins to revoke, if it has not, and returns whether that is over.
+    #[napi(catch_unwind)]
+    pub fn revoke(&self, connection: f64, #[napi(ts_arg_type = "Uint8Array")] token: View) -> bool {
+        let revoke = |engine: &mut Engine, token| {
+            engine.revoke(id(connection), &token);
+            !engine.is_exposed(id(connection), &token)
+        };
+        Token::from_bytes(token.bytes()).and_then(|token| self.change(|engine| revoke(engine, token))).unwrap_or(true)
+    }
+
+    /// Without a region, the view's bytes go through `copyStaged`.
+    #[napi(catch_unwind)]
+    #[allow(clippy::too_many_arguments)]
+    pub fn start_transfer(
+        &self,
+        env: Env,
+        connection: f64,
+        #[napi(ts_arg_type = "Uint8Array")] token: View,
+        is_write: bool,
+        remote_offset: f64,
+        #[napi(ts_arg_type = "Uint8Array")] view: View,
+        region: Option<&RegionMemory>,
+    ) -> Result<f64> {
+        let start = || {
+            let token = Token::from_bytes(token.bytes())?;
+            let local =
+                region.map_or(Ok(Local::Staged(view.len)), |region| self.span(&env, region, &view).map(Local::Lent))?;
+            let direction = if is_write { Direction::Write } else { Direction::Read };
+            self.change(|engine| engine.start_transfer(id(connection), &token, direction, local, remote_offset as u64))?
+        };
+        Ok(start().or_throw(&env)? as f64)
+    }
+
+    #[napi(catch_unwind)]
+    pub fn copy_staged(
+        &self,
+        connection: f64,
+        handle: f64,
+        is_write: bool,
+        #[napi(ts_arg_type = "Uint8Array")] mut view: View,
+    ) {
+        let copy = |offset: usize, staged: &Span| {
+            let rest = view.bytes_mut().get_mut(offset..).unwrap_or_default();
+            _ = if is_write { staged.fill(rest) } else { staged.copy_to(rest) };
+        };
+        self.change(|engine| engine.copy_staged(id(connection), handle as u64, copy)).ok();
+    }
+
+    #[napi(catch_unwind)]
+    pub fn cancel_transfer(&self, connection: f64, handle: f64) {
+        self.change(|engine| engine.cancel_transfer(id(connection), handle as u64)).ok();
+    }
+
+    #[napi(catch_unwind)]
+    pub fn take_report(&self, connection: f64) -> Option<TransferReport> {
+        let (handle, report) = self.inspect(|engine| engine.take_report(id(connection), None)).ok()??;
+        let (is_over, failure) =
+            (report.outcome.is_some(), report.outcome.and_then(|outcome| outcome.err()).map(Failure::from));
+        Some(TransferReport { handle: handle as f64, done: report.done as f64, is_over, failure })
+    }
+}

@@ -1,0 +1,189 @@
+// Checks what callers pass, and names what is wrong. Limits that depend on the engine are checked there.
+import { inspect, types } from 'node:util'
+import type { AddressParts, ConnectionSettings, DialSettings, ListenSettings, ManagerSettings } from './binding'
+import { rangeError, typeError } from './errors'
+import type { Deadline, PoolSize } from './types'
+
+type Options = Record<string, unknown>
+
+export function wrongType(name: string, expected: string, value: unknown): TypeError {
+  return typeError(
+    `${name} must be ${expected}, not ${inspect(value, { depth: 0, maxStringLength: 80, maxArrayLength: 4, breakLength: Infinity })}`,
+  )
+}
+
+export function integer(name: string, value: unknown, most = Number.MAX_SAFE_INTEGER): number {
+  if (typeof value !== 'number') throw wrongType(name, 'a number', value)
+  if (Number.isInteger(value) && value >= 0 && value <= most) return value
+  throw rangeError(`${name} must be an integer from 0 to ${most}, not ${value}`)
+}
+
+/** A duration or a limit: any number from 0, and Infinity too. */
+function amount(name: string, value: unknown): number {
+  if (typeof value !== 'number') throw wrongType(name, 'a number', value)
+  if (value >= 0) return value
+  throw rangeError(`${name} must be 0 or more, not ${value}`)
+}
+
+function text(name: string, value: unknown): string {
+  if (typeof value === 'string') return value
+  throw wrongType(name, 'a string', value)
+}
+
+function flag(name: string, value: unknown): boolean {
+  if (typeof value === 'boolean') return value
+  throw wrongType(name, 'a boolean', value)
+}
+
+function bytes(name: string, value: unknown): Buffer {
+  if (typeof value === 'string') return Buffer.from(value)
+  if (types.isUint8Array(value)) return Buffer.from(value)
+  // The value may be a secret, so it is not shown.
+  throw typeError(`${name} must be a string or a Uint8Array, not ${value === null ? 'null' : typeof value}`)
+}
+
+export function callback(name: string, value: unknown): void {
+  if (value !== undefined && typeof value !== 'function') throw wrongType(name, 'a function', value)
+}
+
+export function optionsOf(value: unknown, name = 'options'): Options {
+  if (value === undefined) return {}
+  if (typeof value === 'object' && value !== null && !Array.isArray(value)) return value as Options
+  throw wrongType(name, 'an object', value)
+}
+
+export function optional<T>(options: Options, name: string, check: (name: string, value: unknown) => T): T | undefined {
+  const value = options[name]
+  return value === undefined ? undefined : check(name, value)
+}
+
+function poolSize(name: string, value: unknown): PoolSize {
+  const { count, size } = optionsOf(value, name)
+  return { count: integer(`${name}.count`, count), size: integer(`${name}.size`, size) }
+}
+
+function buffers(name: string, value: unknown): PoolSize | boolean {
+  if (value === 'shared' || value === false) return value === 'shared'
+  if (typeof value === 'object') return poolSize(name, value)
+  throw wrongType(name, "{ count, size }, 'shared' or false", value)
+}
+
+export function deadlineOf(value: unknown): Deadline {
+  const options = optionsOf(value)
+  const signal = options.signal as AbortSignal | undefined
+  if (signal !== undefined && typeof signal?.addEventListener !== 'function')
+    throw wrongType('signal', 'an AbortSignal', signal)
+  return { timeoutMs: optional(options, 'timeoutMs', amount), signal }
+}
+
+export function addressesOf(value: unknown): (string | AddressParts)[] {
+  const all: unknown[] = Array.isArray(value) ? value : [value]
+  if (all.length === 0 || all.length > 8) throw rangeError(`there must be 1 to 8 addresses, not ${all.length}`)
+  return Array.from(all, (address) => {
+    if (typeof address === 'string') return address
+    if (typeof address !== 'object' || address === null)
+      throw wrongType('address', "'host:port' or { host, port }", address)
+    const { host, port, provider } = address as Options
+    return {
+      host: text('address.host', host),
+      port: integer('address.port', port, 65535),
+      provider: provider === undefined ? undefined : text('address.provider', provider),
+    }
+  })
+}
+
+const MANAGER = ['provider', 'spinMicroseconds', 'sharedSendBuffers', 'sharedReceiveBuffers', 'registrationCacheBytes']
+const CONNECTION = [
+  'protocol',
+  'sendBuffers',
+  'receiveBuffers',
+  'receiveWindowBytes',
+  'maxMessageSize',
+  'peerTimeoutMs',
+  'secret',
+  'metadata',
+]
+const DIAL = ['timeoutMs', 'signal', 'retry', 'localHost']
+const LISTEN = ['maxConnections', 'admit']
+
+/** A misspelt `secret` must not open a listener to everyone. One object may serve both `listen` and `connect`. */
+function refuseUnknown(options: Options, known: string[]): void {
+  const unknown = Object.keys(options).find((name) => !known.includes(name) && options[name] !== undefined)
+  if (unknown === undefined) return
+  const hint = MANAGER.includes(unknown)
+    ? 'it belongs to `new ConnectionManager()`'
+    : `the options are ${known.join(', ')}`
+  throw typeError(`unknown option ${inspect(unknown)}: ${hint}`)
+}
+
+export function managerSettings(value: unknown): ManagerSettings {
+  const options = optionsOf(value)
+  refuseUnknown(options, MANAGER)
+  return {
+    provider: optional(options, 'provider', text),
+    spinMicroseconds: optional(options, 'spinMicroseconds', amount),
+    sharedSendBuffers: optional(options, 'sharedSendBuffers', poolSize),
+    sharedReceiveBuffers: optional(options, 'sharedReceiveBuffers', poolSize),
+    registrationCacheBytes: optional(options, 'registrationCacheBytes', amount),
+  }
+}
+
+export function connectionSettings(value: unknown): ConnectionSettings {
+  const options = optionsOf(value)
+  refuseUnknown(options, [...CONNECTION, ...DIAL, ...LISTEN])
+  const { protocol = 'messages' } = options
+  if (protocol !== 'messages' && protocol !== 'raw') throw wrongType('protocol', "'messages' or 'raw'", protocol)
+  return {
+    isRaw: protocol === 'raw',
+    sendBuffers: optional(options, 'sendBuffers', buffers),
+    receiveBuffers: optional(options, 'receiveBuffers', buffers),
+    receiveWindowBytes: optional(options, 'receiveWindowBytes', integer),
+    maxMessageSize: optional(options, 'maxMessageSize', integer),
+    peerTimeoutMs: optional(options, 'peerTimeoutMs', amount),
+    secret: optional(options, 'secret', bytes),
+    metadata: optional(options, 'metadata', bytes),
+  }
+}
+
+export function dialSettings(value: unknown): DialSettings {
+  const options = optionsOf(value)
+  return {
+    timeoutMs: deadlineOf(value).timeoutMs,
+    retry: optional(options, 'retry', flag),
+    localHost: optional(options, 'localHost', text),
+  }
+}
+
+export function listenSettings(value: unknown, isMesh: boolean): ListenSettings {
+  const options = optionsOf(value)
+  callback('admit', options.admit)
+  const limit = (name: string, most: unknown) => (most === Infinity ? most : integer(name, most))
+  return {
+    maxConnections: optional(options, 'maxConnections', limit),
+    asksToAdmit: options.admit !== undefined,
+    isMesh,
+  }
+}
+
+export function viewOf(name: string, value: unknown): Uint8Array {
+  if (types.isUint8Array(value)) return value
+  if (ArrayBuffer.isView(value)) return new Uint8Array(value.buffer, value.byteOffset, value.byteLength)
+  throw wrongType(name, 'a Buffer, TypedArray or DataView', value)
+}
+
+export function viewsOf(value: unknown): Uint8Array[] {
+  return Array.isArray(value) ? Array.from(value, (part) => viewOf('each part of data', part)) : [viewOf('data', value)]
+}
+
+/** One view, or several to gather. */
+export function dataOf(value: unknown): Uint8Array | Uint8Array[] {
+  if (typeof value === 'string') return Buffer.from(value)
+  if (Array.isArray(value)) return viewsOf(value)
+  if (types.isAnyArrayBuffer(value)) return new Uint8Array(value)
+  if (ArrayBuffer.isView(value)) return viewOf('data', value)
+  throw wrongType('data', 'a string, Buffer, TypedArray, DataView, ArrayBuffer or array of views', value)
+}
+
+export function sizeOf(data: Uint8Array | Uint8Array[]): number {
+  return Array.isArray(data) ? data.reduce((size, part) => size + part.length, 0) : data.length
+}

@@ -1,0 +1,291 @@
+import { EventEmitter } from 'node:events'
+import type { Duplex } from 'node:stream'
+import { dataOf, deadlineOf, integer, optional, optionsOf, viewOf, viewsOf } from './checks'
+import { nothing } from './deadline'
+import type { Driver } from './driver'
+import { afterAdding } from './emitters'
+import { Messages } from './iteration'
+import type { Lane } from './lane'
+import { Lifetime } from './lifetime'
+import { markObserved, rejectedSend } from './observed'
+import type { Access, Exposure } from './remote'
+import { lendBuffer, type SendBuffer } from './send-buffer'
+import { RESOLVED } from './sender'
+import { streamOf } from './stream'
+import type { Address, CloseInfo, ConnectionStats, Data, Deadline, Message, TransferOptions } from './types'
+
+const NO_DEADLINE: Deadline = {}
+
+/** The events of a {@link Connection}, with their arguments. */
+export interface ConnectionEvents {
+  /** A listener's promise is not awaited: for slow work, iterate or `pause()`. */
+  message: [data: Buffer, tag: number]
+  close: [info: CloseInfo]
+}
+
+/**
+ * Whole messages, in order, once each. Each goes to the oldest matching `receive` call or iterator, else to
+ * the 'message' listeners, else it waits; while messages wait, the sender is slowed.
+ *
+ * There is no 'error' event. A failure rejects what is pending and is reported by `closed` and 'close';
+ * if nothing observes it, it becomes a process warning. An unawaited `send` is never an unhandled rejection.
+ * What arrived before a close can still be read, and listeners get it before 'close'.
+ */
+export class Connection extends EventEmitter<ConnectionEvents> implements AsyncIterable<Message>, AsyncDisposable {
+  readonly localAddress: Address
+  /** Its `provider` is the one that was chosen. */
+  readonly remoteAddress: Address
+  /** The peer's `metadata` option. */
+  readonly peerMetadata: Buffer
+  /** What both ends' options allow this end to do. */
+  readonly capabilities: { send: boolean; receive: boolean }
+  readonly #life: Lifetime
+  readonly #lane: Lane
+  #stream: Duplex | undefined
+
+  private constructor(driver: Driver, id: number) {
+    super()
+    this.#life = new Lifetime(driver, id, this as EventEmitter)
+    this.#lane = this.#life.sender.lane
+    const { localAddress, remoteAddress, peerMetadata, sends, receives } = this.#life.description
+    this.localAddress = localAddress
+    this.remoteAddress = remoteAddress
+    this.peerMetadata = peerMetadata
+    this.capabilities = { send: sends, receive: receives }
+  }
+
+  /** @internal */
+  static open(driver: Driver, id: number): [Connection, Lifetime] {
+    const connection = new Connection(driver, id)
+    return [connection, connection.#life]
+  }
+
+  static {
+    afterAdding(Connection.prototype, 'message', (connection) => connection.#life.receiver.pumpSoon())
+  }
+
+  /**
+   * Copies, waiting for room. Resolves when `data` may be reused, which is not delivery. All ways of sending keep
+   * their call order, awaited or not. A message leaves promptly even if this thread then blocks. A deadline
+   * withdraws a message only before any of it has left.
+   */
+  send(data: Data, tagOrOptions: number | (Deadline & { tag?: number }) = 0): Promise<void> {
+    const isSimple =
+      data instanceof Uint8Array && typeof tagOrOptions === 'number' && tagOrOptions >>> 0 === tagOrOptions
+    return isSimple && this.#lane.write(data, tagOrOptions) ? RESOLVED : this.#send(data, tagOrOptions)
+  }
+
+  #send(data: Data, tagOrOptions: unknown): Promise<void> {
+    try {
+      const hasOptions = typeof tagOrOptions === 'object'
+      const tag = integer('tag', hasOptions ? (optionsOf(tagOrOptions).tag ?? 0) : tagOrOptions)
+      const deadline = hasOptions ? deadlineOf(tagOrOptions) : NO_DEADLINE
+      const bytes = dataOf(data)
+      if (!deadline.signal?.aborted && this.#packs(bytes, tag)) return RESOLVED
+      return this.#life.sender.send(bytes, tag, deadline)
+    } catch (error) {
+      return rejectedSend(error)
+    }
+  }
+
+  #packs(bytes: Uint8Array | Uint8Array[], tag: number): boolean {
+    return !Array.isArray(bytes) && tag >>> 0 === tag && this.#lane.write(bytes, tag)
+  }
+
+  /**
+   * The fastest way to send. `false`: no room, or earlier sends wait, and nothing was sent. Throws where `send` would
+   * reject. After 32 MiB in one turn of the event loop it says `false` once, so that falling back on `await send`
+   * lets timers fire.
+   */
+  trySend(data: Data, tag = 0): boolean {
+    const isSimple = data instanceof Uint8Array && typeof tag === 'number' && tag >>> 0 === tag
+    return (isSimple && this.#lane.write(data, tag)) || this.#trySend(data, tag)
+  }
+
+  #trySend(data: Data, tag: number): boolean {
+    const bytes = dataOf(data)
+    try {
+      return this.#packs(bytes, integer('tag', tag)) || this.#life.sender.trySend(bytes, tag)
+    } catch (error) {
+      throw markObserved(error)
+    }
+  }
+
+  /** Bytes of `send` calls that are waiting for room. */
+  get queuedBytes(): number {
+    return this.#life.sender.queuedBytes
+  }
+
+  /**
+   * Views of a Region go uncopied; other parts, such as a header, are copied. Resolves when `data` may be reused. If
+   * it never completes, its `key` is among the close's `pendingKeys`.
+   */
+  sendZeroCopy(
+    data: ArrayBufferView | readonly ArrayBufferView[],
+    options?: { tag?: number; key?: number },
+  ): Promise<void> {
+    try {
+      const given = optionsOf(options)
+      return this.#life.sender.sendZeroCopy(
+        viewsOf(data),
+        optional(given, 'tag', integer) ?? 0,
+        optional(given, 'key', integer),
+      )
+    } catch (error) {
+      return rejectedSend(error)
+    }
+  }
+
+  /** Lends a send buffer to fill in place. */
+  async acquireBuffer(options?: Deadline): Promise<SendBuffer> {
+    const { sender } = this.#life
+    return lendBuffer(await sender.acquire(deadlineOf(options)), sender)
+  }
+
+  /** How many buffers `acquireBuffer` could lend now. */
+  get availableBuffers(): number {
+    return this.#life.availableBuffers(false)
+  }
+
+  /** The fewest buffers available since the last call: for sizing pools. */
+  takeMinAvailableBuffers(): number {
+    return this.#life.availableBuffers(true)
+  }
+
+  /** Resolves when everything sent so far has reached the peer's library. Never needed to get a message moving. */
+  async flush(options?: Deadline): Promise<void> {
+    return this.#life.flush(deadlineOf(options))
+  }
+
+  /**
+   * The next message, or the next with this tag. Rejects once none can come: with ERR_CLOSED or the close's error,
+   * or with ERR_WOULD_DEADLOCK when other tags fill the window and nothing else is reading.
+   */
+  receive(options?: Deadline & { tag?: number }): Promise<Message> {
+    const { receiver } = this.#life
+    const message = options === undefined && receiver.takeAtHand()
+    if (message) return Promise.resolve(message)
+    return new Promise((resolve, fail) => {
+      const take = (data: Uint8Array, tag: number) => resolve({ data: data as Buffer, tag })
+      receiver.wait({ tag: optional(optionsOf(options), 'tag', integer), take, fail }, deadlineOf(options))
+    })
+  }
+
+  /** Everything that waits, at least one message. */
+  receiveMany(options?: Deadline): Promise<Message[]> {
+    const { receiver } = this.#life
+    return new Promise((resolve, fail) => {
+      const take = (data: Uint8Array, tag: number) => {
+        const messages = [{ data: data as Buffer, tag }]
+        receiver.takeRest(messages)
+        resolve(messages)
+      }
+      receiver.wait({ wantsAll: true, take, fail }, deadlineOf(options))
+    })
+  }
+
+  /**
+   * The next message, placed in `target`: uncopied if it has 128 KiB or more, `target` is a Region's and the call was
+   * already pending. Several may be. One that does not fit rejects with EMSGSIZE and stays unread. A deadline withdraws
+   * the call only before its message has begun to land.
+   */
+  receiveInto(target: ArrayBufferView, options?: Deadline): Promise<{ byteLength: number; tag: number }> {
+    return new Promise((resolve, fail) => {
+      const take = (data: Uint8Array, tag: number) => resolve({ byteLength: data.length, tag })
+      this.#life.receiver.wait({ target: viewOf('target', target), take, fail }, deadlineOf(options))
+    })
+  }
+
+  /** Stops 'message' events at once. So does a `close` or `destroy` from inside a 'message' listener. */
+  pause(): this {
+    this.#life.receiver.isPaused = true
+    return this
+  }
+
+  /** Lets 'message' events flow again. */
+  resume(): this {
+    this.#life.receiver.isPaused = false
+    this.#life.receiver.pumpSoon()
+    return this
+  }
+
+  /** The connection as a byte stream, for `pipeline`. Ending it calls `end()`. */
+  stream(): Duplex {
+    this.#stream ??= streamOf(this, this.#life.description.maxMessageSize)
+    return this.#stream
+  }
+
+  /** Lets the peer read or write this view of a Region with no JavaScript running here. */
+  expose(view: ArrayBufferView, access: Access): Exposure {
+    return this.#life.remoteMemory().expose(view, access)
+  }
+
+  /**
+   * Fills `target` from the peer's exposed memory. Like `write`, it settles only when the memory is no longer touched,
+   * which on a stuck transfer means destroying the connection. A bad token or range fails the call alone. Memory that
+   * is not a Region's is staged through a copy.
+   */
+  async read(token: Uint8Array, target: ArrayBufferView, options?: TransferOptions): Promise<void> {
+    return this.#life.remoteMemory().transfer(false, token, target, options)
+  }
+
+  /** Once it resolves, the bytes are in the peer's memory. */
+  async write(token: Uint8Array, source: ArrayBufferView, options?: TransferOptions): Promise<void> {
+    return this.#life.remoteMemory().transfer(true, token, source, options)
+  }
+
+  /** Sends nothing more and flushes; the peer's iteration ends, and it may go on sending. When both have ended, it closes. */
+  async end(options?: Deadline): Promise<void> {
+    return this.#life.end(deadlineOf(options))
+  }
+
+  /**
+   * Delivers everything sent, then closes both ways. Never waits for this end's unread messages: what the peer
+   * still has queued beyond the window is refused, and the peer is told so with ERR_CLOSED.
+   * Rejects, and destroys, if it cannot by the deadline (default 10,000 ms). Safe to call twice.
+   */
+  close(options?: Deadline): Promise<void> {
+    try {
+      return this.#life.close(deadlineOf(options))
+    } catch (error) {
+      return Promise.reject(error)
+    }
+  }
+
+  /** Closes at once. What is pending rejects with ERR_CLOSED, whose `cause` is `reason`, and the peer sees ECONNRESET. */
+  destroy(reason?: Error): void {
+    this.#life.destroy(reason)
+  }
+
+  /** Never rejects. */
+  get closed(): Promise<CloseInfo> {
+    return this.#life.observe()
+  }
+
+  /** Its counters, which stay readable after the close. */
+  stats(): ConnectionStats {
+    return this.#life.stats()
+  }
+
+  /** Lets the open connection keep the process alive, as it does by default. */
+  ref(): this {
+    this.#life.setRef(true)
+    return this
+  }
+
+  /** Lets the process exit while the connection is open, once what it has sent is delivered. */
+  unref(): this {
+    this.#life.setRef(false)
+    return this
+  }
+
+  /** Ends when the peer ends or either end closes, and throws on a failure. `break` leaves the connection open. */
+  [Symbol.asyncIterator](): AsyncIterableIterator<Message> {
+    return new Messages(this.#life.receiver)
+  }
+
+  /** `close()`, without throwing. */
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close().catch(nothing)
+  }
+}

@@ -1,0 +1,40 @@
+import { addAbortListener } from 'node:events'
+import { clearTimeout, setTimeout } from 'node:timers'
+import { errorAt } from './errors'
+import type { Address, Deadline } from './types'
+
+/** `setTimeout` fires at once on anything longer. */
+export const LONGEST_TIMER = 2 ** 31 - 1
+export const CLOSE_TIMEOUT_MS = 10_000
+
+export function nothing(): void {}
+
+export function timedOut(address: Address, doing: string, timeoutMs: number | undefined): Error {
+  return errorAt(address, 'ETIMEDOUT', `could not ${doing} in ${timeoutMs} ms`)
+}
+
+/** Calls `expire` once, with the error to reject with, unless the returned function is called first. */
+export function watch(
+  { timeoutMs, signal }: Deadline,
+  address: Address,
+  doing: string,
+  expire: (reason: unknown) => void,
+): () => void {
+  if (signal === undefined && (timeoutMs === undefined || timeoutMs === Infinity)) return nothing
+  let timer: NodeJS.Timeout | undefined
+  const aborts = signal && addAbortListener(signal, () => fire(signal.reason))
+  const stop = () => {
+    clearTimeout(timer)
+    aborts?.[Symbol.dispose]()
+  }
+  const fire = (reason: unknown) => {
+    stop()
+    expire(reason)
+  }
+  const wait = (left: number) => {
+    const next = () => (left > LONGEST_TIMER ? wait(left - LONGEST_TIMER) : fire(timedOut(address, doing, timeoutMs)))
+    timer = setTimeout(next, Math.min(left, LONGEST_TIMER))
+  }
+  if (timeoutMs !== undefined && timeoutMs !== Infinity) wait(timeoutMs)
+  return stop
+}

@@ -1,0 +1,212 @@
+// The JavaScript thread's turns at one engine. While traffic lasts it polls once in each pass of the event loop; after
+// that, the background thread wakes it.
+import { performance } from 'node:perf_hooks'
+import { clearInterval, setImmediate, setInterval } from 'node:timers'
+import type { Core, ManagerSettings, Outcome } from './binding'
+import { LONGEST_TIMER } from './deadline'
+import { errorOf, WeftError } from './errors'
+import { HAS_NEWS, NOTICES } from './mailbox'
+import { native } from './native'
+import { type Settlers, settlers } from './observed'
+
+/** A loop of resolved promises never reaches a timer, so after this long it is made to wait for a turn. */
+const LONGEST_RUN_MS = 4
+
+export interface Subject {
+  notice(bits: number): void
+  beforeExit(): void
+}
+
+/** Drivers with anything open. The rest may be collected, which stops their threads. */
+const busy = new Set<Driver>()
+let watchesExit = false
+
+function watchExit(): void {
+  if (watchesExit) return
+  watchesExit = true
+  process.on('beforeExit', () => {
+    for (const driver of busy) for (const subject of driver.connections.values()) subject.beforeExit()
+  })
+  // `process.exit()` runs no cleanup hook, and libfabric's destructor must not meet a running thread.
+  process.on('exit', () => {
+    for (const driver of busy) driver.core.stop()
+  })
+}
+
+/** Made outside the class, so that the addon's reference to it does not keep the driver alive. */
+function waker(driver: WeakRef<Driver>): () => void {
+  return () => driver.deref()?.turn()
+}
+
+export class Driver {
+  readonly core: Core
+  readonly mailbox: Float64Array
+  readonly connections = new Map<number, Subject>()
+  readonly listeners = new Map<number, () => void>()
+  /** The shared send pool, lent once for all connections. */
+  sharedPages: ArrayBuffer | undefined
+  /** Counts turns. */
+  turns = 0
+  readonly #tasks = new Map<number, Settlers<Outcome>>()
+  #nextTicket = 0
+  #beforeTurn: (() => void)[] = []
+  #isScheduled = false
+  #isFresh = false
+  #isHurried = false
+  #runningSince = 0
+  #holds = 0
+  #keepAlive: NodeJS.Timeout | undefined
+
+  constructor(settings: ManagerSettings) {
+    this.core = new native.Core(settings, waker(new WeakRef(this)))
+    this.mailbox = new Float64Array(this.core.mailbox())
+    watchExit()
+  }
+
+  /** Call this after anything that may have done I/O. */
+  poke(): void {
+    this.#isFresh = true
+    if (!this.#isScheduled) this.#schedule()
+  }
+
+  /** Runs `action` at the start of the next turn. It must wake nobody, as they would wait out the turn's polling. */
+  nextTurn(action: () => void): void {
+    this.#beforeTurn.push(action)
+    this.poke()
+  }
+
+  /** Runs `action` in the event loop's next pass, after a turn that does not linger. */
+  soon(action: () => void): void {
+    this.#isHurried = true
+    this.poke()
+    setImmediate(action)
+  }
+
+  /** Whether JavaScript has kept the event loop waiting too long. */
+  isOverdue(): boolean {
+    const now = performance.now()
+    this.#runningSince ||= now
+    return now - this.#runningSince > LONGEST_RUN_MS
+  }
+
+  #schedule(): void {
+    this.#isScheduled = true
+    const immediate = setImmediate(this.#scheduledTurn)
+    if (this.#holds === 0) immediate.unref()
+  }
+
+  readonly #scheduledTurn = (): void => {
+    this.#isScheduled = false
+    this.turn()
+  }
+
+  turn(): void {
+    this.turns++
+    this.#runningSince = 0
+    if (this.#beforeTurn.length > 0) {
+      const actions = this.#beforeTurn
+      this.#beforeTurn = []
+      for (const action of actions) action()
+    }
+    const count = this.core.spin(this.#isFresh, this.#isHurried)
+    this.#isHurried = false
+    this.#isFresh = false
+    const { mailbox } = this
+    const hasNews = mailbox[HAS_NEWS] !== 0
+    for (let at = NOTICES; at < NOTICES + 2 * count; at += 2) this.connections.get(mailbox[at])?.notice(mailbox[at + 1])
+    if (hasNews) this.#takeNews()
+    if (count >= 0 && !this.#isScheduled) this.#schedule()
+  }
+
+  #takeNews(): void {
+    // A mesh's dial ends only after its connection has been reported, and must be seen in that order.
+    const outcomes = this.core.takeOutcomes()
+    for (const id of this.core.takeNoticedListeners()) this.listeners.get(id)?.()
+    for (const outcome of outcomes) {
+      const task = this.#tasks.get(outcome.ticket)
+      if (!task) this.discard(outcome)
+      else if (outcome.failure) task.reject(errorOf(outcome.failure))
+      else task.resolve(outcome)
+      if (task) this.#forget(outcome.ticket)
+    }
+  }
+
+  /** Gives up what a task opened. */
+  discard({ id, addresses }: Outcome): void {
+    if (addresses.length > 0) this.core.releaseListener(id)
+    else this.core.release(id)
+    this.poke()
+  }
+
+  /** Runs a task on the background thread. */
+  async run(start: (ticket: number) => void, signal?: AbortSignal): Promise<Outcome> {
+    signal?.throwIfAborted()
+    const ticket = this.#nextTicket++ >>> 0
+    start(ticket)
+    const task = settlers<Outcome>()
+    const abort = () => this.#cancel(ticket, signal?.reason)
+    this.#tasks.set(ticket, task)
+    this.hold()
+    this.track()
+    signal?.addEventListener('abort', abort)
+    try {
+      return await task.promise
+    } finally {
+      signal?.removeEventListener('abort', abort)
+    }
+  }
+
+  #cancel(ticket: number, reason: unknown): void {
+    const task = this.#tasks.get(ticket)
+    if (!task) return
+    this.core.cancel(ticket)
+    task.reject(reason)
+    this.#forget(ticket)
+  }
+
+  cancelTasks(): void {
+    for (const ticket of this.#tasks.keys()) this.#cancel(ticket, managerClosed())
+  }
+
+  #forget(ticket: number): void {
+    this.#tasks.delete(ticket)
+    this.release()
+    this.track()
+  }
+
+  /** Call this when connections or listeners have come or gone. */
+  track(): void {
+    if (this.connections.size + this.listeners.size + this.#tasks.size > 0) busy.add(this)
+    else busy.delete(this)
+  }
+
+  /** Keeps the process alive until `release`. */
+  hold(): void {
+    if (this.#holds++ === 0) this.#keepAlive = setInterval(() => {}, LONGEST_TIMER)
+  }
+
+  release(): void {
+    if (--this.#holds === 0) clearInterval(this.#keepAlive)
+  }
+}
+
+export function managerClosed(): WeftError {
+  return new WeftError('the manager is closed', { code: 'ERR_CLOSED' })
+}
+
+/** One reason to keep the process alive, which can be given and taken back any number of times. */
+export class Hold {
+  readonly #driver: Driver
+  #isHeld = false
+
+  constructor(driver: Driver) {
+    this.#driver = driver
+  }
+
+  set(isHeld: boolean): void {
+    if (isHeld === this.#isHeld) return
+    this.#isHeld = isHeld
+    if (isHeld) this.#driver.hold()
+    else this.#driver.release()
+  }
+}

@@ -1,0 +1,77 @@
+import type { Failure } from './binding'
+import type { Address } from './types'
+
+/** A {@link WeftError}'s code. `docs/reliability.md` says what each means. */
+export type ErrorCode =
+  | 'ECONNREFUSED'
+  | 'ECONNRESET'
+  | 'ETIMEDOUT'
+  | 'EADDRINUSE'
+  | 'EADDRNOTAVAIL'
+  | 'ENOTFOUND'
+  | 'EMSGSIZE'
+  | 'ENOMEM'
+  | 'ERR_CLOSED'
+  | 'ERR_AUTH'
+  | 'ERR_REJECTED'
+  | 'ERR_PROTOCOL'
+  | 'ERR_CAPABILITY'
+  | 'ERR_WOULD_DEADLOCK'
+  | 'ERR_REMOTE_ACCESS'
+  | 'ERR_NO_PROVIDER'
+  | 'ERR_NO_LIBFABRIC'
+  | 'ERR_FABRIC'
+  | (string & {})
+
+/**
+ * Its message names the host and port. A killed peer is ECONNRESET, and a silent one ETIMEDOUT.
+ * Wrong arguments and options give TypeError or RangeError, and an aborted signal its own reason, as in Node.
+ */
+export class WeftError extends Error {
+  readonly code: ErrorCode
+  /** The peer's address, or the one that was to be listened on. */
+  declare readonly address?: Address
+
+  constructor(message?: string, options: ErrorOptions & { code?: ErrorCode; address?: Address } = {}) {
+    super(message, options)
+    this.code = options.code ?? 'ERR_FABRIC'
+    if (options.address) this.address = options.address
+  }
+
+  static {
+    Object.defineProperty(WeftError.prototype, 'name', { value: 'WeftError', writable: true, configurable: true })
+  }
+}
+
+/** @internal */
+export function errorAt(address: Address, code: ErrorCode, why: string, options?: ErrorOptions): WeftError {
+  const host = address.host.includes(':') ? `[${address.host}]` : address.host
+  return new WeftError(`${host}:${address.port}: ${why}`, { ...options, code, address })
+}
+
+/** @internal */
+export function typeError(message: string): TypeError {
+  return Object.assign(new TypeError(message), { code: 'ERR_INVALID_ARG_VALUE' })
+}
+
+/** @internal */
+export function rangeError(message: string): RangeError {
+  return Object.assign(new RangeError(message), { code: 'ERR_OUT_OF_RANGE' })
+}
+
+/** @internal */
+export function errorOf({ code, message, address }: Failure): Error {
+  if (code === 'ERR_INVALID_ARG_VALUE') return typeError(message)
+  if (code === 'ERR_OUT_OF_RANGE') return rangeError(message)
+  return new WeftError(message, { code, address })
+}
+
+/**
+ * Makes what a user's callback threw an uncaught exception, without unwinding through the caller.
+ * @internal
+ */
+export function throwLater(error: unknown): void {
+  process.nextTick(() => {
+    throw error
+  })
+}

@@ -1,0 +1,75 @@
+// Packs records straight into the open send page. See `Lane` in `outbox.rs`, and `record.rs` for the layout.
+import type { Description } from './binding'
+import type { Driver } from './driver'
+
+const CURSOR = 0
+const LIMIT = 1
+const ARMED = 2
+/** x86 keeps stores in order by itself, and `Atomics.store` would cost a third of a small send. */
+const ORDERS_STORES = process.arch === 'x64'
+const NO_MEMORY = new ArrayBuffer(16)
+
+export class Lane {
+  readonly #driver: Driver
+  readonly #id: number
+  readonly #longestMessage: number
+  #state: Int32Array
+  #bytes: Uint8Array
+  #words: Int32Array
+  /** Negative while messages must not overtake ones that wait. */
+  #longest = -1
+
+  constructor(driver: Driver, id: number, { maxMessageSize, sendsFromSharedPool }: Description) {
+    this.#driver = driver
+    this.#id = id
+    this.#longestMessage = Math.min(maxMessageSize, 1 << 29)
+    const state = driver.core.lane(id)
+    const pages = (state && ((sendsFromSharedPool && driver.sharedPages) || driver.core.pages(id))) ?? NO_MEMORY
+    if (state && sendsFromSharedPool) driver.sharedPages = pages
+    this.#state = new Int32Array(state ?? NO_MEMORY)
+    this.#bytes = new Uint8Array(pages)
+    this.#words = new Int32Array(pages)
+    this.setOpen(true)
+  }
+
+  setOpen(isOpen: boolean): void {
+    this.#longest = isOpen ? this.#longestMessage : -1
+  }
+
+  /** The tag must fit 32 bits. Returns false if the message has to go through the addon. */
+  write(data: Uint8Array, tag: number): boolean {
+    const { length } = data
+    if (length > this.#longest) return false
+    const state = this.#state
+    const at = state[CURSOR]
+    const end = at + 8 + ((length + 7) & ~7)
+    // An empty view may be a detached one, which `set` refuses.
+    if (end > state[LIMIT] || length === 0) return false
+    const words = this.#words
+    if ((length & 7) !== 0) {
+      // Padding must not carry what the page held before.
+      words[(end >> 2) - 2] = 0
+      words[(end >> 2) - 1] = 0
+    }
+    words[at >> 2] = length
+    words[(at >> 2) + 1] = tag
+    this.#bytes.set(data, at + 8)
+    if (ORDERS_STORES) state[CURSOR] = end
+    else Atomics.store(state, CURSOR, end)
+    if (state[ARMED] === 0) this.#kick()
+    return true
+  }
+
+  #kick(): void {
+    this.#driver.core.kick(this.#id)
+    this.#driver.poke()
+    // A slow producer may never fill a page. This sends its next message the long way, which yields.
+    if (this.#driver.isOverdue()) this.#state[LIMIT] = 0
+  }
+
+  /** Lets the pool be collected. */
+  close(): void {
+    this.#state = this.#words = new Int32Array(NO_MEMORY)
+    this.#bytes = new Uint8Array(NO_MEMORY)
+  }
+}

@@ -1,0 +1,258 @@
+// A connection from its opening to its close: passes on the engine's notices, and decides how it ended.
+import type { EventEmitter } from 'node:events'
+import type { Description, Status } from './binding'
+import { CLOSE_TIMEOUT_MS, nothing, timedOut, watch } from './deadline'
+import { type Driver, Hold, type Subject } from './driver'
+import { emitSafely } from './emitters'
+import { errorAt, errorOf, WeftError } from './errors'
+import { READABLE, REMOTE, STATUS, WRITABLE } from './mailbox'
+import { markObserved, sendSettlers, settlers, warnUnlessObserved } from './observed'
+import { Receiver } from './receiver'
+import { RemoteMemory } from './remote'
+import { Sender } from './sender'
+import type { CloseInfo, ConnectionStats, Deadline } from './types'
+
+export class Lifetime implements Subject {
+  readonly description: Description
+  readonly sender: Sender
+  readonly receiver: Receiver
+  /** Set once it has closed. */
+  info: CloseInfo | undefined
+  /** For its listener, mesh and manager, whose interest does not count as observing a failure. */
+  readonly onClosed: ((info: CloseInfo) => void)[] = []
+  readonly #driver: Driver
+  readonly #id: number
+  readonly #emitter: EventEmitter
+  readonly #closed = settlers<CloseInfo>()
+  readonly #ended = settlers<void>()
+  readonly #hold: Hold
+  #remote: RemoteMemory | undefined
+  #lastStats: ConnectionStats | undefined
+  #wantsRef = true
+  #isHandedOut = false
+  #isObserved = false
+  #isClosingHere = false
+  #isEndAcknowledged = false
+  #destroyed: { error: WeftError; hasReason: boolean } | undefined
+  #sentBeforeExit = 0
+
+  constructor(driver: Driver, id: number, emitter: EventEmitter) {
+    this.#driver = driver
+    this.#id = id
+    this.#emitter = emitter
+    this.#hold = new Hold(driver)
+    this.description = driver.core.describe(id)
+    this.sender = new Sender(driver, id, this.description, (reason) => this.destroy(reason))
+    this.receiver = new Receiver(driver, id, this.description, emitter)
+    driver.connections.set(id, this)
+    driver.track()
+    // Notices that came before this have gone unheard.
+    driver.soon(() => this.notice(READABLE | STATUS))
+  }
+
+  /** Until a user has it, it emits nothing and does not keep the process alive. */
+  handOut(): void {
+    this.#isHandedOut = true
+    this.setRef(this.#wantsRef)
+    if (this.info) this.#announce(this.info)
+  }
+
+  setRef(wantsRef: boolean): void {
+    this.#wantsRef = wantsRef
+    this.#hold.set(wantsRef && this.#isHandedOut && !this.info)
+  }
+
+  notice(bits: number): void {
+    if (bits & READABLE && !this.info) this.receiver.handleReadable()
+    if (bits & WRITABLE && !this.info) this.sender.pump()
+    if (bits & STATUS && !this.info) this.#handleStatus(this.#driver.core.status(this.#id))
+    if (bits & REMOTE && !this.info) this.#remote?.handleNotice()
+  }
+
+  #handleStatus(status: Status): void {
+    this.sender.handleStatus(status)
+    if (status.endAcknowledged) {
+      this.#isEndAcknowledged = true
+      this.#ended.resolve()
+    }
+    if (status.peerEnded) {
+      this.receiver.end(
+        errorAt(this.description.remoteAddress, 'ERR_CLOSED', 'the peer has ended, and sends no more messages'),
+        true,
+      )
+    }
+    if (status.closed) this.#finish(status)
+    else if (status.peerEnded) this.receiver.handleReadable()
+    else this.receiver.setPeerBlocked(status.peerBlocked)
+  }
+
+  #finish({ acknowledged }: Status): void {
+    const { core } = this.#driver
+    const { remoteAddress } = this.description
+    const failure = core.failure(this.#id)
+    const refusal = this.sender.hasUnsent()
+      ? errorAt(remoteAddress, 'ERR_CLOSED', 'the peer has closed the connection, and takes no more messages')
+      : undefined
+    // A destroy that came after a failure, or after a goodbye, changes nothing.
+    const own = failure?.code === 'ERR_CLOSED' ? this.#destroyed : undefined
+    const error = (own?.error ?? (failure && errorOf(failure)) ?? this.sender.refusal ?? refusal) as
+      | WeftError
+      | undefined
+    const closedWith = error ?? errorAt(remoteAddress, 'ERR_CLOSED', 'the connection is closed')
+    if (own) markObserved(own.error)
+    else this.#destroyed = undefined
+
+    this.#lastStats = core.stats(this.#id)
+    this.info = { ...(error && { error }), messagesAcknowledged: acknowledged, pendingKeys: this.sender.pendingKeys }
+    this.receiver.close()
+    this.receiver.end(closedWith, !failure || own?.hasReason === false)
+    this.sender.close(closedWith, !error)
+    this.#remote?.handleNotice(closedWith)
+    core.release(this.#id)
+    this.#driver.connections.delete(this.#id)
+    this.#driver.track()
+    this.#driver.poke()
+    this.setRef(this.#wantsRef)
+    this.#ended.resolve()
+    for (const onClosed of this.onClosed) onClosed(this.info)
+    if (this.#isHandedOut) this.#announce(this.info)
+  }
+
+  /** 'close' comes after the last 'message', so it waits for a paused listener, unless this end gave up on those. */
+  #announce(info: CloseInfo): void {
+    const announce = () => {
+      this.receiver.onDrained = undefined
+      const isObserved = this.#emitter.listenerCount('close') > 0
+      if (isObserved) markObserved(info.error)
+      emitSafely(this.#emitter, 'close', info)
+      this.#closed.resolve(info)
+    }
+    warnUnlessObserved(
+      info.error,
+      () => this.#isObserved || this.receiver.iterators + this.#emitter.listenerCount('close') > 0,
+    )
+    this.receiver.onDrained = announce
+    this.receiver.onIdle = () => {
+      this.#closed.resolve(info)
+      if (this.#isClosingHere && this.receiver.onDrained) announce()
+    }
+    this.receiver.pumpSoon()
+    if (this.#isObserved) markObserved(info.error)
+  }
+
+  observe(): Promise<CloseInfo> {
+    this.#isObserved = true
+    return this.#closed.promise
+  }
+
+  #throwIfFailed(): void {
+    if (this.info?.error) throw markObserved(this.info.error)
+  }
+
+  async flush(deadline: Deadline): Promise<void> {
+    this.#throwIfFailed()
+    if (!this.info) await this.sender.flush(deadline).catch((error) => Promise.reject(markObserved(error)))
+  }
+
+  async end(deadline: Deadline): Promise<void> {
+    deadline.signal?.throwIfAborted()
+    if (!this.info) this.sender.end()
+    if (!this.info && !this.#isEndAcknowledged) {
+      const late = settlers<void>()
+      const stopWatching = watch(deadline, this.description.remoteAddress, 'end', late.reject)
+      this.#driver.hold()
+      await Promise.race([this.#ended.promise, late.promise]).finally(() => {
+        stopWatching()
+        this.#driver.release()
+      })
+    }
+    if (this.sender.refusal) throw markObserved(this.sender.refusal)
+    if (!this.#isEndAcknowledged) this.#throwIfFailed()
+  }
+
+  /** Like a send, it need not be awaited. */
+  close({ timeoutMs = CLOSE_TIMEOUT_MS, signal }: Deadline): Promise<void> {
+    const { promise, resolve, reject } = sendSettlers()
+    const settle = ({ error }: CloseInfo) => (error && !this.#destroyed ? reject(error) : resolve())
+    this.#beginClosing()
+    if (this.info) {
+      settle(this.info)
+      return promise
+    }
+    const expire = (reason: unknown) => {
+      reject(reason)
+      this.destroy(reason)
+    }
+    const stopWatching = watch({ timeoutMs }, this.description.remoteAddress, 'close', expire)
+    const stopListening = watch({ signal }, this.description.remoteAddress, 'close', expire)
+    this.#driver.hold()
+    this.onClosed.push((info) => {
+      stopWatching()
+      stopListening()
+      this.#driver.release()
+      // A close that something else cuts short has not delivered everything.
+      if (info.error) reject(info.error)
+      else if (this.#isHandedOut) void this.#closed.promise.then(() => resolve())
+      else resolve()
+    })
+    this.#driver.core.stopReading(this.#id)
+    this.sender.end()
+    this.#driver.poke()
+    if (timeoutMs === 0) expire(timedOut(this.description.remoteAddress, 'close', 0))
+    return promise
+  }
+
+  #beginClosing(): void {
+    this.#isClosingHere = true
+    this.receiver.isPaused ||= this.receiver.isInListener
+    if (this.info) this.receiver.pumpSoon()
+  }
+
+  destroy(reason: unknown): void {
+    this.#beginClosing()
+    if (this.info || this.#destroyed) return
+    const why = `the connection was destroyed${reason instanceof Error ? `: ${reason.message}` : ''}`
+    const error =
+      reason instanceof WeftError
+        ? reason
+        : errorAt(this.description.remoteAddress, 'ERR_CLOSED', why, reason === undefined ? {} : { cause: reason })
+    this.#destroyed = { error, hasReason: reason !== undefined }
+    this.#driver.core.destroy(this.#id)
+    this.#handleStatus(this.#driver.core.status(this.#id))
+  }
+
+  /** A connection that does not keep the process alive still gets to deliver what it has sent. */
+  beforeExit(): void {
+    const { messagesSent, messagesAcknowledged } = this.stats()
+    if (messagesSent <= Math.max(messagesAcknowledged, this.#sentBeforeExit)) return
+    this.#sentBeforeExit = messagesSent
+    this.sender.flush({ timeoutMs: CLOSE_TIMEOUT_MS }).catch((error) => warnUnlessObserved(error, () => false))
+  }
+
+  remoteMemory(): RemoteMemory {
+    const { remoteAddress } = this.description
+    if (this.info)
+      throw markObserved(this.info.error ?? errorAt(remoteAddress, 'ERR_CLOSED', 'the connection is closed'))
+    this.#remote ??= new RemoteMemory(this.#driver, this.#id, remoteAddress, (reason) => this.destroy(reason))
+    return this.#remote
+  }
+
+  availableBuffers(fewest: boolean): number {
+    return this.info ? 0 : this.#driver.core.availableBuffers(this.#id, fewest)
+  }
+
+  stats(): ConnectionStats {
+    return structuredClone(this.#lastStats) ?? this.#driver.core.stats(this.#id)
+  }
+}
+
+/** Closes connections together. Only the deadline fails it: each connection reports its own failure. */
+export async function closeAll(lives: Iterable<Lifetime>, deadline: Deadline): Promise<void> {
+  const isLate = (error: unknown) =>
+    (deadline.signal?.aborted && error === deadline.signal.reason) || (error as WeftError).code === 'ETIMEDOUT'
+  const closing = [...lives].map((life) =>
+    life.close(deadline).then(nothing, (error: unknown) => isLate(error) && { error }),
+  )
+  const late = (await Promise.all(closing)).find((outcome) => outcome)
+  if (late) throw late.error
+}

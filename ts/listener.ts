@@ -1,0 +1,141 @@
+import { EventEmitter } from 'node:events'
+import { Acceptor } from './acceptor'
+import { deadlineOf, optionsOf, wrongType } from './checks'
+import type { Connection } from './connection'
+import { nothing, timedOut, watch } from './deadline'
+import { afterAdding, emitSafely } from './emitters'
+import { errorAt, type WeftError } from './errors'
+import type { Lifetime } from './lifetime'
+import { type Settlers, settlers } from './observed'
+import type { Owner } from './owner'
+import { Queue } from './queue'
+import type { Address, Deadline, ListenOptions } from './types'
+
+/** The events of a {@link Listener}, with their arguments. */
+export interface ListenerEvents {
+  connection: [connection: Connection]
+  /** A caller that failed its handshake. */
+  rejected: [error: WeftError]
+  close: []
+}
+
+/** Connections wait for a 'connection' listener, `accept()` or an iterator: none is missed. */
+export class Listener extends EventEmitter<ListenerEvents> implements AsyncIterable<Connection>, AsyncDisposable {
+  /** Where it listens, with the port that was picked. */
+  readonly address: Address
+  /** The address of each rail. */
+  readonly addresses: readonly Address[]
+  readonly #owner: Owner
+  readonly #acceptor: Acceptor
+  readonly #backlog = new Queue<[Connection, Lifetime]>()
+  readonly #waiters = new Queue<Settlers<Connection>>()
+  #hasAnnouncedClose = false
+
+  private constructor(owner: Owner, acceptor: Acceptor) {
+    super()
+    this.#owner = owner
+    this.#acceptor = acceptor
+    this.addresses = acceptor.addresses
+    this.address = acceptor.addresses[0]
+    owner.servers.add(this)
+    acceptor.start({
+      connection: (connection, life) => {
+        this.#backlog.push([connection, life])
+        this.#handOut()
+      },
+      rejection: (error) => emitSafely(this, 'rejected', error),
+    })
+  }
+
+  /** @internal */
+  static async open(owner: Owner, address: unknown, options: ListenOptions | undefined): Promise<Listener> {
+    return new Listener(owner, await Acceptor.open(owner, address, options, false))
+  }
+
+  static {
+    afterAdding(Listener.prototype, 'connection', (listener) => process.nextTick(() => listener.#handOut()))
+  }
+
+  #handOut(emits = true): void {
+    while (this.#backlog.first && (this.#waiters.size > 0 || (emits && this.listenerCount('connection') > 0))) {
+      const [connection, life] = this.#backlog.shift() as [Connection, Lifetime]
+      life.handOut()
+      const waiter = this.#waiters.shift()
+      if (waiter) waiter.resolve(connection)
+      else emitSafely(this, 'connection', connection)
+    }
+    this.#acceptor.driver.core.setBacklog(this.#acceptor.id, this.#backlog.size)
+    if (!this.#acceptor.isStopped) return
+    for (const waiter of this.#waiters.drain())
+      waiter.reject(errorAt(this.address, 'ERR_CLOSED', 'the listener is closed'))
+  }
+
+  /** The next connection. Once the listener is closed and none waits, it rejects with ERR_CLOSED. */
+  async accept(options?: Deadline): Promise<Connection> {
+    const deadline = deadlineOf(options)
+    deadline.signal?.throwIfAborted()
+    const waiter = settlers<Connection>()
+    const place = this.#waiters.push(waiter)
+    const expire = (reason: unknown) => {
+      this.#waiters.remove(place)
+      waiter.reject(reason)
+    }
+    this.#handOut(false)
+    if (place.isQueued && deadline.timeoutMs === 0) expire(timedOut(this.address, 'accept', 0))
+    return waiter.promise.finally(watch(deadline, this.address, 'accept', expire))
+  }
+
+  /** Stops listening and gracefully closes the connections that it accepted, unless `keepConnections`. */
+  async close(options?: Deadline & { keepConnections?: boolean }): Promise<void> {
+    const { keepConnections = false } = optionsOf(options)
+    if (typeof keepConnections !== 'boolean') throw wrongType('keepConnections', 'a boolean', keepConnections)
+    const closing = this.#acceptor.close(deadlineOf(options), keepConnections)
+    this.#handOut()
+    try {
+      await closing
+    } finally {
+      this.#owner.servers.delete(this)
+      if (!this.#hasAnnouncedClose) {
+        this.#hasAnnouncedClose = true
+        emitSafely(this, 'close')
+      }
+    }
+  }
+
+  /** Lets the listener keep the process alive, as it does by default. */
+  ref(): this {
+    this.#acceptor.setRef(true)
+    return this
+  }
+
+  /** Lets the process exit while it listens. */
+  unref(): this {
+    this.#acceptor.setRef(false)
+    return this
+  }
+
+  /** Ends when the listener closes. `break` leaves it open. */
+  [Symbol.asyncIterator](): AsyncIterableIterator<Connection> {
+    const stop = new AbortController()
+    const done = { value: undefined, done: true } as const
+    return {
+      next: () =>
+        this.accept({ signal: stop.signal }).then(
+          (value) => ({ value, done: false }),
+          () => done,
+        ),
+      async return() {
+        stop.abort()
+        return done
+      },
+      [Symbol.asyncIterator]() {
+        return this
+      },
+    }
+  }
+
+  /** `close()`, without throwing. */
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close().catch(nothing)
+  }
+}

@@ -1,0 +1,79 @@
+// A failure that nobody looks at becomes a process warning: never an unhandled rejection, and never silence.
+import { setImmediate } from 'node:timers'
+import { nothing } from './deadline'
+
+const observed = new WeakSet<object>()
+
+export function markObserved<T>(error: T): T {
+  if (error instanceof Error) observed.add(error)
+  return error
+}
+
+export function warnUnlessObserved(error: unknown, isObserved: () => boolean): void {
+  setImmediate(() => {
+    if (!(error instanceof Error) || observed.has(error) || isObserved()) return
+    markObserved(error)
+    const { code } = error as { code?: unknown }
+    process.emitWarning(`nothing handled this failure: ${error.message}`, {
+      type: 'WeftWarning',
+      code: typeof code === 'string' ? code : undefined,
+    })
+  })
+}
+
+/** Knows whether anything waits for it. `await` calls `then` on a subclass, as `catch` and `finally` do. */
+class WatchedPromise<T> extends Promise<T> {
+  isWatched = false
+
+  static override get [Symbol.species](): PromiseConstructor {
+    return Promise
+  }
+
+  // biome-ignore lint/suspicious/noThenProperty: it is a promise
+  override then<A = T, B = never>(
+    onFulfilled?: ((value: T) => A | PromiseLike<A>) | null,
+    onRejected?: ((reason: unknown) => B | PromiseLike<B>) | null,
+  ): Promise<A | B> {
+    this.isWatched = true
+    return super.then(onFulfilled, onRejected)
+  }
+}
+
+export interface Settlers<T> {
+  promise: Promise<T>
+  resolve(value: T): void
+  reject(error: unknown): void
+}
+
+export function settlers<T>(
+  Kind: new (start: (resolve: (value: T) => void, reject: (error: unknown) => void) => void) => Promise<T> = Promise,
+): Settlers<T> {
+  const made = {} as Settlers<T>
+  made.promise = new Kind((resolve, reject) => {
+    made.resolve = resolve
+    made.reject = reject
+  })
+  return made
+}
+
+/** For a send, which its caller need not await. */
+export function sendSettlers(): Settlers<void> {
+  const { promise, resolve, reject } = settlers<void>(WatchedPromise)
+  const isWatched = () => (promise as WatchedPromise<void>).isWatched
+  return {
+    promise,
+    resolve,
+    reject(error) {
+      Promise.prototype.then.call(promise, undefined, nothing)
+      reject(error)
+      if (isWatched()) markObserved(error)
+      else warnUnlessObserved(error, isWatched)
+    },
+  }
+}
+
+export function rejectedSend(error: unknown): Promise<void> {
+  const { promise, reject } = sendSettlers()
+  reject(error)
+  return promise
+}

@@ -1,0 +1,298 @@
+// Gives each message to the oldest matching call or iterator, else to the 'message' listeners, else lets it wait.
+import type { EventEmitter } from 'node:events'
+import { clearTimeout, setTimeout } from 'node:timers'
+import { Backlog, type Held } from './backlog'
+import type { Description } from './binding'
+import { timedOut, watch } from './deadline'
+import type { Driver } from './driver'
+import { errorAt, throwLater } from './errors'
+import { Inbox } from './inbox'
+import { Landings } from './landings'
+import { markObserved } from './observed'
+import type { Address, Deadline, Message } from './types'
+import { type Waiter, Waiters } from './waiters'
+
+/** How long nothing must be read from a full window before a wait for another tag is called a deadlock. */
+const DEADLOCK_MS = 250
+
+export class Receiver {
+  /** Open iterators. They count as readers between their steps too. */
+  iterators = 0
+  isPaused = false
+  isInListener = false
+  /** Called when the listeners have had all that they will get. */
+  onDrained: (() => void) | undefined
+  /** Called when they have had all that they get for now. */
+  onIdle: (() => void) | undefined
+  readonly #driver: Driver
+  readonly #address: Address
+  readonly #emitter: EventEmitter
+  readonly #inbox: Inbox
+  readonly #backlog = new Backlog()
+  readonly #waiters = new Waiters()
+  readonly #landings: Landings
+  /** Once no more messages will come: what a call for one fails with, and whether that is a proper end. */
+  #end: { error: Error; isProper: boolean } | undefined
+  #isPumping = false
+  #willPump = false
+  #isPeerBlocked = false
+  #deadlock: NodeJS.Timeout | undefined
+  #takenFromBacklog = 0
+
+  constructor(driver: Driver, id: number, { remoteAddress, receives }: Description, emitter: EventEmitter) {
+    this.#driver = driver
+    this.#address = remoteAddress
+    this.#emitter = emitter
+    this.#inbox = new Inbox(driver, id)
+    this.#landings = new Landings(driver, id)
+    if (!receives) {
+      this.#end = {
+        error: errorAt(remoteAddress, 'ERR_CAPABILITY', 'this end is send-only, or the peer is receive-only'),
+        isProper: false,
+      }
+    }
+  }
+
+  /** The next message, if it is at hand and no earlier call wants it. */
+  takeAtHand(): Message | undefined {
+    const inbox = this.#inbox
+    if (!inbox.isInBatch || this.#waiters.size + this.#backlog.size + this.#landings.named.size > 0) return undefined
+    inbox.advance()
+    inbox.consume(inbox.charge)
+    return { data: inbox.data as Buffer, tag: inbox.tag }
+  }
+
+  wait(waiter: Waiter, deadline: Deadline): void {
+    deadline.signal?.throwIfAborted()
+    this.#waiters.add(waiter)
+    const held = waiter.tag === undefined ? undefined : this.#backlog.first(waiter.tag)
+    if (held && this.#waiters.oldestFor(held.tag) === waiter) this.#giveHeld(held, waiter)
+    else this.pump(deadline.timeoutMs === 0, true)
+    if (!waiter.place?.isQueued) return
+    if (deadline.timeoutMs === 0) this.withdraw(waiter, timedOut(this.#address, 'receive', 0))
+    else waiter.stopWatching = watch(deadline, this.#address, 'receive', (reason) => this.withdraw(waiter, reason))
+  }
+
+  /** A call whose message has begun to land in its memory is past withdrawing. */
+  withdraw(waiter: Waiter, reason: unknown): void {
+    if (!waiter.place?.isQueued) return
+    this.#landings.withdraw()
+    if (this.#landings.isLanding(waiter)) return
+    this.#waiters.remove(waiter)
+    waiter.fail(reason)
+    this.pumpSoon()
+  }
+
+  handleReadable(): void {
+    this.#inbox.isReadable = true
+    this.pump()
+  }
+
+  /** Listeners are never called from inside the call that adds or resumes them. */
+  pumpSoon(): void {
+    if (this.#willPump) return
+    this.#willPump = true
+    this.#driver.soon(() => {
+      this.#willPump = false
+      this.pump()
+    })
+  }
+
+  get #hasListeners(): boolean {
+    return !this.isPaused && this.iterators === 0 && this.#emitter.listenerCount('message') > 0
+  }
+
+  /** Hands out what there is demand for. Inside a user's call, `isInCall` keeps listeners for later. */
+  pump(isUrgent = false, isInCall = false): void {
+    if (this.#isPumping) return
+    this.#isPumping = true
+    const inbox = this.#inbox
+    const waiters = this.#waiters
+    let hasYielded = false
+    for (let batches = isInCall ? 1 : 0; ; ) {
+      const emits = !isInCall && this.#hasListeners
+      const held = this.#landings.isStale ? undefined : this.#backlog.first()
+      if (held && (waiters.untagged.size > 0 || emits)) {
+        this.#giveHeld(held, waiters.oldestFor(held.tag))
+        continue
+      }
+      if (waiters.size === 0 && !emits && !this.#landings.isStale) break
+      hasYielded = !inbox.isInBatch && !inbox.isEmpty && !isUrgent && batches++ > 0 && this.#driver.isOverdue()
+      if (hasYielded || !inbox.advance()) break
+      if (waiters.size + this.#landings.named.size === 0) this.#emitBatch()
+      else this.#route(emits)
+    }
+    this.#isPumping = false
+    if (hasYielded || (isInCall && this.#hasListeners && this.hasUnread)) this.pumpSoon()
+    else this.#settle()
+    if (this.onIdle && !isInCall && !hasYielded) {
+      if (!this.hasUnread || this.iterators > 0 || this.#emitter.listenerCount('message') === 0) this.onDrained?.()
+      this.onIdle()
+    }
+  }
+
+  /** The hot path: the inbox has just come to a message, and nobody but the listeners wants any. */
+  #emitBatch(): void {
+    const inbox = this.#inbox
+    const emitter = this.#emitter
+    let charge = 0
+    this.isInListener = true
+    try {
+      do {
+        charge += inbox.charge
+        emitter.emit('message', inbox.data, inbox.tag)
+      } while (inbox.isInBatch && this.#waiters.size === 0 && this.#hasListeners && inbox.advance())
+    } catch (error) {
+      throwLater(error)
+    }
+    this.isInListener = false
+    inbox.consume(charge)
+  }
+
+  /** Finds the inbox's current message a reader. */
+  #route(emits: boolean): void {
+    const { tag, charge, length, count } = this.#inbox
+    const wasStale = this.#landings.isStale
+    const owner = this.#landings.arrived(count - 1)
+    const placed = this.#inbox.data ? undefined : owner?.target?.subarray(0, length)
+    const waiter = wasStale ? undefined : this.#waiters.oldestFor(tag)
+    if (placed && waiter && waiter === owner) {
+      this.#waiters.remove(waiter)
+      this.#inbox.consume(charge)
+      waiter.take(placed, tag)
+      return
+    }
+    const message = { data: this.#inbox.data ?? Buffer.from(placed ?? []), tag, charge }
+    if (wasStale || !(waiter || emits) || !this.#give(message, waiter)) this.#backlog.push(message)
+    if (wasStale && !this.#landings.isStale) this.#serveTagged()
+  }
+
+  /** Messages went to the backlog unseen while landings were stale. */
+  #serveTagged(): void {
+    for (const waiter of this.#waiters.all()) {
+      const held = waiter.tag === undefined ? undefined : this.#backlog.first(waiter.tag)
+      if (held && this.#waiters.oldestFor(held.tag) === waiter) this.#giveHeld(held, waiter)
+    }
+  }
+
+  #giveHeld(message: Held, waiter: Waiter | undefined): void {
+    this.#takenFromBacklog++
+    this.#give(message, waiter, () => this.#backlog.remove(message))
+  }
+
+  /** Returns false if it does not fit the waiter's memory, and stays unread. */
+  #give({ data, tag, charge }: Held, waiter: Waiter | undefined, onTaken?: () => void): boolean {
+    if (waiter) this.#waiters.remove(waiter)
+    if (waiter?.target && data.length > waiter.target.length) {
+      this.#landings.withdraw()
+      waiter.fail(
+        errorAt(
+          this.#address,
+          'EMSGSIZE',
+          `the next message has ${data.length} bytes, and the target ${waiter.target.length}`,
+        ),
+      )
+      return false
+    }
+    onTaken?.()
+    this.#inbox.consume(charge)
+    if (!waiter) this.#emit(data, tag)
+    else if (waiter.target && data.length > 0) waiter.target.set(data)
+    waiter?.take(data, tag)
+    return true
+  }
+
+  #emit(data: Buffer, tag: number): void {
+    this.isInListener = true
+    try {
+      this.#emitter.emit('message', data, tag)
+    } catch (error) {
+      throwLater(error)
+    }
+    this.isInListener = false
+  }
+
+  /** Everything that waits, for a `receiveMany` that has got its first message. */
+  takeRest(messages: Message[]): void {
+    const inbox = this.#inbox
+    for (let held = this.#backlog.first(); held; held = this.#backlog.first()) {
+      this.#backlog.remove(held)
+      inbox.consume(held.charge)
+      messages.push({ data: held.data, tag: held.tag })
+    }
+    // Window is given back only at the end, or a fast sender would keep this going.
+    let charge = 0
+    while (this.#landings.named.size === 0 && inbox.advance()) {
+      charge += inbox.charge
+      messages.push({ data: inbox.data as Buffer, tag: inbox.tag })
+    }
+    inbox.consume(charge)
+  }
+
+  get hasUnread(): boolean {
+    return this.#backlog.size > 0 || !this.#inbox.isEmpty
+  }
+
+  /** Deals with the calls that are still waiting, when there is nothing to give them. */
+  #settle(): void {
+    const waiters = this.#waiters
+    if (this.#end && this.#inbox.isEmpty) {
+      if (this.#landings.isStale) {
+        this.#landings.named.clear()
+        this.#landings.isStale = false
+        this.#serveTagged()
+        this.pump()
+      }
+      const { error, isProper } = this.#end
+      for (const waiter of waiters.size > 0 ? waiters.all() : []) {
+        waiters.remove(waiter)
+        if (isProper && waiter.finish) waiter.finish()
+        else waiter.fail(markObserved(error))
+      }
+    } else if (waiters.untagged.size > 0 && !this.#landings.isStale) {
+      this.#landings.plan(waiters, this.#inbox.count)
+    }
+    if (this.#isPeerBlocked && !this.#deadlock && this.#isStuck()) this.#suspectDeadlock()
+  }
+
+  #isStuck(): boolean {
+    return (
+      this.#waiters.hasTagged &&
+      this.#waiters.untagged.size + this.iterators === 0 &&
+      this.#backlog.size > 0 &&
+      !this.#hasListeners
+    )
+  }
+
+  #suspectDeadlock(): void {
+    const progress = () => this.#takenFromBacklog + this.#inbox.count
+    const before = progress()
+    this.#deadlock = setTimeout(() => {
+      this.#deadlock = undefined
+      if (this.#isPeerBlocked && this.#isStuck() && progress() === before) {
+        for (const waiter of this.#waiters.all()) {
+          const why = `no message with tag ${waiter.tag} can come: ${this.#backlog.size} with other tags fill the window, and nothing reads them`
+          this.withdraw(waiter, errorAt(this.#address, 'ERR_WOULD_DEADLOCK', why))
+        }
+      }
+      this.#settle()
+    }, DEADLOCK_MS).unref()
+  }
+
+  setPeerBlocked(isBlocked: boolean): void {
+    this.#isPeerBlocked = isBlocked
+    if (isBlocked) this.pump()
+  }
+
+  /** No message will come beyond those that have arrived. The first reason stands. */
+  end(error: Error, isProper: boolean): void {
+    this.#end ??= { error, isProper }
+    clearTimeout(this.#deadlock)
+    this.#isPeerBlocked = false
+  }
+
+  /** Call this before the engine forgets the connection. */
+  close(): void {
+    this.#inbox.close()
+  }
+}

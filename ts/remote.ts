@@ -1,0 +1,194 @@
+// One connection's remote memory: what it exposes, and its reads and writes of the peer's.
+import { clearTimeout, setTimeout } from 'node:timers'
+import type { TransferReport } from './binding'
+import { callback, deadlineOf, integer, optional, optionsOf, viewOf, wrongType } from './checks'
+import { CLOSE_TIMEOUT_MS, nothing, timedOut, watch } from './deadline'
+import { type Driver, Hold } from './driver'
+import { errorAt, errorOf, typeError } from './errors'
+import { native } from './native'
+import { markObserved, type Settlers, settlers } from './observed'
+import { regionOf } from './region'
+import type { Address, Deadline, TransferOptions } from './types'
+
+/** A cancelled transfer that stays unfinished for this long is stuck, and only destroying the connection frees its memory. */
+const STUCK_MS = 1000
+
+/** What a peer may do to exposed memory. */
+export type Access = 'read' | 'write' | 'readwrite'
+
+/** Memory that the peer may use. */
+export interface Exposure extends AsyncDisposable {
+  /** Send this to the peer. The library honours it on this connection only. */
+  readonly token: Uint8Array
+  /**
+   * Waits out transfers under way, or destroys the connection at the deadline (default 10,000 ms). Either way, the peer
+   * can then touch the memory no more.
+   */
+  revoke(options?: Deadline): Promise<void>
+}
+
+/** How much memory a token names, and what may be done to it. Throws ERR_REMOTE_ACCESS if it is not a token. */
+export function describeToken(token: Uint8Array): { byteLength: number; access: Access } {
+  const { byteLength, reads, writes } = native.describeToken(viewOf('token', token))
+  return { byteLength, access: reads && writes ? 'readwrite' : reads ? 'read' : 'write' }
+}
+
+interface Transfer extends Settlers<void> {
+  readonly view: Uint8Array
+  readonly size: number
+  readonly isWrite: boolean
+  readonly isStaged: boolean
+  readonly onProgress: TransferOptions['onProgress']
+  done: number
+  stopWatching: () => void
+  cancelled?: { reason: unknown; stuck: NodeJS.Timeout }
+}
+
+/** @internal */
+export class RemoteMemory {
+  readonly #driver: Driver
+  readonly #id: number
+  readonly #address: Address
+  readonly #destroy: (reason: unknown) => void
+  readonly #hold: Hold
+  readonly #transfers = new Map<number, Transfer>()
+  /** Each exposure's way to say that the peer has lost it, and the tokens of those that are being revoked. */
+  readonly #exposed = new Set<() => void>()
+  readonly #revoking = new Map<Uint8Array, () => void>()
+
+  constructor(driver: Driver, id: number, address: Address, destroy: (reason: unknown) => void) {
+    this.#driver = driver
+    this.#id = id
+    this.#address = address
+    this.#destroy = destroy
+    this.#hold = new Hold(driver)
+  }
+
+  expose(memory: ArrayBufferView, access: Access): Exposure {
+    const view = viewOf('view', memory)
+    if (!['read', 'write', 'readwrite'].includes(access))
+      throw wrongType('access', "'read', 'write' or 'readwrite'", access)
+    const region = regionOf(view)
+    if (!region) throw typeError('view must be of a Region that has not been freed: see `allocate` and `register`')
+    this.#driver.poke()
+    const token = this.#driver.core.expose(this.#id, region.memory, view, access !== 'write', access !== 'read')
+    const gone = settlers<void>()
+    const forget = () => {
+      this.#exposed.delete(forget)
+      this.#revoking.delete(token)
+      region.exposures.delete(revokeQuietly)
+      gone.resolve()
+    }
+    const revoke = async (options?: Deadline) => {
+      const { timeoutMs = CLOSE_TIMEOUT_MS, signal } = deadlineOf(options)
+      if (!this.#exposed.has(forget)) return
+      this.#revoking.set(token, forget)
+      this.#checkRevoked(token, forget)
+      let failure: { reason: unknown } | undefined
+      const expire = (reason: unknown) => {
+        failure = { reason }
+        this.#destroy(reason)
+      }
+      await gone.promise.finally(watch({ timeoutMs, signal }, this.#address, 'revoke', expire))
+      if (failure) throw failure.reason
+    }
+    const revokeQuietly = () => revoke().catch(nothing)
+    this.#exposed.add(forget)
+    region.exposures.add(revokeQuietly)
+    return { token: Buffer.from(token), revoke, [Symbol.asyncDispose]: revokeQuietly }
+  }
+
+  #checkRevoked(token: Uint8Array, forget: () => void): void {
+    if (this.#driver.core.revoke(this.#id, token)) forget()
+    this.#update()
+  }
+
+  transfer(
+    isWrite: boolean,
+    token: Uint8Array,
+    memory: ArrayBufferView,
+    given: TransferOptions | undefined,
+  ): Promise<void> {
+    const view = viewOf(isWrite ? 'source' : 'target', memory)
+    const deadline = deadlineOf(given)
+    const remoteOffset = optional(optionsOf(given), 'remoteOffset', integer) ?? 0
+    const onProgress = given?.onProgress
+    callback('onProgress', onProgress)
+    deadline.signal?.throwIfAborted()
+    const doing = isWrite ? 'write' : 'read'
+    if (deadline.timeoutMs === 0) throw timedOut(this.#address, doing, 0)
+    const region = regionOf(view)
+    const handle = this.#driver.core.startTransfer(
+      this.#id,
+      viewOf('token', token),
+      isWrite,
+      remoteOffset,
+      view,
+      region?.memory,
+    )
+    const stopWatching = watch(deadline, this.#address, doing, (reason) => this.#cancel(handle, reason))
+    const transfer = {
+      ...settlers<void>(),
+      view,
+      size: view.length,
+      isWrite,
+      isStaged: !region,
+      onProgress,
+      done: 0,
+      stopWatching,
+    }
+    this.#transfers.set(handle, transfer)
+    if (!region) this.#copy(handle, transfer)
+    this.#update()
+    return transfer.promise
+  }
+
+  #copy(handle: number, { view, size, isWrite }: Transfer): void {
+    if (view.length === size) this.#driver.core.copyStaged(this.#id, handle, isWrite, view)
+    else this.#cancel(handle, typeError('the memory was detached or resized during its transfer'))
+  }
+
+  #cancel(handle: number, reason: unknown): void {
+    const transfer = this.#transfers.get(handle)
+    if (!transfer || transfer.cancelled) return
+    const giveUp = () => this.#destroy(errorAt(this.#address, 'ETIMEDOUT', 'a cancelled transfer was stuck'))
+    transfer.cancelled = { reason, stuck: setTimeout(giveUp, STUCK_MS) }
+    this.#driver.core.cancelTransfer(this.#id, handle)
+    this.#driver.poke()
+  }
+
+  handleNotice(closedWith?: Error): void {
+    const { core } = this.#driver
+    for (let report = core.takeReport(this.#id); report; report = core.takeReport(this.#id))
+      this.#handleReport(report, closedWith)
+    for (const [token, forget] of this.#revoking) this.#checkRevoked(token, forget)
+    if (closedWith) for (const forget of this.#exposed) forget()
+    this.#update()
+  }
+
+  #handleReport({ handle, done, isOver, failure }: TransferReport, closedWith: Error | undefined): void {
+    const transfer = this.#transfers.get(handle)
+    if (!transfer) return
+    const hasMoved = done > transfer.done && !transfer.cancelled
+    transfer.done = done
+    transfer.cancelled?.stuck.refresh()
+    if (transfer.isStaged && !isOver) this.#copy(handle, transfer)
+    try {
+      if (hasMoved) transfer.onProgress?.(done, transfer.size)
+    } catch (error) {
+      this.#cancel(handle, error)
+    }
+    if (!isOver) return
+    this.#transfers.delete(handle)
+    transfer.stopWatching()
+    clearTimeout(transfer.cancelled?.stuck)
+    if (transfer.cancelled) transfer.reject(transfer.cancelled.reason)
+    else if (failure) transfer.reject(markObserved(closedWith ?? errorOf(failure)))
+    else transfer.resolve()
+  }
+
+  #update(): void {
+    this.#hold.set(this.#transfers.size + this.#revoking.size > 0)
+    this.#driver.poke()
+  }
+}

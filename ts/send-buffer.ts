@@ -1,0 +1,41 @@
+import type { PoolBuffer } from './binding'
+import { integer } from './checks'
+import { typeError } from './errors'
+import { rejectedSend } from './observed'
+import type { Sender } from './sender'
+
+/** A buffer of the send pool, to fill in place. Any I/O into it must be over before it is sent or released. */
+export interface SendBuffer extends Disposable {
+  /** Becomes empty once sent or released. */
+  readonly data: Buffer
+  /** Sends the first `byteLength` bytes as one message. Resolves when the buffer is back in its pool. */
+  send(byteLength: number, tag?: number): Promise<void>
+  /** Gives it back unsent. Safe to call twice, or after `send`. */
+  release(): void
+}
+
+/** @internal */
+export function lendBuffer(buffer: PoolBuffer, sender: Sender): SendBuffer {
+  const memory = buffer.lend()
+  const { byteLength: size } = memory
+  let isLent = true
+  const takeBack = () => {
+    isLent = false
+    return buffer.seal(memory)
+  }
+  const release = () => {
+    if (isLent && takeBack()) sender.releaseBuffer(buffer)
+  }
+  const send = (byteLength: number, tag = 0) => {
+    try {
+      if (!isLent) throw typeError('the buffer has been sent or released already')
+      integer('byteLength', byteLength, size)
+      integer('tag', tag)
+      if (!takeBack()) throw typeError("the buffer's memory has been transferred away")
+      return sender.sendBuffer(buffer, byteLength, tag)
+    } catch (error) {
+      return rejectedSend(error)
+    }
+  }
+  return { data: Buffer.from(memory), send, release, [Symbol.dispose]: release }
+}

@@ -1,0 +1,167 @@
+// The plain data of the public API.
+import type { WeftError } from './errors'
+
+/**
+ * `'host:port'`, `'[::1]:9000'`, `'verbs://host:port'`, `'tcp://host:port'`, or an object. Port 0 listens on a free
+ * port, and every address of a host name is tried.
+ */
+export type AddressLike = string | { host: string; port: number; provider?: string }
+
+/** Plain data, so that it survives JSON and `postMessage`. */
+export interface Address {
+  /** An IP address, without brackets. */
+  host: string
+  port: number
+  /** `'tcp'` or `'verbs'`, or `'auto'` for a listener that takes both. */
+  provider: string
+}
+
+/** Strings go as UTF-8. An array is gathered into one message. */
+export type Data = ArrayBufferView | ArrayBuffer | string | readonly ArrayBufferView[]
+
+/** Limits how long a call may wait. */
+export interface Deadline {
+  /** `Infinity` waits for ever; 0 succeeds only if no wait is needed. A timeout rejects with ETIMEDOUT. */
+  timeoutMs?: number
+  /** Aborting rejects with the signal's own reason. */
+  signal?: AbortSignal
+}
+
+/** The libfabric in use and what it offers on this host. */
+export interface FabricInfo {
+  /** Such as `'1.17'`. */
+  version: string
+  /** The file that was loaded. */
+  library: string
+  providers: ProviderInfo[]
+}
+
+/** A provider at one local address. */
+export interface ProviderInfo {
+  provider: string
+  /** The device or network interface. */
+  domain: string
+  host: string
+  /** The largest single libfabric message. weftnet's own messages may be larger. */
+  maxMessageSize: number
+}
+
+/** A pool of at most 1 GiB. */
+export interface PoolSize {
+  /** The number of buffers: 1 to 65,536. */
+  count: number
+  /** The bytes in each: 64 to 4 MiB. */
+  size: number
+}
+
+/** Settings for everything that one {@link ConnectionManager} opens. */
+export interface ManagerOptions {
+  /**
+   * Default 'auto': verbs where both ends have it, else tcp. A listener that takes both reports 'auto' in its
+   * address. An address's own provider wins.
+   */
+  provider?: 'auto' | 'tcp' | 'verbs' | (string & {})
+  /** The longest that it keeps polling after traffic before it sleeps. Default 200; 0 never spins. */
+  spinMicroseconds?: number
+  /** The pool that connections send from with `sendBuffers: 'shared'`. Each may hold a quarter of it. */
+  sharedSendBuffers?: PoolSize
+  /** The pool that connections receive into with `receiveBuffers: 'shared'`. Each device gets one. */
+  sharedReceiveBuffers?: PoolSize
+  /** Regions are registered on first use; idle ones are unregistered, oldest first, beyond this. Default 1 GiB. */
+  registrationCacheBytes?: number
+}
+
+/** Settings for one end of a connection. The two ends' sizes need not match. */
+export interface ConnectionOptions {
+  /**
+   * 'messages' (default): the weftnet protocol.
+   * 'raw': one send is one libfabric message and nothing else is on the wire, to talk to any FI_EP_MSG program. A
+   * message must fit one buffer (64 KiB or more by default), `flush` and `close` wait only for local completion, and
+   * `end` closes. Tags, heartbeats, secret, rails, remote memory and shared receives fail with ERR_CAPABILITY.
+   */
+  protocol?: 'messages' | 'raw'
+  /** `false` makes this end receive-only. */
+  sendBuffers?: PoolSize | 'shared' | false
+  /** `false` makes this end send-only. */
+  receiveBuffers?: PoolSize | 'shared' | false
+  /**
+   * How much the peer may send that has not been read. One larger message is let in when nothing else waits. Default
+   * 4 MiB.
+   */
+  receiveWindowBytes?: number
+  /** The largest message accepted, up to 2 GiB. The sender learns it, and fails there with EMSGSIZE. Default 64 MiB. */
+  maxMessageSize?: number
+  /** A peer silent for this long is lost. Default 10,000; 0 turns it off. A busy event loop is not silence. */
+  peerTimeoutMs?: number
+  /** Both ends prove that they hold it before anything else passes. It never crosses the wire. Not encryption. */
+  secret?: string | Uint8Array
+  /** Up to 4 KiB that the peer sees as `peerMetadata`. */
+  metadata?: string | Uint8Array
+}
+
+/** Settings for dialling. `timeoutMs` is 10,000 by default. */
+export interface ConnectOptions extends ConnectionOptions, Deadline {
+  /** Keep trying a refused or unreachable address, with backoff, until `timeoutMs`. */
+  retry?: boolean
+  /** The address of the local interface to leave by. */
+  localHost?: string
+}
+
+/** Settings for listening. Accepted connections take them as their own. */
+export interface ListenOptions extends ConnectionOptions {
+  /** Callers past this, or turned down by `admit`, fail with ERR_REJECTED. */
+  maxConnections?: number
+  /** Decides on each caller, once it has proved the secret. Only `true` admits; a throw turns the caller down. */
+  admit?(peer: { remoteAddress: Address; metadata: Buffer }): boolean | Promise<boolean>
+}
+
+/** A message that has arrived. */
+export interface Message {
+  /**
+   * The reader's for good, with a `byteOffset` that is a multiple of 8. Like Node's pooled Buffers, small ones share
+   * an ArrayBuffer with their neighbours from the same connection.
+   */
+  data: Buffer
+  /** An integer from 0 (the default) to 2^53 - 1. */
+  tag: number
+}
+
+/** How a connection ended. */
+export interface CloseInfo {
+  /** Absent only if the close was graceful and the peer got every message that this end sent. */
+  error?: WeftError
+  /** The peer is known to have received this many of the messages sent: where to resume. */
+  messagesAcknowledged: number
+  /** Keys of the zero-copy sends that never completed, in send order. */
+  pendingKeys: number[]
+}
+
+/** Settings for one remote read or write. */
+export interface TransferOptions extends Deadline {
+  /** Where in the exposed memory to start. Default 0. */
+  remoteOffset?: number
+  /** Called as the bytes move. If it throws, the transfer fails with that error. */
+  onProgress?(bytesDone: number, bytesTotal: number): void
+}
+
+/** A connection's counters. */
+export interface ConnectionStats {
+  messagesSent: number
+  /** Messages that have arrived whole, read or not. */
+  messagesReceived: number
+  messagesAcknowledged: number
+  bytesSent: number
+  bytesReceived: number
+  /** Times that a send found no room. */
+  sendStalls: number
+  /** In the order of the dialler's addresses. Their bytes include headers. */
+  rails: { remoteAddress: Address; up: boolean; bytesSent: number; bytesReceived: number }[]
+}
+
+/** A manager's counters. */
+export interface ManagerStats {
+  connections: number
+  /** Everything that is registered with a device: pools, the cache and exposures. */
+  registeredBytes: number
+  registrationCache: { searches: number; hits: number; deletes: number; bytes: number }
+}
