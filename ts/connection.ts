@@ -3,7 +3,7 @@ import type { Duplex } from 'node:stream'
 import { dataOf, deadlineOf, integer, optional, optionsOf, viewOf, viewsOf } from './checks'
 import { nothing } from './deadline'
 import type { Driver } from './driver'
-import { afterAdding } from './emitters'
+import { afterAdding, afterRemoving } from './emitters'
 import { Messages } from './iteration'
 import type { Lane } from './lane'
 import { Lifetime } from './lifetime'
@@ -15,6 +15,8 @@ import { streamOf } from './stream'
 import type { Address, CloseInfo, ConnectionStats, Data, Deadline, Message, TransferOptions } from './types'
 
 const NO_DEADLINE: Deadline = {}
+/** A constant, which the compiler need not look up for each message. */
+const Bytes = Uint8Array
 
 /** The events of a {@link Connection}, with their arguments. */
 export interface ConnectionEvents {
@@ -61,7 +63,8 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
   }
 
   static {
-    afterAdding(Connection.prototype, 'message', (connection) => connection.#life.receiver.pumpSoon())
+    afterAdding(Connection.prototype, 'message', (connection) => connection.#life.receiver.handleListeners())
+    afterRemoving(Connection.prototype, 'message', (connection) => connection.#life.receiver.handleListeners())
   }
 
   /**
@@ -70,9 +73,9 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
    * withdraws a message only before any of it has left.
    */
   send(data: Data, tagOrOptions: number | (Deadline & { tag?: number }) = 0): Promise<void> {
-    const isSimple =
-      data instanceof Uint8Array && typeof tagOrOptions === 'number' && tagOrOptions >>> 0 === tagOrOptions
-    return isSimple && this.#lane.write(data, tagOrOptions) ? RESOLVED : this.#send(data, tagOrOptions)
+    const isSimple = data instanceof Bytes && typeof tagOrOptions === 'number' && tagOrOptions >>> 0 === tagOrOptions
+    const isSent = isSimple && (this.#lane.write(data, tagOrOptions) || this.#life.sender.sendFirst(data, tagOrOptions))
+    return isSent ? RESOLVED : this.#send(data, tagOrOptions)
   }
 
   #send(data: Data, tagOrOptions: unknown): Promise<void> {
@@ -98,8 +101,10 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
    * lets timers fire.
    */
   trySend(data: Data, tag = 0): boolean {
-    const isSimple = data instanceof Uint8Array && typeof tag === 'number' && tag >>> 0 === tag
-    return (isSimple && this.#lane.write(data, tag)) || this.#trySend(data, tag)
+    const isSimple = data instanceof Bytes && typeof tag === 'number' && tag >>> 0 === tag
+    return (
+      (isSimple && (this.#lane.write(data, tag) || this.#life.sender.sendFirst(data, tag))) || this.#trySend(data, tag)
+    )
   }
 
   #trySend(data: Data, tag: number): boolean {
@@ -198,14 +203,13 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
 
   /** Stops 'message' events at once. So does a `close` or `destroy` from inside a 'message' listener. */
   pause(): this {
-    this.#life.receiver.isPaused = true
+    this.#life.receiver.setPaused(true)
     return this
   }
 
   /** Lets 'message' events flow again. */
   resume(): this {
-    this.#life.receiver.isPaused = false
-    this.#life.receiver.pumpSoon()
+    this.#life.receiver.setPaused(false)
     return this
   }
 

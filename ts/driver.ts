@@ -40,6 +40,7 @@ function waker(driver: WeakRef<Driver>): () => void {
 
 export class Driver {
   readonly core: Core
+  readonly hot: ReturnType<Core['hot']>
   readonly mailbox: Float64Array
   readonly connections = new Map<number, Subject>()
   readonly listeners = new Map<number, () => void>()
@@ -49,7 +50,7 @@ export class Driver {
   turns = 0
   readonly #tasks = new Map<number, Settlers<Outcome>>()
   #nextTicket = 0
-  #beforeTurn: (() => void)[] = []
+  readonly #whenIdle: (() => void)[] = []
   #isScheduled = false
   #isFresh = false
   #isHurried = false
@@ -59,7 +60,8 @@ export class Driver {
 
   constructor(settings: ManagerSettings) {
     this.core = new native.Core(settings, waker(new WeakRef(this)))
-    this.mailbox = new Float64Array(this.core.mailbox())
+    this.hot = this.core.hot()
+    this.mailbox = new Float64Array(this.hot.mailbox)
     watchExit()
   }
 
@@ -69,9 +71,9 @@ export class Driver {
     if (!this.#isScheduled) this.#schedule()
   }
 
-  /** Runs `action` at the start of the next turn. It must wake nobody, as they would wait out the turn's polling. */
-  nextTurn(action: () => void): void {
-    this.#beforeTurn.push(action)
+  /** Runs `action` when polling next stops, or at the next turn that finds nothing. */
+  whenIdle(action: () => void): void {
+    this.#whenIdle.push(action)
     this.poke()
   }
 
@@ -103,18 +105,14 @@ export class Driver {
   turn(): void {
     this.turns++
     this.#runningSince = 0
-    if (this.#beforeTurn.length > 0) {
-      const actions = this.#beforeTurn
-      this.#beforeTurn = []
-      for (const action of actions) action()
-    }
-    const count = this.core.spin(this.#isFresh, this.#isHurried)
+    const count = this.hot.spin(this.#isFresh, this.#isHurried)
     this.#isHurried = false
     this.#isFresh = false
     const { mailbox } = this
     const hasNews = mailbox[HAS_NEWS] !== 0
     for (let at = NOTICES; at < NOTICES + 2 * count; at += 2) this.connections.get(mailbox[at])?.notice(mailbox[at + 1])
     if (hasNews) this.#takeNews()
+    if (count <= 0) for (const action of this.#whenIdle.splice(0)) action()
     if (count >= 0 && !this.#isScheduled) this.#schedule()
   }
 

@@ -10,15 +10,30 @@ export function emitSafely(emitter: object, event: string, ...values: unknown[])
   }
 }
 
-/** Calls `added` whenever a listener for `event` is. A 'newListener' listener would not survive `removeAllListeners`. */
-export function afterAdding<T extends object>(prototype: T, event: string, added: (emitter: T) => void): void {
-  // `once` goes through these too.
-  for (const name of ['on', 'addListener', 'prependListener'] as const) {
-    function value(this: T, addedTo: string, listener: () => void): T {
-      EventEmitter.prototype[name].call(this, addedTo, listener)
-      if (addedTo === event) added(this)
+function after<T extends object>(
+  prototype: T,
+  methods: readonly (keyof EventEmitter & string)[],
+  event: string,
+  changed: (emitter: T) => void,
+): void {
+  for (const name of methods) {
+    function value(this: T, ...given: unknown[]): T {
+      Reflect.apply(EventEmitter.prototype[name], this, given)
+      if (given.length === 0 || given[0] === event) changed(this)
       return this
     }
     Object.defineProperty(prototype, name, { configurable: true, writable: true, value })
   }
+}
+
+/**
+ * Calls `added` whenever a listener for `event` is; `once` goes through these methods too. A 'newListener' listener
+ * would not survive `removeAllListeners`.
+ */
+export function afterAdding<T extends object>(prototype: T, event: string, added: (emitter: T) => void): void {
+  after(prototype, ['on', 'addListener', 'prependListener'], event, added)
+}
+
+export function afterRemoving<T extends object>(prototype: T, event: string, removed: (emitter: T) => void): void {
+  after(prototype, ['off', 'removeListener', 'removeAllListeners'], event, removed)
 }

@@ -32,6 +32,8 @@ export class Inbox {
   count = 0
   /** The engine may have more. */
   isReadable = true
+  /** The peer has a message that waits for more to be read. */
+  isPeerBlocked = false
   readonly #driver: Driver
   readonly #id: number
   /** The records that are being cut up. */
@@ -39,6 +41,7 @@ export class Inbox {
   #words: Int32Array = NO_WORDS
   #at = 0
   #end = 0
+  #stopAt = 0
   #slab: Uint8Array = NO_BYTES
   #slabWords: Int32Array = NO_WORDS
   #slabUsed = 0
@@ -47,9 +50,11 @@ export class Inbox {
   #isClosed = false
   /** Window that has been read, and not yet given back. */
   #read = 0
+  readonly #readAtOnce: number
   #willGiveBack = false
 
-  constructor(driver: Driver, id: number) {
+  constructor(driver: Driver, id: number, window: number) {
+    this.#readAtOnce = window >>> 3
     this.#driver = driver
     this.#id = id
   }
@@ -65,14 +70,15 @@ export class Inbox {
 
   /** Comes to the next message, if there is one. */
   advance(): boolean {
+    this.interrupt()
     if (this.#at >= this.#end) {
       const delivery = this.#left.shift() ?? this.#take()
       if (!delivery) return false
       if (delivery.kind !== RECORDS) return this.#comeToWhole(delivery)
       this.#memory = delivery.memory
       this.#words = delivery.memory === this.#slab.buffer ? this.#slabWords : new Int32Array(delivery.memory)
-      this.#at = delivery.offset
-      this.#end = delivery.offset + delivery.length
+      this.#at = delivery.offset | 0
+      this.#end = (delivery.offset + delivery.length) | 0
     }
     const words = this.#words
     const at = this.#at
@@ -91,6 +97,35 @@ export class Inbox {
     return true
   }
 
+  /**
+   * The hot path: calls `listener` with the rest of the batch, until `interrupt` or a tag wider than 32 bits. It keeps
+   * nothing in fields that it need not, as each store of a Buffer costs a write barrier.
+   */
+  callEach<T>(listener: (this: T, data: Buffer, tag: number) => void, self: T): void {
+    const words = this.#words
+    const memory = this.#memory
+    const first = this.#at
+    let at = first
+    this.#stopAt = this.#end
+    try {
+      while (at < this.#stopAt) {
+        const length = words[at >> 2]
+        if (length < 0) break
+        const data = new FastBuffer(memory, at + 8, length)
+        const tag = words[(at >> 2) + 1] >>> 0
+        this.#at = at += 8 + ((length + 7) & ~7)
+        this.count++
+        listener.call(self, data, tag)
+      }
+    } finally {
+      this.consume(at - first)
+    }
+  }
+
+  interrupt(): void {
+    this.#stopAt = 0
+  }
+
   #comeToWhole({ kind, memory, offset, length, tag, charge }: Delivery): true {
     this.data = kind === PLACED ? undefined : new FastBuffer(memory, offset, length)
     this.length = length
@@ -102,35 +137,38 @@ export class Inbox {
 
   #take(): Delivery | undefined {
     if (!this.isReadable) return undefined
-    this.giveBack()
-    const { core, mailbox } = this.#driver
-    let memory = core.take(this.#id, this.#slab, this.#slabUsed)
+    const { hot, mailbox } = this.#driver
+    let memory = hot.take(this.#id, this.#slab, this.#slabUsed)
     if (mailbox[KIND] === NEEDS_SLAB) {
       this.#slab = new Uint8Array(SLAB_BYTES)
       this.#slabWords = new Int32Array(this.#slab.buffer)
       this.#slabUsed = 0
       markAsUntransferable(this.#slab.buffer)
-      memory = core.take(this.#id, this.#slab, 0)
+      memory = hot.take(this.#id, this.#slab, 0)
     }
     const kind = mailbox[KIND]
     this.isReadable = kind !== NOTHING && mailbox[HAS_MORE] !== 0
     if (kind === NOTHING) return undefined
     const length = mailbox[LENGTH]
+    // V8 asks whether young buffers are worth a quick collection only as it allocates one itself. Without this, it would
+    // wait for 64 MB of ours and then collect the whole heap.
+    if (memory) new ArrayBuffer(1)
     const offset = memory ? 0 : this.#slabUsed | 0
     if (!memory && kind !== PLACED) this.#slabUsed = offset + ((length + 7) & ~7)
     return { kind, memory: memory ?? this.#slab.buffer, offset, length, tag: mailbox[TAG], charge: mailbox[CHARGE] }
   }
 
-  /** Notes that a message has been read. The engine hears of it at the next batch, or the next turn. */
+  /** Notes that a message has been read. The engine hears of it when enough have been, or when things are quiet. */
   consume(charge: number): void {
     this.#read += charge
+    if (this.#read > this.#readAtOnce || (this.isPeerBlocked && !this.isInBatch)) this.giveBack()
     if (!this.#willGiveBack) {
       this.#willGiveBack = true
-      this.#driver.nextTurn(this.#atTurn)
+      this.#driver.whenIdle(this.#atIdle)
     }
   }
 
-  readonly #atTurn = (): void => {
+  readonly #atIdle = (): void => {
     this.#willGiveBack = false
     this.giveBack()
     // The reader decides how long its messages' memory lives.
@@ -142,7 +180,7 @@ export class Inbox {
   }
 
   giveBack(): void {
-    if (this.#read > 0 && !this.#isClosed) this.#driver.core.consume(this.#id, this.#read)
+    if (this.#read > 0 && !this.#isClosed && this.#driver.core.consume(this.#id, this.#read)) this.#driver.poke()
     this.#read = 0
   }
 

@@ -12,6 +12,8 @@ export class Landings {
   readonly named = new Map<number, Waiter>()
   /** The queue has changed under places that could not be taken back. Their messages must be copied out again. */
   isStale = false
+  /** The engine has forgotten the connection, and with it which messages have landed. */
+  isClosed = false
   readonly #driver: Driver
   readonly #id: number
 
@@ -49,7 +51,7 @@ export class Landings {
   /** Takes back every place whose message has not begun to land. */
   withdraw(): void {
     for (const index of this.named.keys())
-      if (this.#driver.core.withdrawTarget(this.#id, index)) this.named.delete(index)
+      if (!this.isClosed && this.#driver.core.withdrawTarget(this.#id, index)) this.named.delete(index)
     this.isStale = this.named.size > 0
     this.#driver.poke()
   }

@@ -7,6 +7,8 @@ const LIMIT = 1
 const ARMED = 2
 /** x86 keeps stores in order by itself, and `Atomics.store` would cost a third of a small send. */
 const ORDERS_STORES = process.arch === 'x64'
+/** V8 would look `set` up afresh for each message. */
+const copy = Uint8Array.prototype.set
 const NO_MEMORY = new ArrayBuffer(16)
 
 export class Lane {
@@ -22,7 +24,7 @@ export class Lane {
   constructor(driver: Driver, id: number, { maxMessageSize, sendsFromSharedPool }: Description) {
     this.#driver = driver
     this.#id = id
-    this.#longestMessage = Math.min(maxMessageSize, 1 << 29)
+    this.#longestMessage = Math.min(maxMessageSize, 4 << 20)
     const state = driver.core.lane(id)
     const pages = (state && ((sendsFromSharedPool && driver.sharedPages) || driver.core.pages(id))) ?? NO_MEMORY
     if (state && sendsFromSharedPool) driver.sharedPages = pages
@@ -34,6 +36,11 @@ export class Lane {
 
   setOpen(isOpen: boolean): void {
     this.#longest = isOpen ? this.#longestMessage : -1
+  }
+
+  /** Whether a message of this size may go now, and is small enough to be copied at once. */
+  takes(length: number): boolean {
+    return length <= this.#longest
   }
 
   /** The tag must fit 32 bits. Returns false if the message has to go through the addon. */
@@ -53,7 +60,7 @@ export class Lane {
     }
     words[at >> 2] = length
     words[(at >> 2) + 1] = tag
-    this.#bytes.set(data, at + 8)
+    copy.call(this.#bytes, data, at + 8)
     if (ORDERS_STORES) state[CURSOR] = end
     else Atomics.store(state, CURSOR, end)
     if (state[ARMED] === 0) this.#kick()

@@ -95,7 +95,7 @@ export class Lifetime implements Subject {
       : undefined
     // A destroy that came after a failure, or after a goodbye, changes nothing.
     const own = failure?.code === 'ERR_CLOSED' ? this.#destroyed : undefined
-    const error = (own?.error ?? (failure && errorOf(failure)) ?? this.sender.refusal ?? refusal) as
+    const error = (own?.error ?? (failure && errorOf(failure)) ?? this.sender.findRefusal() ?? refusal) as
       | WeftError
       | undefined
     const closedWith = error ?? errorAt(remoteAddress, 'ERR_CLOSED', 'the connection is closed')
@@ -166,7 +166,8 @@ export class Lifetime implements Subject {
         this.#driver.release()
       })
     }
-    if (this.sender.refusal) throw markObserved(this.sender.refusal)
+    const refusal = this.sender.findRefusal()
+    if (refusal) throw markObserved(refusal)
     if (!this.#isEndAcknowledged) this.#throwIfFailed()
   }
 
@@ -204,7 +205,7 @@ export class Lifetime implements Subject {
 
   #beginClosing(): void {
     this.#isClosingHere = true
-    this.receiver.isPaused ||= this.receiver.isInListener
+    if (this.receiver.isInListener) this.receiver.setPaused(true)
     if (this.info) this.receiver.pumpSoon()
   }
 

@@ -1,4 +1,4 @@
-// Where the addon leaves the results of its hottest calls, so that it need not build objects. See `core.rs`.
+// Where the addon leaves the results of its hottest calls, so that it need not build objects. See `hot.rs`.
 
 export const HAS_NEWS = 0
 /** The last delivery taken. */

@@ -75,6 +75,8 @@ export class Mesh extends EventEmitter<MeshEvents> implements AsyncDisposable {
 
   #join(connection: Connection, life: Lifetime): void {
     const peerId = life.description.member as string
+    // Its 'disconnect' must come before the 'connection' of the same id.
+    this.#peers.get(peerId)?.destroy(errorAt(connection.remoteAddress, 'ECONNRESET', 'the member has connected anew'))
     this.#peers.set(peerId, connection)
     this.#unannounced.set(connection, peerId)
     life.onClosed.push((info) => {
@@ -83,7 +85,7 @@ export class Mesh extends EventEmitter<MeshEvents> implements AsyncDisposable {
       this.#announce()
       this.#unannounced.delete(connection)
       if (this.listenerCount('disconnect') > 0) markObserved(info.error)
-      process.nextTick(emitSafely, this, 'disconnect', peerId, info)
+      emitSafely(this, 'disconnect', peerId, info)
     })
     life.handOut()
     this.#announce()

@@ -1,5 +1,5 @@
 // Gives each message to the oldest matching call or iterator, else to the 'message' listeners, else lets it wait.
-import type { EventEmitter } from 'node:events'
+import { EventEmitter } from 'node:events'
 import { clearTimeout, setTimeout } from 'node:timers'
 import { Backlog, type Held } from './backlog'
 import type { Description } from './binding'
@@ -15,10 +15,11 @@ import { type Waiter, Waiters } from './waiters'
 /** How long nothing must be read from a full window before a wait for another tag is called a deadlock. */
 const DEADLOCK_MS = 250
 
+type MessageListener = (this: EventEmitter, data: Buffer, tag: number) => void
+
 export class Receiver {
   /** Open iterators. They count as readers between their steps too. */
   iterators = 0
-  isPaused = false
   isInListener = false
   /** Called when the listeners have had all that they will get. */
   onDrained: (() => void) | undefined
@@ -33,17 +34,19 @@ export class Receiver {
   readonly #landings: Landings
   /** Once no more messages will come: what a call for one fails with, and whether that is a proper end. */
   #end: { error: Error; isProper: boolean } | undefined
+  /** A copy, as `emit` and `listenerCount` would look them up by name for each message, at a third of its cost. */
+  #listeners: MessageListener[] = []
+  #isPaused = false
   #isPumping = false
   #willPump = false
-  #isPeerBlocked = false
   #deadlock: NodeJS.Timeout | undefined
   #takenFromBacklog = 0
 
-  constructor(driver: Driver, id: number, { remoteAddress, receives }: Description, emitter: EventEmitter) {
+  constructor(driver: Driver, id: number, { remoteAddress, receives, window }: Description, emitter: EventEmitter) {
     this.#driver = driver
     this.#address = remoteAddress
     this.#emitter = emitter
-    this.#inbox = new Inbox(driver, id)
+    this.#inbox = new Inbox(driver, id, window)
     this.#landings = new Landings(driver, id)
     if (!receives) {
       this.#end = {
@@ -64,7 +67,10 @@ export class Receiver {
 
   wait(waiter: Waiter, deadline: Deadline): void {
     deadline.signal?.throwIfAborted()
+    this.#inbox.interrupt()
     this.#waiters.add(waiter)
+    // The engine's notice may be waiting for this thread's next turn.
+    this.#inbox.isReadable ||= deadline.timeoutMs === 0 || waiter.wantsAll === true
     const held = waiter.tag === undefined ? undefined : this.#backlog.first(waiter.tag)
     if (held && this.#waiters.oldestFor(held.tag) === waiter) this.#giveHeld(held, waiter)
     else this.pump(deadline.timeoutMs === 0, true)
@@ -84,8 +90,34 @@ export class Receiver {
   }
 
   handleReadable(): void {
-    this.#inbox.isReadable = true
+    const inbox = this.#inbox
+    inbox.isReadable = true
+    // Most turns bring one batch for the listeners, and need nothing of `pump`.
+    if (
+      this.#waiters.size + this.#backlog.size === 0 &&
+      !this.#end &&
+      !this.#isPumping &&
+      this.#hasListeners &&
+      inbox.advance()
+    ) {
+      this.#isPumping = true
+      this.#emitBatch()
+      this.#isPumping = false
+      if (inbox.isEmpty && this.#waiters.size === 0) return
+    }
     this.pump()
+  }
+
+  setPaused(isPaused: boolean): void {
+    this.#isPaused = isPaused
+    this.#inbox.interrupt()
+    if (!isPaused) this.pumpSoon()
+  }
+
+  handleListeners(): void {
+    this.#inbox.interrupt()
+    this.#listeners = this.#emitter.rawListeners('message') as MessageListener[]
+    this.pumpSoon()
   }
 
   /** Listeners are never called from inside the call that adds or resumes them. */
@@ -99,7 +131,7 @@ export class Receiver {
   }
 
   get #hasListeners(): boolean {
-    return !this.isPaused && this.iterators === 0 && this.#emitter.listenerCount('message') > 0
+    return !this.#isPaused && this.iterators === 0 && this.#listeners.length > 0
   }
 
   /** Hands out what there is demand for. Inside a user's call, `isInCall` keeps listeners for later. */
@@ -126,27 +158,31 @@ export class Receiver {
     if (hasYielded || (isInCall && this.#hasListeners && this.hasUnread)) this.pumpSoon()
     else this.#settle()
     if (this.onIdle && !isInCall && !hasYielded) {
-      if (!this.hasUnread || this.iterators > 0 || this.#emitter.listenerCount('message') === 0) this.onDrained?.()
+      if (!this.hasUnread || this.iterators > 0 || this.#listeners.length === 0) this.onDrained?.()
       this.onIdle()
     }
   }
 
-  /** The hot path: the inbox has just come to a message, and nobody but the listeners wants any. */
+  /** The inbox has just come to a message, and nobody but the listeners wants any. */
   #emitBatch(): void {
     const inbox = this.#inbox
     const emitter = this.#emitter
-    let charge = 0
+    const isPlain = emitter.emit === EventEmitter.prototype.emit && !EventEmitter.captureRejections
     this.isInListener = true
     try {
       do {
-        charge += inbox.charge
+        inbox.consume(inbox.charge)
         emitter.emit('message', inbox.data, inbox.tag)
-      } while (inbox.isInBatch && this.#waiters.size === 0 && this.#hasListeners && inbox.advance())
+        if (isPlain && this.#emitsOn && this.#listeners.length === 1) inbox.callEach(this.#listeners[0], emitter)
+      } while (this.#emitsOn && inbox.advance())
     } catch (error) {
       throwLater(error)
     }
     this.isInListener = false
-    inbox.consume(charge)
+  }
+
+  get #emitsOn(): boolean {
+    return this.#inbox.isInBatch && this.#waiters.size === 0 && this.#hasListeners
   }
 
   /** Finds the inbox's current message a reader. */
@@ -163,11 +199,12 @@ export class Receiver {
       return
     }
     const message = { data: this.#inbox.data ?? Buffer.from(placed ?? []), tag, charge }
-    if (wasStale || !(waiter || emits) || !this.#give(message, waiter)) this.#backlog.push(message)
-    if (wasStale && !this.#landings.isStale) this.#serveTagged()
+    if (!wasStale && (waiter || emits) && this.#give(message, waiter)) return
+    this.#backlog.push(message)
+    if ((waiter || wasStale) && !this.#landings.isStale) this.#serveTagged()
   }
 
-  /** Messages went to the backlog unseen while landings were stale. */
+  /** For messages that went to the backlog without being shown to every waiter. */
   #serveTagged(): void {
     for (const waiter of this.#waiters.all()) {
       const held = waiter.tag === undefined ? undefined : this.#backlog.first(waiter.tag)
@@ -177,7 +214,7 @@ export class Receiver {
 
   #giveHeld(message: Held, waiter: Waiter | undefined): void {
     this.#takenFromBacklog++
-    this.#give(message, waiter, () => this.#backlog.remove(message))
+    if (!this.#give(message, waiter, () => this.#backlog.remove(message))) this.#serveTagged()
   }
 
   /** Returns false if it does not fit the waiter's memory, and stays unread. */
@@ -252,7 +289,7 @@ export class Receiver {
     } else if (waiters.untagged.size > 0 && !this.#landings.isStale) {
       this.#landings.plan(waiters, this.#inbox.count)
     }
-    if (this.#isPeerBlocked && !this.#deadlock && this.#isStuck()) this.#suspectDeadlock()
+    if (this.#inbox.isPeerBlocked && !this.#deadlock && this.#isStuck()) this.#suspectDeadlock()
   }
 
   #isStuck(): boolean {
@@ -269,7 +306,7 @@ export class Receiver {
     const before = progress()
     this.#deadlock = setTimeout(() => {
       this.#deadlock = undefined
-      if (this.#isPeerBlocked && this.#isStuck() && progress() === before) {
+      if (this.#inbox.isPeerBlocked && this.#isStuck() && progress() === before) {
         for (const waiter of this.#waiters.all()) {
           const why = `no message with tag ${waiter.tag} can come: ${this.#backlog.size} with other tags fill the window, and nothing reads them`
           this.withdraw(waiter, errorAt(this.#address, 'ERR_WOULD_DEADLOCK', why))
@@ -280,19 +317,22 @@ export class Receiver {
   }
 
   setPeerBlocked(isBlocked: boolean): void {
-    this.#isPeerBlocked = isBlocked
-    if (isBlocked) this.pump()
+    this.#inbox.isPeerBlocked = isBlocked
+    if (!isBlocked) return
+    this.#inbox.giveBack()
+    this.pump()
   }
 
   /** No message will come beyond those that have arrived. The first reason stands. */
   end(error: Error, isProper: boolean): void {
     this.#end ??= { error, isProper }
     clearTimeout(this.#deadlock)
-    this.#isPeerBlocked = false
+    this.#inbox.isPeerBlocked = false
   }
 
   /** Call this before the engine forgets the connection. */
   close(): void {
     this.#inbox.close()
+    this.#landings.isClosed = true
   }
 }

@@ -3,7 +3,7 @@ import type { Description, PoolBuffer, Status } from './binding'
 import { sizeOf } from './checks'
 import { nothing, timedOut, watch } from './deadline'
 import { type Driver, Hold } from './driver'
-import { errorAt, typeError, WeftError } from './errors'
+import { errorAt, errorOf, typeError, WeftError } from './errors'
 import { Lane } from './lane'
 import { type Settlers, sendSettlers, settlers } from './observed'
 import { type Place, Queue } from './queue'
@@ -82,12 +82,27 @@ export class Sender {
 
   /** Returns how many bytes were taken, or NO_ROOM. */
   #offer(data: Uint8Array | Uint8Array[], tag: number, spill: number, taken = NO_ROOM): number {
-    const { core } = this.#driver
     try {
-      if (!Array.isArray(data) && taken === NO_ROOM) return core.send(this.#id, data, tag, spill)
-      return core.sendParts(this.#id, Array.isArray(data) ? data : [data], tag, spill, taken)
+      if (!Array.isArray(data) && taken === NO_ROOM) return this.#driver.hot.send(this.#id, data, tag, spill)
+      return this.#driver.core.sendParts(this.#id, Array.isArray(data) ? data : [data], tag, spill, taken)
     } finally {
       this.#driver.poke()
+    }
+  }
+
+  /** The first message of a turn, which most likely leaves alone. Returns false if it has to go the long way. */
+  sendFirst(data: Uint8Array, tag: number): boolean {
+    const driver = this.#driver
+    if (this.#turn === driver.turns || !this.lane.takes(data.length)) return false
+    this.#turn = driver.turns
+    this.#sentAtTurn = 0
+    try {
+      return driver.hot.send(this.#id, data, tag, SPILL_ALL) !== NO_ROOM
+    } catch {
+      // The long way meets the same error, and reports it.
+      return false
+    } finally {
+      driver.poke()
     }
   }
 
@@ -127,7 +142,7 @@ export class Sender {
       return taken === size
     }
     const step: Step = { settlers: sendSettlers(), attempt, bytes: size, hasBegun: taken !== NO_ROOM, done: nothing }
-    return this.#enqueue(step, deadline, 'send')
+    return this.#enqueue(step, deadline).value.settlers.promise
   }
 
   #packs(data: Uint8Array | Uint8Array[], tag: number): boolean {
@@ -170,7 +185,7 @@ export class Sender {
     }
     const step: Step = { settlers: sendSettlers(), attempt, bytes: 0, key, done }
     const error = this.refusal ?? this.closedWith
-    if (!error) return this.#start(step)
+    if (!error) return this.#start(step).value.settlers.promise
     done()
     throw error
   }
@@ -184,8 +199,9 @@ export class Sender {
       return true
     }
     const step: Step = { settlers: settlers(), attempt, bytes: 0, isMark: true, done: nothing }
-    this.#start(step)
+    const queued = this.#start(step)
     const expire = (reason: unknown) => {
+      this.#leave(queued)
       this.#flushes.remove(place)
       step.settlers.reject(reason)
       this.#updateHold()
@@ -211,14 +227,14 @@ export class Sender {
     })
   }
 
-  #start(step: Step): Promise<void> {
+  #start(step: Step): Place<Step> {
     const isNext = this.#steps.size === 0
-    const promise = this.#enqueue(step, {}, 'send')
+    const place = this.#enqueue(step, {})
     if (isNext) this.pump()
-    return promise
+    return place
   }
 
-  #enqueue(step: Step, deadline: Deadline, doing: string): Promise<void> {
+  #enqueue(step: Step, deadline: Deadline): Place<Step> {
     if (this.#steps.size >= MOST_WAITING && !step.isMark) {
       this.refusal = errorAt(this.#address, 'ENOMEM', `${MOST_WAITING} sends are waiting for room; await some of them`)
       step.done()
@@ -236,9 +252,9 @@ export class Sender {
       if (wasNext) this.#driver.core.withdraw(this.#id)
       this.pump()
     }
-    if (deadline.timeoutMs === 0) withdraw(timedOut(this.#address, doing, 0))
-    else if (deadline.signal || deadline.timeoutMs) step.done = watch(deadline, this.#address, doing, withdraw)
-    return step.settlers.promise
+    if (deadline.timeoutMs === 0) withdraw(timedOut(this.#address, 'send', 0))
+    else if (deadline.signal || deadline.timeoutMs) step.done = watch(deadline, this.#address, 'send', withdraw)
+    return place
   }
 
   #leave(place: Place<Step>): void {
@@ -287,10 +303,18 @@ export class Sender {
     }
     while (this.#flushes.first && this.#flushes.first.value.count <= acknowledged) {
       const { resolve, reject } = (this.#flushes.shift() as Awaited).step.settlers
-      if (this.refusal) reject(this.refusal)
+      const refusal = this.findRefusal()
+      if (refusal) reject(refusal)
       else resolve()
     }
     this.#updateHold()
+  }
+
+  /** The error, if a message has been turned down for good. */
+  findRefusal(): Error | undefined {
+    const refusal = this.refusal ? undefined : this.#driver.core.refusal(this.#id)
+    if (refusal) this.refusal = errorOf(refusal)
+    return this.refusal
   }
 
   #updateHold(): void {

@@ -16,7 +16,8 @@ fn assertions(bindings: &str) -> Vec<String> {
         };
         Some(format!("_Static_assert({condition}, \"{subject}\");"))
     };
-    bindings.split("[\"").filter_map(assertion).collect()
+    // C has no name for an anonymous union.
+    bindings.split("[\"").filter_map(assertion).filter(|assertion| !assertion.contains("__bindgen")).collect()
 }
 
 fn compile(assertions: &[String]) -> std::io::Result<std::process::Output> {

@@ -14,34 +14,32 @@ pub struct View {
     value: sys::napi_value,
     pub start: *mut u8,
     pub len: usize,
-    pub is_shared: bool,
+    buffer: sys::napi_value,
 }
 
 impl FromNapiValue for View {
     unsafe fn from_napi_value(env: sys::napi_env, value: sys::napi_value) -> Result<Self> {
-        let (mut kind, mut len, mut start, mut buffer, mut is_plain) = (0, 0, ptr::null_mut(), ptr::null_mut(), true);
+        let (mut kind, mut len, mut start, mut buffer) = (0, 0, ptr::null_mut(), ptr::null_mut());
         // SAFETY: the caller gives a live environment and value.
-        unsafe {
-            check_status!(sys::napi_get_typedarray_info(
-                env,
-                value,
-                &mut kind,
-                &mut len,
-                &mut start,
-                &mut buffer,
-                ptr::null_mut()
-            ))?;
-            check_status!(sys::napi_is_arraybuffer(env, buffer, &mut is_plain))?;
-        }
+        check_status!(unsafe {
+            sys::napi_get_typedarray_info(env, value, &mut kind, &mut len, &mut start, &mut buffer, ptr::null_mut())
+        })?;
         if kind != sys::TypedarrayType::uint8_array {
             return Err(Error::new(Status::InvalidArg, "expected a Uint8Array"));
         }
         let start = if len == 0 { ptr::dangling_mut() } else { start.cast() };
-        Ok(Self { value, start, len, is_shared: !is_plain })
+        Ok(Self { value, start, len, buffer })
     }
 }
 
 impl View {
+    pub fn is_shared(&self, env: &Env) -> bool {
+        let mut is_plain = true;
+        // SAFETY: the value is live.
+        unsafe { sys::napi_is_arraybuffer(env.raw(), self.buffer, &mut is_plain) };
+        !is_plain
+    }
+
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: no export runs JavaScript while it holds a view.
         unsafe { std::slice::from_raw_parts(self.start, self.len) }

@@ -2,26 +2,17 @@
 
 use std::sync::Arc;
 
-use napi::bindgen_prelude::{Buffer, Either};
+use napi::bindgen_prelude::Buffer;
 use napi::{Env, Result};
 use napi_derive::napi;
-use weftnet::internals::{Delivery, Engine, Lane, Sent, Spill};
+use weftnet::internals::{Engine, Lane, Sent};
 use weftnet::{Error, ErrorKind};
 
 use crate::boundary::{Lent, View};
-use crate::core::{Core, Mailbox};
+use crate::core::Core;
+use crate::hot::{spill, taken};
 use crate::opening::member_name;
 use crate::values::{Address, Failure, OrThrow, id};
-
-/// A delivery up to this size is copied into the connection's slab. That is cheaper than an ArrayBuffer of its own.
-const SLAB_BYTES: usize = 4096;
-
-/// The kinds of delivery, as in `ts/mailbox.ts`.
-const NOTHING: u64 = 0;
-const NEEDS_SLAB: u64 = 1;
-const RECORDS: u64 = 2;
-const MESSAGE: u64 = 3;
-const PLACED: u64 = 4;
 
 #[napi(object, object_from_js = false)]
 pub struct Description {
@@ -33,6 +24,7 @@ pub struct Description {
     pub is_raw: bool,
     pub sends_from_shared_pool: bool,
     pub max_message_size: f64,
+    pub window: f64,
     pub member: Option<String>,
 }
 
@@ -65,14 +57,6 @@ pub struct ConnectionStats {
     pub rails: Vec<RailStats>,
 }
 
-fn spill(mode: u32) -> Spill {
-    [Spill::Some, Spill::All].get(mode as usize).copied().unwrap_or(Spill::Always)
-}
-
-fn taken(sent: Sent) -> f64 {
-    if let Sent::Bytes(len) = sent { len as f64 } else { -1.0 }
-}
-
 #[napi]
 impl Core {
     #[napi(catch_unwind)]
@@ -87,6 +71,7 @@ impl Core {
             is_raw: it.is_raw,
             sends_from_shared_pool: it.sends_from_shared_pool,
             max_message_size: it.max_message as f64,
+            window: it.window as f64,
             member: it.member.map(|member| member_name(member.id)),
         })
     }
@@ -112,23 +97,7 @@ impl Core {
         self.change(|engine| engine.kick(id(connection))).ok();
     }
 
-    /// Returns how many bytes were taken, or -1 if there is no room.
-    #[napi(catch_unwind)]
-    pub fn send(
-        &self,
-        env: Env,
-        connection: f64,
-        #[napi(ts_arg_type = "Uint8Array")] data: View,
-        tag: f64,
-        mode: u32,
-    ) -> Result<f64> {
-        self.change(|engine| engine.send(id(connection), &[data.bytes()], tag as u64, spill(mode)))
-            .flatten()
-            .map(taken)
-            .or_throw(&env)
-    }
-
-    /// The same for a gathered message, or with `from` not negative, for the rest of one.
+    /// Sends a gathered message, or with `from` not negative, the rest of one. Returns as `Hot::send` does.
     #[napi(catch_unwind)]
     pub fn send_parts(
         &self,
@@ -155,52 +124,11 @@ impl Core {
         self.change(|engine| engine.withdraw(id(connection))).ok();
     }
 
-    /// Describes the next delivery in the mailbox. Its bytes are returned, or else copied into the slab at `offset`.
-    #[napi(catch_unwind, ts_return_type = "ArrayBuffer | undefined")]
-    pub fn take(
-        &self,
-        env: Env,
-        connection: f64,
-        #[napi(ts_arg_type = "Uint8Array")] mut slab: View,
-        offset: u32,
-    ) -> Result<Either<Lent, ()>> {
-        let room = slab.bytes_mut().get_mut(offset as usize..).unwrap_or_default();
-        let take = |engine: &mut Engine| match engine.peek(id(connection)) {
-            Some(Delivery::Records(block) | Delivery::Message { data: block, .. })
-                if (room.len() + 1..=SLAB_BYTES).contains(&block.len()) =>
-            {
-                Err(NEEDS_SLAB)
-            }
-            _ => engine
-                .take(id(connection))
-                .map(|delivery| (delivery, engine.peek(id(connection)).is_some()))
-                .ok_or(NOTHING),
-        };
-        let (delivery, has_more) = match self.inspect(take).unwrap_or(Err(NOTHING)) {
-            Ok(taken) => taken,
-            Err(kind) => return Ok(Either::B(self.mailbox.put(Mailbox::DELIVERY, [kind]))),
-        };
-        let charge = delivery.charge();
-        let (kind, tag, len, block) = match delivery {
-            Delivery::Records(block) => (RECORDS, 0, block.len(), Some(block)),
-            Delivery::Message { tag, data } => (MESSAGE, tag, data.len(), Some(data)),
-            Delivery::Placed { tag, len, .. } => (PLACED, tag, len, None),
-        };
-        self.mailbox.put(Mailbox::DELIVERY, [kind, len as u64, tag, charge, has_more.into()]);
-        match (block, room.get_mut(..len).filter(|_| len <= SLAB_BYTES)) {
-            (Some(block), Some(room)) => room.copy_from_slice(&block),
-            // SAFETY: the block owns its bytes, which stay in place when it is moved.
-            (Some(mut block), None) => {
-                return unsafe { Lent::new(&env, block.as_mut_ptr(), len, block) }.map(Either::A);
-            }
-            (None, _) => {}
-        }
-        Ok(Either::B(()))
-    }
-
+    /// Returns whether that had anything sent.
     #[napi(catch_unwind)]
-    pub fn consume(&self, connection: f64, charge: f64) {
-        self.change(|engine| engine.consume(id(connection), charge as u64)).ok();
+    pub fn consume(&self, connection: f64, charge: f64) -> bool {
+        self.inspect(|engine| engine.consume(id(connection), charge as u64)).unwrap_or(false)
+            && self.change(|_| ()).is_ok()
     }
 
     #[napi(catch_unwind)]
@@ -216,12 +144,14 @@ impl Core {
         })
     }
 
-    /// Why a closed connection failed. This is for its lane's owner, who may have packed messages after its end.
     #[napi(catch_unwind)]
     pub fn failure(&self, connection: f64) -> Option<Failure> {
-        self.inspect(|engine| engine.failure(id(connection)).or_else(|| engine.stranded(id(connection))))
-            .ok()?
-            .map(Failure::from)
+        self.inspect(|engine| engine.failure(id(connection))).ok()?.map(Failure::from)
+    }
+
+    #[napi(catch_unwind)]
+    pub fn refusal(&self, connection: f64) -> Option<Failure> {
+        self.inspect(|engine| engine.refusal(id(connection))).ok()?.map(Failure::from)
     }
 
     #[napi(catch_unwind)]

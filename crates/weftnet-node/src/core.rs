@@ -1,37 +1,17 @@
-//! One manager's runtime, and the turn that the JavaScript thread takes at it.
+//! One manager's runtime, and how it wakes the JavaScript thread.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use napi::bindgen_prelude::Function;
 use napi::threadsafe_function::{ThreadsafeFunction, ThreadsafeFunctionCallMode};
 use napi::{Env, Result, Status};
 use napi_derive::napi;
-use weftnet::internals::{Caller, Driver, Engine, Host, Runtime, Spun, load};
+use weftnet::internals::{Caller, Driver, Engine, Host, Runtime, load};
 
-use crate::boundary::{Lent, StopWithEnvironment, Unpinned};
+use crate::boundary::{StopWithEnvironment, Unpinned};
 use crate::opening::Tasks;
 use crate::values::{ManagerSettings, OrThrow};
-
-/// The longest that polling keeps the event loop from its other work.
-const SLICE: Duration = Duration::from_micros(100);
-
-/// Numbers that JavaScript reads in place after a call, laid out as in `ts/mailbox.ts`.
-pub struct Mailbox([AtomicU64; Mailbox::NOTICES + 2 * Mailbox::MOST_NOTICES]);
-
-impl Mailbox {
-    const HAS_NEWS: usize = 0;
-    pub const DELIVERY: usize = 1;
-    const NOTICES: usize = 8;
-    const MOST_NOTICES: usize = 256;
-
-    pub fn put<const N: usize>(&self, at: usize, numbers: [u64; N]) {
-        for (slot, number) in self.0.iter().skip(at).zip(numbers) {
-            slot.store((number as f64).to_bits(), Ordering::Relaxed);
-        }
-    }
-}
 
 /// An empty call into JavaScript. At most one is queued, and JavaScript then pulls whatever there is.
 pub struct Waker {
@@ -76,7 +56,6 @@ pub struct Core {
     _hook: StopWithEnvironment,
     pub(crate) runtime: Arc<Runtime>,
     pub(crate) tasks: Arc<Tasks>,
-    pub(crate) mailbox: Arc<Mailbox>,
     pub(crate) unpinned: Unpinned,
 }
 
@@ -94,9 +73,8 @@ impl Core {
         })?;
         let waker = Arc::new(Waker { function, is_queued });
         let runtime = Arc::new(Runtime::start(settings.into(), waker.clone()).or_throw(&env)?);
-        let mailbox = Arc::new(Mailbox([const { AtomicU64::new(0) }; _]));
         let (_hook, tasks) = (StopWithEnvironment::new(&env, &runtime)?, Arc::new(Tasks::new(waker)));
-        Ok(Self { _hook, runtime, tasks, mailbox, unpinned: Unpinned::default() })
+        Ok(Self { _hook, runtime, tasks, unpinned: Unpinned::default() })
     }
 
     /// For calls that may do I/O. JavaScript takes a turn soon after.
@@ -106,35 +84,6 @@ impl Core {
 
     pub(crate) fn inspect<T>(&self, read: impl FnOnce(&mut Engine) -> T) -> weftnet::Result<T> {
         Ok(read(&mut *self.runtime.driver.lock()?))
-    }
-
-    #[napi(catch_unwind, ts_return_type = "ArrayBuffer")]
-    pub fn mailbox(&self, env: Env) -> Result<Lent> {
-        // SAFETY: the `Arc` keeps the numbers, which are atomics and so may be written through a shared reference.
-        unsafe {
-            Lent::new(&env, self.mailbox.0.as_ptr().cast_mut().cast(), size_of::<Mailbox>(), self.mailbox.clone())
-        }
-    }
-
-    /// Polls for a moment. Returns how many notices it has put in the mailbox, or -1 if there is no need to call again.
-    #[napi(catch_unwind)]
-    pub fn spin(&self, env: Env, is_fresh: bool, is_hurried: bool) -> i32 {
-        self.unpinned.delete(&env);
-        let spun = self
-            .runtime
-            .driver
-            .spin(if is_hurried || self.tasks.has_outcomes() { Duration::ZERO } else { SLICE }, is_fresh);
-        let mut count = 0;
-        let take = |engine: &mut Engine| {
-            engine.take_notices(Mailbox::MOST_NOTICES, |id, bits| {
-                self.mailbox.put(Mailbox::NOTICES + 2 * count, [id.0, bits.into()]);
-                count += 1;
-            });
-            engine.has_noticed_listeners()
-        };
-        let has_listener_news = matches!(spun, Ok(Spun::Notices)) && self.inspect(take).unwrap_or(false);
-        self.mailbox.put(Mailbox::HAS_NEWS, [(has_listener_news || self.tasks.has_outcomes()).into()]);
-        if matches!(spun, Ok(Spun::Notices | Spun::Busy)) { count as i32 } else { -1 }
     }
 
     #[napi(catch_unwind)]

@@ -3,6 +3,7 @@
 mod boundary;
 mod connections;
 mod core;
+mod hot;
 mod memory;
 mod opening;
 mod values;

@@ -120,7 +120,7 @@ pub struct TransferReport {
 impl Core {
     fn span(&self, env: &Env, region: &RegionMemory, view: &View) -> weftnet::Result<Span> {
         let span = || {
-            let memory = region.memory.as_ref().filter(|_| region.is_shared == view.is_shared)?;
+            let memory = region.memory.as_ref().filter(|_| region.is_shared == view.is_shared(env))?;
             let offset = if view.len == 0 { 0 } else { view.start.addr().checked_sub(memory.start().addr())? };
             if region.is_shared {
                 Span::pinned(memory, offset, view.len, Box::new(self.unpinned.pin(env, view).ok()?))
@@ -155,7 +155,7 @@ impl Core {
         Ok(span.map(|span| PoolBuffer { span: Arc::new(Some(span).into()), is_sealed: false }))
     }
 
-    /// Returns as `sendLent` does. The buffer must be sealed, and is to be released once this succeeds.
+    /// Returns as `sendLent` does. The buffer must be sealed.
     #[napi(catch_unwind)]
     pub fn send_buffer(
         &self,
@@ -166,7 +166,16 @@ impl Core {
         tag: f64,
     ) -> Result<Option<f64>> {
         let span = buffer.span.lock().clone().filter(|_| buffer.is_sealed).map(|mut span| span.split_to(len as usize));
-        let send = |span| self.change(|engine| engine.send_lent(id(connection), vec![Part::Lent(span)], tag as u64))?;
+        let send = |span| {
+            let mut engine = self.runtime.driver.attend()?;
+            let loan = engine.send_lent(id(connection), vec![Part::Lent(span)], tag as u64)?;
+            if loan.is_some() {
+                // An injected message has no completion, so nothing else would show that the buffer is back.
+                buffer.release();
+                engine.look_again(id(connection));
+            }
+            Ok(loan)
+        };
         Ok(span
             .ok_or_else(|| invalid("the buffer has been given back"))
             .and_then(send)

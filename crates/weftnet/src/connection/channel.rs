@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use super::closed;
+use super::establishing::Forming;
 use super::messages::Messages;
-use super::opening::Forming;
 use super::outbox::{Loans, SendBuffers};
 use super::raw::Raw;
 use crate::protocol::{Ending, Inbox, Member, RailId};
@@ -24,6 +24,8 @@ pub struct Description {
     pub sends_from_shared_pool: bool,
     /// The largest message that the peer accepts.
     pub max_message: usize,
+    /// This end's.
+    pub window: usize,
     /// The bytes in a send buffer.
     pub buffer_size: usize,
     pub member: Option<Member>,
@@ -98,6 +100,7 @@ pub enum Kind {
 /// What a send that found no room waits for.
 #[derive(Clone, Copy)]
 pub struct Need {
+    /// 0 if the window has let it in already.
     pub charge: u64,
     pub buffer: bool,
 }
@@ -233,8 +236,8 @@ impl Channel {
         let has_buffer = !need.buffer || self.buffers.as_ref().is_some_and(|buffers| buffers.available() > 0);
         match &self.kind {
             Kind::Messages(messages) => {
-                let is_admitted = messages.session.outbound.admits(need.charge);
-                messages.end_wanted || if is_admitted { has_buffer } else { messages.session.is_peer_stopped() }
+                let is_admitted = need.charge == 0 || messages.session.outbound.admits(need.charge);
+                if is_admitted { has_buffer } else { messages.end_wanted || messages.session.is_peer_stopped() }
             }
             Kind::Raw(raw) => has_buffer && !raw.is_busy,
         }

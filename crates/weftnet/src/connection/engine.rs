@@ -226,7 +226,7 @@ impl Engine {
         if !channel.is_closed {
             match &mut channel.kind {
                 Kind::Messages(messages) => {
-                    messages.advance(&mut self.io);
+                    messages.advance(&mut self.io, channel.forming.is_none());
                     if messages.landing.is_landing() || !messages.transfers.is_idle() || channel.loans.is_open() {
                         self.transferring_until = self.io.now + TICK;
                     }
@@ -276,14 +276,20 @@ impl Engine {
         let error = channel.closed_error();
         tracing::debug!(%error, "a connection closed");
         channel.is_closed = true;
-        channel.messages().map(|messages| messages.tear_down(&error));
+        if let Some(messages) = channel.messages() {
+            messages.tear_down(&error)
+        }
         if channel.failure().is_none() {
             channel.loans.settle();
         }
         // JavaScript may keep the pool mapped until its next garbage collection, but need not keep it locked.
-        channel.buffers.as_ref().filter(|buffers| !buffers.is_shared).map(|buffers| buffers.pool.unregister());
+        if let Some(buffers) = channel.buffers.as_ref().filter(|buffers| !buffers.is_shared) {
+            buffers.pool.unregister()
+        }
         channel.books.timer.take().map(|set| self.timers.remove(&(set, Timer::Connection(id))));
-        channel.forming.as_mut().map(|forming| forming.deadline = None);
+        if let Some(forming) = channel.forming.as_mut() {
+            forming.deadline = None;
+        }
         self.leave_listener(id);
         if self.channels.get(id).is_some_and(|channel| channel.is_released) {
             self.channels.remove(id);
@@ -309,7 +315,9 @@ impl Engine {
                     {
                         channel.fail(Error::new(ErrorKind::TimedOut, "the peer did not finish its handshake in time"));
                     }
-                    channel.messages().map(|messages| messages.session.handle_timeout(now));
+                    if let Some(messages) = channel.messages() {
+                        messages.session.handle_timeout(now)
+                    }
                     self.serve(id);
                 }
             }
@@ -382,7 +390,9 @@ impl Engine {
     /// Passes on up to `most` connections that have changed, each with its [`Notice`] bits, oldest first.
     pub fn take_notices(&mut self, most: usize, mut take: impl FnMut(Id, u8)) {
         for id in self.noticed.drain(..most.min(self.noticed.len())) {
-            self.channels.get_mut(id).map(|channel| take(id, std::mem::take(&mut channel.books.notices)));
+            if let Some(channel) = self.channels.get_mut(id) {
+                take(id, std::mem::take(&mut channel.books.notices))
+            }
         }
     }
 
@@ -393,6 +403,14 @@ impl Engine {
 
     pub fn has_noticed_listeners(&self) -> bool {
         !self.noticed_listeners.is_empty()
+    }
+
+    /// Changes a connection, and lets it act on that.
+    pub(super) fn update<T>(&mut self, id: Id, change: impl FnOnce(&mut Channel) -> T) -> Option<T> {
+        let result = change(self.channels.get_mut(id)?);
+        self.io.now = Instant::now();
+        self.serve(id);
+        Some(result)
     }
 
     pub(super) fn channel(&mut self, id: Id) -> Result<&mut Channel> {

@@ -3,6 +3,7 @@
 use std::collections::{HashSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::Notify;
 
@@ -17,6 +18,8 @@ use crate::{Address, Error, ErrorKind, Result};
 const BACKLOG: usize = 4096;
 /// Past this many items of news, failed handshakes are only logged.
 const REPORTED_REJECTIONS: usize = 1024;
+
+const DUPLICATE_TIME: Duration = Duration::from_millis(100);
 
 /// Which callers a listener lets in.
 #[derive(Clone, Copy, Debug)]
@@ -91,7 +94,9 @@ impl Engine {
 
     /// Makes it a mesh member. Call this before the engine is next polled.
     pub fn join_mesh(&mut self, listener: Id, me: Member) {
-        self.listeners.get_mut(listener).map(|listening| listening.roster = Some(Roster::new(me)));
+        if let Some(listening) = self.listeners.get_mut(listener) {
+            listening.roster = Some(Roster::new(me));
+        }
     }
 
     pub fn mesh_member(&self, listener: Id) -> Result<MemberId> {
@@ -115,7 +120,9 @@ impl Engine {
     }
 
     pub fn set_waiting_above(&mut self, listener: Id, connections: usize) {
-        self.listeners.get_mut(listener).map(|listening| listening.waiting_above = connections);
+        if let Some(listening) = self.listeners.get_mut(listener) {
+            listening.waiting_above = connections;
+        }
     }
 
     /// Ends its handshakes too. [`ListenerNews::Closed`] follows.
@@ -146,6 +153,15 @@ impl Engine {
                 self.release(id);
             }
         }
+    }
+
+    /// Whether it can take this caller. A mesh member that is here already takes no second place.
+    pub(super) fn has_place_for(&self, listener: Option<Id>, caller: Option<Member>) -> bool {
+        let member_of = |id: &Id| self.channels.get(*id)?.description.member.map(|member| member.id);
+        listener.and_then(|listener| self.listeners.get(listener)).is_some_and(|listening| {
+            !listening.is_full()
+                || caller.is_some_and(|caller| listening.connections.iter().any(|id| member_of(id) == Some(caller.id)))
+        })
     }
 
     pub(super) fn listener_of(&self, socket: Id) -> Option<Id> {
@@ -196,7 +212,7 @@ impl Engine {
         let Some(channel) = self.channels.get_mut(id).filter(|channel| channel.ending().is_none()) else { return };
         let (is_joined, told_to_keep) =
             channel.messages().map_or((true, false), |messages| (messages.is_joined, messages.told_to_keep));
-        if !is_joined || channel.forming.as_ref().is_none_or(|forming| forming.is_dialling) {
+        if !is_joined || channel.forming.as_ref().is_none_or(|forming| forming.is_waiting) {
             return;
         }
         let listening = channel.listener.and_then(|listener| self.listeners.get_mut(listener));
@@ -208,10 +224,20 @@ impl Engine {
         {
             match roster.judge(member, id, told_to_keep) {
                 Verdict::Wait => return,
-                Verdict::Duplicate => return self.release(id),
+                Verdict::Duplicate => {
+                    // Closing now could lose our hello, and the dialler would not learn whom it has reached.
+                    let deadline = Some(self.io.now + DUPLICATE_TIME);
+                    channel
+                        .forming
+                        .iter_mut()
+                        .for_each(|forming| (forming.deadline, forming.is_waiting) = (deadline, true));
+                    return;
+                }
                 Verdict::Keep { replaces, picked } => {
                     roster_changed.notify_waiters();
-                    channel.messages().filter(|_| picked).map(|messages| messages.session.send_control(Frame::Keep));
+                    if let Some(messages) = channel.messages().filter(|_| picked) {
+                        messages.session.send_control(Frame::Keep)
+                    }
                     let replaced = Error::new(ErrorKind::Reset, "connection reset: the member has connected anew");
                     replaces.into_iter().for_each(|old| _ = self.update(old, |channel| channel.fail(replaced.clone())));
                 }

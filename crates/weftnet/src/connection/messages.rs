@@ -25,8 +25,8 @@ pub struct Messages {
     pub exposures: Exposures,
     pub transfers: Transfers,
     pub end_wanted: bool,
-    /// The lane's owner packed a message just as another thread ended the connection.
-    pub is_stranded: bool,
+    /// The peer's close has cost a message: it found no window, or was packed just as another thread ended the connection.
+    pub has_refused: bool,
     /// The dialler has opened all the rails that it will.
     pub is_joined: bool,
     pub told_to_keep: bool,
@@ -35,7 +35,7 @@ pub struct Messages {
 
 impl Messages {
     pub fn new(session: Session<Span>, is_joined: bool) -> Self {
-        let (ports, outbox, landing, exposures, transfers, end_wanted, is_stranded, told_to_keep, is_registering) =
+        let (ports, outbox, landing, exposures, transfers, end_wanted, has_refused, told_to_keep, is_registering) =
             Default::default();
         Self {
             session,
@@ -45,7 +45,7 @@ impl Messages {
             exposures,
             transfers,
             end_wanted,
-            is_stranded,
+            has_refused,
             is_joined,
             told_to_keep,
             is_registering,
@@ -98,19 +98,20 @@ impl Messages {
     /// Owner only. Gives the open page back.
     pub fn close_page(&mut self) {
         self.collect();
-        self.is_stranded |= self.outbox.has_packed();
+        self.has_refused |= self.outbox.has_packed();
         self.outbox.set_page(None);
     }
 
     /// Does everything that can be done now.
-    pub fn advance(&mut self, io: &mut Io) {
+    pub fn advance(&mut self, io: &mut Io, is_handed_out: bool) {
         if self.session.ending().is_none() {
             self.landing.advance(&mut self.session, &mut io.transport, &self.ports, io.now);
             self.is_registering = self.exposures.advance(&mut self.session);
             if !self.transfers.is_idle() {
                 self.transfers.advance(&mut self.session, &mut io.transport, &self.ports, &io.staging);
             }
-            if self.session.owes_end() {
+            // A goodbye tells the peer that its messages have a reader.
+            if is_handed_out && self.session.owes_end() {
                 self.end_wanted = true;
             }
             if self.end_wanted && !self.session.outbound.ended {

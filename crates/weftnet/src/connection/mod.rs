@@ -2,7 +2,9 @@
 #![forbid(unsafe_code)]
 
 mod channel;
+mod closing;
 mod engine;
+mod establishing;
 mod exposures;
 mod keying;
 mod landing;

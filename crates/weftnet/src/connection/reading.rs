@@ -138,7 +138,9 @@ impl Engine {
 
     /// Cancels a transfer, with no report to follow.
     pub fn forget_transfer(&mut self, id: Id, handle: u64) {
-        self.channels.get_mut(id).and_then(Channel::messages).map(|messages| messages.transfers.forget(handle));
+        if let Some(messages) = self.channels.get_mut(id).and_then(Channel::messages) {
+            messages.transfers.forget(handle)
+        }
         self.cancel_transfer(id, handle);
     }
 

@@ -1,4 +1,4 @@
-//! The engine's calls that send, and those that end a connection.
+//! The engine's calls that send.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -93,6 +93,9 @@ impl Channel {
             return Ok(true);
         }
         if messages.session.is_peer_stopped() {
+            // No smaller message may follow, or the peer would have a gap.
+            (messages.end_wanted, messages.has_refused) = (true, true);
+            messages.outbox.shut();
             return Err(refused_by_peer().at(&self.description.remote));
         }
         messages.session.set_blocked(charge);
@@ -100,7 +103,7 @@ impl Channel {
     }
 }
 
-fn refused_by_peer() -> Error {
+pub(super) fn refused_by_peer() -> Error {
     closed("the peer has closed the connection, and takes no more messages")
 }
 
@@ -163,6 +166,8 @@ impl Engine {
             return Ok(self.stall(id, Need { charge, buffer: false }));
         }
         let has_page = self.open_page(id, record.size().min(buffer_size))?;
+        // That may have polled, and found the peer's goodbye.
+        self.channel(id)?.check_send(record.len, tag)?;
         if has_page && is_record {
             let outbox = &self.messages(id)?.outbox;
             // A record that the window lets in only because nothing else waits must travel alone.
@@ -176,7 +181,7 @@ impl Engine {
             return Ok(self.packed(id, record));
         }
         let charge = transfer_charge(record.len);
-        if !has_page && (spill != Spill::Always || !self.channel(id)?.admit(charge)?) {
+        if !has_page && (spill != Spill::Always || !self.admit(id, charge)?) {
             return Ok(self.stall(
                 id,
                 Need { charge: if spill == Spill::Always { charge } else { 0 }, buffer: spill != Spill::Always },
@@ -247,7 +252,8 @@ impl Engine {
             self.poll(Caller::Sender, false);
             self.channel(id)?.check_send(0, 0)?;
         }
-        self.channel(id)?.admit(charge)
+        let admitted = self.channel(id)?.admit(charge);
+        admitted.inspect_err(|_| self.serve(id))
     }
 
     fn packed(&mut self, id: Id, record: Record) -> Sent {
@@ -343,15 +349,17 @@ impl Engine {
 
     /// Copied parts share one buffer. If a message has more parts than the provider gathers, all are copied.
     fn send_raw(&mut self, id: Id, parts: Vec<Part<'_>>, spill: Spill) -> Result<bool> {
-        let is_gathered = parts.len() <= MAX_PARTS && parts.iter().any(|part| matches!(part, Part::Lent(_)));
+        let is_gathered =
+            parts.len() <= MAX_PARTS && parts.iter().any(|part| matches!(part, Part::Lent(span) if !span.is_empty()));
         let copied: usize =
             parts.iter().filter(|part| !is_gathered || matches!(part, Part::Copied(_))).map(Part::len).sum();
-        let mut room = if copied > 0 { self.take_buffer(id, false)? } else { None };
-        if copied > 0 && room.is_none() {
+        let needs_room = copied > 0 || !is_gathered;
+        let mut room = if needs_room { self.take_buffer(id, false)? } else { None };
+        if needs_room && room.is_none() {
             room = (spill == Spill::Always)
-                .then(|| Memory::zeroed(copied))
+                .then(|| Memory::zeroed(copied + 1))
                 .transpose()?
-                .and_then(|memory| Span::of(&memory, 0, copied));
+                .and_then(|memory| Span::of(&memory, 1, copied));
             if room.is_none() {
                 self.stall(id, Need { charge: 0, buffer: true });
                 return Ok(false);
@@ -389,7 +397,9 @@ impl Engine {
         }
         let mut buffer = self.take_buffer(id, false)?;
         let channel = self.channel(id)?;
-        buffer.as_mut().map(|buffer| buffer.truncate(channel.description.buffer_size));
+        if let Some(buffer) = buffer.as_mut() {
+            buffer.truncate(channel.description.buffer_size)
+        }
         channel.wants_buffer = buffer.is_none();
         self.serve(id);
         Ok(buffer)
@@ -401,71 +411,18 @@ impl Engine {
         buffers.map_or(0, |buffers| if fewest { buffers.pool.take_fewest_available() } else { buffers.available() })
     }
 
+    /// For when memory that was lent to it has been let go of elsewhere.
+    pub fn look_again(&mut self, id: Id) {
+        self.update(id, |_| ());
+    }
+
     /// No send waits for room any more.
     pub fn withdraw(&mut self, id: Id) {
         self.update(id, |channel| {
             channel.need = None;
-            channel.messages().map(|messages| messages.session.set_blocked(0));
-        });
-    }
-
-    /// Returns what `acknowledged` will be when everything sent so far has arrived. A `STATUS` notice will say so.
-    pub fn flush(&mut self, id: Id) -> u64 {
-        let flush = |channel: &mut Channel| {
             if let Some(messages) = channel.messages() {
-                messages.collect();
-                messages.session.request_flush();
+                messages.session.set_blocked(0)
             }
-            let sent = channel.stats().messages_sent;
-            channel.flush_targets.extend(Some(sent).filter(|sent| channel.flush_targets.back() != Some(sent)));
-            sent
-        };
-        self.update(id, flush).unwrap_or(0)
-    }
-
-    /// Sends nothing more. A raw connection, which cannot say so, closes once its sends are complete.
-    pub fn end(&mut self, id: Id) {
-        self.update(id, |channel| match &mut channel.kind {
-            Kind::Messages(messages) => messages.end_wanted = true,
-            Kind::Raw(raw) => raw.end_wanted = true,
         });
-    }
-
-    /// Begins a graceful close, which [`Self::end`] completes.
-    pub fn stop(&mut self, id: Id) {
-        self.update(id, |channel| channel.messages().map(|messages| messages.session.stop()));
-    }
-
-    /// Closes at once. The connection is closed when this returns.
-    pub fn destroy(&mut self, id: Id, error: Error) {
-        self.update(id, |channel| channel.fail(error));
-        self.poll(Caller::Sender, false);
-    }
-
-    /// For the lane's owner, once closed: an error if it packed a message just as the background thread ended the connection.
-    pub fn stranded(&mut self, id: Id) -> Option<Error> {
-        let channel = self.channels.get_mut(id)?;
-        let messages = channel.messages()?;
-        messages.close_page();
-        messages.is_stranded.then(|| refused_by_peer().at(&channel.description.remote))
-    }
-
-    /// Forgets a connection, destroying it if it is open.
-    pub fn release(&mut self, id: Id) {
-        if self.channels.get(id).is_some_and(|channel| channel.is_closed) {
-            self.channels.remove(id);
-        }
-        self.update(id, |channel| {
-            channel.is_released = true;
-            channel.fail(closed("the connection was dropped"));
-        });
-    }
-
-    /// Changes a connection, and lets it act on that.
-    pub(super) fn update<T>(&mut self, id: Id, change: impl FnOnce(&mut Channel) -> T) -> Option<T> {
-        let result = change(self.channels.get_mut(id)?);
-        self.io.now = Instant::now();
-        self.serve(id);
-        Some(result)
     }
 }

@@ -12,7 +12,7 @@ use super::port::Port;
 use crate::endpoint::{NotPosted, Transport};
 use crate::fabric::{Access, Operation};
 use crate::memory::{Span, Staging};
-use crate::protocol::{Exposed, ExposureId, Frame, Keys, RailId, Session};
+use crate::protocol::{Exposed, ExposureId, Frame, Keys, MAX_RAILS, RailId, Session};
 use crate::{Error, ErrorKind, Result};
 
 const MAX_TRANSFERS: usize = 1 << 16;
@@ -20,7 +20,7 @@ const MAX_TRANSFERS: usize = 1 << 16;
 const MOVING_TRANSFERS: usize = 32;
 const CHUNK: usize = 1 << 20;
 const CHUNK_ON_RAILS: usize = 256 << 10;
-/// For each rail. Heartbeats queue behind this much.
+/// For each rail, over all transfers. Messages and heartbeats queue behind this much.
 const CHUNKS_UNDER_WAY: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,6 +94,8 @@ pub struct Transfers {
     pub reports: BTreeMap<u64, Report>,
     /// Counts changes to the reports.
     pub changes: u64,
+    /// The bytes that are posted on each rail.
+    loads: [usize; MAX_RAILS],
     serial: u64,
 }
 
@@ -188,7 +190,9 @@ impl Transfers {
     }
 
     pub fn forget(&mut self, handle: u64) {
-        self.transfers.get_mut(&handle).map(|transfer| transfer.is_forgotten = true);
+        if let Some(transfer) = self.transfers.get_mut(&handle) {
+            transfer.is_forgotten = true;
+        }
         self.reports.remove(&handle);
     }
 
@@ -234,6 +238,7 @@ impl Transfers {
             let Some(chunk) = transfer.chunks.iter_mut().find(|chunk| chunk.serial == serial) else { continue };
             let (is_read, len) = (transfer.direction == Direction::Read, chunk.span.len());
             if let State::Posted(rail) = chunk.state {
+                self.loads[rail] -= len;
                 session.rails.count(rail, if is_read { 0 } else { len }, if is_read { len } else { 0 }, Some(now));
             }
             chunk.state =
@@ -319,12 +324,11 @@ impl Transfers {
             self.changes += 1;
         }
 
-        while let Some(index) = transfer.chunks.iter().position(|chunk| chunk.state == State::Ready) {
-            let load =
-                |port: &Port| transfer.chunks.iter().filter(|chunk| chunk.state == State::Posted(port.rail)).count();
-            let usable = ports.iter().filter(|port| session.rails.is_up(port.rail) && load(port) < CHUNKS_UNDER_WAY);
-            let Some(port) = usable.min_by_key(|port| load(port)) else { break };
-            let chunk = &mut transfer.chunks[index];
+        for chunk in transfer.chunks.iter_mut().filter(|chunk| chunk.state == State::Ready) {
+            let usable = ports
+                .iter()
+                .filter(|port| session.rails.is_up(port.rail) && self.loads[port.rail] < CHUNKS_UNDER_WAY * size);
+            let Some(port) = usable.min_by_key(|port| self.loads[port.rail]) else { break };
             let at = keys[port.rail].ok_or_else(|| denied("the memory is not exposed on every rail"))?;
             let at = at.plus(transfer.remote_offset + chunk.offset as u64);
             let operation = match transfer.direction {
@@ -332,7 +336,10 @@ impl Transfers {
                 Direction::Write => Operation::Write { to: at, delivered: true },
             };
             match transport.post(port.link, operation, [&chunk.span], chunk.serial) {
-                Ok(()) => chunk.state = State::Posted(port.rail),
+                Ok(()) => {
+                    chunk.state = State::Posted(port.rail);
+                    self.loads[port.rail] += chunk.span.len();
+                }
                 Err(NotPosted::Busy) => break,
                 Err(NotPosted::Failed(error)) => return Err(error),
             }

@@ -30,10 +30,16 @@ impl ActiveEndpoint {
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut Entry, &mut Transport, &mut u64) -> Result<T>) -> Result<T> {
-        self.shared.change(|State { entries, transport, next_token, .. }| {
+        self.shared.change(|State { entries, transport, next_token, starved, .. }| {
             let entry = entries.get_mut(self.id).filter(|entry| entry.is_established && !entry.is_closing);
             let entry = entry.ok_or_else(|| Error::new(ErrorKind::Closed, "the endpoint is not connected"))?;
-            change(entry, transport, next_token).map_err(|error| error.at(&entry.open.route.remote))
+            let outcome = change(entry, transport, next_token);
+            if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::NoResources)
+                && !std::mem::replace(&mut entry.is_starved, true)
+            {
+                starved.push(self.id);
+            }
+            outcome.map_err(|error| error.at(&entry.open.route.remote))
         })
     }
 
@@ -95,7 +101,7 @@ impl fmt::Debug for ActiveEndpoint {
 }
 
 fn no_resources() -> Error {
-    Error::new(ErrorKind::NoResources, "no resources: try again when a send has completed")
+    Error::new(ErrorKind::NoResources, "no resources: try again at the next `Event::Writable`")
 }
 
 fn not_posted(why: NotPosted) -> Error {
@@ -219,7 +225,9 @@ impl ReceiveEndpoint {
     /// Posts its buffers again.
     pub fn resume(&self) {
         self.0.shared.change(|state| {
-            state.entries.get_mut(self.0.id).map(|entry| entry.is_paused = false);
+            if let Some(entry) = state.entries.get_mut(self.0.id) {
+                entry.is_paused = false;
+            }
             state.repost(self.0.id);
         });
     }

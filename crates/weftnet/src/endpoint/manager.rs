@@ -138,6 +138,8 @@ pub enum Event<'a> {
         /// Its key.
         key: u64,
     },
+    /// The endpoint failed with [`ErrorKind::NoResources`], and a send has completed since: try again.
+    Writable(ActiveEndpoint),
     /// A message has arrived.
     #[non_exhaustive]
     Data {
@@ -233,6 +235,7 @@ impl ConnectionManager {
         for happening in happenings {
             match happening {
                 Happening::Established(id) => handle(Event::Established(self.endpoint(id))),
+                Happening::Writable(id) => handle(Event::Writable(self.endpoint(id))),
                 Happening::SendCompleted(id, key) => handle(Event::SendCompleted { endpoint: self.endpoint(id), key }),
                 Happening::Refused(id, error) => {
                     handle(Event::Refused { endpoint: self.endpoint(id), error });

@@ -19,6 +19,7 @@ pub enum Happening {
     Refused(Id, Error),
     Closed(Id, Option<Error>, Vec<u64>),
     SendCompleted(Id, u64),
+    Writable(Id),
     Data(Option<Id>, Span, Option<u64>),
 }
 
@@ -37,6 +38,8 @@ pub struct Entry {
     pub is_established: bool,
     pub is_closing: bool,
     pub is_paused: bool,
+    /// It has been told that there are no resources, and not yet that there are.
+    pub is_starved: bool,
     pub lent: Share,
     /// The token and key of each unfinished zero-copy send.
     pub pending: VecDeque<(u64, u64)>,
@@ -56,6 +59,7 @@ pub struct State {
     pub sockets: HashMap<Id, (Id, Parameters)>,
     by_link: HashMap<Id, Id>,
     dialling: Vec<Id>,
+    pub starved: Vec<Id>,
     pub next_token: u64,
     /// The driving thread sleeps, and must be woken to see what another does.
     pub is_asleep: bool,
@@ -64,7 +68,7 @@ pub struct State {
 
 impl State {
     pub fn new(config: Config) -> Result<Self> {
-        let (entries, sockets, by_link, dialling, next_token, is_asleep, events) = Default::default();
+        let (entries, sockets, by_link, dialling, starved, next_token, is_asleep, events) = Default::default();
         let (shared_send, shared_headers) =
             (config.shared_send.map(Pool::new).transpose()?, config.shared_headers.map(Pool::new).transpose()?);
         let transport = Transport::new(REGISTRATION_CACHE_BYTES)?;
@@ -106,7 +110,7 @@ impl State {
     }
 
     fn add(&mut self, open: Open, parameters: Parameters, listener: Option<Id>) -> Result<Id> {
-        let (link, (is_established, is_closing, is_paused, lent, pending, others, deadlines)) =
+        let (link, (is_established, is_closing, is_paused, is_starved, lent, pending, others, deadlines)) =
             (open.link, Default::default());
         let entry = Entry {
             parameters,
@@ -188,13 +192,20 @@ impl State {
         for id in std::mem::take(&mut self.dialling) {
             let Some(deadline) = self.next_deadline(id) else { continue };
             self.dialling.push(id);
-            self.entries
-                .get(id)
-                .filter(|_| deadline <= Instant::now())
-                .map(|entry| self.transport.close(entry.open.link));
+            if let Some(entry) = self.entries.get(id).filter(|_| deadline <= Instant::now()) {
+                self.transport.close(entry.open.link)
+            }
         }
         let mut events = std::mem::take(&mut self.events);
         self.transport.poll(thorough, &mut events);
+        let has_finished =
+            events.iter().any(|event| matches!(event, TransportEvent::Finished { .. } | TransportEvent::Closed { .. }));
+        if has_finished {
+            // Any send may have held a shared buffer.
+            let is_there =
+                |id: &Id| self.entries.get_mut(*id).is_some_and(|entry| std::mem::take(&mut entry.is_starved));
+            out.extend(self.starved.drain(..).filter(is_there).map(Happening::Writable));
+        }
         out.extend(events.drain(..).filter_map(|event| self.handle(event)));
         self.events = events;
     }
@@ -255,7 +266,9 @@ impl State {
         };
         self.by_link.insert(open.link, id);
         let entry = self.entries.get_mut(id)?;
-        entry.deadlines.as_mut().map(|(this, _)| *this = Instant::now() + UNANSWERED_TIME);
+        if let Some((this, _)) = entry.deadlines.as_mut() {
+            *this = Instant::now() + UNANSWERED_TIME;
+        }
         (entry.open, entry.others) = (open, ways);
         None
     }

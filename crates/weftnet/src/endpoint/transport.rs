@@ -194,7 +194,7 @@ impl Transport {
 
     /// Registers a pool with a link's device.
     pub fn pin(&mut self, link: Id, pool: &Pool) -> Result<()> {
-        self.cache.pin(&self.links.get(link).ok_or_else(gone)?.domain, pool.memory())
+        self.links.get(link).map_or(Ok(()), |link| self.cache.pin(&link.domain, pool.memory()))
     }
 
     pub fn domain(&self, link: Id) -> Option<Arc<Domain>> {
@@ -223,7 +223,11 @@ impl Transport {
             return Err(NotPosted::Busy);
         }
         let mut registered = ArrayVec::new();
-        for part in parts.into_iter().filter(|part| !part.is_empty()).take(MAX_PARTS) {
+        let mut parts = parts.into_iter().peekable();
+        let first = parts.peek().copied();
+        let mut parts = parts.filter(|part| !part.is_empty()).take(MAX_PARTS).peekable();
+        // An empty message keeps one empty part, which must be a pool's.
+        for part in first.filter(|_| parts.peek().is_none()).into_iter().chain(parts) {
             match self.cache.register(&link.domain, part.clone()) {
                 Ok(part) => registered.push(part),
                 // What is in flight will free locked memory.
@@ -416,7 +420,7 @@ impl Transport {
 }
 
 fn gone() -> Error {
-    Error::new(ErrorKind::Closed, "the connection is closed")
+    Cause::Peer.before_connecting(|_| None)
 }
 
 fn not_posted(errno: Errno) -> NotPosted {

@@ -54,6 +54,10 @@ impl<B: Buffer> Queue<B> {
         if slot >> SLOT_BITS != 0 {
             return Err(Errno::AGAIN);
         }
+        // verbs reads the first descriptor whatever the count.
+        if posted.parts.is_empty() {
+            return Err(Errno(libc::EINVAL));
+        }
         let mut vectors = ArrayVec::<sys::iovec, MAX_PARTS>::new();
         let mut descriptors = ArrayVec::<*mut c_void, MAX_PARTS>::new();
         for part in &posted.parts {

@@ -47,7 +47,7 @@ pub struct RegistrationCacheStats {
 /// Registers memory on first use, and evicts the least recently used past a budget.
 pub struct RegistrationCache {
     budget: usize,
-    order: BTreeMap<u64, (Weak<Memory>, Key)>,
+    order: BTreeMap<u64, (Weak<Registrations>, Key)>,
     sweep_at: usize,
     stats: RegistrationCacheStats,
 }
@@ -97,7 +97,7 @@ impl RegistrationCache {
         let registration = self.making_room(|| domain.register(&range))?;
         memory.registrations.lock().insert(key, Entry { registration: registration.clone(), last_use: now });
         if let Some(now) = now {
-            self.order.insert(now, (Arc::downgrade(memory), key));
+            self.order.insert(now, (Arc::downgrade(&memory.registrations), key));
             self.stats.bytes += range.len();
             if self.order.len() >= self.sweep_at || self.stats.bytes > self.budget {
                 self.forget_freed();
@@ -121,11 +121,11 @@ impl RegistrationCache {
     pub fn evict_down_to(&mut self, bytes: usize) {
         let mut next = 0;
         while self.stats.bytes > bytes
-            && let Some((&last_use, (memory, key))) = self.order.range(next..).next()
+            && let Some((&last_use, (entries, key))) = self.order.range(next..).next()
         {
             next = last_use + 1;
-            if let Some(memory) = memory.upgrade() {
-                let mut registrations = memory.registrations.lock();
+            if let Some(entries) = entries.upgrade() {
+                let mut registrations = entries.lock();
                 match registrations.get(key).filter(|entry| entry.last_use == Some(last_use)) {
                     Some(entry) if Arc::strong_count(&entry.registration) > 1 => continue,
                     Some(_) => drop(registrations.remove(key)),
@@ -139,10 +139,9 @@ impl RegistrationCache {
     }
 
     fn forget_freed(&mut self) {
-        self.order.retain(|last_use, (memory, key)| {
+        self.order.retain(|last_use, (entries, key)| {
             let is_current = |entry: &Entry| entry.last_use == Some(*last_use);
-            let lives =
-                memory.upgrade().is_some_and(|memory| memory.registrations.lock().get(key).is_some_and(is_current));
+            let lives = entries.upgrade().is_some_and(|entries| entries.lock().get(key).is_some_and(is_current));
             if !lives {
                 self.stats.bytes -= key.2 - key.1;
                 self.stats.deletes += 1;
@@ -161,9 +160,9 @@ impl RegistrationCache {
 impl Drop for RegistrationCache {
     /// A region may outlive its manager, and must not keep the device open.
     fn drop(&mut self) {
-        for (memory, key) in self.order.values() {
-            if let Some(memory) = memory.upgrade() {
-                memory.registrations.lock().remove(key);
+        for (entries, key) in self.order.values() {
+            if let Some(entries) = entries.upgrade() {
+                entries.lock().remove(key);
             }
         }
     }

@@ -11,7 +11,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct Memory {
     start: NonNull<u8>,
     len: usize,
-    pub(super) registrations: Registrations,
+    pub(super) registrations: Arc<Registrations>,
     /// Otherwise the bytes are our own mapping.
     is_foreign: bool,
 }
@@ -29,7 +29,7 @@ impl Memory {
         let start = unsafe { libc::mmap(ptr::null_mut(), len.max(1), access, kind, -1, 0) };
         let start = NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED);
         let start = start.ok_or_else(|| Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {len} bytes")))?;
-        Ok(Arc::new(Self { start, len, registrations: Registrations::default(), is_foreign: false }))
+        Ok(Arc::new(Self { start, len, registrations: Arc::default(), is_foreign: false }))
     }
 
     /// # Safety
@@ -37,7 +37,7 @@ impl Memory {
     /// The bytes stay readable, writable and in place while any span of them exists.
     pub unsafe fn foreign(start: *mut u8, len: usize) -> Arc<Self> {
         let start = NonNull::new(start).unwrap_or(NonNull::dangling());
-        Arc::new(Self { start, len, registrations: Registrations::default(), is_foreign: true })
+        Arc::new(Self { start, len, registrations: Arc::default(), is_foreign: true })
     }
 
     pub fn size(&self) -> usize {
@@ -70,7 +70,7 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        self.registrations.get_mut().clear();
+        self.unregister();
         if !self.is_foreign {
             // SAFETY: this is our mapping, and nothing points into it any more.
             unsafe { libc::munmap(self.start().cast(), self.len.max(1)) };

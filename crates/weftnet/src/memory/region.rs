@@ -39,8 +39,7 @@ impl Region {
 
     /// The bytes to write, unless a slice or an unfinished send still has them.
     pub fn get_mut(&mut self) -> Option<&mut [u8]> {
-        // SAFETY: every slice and operation holds a strong reference. The registration cache's weak ones never touch
-        // the bytes.
+        // SAFETY: every slice and operation holds a strong reference.
         self.is_alone().then(|| unsafe { std::slice::from_raw_parts_mut(self.0.start(), self.0.size()) })
     }
 

@@ -73,9 +73,9 @@ impl Tally {
     }
 }
 
-/// What a message that is not a record takes of the window. The overhead bounds how many can wait.
+/// What a message that is not a record takes of the window. The minimum bounds how many can wait.
 pub fn transfer_charge(len: usize) -> u64 {
-    len as u64 + 256
+    len.max(256) as u64
 }
 
 /// The rule of the window: a message must fit, unless nothing else is unread.

@@ -22,6 +22,8 @@ pub(super) struct Inner {
     pub description: Description,
     /// Held by a send that waits, so that those behind it keep their order.
     send_turn: Turn<()>,
+    /// How many hold the turn or wait for it. Nothing is packed past them.
+    in_line: AtomicUsize,
     pub reader: Reader,
 }
 
@@ -35,6 +37,12 @@ pub struct Connection(pub(super) Arc<Inner>);
 impl Inner {
     pub async fn until<T>(&self, attempt: impl FnMut(&mut Engine) -> Option<T>) -> Result<T> {
         self.waiting.until(&self.signal, attempt).await
+    }
+
+    async fn take_turn(&self) -> impl Send {
+        self.in_line.fetch_add(1, Relaxed);
+        let leave = OnDrop(|| _ = self.in_line.fetch_sub(1, Relaxed));
+        (self.send_turn.lock().await, leave)
     }
 
     /// Waits until `is_reached` holds, or fails with the reason that it never will.
@@ -56,7 +64,10 @@ impl Inner {
         let timer = self.waiting.runtime.tasks.spawn(async move {
             tokio::time::sleep(time).await;
             let error = Error::new(ErrorKind::TimedOut, format!("could not {doing} in {} ms", time.as_millis()));
-            driver.change(|engine| Ok(engine.destroy(id, error)))
+            driver.change(|engine| {
+                let _: () = engine.destroy(id, error);
+                Ok(())
+            })
         });
         OnDrop(move || timer.abort())
     }
@@ -72,6 +83,7 @@ impl Connection {
             signal,
             description,
             send_turn: Turn::new(()),
+            in_line: 0.into(),
             reader: Reader::default(),
         })))
     }
@@ -108,14 +120,13 @@ impl Connection {
 
     #[inline]
     fn pack(&self, data: &[u8], tag: u64) -> Result<bool> {
-        Ok(self.0.waiting.driver().lock()?.pack(self.0.id, data, tag))
+        Ok(self.0.in_line.load(Relaxed) == 0 && self.0.waiting.driver().lock()?.pack(self.0.id, data, tag))
     }
 
     async fn send_waiting(&self, data: &[u8], tag: u64) -> Result<()> {
         const NOT_BEGUN: usize = usize::MAX;
         let Inner { waiting, id, .. } = &*self.0;
-        let (_turn, taken, is_waiting) =
-            (self.0.send_turn.lock().await, AtomicUsize::new(NOT_BEGUN), AtomicUsize::new(0));
+        let (_turn, taken, is_waiting) = (self.0.take_turn().await, AtomicUsize::new(NOT_BEGUN), AtomicUsize::new(0));
         let _cancel = OnDrop(|| match taken.load(Relaxed) {
             _ if is_waiting.load(Relaxed) == 0 => {}
             NOT_BEGUN => drop(waiting.change(|engine| engine.withdraw(*id))),
@@ -150,7 +161,7 @@ impl Connection {
     ///
     /// If the future is dropped, the message is either sent whole or not at all. Its regions cannot be written until then.
     pub async fn send_zero_copy(&self, header: &[u8], parts: &[RegionSlice], tag: u64) -> Result<()> {
-        let turn = self.0.send_turn.lock().await;
+        let turn = self.0.take_turn().await;
         let attempt = |engine: &mut Engine| {
             let parts = [Part::Copied(header)].into_iter().chain(parts.iter().map(|part| Part::Lent(part.span())));
             engine.send_lent(self.0.id, parts.collect(), tag).transpose()
@@ -162,14 +173,14 @@ impl Connection {
 
     /// Waits until everything sent so far has reached the peer's library. Never needed to get a message moving.
     pub async fn flush(&self) -> Result<()> {
-        drop(self.0.send_turn.lock().await);
+        drop(self.0.take_turn().await);
         let sent = self.0.waiting.change(|engine| engine.flush(self.0.id))?;
         self.0.reach(|status| status.acknowledged >= sent).await
     }
 
     /// Sends nothing more, and flushes. The peer may go on sending; when both have ended, the connection closes.
     pub async fn end(&self) -> Result<()> {
-        let turn = self.0.send_turn.lock().await;
+        let turn = self.0.take_turn().await;
         self.0.waiting.change(|engine| engine.end(self.0.id))?;
         drop(turn);
         self.0.reach(|status| status.end_acknowledged).await
@@ -192,7 +203,9 @@ impl Connection {
     /// Waits until it has closed. An error unless that was graceful; then
     /// [`messages_acknowledged`](ConnectionStats::messages_acknowledged) says where to resume.
     pub async fn closed(&self) -> Result<()> {
-        let attempt = |engine: &mut Engine| engine.status(self.0.id).closed.then(|| engine.failure(self.0.id));
+        let attempt = |engine: &mut Engine| {
+            engine.status(self.0.id).closed.then(|| engine.failure(self.0.id).or_else(|| engine.refusal(self.0.id)))
+        };
         self.0.waiting.until_idly(&self.0.signal, attempt).await?.map_or(Ok(()), Err)
     }
 

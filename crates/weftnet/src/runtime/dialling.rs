@@ -76,7 +76,12 @@ impl Undo<'_> {
 
 impl Drop for Undo<'_> {
     fn drop(&mut self) {
-        self.1.map(|id| self.0.change(|engine| Ok((self.2)(engine, id))));
+        self.1.map(|id| {
+            self.0.change(|engine| {
+                (self.2)(engine, id);
+                Ok(())
+            })
+        });
     }
 }
 

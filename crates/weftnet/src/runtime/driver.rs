@@ -100,7 +100,11 @@ impl Driver {
             }
             if spin.should_yield(now) {
                 let before = Instant::now();
-                thread::yield_now();
+                if spin.should_move() {
+                    thread::sleep(Duration::from_micros(1))
+                } else {
+                    thread::yield_now()
+                }
                 spin.yielded(before.elapsed());
             }
         }

@@ -12,12 +12,14 @@ use crate::{Address, ConnectionOptions, Result, ToAddresses};
 /// Connections that [`Mesh::accept`] has yet to give out. Past this, it misses the newest; `peer` and `peers` have all.
 const UNACCEPTED: usize = 4096;
 
+/// Who was found at an address. Its lock makes concurrent calls share one attempt.
+type Found = Arc<Turn<Option<MemberId>>>;
+
 struct Members {
     listener: Listener,
     options: ConnectionOptions,
     peers: Mutex<HashMap<MemberId, Connection>>,
-    /// Who was found at an address. Its lock makes concurrent calls share one attempt.
-    found: Mutex<HashMap<Vec<Address>, Arc<Turn<Option<MemberId>>>>>,
+    found: Mutex<HashMap<Vec<Address>, Found>>,
     joined: tokio::sync::Notify,
 }
 

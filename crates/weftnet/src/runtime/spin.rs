@@ -19,12 +19,13 @@ pub struct Spin {
     has_waited: bool,
     doubt: u32,
     spells_to_skip: u32,
-    shares_core: bool,
+    /// How many yields in a row have let another thread run.
+    shared_yields: u32,
 }
 
 impl Spin {
     pub fn new(budget: Duration) -> Self {
-        Self { budget, last_traffic: None, has_waited: false, doubt: 0, spells_to_skip: 0, shares_core: false }
+        Self { budget, last_traffic: None, has_waited: false, doubt: 0, spells_to_skip: 0, shared_yields: 0 }
     }
 
     /// The caller has been sending or reading, so the wait starts afresh.
@@ -60,11 +61,17 @@ impl Spin {
     }
 
     pub fn should_yield(&self, now: Instant) -> bool {
-        self.has_waited && (self.shares_core || self.last_traffic.is_some_and(|since| now - since >= ALONE))
+        self.has_waited && (self.shared_yields > 0 || self.last_traffic.is_some_and(|since| now - since >= ALONE))
+    }
+
+    /// Two threads that yield to each other can stay on one core while another is idle. A thread that wakes from a
+    /// sleep is given the idle one. If there is none, this is tried less and less often.
+    pub fn should_move(&self) -> bool {
+        self.shared_yields >= 4 && (self.shared_yields.is_power_of_two() || self.shared_yields.is_multiple_of(1024))
     }
 
     pub fn yielded(&mut self, took: Duration) {
-        self.shares_core = took >= SHARED_CORE;
+        self.shared_yields = if took >= SHARED_CORE { self.shared_yields.wrapping_add(1) } else { 0 };
         if took >= LOST_SLICE {
             self.has_waited = false;
             self.give_up(self.doubt + 4);

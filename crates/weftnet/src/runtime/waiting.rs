@@ -40,7 +40,9 @@ impl Host for Signals {
         drop(engine);
         for subject in subjects {
             let signal = self.0.lock().get(&subject).cloned();
-            signal.map(|signal| signal.notify_waiters());
+            if let Some(signal) = signal {
+                signal.notify_waiters()
+            }
         }
     }
 }

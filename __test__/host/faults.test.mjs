@@ -1,0 +1,134 @@
+import test from 'ava'
+import { child, peer, resultOf } from '../helpers/child.mjs'
+import { codeOf, freePort, isPending, manager, seeded, sleep } from '../helpers/fabric.mjs'
+import { twoHosts } from '../helpers/namespaces.mjs'
+import { receiver, sender } from '../helpers/streams.mjs'
+
+const TIMEOUT = 1000
+
+async function flowing(t, seed, { addresses = [freePort], inside = [] } = {}) {
+  const options = { peerTimeoutMs: TIMEOUT }
+  const reading = child(t, receiver, { addresses, options, seed }, inside[0])
+  const sending = child(t, sender, { addresses: await reading.next(), options, seed }, inside[1])
+  await reading.next()
+  await sleep(seeded(seed)(150))
+  return { reading, sending }
+}
+
+function assertLoss(t, report, code, since) {
+  t.is(report.code, code)
+  t.true(report.at - since < TIMEOUT + 1000)
+}
+
+function assertPrefix(t, read, sent) {
+  t.true(read.isPrefix && read.count >= sent.messagesAcknowledged && sent.messagesAcknowledged > 0)
+  t.is(sent.unsettled, 0)
+}
+
+for (const seed of [1, 2, 3]) {
+  test(`a killed sender leaves a prefix, and a killed receiver settles every send (seed ${seed})`, async (t) => {
+    for (const [victim, witness] of [['sending', 'reading'], ['reading', 'sending']]) {
+      const ends = await flowing(t, seed)
+      const since = Date.now()
+      ends[victim].kill('SIGKILL')
+      const report = await ends[witness].next()
+      assertLoss(t, report, 'ECONNRESET', since)
+      t.true(witness === 'reading' ? report.isPrefix : report.unsettled === 0)
+    }
+  })
+
+  test(`a frozen peer is ETIMEDOUT, and has what it acknowledged (seed ${seed})`, async (t) => {
+    for (const [victim, witness] of [['sending', 'reading'], ['reading', 'sending']]) {
+      const ends = await flowing(t, seed)
+      const since = Date.now()
+      ends[victim].kill('SIGSTOP')
+      const reports = { [witness]: await ends[witness].next() }
+      ends[victim].kill('SIGCONT')
+      reports[victim] = await ends[victim].next()
+      assertLoss(t, reports[witness], 'ETIMEDOUT', since)
+      assertPrefix(t, reports.reading, reports.sending)
+    }
+  })
+
+  test(`a partition is ETIMEDOUT at both ends (seed ${seed})`, async (t) => {
+    const hosts = twoHosts(t, [0])
+    const { reading, sending } = await flowing(t, seed, hosts)
+    hosts.partition(0)
+    const since = Date.now()
+    const reports = [await reading.next(), await sending.next()]
+    for (const report of reports) assertLoss(t, report, 'ETIMEDOUT', since)
+    assertPrefix(t, ...reports)
+  })
+
+  test(`rails that die or fall silent lose, repeat and reorder nothing (seed ${seed})`, async (t) => {
+    const hosts = twoHosts(t, [0, 0, 0])
+    const { reading, sending } = await flowing(t, seed, hosts)
+    hosts.partition(seed % 3)
+    await sleep(seeded(seed)(1500))
+    hosts.partition((seed + 1) % 3)
+    sending.kill('SIGUSR2')
+    const [read, sent] = [await reading.next(), await sending.next()]
+    t.deepEqual([read.code, sent.code, read.isPrefix, read.count], [undefined, undefined, true, sent.count])
+    t.true(read.rails.every((rail) => rail.bytesReceived > 0))
+  })
+}
+
+test('a peer whose JavaScript is blocked for three timeouts is not dropped, whichever end set them', async (t) => {
+  const block = async (connection) => {
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1500)
+    await connection.send((await connection.receive()).data)
+  }
+  const running = child(t, `async (tools) => {
+    const listener = await tools.listen(tools.freePort, { peerTimeoutMs: 60000 })
+    await tools.tell(listener.address)
+    await (${block})(await listener.accept())
+  }`)
+  const connection = await manager(t).connect(await running.next(), { peerTimeoutMs: 500 })
+  connection.send('echo')
+  t.is(`${(await connection.receive()).data}`, 'echo')
+  connection.destroy()
+})
+
+test('with peerTimeoutMs 0 a frozen peer is waited for, and deadlines free the memory in use', async (t) => {
+  const owner = manager(t)
+  const expose = (connection, { allocate }) => connection.send(connection.expose(allocate(1 << 20).data, 'read').token)
+  for (const stuck of ['read', 'revoke']) {
+    const [running, connection] = await peer(t, owner, expose, { peerTimeoutMs: 0 })
+    const [{ data: token }, { data }] = [await connection.receive(), owner.allocate(1 << 20)]
+    const exposure = connection.expose(data, 'write')
+    running.kill('SIGSTOP')
+    t.true(await isPending(connection.closed))
+    t.is(await codeOf(stuck === 'read' ? connection.read(token, data, { timeoutMs: 50 }) : exposure.revoke({ timeoutMs: 50 })), 'ETIMEDOUT')
+    t.is((await connection.closed).error.code, 'ETIMEDOUT')
+  }
+})
+
+test('a rail that is down from the start shows as such, and the connection opens on the rest', async (t) => {
+  const owner = manager(t)
+  const [listener, gone, foreign] = [await owner.listen(freePort), await owner.listen(freePort), await manager(t).listen(freePort)]
+  await gone.close()
+  const connection = await owner.connect([gone.address, listener.address, foreign.address, listener.address])
+  t.deepEqual(connection.stats().rails.map((rail) => rail.up), [false, true, false, true])
+  t.is((await listener.accept()).stats().rails.length, 2)
+  t.is(await codeOf(foreign.accept({ timeoutMs: 0 })), 'ETIMEDOUT')
+})
+
+test('an unknown name, an unreachable network and a black hole each have their code', async (t) => {
+  const hosts = twoHosts(t, [0])
+  hosts.partition(0)
+  const dial = async ({ connect, codeOf, tell }) => {
+    const codes = []
+    for (const address of ['no-such-host.invalid:1', '198.19.0.1:1']) codes.push(await codeOf(connect(address)))
+    await tell([...codes, await codeOf(connect('198.18.0.2:1', { timeoutMs: 300 }))])
+  }
+  t.deepEqual(await resultOf(t, dial, null, hosts.inside[0]), ['ENOTFOUND', 'EHOSTUNREACH', 'ETIMEDOUT'])
+})
+
+test('large transfers finish with spinning off', async (t) => {
+  const owner = manager(t, { spinMicroseconds: 0 })
+  const listener = await owner.listen(freePort)
+  const [a, b] = [await owner.connect(listener.address), await listener.accept()]
+  const [source, target] = [owner.allocate(60 << 20).data.fill(3), owner.allocate(60 << 20).data]
+  await Promise.all([a.sendZeroCopy(source), b.receiveInto(target), b.send(source)])
+  t.true(target.equals((await a.receive()).data) && target.equals(source))
+})

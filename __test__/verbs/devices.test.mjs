@@ -1,0 +1,62 @@
+// What only real verbs devices can show. `npm run test:verbs` runs it under Soft-RoCE.
+import test from 'ava'
+import { resultOf } from '../helpers/child.mjs'
+import { codeOf, hosts, MiB, manager, pattern } from '../helpers/fabric.mjs'
+
+test('an auto listener takes both providers on one port, and a named provider never falls back', async (t) => {
+  const owner = manager(t)
+  const [both, tcpOnly] = [await owner.listen(`${hosts[0]}:0`), await owner.listen(`tcp://${hosts[0]}:0`)]
+  t.deepEqual([both.address.provider, tcpOnly.address.provider], ['auto', 'tcp'])
+  const chosen = async (listener, provider) => {
+    const connection = await owner.connect({ ...listener.address, provider })
+    connection.send('hello')
+    const accepted = await listener.accept()
+    t.is(`${(await accepted.receive()).data} ${accepted.remoteAddress.provider}`, `hello ${connection.remoteAddress.provider}`)
+    await connection.close()
+    return connection.remoteAddress.provider
+  }
+  t.deepEqual([await chosen(both, 'auto'), await chosen(both, 'tcp'), await chosen(tcpOnly, 'auto')], ['verbs', 'tcp', 'tcp'])
+  t.is(await codeOf(chosen(tcpOnly, 'verbs')), 'ECONNREFUSED')
+})
+
+test('one manager serves several devices from a wildcard, and mixes providers in one connection', async (t) => {
+  const owner = manager(t)
+  const listener = await owner.listen('0.0.0.0:0')
+  const { port } = listener.address
+  const a = await owner.connect([...hosts.map((host) => `verbs://${host}:${port}`), `tcp://127.0.0.1:${port}`])
+  const [b, source, target] = [await listener.accept(), owner.allocate(2 * MiB).data, owner.allocate(2 * MiB).data]
+  source.set(pattern(2 * MiB))
+  await Promise.all([b.receiveInto(target), a.sendZeroCopy(source)])
+  t.true(target.equals(source))
+  t.deepEqual(a.stats().rails.map((rail) => rail.up && rail.remoteAddress.provider), ['verbs', 'verbs', 'tcp'])
+})
+
+test('default pools fit 8 MiB of locked memory, regions may be larger, and past it the error names ulimit -l', async (t) => {
+  const exhaust = async ({ listen, connect, allocate, freePort, tell }) => {
+    const listener = await listen(freePort)
+    const [a, b] = [await connect(listener.address), await listener.accept()]
+    const [source, target] = [allocate(12 << 20).data.fill(1), allocate(12 << 20).data]
+    await Promise.all([b.receiveInto(target), a.sendZeroCopy(source)])
+    const { code, message } = await connect(listener.address, { receiveBuffers: { count: 16, size: 1 << 20 } }).catch((error) => error)
+    await tell([target.equals(source), code, message])
+    await listener.close()
+  }
+  // Root may lock any amount unless it gives up that capability.
+  const prefix = ['prlimit', `--memlock=${8 * MiB}`, 'setpriv', '--bounding-set=-ipc_lock', '--inh-caps=-ipc_lock']
+  const [isWhole, code, message] = await resultOf(t, exhaust, null, { prefix })
+  t.deepEqual([isWhole, code], [true, 'ENOMEM'])
+  t.regex(message, /`ulimit -l` is 8192 KiB; raise it/)
+})
+
+test('a large exposure is registered off the event loop, and is there when the peer asks', async (t) => {
+  const owner = manager(t)
+  const listener = await owner.listen(`verbs://${hosts[0]}:0`)
+  const [a, b] = [await owner.connect(listener.address), await listener.accept()]
+  const { data } = owner.allocate(256 * MiB)
+  data[data.length - 1] = 42
+  const [before, last] = [owner.stats().registeredBytes, Buffer.alloc(1)]
+  const { token } = a.expose(data, 'read')
+  t.is(owner.stats().registeredBytes, before)
+  await b.read(token, last, { remoteOffset: data.length - 1 })
+  t.true(last[0] === 42 && owner.stats().registeredBytes >= before + data.length)
+})

@@ -1,0 +1,158 @@
+//! The calls that a lone message passes through. They are closures, because a class method costs napi-rs 400 ns in
+//! checks of its receiver, and there are four such calls in a round trip.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use napi::bindgen_prelude::{Either, FunctionCallContext, JsObjectValue, Object, ToNapiValue};
+use napi::{Env, Result};
+use napi_derive::napi;
+use weftnet::internals::{Delivery, Driver, Engine, Sent, Spill, Spun};
+
+use crate::boundary::{Lent, Unpinned, View};
+use crate::core::Core;
+use crate::opening::Tasks;
+use crate::values::{OrThrow, id};
+
+/// The longest that polling keeps the event loop from its other work.
+const SLICE: Duration = Duration::from_micros(100);
+/// A delivery up to this size is copied into the connection's slab. That is cheaper than an ArrayBuffer of its own.
+const SLAB_BYTES: usize = 4096;
+
+/// The mailbox's layout and the kinds of delivery, as in `ts/mailbox.ts`.
+const HAS_NEWS: usize = 0;
+const DELIVERY: usize = 1;
+const NOTICES: usize = 8;
+const MOST_NOTICES: usize = 256;
+const NOTHING: u64 = 0;
+const NEEDS_SLAB: u64 = 1;
+const RECORDS: u64 = 2;
+const MESSAGE: u64 = 3;
+const PLACED: u64 = 4;
+
+struct Hot {
+    driver: Arc<Driver>,
+    tasks: Arc<Tasks>,
+    unpinned: Unpinned,
+    /// Numbers that JavaScript reads in place after a call.
+    mailbox: [AtomicU64; NOTICES + 2 * MOST_NOTICES],
+}
+
+pub fn spill(mode: u32) -> Spill {
+    [Spill::Some, Spill::All].get(mode as usize).copied().unwrap_or(Spill::Always)
+}
+
+pub fn taken(sent: Sent) -> f64 {
+    if let Sent::Bytes(len) = sent { len as f64 } else { -1.0 }
+}
+
+impl Hot {
+    fn put<const N: usize>(&self, at: usize, numbers: [u64; N]) {
+        for (slot, number) in self.mailbox.iter().skip(at).zip(numbers) {
+            slot.store((number as f64).to_bits(), Ordering::Relaxed);
+        }
+    }
+
+    /// Polls for a moment. Returns how many notices it has put in the mailbox, or -1 if there is no need to call again.
+    fn spin(&self, call: FunctionCallContext<'_>) -> Result<i32> {
+        let (is_fresh, is_hurried): (bool, bool) = (call.get(0)?, call.get(1)?);
+        self.unpinned.delete(call.env);
+        let spun =
+            self.driver.spin(if is_hurried || self.tasks.has_outcomes() { Duration::ZERO } else { SLICE }, is_fresh);
+        let (mut count, mut has_news) = (0, self.tasks.has_outcomes());
+        if let (Ok(Spun::Notices), Ok(mut engine)) = (&spun, self.driver.lock()) {
+            engine.take_notices(MOST_NOTICES, |id, bits| {
+                self.put(NOTICES + 2 * count, [id.0, bits.into()]);
+                count += 1;
+            });
+            has_news |= engine.has_noticed_listeners();
+        }
+        self.put(HAS_NEWS, [has_news.into()]);
+        Ok(if matches!(spun, Ok(Spun::Notices | Spun::Busy)) { count as i32 } else { -1 })
+    }
+
+    /// Returns how many bytes were taken, or -1 if there is no room.
+    fn send(&self, call: FunctionCallContext<'_>) -> Result<f64> {
+        let (connection, data, tag, mode): (f64, View, f64, u32) =
+            (call.get(0)?, call.get(1)?, call.get(2)?, call.get(3)?);
+        let sent = self
+            .driver
+            .attend()
+            .and_then(|mut engine| engine.send(id(connection), &[data.bytes()], tag as u64, spill(mode)));
+        sent.map(taken).or_throw(call.env)
+    }
+
+    /// Describes the next delivery in the mailbox. Its bytes are returned, or else copied into the slab at an offset.
+    fn take(&self, call: FunctionCallContext<'_>) -> Result<Either<Lent, ()>> {
+        let (connection, mut slab, offset): (_, View, u32) = (id(call.get(0)?), call.get(1)?, call.get(2)?);
+        let room = slab.bytes_mut().get_mut(offset as usize..).unwrap_or_default();
+        let take = |engine: &mut Engine| match engine.peek(connection) {
+            Some(Delivery::Records(block) | Delivery::Message { data: block, .. })
+                if (room.len() + 1..=SLAB_BYTES).contains(&block.len()) =>
+            {
+                Err(NEEDS_SLAB)
+            }
+            _ => engine.take(connection).map(|delivery| (delivery, engine.peek(connection).is_some())).ok_or(NOTHING),
+        };
+        let (delivery, has_more) = match self.driver.lock().map_or(Err(NOTHING), |mut engine| take(&mut engine)) {
+            Ok(taken) => taken,
+            Err(kind) => {
+                self.put(DELIVERY, [kind]);
+                return Ok(Either::B(()));
+            }
+        };
+        let charge = delivery.charge();
+        let (kind, tag, len, block) = match delivery {
+            Delivery::Records(block) => (RECORDS, 0, block.len(), Some(block)),
+            Delivery::Message { tag, data } => (MESSAGE, tag, data.len(), Some(data)),
+            Delivery::Placed { tag, len, .. } => (PLACED, tag, len, None),
+        };
+        self.put(DELIVERY, [kind, len as u64, tag, charge, has_more.into()]);
+        match (block, room.get_mut(..len).filter(|_| len <= SLAB_BYTES)) {
+            (Some(block), Some(room)) => room.copy_from_slice(&block),
+            (Some(mut block), None) => {
+                // SAFETY: the block owns its bytes, which stay in place when it is moved.
+                return unsafe { Lent::new(call.env, block.as_mut_ptr(), len, block) }.map(Either::A);
+            }
+            (None, _) => {}
+        }
+        Ok(Either::B(()))
+    }
+}
+
+fn export<T: ToNapiValue + 'static>(
+    env: &Env,
+    object: &mut Object<'_>,
+    name: &str,
+    hot: &Arc<Hot>,
+    method: fn(&Hot, FunctionCallContext<'_>) -> Result<T>,
+) -> Result<()> {
+    let hot = hot.clone();
+    let caught = move |call: FunctionCallContext<'_>| {
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| method(&hot, call)));
+        outcome.unwrap_or_else(|_| Err(napi::Error::from_reason("weftnet has a bug: it panicked")))
+    };
+    object.set_named_property(name, env.create_function_from_closure::<(), T, _>(name, caught)?)
+}
+
+#[napi]
+impl Core {
+    #[napi(
+        catch_unwind,
+        ts_return_type = "{ mailbox: ArrayBuffer; spin(isFresh: boolean, isHurried: boolean): number; send(connection: number, data: Uint8Array, tag: number, mode: number): number; take(connection: number, slab: Uint8Array, offset: number): ArrayBuffer | undefined }"
+    )]
+    pub fn hot<'env>(&self, env: &'env Env) -> Result<Object<'env>> {
+        let (driver, tasks, unpinned) = (self.runtime.driver.clone(), self.tasks.clone(), self.unpinned.clone());
+        let hot = Arc::new(Hot { driver, tasks, unpinned, mailbox: std::array::from_fn(|_| AtomicU64::new(0)) });
+        let mut object = Object::new(env)?;
+        // SAFETY: the `Arc` keeps the numbers, which are atomics and so may be written through a shared reference.
+        let mailbox =
+            unsafe { Lent::new(env, hot.mailbox.as_ptr().cast_mut().cast(), size_of_val(&hot.mailbox), hot.clone()) }?;
+        object.set_named_property("mailbox", mailbox)?;
+        export(env, &mut object, "spin", &hot, Hot::spin)?;
+        export(env, &mut object, "send", &hot, Hot::send)?;
+        export(env, &mut object, "take", &hot, Hot::take)?;
+        Ok(object)
+    }
+}

@@ -1,0 +1,41 @@
+#![allow(dead_code, clippy::unwrap_used)]
+
+use weftnet::{Address, Connection, ConnectionOptions, Manager, ManagerOptions};
+
+/// A free port on loopback, or under Soft-RoCE, on that rail's verbs device.
+pub fn free_port(rail: usize) -> Address {
+    match std::env::var(["RDMA_ADDRESS", "RDMA_ADDRESS_2"][rail]) {
+        Ok(host) => Address::new(&host, 0, Some("verbs")),
+        Err(_) => Address::new(["127.0.0.1", "127.0.0.2"][rail], 0, Some("tcp")),
+    }
+    .unwrap()
+}
+
+pub fn manager() -> Manager {
+    Manager::new(ManagerOptions::default()).unwrap()
+}
+
+/// The dialler and the acceptor, each on a manager of its own.
+pub async fn pair_with(
+    rails: usize,
+    dialler: ConnectionOptions,
+    acceptor: ConnectionOptions,
+) -> (Connection, Connection) {
+    let listener = manager().listen(&(0..rails).map(free_port).collect::<Vec<_>>()[..], acceptor).await.unwrap();
+    let dialled = manager().connect(listener.addresses(), dialler).await.unwrap();
+    (dialled, listener.accept().await.unwrap())
+}
+
+pub async fn pair() -> (Connection, Connection) {
+    pair_with(1, ConnectionOptions::default(), ConnectionOptions::default()).await
+}
+
+pub fn pattern(len: usize, seed: usize) -> Vec<u8> {
+    (seed..seed + len).map(|at| (at ^ at >> 8 ^ at >> 16) as u8).collect()
+}
+
+pub fn region_of(bytes: &[u8]) -> weftnet::Region {
+    let mut region = weftnet::Region::new(bytes.len()).unwrap();
+    region.get_mut().unwrap().copy_from_slice(bytes);
+    region
+}

@@ -1,0 +1,213 @@
+#![allow(clippy::unwrap_used)]
+
+mod common;
+
+use std::time::{Duration, Instant};
+
+use common::{free_port, pattern, region_of};
+use weftnet::endpoint::{ActiveEndpoint, Config, ConnectionManager, Event, ListenSocket, Parameters};
+use weftnet::{Buffers, ErrorKind, PoolSize};
+
+#[derive(Debug, Default)]
+struct Log {
+    established: Vec<ActiveEndpoint>,
+    refused: Vec<ErrorKind>,
+    closed: Vec<(ActiveEndpoint, Option<ErrorKind>, Vec<u64>)>,
+    completed: Vec<u64>,
+    writable: usize,
+    data: Vec<(Option<ActiveEndpoint>, Vec<u8>, Option<u64>)>,
+}
+
+impl Log {
+    fn note(&mut self, event: Event<'_>) {
+        match event {
+            Event::Established(endpoint) => self.established.push(endpoint),
+            Event::Refused { error, .. } => self.refused.push(error.kind()),
+            Event::Closed { endpoint, error, pending_keys, .. } => {
+                self.closed.push((endpoint, error.map(|error| error.kind()), pending_keys))
+            }
+            Event::Writable(_) => self.writable += 1,
+            Event::SendCompleted { key, .. } => self.completed.push(key),
+            Event::Data { endpoint, data, remote_data, .. } => self.data.push((endpoint, data.to_vec(), remote_data)),
+            _ => {}
+        }
+    }
+
+    /// The caller's own loop, asleep on the descriptor whenever it may be.
+    fn run(&mut self, manager: &ConnectionManager, is_over: impl Fn(&Self) -> bool) {
+        use rustix::event::{PollFd, PollFlags, Timespec, poll};
+        let limit = Instant::now() + Duration::from_secs(60);
+        while !is_over(self) {
+            if manager.poll(|event| self.note(event)) == 0 && manager.prepare_to_wait() {
+                poll(&mut [PollFd::new(manager, PollFlags::IN)], Some(&Timespec { tv_sec: 60, tv_nsec: 0 })).unwrap();
+            }
+            assert!(Instant::now() < limit, "it hangs");
+        }
+    }
+}
+
+fn open(
+    config: Config,
+    client: Parameters,
+    server: Parameters,
+) -> (ConnectionManager, ListenSocket, ActiveEndpoint, ActiveEndpoint) {
+    let manager = ConnectionManager::new(config).unwrap();
+    let socket = manager.listen(&free_port(0), server).unwrap();
+    let client = manager.connect(socket.address(), client).unwrap();
+    let mut log = Log::default();
+    log.run(&manager, |log| log.established.len() == 2);
+    let server = log.established.into_iter().find(|endpoint| *endpoint != client).unwrap();
+    (manager, socket, client, server)
+}
+
+fn own(count: usize, size: usize) -> Buffers {
+    Buffers::Own(PoolSize { count, size })
+}
+
+#[test]
+fn buffered_zero_copy_and_injected_sends_share_one_order() {
+    let (manager, _socket, client, server) =
+        open(Config::default(), Parameters::default().send_buffers(own(2, 100)), Parameters::default());
+    assert_eq!(client.local_address(), server.remote_address());
+    let (buffered, region) = (client.buffered().unwrap(), region_of(&pattern(5000, 0)));
+    let (mut buffer, spare) = (buffered.buffer().unwrap(), buffered.buffer().unwrap());
+    assert_eq!(buffered.buffer().err().unwrap().kind(), ErrorKind::NoResources);
+    drop(spare);
+    buffer[..3].copy_from_slice(b"one");
+    buffered.send(buffer, 3, Some(77)).unwrap();
+    client
+        .zero_copy()
+        .unwrap()
+        .send(b"two", &[region.slice(..10).unwrap(), region.slice(100..).unwrap()], u64::MAX, None)
+        .unwrap();
+    client.inject(b"three").unwrap();
+    assert_eq!(client.inject(&[0; 4096]).unwrap_err().kind(), ErrorKind::MessageSize);
+
+    let mut log = Log::default();
+    log.run(&manager, |log| log.data.len() == 3 && log.completed == [u64::MAX]);
+    let expected = [
+        (b"one".to_vec(), Some(77)),
+        ([b"two", &region[..10], &region[100..]].concat(), None),
+        (b"three".to_vec(), None),
+    ];
+    assert_eq!(log.data, expected.map(|(data, remote_data)| (Some(server.clone()), data, remote_data)));
+    assert_eq!((buffered.available(), buffered.take_min_available(), buffered.take_min_available()), (2, 0, 2));
+}
+
+#[test]
+fn a_handler_can_stream_one_way_and_empty_messages_pass() {
+    let (manager, _socket, client, _server) =
+        open(Config::default(), Parameters::default().send_buffers(own(2, 100)), Parameters::default());
+    let (sender, mut sent, mut log) = (client.buffered().unwrap(), 0, Log::default());
+    while sent < 20 {
+        match sender.buffer() {
+            Ok(buffer) => sent += sender.send(buffer, 0, None).map(|()| 1).unwrap(),
+            Err(_) => log.run(&manager, {
+                let before = log.writable;
+                move |log| log.writable > before
+            }),
+        }
+    }
+    client.zero_copy().unwrap().send(&[], &[], 0, None).unwrap();
+    log.run(&manager, |log| log.data.len() == 21);
+    assert!(log.data.iter().all(|(_, data, _)| data.is_empty()));
+}
+
+#[test]
+fn shared_pools_serve_and_are_refilled() {
+    let size = PoolSize { count: 8, size: 256 };
+    let config = Config::default().shared_send_buffers(size).shared_header_buffers(size).shared_receive_buffers(size);
+    let sender = Parameters::default()
+        .send_buffers(Buffers::Shared)
+        .header_buffers(Buffers::Shared)
+        .receive_buffers(Buffers::None);
+    let receiver = Parameters::default()
+        .send_buffers(Buffers::None)
+        .header_buffers(Buffers::None)
+        .receive_buffers(Buffers::Shared);
+    let (manager, _socket, client, server) = open(config, sender, receiver);
+    assert!(client.receiver().is_none() && server.buffered().is_none() && server.zero_copy().is_none());
+    let mut log = Log::default();
+    for count in 0..50 {
+        client.zero_copy().unwrap().send(&[count as u8], &[], count as u64, None).unwrap();
+        log.run(&manager, |log| log.data.len() > count && log.completed.len() > count);
+    }
+    assert_eq!(log.data, (0..50).map(|count| (None, vec![count], None)).collect::<Vec<_>>());
+    let held: Vec<_> = std::iter::from_fn(|| client.buffered().unwrap().buffer().ok()).collect();
+    assert_eq!(held.len(), 2);
+
+    let lacking = ConnectionManager::new(Config::default()).unwrap();
+    let refusal = lacking.listen(&free_port(0), Parameters::default().header_buffers(Buffers::Shared)).err().unwrap();
+    assert_eq!(refusal.kind(), ErrorKind::Capability);
+}
+
+#[test]
+fn a_close_reports_the_keys_that_never_completed_and_a_second_does_nothing() {
+    let (manager, _socket, client, server) =
+        open(Config::default(), Parameters::default(), Parameters::default().receive_buffers(own(1, 1 << 20)));
+    server.receiver().unwrap().pause().unwrap();
+    let mut region = region_of(&pattern(1 << 20, 0));
+    (0..60).for_each(|key| client.zero_copy().unwrap().send(&[], &[region.slice(..).unwrap()], key, None).unwrap());
+    client.close();
+    client.close();
+    let mut log = Log::default();
+    log.run(&manager, |log| log.closed.iter().any(|(endpoint, ..)| *endpoint == client));
+    let pending = &log.closed.iter().find(|(endpoint, ..)| *endpoint == client).unwrap().2;
+    assert!(!pending.is_empty());
+    assert_eq!([&log.completed[..], pending].concat(), (0..60).collect::<Vec<_>>());
+    assert!(region.get_mut().is_some());
+    assert_eq!(client.inject(b"late").unwrap_err().kind(), ErrorKind::Closed);
+}
+
+#[test]
+fn an_oversized_message_is_reported() {
+    let (manager, _socket, client, server) =
+        open(Config::default(), Parameters::default(), Parameters::default().receive_buffers(own(2, 64)));
+    client.inject(&[1; 100]).unwrap();
+    let mut log = Log::default();
+    log.run(&manager, |log| log.closed.len() == 2);
+    assert!(
+        log.data.is_empty() && log.closed.iter().any(|(endpoint, error, _)| *endpoint == server && error.is_some())
+    );
+}
+
+#[test]
+fn accepted_endpoints_close_with_their_socket_and_a_dial_is_then_refused() {
+    let (manager, socket, ..) = open(Config::default(), Parameters::default(), Parameters::default());
+    let (address, mut log) = (socket.address().clone(), Log::default());
+    drop(socket);
+    log.run(&manager, |log| log.closed.len() == 2);
+    manager.connect(&address, Parameters::default()).unwrap();
+    log.run(&manager, |log| !log.refused.is_empty());
+    assert!(matches!(log.refused[..], [ErrorKind::Refused | ErrorKind::Reset]) && log.established.is_empty());
+}
+
+#[test]
+fn a_dial_that_gets_no_answer_times_out() {
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let (manager, mut log) = (ConnectionManager::new(Config::default()).unwrap(), Log::default());
+    let address = silent.local_addr().unwrap().to_string().parse().unwrap();
+    manager.connect(&address, Parameters::default().connect_timeout(Duration::from_millis(100))).unwrap();
+    log.run(&manager, |log| !log.refused.is_empty());
+    assert_eq!(log.refused, [ErrorKind::TimedOut]);
+}
+
+#[tokio::test]
+async fn tokio_drives_it_while_another_thread_sends() {
+    let (manager, _socket, client, _server) = open(Config::default(), Parameters::default(), Parameters::default());
+    let (report, mut events) = tokio::sync::mpsc::channel(8);
+    let run = manager.run(|event| match event {
+        Event::Data { data, .. } => report.try_send(data.len() as u64).unwrap(),
+        Event::SendCompleted { key, .. } => report.try_send(key).unwrap(),
+        _ => {}
+    });
+    let send = async {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+        std::thread::spawn(move || client.zero_copy().unwrap().send(b"abc", &[], 40, None).unwrap());
+        events.recv().await.unwrap() + events.recv().await.unwrap()
+    };
+    tokio::select! {
+        failure = run => panic!("{failure:?}"),
+        sum = send => assert_eq!(sum, 43),
+    }
+}
