@@ -99,8 +99,8 @@ export class Lifetime implements Subject {
       | WeftError
       | undefined
     const closedWith = error ?? errorAt(remoteAddress, 'ERR_CLOSED', 'the connection is closed')
-    if (own) markObserved(own.error)
-    else this.#destroyed = undefined
+    if (!own) this.#destroyed = undefined
+    if (own || this.#hasObserver()) markObserved(error)
 
     this.#lastStats = core.stats(this.#id)
     this.info = { ...(error && { error }), messagesAcknowledged: acknowledged, pendingKeys: this.sender.pendingKeys }
@@ -122,22 +122,21 @@ export class Lifetime implements Subject {
   #announce(info: CloseInfo): void {
     const announce = () => {
       this.receiver.onDrained = undefined
-      const isObserved = this.#emitter.listenerCount('close') > 0
-      if (isObserved) markObserved(info.error)
+      if (this.#hasObserver()) markObserved(info.error)
       emitSafely(this.#emitter, 'close', info)
       this.#closed.resolve(info)
     }
-    warnUnlessObserved(
-      info.error,
-      () => this.#isObserved || this.receiver.iterators + this.#emitter.listenerCount('close') > 0,
-    )
+    warnUnlessObserved(info.error, () => this.#hasObserver())
     this.receiver.onDrained = announce
     this.receiver.onIdle = () => {
       this.#closed.resolve(info)
       if (this.#isClosingHere && this.receiver.onDrained) announce()
     }
     this.receiver.pumpSoon()
-    if (this.#isObserved) markObserved(info.error)
+  }
+
+  #hasObserver(): boolean {
+    return this.#isObserved || this.receiver.willReportFailure || this.#emitter.listenerCount('close') > 0
   }
 
   observe(): Promise<CloseInfo> {

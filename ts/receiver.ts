@@ -266,6 +266,10 @@ export class Receiver {
     inbox.consume(charge)
   }
 
+  get willReportFailure(): boolean {
+    return this.iterators + this.#waiters.size > 0 && !this.#end?.isProper
+  }
+
   get hasUnread(): boolean {
     return this.#backlog.size > 0 || !this.#inbox.isEmpty
   }

@@ -33,6 +33,8 @@ export interface FabricInfo {
   version: string
   /** The file that was loaded. */
   library: string
+  /** Where it was found, in the order of the search: `WEFTNET_LIBFABRIC`, the system, the platform package. */
+  source: 'environment' | 'system' | 'carried'
   providers: ProviderInfo[]
 }
 

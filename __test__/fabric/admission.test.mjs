@@ -11,13 +11,21 @@ async function guarded(t, options) {
 }
 
 test('with the same secret, metadata passes both ways', async (t) => {
-  const [a, b] = await pair(t, { secret: 'sésame', metadata: 'caller' }, { secret: Buffer.from('sésame'), metadata: Buffer.alloc(4096, 1) })
+  const [a, b] = await pair(
+    t,
+    { secret: 'sésame', metadata: 'caller' },
+    { secret: Buffer.from('sésame'), metadata: Buffer.alloc(4096, 1) },
+  )
   t.deepEqual([`${b.peerMetadata}`, a.peerMetadata], ['caller', Buffer.alloc(4096, 1)])
   t.deepEqual([a.localAddress, a.remoteAddress], [b.remoteAddress, b.localAddress])
 })
 
 test('a wrong secret, or one on one end only, fails at both ends before admit', async (t) => {
-  for (const [held, tried] of [['key', 'guess'], ['key', undefined], [undefined, 'key']]) {
+  for (const [held, tried] of [
+    ['key', 'guess'],
+    ['key', undefined],
+    [undefined, 'key'],
+  ]) {
     const { accepted, rejected, call } = await guarded(t, { secret: held, admit: () => t.fail() })
     t.is(await codeOf(call({ secret: tried, retry: true })), 'ERR_AUTH')
     await until(() => rejected.length > 0)
@@ -36,7 +44,13 @@ test('admit decides, at its own pace, and a throw turns the caller down', async 
   for (const metadata of ['stranger', 'throw']) t.is(await codeOf(call({ metadata })), 'ERR_REJECTED')
   await call({ metadata: 'friend' })
   await until(() => accepted.length === 1)
-  t.deepEqual(rejected.map((error) => [error.code, error.cause]), [['ERR_REJECTED', undefined], ['ERR_REJECTED', cause]])
+  t.deepEqual(
+    rejected.map((error) => [error.code, error.cause]),
+    [
+      ['ERR_REJECTED', undefined],
+      ['ERR_REJECTED', cause],
+    ],
+  )
 })
 
 test('maxConnections holds under a rush, and a closed connection makes room', async (t) => {
@@ -51,7 +65,10 @@ test('retry keeps dialling until a listener comes, or until the deadline', async
   const owner = manager(t)
   const gone = await owner.listen(freePort)
   await gone.close()
-  await t.throwsAsync(owner.connect(gone.address, { retry: true, timeoutMs: 1500 }), { code: 'ETIMEDOUT', message: /1500 ms.*refused/ })
+  await t.throwsAsync(owner.connect(gone.address, { retry: true, timeoutMs: 1500 }), {
+    code: 'ETIMEDOUT',
+    message: /1500 ms.*refused/,
+  })
   const dialling = owner.connect(gone.address, { retry: true, timeoutMs: 30_000 })
   await sleep(100)
   await t.notThrowsAsync(Promise.all([dialling, once(await owner.listen(gone.address), 'connection')]))

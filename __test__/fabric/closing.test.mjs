@@ -78,7 +78,9 @@ test('after end, the peer may go on sending, and its end closes the connection',
 test('listeners get every message before close, even if paused', async (t) => {
   const [a, b] = await pair(t)
   const events = []
-  b.pause().on('message', (data) => events.push(`${data}`)).on('close', () => events.push('close'))
+  b.pause()
+    .on('message', (data) => events.push(`${data}`))
+    .on('close', () => events.push('close'))
   for (const text of 'abc') a.send(text)
   await a.close()
   await b.closed
@@ -134,7 +136,11 @@ test('a listener closes what it accepted, unless told to keep it, and frees its 
   for (const keepConnections of [false, true]) {
     const [a, b, listener, owner] = await pair(t)
     b.send('goodbye')
-    const [iterated] = await Promise.all([listener[Symbol.asyncIterator]().next(), once(listener, 'close'), listener.close({ keepConnections })])
+    const [iterated] = await Promise.all([
+      listener[Symbol.asyncIterator]().next(),
+      once(listener, 'close'),
+      listener.close({ keepConnections }),
+    ])
     t.true(iterated.done)
     t.is(`${(await a.receive()).data}`, 'goodbye')
     t.is(await isPending(a.closed), keepConnections)
@@ -152,7 +158,9 @@ test('connections wait for whoever comes to take them, even closed ones', async 
     await connection.close()
   }
   const events = []
-  listener.on('connection', (connection) => connection.on('message', (data) => events.push(`${data}`)).on('close', () => events.push('.')))
+  listener.on('connection', (connection) =>
+    connection.on('message', (data) => events.push(`${data}`)).on('close', () => events.push('.')),
+  )
   await until(() => events.length === 6)
   t.is(events.join(''), 'a.b.c.')
 })

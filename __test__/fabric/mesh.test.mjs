@@ -21,13 +21,24 @@ test('members that dial each other at once end with one connection, and lose no 
       return connection
     }
     const spelled = ` ${provider.toUpperCase()}://${b.address.host}:${b.address.port} `
-    const [first, second, third, back] = await Promise.all([greet(a, b, b.address), greet(a, b, b.address), greet(a, b, spelled), greet(b, a, a.address)])
+    const [first, second, third, back] = await Promise.all([
+      greet(a, b, b.address),
+      greet(a, b, b.address),
+      greet(a, b, spelled),
+      greet(b, a, a.address),
+    ])
     t.true(first === second && first === third && first === a.peers.get(b.id) && first === (await a.peer(b.address)))
     for (let count = 0; count < 3; count++) t.is(`${(await back.receive()).data}`, `for ${b.id}`)
     t.is(`${(await first.receive()).data}`, `for ${a.id}`)
     await a.close()
     await until(() => b.peers.size === 0)
-    t.deepEqual([a.events, b.events], [[`+${b.id}`, `-${b.id}`], [`+${a.id}`, `-${a.id}`]])
+    t.deepEqual(
+      [a.events, b.events],
+      [
+        [`+${b.id}`, `-${b.id}`],
+        [`+${a.id}`, `-${a.id}`],
+      ],
+    )
   }
 })
 

@@ -20,7 +20,8 @@ test('every size arrives whole and in order, both ways at once, with unequal poo
   }
   const check = async (connection) => {
     const good = []
-    for await (const { data, tag } of connection) if (data.equals(pattern(tag, tag)) && data.byteOffset % 8 === 0) good.push(tag)
+    for await (const { data, tag } of connection)
+      if (data.equals(pattern(tag, tag)) && data.byteOffset % 8 === 0) good.push(tag)
     return good
   }
   const [atA, atB] = await Promise.all([check(a), check(b), send(a), send(b)])
@@ -59,7 +60,14 @@ test('strings, buffers of any kind and gathered parts are bytes, and tags reach 
   t.true(messages.pop().data.equals(Buffer.concat([Buffer.from('h'), big, big])))
   t.deepEqual(
     messages.map(({ data, tag }) => [data.toString(), tag]),
-    [['héllo', 2 ** 53 - 1], ['abcd', 2 ** 32], ['bc', 2 ** 32 - 1], ['abcd', 0], ['xabcd', 0], ['', 0]],
+    [
+      ['héllo', 2 ** 53 - 1],
+      ['abcd', 2 ** 32],
+      ['bc', 2 ** 32 - 1],
+      ['abcd', 0],
+      ['xabcd', 0],
+      ['', 0],
+    ],
   )
   t.like(b.stats(), { messagesReceived: 7, bytesReceived: 800_022 })
 })
@@ -97,13 +105,20 @@ test('a deadline or a signal withdraws a waiting send, and no other', async (t) 
   const [a, b] = await pair(t, { receiveWindowBytes: 100 })
   await a.send(Buffer.alloc(90, 'a'))
   const abort = new AbortController()
-  const outcomes = [a.send('b', { timeoutMs: 0 }), a.send('c', { timeoutMs: 20 }), a.send('d', { signal: abort.signal })]
+  const outcomes = [
+    a.send('b', { timeoutMs: 0 }),
+    a.send('c', { timeoutMs: 20 }),
+    a.send('d', { signal: abort.signal }),
+  ]
   const last = a.send('e', { timeoutMs: Infinity })
   abort.abort()
   t.deepEqual(await Promise.all(outcomes.map(codeOf)), ['ETIMEDOUT', 'ETIMEDOUT', 20])
   t.is(await codeOf(a.flush({ timeoutMs: 20 })), 'ETIMEDOUT')
   const [all] = await Promise.all([readAll(b), last, a.end()])
-  t.deepEqual(all.map((data) => data.toString('utf8', 0, 1)), ['a', 'e'])
+  t.deepEqual(
+    all.map((data) => data.toString('utf8', 0, 1)),
+    ['a', 'e'],
+  )
 })
 
 test('a receive with a deadline takes nothing when it expires', async (t) => {
@@ -127,7 +142,10 @@ test('a message past the peer’s limit fails at the sender, alone', async (t) =
   t.throws(() => a.trySend(Buffer.alloc(11)), { code: 'EMSGSIZE' })
   a.send(Buffer.alloc(10))
   await a.close()
-  t.deepEqual((await readAll(b)).map((data) => data.length), [4, 10])
+  t.deepEqual(
+    (await readAll(b)).map((data) => data.length),
+    [4, 10],
+  )
 })
 
 test('each message goes to the oldest call that matches, else to the listeners', async (t) => {
@@ -135,8 +153,18 @@ test('each message goes to the oldest call that matches, else to the listeners',
   const heard = []
   b.on('message', (data, tag) => heard.push(`${data}${tag}`))
   const calls = [b.receive({ tag: 2 }), b.receive(), b.receive({ tag: 2 })]
-  for (const [text, tag] of [['a', 1], ['b', 2], ['c', 1], ['d', 2], ['e', 2]]) a.send(text, tag)
-  t.deepEqual((await Promise.all(calls)).map(({ data }) => `${data}`), ['b', 'a', 'd'])
+  for (const [text, tag] of [
+    ['a', 1],
+    ['b', 2],
+    ['c', 1],
+    ['d', 2],
+    ['e', 2],
+  ])
+    a.send(text, tag)
+  t.deepEqual(
+    (await Promise.all(calls)).map(({ data }) => `${data}`),
+    ['b', 'a', 'd'],
+  )
   await until(() => heard.length === 2)
   t.deepEqual(heard, ['c1', 'e2'])
 })
@@ -174,7 +202,11 @@ test('pause, removal, close and destroy inside a listener stop delivery at once,
     await until(() => heard.length >= 4)
     await sleep(30)
     t.deepEqual(heard, [0, 1, 2, 3], stop)
-    t.deepEqual((await b.receiveMany()).map(({ data }) => data[0]), [4, 5, 6, 7, 8, 9], stop)
+    t.deepEqual(
+      (await b.receiveMany()).map(({ data }) => data[0]),
+      [4, 5, 6, 7, 8, 9],
+      stop,
+    )
   }
 })
 

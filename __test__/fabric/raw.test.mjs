@@ -19,7 +19,13 @@ test('every way of sending is one message, in order', async (t) => {
   await a.flush()
   await until(() => b.stats().messagesReceived === 505)
   await a.close()
-  const expected = [Buffer.alloc(0), pattern(65_536), Buffer.concat([head, data]), Buffer.concat(many), Buffer.from('lent')]
+  const expected = [
+    Buffer.alloc(0),
+    pattern(65_536),
+    Buffer.concat([head, data]),
+    Buffer.concat(many),
+    Buffer.from('lent'),
+  ]
   t.deepEqual(await reading, [...expected, ...Array.from({ length: 500 }, (_, index) => numbered(index))])
   t.deepEqual(await a.closed, { messagesAcknowledged: 505, pendingKeys: [] })
 })
@@ -36,7 +42,11 @@ test('a caller that sends and closes at once is still heard', async (t) => {
 })
 
 test('an oversized message is reported at whichever end can see it', async (t) => {
-  const [a, b] = await pair(t, { ...raw, sendBuffers: { count: 2, size: 2000 } }, { ...raw, receiveBuffers: { count: 4, size: 1000 } })
+  const [a, b] = await pair(
+    t,
+    { ...raw, sendBuffers: { count: 2, size: 2000 } },
+    { ...raw, receiveBuffers: { count: 4, size: 1000 } },
+  )
   t.is(await codeOf(a.send(Buffer.alloc(2001))), 'EMSGSIZE')
   for (const size of [1000, 1001, 5]) a.send(Buffer.alloc(size)).catch(() => {})
   t.is((await b.receive()).data.length, 1000)
@@ -50,7 +60,9 @@ test('what needs the protocol is ERR_CAPABILITY', async (t) => {
     a.read(Buffer.concat([Buffer.from('WFT1\x01'), Buffer.alloc(27)]), Buffer.alloc(1)),
     owner.connect([listener.address, listener.address], raw),
     owner.listen(freePort, { ...raw, admit: () => true }),
-    ...[{ secret: 's' }, { metadata: 'm' }, { peerTimeoutMs: 5 }, { receiveBuffers: 'shared' }].map((more) => owner.connect(listener.address, { ...raw, ...more })),
+    ...[{ secret: 's' }, { metadata: 'm' }, { peerTimeoutMs: 5 }, { receiveBuffers: 'shared' }].map((more) =>
+      owner.connect(listener.address, { ...raw, ...more }),
+    ),
   ]
   t.deepEqual(await Promise.all(calls.map(codeOf)), Array(8).fill('ERR_CAPABILITY'))
   t.throws(() => a.expose(owner.allocate(8).data, 'read'), { code: 'ERR_CAPABILITY' })
@@ -58,7 +70,10 @@ test('what needs the protocol is ERR_CAPABILITY', async (t) => {
 
 test('a raw end and a messages end refuse each other clearly', async (t) => {
   const owner = manager(t)
-  for (const [listening, dialling] of [[raw, {}], [{}, raw]]) {
+  for (const [listening, dialling] of [
+    [raw, {}],
+    [{}, raw],
+  ]) {
     const listener = await owner.listen(freePort, listening)
     await t.throwsAsync(owner.connect(listener.address, dialling), { code: 'ERR_PROTOCOL', message: /raw/ })
   }

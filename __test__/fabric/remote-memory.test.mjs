@@ -67,7 +67,8 @@ const exposeAndBlock = async (connection, { allocate, pattern }) => {
 test('it works while the target’s JavaScript is blocked, many at a time', async (t) => {
   const [, connection] = await peer(t, manager(t), exposeAndBlock)
   const [{ data: token }, copy] = [await connection.receive(), Buffer.alloc(3 * MiB)]
-  const piece = (index) => connection.read(token, copy.subarray(index << 14, (index + 1) << 14), { remoteOffset: index << 14 })
+  const piece = (index) =>
+    connection.read(token, copy.subarray(index << 14, (index + 1) << 14), { remoteOffset: index << 14 })
   await Promise.all(Array.from({ length: 192 }, (_, index) => piece(index)))
   t.true(copy.equals(pattern(3 * MiB)))
 })

@@ -1,7 +1,20 @@
 import { Worker } from 'node:worker_threads'
 import test from 'ava'
 import { resultOf } from '../helpers/child.mjs'
-import { codeOf, freePort, isPending, MiB, manager, numbered, pair, pattern, readAll, seeded, sleep, until } from '../helpers/fabric.mjs'
+import {
+  codeOf,
+  freePort,
+  isPending,
+  MiB,
+  manager,
+  numbered,
+  pair,
+  pattern,
+  readAll,
+  seeded,
+  sleep,
+  until,
+} from '../helpers/fabric.mjs'
 
 function regionWith(owner, bytes) {
   const region = owner.allocate(bytes.length)
@@ -23,18 +36,29 @@ test('all ways of sending share one order', async (t) => {
     expected.push(Buffer.concat([[head, body], [head, body, head, body], [body], [head]][way]))
   }
   await a.close()
-  t.deepEqual((await reading).map((message, index) => message.equals(expected[index])), Array(120).fill(true))
+  t.deepEqual(
+    (await reading).map((message, index) => message.equals(expected[index])),
+    Array(120).fill(true),
+  )
 })
 
 test('a large message from a Region lands in a Region through no buffer of ours', async (t) => {
   // Through pages this small, it would take 30,000 headers.
   const tiny = { count: 2, size: 64 }
   const [a, b, , owner] = await pair(t, { sendBuffers: tiny, receiveBuffers: tiny })
-  const [source, targets] = [regionWith(owner, pattern(2 * MiB)), [0, 1, 2].map(() => owner.allocate(2 * MiB).data.subarray(8))]
+  const [source, targets] = [
+    regionWith(owner, pattern(2 * MiB)),
+    [0, 1, 2].map(() => owner.allocate(2 * MiB).data.subarray(8)),
+  ]
   const receives = targets.map((target) => b.receiveInto(target))
   await Promise.all([0, 1, 2].map((tag) => a.sendZeroCopy(source.data.subarray(tag, tag + 1_500_000), { tag })))
-  t.deepEqual(await Promise.all(receives), [0, 1, 2].map((tag) => ({ byteLength: 1_500_000, tag })))
-  t.true(targets.every((target, tag) => target.subarray(0, 1_500_000).equals(source.data.subarray(tag, tag + 1_500_000))))
+  t.deepEqual(
+    await Promise.all(receives),
+    [0, 1, 2].map((tag) => ({ byteLength: 1_500_000, tag })),
+  )
+  t.true(
+    targets.every((target, tag) => target.subarray(0, 1_500_000).equals(source.data.subarray(tag, tag + 1_500_000))),
+  )
   t.true(targets.every((target) => target[1_500_000] === 0))
   t.true(a.stats().rails[0].bytesSent < 4_500_000 + 2000)
   t.is(a.takeMinAvailableBuffers(), 2)
@@ -64,12 +88,18 @@ test('withdrawing receives at random moments loses and reorders nothing', async 
   const good = []
   for (let sent = 0; good.length < count; ) {
     const abort = new AbortController()
-    const calls = targets.map((target) => b.receiveInto(target, { signal: random(2) ? abort.signal : undefined }).catch(() => {}))
-    for (const limit = good.length + 3; sent < limit; sent++) a.sendZeroCopy(source.data.subarray(sent % count).subarray(0, 300_000), { tag: sent })
+    const calls = targets.map((target) =>
+      b.receiveInto(target, { signal: random(2) ? abort.signal : undefined }).catch(() => {}),
+    )
+    for (const limit = good.length + 3; sent < limit; sent++)
+      a.sendZeroCopy(source.data.subarray(sent % count).subarray(0, 300_000), { tag: sent })
     for (let turns = random(12); turns > 0; turns--) await new Promise(setImmediate)
     abort.abort()
     for (const [index, got] of (await Promise.all(calls)).entries()) {
-      if (got) good.push(got.tag === good.length && targets[index].equals(source.data.subarray(got.tag % count).subarray(0, 300_000)))
+      if (got)
+        good.push(
+          got.tag === good.length && targets[index].equals(source.data.subarray(got.tag % count).subarray(0, 300_000)),
+        )
     }
   }
   t.false(good.includes(false))
@@ -78,7 +108,10 @@ test('withdrawing receives at random moments loses and reorders nothing', async 
 test('buffers are lent, counted and taken back', async (t) => {
   const [a, b] = await pair(t, { sendBuffers: { count: 2, size: 5000 }, receiveBuffers: { count: 2, size: 300 } })
   const [first, second] = [await a.acquireBuffer(), await a.acquireBuffer()]
-  t.deepEqual([first.data.length, a.availableBuffers, await codeOf(a.acquireBuffer({ timeoutMs: 0 }))], [5000, 0, 'ETIMEDOUT'])
+  t.deepEqual(
+    [first.data.length, a.availableBuffers, await codeOf(a.acquireBuffer({ timeoutMs: 0 }))],
+    [5000, 0, 'ETIMEDOUT'],
+  )
   const third = a.acquireBuffer()
   t.true(await isPending(third))
   second[Symbol.dispose]()
@@ -107,13 +140,20 @@ test('a SharedArrayBuffer that a worker fills goes uncopied, and children still 
   const [a, b, , owner] = await pair(t)
   const memory = new SharedArrayBuffer(300_001)
   const [source, target] = [owner.register(memory), owner.register(new SharedArrayBuffer(300_001))]
-  const worker = new Worker('new Uint8Array(require("worker_threads").workerData).fill(9)', { eval: true, workerData: memory, execArgv: [] })
+  const worker = new Worker('new Uint8Array(require("worker_threads").workerData).fill(9)', {
+    eval: true,
+    workerData: memory,
+    execArgv: [],
+  })
   await new Promise((resolve) => worker.on('exit', resolve))
   await Promise.all([b.receiveInto(target.data), a.sendZeroCopy(source.data)])
   t.true(target.data.equals(Buffer.alloc(300_001, 9)))
   t.is(await resultOf(t, ({ tell }) => tell('started')), 'started')
   t.throws(() => owner.register(new ArrayBuffer(8)), { instanceOf: TypeError, message: /SharedArrayBuffer/ })
-  t.throws(() => owner.register(new SharedArrayBuffer(8, { maxByteLength: 16 })), { instanceOf: TypeError, message: /growable/ })
+  t.throws(() => owner.register(new SharedArrayBuffer(8, { maxByteLength: 16 })), {
+    instanceOf: TypeError,
+    message: /growable/,
+  })
 })
 
 test('memory that is freed, moved, resized or dropped in flight harms no other message', async (t) => {
@@ -122,10 +162,16 @@ test('memory that is freed, moved, resized or dropped in flight harms no other m
     const [a, b] = [await connect(listener.address), await listener.accept()]
     const steal = (memory) => {
       const stream = new ReadableStream({ type: 'bytes', start: (control) => control.enqueue(new Uint8Array(memory)) })
-      return stream.getReader().read().then(({ value }) => value)
+      return stream
+        .getReader()
+        .read()
+        .then(({ value }) => value)
     }
     const sends = []
-    for (const make of [() => allocate(400_000), () => new ConnectionManager().register(new SharedArrayBuffer(400_000))]) {
+    for (const make of [
+      () => allocate(400_000),
+      () => new ConnectionManager().register(new SharedArrayBuffer(400_000)),
+    ]) {
       const region = make()
       region.data.set(pattern(400_000))
       sends.push(a.sendZeroCopy(region.data))
@@ -148,7 +194,11 @@ test('memory that is freed, moved, resized or dropped in flight harms no other m
     const landing = b.receiveInto(target.data)
     target.free()
     const good = [(await landing).byteLength === 400_000 && target.data.equals(pattern(400_000))]
-    for (const expected of [pattern(400_000), Buffer.alloc(100, 1), ...Array.from({ length: 40 }, (_, index) => pattern(50_000, index))]) {
+    for (const expected of [
+      pattern(400_000),
+      Buffer.alloc(100, 1),
+      ...Array.from({ length: 40 }, (_, index) => pattern(50_000, index)),
+    ]) {
       globalThis.gc()
       stale[0] = 2
       loot.fill(3)
@@ -160,7 +210,10 @@ test('memory that is freed, moved, resized or dropped in flight harms no other m
   }
   const bad = 'ERR_INVALID_ARG_VALUE'
   const env = { MALLOC_PERTURB_: '165', NODE_NO_WARNINGS: '1' }
-  t.deepEqual(await resultOf(t, abuse, null, { flags: ['--expose-gc'], env }), [false, ['resolved', 'resolved', bad, bad, 'resolved', bad]])
+  t.deepEqual(await resultOf(t, abuse, null, { flags: ['--expose-gc'], env }), [
+    false,
+    ['resolved', 'resolved', bad, bad, 'resolved', bad],
+  ])
 })
 
 test('the registration cache counts, and evicts the least recently used', async (t) => {
@@ -177,13 +230,22 @@ test('the registration cache counts, and evicts the least recently used', async 
   const { deletes } = owner.stats().registrationCache
   t.deepEqual(await use(third), [1, 0])
   t.true(owner.stats().registrationCache.deletes > deletes)
-  t.deepEqual([await use(first, third), await use(second)], [[2, 2], [1, 0]])
+  t.deepEqual(
+    [await use(first, third), await use(second)],
+    [
+      [2, 2],
+      [1, 0],
+    ],
+  )
   for (const region of [first, second, third]) region.free()
   t.is(owner.stats().registrationCache.bytes, 0)
 })
 
 test('steady traffic beyond the send pool registers nothing new', async (t) => {
-  const [a, b, , owner] = await pair(t, { sendBuffers: { count: 1, size: 20_000 }, receiveBuffers: { count: 1, size: 20_000 } })
+  const [a, b, , owner] = await pair(t, {
+    sendBuffers: { count: 1, size: 20_000 },
+    receiveBuffers: { count: 1, size: 20_000 },
+  })
   const misses = []
   for (let round = 0; round < 6; round++) {
     await Promise.all([a.send(pattern(500_000)), b.receive(), a.flush()])
@@ -195,8 +257,17 @@ test('steady traffic beyond the send pool registers nothing new', async (t) => {
 
 test('capabilities hold, and what cannot work is refused at open', async (t) => {
   const [sender, receiver, , owner] = await pair(t, { receiveBuffers: false }, { sendBuffers: false })
-  t.deepEqual([sender.capabilities, receiver.capabilities], [{ send: true, receive: false }, { send: false, receive: true }])
-  t.deepEqual(await Promise.all([sender.receive(), receiver.send('x'), receiver.acquireBuffer()].map(codeOf)), Array(3).fill('ERR_CAPABILITY'))
+  t.deepEqual(
+    [sender.capabilities, receiver.capabilities],
+    [
+      { send: true, receive: false },
+      { send: false, receive: true },
+    ],
+  )
+  t.deepEqual(
+    await Promise.all([sender.receive(), receiver.send('x'), receiver.acquireBuffer()].map(codeOf)),
+    Array(3).fill('ERR_CAPABILITY'),
+  )
   sender.send(pattern(MiB))
   await sender.end()
   t.deepEqual([(await readAll(receiver)).length, (await sender.closed).error], [1, undefined])
@@ -212,16 +283,21 @@ test('capabilities hold, and what cannot work is refused at open', async (t) => 
 })
 
 test('on shared pools, a paused connection cannot starve the rest', async (t) => {
-  const owner = manager(t, { sharedSendBuffers: { count: 4, size: 8000 }, sharedReceiveBuffers: { count: 4, size: 8000 } })
+  const owner = manager(t, {
+    sharedSendBuffers: { count: 4, size: 8000 },
+    sharedReceiveBuffers: { count: 4, size: 8000 },
+  })
   const options = { sendBuffers: 'shared', receiveBuffers: 'shared', receiveWindowBytes: 50_000 }
   const listener = await owner.listen(freePort, options)
   const pairs = []
-  for (let index = 0; index < 10; index++) pairs.push([await owner.connect(listener.address, options), await listener.accept()])
+  for (let index = 0; index < 10; index++)
+    pairs.push([await owner.connect(listener.address, options), await listener.accept()])
   const sizeOf = (count) => (count % 10 === 0 ? 20_000 : 700)
   const exchange = ([sender, receiver], index) => {
     for (let count = 0; count < 100; count++) sender.send(pattern(sizeOf(count), index + count))
     sender.end()
-    return async () => (await readAll(receiver)).filter((data, count) => data.equals(pattern(sizeOf(count), index + count))).length
+    return async () =>
+      (await readAll(receiver)).filter((data, count) => data.equals(pattern(sizeOf(count), index + count))).length
   }
   const readers = pairs.map(exchange)
   t.deepEqual(await Promise.all(readers.slice(5).map((read) => read())), Array(5).fill(100))

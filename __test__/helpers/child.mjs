@@ -14,9 +14,15 @@ export function child(t, main, input = null, { env, flags = [], prefix = [] } = 
     import * as weftnet from 'weftnet'
     import * as helpers from './__test__/helpers/fabric.mjs'
     const tell = (value) => new Promise((resolve) => process.send(value ?? null, resolve))
+    // If the test run is killed, its children must not live on.
+    setTimeout(() => process.exit(99), 300_000).unref()
     await (${main})({ ...weftnet, ...helpers, tell }, ${JSON.stringify(input)})`
   const [program, ...rest] = [...prefix, process.execPath, ...flags, '--input-type=module', '-e', source]
-  const process_ = spawn(program, rest, { cwd: root, env: { ...process.env, ...env }, stdio: ['ignore', 'ignore', 'pipe', 'ipc'] })
+  const process_ = spawn(program, rest, {
+    cwd: root,
+    env: { ...process.env, ...env },
+    stdio: ['ignore', 'ignore', 'pipe', 'ipc'],
+  })
   let stderr = ''
   process_.stderr.on('data', (text) => {
     stderr += text

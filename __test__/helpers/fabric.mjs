@@ -25,7 +25,10 @@ export function manager(t, options) {
 
 export async function pair(t, dialling, listening = dialling, { rails = 1, ...options } = {}) {
   const owner = manager(t, options)
-  const listener = await owner.listen(hosts.slice(0, rails).map((host) => ({ host, port: 0, provider })), listening)
+  const listener = await owner.listen(
+    hosts.slice(0, rails).map((host) => ({ host, port: 0, provider })),
+    listening,
+  )
   const both = [await owner.connect(listener.addresses, dialling), await listener.accept()]
   for (const connection of both) connection.closed.then(() => {})
   return [...both, listener, owner]
@@ -65,5 +68,16 @@ export async function readAll(connection) {
   return all
 }
 
-export const codeOf = (promise) => promise.then(() => 'resolved', (error) => error.code ?? error.name)
-export const isPending = (promise) => Promise.race([promise.then(() => false, () => false), sleep(50, true)])
+export const codeOf = (promise) =>
+  promise.then(
+    () => 'resolved',
+    (error) => error.code ?? error.name,
+  )
+export const isPending = (promise) =>
+  Promise.race([
+    promise.then(
+      () => false,
+      () => false,
+    ),
+    sleep(50, true),
+  ])

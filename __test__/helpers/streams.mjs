@@ -27,10 +27,13 @@ export async function sender({ connect, allocate, pattern, seeded, tell }, { add
       const region = count % 3 === 0 && allocate(data.length).data
       if (region) region.set(data)
       unsettled++
-      const sent = (region ? connection.sendZeroCopy(region, { tag: count }) : connection.send(data, count)).finally(() => unsettled--)
+      const sent = (region ? connection.sendZeroCopy(region, { tag: count }) : connection.send(data, count)).finally(
+        () => unsettled--,
+      )
       if (count % 8) sent.catch(() => {})
       else await sent
-      if (isFinishing && last === Infinity && connection.stats().rails.filter((rail) => rail.up).length === 1) last = count + 200
+      if (isFinishing && last === Infinity && connection.stats().rails.filter((rail) => rail.up).length === 1)
+        last = count + 200
     }
     await connection.close({ timeoutMs: 60_000 })
   } catch {}

@@ -8,7 +8,18 @@ const { connect, listen, ConnectionManager, WeftError } = weftnet
 
 test('import and require give the same few things', (t) => {
   const required = createRequire(import.meta.url)('weftnet')
-  const names = ['Connection', 'ConnectionManager', 'Listener', 'Mesh', 'WeftError', 'allocate', 'connect', 'describeToken', 'fabricInfo', 'listen']
+  const names = [
+    'Connection',
+    'ConnectionManager',
+    'Listener',
+    'Mesh',
+    'WeftError',
+    'allocate',
+    'connect',
+    'describeToken',
+    'fabricInfo',
+    'listen',
+  ]
   t.deepEqual(Object.keys(required).toSorted(), names)
   t.true(names.every((name) => required[name] === weftnet[name]))
 })
@@ -17,7 +28,11 @@ test('fabricInfo names the library, and tcp on loopback', (t) => {
   const { version, library, providers } = weftnet.fabricInfo()
   t.regex(version, /^\d+\.\d+$/)
   t.true(library.endsWith(process.env.WEFTNET_LIBFABRIC ?? 'libfabric.so.1'))
-  t.true(providers.some(({ provider, host, maxMessageSize }) => provider === 'tcp' && host === '127.0.0.1' && maxMessageSize > 0))
+  t.true(
+    providers.some(
+      ({ provider, host, maxMessageSize }) => provider === 'tcp' && host === '127.0.0.1' && maxMessageSize > 0,
+    ),
+  )
 })
 
 test('IPv4, IPv6, names, wildcards and addresses as people type them all work', async (t) => {
@@ -71,7 +86,11 @@ test('a bad address or option is a TypeError or RangeError that names it', async
     [() => listen(at, { receiveBuffers: { count: 65_536, size: 1 << 20 } }), RangeError, /receiveBuffers.*1 GiB/],
     [() => listen(at, { admit: true }), TypeError, /admit/],
     [async () => new ConnectionManager({ spinMicroseconds: NaN }), RangeError, /spinMicroseconds/],
-    [async () => new ConnectionManager({ sharedSendBuffers: { count: 1, size: 1 } }), RangeError, /sharedSendBuffers\.size/],
+    [
+      async () => new ConnectionManager({ sharedSendBuffers: { count: 1, size: 1 } }),
+      RangeError,
+      /sharedSendBuffers\.size/,
+    ],
     [async () => weftnet.allocate(1.5), RangeError, /byteLength/],
   ]) {
     await t.throwsAsync(call, { instanceOf, message }, `${call}`)
@@ -97,7 +116,10 @@ test('what the system refuses has its code, the address and the fix', async (t) 
 
 test('a missing libfabric is ERR_NO_LIBFABRIC, with the fix', async (t) => {
   const tryAll = async ({ listen, fabricInfo, tell }) => {
-    const errors = [await listen('127.0.0.1:0').catch((error) => error), await (async () => fabricInfo())().catch((error) => error)]
+    const errors = [
+      await listen('127.0.0.1:0').catch((error) => error),
+      await (async () => fabricInfo())().catch((error) => error),
+    ]
     await tell(errors.map(({ code, message }) => `${code} ${message}`))
   }
   for (const path of ['/nowhere/libfabric.so.1', 'libm.so.6']) {
@@ -112,14 +134,42 @@ test('no argument crashes it, or harms the connection', async (t) => {
   const detached = new Uint8Array(8)
   structuredClone(detached.buffer, { transfer: [detached.buffer] })
   const hostile = new Proxy({}, { get: () => t.assert.nothing.throws })
-  const plain = [undefined, null, NaN, -1, 2 ** 53, 0.5, 1n, '', '\0', Symbol(), true, {}, [], [[]], [null], () => {}, hostile, detached]
-  const odd = [Object.create(Uint8Array.prototype), new DataView(new ArrayBuffer(3)), new SharedArrayBuffer(9), owner.allocate(0).data, owner.allocate(200_000).data, Buffer.alloc(32)]
+  const plain = [
+    undefined,
+    null,
+    NaN,
+    -1,
+    2 ** 53,
+    0.5,
+    1n,
+    '',
+    '\0',
+    Symbol(),
+    true,
+    {},
+    [],
+    [[]],
+    [null],
+    () => {},
+    hostile,
+    detached,
+  ]
+  const odd = [
+    Object.create(Uint8Array.prototype),
+    new DataView(new ArrayBuffer(3)),
+    new SharedArrayBuffer(9),
+    owner.allocate(0).data,
+    owner.allocate(200_000).data,
+    Buffer.alloc(32),
+  ]
   const values = [...plain, ...odd]
   const random = seeded(3)
   const any = () => values[random(values.length)]
   const options = () => ({ [['tag', 'key', 'signal', 'remoteOffset', 'onProgress'][random(5)]]: any(), timeoutMs: 1 })
   const methods = [
-    ...['send', 'trySend', 'sendZeroCopy', 'flush', 'receiveInto', 'expose', 'read', 'write'].map((name) => a[name].bind(a)),
+    ...['send', 'trySend', 'sendZeroCopy', 'flush', 'receiveInto', 'expose', 'read', 'write'].map((name) =>
+      a[name].bind(a),
+    ),
     ...['allocate', 'register'].map((name) => owner[name].bind(owner)),
     () => listener.accept({ timeoutMs: 0, signal: any() }),
     (first) => a.receive({ timeoutMs: 0, tag: first }),

@@ -27,7 +27,10 @@ function assertPrefix(t, read, sent) {
 
 for (const seed of [1, 2, 3]) {
   test(`a killed sender leaves a prefix, and a killed receiver settles every send (seed ${seed})`, async (t) => {
-    for (const [victim, witness] of [['sending', 'reading'], ['reading', 'sending']]) {
+    for (const [victim, witness] of [
+      ['sending', 'reading'],
+      ['reading', 'sending'],
+    ]) {
       const ends = await flowing(t, seed)
       const since = Date.now()
       ends[victim].kill('SIGKILL')
@@ -38,7 +41,10 @@ for (const seed of [1, 2, 3]) {
   })
 
   test(`a frozen peer is ETIMEDOUT, and has what it acknowledged (seed ${seed})`, async (t) => {
-    for (const [victim, witness] of [['sending', 'reading'], ['reading', 'sending']]) {
+    for (const [victim, witness] of [
+      ['sending', 'reading'],
+      ['reading', 'sending'],
+    ]) {
       const ends = await flowing(t, seed)
       const since = Date.now()
       ends[victim].kill('SIGSTOP')
@@ -78,11 +84,14 @@ test('a peer whose JavaScript is blocked for three timeouts is not dropped, whic
     Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1500)
     await connection.send((await connection.receive()).data)
   }
-  const running = child(t, `async (tools) => {
+  const running = child(
+    t,
+    `async (tools) => {
     const listener = await tools.listen(tools.freePort, { peerTimeoutMs: 60000 })
     await tools.tell(listener.address)
     await (${block})(await listener.accept())
-  }`)
+  }`,
+  )
   const connection = await manager(t).connect(await running.next(), { peerTimeoutMs: 500 })
   connection.send('echo')
   t.is(`${(await connection.receive()).data}`, 'echo')
@@ -98,17 +107,29 @@ test('with peerTimeoutMs 0 a frozen peer is waited for, and deadlines free the m
     const exposure = connection.expose(data, 'write')
     running.kill('SIGSTOP')
     t.true(await isPending(connection.closed))
-    t.is(await codeOf(stuck === 'read' ? connection.read(token, data, { timeoutMs: 50 }) : exposure.revoke({ timeoutMs: 50 })), 'ETIMEDOUT')
+    t.is(
+      await codeOf(
+        stuck === 'read' ? connection.read(token, data, { timeoutMs: 50 }) : exposure.revoke({ timeoutMs: 50 }),
+      ),
+      'ETIMEDOUT',
+    )
     t.is((await connection.closed).error.code, 'ETIMEDOUT')
   }
 })
 
 test('a rail that is down from the start shows as such, and the connection opens on the rest', async (t) => {
   const owner = manager(t)
-  const [listener, gone, foreign] = [await owner.listen(freePort), await owner.listen(freePort), await manager(t).listen(freePort)]
+  const [listener, gone, foreign] = [
+    await owner.listen(freePort),
+    await owner.listen(freePort),
+    await manager(t).listen(freePort),
+  ]
   await gone.close()
   const connection = await owner.connect([gone.address, listener.address, foreign.address, listener.address])
-  t.deepEqual(connection.stats().rails.map((rail) => rail.up), [false, true, false, true])
+  t.deepEqual(
+    connection.stats().rails.map((rail) => rail.up),
+    [false, true, false, true],
+  )
   t.is((await listener.accept()).stats().rails.length, 2)
   t.is(await codeOf(foreign.accept({ timeoutMs: 0 })), 'ETIMEDOUT')
 })

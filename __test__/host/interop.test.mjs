@@ -32,13 +32,15 @@ test('a Rust program calls Node, and Node calls a Rust program', async (t) => {
 test('fi_pingpong passes its data check against a raw listener', async (t) => {
   const listener = await manager(t).listen(freePort, { protocol: 'raw' })
   const sizes = []
-  listener.on('connection', (connection) => connection.on('message', (data) => sizes.push(data.length) && connection.send(data)))
+  listener.on('connection', (connection) =>
+    connection.on('message', (data) => sizes.push(data.length) && connection.send(data)),
+  )
   // Its side channel: the server's address as a length, a format and a sockaddr_in; then each of its syncs answered.
   const control = net.createServer((socket) => {
-    const name = Buffer.from([0, 0, 0, 16, 0, 0, 0, 2, 2, 0, 0, 0, 127, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0])
+    const name = Buffer.from([0, 0, 0, 16, 2, 0, 0, 0, 2, 0, 0, 0, 127, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0])
     name.writeUInt16BE(listener.address.port, 10)
     socket.on('error', () => {}).write(name)
-    socket.on('data', (data) => socket.write(`${data}`.startsWith('q') ? 'a\0' : 'ok\0'))
+    socket.on('data', (data) => socket.write(`${data}`.startsWith('q') ? 'a\0' : 'cnt ok\0'))
   })
   await once(control.listen(0, '127.0.0.1'), 'listening')
   t.teardown(() => control.close())
@@ -67,4 +69,3 @@ test('a slow raw reader neither grows nor spins', async (t) => {
   t.true(share < 0.05 && bytesReceived < 2 * MiB)
   t.is(count, 2000)
 })
-

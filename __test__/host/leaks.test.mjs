@@ -57,7 +57,10 @@ test('100 workers terminated under traffic leave them flat too', async (t) => {
       for (let count = 0; count < 20; count++) {
         const worker = new Worker(`(${flood})()`, { eval: true, workerData: listener.address, execArgv: [] })
         const connection = await listener.accept()
-        await once(connection.on('message', (data) => connection.trySend(data)), 'message')
+        await once(
+          connection.on('message', (data) => connection.trySend(data)),
+          'message',
+        )
         await sleep(random(20))
         connection.removeAllListeners('message')
         await worker.terminate()
@@ -69,13 +72,15 @@ test('100 workers terminated under traffic leave them flat too', async (t) => {
 })
 
 test('managers that are closed, or just dropped, leave them flat too', async (t) => {
-  const managers = ({ ConnectionManager, freePort }) => async () => {
-    for (let count = 0; count < 40; count++) {
-      const manager = new ConnectionManager()
-      const listener = await manager.listen(freePort)
-      await (await manager.connect(listener.address)).sendZeroCopy(manager.allocate(1 << 20).data)
-      await (count % 2 ? manager : listener).close()
+  const managers =
+    ({ ConnectionManager, freePort }) =>
+    async () => {
+      for (let count = 0; count < 40; count++) {
+        const manager = new ConnectionManager()
+        const listener = await manager.listen(freePort)
+        await (await manager.connect(listener.address)).sendZeroCopy(manager.allocate(1 << 20).data)
+        await (count % 2 ? manager : listener).close()
+      }
     }
-  }
   assertFlat(t, await growth(t, 3, managers), 16 * MiB)
 })

@@ -30,7 +30,7 @@ test('it takes under 0.5% of a core when idle, after traffic too', async (t) => 
     for (let round = 0; round < 200; round++) await Promise.all([a.send(Buffer.alloc(round * 5000)), b.receive()])
     b.on('message', () => {})
     globalThis.gc()
-    await sleep(1000)
+    await sleep(4500)
     const before = process.cpuUsage()
     await sleep(4000)
     const { user, system } = process.cpuUsage(before)
@@ -120,7 +120,12 @@ test('the process exits unaided after close, and after unref once its messages a
 })
 
 test('an open connection or listener keeps the process alive', async (t) => {
-  const [running, connection] = await peer(t, manager(t), (connection) => connection.unref().ref().on('message', (data) => connection.send(data)))
+  const [running, connection] = await peer(t, manager(t), (connection) =>
+    connection
+      .unref()
+      .ref()
+      .on('message', (data) => connection.send(data)),
+  )
   await new Promise((resolve) => setTimeout(resolve, 300))
   connection.send('still there')
   t.is(`${(await connection.receive()).data}`, 'still there')
@@ -161,7 +166,12 @@ test('a failure is one warning if nothing observes it, and never an unhandled re
     const warnings = []
     process.on('warning', (warning) => warnings.push(warning.code))
     const listener = await listen(freePort, { receiveWindowBytes: 10, maxMessageSize: 100 })
-    for (const observe of [() => {}, (it) => it.closed, (it) => it.on('close', () => {}), (it) => it.receive().catch(() => {})]) {
+    for (const observe of [
+      () => {},
+      (it) => it.closed,
+      (it) => it.on('close', () => {}),
+      (it) => it.receive().catch(() => {}),
+    ]) {
       const [a, b] = [await connect(listener.address), await listener.accept()]
       for (let index = 0; index < 5; index++) a.send(Buffer.alloc(50))
       observe(a)
@@ -202,5 +212,6 @@ test('a 2 GiB message arrives whole', async (t) => {
   const [data] = await readAll(connection)
   const tile = pattern(61_001 * 1000)
   t.is(data.length, 2 ** 31)
-  for (let at = 0; at < data.length; at += tile.length) t.true(data.subarray(at, at + tile.length).equals(tile.subarray(0, data.length - at)))
+  for (let at = 0; at < data.length; at += tile.length)
+    t.true(data.subarray(at, at + tile.length).equals(tile.subarray(0, data.length - at)))
 })

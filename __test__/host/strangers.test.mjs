@@ -23,7 +23,11 @@ async function relay(t, to, alter = (chunk) => chunk) {
     const far = net.connect(to.port, to.host)
     near.on('data', (chunk) => far.write(alter(chunk, sent.push(Buffer.from(chunk)) - 1)))
     far.pipe(near)
-    for (const [one, other] of [[near, far], [far, near]]) one.on('error', () => {}).on('close', () => other.destroy())
+    for (const [one, other] of [
+      [near, far],
+      [far, near],
+    ])
+      one.on('error', () => {}).on('close', () => other.destroy())
   })
   await once(server.listen(0, '127.0.0.1'), 'listening')
   t.teardown(() => server.close())
@@ -40,8 +44,17 @@ test('junk, silence, half requests and replays never connect, and stall nothing'
   listener.on('connection', () => t.fail()).on('rejected', (error) => rejected.push(error.code))
 
   const [request, ...pages] = sent
-  const openings = [undefined, pattern(5000), 'GET / HTTP/1.1\r\n\r\n', request.subarray(0, 5), request.subarray(0, -10), request]
-  const sockets = await Promise.all(openings.flatMap((bytes) => Array.from({ length: 10 }, () => stranger(t, listener.address, bytes))))
+  const openings = [
+    undefined,
+    pattern(5000),
+    'GET / HTTP/1.1\r\n\r\n',
+    request.subarray(0, 5),
+    request.subarray(0, -10),
+    request,
+  ]
+  const sockets = await Promise.all(
+    openings.flatMap((bytes) => Array.from({ length: 10 }, () => stranger(t, listener.address, bytes))),
+  )
   const replayer = await stranger(t, listener.address, request)
   await once(replayer, 'data')
   replayer.write(Buffer.concat(pages))
@@ -82,14 +95,20 @@ test('past the cap, the oldest unfinished handshake makes way for a real caller'
 test('a version mismatch names both versions, at both ends', async (t) => {
   const owner = manager(t)
   const listener = await owner.listen(freePort)
-  const { address } = await relay(t, listener.address, (chunk) => chunk.fill(9, chunk.indexOf('WEFT') + 4, chunk.indexOf('WEFT') + 6))
-  const [[seen]] = await Promise.all([once(listener, 'rejected'), t.throwsAsync(owner.connect(address), { code: 'ERR_PROTOCOL', message: /version 1.*version 1/ })])
+  const { address } = await relay(t, listener.address, (chunk) =>
+    chunk.fill(9, chunk.indexOf('WEFT') + 4, chunk.indexOf('WEFT') + 6),
+  )
+  const [[seen]] = await Promise.all([
+    once(listener, 'rejected'),
+    t.throwsAsync(owner.connect(address), { code: 'ERR_PROTOCOL', message: /version 1.*version 1/ }),
+  ])
   t.regex(seen.message, /version 9, and this end version 1/)
 })
 
 test('a corrupt page closes that connection alone, with ERR_PROTOCOL', async (t) => {
   const [a, b, listener, owner] = await pair(t)
-  const lengthen = (chunk) => (chunk.includes('victim') ? chunk.fill(0x7f, chunk.indexOf('victim') - 8, chunk.indexOf('victim') - 4) : chunk)
+  const lengthen = (chunk) =>
+    chunk.includes('victim') ? chunk.fill(0x7f, chunk.indexOf('victim') - 8, chunk.indexOf('victim') - 4) : chunk
   const liar = await owner.connect((await relay(t, listener.address, lengthen)).address)
   const victim = await listener.accept()
   liar.send('victim')
@@ -120,7 +139,9 @@ test('strangers do not hold up an exit', async (t) => {
     await sleep(500)
   })
   const address = await running.next()
-  await Promise.all([undefined, Buffer.of(2, 0, 0)].flatMap((bytes) => Array.from({ length: 20 }, () => stranger(t, address, bytes))))
+  await Promise.all(
+    [undefined, Buffer.of(2, 0, 0)].flatMap((bytes) => Array.from({ length: 20 }, () => stranger(t, address, bytes))),
+  )
   t.deepEqual(await running.exited, { code: 0, signal: null, stderr: '' })
 })
 
@@ -134,12 +155,19 @@ test('listeners close and dials abort at every stage, while another connection s
     })
     const [random, codes] = [seeded(4), new Set()]
     const pause = async (most) => {
-      for (const end = performance.now() + random(most) / 1000; performance.now() < end; await new Promise(setImmediate)) await a.send(numbered(sent++, 500))
+      for (
+        const end = performance.now() + random(most) / 1000;
+        performance.now() < end;
+        await new Promise(setImmediate)
+      )
+        await a.send(numbered(sent++, 500))
     }
     for (let round = 0; round < 300; round++) {
       const secret = round % 2 ? 'key' : undefined
       const [listener, abort] = [await listen(freePort, { secret }), new AbortController()]
-      const dials = [abort.signal, undefined, undefined].map((signal) => codeOf(connect(listener.address, { secret, signal }).then((it) => it.closed)))
+      const dials = [abort.signal, undefined, undefined].map((signal) =>
+        codeOf(connect(listener.address, { secret, signal }).then((it) => it.closed)),
+      )
       await pause(3000)
       abort.abort()
       await pause(1500)
@@ -147,7 +175,11 @@ test('listeners close and dials abort at every stage, while another connection s
       for (const code of await Promise.all(dials)) codes.add(code)
     }
     await steady.close()
-    await tell([sent === good, [...codes].filter((code) => ![20, 'resolved', 'ECONNRESET', 'ECONNREFUSED'].includes(code)), codes.size > 2])
+    await tell([
+      sent === good,
+      [...codes].filter((code) => ![20, 'resolved', 'ECONNRESET', 'ECONNREFUSED'].includes(code)),
+      codes.size > 2,
+    ])
   }
   t.deepEqual(await resultOf(t, churn, null, perturbed), [true, [], true])
 })

@@ -11,11 +11,17 @@ test('an auto listener takes both providers on one port, and a named provider ne
     const connection = await owner.connect({ ...listener.address, provider })
     connection.send('hello')
     const accepted = await listener.accept()
-    t.is(`${(await accepted.receive()).data} ${accepted.remoteAddress.provider}`, `hello ${connection.remoteAddress.provider}`)
+    t.is(
+      `${(await accepted.receive()).data} ${accepted.remoteAddress.provider}`,
+      `hello ${connection.remoteAddress.provider}`,
+    )
     await connection.close()
     return connection.remoteAddress.provider
   }
-  t.deepEqual([await chosen(both, 'auto'), await chosen(both, 'tcp'), await chosen(tcpOnly, 'auto')], ['verbs', 'tcp', 'tcp'])
+  t.deepEqual(
+    [await chosen(both, 'auto'), await chosen(both, 'tcp'), await chosen(tcpOnly, 'auto')],
+    ['verbs', 'tcp', 'tcp'],
+  )
   t.is(await codeOf(chosen(tcpOnly, 'verbs')), 'ECONNREFUSED')
 })
 
@@ -28,7 +34,10 @@ test('one manager serves several devices from a wildcard, and mixes providers in
   source.set(pattern(2 * MiB))
   await Promise.all([b.receiveInto(target), a.sendZeroCopy(source)])
   t.true(target.equals(source))
-  t.deepEqual(a.stats().rails.map((rail) => rail.up && rail.remoteAddress.provider), ['verbs', 'verbs', 'tcp'])
+  t.deepEqual(
+    a.stats().rails.map((rail) => rail.up && rail.remoteAddress.provider),
+    ['verbs', 'verbs', 'tcp'],
+  )
 })
 
 test('default pools fit 8 MiB of locked memory, regions may be larger, and past it the error names ulimit -l', async (t) => {
@@ -37,7 +46,9 @@ test('default pools fit 8 MiB of locked memory, regions may be larger, and past 
     const [a, b] = [await connect(listener.address), await listener.accept()]
     const [source, target] = [allocate(12 << 20).data.fill(1), allocate(12 << 20).data]
     await Promise.all([b.receiveInto(target), a.sendZeroCopy(source)])
-    const { code, message } = await connect(listener.address, { receiveBuffers: { count: 16, size: 1 << 20 } }).catch((error) => error)
+    const { code, message } = await connect(listener.address, { receiveBuffers: { count: 16, size: 1 << 20 } }).catch(
+      (error) => error,
+    )
     await tell([target.equals(source), code, message])
     await listener.close()
   }

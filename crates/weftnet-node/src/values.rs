@@ -75,8 +75,16 @@ impl From<weftnet::Error> for Failure {
 type MakeError = FunctionRef<Failure, Unknown<'static>>;
 
 /// Sets the function that turns a failure into the error to throw. It is kept with the environment, not in a static.
+/// `carried` is the platform package's libfabric.
 #[napi(catch_unwind)]
-pub fn install(env: Env, #[napi(ts_arg_type = "(failure: Failure) => Error")] make_error: MakeError) -> Result<()> {
+pub fn install(
+    env: Env,
+    #[napi(ts_arg_type = "(failure: Failure) => Error")] make_error: MakeError,
+    carried: Option<String>,
+) -> Result<()> {
+    if let Some(path) = carried {
+        weftnet::internals::carry(path.into());
+    }
     env.set_instance_data(make_error, (), |_| ())
 }
 
@@ -204,6 +212,8 @@ pub struct ProviderInfo {
 pub struct FabricInfo {
     pub version: String,
     pub library: String,
+    #[napi(ts_type = "'environment' | 'system' | 'carried'")]
+    pub source: String,
     pub providers: Vec<ProviderInfo>,
 }
 
@@ -218,5 +228,10 @@ pub fn fabric_info(env: Env) -> Result<FabricInfo> {
         host: entry.host,
     };
     let providers = info.providers.into_iter().map(provider).collect();
-    Ok(FabricInfo { version: info.version, library: info.library.to_string_lossy().into(), providers })
+    Ok(FabricInfo {
+        version: info.version,
+        library: info.library.to_string_lossy().into(),
+        source: format!("{:?}", info.source).to_lowercase(),
+        providers,
+    })
 }

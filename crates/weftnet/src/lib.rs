@@ -38,7 +38,7 @@ mod table;
 pub use address::{Address, ToAddresses};
 pub use connection::{ConnectionOptions, ConnectionStats, ManagerOptions, ManagerStats, Protocol, RailStats, Token};
 pub use error::{Error, ErrorKind, Result};
-pub use fabric::{Access, FabricInfo, ProviderInfo, fabric_info};
+pub use fabric::{Access, FabricInfo, LibrarySource, ProviderInfo, fabric_info};
 pub use memory::{Buffers, PoolSize, Region, RegionSlice, RegistrationCacheStats};
 pub use runtime::{
     ConnectOptions, Connection, Exposure, ListenOptions, Listener, Manager, Mesh, Message, TransferOptions, connect,
@@ -52,7 +52,7 @@ pub mod internals {
     pub use crate::connection::{
         Admission, Caller, Direction, Engine, Lane, ListenerNews, Local, Notice, Part, Sent, Spill, Status,
     };
-    pub use crate::fabric::load;
+    pub use crate::fabric::{carry, load};
     pub use crate::memory::{Block, Memory, Span};
     pub use crate::protocol::{Delivery, LARGE_MESSAGE, MemberId, fuzzing};
     pub use crate::runtime::{Driver, Host, Runtime, Spun, dialling};

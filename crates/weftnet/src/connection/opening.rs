@@ -347,6 +347,14 @@ impl Engine {
         }
     }
 
+    /// The same for a first rail, which may have become a connection that its dialler has not heard of.
+    pub fn abandon_dial(&mut self, link: Id) {
+        match self.owners.get(&link) {
+            Some(&(id, _)) => self.release(id),
+            None => self.abandon(link),
+        }
+    }
+
     pub(super) fn handle_opening_timeout(&mut self, link: Id) {
         self.fail_opening(link, Error::new(ErrorKind::TimedOut, "the caller did not finish its handshake in time"));
     }

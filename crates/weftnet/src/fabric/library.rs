@@ -1,7 +1,7 @@
 //! Finds libfabric, once for the process.
 
 use std::env;
-use std::ffi::OsString;
+use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
@@ -15,6 +15,20 @@ use crate::{Error, ErrorKind, Result};
 const OVERRIDE: &str = "WEFTNET_LIBFABRIC";
 const CACHE_MONITOR: &str = "FI_MR_CACHE_MONITOR";
 
+static CARRIED: OnceLock<PathBuf> = OnceLock::new();
+
+/// Where libfabric was found, in the order that it is looked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LibrarySource {
+    /// At the path in `WEFTNET_LIBFABRIC`.
+    Environment,
+    /// By the dynamic linker.
+    System,
+    /// In the npm platform package.
+    Carried,
+}
+
 /// The libfabric in use, and what it offers on this host.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -23,6 +37,8 @@ pub struct FabricInfo {
     pub version: String,
     /// The file that was loaded.
     pub library: PathBuf,
+    /// How it was found.
+    pub source: LibrarySource,
     /// One entry for each provider at each local address.
     pub providers: Vec<ProviderInfo>,
 }
@@ -43,7 +59,7 @@ pub struct ProviderInfo {
 
 /// Loads libfabric if need be, and describes it.
 pub fn fabric_info() -> Result<FabricInfo> {
-    let library = load()?;
+    let (library, found_by) = loaded()?;
     let mut providers = Vec::new();
     for info in Info::all()? {
         let Some(source) = info.source() else { continue };
@@ -58,32 +74,50 @@ pub fn fabric_info() -> Result<FabricInfo> {
         }
     }
     let version = format!("{}.{}", library.version >> 16, library.version & 0xffff);
-    Ok(FabricInfo { version, library: library.path.clone(), providers })
+    Ok(FabricInfo { version, library: library.path.clone(), source: *found_by, providers })
+}
+
+/// Names the libfabric that a package carries, for hosts that have none.
+pub fn carry(path: PathBuf) {
+    CARRIED.set(path).ok();
 }
 
 pub fn load() -> Result<&'static Library> {
-    static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
+    loaded().map(|(library, _)| library)
+}
+
+fn loaded() -> Result<&'static (Library, LibrarySource)> {
+    static LIBRARY: OnceLock<Result<(Library, LibrarySource)>> = OnceLock::new();
     LIBRARY.get_or_init(find).as_ref().map_err(Error::clone)
 }
 
-fn find() -> Result<Library> {
-    let chosen = env::var_os(OVERRIDE).filter(|path| !path.is_empty());
-    let name = chosen.clone().unwrap_or_else(|| OsString::from("libfabric.so.1"));
-    // SAFETY: the name is libfabric's, or the one that the user gave for it.
-    let library = without_registration_cache(|| unsafe { Library::open(&name) }).map_err(|error| {
-        let fix = match chosen {
-            Some(_) => format!("{OVERRIDE} must be the path of a libfabric.so.1; unset it to use the system's"),
-            None => format!(
-                "install it with `apt-get install libfabric1` or `dnf install libfabric`, or set {OVERRIDE} to the \
-                 path of a libfabric.so.1"
-            ),
-        };
-        Error::new(ErrorKind::NoLibfabric, format!("cannot load {}: {error}; {fix}", name.display()))
-    })?;
+fn open(name: &OsStr, fix: &str) -> Result<Library> {
+    // SAFETY: the name is libfabric's, or one that the user or the package gave for it.
+    let library = without_registration_cache(|| unsafe { Library::open(name) });
+    library
+        .map_err(|error| Error::new(ErrorKind::NoLibfabric, format!("cannot load {}: {error}; {fix}", name.display())))
+}
+
+/// The system's comes before the carried one, because a site's own build knows its hardware.
+fn find() -> Result<(Library, LibrarySource)> {
+    let install = format!(
+        "install it with `apt-get install libfabric1` or `dnf install libfabric`, or set {OVERRIDE} to the path of a libfabric.so.1"
+    );
+    let found = if let Some(path) = env::var_os(OVERRIDE).filter(|path| !path.is_empty()) {
+        (
+            open(&path, &format!("{OVERRIDE} must be the path of a libfabric.so.1; unset it to use the system's"))?,
+            LibrarySource::Environment,
+        )
+    } else {
+        match (open("libfabric.so.1".as_ref(), &install), CARRIED.get()) {
+            (Err(_), Some(path)) => (open(path.as_os_str(), &install)?, LibrarySource::Carried),
+            (system, _) => (system?, LibrarySource::System),
+        }
+    };
     // SAFETY: the handler is a plain function, in a library that is never unloaded.
     unsafe { libc::atexit(stop_entering) };
-    tracing::debug!(path = %library.path.display(), "loaded libfabric");
-    Ok(library)
+    tracing::debug!(path = %found.0.path.display(), "loaded libfabric");
+    Ok(found)
 }
 
 /// libfabric's own registration cache patches libc's memory functions, and we have our own. Only an environment

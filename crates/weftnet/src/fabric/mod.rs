@@ -28,7 +28,7 @@ use libfabric_sys as sys;
 pub use domain::{Access, Buffer, Domain, Fabric, Registered, Registration, RemoteAddress};
 pub use endpoint::{Bindings, Endpoint, MAX_PARTS, Operation, SharedReceiveContext};
 pub use info::{Info, Limits, Role};
-pub use library::{FabricInfo, ProviderInfo, fabric_info, load};
+pub use library::{FabricInfo, LibrarySource, ProviderInfo, carry, fabric_info, load};
 pub use passive::{PassiveEndpoint, Request};
 pub use queues::{Completion, CompletionQueue, ConnectionEvent, EventQueue};
 

@@ -157,7 +157,8 @@ impl Dialler {
     async fn dial(&self, candidate: Candidate, dial: &Dial, has_another: bool) -> Result<Id> {
         let info = blocking(move || candidate.info()).await?;
         let (link, mut outcome) = self.driver.change(|engine| engine.dial(info, dial))?;
-        let _undo = Undo(&self.driver, Some(link), Engine::abandon);
+        let undo =
+            Undo(&self.driver, Some(link), if dial.joins.is_some() { Engine::abandon } else { Engine::abandon_dial });
         let outcome = match timeout(UNANSWERED_TIME, &mut outcome).await {
             Ok(outcome) => outcome,
             Err(_) if has_another && self.driver.lock()?.is_unanswered(link) => {
@@ -165,6 +166,7 @@ impl Dialler {
             }
             Err(_) => outcome.await,
         };
+        undo.keep();
         outcome.map_err(|_| closed("the manager is closed"))?
     }
 

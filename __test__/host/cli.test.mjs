@@ -1,0 +1,101 @@
+import { spawn } from 'node:child_process'
+import { once } from 'node:events'
+import { mkdtempSync, readFileSync, rmSync, writeFileSync } from 'node:fs'
+import { tmpdir } from 'node:os'
+import { buffer, text } from 'node:stream/consumers'
+import test from 'ava'
+import { root } from '../helpers/child.mjs'
+import { MiB, pattern } from '../helpers/fabric.mjs'
+
+function start(t, line, env) {
+  const command = spawn(process.execPath, [`${root}dist/cli/main.js`, ...line.split(' ')], {
+    env: { ...process.env, ...env },
+  })
+  command.stdin.on('error', () => {})
+  t.teardown(() => command.kill('SIGKILL'))
+  return command
+}
+
+async function finish(command) {
+  const [stdout, stderr, [code]] = await Promise.all([
+    command.stdout.destroyed || buffer(command.stdout),
+    text(command.stderr),
+    once(command, 'exit'),
+  ])
+  return { stdout, stderr, code }
+}
+
+async function listening(t, line, env) {
+  const command = start(t, `${line} --listen 127.0.0.1:0`, env)
+  await once(command.stderr, 'readable')
+  return [command, /127\.0\.0\.1:\d+/.exec(command.stderr.read())[0]]
+}
+
+test('help, version, and status 2 for a wrong command line', async (t) => {
+  t.regex(`${(await finish(start(t, '--help'))).stdout}`, /^Usage:/)
+  t.is(
+    `${(await finish(start(t, '--version'))).stdout}`.trim(),
+    JSON.parse(readFileSync(`${root}package.json`)).version,
+  )
+  for (const [line, message] of [
+    ['dance\x1b[2J', /unknown command dance\\x1b/],
+    ['cat', /needs an address/],
+    ['cat nowhere', /host:port/],
+    ['perf a:1 --size big', /--size/],
+    ['info --colour', /--colour/],
+  ]) {
+    const { code, stderr } = await finish(start(t, line))
+    t.is(code, 2)
+    t.regex(stderr, message)
+  }
+})
+
+test('info says what there is, and why verbs is not', async (t) => {
+  const info = JSON.parse((await finish(start(t, 'info --json'))).stdout)
+  t.is(
+    info.verbsUnavailable === null,
+    info.providers.some(({ provider }) => provider === 'verbs'),
+  )
+  t.regex(`${(await finish(start(t, 'info'))).stdout}`, /^libfabric \d.*tcp .*locked memory: .*verbs is/s)
+})
+
+test('cat carries bytes, behind a secret from a file or the environment', async (t) => {
+  const folder = mkdtempSync(`${tmpdir()}/weftnet-`)
+  t.teardown(() => rmSync(folder, { recursive: true }))
+  writeFileSync(`${folder}/secret`, 'sésame\r\n')
+  const [receiver, address] = await listening(t, `cat --secret-file ${folder}/secret`)
+  const received = finish(receiver)
+  t.like(await finish(start(t, `cat ${address}`, { WEFTNET_SECRET: 'guess' })), { code: 1 })
+  t.regex((await finish(start(t, `perf ${address}`, { WEFTNET_SECRET: 'sésame' }))).stderr, /ERR_REJECTED/)
+  const sender = start(t, `cat ${address}`, { WEFTNET_SECRET: 'sésame' })
+  sender.stdin.end(pattern(20 * MiB))
+  t.like(await finish(sender), { code: 0, stderr: '' })
+  t.true((await received).stdout.equals(pattern(20 * MiB)))
+  t.is((await received).code, 0)
+})
+
+test('a cut transfer fails at whichever end is left', async (t) => {
+  for (const cut of ['sender', 'receiver', 'output']) {
+    const [receiver, address] = await listening(t, 'cat')
+    const sender = start(t, `cat ${address}`)
+    sender.stdin.write('part')
+    await once(receiver.stdout, 'readable')
+    const ends = { sender: finish(sender), receiver: once(receiver, 'exit').then(([code]) => ({ code })) }
+    if (cut === 'output') receiver.stdout.destroy().on('close', () => sender.stdin.end('rest'))
+    else ({ sender, receiver })[cut].kill('SIGKILL')
+    for (const [end, outcome] of Object.entries(ends))
+      t.is((await outcome).code, end === cut ? null : 1, `${cut}: ${end}`)
+  }
+})
+
+test('perf measures latency and bandwidth', async (t) => {
+  for (const size of ['100', '1MiB']) {
+    const [server, address] = await listening(t, 'perf --once')
+    const served = finish(server)
+    const { latency, bandwidth } = JSON.parse(
+      (await finish(start(t, `perf ${address} --json --seconds 0.2 --size ${size}`))).stdout,
+    )
+    t.true(latency.minUs <= latency.p50Us && latency.p50Us <= latency.maxUs && bandwidth.messages > 0)
+    t.deepEqual([bandwidth.size, (await served).code], [size === '100' ? 100 : MiB, 0])
+  }
+})

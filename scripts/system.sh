@@ -1,0 +1,52 @@
+# Sourced by the other scripts. Runs from the project's root.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+PATH=$PWD/node_modules/.bin:$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
+
+# install_packages PURPOSE PACKAGE...: installs the Debian packages that are missing, or says how to.
+install_packages() {
+  local purpose=$1 package missing=() as_root=()
+  shift
+  for package; do
+    [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  echo "weftnet: installing ${missing[*]} with apt, $purpose"
+  # sudo may ask for a password only where someone can type one.
+  ((EUID == 0)) || { [[ -t 0 ]] && as_root=(sudo) || as_root=(sudo -n); }
+  "${as_root[@]}" apt-get update -qq &&
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends "${missing[@]}" >/dev/null &&
+    return 0
+  echo "weftnet: could not install them. Run this, or your system's equivalent, and try again:" >&2
+  echo "  sudo apt-get install ${missing[*]}" >&2
+  return 1
+}
+
+# conda_environment NAME PACKAGE...: installs from conda-forge into target/conda/NAME, once.
+conda_environment() {
+  local prefix=$PWD/target/conda/$1 tool
+  shift
+  [[ ! -e $prefix/.complete ]] || return 0
+  tool=$(command -v micromamba mamba conda | head -n 1) || true
+  [[ $tool ]] || { echo "weftnet: $* come from conda-forge; install micromamba, mamba or conda" >&2 && return 1; }
+  echo "weftnet: installing $* from conda-forge into $prefix"
+  rm -rf "$prefix"
+  "$tool" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@" >/dev/null
+  touch "$prefix/.complete"
+}
+
+install_node_modules() {
+  [[ node_modules/.package-lock.json -nt package-lock.json ]] && return 0
+  echo "weftnet: installing the npm packages that the build needs"
+  npm ci --ignore-scripts --include=dev --loglevel=error
+  touch node_modules/.package-lock.json
+}
+
+# Everything that running weftnet from this checkout needs.
+set_up() {
+  command -v cargo >/dev/null || { echo "weftnet: Rust is needed; see https://rustup.rs" >&2 && return 1; }
+  command -v cc >/dev/null || install_packages "to link the addon" gcc libc6-dev
+  [[ ${WEFTNET_LIBFABRIC:-} || $(ldconfig -p) == *libfabric.so.1* ]] || install_packages "which weftnet loads" libfabric1
+  install_node_modules
+  scripts/build
+}

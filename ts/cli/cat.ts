@@ -1,0 +1,45 @@
+// `weftnet cat`: standard input to the peer's standard output. The receiver answers once it has written everything, so
+// the sender's exit status covers the far end's disk or pipe too.
+import { pipeline } from 'node:stream/promises'
+import type { Connection } from '../index'
+import { dial, listenAt, type Place } from './place'
+import { showProgress } from './terminal'
+
+const COMMAND = 'weftnet cat'
+const DATA = 0
+/** Only this says that the input is whole. A close alone could be anyone's. */
+const END = 1
+
+async function send(connection: Connection): Promise<void> {
+  const pour = async () => {
+    for await (const chunk of process.stdin) await connection.send(chunk, DATA)
+    await connection.send('', END)
+  }
+  // The answer also fails as soon as the connection does, even while the input is silent.
+  await Promise.all([pour(), connection.receive({ tag: END })])
+}
+
+async function receive(connection: Connection): Promise<void> {
+  async function* chunks(): AsyncGenerator<Buffer> {
+    for (let message = await connection.receive(); message.tag !== END; message = await connection.receive())
+      yield message.data
+  }
+  await pipeline(chunks, process.stdout, { end: false })
+  await new Promise<void>((resolve, reject) => process.stdout.write('', (error) => (error ? reject(error) : resolve())))
+  await connection.send('', END)
+}
+
+async function acceptOne(place: Place): Promise<Connection> {
+  const listener = await listenAt(place, COMMAND, 1)
+  const connection = await listener.accept()
+  await listener.close({ keepConnections: true })
+  return connection
+}
+
+export async function cat(place: Place): Promise<void> {
+  const connection = await (place.listens ? acceptOne(place) : dial(place, COMMAND))
+  void connection.closed
+  const endProgress = showProgress(() => connection.stats()[place.listens ? 'bytesReceived' : 'bytesSent'])
+  await (place.listens ? receive : send)(connection).finally(endProgress)
+  await connection.close()
+}

@@ -1,0 +1,96 @@
+#!/usr/bin/env node
+// The `weftnet` command.
+import { readFileSync } from 'node:fs'
+import { parseArgs } from 'node:util'
+import { cat } from './cat'
+import { info } from './info'
+import { perf } from './perf'
+import { type Place, UsageError } from './place'
+import { printable } from './terminal'
+
+const HELP = `Usage:
+  weftnet info [--json]                   the libfabric in use, its providers, and why verbs is or is not there
+  weftnet perf --listen ADDRESS [--once]  answer measurements
+  weftnet perf ADDRESS [--json]           measure latency and bandwidth to a listener
+  weftnet cat --listen ADDRESS            write one caller's bytes to standard output
+  weftnet cat ADDRESS                     send standard input
+
+ADDRESS is host:port, tcp://host:port or verbs://host:port. Give several for rails.
+
+Options:
+  --size BYTES        perf: the message size for bandwidth, such as 64, 4K or 1M (default 1M)
+  --seconds N         perf: how long to measure bandwidth (default 5)
+  --retry             keep dialling for 10 s until the listener is there
+  --secret-file PATH  the secret that both ends must hold; the default is $WEFTNET_SECRET
+  -h, --help          this text
+  -v, --version       weftnet's version
+
+Exit status: 0 on success, 1 if it failed or was cut short, 2 if the command line is wrong.
+`
+
+const text = { type: 'string' } as const
+const flag = { type: 'boolean' } as const
+const OPTIONS = {
+  listen: flag,
+  once: flag,
+  json: flag,
+  retry: flag,
+  size: text,
+  seconds: text,
+  'secret-file': text,
+  help: { ...flag, short: 'h' },
+  version: { ...flag, short: 'v' },
+} as const
+
+function parse() {
+  try {
+    return parseArgs({ options: OPTIONS, allowPositionals: true })
+  } catch (error) {
+    throw new UsageError((error as Error).message)
+  }
+}
+
+function sizeOf(given: string): number {
+  const [, digits, unit = ''] = /^(\d+)\s*([kmg])?(?:i?b)?$/i.exec(given.trim()) ?? []
+  const size = Number(digits) * 1024 ** (unit === '' ? 0 : 'kmg'.indexOf(unit.toLowerCase()) + 1)
+  if (size >= 1 && size <= 64 << 20) return size
+  throw new UsageError(`--size must be from 1 to 64M, not ${given}`)
+}
+
+function secondsOf(given: string): number {
+  if (Number(given) > 0 && Number.isFinite(Number(given))) return Number(given)
+  throw new UsageError(`--seconds must be a positive number, not ${given}`)
+}
+
+async function main(): Promise<void> {
+  const { values, positionals } = parse()
+  const [command, ...addresses] = positionals
+  if (values.help || command === 'help') return void process.stdout.write(HELP)
+  if (values.version) return console.log(require('../../package.json').version)
+  if (command === 'info') return info(values.json === true)
+  if (command !== 'perf' && command !== 'cat')
+    throw new UsageError(command ? `unknown command ${command}` : 'name a command')
+  if (addresses.length === 0) throw new UsageError(`${command} needs an address`)
+  const file = values['secret-file']
+  // An editor's final newline is no part of the secret.
+  const secret =
+    file === undefined
+      ? process.env.WEFTNET_SECRET
+      : Buffer.from(readFileSync(file, 'latin1').replace(/\r?\n$/, ''), 'latin1')
+  const place: Place = { addresses, secret, listens: values.listen === true, retries: values.retry === true }
+  if (command === 'cat') return cat(place)
+  return perf(place, {
+    size: sizeOf(values.size ?? '1M'),
+    seconds: secondsOf(values.seconds ?? '5'),
+    asJson: values.json === true,
+    once: values.once === true,
+  })
+}
+
+main().catch((error: Error) => {
+  const isUsage = error instanceof UsageError || error instanceof TypeError || error instanceof RangeError
+  const { code } = error as { code?: string }
+  const suffix = isUsage ? '\nTry `weftnet --help`.' : code && !error.message.includes(code) ? ` (${code})` : ''
+  console.error(`weftnet: ${printable(error.message)}${suffix}`)
+  process.exit(isUsage ? 2 : 1)
+})

@@ -1,0 +1,27 @@
+const PROGRESS_MS = 250
+
+/** Control characters are shown, not obeyed. */
+export function printable(text: string): string {
+  return text.replace(/\p{Cc}/gu, (character) => `\\x${character.charCodeAt(0).toString(16).padStart(2, '0')}`)
+}
+
+export function formatBytes(bytes: number): string {
+  const power = Math.min(4, Math.floor(Math.log10(Math.max(1, bytes)) / 3))
+  return `${(bytes / 1000 ** power).toFixed(power === 0 ? 0 : 2)} ${['B', 'kB', 'MB', 'GB', 'TB'][power]}`
+}
+
+/** Keeps one line of progress on standard error, if that is a terminal. Returns the function that ends it. */
+export function showProgress(bytesSoFar: () => number): () => void {
+  if (!process.stderr.isTTY) return () => {}
+  const start = performance.now()
+  const show = () => {
+    const [bytes, seconds] = [bytesSoFar(), (performance.now() - start) / 1000]
+    process.stderr.write(`\r${formatBytes(bytes)} in ${seconds.toFixed(1)} s, ${formatBytes(bytes / seconds)}/s\x1b[K`)
+  }
+  const timer = setInterval(show, PROGRESS_MS)
+  return () => {
+    clearInterval(timer)
+    show()
+    process.stderr.write('\n')
+  }
+}
