@@ -50,8 +50,7 @@ export class Lane {
     const state = this.#state
     const at = state[CURSOR]
     const end = at + 8 + ((length + 7) & ~7)
-    // An empty view may be a detached one, which `set` refuses.
-    if (end > state[LIMIT] || length === 0) return false
+    if (end > state[LIMIT]) return false
     const words = this.#words
     if ((length & 7) !== 0) {
       // Padding must not carry what the page held before.
@@ -60,7 +59,8 @@ export class Lane {
     }
     words[at >> 2] = length
     words[(at >> 2) + 1] = tag
-    copy.call(this.#bytes, data, at + 8)
+    // An empty view may be a detached one, which `set` refuses.
+    if (length > 0) copy.call(this.#bytes, data, at + 8)
     if (ORDERS_STORES) state[CURSOR] = end
     else Atomics.store(state, CURSOR, end)
     if (state[ARMED] === 0) this.#kick()

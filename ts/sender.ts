@@ -18,8 +18,7 @@ const NO_ROOM = -1
 const MOST_WAITING = 2 ** 22
 /** A peer that keeps up never slows `trySend`, so after this much in one turn it says no once, and timers can fire. */
 const BYTES_IN_A_TURN = 32 << 20
-/** The lane comes here about once a page. */
-const BYTES_IN_A_CALL = 64 << 10
+const CALLS_PER_CHECK = 16
 
 export const RESOLVED = Promise.resolve()
 
@@ -64,7 +63,8 @@ export class Sender {
   readonly #acquirers = new Queue<Settlers<PoolBuffer> & { done: () => void }>()
   #queuedBuffers = 0
   #turn = -1
-  #sentAtTurn = 0
+  #callsInTurn = 0
+  #sentAtTurn: number | undefined
 
   constructor(driver: Driver, id: number, description: Description, destroy: (reason: Error) => void) {
     this.#driver = driver
@@ -94,8 +94,7 @@ export class Sender {
   sendFirst(data: Uint8Array, tag: number): boolean {
     const driver = this.#driver
     if (this.#turn === driver.turns || !this.lane.takes(data.length)) return false
-    this.#turn = driver.turns
-    this.#sentAtTurn = 0
+    this.#beginTurn()
     try {
       return driver.hot.send(this.#id, data, tag, SPILL_ALL) !== NO_ROOM
     } catch {
@@ -108,16 +107,23 @@ export class Sender {
 
   trySend(data: Uint8Array | Uint8Array[], tag: number): boolean {
     this.#checkOpen()
-    return this.#steps.size === 0 && !this.#hasHoggedTurn(sizeOf(data)) && this.#offer(data, tag, SPILL_ALL) !== NO_ROOM
+    return this.#steps.size === 0 && !this.#hasHoggedTurn() && this.#offer(data, tag, SPILL_ALL) !== NO_ROOM
   }
 
-  #hasHoggedTurn(size: number): boolean {
-    const { turns } = this.#driver
-    this.#sentAtTurn = turns === this.#turn ? this.#sentAtTurn + Math.max(size, BYTES_IN_A_CALL) : 0
-    this.#turn = turns
-    if (this.#sentAtTurn < BYTES_IN_A_TURN || !this.#driver.isOverdue()) return false
-    this.#sentAtTurn = 0
+  #hasHoggedTurn(): boolean {
+    if (this.#turn !== this.#driver.turns) this.#beginTurn()
+    if (++this.#callsInTurn % CALLS_PER_CHECK !== 0) return false
+    const { bytesSent } = this.#driver.core.stats(this.#id)
+    this.#sentAtTurn ??= bytesSent
+    if (!this.#driver.isOverdue() || bytesSent - this.#sentAtTurn < BYTES_IN_A_TURN) return false
+    this.#sentAtTurn = bytesSent
     return true
+  }
+
+  #beginTurn(): void {
+    this.#turn = this.#driver.turns
+    this.#callsInTurn = 0
+    this.#sentAtTurn = undefined
   }
 
   send(data: Uint8Array | Uint8Array[], tag: number, deadline: Deadline): Promise<void> {

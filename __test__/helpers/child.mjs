@@ -9,13 +9,13 @@ export const root = fileURLToPath(new URL('../..', import.meta.url))
  * `main` gets the package, the helpers and `input`, and cannot see the test's variables. What it passes to `tell` comes
  * out of `next`. The channel does not keep it alive.
  */
-export function child(t, main, input = null, { env, flags = [], prefix = [] } = {}) {
+export function child(t, main, input = null, { env, flags = [], prefix = [], lifeMs = 300_000 } = {}) {
   const source = `
     import * as weftnet from 'weftnet'
     import * as helpers from './__test__/helpers/fabric.mjs'
     const tell = (value) => new Promise((resolve) => process.send(value ?? null, resolve))
     // If the test run is killed, its children must not live on.
-    setTimeout(() => process.exit(99), 300_000).unref()
+    setTimeout(() => process.exit(99), ${lifeMs}).unref()
     await (${main})({ ...weftnet, ...helpers, tell }, ${JSON.stringify(input)})`
   const [program, ...rest] = [...prefix, process.execPath, ...flags, '--input-type=module', '-e', source]
   const process_ = spawn(program, rest, {

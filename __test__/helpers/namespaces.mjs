@@ -29,6 +29,9 @@ export function twoHosts(t, rates) {
     inside: names.map((name) => ({ prefix: ['ip', 'netns', 'exec', name] })),
     /** Where the first can listen. */
     addresses: rates.map((_, link) => `tcp://198.18.${link}.1:0`),
+    heal() {
+      for (const name of names) nft(name, 'flush ruleset')
+    },
     partition(link) {
       for (const name of names) nft(name, drop(link))
     },

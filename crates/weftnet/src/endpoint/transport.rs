@@ -359,6 +359,10 @@ impl Transport {
         }
         match completion.outcome {
             Err(errno) if errno.kind() == ErrorKind::Reset => self.begin_closing(id, Cause::Peer),
+            // verbs has no name of its own for a message that is larger than its buffer.
+            Err(Errno(libc::EIO)) if is_receive && !link.domain.is_tcp => {
+                self.begin_closing(id, Cause::Failed(Errno::TRUNCATED, Vec::new()))
+            }
             Err(errno) => self.begin_closing(id, Cause::Failed(errno, Vec::new())),
             // Nothing is delivered from beyond a message that was lost.
             Ok(_) if matches!(link.closing, Some(Cause::Failed(Errno::TRUNCATED, _))) => {}

@@ -12,6 +12,9 @@ use super::{Errno, check, load};
 use crate::address::host_of;
 use crate::{Error, ErrorKind, Result};
 
+/// Stands in for port 0. verbs binds it for a moment, so it is one that needs no privilege and is unlikely to be in use.
+const ANY_PORT: u16 = 65_533;
+
 /// What an [`Info`] is wanted for.
 #[derive(Clone, Copy, Debug)]
 pub enum Role {
@@ -75,10 +78,18 @@ impl Info {
             }
         }
         let flags = sys::FI_NUMERICHOST | if matches!(role, Role::Listen(_)) { sys::FI_SOURCE } else { 0 };
-        hints.query(node.as_ptr(), c_string(address.port().to_string())?.as_ptr(), flags)?.ok_or_else(|| {
+        // Given port 0, verbs ties a wildcard listener to its first device. So the port is set afterwards.
+        let service = c_string(
+            if address.port() == 0 && address.ip().is_unspecified() { ANY_PORT } else { address.port() }.to_string(),
+        )?;
+        let mut info = hints.query(node.as_ptr(), service.as_ptr(), flags)?.ok_or_else(|| {
             let cause = format!("libfabric has no '{provider}' provider with connected endpoints for this address");
             Error::new(ErrorKind::NoProvider, cause)
-        })
+        })?;
+        if matches!(role, Role::Listen(_)) {
+            info.set_source_port(address.port());
+        }
+        Ok(info)
     }
 
     /// Every provider at every local address.

@@ -1,0 +1,115 @@
+// The packages as a user gets them. `npm run test:package` builds them first.
+import { execFile } from 'node:child_process'
+import { mkdirSync, mkdtempSync, readdirSync, realpathSync, rmSync, writeFileSync } from 'node:fs'
+import { tmpdir } from 'node:os'
+import { promisify } from 'node:util'
+import test from 'ava'
+import { fabricInfo } from 'weftnet'
+import { root } from '../helpers/child.mjs'
+
+const tarballs = readdirSync(`${root}release`).map((name) => `${root}release/${name}`)
+const mainTarball = tarballs.find((path) => !path.includes('-linux-'))
+const ECHO = `
+  import { connect, fabricInfo, listen } from 'weftnet'
+  const listener = await listen('127.0.0.1:0')
+  await (await connect(listener.address)).send(fabricInfo().source)
+  console.log(String((await (await listener.accept()).receive()).data))
+  await listener.close()`
+
+/** An empty project, and a way to run shell commands in it. */
+function project(t) {
+  const cwd = mkdtempSync(`${tmpdir()}/weftnet-`)
+  t.teardown(() => rmSync(cwd, { recursive: true }))
+  writeFileSync(`${cwd}/package.json`, '{}')
+  writeFileSync(`${cwd}/echo.mjs`, ECHO)
+  const env = Object.fromEntries(Object.entries(process.env).filter(([name]) => !/^npm_|^WEFTNET_/.test(name)))
+  return {
+    cwd,
+    run: async (command) => (await promisify(execFile)('bash', ['-ec', command], { cwd, env })).stdout.trim(),
+  }
+}
+
+test('the tarballs work with no build, and with no system libfabric', async (t) => {
+  const { run } = project(t)
+  await run(`npm install --ignore-scripts ${tarballs.join(' ')}`)
+  t.is(await run('node echo.mjs'), 'system')
+  t.regex(await run('npx weftnet info'), /^libfabric /)
+
+  const system = realpathSync(fabricInfo().library)
+  const others = (await run(`ldd ${system} | awk '/libibverbs|librdmacm|libnl|libefa/ { print $3 }'`)).split('\n')
+  const hide = [system, ...others].map((path) => `mount --bind /dev/null ${path}`).join('; ')
+  t.is(
+    await run(`unshare --mount sh -ec '${hide}; node echo.mjs; ${root}target/conda/tools/bin/node echo.mjs'`),
+    'carried\ncarried',
+  )
+  const lacking = await t.throwsAsync(
+    run(`rm -r node_modules/weftnet-linux-*/lib; unshare --mount sh -ec '${hide}; node echo.mjs'`),
+  )
+  t.regex(lacking.stderr, /apt-get install libfabric1.*ERR_NO_LIBFABRIC/s)
+})
+
+test('nothing in the platform package needs a glibc after 2.28, and each library has its licence', async (t) => {
+  const { run } = project(t)
+  await run(`tar xf ${tarballs.find((path) => path !== mainTarball)}`)
+  const newest = await run(
+    "objdump -T package/*.node package/lib/* | grep -o 'GLIBC_2\\.[0-9]*' | cut -d. -f2 | sort -n | tail -n 1",
+  )
+  t.true(Number(newest) > 0 && Number(newest) <= 28, newest)
+  t.regex(await run('ls package/licenses/libfabric*'), /COPYING/)
+})
+
+test('an unsupported platform is told so', async (t) => {
+  const { run } = project(t)
+  await run(`mkdir node_modules; tar xf ${mainTarball}; mv package node_modules/weftnet`)
+  const failure = async (setUp) => (await t.throwsAsync(run(`node -e "${setUp}; require('weftnet')"`))).stderr
+  t.regex(
+    await failure("Object.defineProperty(process, 'platform', { value: 'darwin' })"),
+    /weftnet runs on linux-x64.*this is darwin/,
+  )
+  t.regex(await failure(''), /install weftnet-linux-.*-gnu/)
+})
+
+test('the types check under nodenext and bundler', async (t) => {
+  const { cwd, run } = project(t)
+  await run(
+    `mkdir node_modules; tar xf ${mainTarball}; mv package node_modules/weftnet; ln -s ${root}node_modules/@types node_modules/`,
+  )
+  const usage = `
+    import { type CloseInfo, connect, ConnectionManager, WeftError } from 'weftnet'
+    export async function use(): Promise<CloseInfo> {
+      await using manager = new ConnectionManager()
+      const connection = await connect((await manager.listen('a:0')).address, { retry: true })
+      connection.on('message', (data, tag) => data.readUInt8(tag))
+      // @ts-expect-error a number is not data
+      await connection.send(1).catch((error) => error instanceof WeftError && error.code)
+      return connection.closed
+    }`
+  for (const name of ['use.mts', 'use.cts']) writeFileSync(`${cwd}/${name}`, usage)
+  const bin = `${root}node_modules/.bin`
+  for (const modules of ['--module nodenext use.cts', '--module preserve --moduleResolution bundler']) {
+    t.is(await run(`${bin}/tsc --noEmit --strict --target es2022 ${modules} use.mts`), '')
+  }
+  await t.notThrowsAsync(
+    run(`${bin}/publint --strict ${mainTarball}; ${bin}/attw --no-definitely-typed ${mainTarball}`),
+  )
+})
+
+test('npm builds it from a git URL', async (t) => {
+  const { run } = project(t)
+  await run(`npm install git+file://${root}`)
+  t.is(await run('node echo.mjs'), 'system')
+})
+
+test('a Rust project uses the crate by git URL', async (t) => {
+  const { cwd, run } = project(t)
+  mkdirSync(`${cwd}/src`)
+  const dependencies = `weftnet = { git = "file://${root}" }\ntokio = { version = "1", features = ["macros", "rt"] }`
+  writeFileSync(
+    `${cwd}/Cargo.toml`,
+    `[package]\nname = "outside"\nedition = "2024"\n\n[dependencies]\n${dependencies}\n`,
+  )
+  t.regex(
+    await run(`cp ${root}crates/weftnet/examples/ping_pong.rs src/main.rs; cargo run --quiet`),
+    /^2000 round trips/,
+  )
+})

@@ -1,0 +1,149 @@
+// Runs every peer in turn, round after round, so that drift hits them all. Writes a table, JSON and plots.
+//
+// A peer's `serve` end prints its port, then a JSON line of its CPU time and memory, and lives until its input ends. Its
+// `call` end prints one JSON line with the measurement.
+import { spawn } from 'node:child_process'
+import { once } from 'node:events'
+import { mkdirSync, writeFileSync } from 'node:fs'
+import { cpus } from 'node:os'
+import { createInterface } from 'node:readline'
+import { fileURLToPath } from 'node:url'
+import { parseArgs } from 'node:util'
+import { fabricInfo } from 'weftnet'
+import { formatSize, plot } from './plot.mjs'
+
+const at = (path) => fileURLToPath(new URL(path, import.meta.url))
+const inNode = (name) => ['node', at('peers/node.mjs'), name]
+const PEERS = {
+  weftnet: inNode('weftnet'),
+  'weftnet-await': inNode('weftnet-await'),
+  'weftnet-zero-copy': inNode('weftnet-zero-copy'),
+  'weftnet-rust': [at('../target/release/weftnet-bench')],
+  net: inNode('net'),
+  'net-batched': inNode('net-batched'),
+  zeromq: inNode('zeromq'),
+  'bare-c': [at('../target/release/bare-c')],
+}
+const DEFAULTS = {
+  peers: 'weftnet,weftnet-zero-copy,weftnet-rust,net-batched,zeromq,bare-c',
+  tests: 'rtt,stream',
+  sizes: '8,64,4096,65536,1048576,16777216',
+  rounds: '3',
+  seconds: '1',
+  provider: 'tcp',
+  // Where the serving end listens, and the command that starts it there, such as 'ssh node2'.
+  host: '127.0.0.1',
+  remote: '',
+  out: at('../target/bench'),
+}
+const { values: options } = parseArgs({
+  options: Object.fromEntries(
+    Object.entries(DEFAULTS).map(([name, value]) => [name, { type: 'string', default: value }]),
+  ),
+})
+const [peers, tests, sizes] = [options.peers.split(','), options.tests.split(','), options.sizes.split(',').map(Number)]
+const unknown = peers.find((peer) => !(peer in PEERS))
+if (unknown) throw new Error(`unknown peer ${unknown}: there are ${Object.keys(PEERS).join(', ')}`)
+
+function start([program, ...words]) {
+  const running = spawn(program, words, {
+    stdio: ['pipe', 'pipe', 'inherit'],
+    timeout: (Number(options.seconds) + 20) * 1000,
+  })
+  const lines = createInterface(running.stdout)[Symbol.asyncIterator]()
+  const closed = once(running, 'close')
+  running.stdin.on('error', () => {})
+  return { next: async () => JSON.parse((await lines.next()).value), stop: () => running.stdin.end() && closed }
+}
+
+async function measure(peer, test, size) {
+  const command = (role, port) => [
+    ...PEERS[peer],
+    role,
+    test,
+    size,
+    options.seconds,
+    options.provider,
+    options.host,
+    port,
+  ]
+  const server = start([...options.remote.split(' ').filter(Boolean), ...command('serve', 0)])
+  try {
+    const client = start(command('call', await server.next()))
+    const [{ cpuSeconds, residentKiB, messages, ...measured }, served] = [await client.next(), await server.next()]
+    await client.stop()
+    const cpuUsPerMessage = ((cpuSeconds + served.cpuSeconds) / messages) * 1e6
+    return { ...measured, cpuUsPerMessage, residentMiB: Math.max(residentKiB, served.residentKiB) / 1024 }
+  } finally {
+    await server.stop()
+  }
+}
+
+function summarise(runs) {
+  const spread = (name) => {
+    const sorted = runs.map((run) => run[name]).sort((a, b) => a - b)
+    return [name, { median: sorted[sorted.length >> 1], min: sorted[0], max: sorted.at(-1) }]
+  }
+  return Object.fromEntries(Object.keys(runs[0]).map(spread))
+}
+
+const rows = []
+for (const test of tests) {
+  for (const size of sizes) {
+    // Sending from a Region is for large messages, one way.
+    const runs = new Map(
+      peers
+        .filter((peer) => peer !== 'weftnet-zero-copy' || (test === 'stream' && size >= 65536))
+        .map((peer) => [peer, []]),
+    )
+    for (let round = 0; round < Number(options.rounds); round++) {
+      for (const [peer, done] of runs) {
+        try {
+          done.push(await measure(peer, test, size))
+        } catch {
+          console.error(`${peer} gave no result for ${test} at ${formatSize(size)}`)
+          process.exitCode = 1
+        }
+      }
+    }
+    for (const [peer, done] of runs)
+      if (done.length > 0) rows.push({ test, size, peer, rounds: done.length, ...summarise(done) })
+  }
+}
+
+const round = (value) => Number(value.toPrecision(3))
+const withSpread = ({ median, min, max }, scale = 1) =>
+  `${round(median * scale)} (${round(min * scale)} to ${round(max * scale)})`
+const COLUMNS = {
+  rtt: (row) => ({
+    'p50 µs': withSpread(row.p50Us),
+    'p99 µs': round(row.p99Us.median),
+    'p99.9 µs': round(row.p999Us.median),
+  }),
+  stream: (row) => ({
+    'M messages/s': withSpread(row.messagesPerSecond, 1e-6),
+    'GB/s': round((row.messagesPerSecond.median * row.size) / 1e9),
+  }),
+}
+const PLOTS = {
+  rtt: ['Round trip, median (lower is better)', 'µs', (row) => [row.p50Us, 1]],
+  stream: ['One-way throughput (higher is better)', 'MB/s', (row) => [row.messagesPerSecond, row.size / 1e6]],
+}
+mkdirSync(options.out, { recursive: true })
+for (const test of tests) {
+  const ofTest = rows.filter((row) => row.test === test)
+  console.table(
+    ofTest.map((row) => ({
+      size: formatSize(row.size),
+      peer: row.peer,
+      ...COLUMNS[test](row),
+      'CPU µs/message': round(row.cpuUsPerMessage.median),
+      MiB: round(row.residentMiB.median),
+    })),
+  )
+  writeFileSync(`${options.out}/${test}.svg`, plot(ofTest, Object.keys(PEERS), ...PLOTS[test]))
+}
+const { out, remote, ...method } = options
+const machine = { cpu: cpus()[0].model, cores: cpus().length, node: process.version, libfabric: fabricInfo().version }
+writeFileSync(`${out}/results.json`, JSON.stringify({ machine, method, rows }))
+console.log(`wrote results.json and the plots to ${out}`)

@@ -1,0 +1,90 @@
+//! `weftnet-bench serve|call rtt|stream SIZE SECONDS PROVIDER HOST PORT`. `bench/run.mjs` says what each end prints.
+
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, clock_gettime};
+use weftnet::{Address, Connection};
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const LAST: u8 = 1;
+
+fn cpu_seconds() -> f64 {
+    let time = clock_gettime(ClockId::ProcessCPUTime);
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+}
+
+fn usage_since(start: f64) -> Result<String> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let peak =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()).ok_or("no VmHWM")?;
+    Ok(format!(r#""cpuSeconds":{},"residentKiB":{peak}"#, cpu_seconds() - start))
+}
+
+async fn serve(address: Address, echoes: bool) -> Result<()> {
+    let listener = weftnet::listen(address).await?;
+    println!("{}", listener.address().port());
+    let connection = listener.accept().await?;
+    let (start, mut count) = (cpu_seconds(), 0u64);
+    while let Some(message) = connection.recv().await?.filter(|message| message.data.first() != Some(&LAST)) {
+        count += 1;
+        if echoes {
+            connection.send(&message.data).await?;
+        }
+    }
+    println!("{{{}}}", usage_since(start)?);
+    connection.send(count.to_le_bytes()).await?;
+    Ok(connection.close().await?)
+}
+
+async fn finish(connection: &Connection, sent: usize) -> Result<()> {
+    connection.send([LAST]).await?;
+    let arrived = connection.recv().await?.ok_or("the server ended early")?.data;
+    if arrived[..] == (sent as u64).to_le_bytes() { Ok(()) } else { Err("messages were lost".into()) }
+}
+
+async fn measure_rtt(connection: &Connection, message: &[u8], time: Duration) -> Result<String> {
+    let (mut samples, begun) = (Vec::new(), Instant::now());
+    while begun.elapsed() < time {
+        let start = Instant::now();
+        connection.send(message).await?;
+        connection.recv().await?;
+        samples.push(start.elapsed());
+    }
+    finish(connection, samples.len()).await?;
+    samples.sort();
+    let [p50, p99, p999] = [500, 990, 999].map(|share| samples[samples.len() * share / 1000].as_secs_f64() * 1e6);
+    Ok(format!(r#""messages":{},"p50Us":{p50},"p99Us":{p99},"p999Us":{p999}"#, samples.len()))
+}
+
+async fn measure_stream(connection: &Connection, message: &[u8], time: Duration) -> Result<String> {
+    let (burst, mut count, start) = (65536usize.div_ceil(message.len()), 0, Instant::now());
+    while start.elapsed() < time {
+        for _ in 0..burst {
+            connection.send(message).await?;
+        }
+        count += burst;
+    }
+    finish(connection, count).await?;
+    Ok(format!(r#""messages":{count},"messagesPerSecond":{}"#, count as f64 / start.elapsed().as_secs_f64()))
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let [role, test, size, seconds, provider, host, port] = &arguments[..] else {
+        return Err("wrong arguments".into());
+    };
+    let address = Address::new(host, port.parse()?, Some(provider))?;
+    if role == "serve" {
+        return serve(address, test == "rtt").await;
+    }
+    let (message, time) = (vec![0; size.parse()?], Duration::try_from_secs_f64(seconds.parse()?)?);
+    let (connection, start) = (weftnet::connect(address).await?, cpu_seconds());
+    let result = match test.as_str() {
+        "rtt" => measure_rtt(&connection, &message, time).await?,
+        _ => measure_stream(&connection, &message, time).await?,
+    };
+    println!("{{{result},{}}}", usage_since(start)?);
+    Ok(connection.close().await?)
+}

@@ -1,0 +1,63 @@
+// Lays out the two npm packages and packs them: node pack.mjs ADDON CONDA_PREFIX
+import { execFileSync } from 'node:child_process'
+import {
+  copyFileSync,
+  cpSync,
+  mkdirSync,
+  readdirSync,
+  readFileSync,
+  realpathSync,
+  rmSync,
+  writeFileSync,
+} from 'node:fs'
+import { relative, resolve } from 'node:path'
+
+const [addon, prefix] = process.argv.slice(2).map((path) => realpathSync(path))
+const platform = `linux-${process.arch}-gnu`
+const readJson = (path) => JSON.parse(readFileSync(path, 'utf8'))
+const { scripts, devDependencies, ava, napi, ...main } = readJson('package.json')
+
+function stage(name, manifest, readme, fill) {
+  const folder = resolve('target/package/npm', name)
+  rmSync(folder, { recursive: true, force: true })
+  mkdirSync(folder, { recursive: true })
+  writeFileSync(`${folder}/package.json`, JSON.stringify(manifest, null, 2))
+  copyFileSync(readme, `${folder}/README.md`)
+  for (const licence of ['LICENSE-APACHE', 'LICENSE-MIT']) copyFileSync(licence, `${folder}/${licence}`)
+  fill(folder)
+  const tarball = execFileSync('npm', ['pack', '--silent', '--pack-destination', resolve('release')], { cwd: folder })
+  console.log(`release/${tarball}`.trim())
+}
+
+/** libfabric and what it needs beyond glibc, each under the name that it is asked for by. */
+function carry(folder) {
+  const libfabric = `${prefix}/lib/libfabric.so.1`
+  const needed = [...`${execFileSync('ldd', [libfabric])}`.matchAll(/(\S+) => (\S+)/g)].filter(([, , path]) =>
+    path.startsWith(prefix),
+  )
+  const packages = readdirSync(`${prefix}/conda-meta`)
+    .filter((name) => name.endsWith('.json'))
+    .map((name) => readJson(`${prefix}/conda-meta/${name}`))
+  mkdirSync(`${folder}/lib`)
+  for (const [, name, path] of [['', 'libfabric.so.1', libfabric], ...needed]) {
+    copyFileSync(path, `${folder}/lib/${name}`)
+    const owner = packages.find(({ files }) => files.includes(relative(prefix, realpathSync(path))))
+    const notices = `${folder}/licenses/${owner.name}-${owner.version}`
+    cpSync(`${owner.extracted_package_dir}/info/licenses`, notices, { recursive: true, dereference: true })
+    cpSync(`${owner.extracted_package_dir}/info/recipe`, `${notices}/recipe`, { recursive: true, dereference: true })
+  }
+}
+
+rmSync('release', { recursive: true, force: true })
+mkdirSync('release')
+// The checkout's own manifest names no platform package, or `npm ci` would look for them in the registry.
+const optionalDependencies = Object.fromEntries(
+  ['x64', 'arm64'].map((cpu) => [`weftnet-linux-${cpu}-gnu`, main.version]),
+)
+stage('weftnet', { ...main, optionalDependencies }, 'README.md', (folder) =>
+  cpSync('dist', `${folder}/dist`, { recursive: true }),
+)
+stage(platform, { ...readJson(`npm/${platform}/package.json`), version: main.version }, 'npm/README.md', (folder) => {
+  copyFileSync(addon, `${folder}/weftnet.${platform}.node`)
+  carry(folder)
+})
