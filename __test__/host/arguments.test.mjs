@@ -21,7 +21,7 @@ test('import and require give the same few things', (t) => {
     'listen',
   ]
   t.deepEqual(Object.keys(required).toSorted(), names)
-  t.true(names.every((name) => required[name] === weftnet[name]))
+  t.like({ ...weftnet }, { ...required })
 })
 
 test('fabricInfo names the library, and tcp on loopback', (t) => {

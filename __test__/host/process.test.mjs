@@ -86,7 +86,7 @@ test('sent messages leave even if the sender then blocks', async (t) => {
 })
 
 test('a flood at a reader that has stopped grows neither process', async (t) => {
-  const reportGrowth = async (connection, { sleep, tell }) => {
+  const reportGrowth = async (_, { sleep, tell }) => {
     const before = process.memoryUsage.rss()
     await sleep(1500)
     await tell(process.memoryUsage.rss() - before)
