@@ -51,8 +51,8 @@ test('IPv4, IPv6, names, wildcards and addresses as people type them all work', 
     t.deepEqual(b.localAddress, a.remoteAddress)
     await listener.close()
   }
-  const listener = await owner.listen('localhost:0')
-  t.truthy(await owner.connect(`localhost:${listener.address.port}`))
+  for (const at of ['localhost:0', '0.0.0.0:0', '[::]:0'])
+    t.truthy(await owner.connect((await owner.listen(at)).address))
 })
 
 test('localHost chooses the interface to leave by', async (t) => {

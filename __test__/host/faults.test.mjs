@@ -2,6 +2,8 @@ import test from 'ava'
 import { child, peer, resultOf } from '../helpers/child.mjs'
 import { codeOf, freePort, isPending, manager, seeded, sleep } from '../helpers/fabric.mjs'
 import { twoHosts } from '../helpers/namespaces.mjs'
+import { survivesRailLoss } from '../helpers/rail-loss.mjs'
+import { relay } from '../helpers/relay.mjs'
 import { receiver, sender } from '../helpers/streams.mjs'
 
 const TIMEOUT = 1000
@@ -66,7 +68,7 @@ for (const seed of [1, 2, 3]) {
     assertPrefix(t, ...reports)
   })
 
-  test(`rails that die or fall silent lose, repeat and reorder nothing (seed ${seed})`, async (t) => {
+  test(`rails that fall silent lose, repeat and reorder nothing (seed ${seed})`, async (t) => {
     const hosts = twoHosts(t, [0, 0, 0])
     const { reading, sending } = await flowing(t, seed, hosts)
     hosts.partition(seed % 3)
@@ -114,6 +116,20 @@ test('with peerTimeoutMs 0 a frozen peer is waited for, and deadlines free the m
       'ETIMEDOUT',
     )
     t.is((await connection.closed).error.code, 'ETIMEDOUT')
+  }
+})
+
+test('a rail that is reset under messages, placed transfers and remote reads loses nothing', async (t) => {
+  const owner = manager(t)
+  const listener = await owner.listen(freePort)
+  for (const first of [true, false]) {
+    const { address, cut } = await relay(t, listener.address)
+    const a = await owner.connect(first ? [address, listener.address] : [listener.address, address])
+    await survivesRailLoss(t, owner, a, await listener.accept(), cut)
+    t.deepEqual(
+      a.stats().rails.map((rail) => rail.up),
+      [!first, first],
+    )
   }
 })
 

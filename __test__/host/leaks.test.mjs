@@ -2,7 +2,7 @@ import test from 'ava'
 import { resultOf } from '../helpers/child.mjs'
 import { MiB } from '../helpers/fabric.mjs'
 
-/** Runs `round` once to warm up, and returns what `rounds` more add to the process. */
+/** Runs `round` three times to warm the allocator up, and returns what `rounds` more add to the process. */
 function growth(t, rounds, makeRound) {
   const main = `async (tools) => {
     const { readdirSync } = await import('node:fs')
@@ -11,7 +11,7 @@ function growth(t, rounds, makeRound) {
       return [readdirSync('/proc/self/fd').length, readdirSync('/proc/self/task').length, process.memoryUsage.rss()]
     }
     const round = await (${makeRound})(tools)
-    await round()
+    for (let count = 0; count < 3; count++) await round()
     const before = await measure()
     for (let count = 0; count < ${rounds}; count++) await round()
     await tools.tell((await measure()).map((value, index) => value - before[index]))

@@ -4,6 +4,7 @@ import net from 'node:net'
 import test from 'ava'
 import { child, resultOf } from '../helpers/child.mjs'
 import { codeOf, freePort, manager, pair, pattern, until } from '../helpers/fabric.mjs'
+import { relay } from '../helpers/relay.mjs'
 
 /** Freed memory is overwritten, so that libfabric's use of any shows. */
 const perturbed = { env: { MALLOC_PERTURB_: '165', GLIBC_TUNABLES: 'glibc.malloc.tcache_count=0' } }
@@ -14,24 +15,6 @@ async function stranger(t, { host, port }, bytes) {
   await once(socket, 'connect')
   if (bytes) socket.write(bytes)
   return socket.resume()
-}
-
-/** A relay that keeps what the caller sent, and lets `alter` change it. */
-async function relay(t, to, alter = (chunk) => chunk) {
-  const sent = []
-  const server = net.createServer((near) => {
-    const far = net.connect(to.port, to.host)
-    near.on('data', (chunk) => far.write(alter(chunk, sent.push(Buffer.from(chunk)) - 1)))
-    far.pipe(near)
-    for (const [one, other] of [
-      [near, far],
-      [far, near],
-    ])
-      one.on('error', () => {}).on('close', () => other.destroy())
-  })
-  await once(server.listen(0, '127.0.0.1'), 'listening')
-  t.teardown(() => server.close())
-  return { address: `tcp://127.0.0.1:${server.address().port}`, sent }
 }
 
 test('junk, silence, half requests and replays never connect, and stall nothing', async (t) => {

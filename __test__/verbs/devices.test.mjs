@@ -1,7 +1,9 @@
 // What only real verbs devices can show. `npm run test:verbs` runs it under Soft-RoCE.
+import { execSync } from 'node:child_process'
 import test from 'ava'
 import { resultOf } from '../helpers/child.mjs'
-import { codeOf, hosts, MiB, manager, pattern } from '../helpers/fabric.mjs'
+import { codeOf, hosts, MiB, manager, pair, pattern } from '../helpers/fabric.mjs'
+import { survivesRailLoss } from '../helpers/rail-loss.mjs'
 
 test('an auto listener takes both providers on one port, and a named provider never falls back', async (t) => {
   const owner = manager(t)
@@ -70,4 +72,15 @@ test('a large exposure is registered off the event loop, and is there when the p
   t.is(owner.stats().registeredBytes, before)
   await b.read(token, last, { remoteOffset: data.length - 1 })
   t.true(last[0] === 42 && owner.stats().registeredBytes >= before + data.length)
+})
+
+// Last, as the guest's second device stays down.
+test('a device that goes down under traffic loses nothing', async (t) => {
+  const options = { peerTimeoutMs: 4000 }
+  const [a, b, , owner] = await pair(t, options, options, { rails: 2 })
+  await survivesRailLoss(t, owner, a, b, () => execSync('ip link set rail1 down; ip address flush dev rail1'))
+  t.deepEqual(
+    a.stats().rails.map((rail) => rail.up),
+    [true, false],
+  )
 })
