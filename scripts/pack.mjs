@@ -3,6 +3,7 @@ import { execFileSync } from 'node:child_process'
 import {
   copyFileSync,
   cpSync,
+  existsSync,
   mkdirSync,
   readdirSync,
   readFileSync,
@@ -43,8 +44,11 @@ function carry(folder) {
     copyFileSync(path, `${folder}/lib/${name}`)
     const owner = packages.find(({ files }) => files.includes(relative(prefix, realpathSync(path))))
     const notices = `${folder}/licenses/${owner.name}-${owner.version}`
-    cpSync(`${owner.extracted_package_dir}/info/licenses`, notices, { recursive: true, dereference: true })
-    cpSync(`${owner.extracted_package_dir}/info/recipe`, `${notices}/recipe`, { recursive: true, dereference: true })
+    const parts = ['info/about.json', 'info/licenses', 'share/licenses', 'info/recipe']
+    for (const part of parts.filter((part) => existsSync(`${owner.extracted_package_dir}/${part}`)))
+      cpSync(`${owner.extracted_package_dir}/${part}`, `${notices}/${part}`, { recursive: true, dereference: true })
+    // GCC's libraries come with their exception to the GPL, but not with the GPL itself.
+    if (owner.license.startsWith('GPL-3.0')) copyFileSync('/usr/share/common-licenses/GPL-3', `${notices}/GPL-3`)
   }
 }
 

@@ -55,7 +55,7 @@ test('nothing in the platform package needs a glibc after 2.28, and each library
     "objdump -T package/*.node package/lib/* | grep -o 'GLIBC_2\\.[0-9]*' | cut -d. -f2 | sort -n | tail -n 1",
   )
   t.true(Number(newest) > 0 && Number(newest) <= 28, newest)
-  t.regex(await run('ls package/licenses/libfabric*'), /COPYING/)
+  t.regex(await run('ls package/licenses/libfabric*/info/licenses'), /COPYING/)
 })
 
 test('an unsupported platform is told so', async (t) => {

@@ -1,5 +1,8 @@
 //! Node-API glue between the engine and `ts/`. The TypeScript checks arguments and keeps the promises; this only converts.
 
+// napi-rs registers no exports in a test build, which leaves them unused there.
+#![cfg_attr(test, allow(dead_code))]
+
 mod boundary;
 mod connections;
 mod core;

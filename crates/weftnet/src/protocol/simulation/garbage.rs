@@ -71,7 +71,8 @@ fn every_counter_in_a_header_is_checked() {
 fn every_length_and_number_in_a_frame_is_checked() {
     let first = |len| Frame::First { len, tag: 0 };
     let many_offers = vec![(Frame::Offer { len: 1, tag: 0 }, &b""[..]); 17];
-    let cases: [(&[(Frame, &[u8])], &str); 12] = [
+    type Frames<'a> = &'a [(Frame, &'a [u8])];
+    let cases: [(Frames, &str); 12] = [
         (&[(Frame::Records, &[9, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1])], "malformed"),
         (&[(Frame::Records, &[0, 0, 0, 0x80, 0, 0, 0, 0, 0, 0, 0x20, 0, 0, 0, 0, 0])], "malformed"),
         (&[(first(8193), b"")], "too large"),

@@ -32,7 +32,7 @@ pub struct Peer {
 }
 
 enum Packet {
-    Page(Transmit<Bytes>),
+    Page(Box<Transmit<Bytes>>),
     Closed,
 }
 
@@ -203,7 +203,7 @@ impl Pair {
                 while rail.packets[side].front().is_some_and(|(due, _)| *due <= self.now) {
                     match rail.packets[side].pop_front() {
                         Some((_, Packet::Page(page))) if peer.open[id] && peer.session.rails.is_up(id) => {
-                            peer.take(page, self.now)
+                            peer.take(*page, self.now)
                         }
                         Some((_, Packet::Closed)) => peer.session.lose_rail(id, Error::new(ErrorKind::Reset, "reset")),
                         _ => {}
@@ -218,7 +218,7 @@ impl Pair {
             while let Some(page) = peer.session.poll_transmit(usable, self.now) {
                 let (rail, delay) = (&mut self.rails[page.rail], self.random.below(2 + 6 * page.rail));
                 rail.packets[1 - side]
-                    .extend((!rail.is_silent).then(|| (self.now + STEP * delay as u32, Packet::Page(page))));
+                    .extend((!rail.is_silent).then(|| (self.now + STEP * delay as u32, Packet::Page(Box::new(page)))));
             }
             for (id, rail) in self.rails.iter_mut().enumerate() {
                 if (peer.session.ending().is_some() || !peer.session.rails.is_up(id))
