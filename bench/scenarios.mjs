@@ -6,7 +6,7 @@ import { scoped } from '../__test__/helpers/scope.mjs'
 const POOL = { count: 128, size: 64 << 10 }
 const SHARED = {
   manager: { sharedSendBuffers: POOL, sharedReceiveBuffers: POOL },
-  options: { sendBuffers: 'shared', receiveBuffers: 'shared', receiveWindowBytes: 64 << 10 },
+  options: { sendBuffers: 'shared', receiveBuffers: 'shared', receiveWindowBytes: 32 << 10 },
 }
 
 /** Counts what comes from each caller for a while, after a moment to warm up. */

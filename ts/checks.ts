@@ -68,7 +68,16 @@ function buffers(name: string, value: unknown): PoolSize | boolean {
   throw wrongType(name, "{ count, size }, 'shared' or false", value)
 }
 
+const CALL = ['timeoutMs', 'signal', 'tag', 'key', 'remoteOffset', 'onProgress', 'keepConnections', 'retry']
+
+/** For a call on something that is open. A misspelt `timeoutMs` must not wait for ever. */
 export function deadlineOf(value: unknown): Deadline {
+  if (value !== undefined) refuseUnknown(optionsOf(value), CALL)
+  return deadlineAmong(value)
+}
+
+/** For options that are checked as a whole elsewhere. */
+export function deadlineAmong(value: unknown): Deadline {
   const options = optionsOf(value)
   const signal = options.signal as AbortSignal | undefined
   if (signal !== undefined && typeof signal?.addEventListener !== 'function')
@@ -148,7 +157,7 @@ export function connectionSettings(value: unknown): ConnectionSettings {
 export function dialSettings(value: unknown): DialSettings {
   const options = optionsOf(value)
   return {
-    timeoutMs: deadlineOf(value).timeoutMs,
+    timeoutMs: deadlineAmong(value).timeoutMs,
     retry: optional(options, 'retry', flag),
     localHost: optional(options, 'localHost', text),
   }

@@ -3,6 +3,9 @@ import { setImmediate } from 'node:timers'
 import { nothing } from './deadline'
 
 const observed = new WeakSet<object>()
+/** A burst of sends fails alike, and one warning says it all. */
+const REPEAT_MS = 1000
+let lastWarning = { message: '', at: 0 }
 
 export function markObserved<T>(error: T): T {
   if (error instanceof Error) observed.add(error)
@@ -13,6 +16,8 @@ export function warnUnlessObserved(error: unknown, isObserved: () => boolean): v
   setImmediate(() => {
     if (!(error instanceof Error) || observed.has(error) || isObserved()) return
     markObserved(error)
+    if (error.message === lastWarning.message && performance.now() < lastWarning.at + REPEAT_MS) return
+    lastWarning = { message: error.message, at: performance.now() }
     const { code } = error as { code?: unknown }
     process.emitWarning(`nothing handled this failure: ${error.message}`, {
       type: 'WeftWarning',

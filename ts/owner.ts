@@ -1,6 +1,6 @@
 // What a manager keeps: its driver, started on first use, and everything that it has opened.
 import type { ManagerSettings, Outcome } from './binding'
-import { addressesOf, connectionSettings, deadlineOf, dialSettings } from './checks'
+import { addressesOf, connectionSettings, deadlineAmong, dialSettings } from './checks'
 import { Connection } from './connection'
 import { Driver, managerClosed } from './driver'
 import { closeAll, type Lifetime } from './lifetime'
@@ -51,7 +51,7 @@ export class Owner {
     const { driver } = this
     const { id } = await this.run(
       (ticket) => driver.core.connect(ticket, addresses, settings, dialling),
-      deadlineOf(options).signal,
+      deadlineAmong(options).signal,
     )
     const [connection, life] = Connection.open(driver, id)
     this.adopt(connection, life)

@@ -1,6 +1,5 @@
 import { constants } from 'node:buffer'
 import { types } from 'node:util'
-import { markAsUntransferable } from 'node:worker_threads'
 import type { RegionMemory } from './binding'
 import { integer, wrongType } from './checks'
 import { typeError } from './errors'
@@ -51,9 +50,8 @@ function track(buffer: ArrayBufferLike, open: () => RegionMemory): Region {
 /** @internal */
 export function allocateRegion(byteLength: number): Region {
   const memory = native.RegionMemory.allocate(integer('byteLength', byteLength, constants.MAX_LENGTH))
-  const buffer = memory.lend()
-  markAsUntransferable(buffer)
-  return track(buffer, () => memory)
+  // Node keeps external memory out of transfer lists by itself. Marking it too would abort Node 26 at exit.
+  return track(memory.lend(), () => memory)
 }
 
 /** @internal */

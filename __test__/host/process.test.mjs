@@ -179,7 +179,8 @@ test('a failure is one warning if nothing observes it, and never an unhandled re
       await sleep(100)
       warnings.push('.')
     }
-    ;(await connect(listener.address)).send(Buffer.alloc(101))
+    const careless = await connect(listener.address)
+    for (let index = 0; index < 5; index++) careless.send(Buffer.alloc(101))
     await listener.close()
     await sleep(20)
     await tell(warnings.join(' '))

@@ -46,7 +46,7 @@ function parse() {
   try {
     return parseArgs({ options: OPTIONS, allowPositionals: true })
   } catch (error) {
-    throw new UsageError((error as Error).message)
+    throw new UsageError((error as Error).message.replace(/\. To specify.*/s, ''))
   }
 }
 

@@ -1,5 +1,5 @@
 // Where a command listens or dials.
-import { type Address, type Connection, connect, type Listener, listen } from '../index'
+import { type Address, type Connection, connect, type Listener, listen, type WeftError } from '../index'
 import { printable } from './terminal'
 
 export class UsageError extends Error {}
@@ -15,6 +15,11 @@ export function nameOf({ host, port }: Address): string {
   return host.includes(':') ? `[${host}]:${port}` : `${host}:${port}`
 }
 
+function explain(error: WeftError, command: string): WeftError {
+  if (error.code === 'ERR_REJECTED') error.message += `; both ends must run \`${command}\`, one caller at a time`
+  return error
+}
+
 /** Each command names itself in its metadata, so that `cat` and `perf` cannot be paired by mistake. */
 export async function listenAt(
   { addresses, secret }: Place,
@@ -26,11 +31,15 @@ export async function listenAt(
     maxConnections,
     admit: ({ metadata }) => `${metadata}` === command,
   })
-  listener.on('rejected', (error) => console.error(`weftnet: turned down ${printable(error.message)}`))
+  listener.on('rejected', (error) =>
+    console.error(`weftnet: turned down ${printable(explain(error, command).message)}`),
+  )
   console.error(`listening on ${listener.addresses.map(nameOf).join(' ')} (${listener.address.provider})`)
   return listener
 }
 
 export function dial({ addresses, secret, retries }: Place, command: string): Promise<Connection> {
-  return connect(addresses, { secret, retry: retries, metadata: command })
+  return connect(addresses, { secret, retry: retries, metadata: command }).catch((error: WeftError) => {
+    throw explain(error, command)
+  })
 }
