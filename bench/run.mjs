@@ -112,8 +112,7 @@ for (const test of tests) {
 }
 
 const round = (value) => Number(value.toPrecision(3))
-const withSpread = ({ median, min, max }, scale = 1) =>
-  `${round(median * scale)} (${round(min * scale)} to ${round(max * scale)})`
+const withSpread = ({ median, min, max }) => `${round(median)} (${round(min)} to ${round(max)})`
 const COLUMNS = {
   rtt: (row) => ({
     'p50 µs': withSpread(row.p50Us),
@@ -121,7 +120,7 @@ const COLUMNS = {
     'p99.9 µs': round(row.p999Us.median),
   }),
   stream: (row) => ({
-    'M messages/s': withSpread(row.messagesPerSecond, 1e-6),
+    'messages/s': withSpread(row.messagesPerSecond),
     'GB/s': round((row.messagesPerSecond.median * row.size) / 1e9),
   }),
 }

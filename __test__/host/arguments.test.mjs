@@ -60,6 +60,11 @@ test('localHost chooses the interface to leave by', async (t) => {
   t.is(b.remoteAddress.host, '127.0.0.9')
 })
 
+test('a misspelt option of a call is refused, where it would wait for ever', async (t) => {
+  const [a] = await pair(t)
+  await t.throwsAsync(a.receive({ timeout: 1 }), { instanceOf: TypeError, message: /'timeout'.*timeoutMs/ })
+})
+
 test('a bad address or option is a TypeError or RangeError that names it', async (t) => {
   const at = '127.0.0.1:1'
   for (const [call, instanceOf, message] of [
