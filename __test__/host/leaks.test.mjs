@@ -16,7 +16,9 @@ function growth(t, rounds, makeRound) {
     for (let count = 0; count < ${rounds}; count++) await round()
     await tools.tell((await measure()).map((value, index) => value - before[index]))
   }`
-  return resultOf(t, main, null, { flags: ['--expose-gc', '--no-warnings'] })
+  // Left to itself, glibc keeps large freed blocks, and resident memory says little about what is in use.
+  const env = { MALLOC_MMAP_THRESHOLD_: '65536' }
+  return resultOf(t, main, null, { flags: ['--expose-gc', '--no-warnings'], env })
 }
 
 function assertFlat(t, [descriptors, threads, bytes], allowance) {
