@@ -43,10 +43,13 @@ export class WeftError extends Error {
   }
 }
 
+export function nameOf({ host, port }: Address): string {
+  return host.includes(':') ? `[${host}]:${port}` : `${host}:${port}`
+}
+
 /** @internal */
 export function errorAt(address: Address, code: ErrorCode, why: string, options?: ErrorOptions): WeftError {
-  const host = address.host.includes(':') ? `[${address.host}]` : address.host
-  return new WeftError(`${host}:${address.port}: ${why}`, { ...options, code, address })
+  return new WeftError(`${nameOf(address)}: ${why}`, { ...options, code, address })
 }
 
 /** @internal */

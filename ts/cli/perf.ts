@@ -1,6 +1,7 @@
 // `weftnet perf`: round trips of 64 bytes, then a one-way stream.
+import { nameOf } from '../errors'
 import { allocate, type Connection } from '../index'
-import { dial, listenAt, nameOf, type Place } from './place'
+import { dial, listenAt, type Place } from './place'
 import { formatBytes, printable } from './terminal'
 
 const COMMAND = 'weftnet perf'

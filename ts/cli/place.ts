@@ -1,5 +1,6 @@
 // Where a command listens or dials.
-import { type Address, type Connection, connect, type Listener, listen, type WeftError } from '../index'
+import { nameOf } from '../errors'
+import { type Connection, connect, type Listener, listen, type WeftError } from '../index'
 import { printable } from './terminal'
 
 export class UsageError extends Error {}
@@ -9,10 +10,6 @@ export interface Place {
   secret: string | Buffer | undefined
   listens: boolean
   retries: boolean
-}
-
-export function nameOf({ host, port }: Address): string {
-  return host.includes(':') ? `[${host}]:${port}` : `${host}:${port}`
 }
 
 function explain(error: WeftError, command: string): WeftError {
