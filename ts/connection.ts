@@ -7,10 +7,9 @@ import { afterAdding, afterRemoving } from './emitters'
 import { Messages } from './iteration'
 import type { Lane } from './lane'
 import { Lifetime } from './lifetime'
-import { markObserved, rejectedSend } from './observed'
+import { markObserved, RESOLVED, rejectedSend } from './observed'
 import type { Access, Exposure } from './remote'
 import { lendBuffer, type SendBuffer } from './send-buffer'
-import { RESOLVED } from './sender'
 import { streamOf } from './stream'
 import type { Address, CloseInfo, ConnectionStats, Data, Deadline, Message, TransferOptions } from './types'
 
@@ -74,8 +73,7 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
    */
   send(data: Data, tagOrOptions: number | (Deadline & { tag?: number }) = 0): Promise<void> {
     const isSimple = data instanceof Bytes && typeof tagOrOptions === 'number' && tagOrOptions >>> 0 === tagOrOptions
-    const isSent = isSimple && (this.#lane.write(data, tagOrOptions) || this.#life.sender.sendFirst(data, tagOrOptions))
-    return isSent ? RESOLVED : this.#send(data, tagOrOptions)
+    return isSimple && this.#lane.write(data, tagOrOptions) ? RESOLVED : this.#send(data, tagOrOptions)
   }
 
   #send(data: Data, tagOrOptions: unknown): Promise<void> {
@@ -102,9 +100,7 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
    */
   trySend(data: Data, tag = 0): boolean {
     const isSimple = data instanceof Bytes && typeof tag === 'number' && tag >>> 0 === tag
-    return (
-      (isSimple && (this.#lane.write(data, tag) || this.#life.sender.sendFirst(data, tag))) || this.#trySend(data, tag)
-    )
+    return (isSimple && this.#lane.write(data, tag)) || this.#trySend(data, tag)
   }
 
   #trySend(data: Data, tag: number): boolean {

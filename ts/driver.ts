@@ -1,5 +1,5 @@
-// The JavaScript thread's turns at one engine. While traffic lasts it polls once in each pass of the event loop; after
-// that, the background thread wakes it.
+// The JavaScript thread's turns at one engine. While traffic lasts it polls in each pass of the event loop; after that,
+// the background thread wakes it.
 import { performance } from 'node:perf_hooks'
 import { clearInterval, setImmediate, setInterval } from 'node:timers'
 import type { Core, ManagerSettings, Outcome } from './binding'
@@ -7,10 +7,12 @@ import { LONGEST_TIMER } from './deadline'
 import { errorOf, WeftError } from './errors'
 import { HAS_NEWS, NOTICES } from './mailbox'
 import { native } from './native'
-import { type Settlers, settlers } from './observed'
+import { RESOLVED, type Settlers, settlers } from './observed'
 
 /** A loop of resolved promises never reaches a timer, so after this long it is made to wait for a turn. */
 const LONGEST_RUN_MS = 4
+/** While traffic lasts, turns follow each other for this long before the event loop has its next pass. */
+const PASS_MS = 0.1
 
 export interface Subject {
   notice(bits: number): void
@@ -35,25 +37,28 @@ function watchExit(): void {
 
 /** Made outside the class, so that the addon's reference to it does not keep the driver alive. */
 function waker(driver: WeakRef<Driver>): () => void {
-  return () => driver.deref()?.turn()
+  return () => driver.deref()?.beginPass()
 }
 
 export class Driver {
   readonly core: Core
   readonly hot: ReturnType<Core['hot']>
   readonly mailbox: Float64Array
+  /** Where a small delivery is handed over. */
+  readonly tray: Int32Array
   readonly connections = new Map<number, Subject>()
   readonly listeners = new Map<number, () => void>()
   /** The shared send pool, lent once for all connections. */
   sharedPages: ArrayBuffer | undefined
-  /** Counts turns. */
-  turns = 0
+  /** Counts the passes of the event loop in which it has had turns. */
+  passes = 0
   readonly #tasks = new Map<number, Settlers<Outcome>>()
   #nextTicket = 0
   readonly #whenIdle: (() => void)[] = []
   #isScheduled = false
   #isFresh = false
   #isHurried = false
+  #passBegan = 0
   #runningSince = 0
   #holds = 0
   #keepAlive: NodeJS.Timeout | undefined
@@ -62,6 +67,7 @@ export class Driver {
     this.core = new native.Core(settings, waker(new WeakRef(this)))
     this.hot = this.core.hot()
     this.mailbox = new Float64Array(this.hot.mailbox)
+    this.tray = new Int32Array(this.hot.tray)
     watchExit()
   }
 
@@ -93,18 +99,31 @@ export class Driver {
 
   #schedule(): void {
     this.#isScheduled = true
-    const immediate = setImmediate(this.#scheduledTurn)
+    const immediate = setImmediate(this.#scheduledPass)
     if (this.#holds === 0) immediate.unref()
   }
 
-  readonly #scheduledTurn = (): void => {
+  readonly #scheduledPass = (): void => {
     this.#isScheduled = false
-    this.turn()
+    this.beginPass()
   }
 
-  turn(): void {
-    this.turns++
+  beginPass(): void {
+    this.passes++
     this.#runningSince = 0
+    this.#passBegan = performance.now()
+    void RESOLVED.then(this.#turn)
+  }
+
+  /** A tick comes after every promise that the last turn settled, and all that those led to. */
+  readonly #afterPromises = (): void => process.nextTick(this.#turnAgain)
+
+  readonly #turnAgain = (): void => {
+    if (!this.#isHurried && performance.now() - this.#passBegan < PASS_MS) void RESOLVED.then(this.#turn)
+  }
+
+  /** It runs as a microtask, so that whoever awaits a message runs straight after it. */
+  readonly #turn = (): void => {
     const count = this.hot.spin(this.#isFresh, this.#isHurried)
     this.#isHurried = false
     this.#isFresh = false
@@ -114,6 +133,7 @@ export class Driver {
     if (hasNews) this.#takeNews()
     if (count <= 0) for (const action of this.#whenIdle.splice(0)) action()
     if (count >= 0 && !this.#isScheduled) this.#schedule()
+    if (count > 0) void RESOLVED.then(this.#afterPromises)
   }
 
   #takeNews(): void {

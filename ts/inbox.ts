@@ -1,17 +1,24 @@
 // Takes deliveries from the engine, cuts them into messages, and gives window back as they are read.
-import { markAsUntransferable } from 'node:worker_threads'
 import type { Driver } from './driver'
-import { CHARGE, HAS_MORE, KIND, LENGTH, NEEDS_SLAB, NOTHING, PLACED, RECORDS, TAG } from './mailbox'
+import { throwLater } from './errors'
+import { CHARGE, HAS_MORE, KIND, LENGTH, NOTHING, PLACED, RECORDS, TAG } from './mailbox'
 import { Queue } from './queue'
+import { Slab } from './slab'
 
-const SLAB_BYTES = 16 << 10
-const NO_BYTES = new Uint8Array(0)
-const NO_WORDS = new Int32Array(0)
+const NO_MEMORY = new ArrayBuffer(0)
+const NO_WORDS = new Int32Array(NO_MEMORY)
 
 /** Node's own way to make a Buffer over existing memory, at half the cost of `subarray`. */
 const FastBuffer = (
   Buffer as unknown as { [Symbol.species]: new (memory: ArrayBufferLike, offset: number, length: number) => Buffer }
 )[Symbol.species]
+
+/** Called as the emitter's method, a listener gets its `this` for nothing, and V8 can inline it. */
+export const SOLE_LISTENER = Symbol('sole listener')
+
+export interface HasSoleListener {
+  [SOLE_LISTENER](data: Buffer, tag: number): void
+}
 
 interface Delivery {
   kind: number
@@ -23,12 +30,11 @@ interface Delivery {
 }
 
 export class Inbox {
-  /** The message that `advance` last came to. A placed one has no data, only a length. */
-  data: Buffer | undefined
+  /** Of the message that `next` last gave. */
   length = 0
   tag = 0
   charge = 0
-  /** How many messages it has come to. */
+  /** How many messages it has given. */
   count = 0
   /** The engine may have more. */
   isReadable = true
@@ -36,15 +42,15 @@ export class Inbox {
   isPeerBlocked = false
   readonly #driver: Driver
   readonly #id: number
+  readonly #slab = new Slab()
   /** The records that are being cut up. */
-  #memory: ArrayBufferLike = NO_BYTES.buffer
+  #memory: ArrayBufferLike = NO_MEMORY
   #words: Int32Array = NO_WORDS
   #at = 0
   #end = 0
   #stopAt = 0
-  #slab: Uint8Array = NO_BYTES
-  #slabWords: Int32Array = NO_WORDS
-  #slabUsed = 0
+  /** Or else a message that came alone. */
+  #whole: Delivery | undefined
   /** What the engine still had when the connection closed. */
   readonly #left = new Queue<Delivery>()
   #isClosed = false
@@ -59,27 +65,35 @@ export class Inbox {
     this.#id = id
   }
 
-  /** Whether the next message is at hand, with no call to the engine. */
+  /** Whether the next message is a record at hand, which needs no call to the engine. */
   get isInBatch(): boolean {
     return this.#at < this.#end
   }
 
   get isEmpty(): boolean {
-    return !this.isInBatch && !this.isReadable && this.#left.size === 0
+    return !this.isInBatch && !this.#whole && !this.isReadable && this.#left.size === 0
   }
 
-  /** Comes to the next message, if there is one. */
-  advance(): boolean {
-    this.interrupt()
-    if (this.#at >= this.#end) {
-      const delivery = this.#left.shift() ?? this.#take()
-      if (!delivery) return false
-      if (delivery.kind !== RECORDS) return this.#comeToWhole(delivery)
-      this.#memory = delivery.memory
-      this.#words = delivery.memory === this.#slab.buffer ? this.#slabWords : new Int32Array(delivery.memory)
-      this.#at = delivery.offset | 0
-      this.#end = (delivery.offset + delivery.length) | 0
+  /** Returns whether there is a message for `next`. */
+  fetch(): boolean {
+    if (this.#at < this.#end || this.#whole) return true
+    const delivery = this.#left.size > 0 ? this.#left.shift() : this.#take()
+    if (delivery?.kind !== RECORDS) {
+      this.#whole = delivery
+      return delivery !== undefined
     }
+    this.#memory = delivery.memory
+    this.#words = delivery.memory === this.#slab.memory ? this.#slab.words : new Int32Array(delivery.memory)
+    this.#at = delivery.offset | 0
+    this.#end = (delivery.offset + delivery.length) | 0
+    return true
+  }
+
+  /** The message that has been fetched. A placed one has no data, only a length. */
+  next(): Buffer | undefined {
+    this.interrupt()
+    this.count++
+    if (this.#whole) return this.#nextWhole(this.#whole)
     const words = this.#words
     const at = this.#at
     let length = words[at >> 2]
@@ -92,60 +106,62 @@ export class Inbox {
     }
     this.#at = start + ((length + 7) & ~7)
     this.charge = this.#at - at
-    this.count++
-    this.data = new FastBuffer(this.#memory, start, length)
-    return true
+    const data = new FastBuffer(this.#memory, start, length)
+    this.#forgetIfCut()
+    return data
+  }
+
+  #nextWhole({ kind, memory, offset, length, tag, charge }: Delivery): Buffer | undefined {
+    this.#whole = undefined
+    this.length = length
+    this.tag = tag
+    this.charge = charge
+    return kind === PLACED ? undefined : new FastBuffer(memory, offset, length)
   }
 
   /**
-   * The hot path: calls `listener` with the rest of the batch, until `interrupt` or a tag wider than 32 bits. It keeps
-   * nothing in fields that it need not, as each store of a Buffer costs a write barrier.
+   * The hot path: calls the listener with the rest of the batch, until `interrupt` or a tag wider than 32 bits. Returns
+   * whether it called at all. V8 makes Buffers a third slower inside a `try`, so no caller may have one around this.
    */
-  callEach<T>(listener: (this: T, data: Buffer, tag: number) => void, self: T): void {
+  callEach(target: HasSoleListener): boolean {
     const words = this.#words
     const memory = this.#memory
     const first = this.#at
     let at = first
     this.#stopAt = this.#end
-    try {
-      while (at < this.#stopAt) {
-        const length = words[at >> 2]
-        if (length < 0) break
-        const data = new FastBuffer(memory, at + 8, length)
-        const tag = words[(at >> 2) + 1] >>> 0
-        this.#at = at += 8 + ((length + 7) & ~7)
-        this.count++
-        listener.call(self, data, tag)
+    while (at < this.#stopAt) {
+      const length = words[at >> 2]
+      if (length < 0) break
+      const data = new FastBuffer(memory, at + 8, length)
+      const tag = words[(at >> 2) + 1] >>> 0
+      this.#at = at += 8 + ((length + 7) & ~7)
+      this.count++
+      try {
+        target[SOLE_LISTENER](data, tag)
+      } catch (error) {
+        throwLater(error)
       }
-    } finally {
-      this.consume(at - first)
     }
+    this.#forgetIfCut()
+    this.consume(at - first)
+    return at > first
   }
 
   interrupt(): void {
     this.#stopAt = 0
   }
 
-  #comeToWhole({ kind, memory, offset, length, tag, charge }: Delivery): true {
-    this.data = kind === PLACED ? undefined : new FastBuffer(memory, offset, length)
-    this.length = length
-    this.tag = tag
-    this.charge = charge
-    this.count++
-    return true
+  /** Kept until the next batch, the memory of a thousand connections would outlive every quick collection. */
+  #forgetIfCut(): void {
+    if (this.#at < this.#end || this.#memory === this.#slab.memory) return
+    this.#memory = NO_MEMORY
+    this.#words = NO_WORDS
   }
 
   #take(): Delivery | undefined {
     if (!this.isReadable) return undefined
-    const { hot, mailbox } = this.#driver
-    let memory = hot.take(this.#id, this.#slab, this.#slabUsed)
-    if (mailbox[KIND] === NEEDS_SLAB) {
-      this.#slab = new Uint8Array(SLAB_BYTES)
-      this.#slabWords = new Int32Array(this.#slab.buffer)
-      this.#slabUsed = 0
-      markAsUntransferable(this.#slab.buffer)
-      memory = hot.take(this.#id, this.#slab, 0)
-    }
+    const { hot, mailbox, tray } = this.#driver
+    const memory = hot.take(this.#id)
     const kind = mailbox[KIND]
     this.isReadable = kind !== NOTHING && mailbox[HAS_MORE] !== 0
     if (kind === NOTHING) return undefined
@@ -153,9 +169,8 @@ export class Inbox {
     // V8 asks whether young buffers are worth a quick collection only as it allocates one itself. Without this, it would
     // wait for 64 MB of ours and then collect the whole heap.
     if (memory) new ArrayBuffer(1)
-    const offset = memory ? 0 : this.#slabUsed | 0
-    if (!memory && kind !== PLACED) this.#slabUsed = offset + ((length + 7) & ~7)
-    return { kind, memory: memory ?? this.#slab.buffer, offset, length, tag: mailbox[TAG], charge: mailbox[CHARGE] }
+    const offset = memory || kind === PLACED ? 0 : this.#slab.add(tray, length)
+    return { kind, memory: memory ?? this.#slab.memory, offset, length, tag: mailbox[TAG], charge: mailbox[CHARGE] }
   }
 
   /** Notes that a message has been read. The engine hears of it when enough have been, or when things are quiet. */
@@ -171,12 +186,6 @@ export class Inbox {
   readonly #atIdle = (): void => {
     this.#willGiveBack = false
     this.giveBack()
-    // The reader decides how long its messages' memory lives.
-    if (!this.isInBatch) {
-      this.data = undefined
-      this.#memory = NO_BYTES.buffer
-      this.#words = NO_WORDS
-    }
   }
 
   giveBack(): void {

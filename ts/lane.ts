@@ -38,11 +38,6 @@ export class Lane {
     this.#longest = isOpen ? this.#longestMessage : -1
   }
 
-  /** Whether a message of this size may go now, and is small enough to be copied at once. */
-  takes(length: number): boolean {
-    return length <= this.#longest
-  }
-
   /** The tag must fit 32 bits. Returns false if the message has to go through the addon. */
   write(data: Uint8Array, tag: number): boolean {
     const { length } = data
@@ -68,7 +63,7 @@ export class Lane {
   }
 
   #kick(): void {
-    this.#driver.core.kick(this.#id)
+    this.#driver.hot.kick(this.#id)
     this.#driver.poke()
     // A slow producer may never fill a page. This sends its next message the long way, which yields.
     if (this.#driver.isOverdue()) this.#state[LIMIT] = 0

@@ -11,9 +11,8 @@ export const HAS_MORE = 5
 export const NOTICES = 8
 
 export const NOTHING = 0
-export const NEEDS_SLAB = 1
-export const RECORDS = 2
-export const PLACED = 4
+export const RECORDS = 1
+export const PLACED = 3
 
 export const READABLE = 1
 export const WRITABLE = 2

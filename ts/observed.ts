@@ -2,6 +2,8 @@
 import { setImmediate } from 'node:timers'
 import { nothing } from './deadline'
 
+export const RESOLVED = Promise.resolve()
+
 const observed = new WeakSet<object>()
 /** A burst of sends fails alike, and one warning says it all. */
 const REPEAT_MS = 1000

@@ -5,8 +5,9 @@ import { Backlog, type Held } from './backlog'
 import type { Description } from './binding'
 import { timedOut, watch } from './deadline'
 import type { Driver } from './driver'
-import { errorAt, throwLater } from './errors'
-import { Inbox } from './inbox'
+import { emitSafely } from './emitters'
+import { errorAt } from './errors'
+import { type HasSoleListener, Inbox, SOLE_LISTENER } from './inbox'
 import { Landings } from './landings'
 import { markObserved } from './observed'
 import type { Address, Deadline, Message } from './types'
@@ -15,7 +16,7 @@ import { type Waiter, Waiters } from './waiters'
 /** How long nothing must be read from a full window before a wait for another tag is called a deadlock. */
 const DEADLOCK_MS = 250
 
-type MessageListener = (this: EventEmitter, data: Buffer, tag: number) => void
+const PLAIN_EMIT = EventEmitter.prototype.emit
 
 export class Receiver {
   /** Open iterators. They count as readers between their steps too. */
@@ -27,15 +28,17 @@ export class Receiver {
   onIdle: (() => void) | undefined
   readonly #driver: Driver
   readonly #address: Address
-  readonly #emitter: EventEmitter
+  readonly #emitter: EventEmitter & HasSoleListener
   readonly #inbox: Inbox
   readonly #backlog = new Backlog()
   readonly #waiters = new Waiters()
   readonly #landings: Landings
   /** Once no more messages will come: what a call for one fails with, and whether that is a proper end. */
   #end: { error: Error; isProper: boolean } | undefined
-  /** A copy, as `emit` and `listenerCount` would look them up by name for each message, at a third of its cost. */
-  #listeners: MessageListener[] = []
+  /** How many there are. `listenerCount` would look them up by name for each message. */
+  #listeners = 0
+  /** The `emit` that does nothing but call listeners, so that a sole one may be called without it. */
+  readonly #plainEmit = EventEmitter.captureRejections ? undefined : PLAIN_EMIT
   #isPaused = false
   #isPumping = false
   #willPump = false
@@ -45,7 +48,7 @@ export class Receiver {
   constructor(driver: Driver, id: number, { remoteAddress, receives, window }: Description, emitter: EventEmitter) {
     this.#driver = driver
     this.#address = remoteAddress
-    this.#emitter = emitter
+    this.#emitter = Object.defineProperty(emitter, SOLE_LISTENER, { writable: true }) as EventEmitter & HasSoleListener
     this.#inbox = new Inbox(driver, id, window)
     this.#landings = new Landings(driver, id)
     if (!receives) {
@@ -60,9 +63,9 @@ export class Receiver {
   takeAtHand(): Message | undefined {
     const inbox = this.#inbox
     if (!inbox.isInBatch || this.#waiters.size + this.#backlog.size + this.#landings.named.size > 0) return undefined
-    inbox.advance()
+    const data = inbox.next() as Buffer
     inbox.consume(inbox.charge)
-    return { data: inbox.data as Buffer, tag: inbox.tag }
+    return { data, tag: inbox.tag }
   }
 
   wait(waiter: Waiter, deadline: Deadline): void {
@@ -98,7 +101,7 @@ export class Receiver {
       !this.#end &&
       !this.#isPumping &&
       this.#hasListeners &&
-      inbox.advance()
+      inbox.fetch()
     ) {
       this.#isPumping = true
       this.#emitBatch()
@@ -116,7 +119,9 @@ export class Receiver {
 
   handleListeners(): void {
     this.#inbox.interrupt()
-    this.#listeners = this.#emitter.rawListeners('message') as MessageListener[]
+    const listeners = this.#emitter.rawListeners('message') as HasSoleListener[typeof SOLE_LISTENER][]
+    this.#listeners = listeners.length
+    this.#emitter[SOLE_LISTENER] = listeners[0]
     this.pumpSoon()
   }
 
@@ -131,7 +136,7 @@ export class Receiver {
   }
 
   get #hasListeners(): boolean {
-    return !this.#isPaused && this.iterators === 0 && this.#listeners.length > 0
+    return !this.#isPaused && this.iterators === 0 && this.#listeners > 0
   }
 
   /** Hands out what there is demand for. Inside a user's call, `isInCall` keeps listeners for later. */
@@ -150,7 +155,7 @@ export class Receiver {
       }
       if (waiters.size === 0 && !emits && !this.#landings.isStale) break
       hasYielded = !inbox.isInBatch && !inbox.isEmpty && !isUrgent && batches++ > 0 && this.#driver.isOverdue()
-      if (hasYielded || !inbox.advance()) break
+      if (hasYielded || !inbox.fetch()) break
       if (waiters.size + this.#landings.named.size === 0) this.#emitBatch()
       else this.#route(emits)
     }
@@ -158,26 +163,23 @@ export class Receiver {
     if (hasYielded || (isInCall && this.#hasListeners && this.hasUnread)) this.pumpSoon()
     else this.#settle()
     if (this.onIdle && !isInCall && !hasYielded) {
-      if (!this.hasUnread || this.iterators > 0 || this.#listeners.length === 0) this.onDrained?.()
+      if (!this.hasUnread || this.iterators > 0 || this.#listeners === 0) this.onDrained?.()
       this.onIdle()
     }
   }
 
-  /** The inbox has just come to a message, and nobody but the listeners wants any. */
+  /** The inbox has fetched a message, and nobody but the listeners wants any. */
   #emitBatch(): void {
     const inbox = this.#inbox
     const emitter = this.#emitter
-    const isPlain = emitter.emit === EventEmitter.prototype.emit && !EventEmitter.captureRejections
     this.isInListener = true
-    try {
-      do {
-        inbox.consume(inbox.charge)
-        emitter.emit('message', inbox.data, inbox.tag)
-        if (isPlain && this.#emitsOn && this.#listeners.length === 1) inbox.callEach(this.#listeners[0], emitter)
-      } while (this.#emitsOn && inbox.advance())
-    } catch (error) {
-      throwLater(error)
-    }
+    do {
+      const isDirect = inbox.isInBatch && this.#listeners === 1 && emitter.emit === this.#plainEmit
+      if (isDirect && inbox.callEach(emitter)) continue
+      const data = inbox.next()
+      inbox.consume(inbox.charge)
+      emitSafely(emitter, 'message', data, inbox.tag)
+    } while (this.#emitsOn)
     this.isInListener = false
   }
 
@@ -185,12 +187,13 @@ export class Receiver {
     return this.#inbox.isInBatch && this.#waiters.size === 0 && this.#hasListeners
   }
 
-  /** Finds the inbox's current message a reader. */
+  /** Finds the inbox's next message a reader. */
   #route(emits: boolean): void {
+    const data = this.#inbox.next()
     const { tag, charge, length, count } = this.#inbox
     const wasStale = this.#landings.isStale
     const owner = this.#landings.arrived(count - 1)
-    const placed = this.#inbox.data ? undefined : owner?.target?.subarray(0, length)
+    const placed = data ? undefined : owner?.target?.subarray(0, length)
     const waiter = wasStale ? undefined : this.#waiters.oldestFor(tag)
     if (placed && waiter && waiter === owner) {
       this.#waiters.remove(waiter)
@@ -198,7 +201,7 @@ export class Receiver {
       waiter.take(placed, tag)
       return
     }
-    const message = { data: this.#inbox.data ?? Buffer.from(placed ?? []), tag, charge }
+    const message = { data: data ?? Buffer.from(placed ?? []), tag, charge }
     if (!wasStale && (waiter || emits) && this.#give(message, waiter)) return
     this.#backlog.push(message)
     if ((waiter || wasStale) && !this.#landings.isStale) this.#serveTagged()
@@ -241,11 +244,7 @@ export class Receiver {
 
   #emit(data: Buffer, tag: number): void {
     this.isInListener = true
-    try {
-      this.#emitter.emit('message', data, tag)
-    } catch (error) {
-      throwLater(error)
-    }
+    emitSafely(this.#emitter, 'message', data, tag)
     this.isInListener = false
   }
 
@@ -259,9 +258,9 @@ export class Receiver {
     }
     // Window is given back only at the end, or a fast sender would keep this going.
     let charge = 0
-    while (this.#landings.named.size === 0 && inbox.advance()) {
+    while (this.#landings.named.size === 0 && inbox.fetch()) {
+      messages.push({ data: inbox.next() as Buffer, tag: inbox.tag })
       charge += inbox.charge
-      messages.push({ data: inbox.data as Buffer, tag: inbox.tag })
     }
     inbox.consume(charge)
   }

@@ -5,7 +5,7 @@ import { nothing, timedOut, watch } from './deadline'
 import { type Driver, Hold } from './driver'
 import { errorAt, errorOf, typeError, WeftError } from './errors'
 import { Lane } from './lane'
-import { type Settlers, sendSettlers, settlers } from './observed'
+import { RESOLVED, type Settlers, sendSettlers, settlers } from './observed'
 import { type Place, Queue } from './queue'
 import { regionOf } from './region'
 import type { Address, Deadline } from './types'
@@ -16,11 +16,9 @@ const SPILL_ALL = 1
 const SPILL_ALWAYS = 2
 const NO_ROOM = -1
 const MOST_WAITING = 2 ** 22
-/** A peer that keeps up never slows `trySend`, so after this much in one turn it says no once, and timers can fire. */
-const BYTES_IN_A_TURN = 32 << 20
+/** A peer that keeps up never slows `trySend`, so after this much in one pass it says no once, and timers can fire. */
+const BYTES_IN_A_PASS = 32 << 20
 const CALLS_PER_CHECK = 16
-
-export const RESOLVED = Promise.resolve()
 
 /** A call that takes its place in the order of sends. */
 interface Step {
@@ -62,9 +60,9 @@ export class Sender {
   readonly #flushes = new Queue<Awaited>()
   readonly #acquirers = new Queue<Settlers<PoolBuffer> & { done: () => void }>()
   #queuedBuffers = 0
-  #turn = -1
-  #callsInTurn = 0
-  #sentAtTurn: number | undefined
+  #pass = -1
+  #callsInPass = 0
+  #sentAtPass: number | undefined
 
   constructor(driver: Driver, id: number, description: Description, destroy: (reason: Error) => void) {
     this.#driver = driver
@@ -90,40 +88,23 @@ export class Sender {
     }
   }
 
-  /** The first message of a turn, which most likely leaves alone. Returns false if it has to go the long way. */
-  sendFirst(data: Uint8Array, tag: number): boolean {
-    const driver = this.#driver
-    if (this.#turn === driver.turns || !this.lane.takes(data.length)) return false
-    this.#beginTurn()
-    try {
-      return driver.hot.send(this.#id, data, tag, SPILL_ALL) !== NO_ROOM
-    } catch {
-      // The long way meets the same error, and reports it.
-      return false
-    } finally {
-      driver.poke()
-    }
-  }
-
   trySend(data: Uint8Array | Uint8Array[], tag: number): boolean {
     this.#checkOpen()
-    return this.#steps.size === 0 && !this.#hasHoggedTurn() && this.#offer(data, tag, SPILL_ALL) !== NO_ROOM
+    return this.#steps.size === 0 && !this.#hasHoggedPass() && this.#offer(data, tag, SPILL_ALL) !== NO_ROOM
   }
 
-  #hasHoggedTurn(): boolean {
-    if (this.#turn !== this.#driver.turns) this.#beginTurn()
-    if (++this.#callsInTurn % CALLS_PER_CHECK !== 0) return false
+  #hasHoggedPass(): boolean {
+    if (this.#pass !== this.#driver.passes) {
+      this.#pass = this.#driver.passes
+      this.#callsInPass = 0
+      this.#sentAtPass = undefined
+    }
+    if (++this.#callsInPass % CALLS_PER_CHECK !== 0) return false
     const { bytesSent } = this.#driver.core.stats(this.#id)
-    this.#sentAtTurn ??= bytesSent
-    if (!this.#driver.isOverdue() || bytesSent - this.#sentAtTurn < BYTES_IN_A_TURN) return false
-    this.#sentAtTurn = bytesSent
+    this.#sentAtPass ??= bytesSent
+    if (!this.#driver.isOverdue() || bytesSent - this.#sentAtPass < BYTES_IN_A_PASS) return false
+    this.#sentAtPass = bytesSent
     return true
-  }
-
-  #beginTurn(): void {
-    this.#turn = this.#driver.turns
-    this.#callsInTurn = 0
-    this.#sentAtTurn = undefined
   }
 
   send(data: Uint8Array | Uint8Array[], tag: number, deadline: Deadline): Promise<void> {

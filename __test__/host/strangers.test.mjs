@@ -42,7 +42,7 @@ test('junk, silence, half requests and replays never connect, and stall nothing'
   await once(replayer, 'data')
   replayer.write(Buffer.concat(pages))
   await once(replayer, 'close')
-  t.true(rejected.includes('ERR_PROTOCOL'))
+  await until(() => rejected.includes('ERR_PROTOCOL'))
 
   a.send('alive')
   t.is(`${(await b.receive()).data}`, 'alive')

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use napi::bindgen_prelude::{FromNapiValue, ToNapiValue};
 use napi::{Env, Error, Result, Status, check_status, sys};
 use parking_lot::Mutex;
-use weftnet::internals::Runtime;
+use weftnet::internals::{Memory, Runtime};
 
 /// A `Uint8Array` argument. A reference does not pin its memory, so it is good only until JavaScript next runs.
 pub struct View {
@@ -69,6 +69,12 @@ impl Lent {
             sys::napi_create_external_arraybuffer(env.raw(), start.cast(), len, Some(finalize::<T>), owner, &mut value)
         })?;
         Ok(Self(value))
+    }
+
+    /// Memory that Rust has mapped.
+    pub fn of(env: &Env, memory: Arc<Memory>) -> Result<Self> {
+        // SAFETY: the `Arc` keeps the mapping. Foreign memory is only ever lent by its owner, JavaScript.
+        unsafe { Self::new(env, memory.start(), memory.size(), memory) }
     }
 
     /// Returns false if something else has detached it already, and so may have taken the memory along.

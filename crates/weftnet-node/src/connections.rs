@@ -88,13 +88,7 @@ impl Core {
     #[napi(catch_unwind, ts_return_type = "ArrayBuffer | null")]
     pub fn pages(&self, env: Env, connection: f64) -> Result<Option<Lent>> {
         let Ok(Some((_, memory))) = self.inspect(|engine| engine.lane(id(connection))) else { return Ok(None) };
-        // SAFETY: the mapping is ours, and the `Arc` keeps it.
-        unsafe { Lent::new(&env, memory.start(), memory.size(), memory) }.map(Some)
-    }
-
-    #[napi(catch_unwind)]
-    pub fn kick(&self, connection: f64) {
-        self.change(|engine| engine.kick(id(connection))).ok();
+        Lent::of(&env, memory).map(Some)
     }
 
     /// Sends a gathered message, or with `from` not negative, the rest of one. Returns as `Hot::send` does.

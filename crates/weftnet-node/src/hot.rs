@@ -1,5 +1,5 @@
 //! The calls that a lone message passes through. They are closures, because a class method costs napi-rs 400 ns in
-//! checks of its receiver, and there are four such calls in a round trip.
+//! checks of its receiver, and there are six such calls in a round trip.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,7 +8,7 @@ use std::time::Duration;
 use napi::bindgen_prelude::{Either, FunctionCallContext, JsObjectValue, Object, ToNapiValue};
 use napi::{Env, Result};
 use napi_derive::napi;
-use weftnet::internals::{Delivery, Driver, Engine, Sent, Spill, Spun};
+use weftnet::internals::{Delivery, Driver, Memory, Sent, Span, Spill, Spun};
 
 use crate::boundary::{Lent, Unpinned, View};
 use crate::core::Core;
@@ -17,8 +17,8 @@ use crate::values::{OrThrow, id};
 
 /// The longest that polling keeps the event loop from its other work.
 const SLICE: Duration = Duration::from_micros(100);
-/// A delivery up to this size is copied into the connection's slab. That is cheaper than an ArrayBuffer of its own.
-const SLAB_BYTES: usize = 4096;
+/// A delivery up to this size is handed over on the tray. Copying it is cheaper than an ArrayBuffer of its own.
+const TRAY_BYTES: usize = 4096;
 
 /// The mailbox's layout and the kinds of delivery, as in `ts/mailbox.ts`.
 const HAS_NEWS: usize = 0;
@@ -26,10 +26,9 @@ const DELIVERY: usize = 1;
 const NOTICES: usize = 8;
 const MOST_NOTICES: usize = 256;
 const NOTHING: u64 = 0;
-const NEEDS_SLAB: u64 = 1;
-const RECORDS: u64 = 2;
-const MESSAGE: u64 = 3;
-const PLACED: u64 = 4;
+const RECORDS: u64 = 1;
+const MESSAGE: u64 = 2;
+const PLACED: u64 = 3;
 
 struct Hot {
     driver: Arc<Driver>,
@@ -37,6 +36,7 @@ struct Hot {
     unpinned: Unpinned,
     /// Numbers that JavaScript reads in place after a call.
     mailbox: [AtomicU64; NOTICES + 2 * MOST_NOTICES],
+    tray: Span,
 }
 
 pub fn spill(mode: u32) -> Spill {
@@ -83,24 +83,18 @@ impl Hot {
         sent.map(taken).or_throw(call.env)
     }
 
-    /// Describes the next delivery in the mailbox. Its bytes are returned, or else copied into the slab at an offset.
+    fn kick(&self, call: FunctionCallContext<'_>) -> Result<()> {
+        let connection = id(call.get(0)?);
+        self.driver.attend().map(|mut engine| engine.kick(connection)).ok();
+        Ok(())
+    }
+
+    /// Describes the next delivery in the mailbox. Its bytes are returned, or else put on the tray.
     fn take(&self, call: FunctionCallContext<'_>) -> Result<Either<Lent, ()>> {
-        let (connection, mut slab, offset): (_, View, u32) = (id(call.get(0)?), call.get(1)?, call.get(2)?);
-        let room = slab.bytes_mut().get_mut(offset as usize..).unwrap_or_default();
-        let take = |engine: &mut Engine| match engine.peek(connection) {
-            Some(Delivery::Records(block) | Delivery::Message { data: block, .. })
-                if (room.len() + 1..=SLAB_BYTES).contains(&block.len()) =>
-            {
-                Err(NEEDS_SLAB)
-            }
-            _ => engine.take(connection).map(|delivery| (delivery, engine.peek(connection).is_some())).ok_or(NOTHING),
-        };
-        let (delivery, has_more) = match self.driver.lock().map_or(Err(NOTHING), |mut engine| take(&mut engine)) {
-            Ok(taken) => taken,
-            Err(kind) => {
-                self.put(DELIVERY, [kind]);
-                return Ok(Either::B(()));
-            }
+        let connection = id(call.get(0)?);
+        let Some((delivery, has_more)) = self.driver.lock().ok().and_then(|mut engine| engine.take(connection)) else {
+            self.put(DELIVERY, [NOTHING]);
+            return Ok(Either::B(()));
         };
         let charge = delivery.charge();
         let (kind, tag, len, block) = match delivery {
@@ -109,13 +103,13 @@ impl Hot {
             Delivery::Placed { tag, len, .. } => (PLACED, tag, len, None),
         };
         self.put(DELIVERY, [kind, len as u64, tag, charge, has_more.into()]);
-        match (block, room.get_mut(..len).filter(|_| len <= SLAB_BYTES)) {
-            (Some(block), Some(room)) => room.copy_from_slice(&block),
-            (Some(mut block), None) => {
+        match block {
+            Some(mut block) if len > TRAY_BYTES => {
                 // SAFETY: the block owns its bytes, which stay in place when it is moved.
                 return unsafe { Lent::new(call.env, block.as_mut_ptr(), len, block) }.map(Either::A);
             }
-            (None, _) => {}
+            Some(block) => _ = self.tray.fill(&block),
+            None => {}
         }
         Ok(Either::B(()))
     }
@@ -140,17 +134,20 @@ fn export<T: ToNapiValue + 'static>(
 impl Core {
     #[napi(
         catch_unwind,
-        ts_return_type = "{ mailbox: ArrayBuffer; spin(isFresh: boolean, isHurried: boolean): number; send(connection: number, data: Uint8Array, tag: number, mode: number): number; take(connection: number, slab: Uint8Array, offset: number): ArrayBuffer | undefined }"
+        ts_return_type = "{ mailbox: ArrayBuffer; tray: ArrayBuffer; spin(isFresh: boolean, isHurried: boolean): number; kick(connection: number): void; send(connection: number, data: Uint8Array, tag: number, mode: number): number; take(connection: number): ArrayBuffer | undefined }"
     )]
     pub fn hot<'env>(&self, env: &'env Env) -> Result<Object<'env>> {
         let (driver, tasks, unpinned) = (self.runtime.driver.clone(), self.tasks.clone(), self.unpinned.clone());
-        let hot = Arc::new(Hot { driver, tasks, unpinned, mailbox: std::array::from_fn(|_| AtomicU64::new(0)) });
+        let (mailbox, tray) = (std::array::from_fn(|_| AtomicU64::new(0)), Memory::zeroed(TRAY_BYTES).or_throw(env)?);
+        let hot = Arc::new(Hot { driver, tasks, unpinned, mailbox, tray: Span::whole(&tray) });
         let mut object = Object::new(env)?;
+        object.set_named_property("tray", Lent::of(env, tray)?)?;
         // SAFETY: the `Arc` keeps the numbers, which are atomics and so may be written through a shared reference.
         let mailbox =
             unsafe { Lent::new(env, hot.mailbox.as_ptr().cast_mut().cast(), size_of_val(&hot.mailbox), hot.clone()) }?;
         object.set_named_property("mailbox", mailbox)?;
         export(env, &mut object, "spin", &hot, Hot::spin)?;
+        export(env, &mut object, "kick", &hot, Hot::kick)?;
         export(env, &mut object, "send", &hot, Hot::send)?;
         export(env, &mut object, "take", &hot, Hot::take)?;
         Ok(object)

@@ -46,8 +46,7 @@ impl RegionMemory {
             .filter(|_| !self.is_shared)
             .ok_or_else(|| invalid("the region has no memory to lend"))
             .or_throw(&env)?;
-        // SAFETY: the mapping is ours, and the `Arc` keeps it.
-        unsafe { Lent::new(&env, memory.start(), memory.size(), memory) }
+        Lent::of(&env, memory)
     }
 
     #[napi(catch_unwind)]
@@ -185,7 +184,7 @@ impl Core {
 
     #[napi(catch_unwind)]
     pub fn available_buffers(&self, connection: f64, fewest: bool) -> u32 {
-        self.inspect(|engine| engine.available_buffers(id(connection), fewest)).unwrap_or(0) as u32
+        self.change(|engine| engine.available_buffers(id(connection), fewest)).unwrap_or(0) as u32
     }
 
     #[napi(catch_unwind)]

@@ -17,6 +17,9 @@ impl Id {
     }
 }
 
+/// Ids are our own numbers, so no peer can choose them to collide.
+pub type IdMap<T> = rustc_hash::FxHashMap<Id, T>;
+
 /// A slab whose keys are checked by generation.
 #[derive(Debug)]
 pub struct Table<T> {

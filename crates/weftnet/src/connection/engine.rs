@@ -12,14 +12,18 @@ use crate::endpoint::{Reactor, Rest, Transport, TransportEvent};
 use crate::memory::{Pool, RegistrationCacheStats, Span, Staging};
 use crate::protocol::Header;
 use crate::protocol::record::MAX_HEADER;
-use crate::table::{Id, Table};
+use crate::table::{Id, IdMap, Table};
 use crate::{Error, ErrorKind, Result};
 
 /// How often a busy thread also reads connection events, and sends every half-filled page.
 pub const TICK: Duration = Duration::from_millis(1);
+/// An attending thread winds the timer to this at every tick, so it fires only if that thread stops polling.
+const WATCHDOG: Duration = Duration::from_millis(2);
 /// A timer this late means that the process was stopped. What came meanwhile is read before any peer is called silent.
 const STALL: Duration = Duration::from_millis(50);
 const POLLS_AFTER_STALL: usize = 64;
+/// A page that comes alone and is no larger than this is a request or a reply, not part of a stream.
+const LONE_PAGE: usize = 8 << 10;
 
 /// Who is driving the engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +70,7 @@ pub struct Engine {
     /// By link.
     pub(super) openings: HashMap<Id, Opening>,
     /// By link: its connection, and its token.
-    pub(super) owners: HashMap<Id, (Id, u64)>,
+    pub(super) owners: IdMap<(Id, u64)>,
     /// The link that each token names.
     pub(super) tokens: HashMap<u64, Id>,
     pub(super) timers: BTreeSet<(Instant, Timer)>,
@@ -80,6 +84,7 @@ pub struct Engine {
     pub(super) noticed_listeners: Vec<Id>,
     events: Vec<TransportEvent>,
     next_tick: Instant,
+    is_attended: bool,
     transferring_until: Instant,
 }
 
@@ -93,7 +98,7 @@ impl Engine {
             channels: Table::default(),
             listeners: Table::default(),
             openings: HashMap::new(),
-            owners: HashMap::new(),
+            owners: IdMap::default(),
             tokens: HashMap::new(),
             timers: BTreeSet::new(),
             touched: Vec::new(),
@@ -104,6 +109,7 @@ impl Engine {
             noticed_listeners: Vec::new(),
             events: Vec::new(),
             next_tick: now,
+            is_attended: false,
             transferring_until: now,
         })
     }
@@ -129,7 +135,11 @@ impl Engine {
         let is_tick = self.io.now >= self.next_tick;
         if is_tick {
             self.next_tick = self.io.now + TICK;
+            if self.is_attended {
+                self.reactor().set_timer(Some(WATCHDOG));
+            }
         }
+        self.serve_touched();
         if caller != Caller::Sender || is_tick {
             self.flush_lanes(caller);
         }
@@ -145,15 +155,34 @@ impl Engine {
         let mut events = std::mem::take(&mut self.events);
         self.io.transport.poll(thorough, &mut events);
         let found = !events.is_empty();
+        let is_lone = matches!(&events[..], [TransportEvent::Received { buffer, .. }] if buffer.len() <= LONE_PAGE);
         events.drain(..).for_each(|event| self.handle(event));
         self.events = events;
-        if found {
-            self.io.transport.refill_shared();
-        }
-        while let Some(id) = self.touched.pop() {
-            self.serve(id);
+        if found && !(is_lone && self.announce_lone()) {
+            self.serve_touched();
         }
         found
+    }
+
+    /// A lone message's reader hears of it first. What else its page calls for waits for the reply, or the next poll.
+    fn announce_lone(&mut self) -> bool {
+        let (true, &[id]) = (self.is_attended, &self.touched[..]) else { return false };
+        let is_news = self.channels.get_mut(id).is_some_and(|channel| {
+            channel.inbox().peek().is_some() && !std::mem::replace(&mut channel.books.seen_readable, true)
+        });
+        if is_news {
+            self.notify(id, Notice::READABLE);
+        }
+        is_news
+    }
+
+    fn serve_touched(&mut self) {
+        self.io.transport.refill_shared();
+        while let Some(id) = self.touched.pop() {
+            if self.channels.get(id).is_some_and(|channel| channel.books.is_touched) {
+                self.serve(id);
+            }
+        }
     }
 
     fn handle(&mut self, event: TransportEvent) {
@@ -200,22 +229,15 @@ impl Engine {
         let Some(link) = link.or_else(|| self.tokens.get(&decoded.as_ref().ok()?.0.token).copied()) else { return };
         let Some(&(_, token)) = self.owners.get(&link) else { return self.handle_opening_page(link, page) };
         let now = self.io.now;
-        let pool = match (self.touch(link).map(|channel| &mut channel.kind), decoded) {
-            (Some(Kind::Raw(raw)), _) => return raw.handle_message(page),
+        match (self.touch(link).map(|channel| &mut channel.kind), decoded) {
+            (Some(Kind::Raw(raw)), _) => raw.handle_message(page),
             (Some(Kind::Messages(messages)), Ok((header, body))) if header.token == token => {
-                messages.handle_page(link, &header, body, now);
-                messages.ports.iter().find(|port| port.link == link).and_then(|port| port.receives.clone())
+                messages.handle_page(link, &header, body, now)
             }
-            (Some(Kind::Messages(messages)), _) => {
-                return messages
-                    .session
-                    .fail(Error::new(ErrorKind::Protocol, "the peer broke the protocol: a page has no valid header"));
-            }
-            (None, _) => return,
-        };
-        drop(buffer);
-        if pool.is_some_and(|pool| self.io.transport.supply(link, &pool).is_err()) {
-            self.io.transport.close(link);
+            (Some(Kind::Messages(messages)), _) => messages
+                .session
+                .fail(Error::new(ErrorKind::Protocol, "the peer broke the protocol: a page has no valid header")),
+            (None, _) => {}
         }
     }
 
@@ -324,28 +346,32 @@ impl Engine {
         }
     }
 
-    /// Sends what has been packed. The owner also gives back each page that has nothing more to send.
+    /// Sends what has been packed, and lets the owner retire each page that has nothing more to send.
     pub(super) fn flush_lanes(&mut self, caller: Caller) {
         self.lanes_need_look = false;
         for index in (0..self.lanes.len()).rev() {
             let id = self.lanes[index];
-            let mut stays = false;
+            let (mut stays, mut has_changed) = (false, true);
             if let Some(channel) = self.channels.get_mut(id) {
                 if let Kind::Messages(messages) = &mut channel.kind {
                     // The owner may have seen the flag set just before this, with its cursor not yet visible here.
                     self.lanes_need_look |= messages.outbox.disarm() && caller == Caller::Background;
-                    messages.pump(&mut self.io);
-                    if caller != Caller::Background && !messages.session.outbound.has_queued() {
-                        messages.close_page();
+                    has_changed = messages.outbox.has_packed();
+                    if has_changed {
+                        messages.pump(&mut self.io);
                     }
-                    stays = messages.outbox.is_open();
+                    stays = messages.outbox.is_open()
+                        && (caller == Caller::Background || messages.session.outbound.has_queued());
                 }
+                has_changed |= !stays && channel.retire_page();
                 channel.books.has_lane_listed = stays;
             }
             if !stays {
                 self.lanes.swap_remove(index);
             }
-            self.serve(id);
+            if has_changed {
+                self.serve(id);
+            }
         }
     }
 
@@ -364,6 +390,9 @@ impl Engine {
 
     /// Starts watching the queues and sets the timer, if there is nothing to do until then.
     pub fn prepare_to_sleep(&mut self) -> bool {
+        if !self.touched.is_empty() {
+            return false;
+        }
         let nap = match self.io.transport.prepare_to_sleep() {
             Rest::No => return false,
             Rest::Nap(nap) => Some(nap),
@@ -373,14 +402,27 @@ impl Engine {
             !self.line.is_empty() && self.shared_send.as_ref().is_some_and(|pool| pool.available() > 0);
         let look = (self.lanes_need_look || has_buffers_for_line).then_some(TICK);
         let timer = self.timers.first().map(|(due, _)| due.saturating_duration_since(Instant::now()));
-        self.reactor().set_timer([nap, look, timer].into_iter().flatten().min(), false);
+        self.reactor().set_timer([nap, look, timer].into_iter().flatten().min());
         true
     }
 
-    /// Stops watching the queues, and makes the descriptor tick instead.
-    pub fn start_ticking(&mut self) {
-        self.io.transport.stop_watching();
-        self.reactor().set_timer(Some(TICK), true);
+    /// Whether a thread has said that it will go on polling.
+    pub fn is_attended(&self) -> bool {
+        self.is_attended
+    }
+
+    /// Stops watching the queues. The descriptor now wakes its sleeper only if the polling stops.
+    #[inline]
+    pub fn attend(&mut self) {
+        if !std::mem::replace(&mut self.is_attended, true) {
+            self.io.transport.stop_watching();
+            self.reactor().set_timer(Some(WATCHDOG));
+        }
+    }
+
+    /// [`Self::prepare_to_sleep`] must follow.
+    pub fn leave(&mut self) {
+        self.is_attended = false;
     }
 
     pub fn has_notices(&self) -> bool {

@@ -20,6 +20,8 @@ use crate::{Address, Result};
 const MOST_CREDITS: usize = 128;
 /// Receive buffers beyond the credits, for pages that need none.
 const SPARE_BUFFERS: usize = 2;
+/// On tcp the other pages wait in the socket. Fewer buffers touch less memory, and stay in the processor's cache.
+const POSTED_ON_TCP: usize = 2;
 const CREDITS_WITHOUT_A_POOL: usize = 8;
 
 /// What a connection keeps until it is handed out.
@@ -72,7 +74,10 @@ impl Engine {
             Protocol::Raw => {
                 Some(own.map_or(PoolSize { count: 1, size: 64 }, |size| PoolSize { count: credits, ..size }))
             }
-            Protocol::Messages => shared.is_none().then_some(PoolSize { count: credits + SPARE_BUFFERS, size: page }),
+            Protocol::Messages => {
+                let count = if info.is_tcp() { POSTED_ON_TCP } else { credits + SPARE_BUFFERS };
+                shared.is_none().then_some(PoolSize { count, size: page })
+            }
         };
         Terms { options: options.clone(), hello, receives }
     }

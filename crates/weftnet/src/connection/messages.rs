@@ -53,7 +53,8 @@ impl Messages {
     }
 
     pub fn handle_page(&mut self, link: Id, header: &Header, body: &[u8], now: Instant) {
-        let Some(port) = self.ports.iter().find(|port| port.link == link) else { return };
+        let Some(port) = self.ports.iter_mut().find(|port| port.link == link) else { return };
+        port.is_short = true;
         self.session.handle_page(port.rail, header, body, now);
         while let Some(frame) = self.session.poll_news() {
             match frame {
@@ -105,6 +106,7 @@ impl Messages {
     /// Does everything that can be done now.
     pub fn advance(&mut self, io: &mut Io, is_handed_out: bool) {
         if self.session.ending().is_none() {
+            self.ports.iter_mut().for_each(|port| port.repost(&mut io.transport));
             self.landing.advance(&mut self.session, &mut io.transport, &self.ports, io.now);
             self.is_registering = self.exposures.advance(&mut self.session);
             if !self.transfers.is_idle() {

@@ -26,7 +26,7 @@ pub use listening::{Admission, ListenerNews};
 pub use opening::Dial;
 pub use options::{ConnectionOptions, ManagerOptions, Protocol};
 pub use outbox::Lane;
-pub use sending::{Part, Sent, Spill};
+pub use sending::{Packed, Part, Sent, Spill};
 pub use token::Token;
 pub use transfers::{Direction, Local};
 

@@ -81,6 +81,9 @@ pub struct Outbox {
     rest: Option<Span>,
 }
 
+/// A page stays open between bursts until this much of it is used. Sparse traffic so touches little memory.
+const KEPT_UNTIL_USED: usize = 4096;
+
 impl Outbox {
     pub fn is_open(&self) -> bool {
         self.rest.is_some()
@@ -107,6 +110,10 @@ impl Outbox {
     /// The bytes of the page that have not been collected, written or not.
     pub fn space(&self) -> usize {
         self.rest.as_ref().map_or(0, Span::len)
+    }
+
+    pub fn is_worn(&self, buffers: &SendBuffers) -> bool {
+        self.space() + KEPT_UNTIL_USED < buffers.pool.size().size
     }
 
     /// Lets records be written up to this many bytes past the last that was collected.

@@ -29,7 +29,9 @@ pub struct Port {
     pub link: Id,
     pub route: Route,
     /// `None` on a shared receive context.
-    pub receives: Option<Arc<Pool>>,
+    receives: Option<Arc<Pool>>,
+    /// A receive buffer has been emptied, and not yet posted again.
+    pub is_short: bool,
     heads: Arc<Pool>,
     /// A page that the link could not take yet.
     held: Option<Transmit<Span>>,
@@ -42,7 +44,23 @@ impl Port {
         transport.pin(link, &heads)?;
         let receives = receives.map(Pool::new).transpose()?;
         receives.as_ref().map_or(Ok(()), |pool| transport.supply(link, pool))?;
-        Ok(Self { rail, link, route: transport.route(link)?.clone(), receives, heads, held: None, injected: 0 })
+        Ok(Self {
+            rail,
+            link,
+            route: transport.route(link)?.clone(),
+            receives,
+            is_short: false,
+            heads,
+            held: None,
+            injected: 0,
+        })
+    }
+
+    pub fn repost(&mut self, transport: &mut Transport) {
+        let pool = self.receives.as_ref().filter(|_| std::mem::take(&mut self.is_short));
+        if pool.is_some_and(|pool| transport.supply(self.link, pool).is_err()) {
+            transport.close(self.link);
+        }
     }
 
     /// Tries the held page again. Returns whether the port can take another.

@@ -31,16 +31,13 @@ impl Engine {
         Ok(channel.stats())
     }
 
-    pub fn peek(&mut self, id: Id) -> Option<&Delivery> {
-        self.channels.get_mut(id)?.inbox().peek()
-    }
-
-    /// It stays charged to the window until it is consumed. Once the inbox is empty, a `READABLE` notice will follow.
-    pub fn take(&mut self, id: Id) -> Option<Delivery> {
+    /// The next delivery, and whether another waits. It stays charged to the window until it is consumed. Once the
+    /// inbox is empty, a `READABLE` notice will follow.
+    pub fn take(&mut self, id: Id) -> Option<(Delivery, bool)> {
         let channel = self.channels.get_mut(id)?;
         let delivery = channel.inbox().pop();
         channel.books.seen_readable = channel.inbox().peek().is_some();
-        delivery
+        Some((delivery?, channel.books.seen_readable))
     }
 
     /// Gives window back. Returns whether that had anything sent.

@@ -41,6 +41,16 @@ pub enum Sent {
     Bytes(usize),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Packed {
+    /// It needs [`Engine::send`].
+    No,
+    /// It needs [`Engine::kick`].
+    First,
+    /// It leaves with those before it.
+    Behind,
+}
+
 /// A part of a zero-copy message.
 pub enum Part<'a> {
     Copied(&'a [u8]),
@@ -85,6 +95,19 @@ impl Channel {
         }
     }
 
+    /// Owner only, after a burst. A pool of its own keeps a page open, so that the next message finds one, unless
+    /// something waits for a buffer. Returns whether a page was given back.
+    pub(super) fn retire_page(&mut self) -> bool {
+        let (Kind::Messages(messages), Some(buffers)) = (&mut self.kind, &self.buffers) else { return false };
+        let keeps_one = !buffers.is_shared && !self.wants_buffer && !self.is_closed;
+        if !messages.outbox.is_open() || (keeps_one && !messages.outbox.is_worn(buffers)) {
+            return false;
+        }
+        messages.close_page();
+        messages.outbox.set_page(keeps_one.then(|| buffers.take()).flatten());
+        true
+    }
+
     /// Whether the window admits a message. Everything packed is collected first.
     fn admit(&mut self, charge: u64) -> Result<bool> {
         let Kind::Messages(messages) = &mut self.kind else { return Ok(true) };
@@ -119,19 +142,22 @@ impl Engine {
         self.channel(id)?.messages().ok_or_else(|| incapable("a raw connection cannot do this"))
     }
 
-    /// What JavaScript does for itself: packs a message behind others, with no system call. Returns false if the
-    /// message needs [`Self::send`].
+    /// What JavaScript does for itself: packs a message into the open page, with no system call.
     #[inline]
-    pub fn pack(&mut self, id: Id, data: &[u8], tag: u64) -> bool {
+    pub fn pack(&mut self, id: Id, data: &[u8], tag: u64) -> Packed {
         let Some(Channel { kind: Kind::Messages(messages), description, books, .. }) = self.channels.get_mut(id) else {
-            return false;
+            return Packed::No;
         };
         books.packed = books.packed.saturating_add(1);
         if books.packed <= PACKED_BY_THE_CLOCK && books.lane_sent_at.is_none_or(|at| at.elapsed() > BURST_GAP) {
             messages.outbox.disarm();
         }
         let fits = data.len() <= description.max_message && tag <= MAX_TAG;
-        fits && messages.outbox.is_armed() && messages.outbox.write(Record { len: data.len(), tag }, &[data])
+        match fits && messages.outbox.write(Record { len: data.len(), tag }, &[data]) {
+            false => Packed::No,
+            true if messages.outbox.is_armed() => Packed::Behind,
+            true => Packed::First,
+        }
     }
 
     /// Sends what the lane holds, and arms it: what follows is packed until the next poll.
@@ -143,7 +169,16 @@ impl Engine {
             messages.pump(&mut self.io);
         }
         (channel.books.lane_sent_at, channel.books.packed) = (Some(Instant::now()), 0);
+        self.list_lane(id);
         self.serve(id);
+    }
+
+    /// Has the next poll look at its lane.
+    fn list_lane(&mut self, id: Id) {
+        if self.channels.get_mut(id).is_some_and(|channel| !std::mem::replace(&mut channel.books.has_lane_listed, true))
+        {
+            self.lanes.push(id);
+        }
     }
 
     /// Copies one message, gathered from its parts.
@@ -275,18 +310,14 @@ impl Engine {
     fn open_page(&mut self, id: Id, space: usize) -> Result<bool> {
         let messages = self.messages(id)?;
         messages.collect();
-        if messages.outbox.space() >= space {
-            return Ok(true);
+        if messages.outbox.space() < space {
+            let was_open = messages.outbox.is_open() || messages.session.outbound.lacking() > 0;
+            messages.close_page();
+            let Some(page) = self.take_buffer(id, was_open)? else { return Ok(false) };
+            self.messages(id)?.outbox.set_page(Some(page));
         }
-        let was_open = messages.outbox.is_open() || messages.session.outbound.lacking() > 0;
-        messages.close_page();
-        let page = self.take_buffer(id, was_open)?;
-        let channel = self.channel(id)?;
-        let (has_page, is_listed) = (page.is_some(), channel.books.has_lane_listed);
-        channel.books.has_lane_listed |= has_page;
-        self.messages(id)?.outbox.set_page(page);
-        self.lanes.extend((has_page && !is_listed).then_some(id));
-        Ok(has_page)
+        self.list_lane(id);
+        Ok(true)
     }
 
     /// In a burst it polls first, which sends the last page and mostly gets it back while it is still in the cache.
@@ -407,6 +438,11 @@ impl Engine {
 
     /// The buffers that it could take now, and with `fewest`, the fewest that its pool has had since last asked.
     pub fn available_buffers(&mut self, id: Id, fewest: bool) -> usize {
+        // A page that is only kept ready is as good as free.
+        self.update(id, |channel| {
+            let is_ready = !channel.books.has_lane_listed;
+            channel.messages().filter(|_| is_ready).map(Messages::close_page)
+        });
         let buffers = self.channels.get(id).and_then(|channel| channel.buffers.as_ref());
         buffers.map_or(0, |buffers| if fewest { buffers.pool.take_fewest_available() } else { buffers.available() })
     }

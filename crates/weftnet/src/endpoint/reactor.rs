@@ -79,13 +79,13 @@ impl Reactor {
     }
 
     /// Replaces the timer. `None` stops it.
-    pub fn set_timer(&self, after: Option<Duration>, repeat: bool) {
+    pub fn set_timer(&self, after: Option<Duration>) {
         let it_value = timespec(after.map_or(Duration::ZERO, |after| after.max(Duration::from_nanos(1))));
-        let it_interval = if repeat { it_value } else { timespec(Duration::ZERO) };
+        let it_interval = timespec(Duration::ZERO);
         timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &Itimerspec { it_interval, it_value }).ok();
     }
 
-    /// Makes the descriptor unreadable until something new happens. Returns whether the bell had rung.
+    /// Makes the descriptor unreadable until something new happens. Returns whether the bell or the timer had rung.
     pub fn clear(&self) -> bool {
         let mut rang = false;
         let mut room = [const { MaybeUninit::<epoll::Event>::uninit() }; 32];
@@ -93,13 +93,10 @@ impl Reactor {
         for event in events {
             let source = match { event.data }.u64() {
                 TIMER => &self.timer,
-                BELL => {
-                    rang = true;
-                    &self.bell.0
-                }
+                BELL => &self.bell.0,
                 _ => continue,
             };
-            io::read(source, &mut [0u8; 8]).ok();
+            rang |= io::read(source, &mut [0u8; 8]).is_ok();
         }
         rang
     }

@@ -283,7 +283,7 @@ impl State {
         };
         let deadlines = self.dialling.iter().filter_map(|id| self.next_deadline(*id));
         let timer = deadlines.map(|deadline| deadline.saturating_duration_since(Instant::now())).chain(nap).min();
-        self.transport.reactor.set_timer(timer, false);
+        self.transport.reactor.set_timer(timer);
         self.is_asleep = true;
         true
     }

@@ -68,7 +68,7 @@ impl Region {
 
     /// For a provider to write. The caller must keep the region from its user until the span is dropped.
     pub(crate) fn span(&self) -> Span {
-        Span::lend(&self.0, 0, self.0.size(), Home::Nowhere)
+        Span::whole(&self.0)
     }
 }
 

@@ -59,7 +59,12 @@ impl Span {
         (offset.checked_add(len)? <= memory.size()).then(|| Self::lend(memory, offset, len, Home::Nowhere))
     }
 
-    /// The same, keeping `pin` until the whole family has been dropped.
+    /// Starts a new family with all of it.
+    pub fn whole(memory: &Arc<Memory>) -> Self {
+        Self::lend(memory, 0, memory.size(), Home::Nowhere)
+    }
+
+    /// Like [`Self::of`], keeping `pin` until the whole family has been dropped.
     pub fn pinned(memory: &Arc<Memory>, offset: usize, len: usize, _pin: Box<dyn Any + Send + Sync>) -> Option<Self> {
         Self::of(memory, offset, len).map(|_| Self::lend(memory, offset, len, Home::Pinned { _pin }))
     }

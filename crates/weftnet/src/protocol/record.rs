@@ -1,4 +1,4 @@
-//! Whole messages, packed one after another. `ts/records.ts` reads and writes the same layout.
+//! Whole messages, packed one after another. `ts/lane.ts` writes the same layout, and `ts/inbox.ts` reads it.
 
 /// In the first word, says that the tag's upper half follows.
 const WIDE_TAG: u32 = 1 << 31;
@@ -20,6 +20,11 @@ impl Record {
     #[inline]
     pub fn size(self) -> usize {
         self.header_size() + self.len.next_multiple_of(8)
+    }
+
+    #[inline]
+    fn has_size_of(self, other: Self) -> bool {
+        self.len == other.len && self.header_size() == other.header_size()
     }
 
     /// The first [`Self::header_size`] bytes count.
@@ -64,10 +69,15 @@ impl Tally {
         let (mut tally, mut offset) = (Self::default(), 0);
         while offset < len {
             let record = record_at(offset)?;
-            tally.messages += 1;
-            tally.bytes += record.len as u64;
+            let mut run = 0;
+            // In a run of one length, the processor can fetch each header without waiting for the last.
+            while run == 0 || (offset < len && record_at(offset)?.has_size_of(record)) {
+                run += 1;
+                offset += record.size();
+            }
+            tally.messages += run;
+            tally.bytes += run * record.len as u64;
             tally.longest = tally.longest.max(record.len);
-            offset += record.size();
         }
         (offset == len).then_some(tally)
     }

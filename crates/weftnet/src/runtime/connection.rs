@@ -9,7 +9,7 @@ use tokio::sync::{Mutex as Turn, Notify};
 
 use super::receiving::Reader;
 use super::waiting::{OnDrop, Subject, Waiting};
-use crate::connection::{Description, Engine, Part, Sent, Spill, Status, closed};
+use crate::connection::{Description, Engine, Packed, Part, Sent, Spill, Status, closed};
 use crate::table::Id;
 use crate::{Address, ConnectionStats, Error, ErrorKind, RegionSlice, Result};
 
@@ -120,7 +120,13 @@ impl Connection {
 
     #[inline]
     fn pack(&self, data: &[u8], tag: u64) -> Result<bool> {
-        Ok(self.0.in_line.load(Relaxed) == 0 && self.0.waiting.driver().lock()?.pack(self.0.id, data, tag))
+        let Inner { waiting, id, in_line, .. } = &*self.0;
+        let packed =
+            if in_line.load(Relaxed) == 0 { waiting.driver().lock()?.pack(*id, data, tag) } else { Packed::No };
+        if packed == Packed::First {
+            waiting.change(|engine| engine.kick(*id))?;
+        }
+        Ok(packed != Packed::No)
     }
 
     async fn send_waiting(&self, data: &[u8], tag: u64) -> Result<()> {

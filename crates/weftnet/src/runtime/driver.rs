@@ -1,10 +1,9 @@
 //! The engine behind its lock, and the background thread that drives it when no other does.
 //!
 //! The engine is either *watched*, with the background thread asleep on its queues, or *attended* by a thread that
-//! polls it. While it is attended the background thread only ticks, and takes over if a whole tick passes with no poll.
+//! polls it. While it is attended the background thread sleeps on a watchdog, and takes over if the polling stops.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -44,8 +43,6 @@ pub struct Driver {
     engine: Mutex<Option<Engine>>,
     reactor: Arc<Reactor>,
     spin: Mutex<Spin>,
-    is_attended: AtomicBool,
-    was_polled: AtomicBool,
     host: Arc<dyn Host>,
     stop: Notify,
     pub options: ManagerOptions,
@@ -58,12 +55,11 @@ impl Driver {
         MutexGuard::try_map(self.engine.lock(), Option::as_mut).map_err(|_| closed("the manager is closed"))
     }
 
-    /// For a thread that will call [`Self::spin`] soon. If it does not, the next tick makes up for it.
+    /// For a thread that will call [`Self::spin`] soon. If it does not, the watchdog makes up for it.
+    #[inline]
     pub fn attend(&self) -> Result<MappedMutexGuard<'_, Engine>> {
         let mut engine = self.lock()?;
-        if !self.is_attended.swap(true, Ordering::SeqCst) {
-            engine.start_ticking();
-        }
+        engine.attend();
         Ok(engine)
     }
 
@@ -84,7 +80,6 @@ impl Driver {
         }
         loop {
             let mut engine = self.attend()?;
-            self.was_polled.store(true, Ordering::Relaxed);
             let found = engine.poll(Caller::Owner, false);
             let now = engine.now();
             if engine.has_notices() {
@@ -112,7 +107,7 @@ impl Driver {
 
     /// Hands the engine to the background thread. Returns false if notices have turned up meanwhile.
     pub fn rest(&self, engine: &mut Engine, caller: Caller) -> bool {
-        self.is_attended.store(false, Ordering::SeqCst);
+        engine.leave();
         let mut is_asleep = engine.prepare_to_sleep();
         if !is_asleep {
             engine.poll(caller, true);
@@ -127,7 +122,7 @@ impl Driver {
     /// Returns whether it may sleep.
     fn poll_in_background(&self) -> Result<bool> {
         let mut engine = self.lock()?;
-        self.is_attended.store(false, Ordering::SeqCst);
+        engine.leave();
         let found = engine.poll(if self.host.writes_lanes() { Caller::Background } else { Caller::Owner }, true);
         // The host is woken first, as it waits for nothing that follows.
         if engine.has_notices() {
@@ -135,7 +130,7 @@ impl Driver {
             self.host.wake(self);
             engine = self.lock()?;
         }
-        if self.is_attended.load(Ordering::SeqCst) {
+        if engine.is_attended() {
             return Ok(true);
         }
         Ok(!(found && engine.is_transferring()) && engine.prepare_to_sleep())
@@ -144,8 +139,8 @@ impl Driver {
     async fn watch(&self, readiness: Readiness) -> Result<()> {
         loop {
             readiness.wait().await?;
-            let rang = self.reactor.clear();
-            if !rang && self.is_attended.load(Ordering::SeqCst) && self.was_polled.swap(false, Ordering::Relaxed) {
+            // A queue may have woken it just before another thread began to attend.
+            if !self.reactor.clear() && self.lock()?.is_attended() {
                 continue;
             }
             while !self.poll_in_background()? {
@@ -185,8 +180,6 @@ impl Runtime {
             reactor: engine.reactor().clone(),
             engine: Some(engine).into(),
             spin: Spin::new(options.spin).into(),
-            is_attended: false.into(),
-            was_polled: false.into(),
             host,
             stop: Notify::new(),
             options,

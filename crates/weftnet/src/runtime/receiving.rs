@@ -104,7 +104,7 @@ impl Connection {
                 .at(self.remote_address()));
         }
         let attempt = |engine: &mut Engine| {
-            if let Some(delivery) = engine.take(id) {
+            if let Some((delivery, _)) = engine.take(id) {
                 engine.consume(id, delivery.charge());
                 return Some(Ok(Some(delivery)));
             }
