@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -20,6 +21,9 @@ use crate::table::Id;
 
 /// The most buffers that one operation gathers.
 pub const MAX_PARTS: usize = 4;
+/// tcp on 1.17 serves this many ready sockets at a time, and may need a few visits to use up what it has read ahead.
+const SOCKETS_PER_PROGRESS: usize = 100;
+const VISITS_TO_FAIL: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
@@ -252,9 +256,22 @@ impl<B> Endpoint<B> {
     /// Tells the peer, and makes the provider flush what is posted.
     pub fn shut_down(&mut self) {
         if !std::mem::replace(&mut self.shut_down, true) {
+            self.fail_reads();
             let raw = self.queue.fid.ptr();
             // SAFETY: the endpoint is open. This fails harmlessly on one that never connected.
             unsafe { call!((*raw).cm, shutdown(raw, 0)) };
+        }
+    }
+
+    /// Shutting down in the middle of a read makes tcp on 1.17 free that operation twice, which corrupts the queue's
+    /// other endpoints. A read that meets the end of its socket is freed once.
+    fn fail_reads(&self) {
+        let is_reading = self.queue.posted.iter().any(|(_, posted)| matches!(posted.operation, Operation::Read(_)));
+        if is_reading
+            && self.completions.domain.is_tcp
+            && let Some(sockets) = sockets::cut_short(self.completions.as_fd(), self.queue.fid.fid().addr())
+        {
+            (0..VISITS_TO_FAIL * sockets.div_ceil(SOCKETS_PER_PROGRESS)).for_each(|_| self.completions.progress());
         }
     }
 }

@@ -90,6 +90,13 @@ impl CompletionQueue {
         }
     }
 
+    /// Makes progress, and leaves the completions for the next read.
+    pub(super) fn progress(&self) {
+        let raw = self.fid.ptr();
+        // SAFETY: the queue is open, and with a count of 0 nothing is written.
+        unsafe { call!((*raw).ops, read(raw, null_mut(), 0)) };
+    }
+
     fn read_error(&self) -> Option<Completion> {
         /// Later versions append fields.
         #[repr(C)]

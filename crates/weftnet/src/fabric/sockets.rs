@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll;
 use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
-use rustix::net::{self, AddressFamily, Shutdown, sockopt};
+use rustix::net::{self, AddressFamily, RecvFlags, Shutdown, sockopt};
 
 /// A real caller sends its request in one segment, so nothing is gained by waiting for the rest of one.
 const PARTIAL_REQUEST_WAIT: Duration = Duration::from_millis(1);
@@ -42,6 +42,19 @@ pub fn ignore_completion_signal(queue: BorrowedFd<'_>) {
             epoll::delete(queue, borrow(descriptor)).ok();
         }
     }
+}
+
+/// Ends the socket of the endpoint at this address, and throws away what it holds, so that the provider's next read
+/// of it fails. Returns how many sockets the queue has, or `None` if this is not among them: it has been closed
+/// already, or the version is later than 1.17.
+pub fn cut_short(queue: BorrowedFd<'_>, endpoint: usize) -> Option<usize> {
+    let (all, named) = (members(queue.as_raw_fd()), format!("data:{endpoint:x}pos:"));
+    let socket = borrow(all.iter().find(|(_, text)| text.starts_with(&named))?.0);
+    // From here on the kernel answers new bytes with a reset, so none can follow the gap.
+    net::shutdown(socket, Shutdown::Both).ok();
+    let mut unread = vec![0u8; 64 << 10];
+    while net::recv(socket, &mut unread[..], RecvFlags::DONTWAIT).is_ok_and(|(len, _)| len > 0) {}
+    Some(all.len())
 }
 
 /// The number that the next new descriptor will probably get.
