@@ -5,7 +5,7 @@ import { clearInterval, setImmediate, setInterval } from 'node:timers'
 import type { Core, ManagerSettings, Outcome } from './binding'
 import { LONGEST_TIMER } from './deadline'
 import { errorOf, WeftError } from './errors'
-import { HAS_NEWS, NOTICES } from './mailbox'
+import { HAS_NEWS, IS_RESTING, NOTICES } from './mailbox'
 import { native } from './native'
 import { RESOLVED, type Settlers, settlers } from './observed'
 
@@ -37,7 +37,7 @@ function watchExit(): void {
 
 /** Made outside the class, so that the addon's reference to it does not keep the driver alive. */
 function waker(driver: WeakRef<Driver>): () => void {
-  return () => driver.deref()?.beginPass()
+  return () => driver.deref()?.wake()
 }
 
 export class Driver {
@@ -58,6 +58,7 @@ export class Driver {
   #isScheduled = false
   #isFresh = false
   #isHurried = false
+  #isInTurn = false
   #passBegan = 0
   #runningSince = 0
   #holds = 0
@@ -80,7 +81,7 @@ export class Driver {
   /** Runs `action` when polling next stops, or at the next turn that finds nothing. */
   whenIdle(action: () => void): void {
     this.#whenIdle.push(action)
-    this.poke()
+    if (!this.#isInTurn) this.poke()
   }
 
   /** Runs `action` in the event loop's next pass, after a turn that does not linger. */
@@ -105,10 +106,18 @@ export class Driver {
 
   readonly #scheduledPass = (): void => {
     this.#isScheduled = false
-    this.beginPass()
+    this.#beginPass()
   }
 
-  beginPass(): void {
+  /**
+   * Node makes up to a thousand thread-safe calls in a row while more keep coming, and no timer or finalizer runs
+   * meanwhile. So only the first begins a pass.
+   */
+  wake(): void {
+    if (!this.#isScheduled) this.#beginPass()
+  }
+
+  #beginPass(): void {
     this.passes++
     this.#runningSince = 0
     this.#passBegan = performance.now()
@@ -129,10 +138,14 @@ export class Driver {
     this.#isFresh = false
     const { mailbox } = this
     const hasNews = mailbox[HAS_NEWS] !== 0
+    const isResting = mailbox[IS_RESTING] !== 0
+    this.#isInTurn = true
     for (let at = NOTICES; at < NOTICES + 2 * count; at += 2) this.connections.get(mailbox[at])?.notice(mailbox[at + 1])
     if (hasNews) this.#takeNews()
-    if (count <= 0) for (const action of this.#whenIdle.splice(0)) action()
-    if (count >= 0 && !this.#isScheduled) this.#schedule()
+    this.#isInTurn = false
+    if (count === 0 || isResting) for (const action of this.#whenIdle.splice(0)) action()
+    if (isResting) return
+    if (!this.#isScheduled) this.#schedule()
     if (count > 0) void RESOLVED.then(this.#afterPromises)
   }
 

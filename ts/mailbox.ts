@@ -1,12 +1,13 @@
 // Where the addon leaves the results of its hottest calls, so that it need not build objects. See `hot.rs`.
 
 export const HAS_NEWS = 0
+export const IS_RESTING = 1
 /** The last delivery taken. */
-export const KIND = 1
-export const LENGTH = 2
-export const TAG = 3
-export const CHARGE = 4
-export const HAS_MORE = 5
+export const KIND = 2
+export const LENGTH = 3
+export const TAG = 4
+export const CHARGE = 5
+export const HAS_MORE = 6
 /** Pairs of a connection's id and its notice bits. */
 export const NOTICES = 8
 

@@ -1,7 +1,7 @@
 // It behaves as Node code should.
 import test from 'ava'
 import { child, peer, resultOf } from '../helpers/child.mjs'
-import { MiB, manager, readAll } from '../helpers/fabric.mjs'
+import { freePort, MiB, manager, readAll, until } from '../helpers/fabric.mjs'
 
 test('signal handlers and WebAssembly traps work after libfabric has loaded', async (t) => {
   const running = child(t, async ({ fabricInfo, tell }) => {
@@ -87,6 +87,33 @@ test('sent messages leave even if the sender then blocks', async (t) => {
     block(Infinity)
   })
   for (const size of [1, 2, 3, 4, 3_000_000]) t.is((await connection.receive()).data.length, size)
+})
+
+test('timers fire beside listeners so slow that the background thread keeps taking over', async (t) => {
+  const flood = async ({ connect }, address) => {
+    const pour = async (connection) => {
+      for (;;) await connection.send(Buffer.alloc(1000))
+    }
+    await Promise.allSettled(Array.from({ length: 4 }, () => connect(address).then(pour)))
+  }
+  const listener = await manager(t).listen(freePort, { receiveWindowBytes: 1024 })
+  child(t, flood, listener.address)
+  const connections = []
+  while (connections.length < 4) connections.push(await listener.accept())
+  let [total, sinceTick, most] = [0, 0, 0]
+  const block = () => {
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 4)
+    total++
+    most = Math.max(most, ++sinceTick)
+  }
+  const ticking = setInterval(() => {
+    sinceTick = 0
+  }, 1)
+  for (const connection of connections) connection.on('message', block)
+  await until(() => total > 200)
+  clearInterval(ticking)
+  for (const connection of connections) connection.destroy()
+  t.true(most <= 16, `${most} messages between two ticks`)
 })
 
 test('a flood at a reader that has stopped grows neither process', async (t) => {

@@ -22,7 +22,8 @@ const TRAY_BYTES: usize = 4096;
 
 /// The mailbox's layout and the kinds of delivery, as in `ts/mailbox.ts`.
 const HAS_NEWS: usize = 0;
-const DELIVERY: usize = 1;
+const IS_RESTING: usize = 1;
+const DELIVERY: usize = 2;
 const NOTICES: usize = 8;
 const MOST_NOTICES: usize = 256;
 const NOTHING: u64 = 0;
@@ -54,22 +55,24 @@ impl Hot {
         }
     }
 
-    /// Polls for a moment. Returns how many notices it has put in the mailbox, or -1 if there is no need to call again.
+    /// Polls for a moment. Returns how many notices it has put in the mailbox. If it is resting, it need not be called again.
     fn spin(&self, call: FunctionCallContext<'_>) -> Result<i32> {
         let (is_fresh, is_hurried): (bool, bool) = (call.get(0)?, call.get(1)?);
         self.unpinned.delete(call.env);
         let spun =
             self.driver.spin(if is_hurried || self.tasks.has_outcomes() { Duration::ZERO } else { SLICE }, is_fresh);
         let (mut count, mut has_news) = (0, self.tasks.has_outcomes());
-        if let (Ok(Spun::Notices), Ok(mut engine)) = (&spun, self.driver.lock()) {
+        if let (Ok(Spun::Notices | Spun::Sparse), Ok(mut engine)) = (&spun, self.driver.lock()) {
             engine.take_notices(MOST_NOTICES, |id, bits| {
                 self.put(NOTICES + 2 * count, [id.0, bits.into()]);
                 count += 1;
             });
             has_news |= engine.has_noticed_listeners();
         }
+        let goes_on = matches!(spun, Ok(Spun::Notices | Spun::Busy)) || count == MOST_NOTICES;
         self.put(HAS_NEWS, [has_news.into()]);
-        Ok(if matches!(spun, Ok(Spun::Notices | Spun::Busy)) { count as i32 } else { -1 })
+        self.put(IS_RESTING, [(!goes_on).into()]);
+        Ok(count as i32)
     }
 
     /// Returns how many bytes were taken, or -1 if there is no room.

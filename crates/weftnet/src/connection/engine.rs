@@ -10,8 +10,8 @@ use super::opening::Opening;
 use super::{ManagerOptions, Notice, closed};
 use crate::endpoint::{Reactor, Rest, Transport, TransportEvent};
 use crate::memory::{Pool, RegistrationCacheStats, Span, Staging};
-use crate::protocol::Header;
 use crate::protocol::record::MAX_HEADER;
+use crate::protocol::{Header, LARGE_MESSAGE};
 use crate::table::{Id, IdMap, Table};
 use crate::{Error, ErrorKind, Result};
 
@@ -24,6 +24,8 @@ const STALL: Duration = Duration::from_millis(50);
 const POLLS_AFTER_STALL: usize = 64;
 /// A page that comes alone and is no larger than this is a request or a reply, not part of a stream.
 const LONE_PAGE: usize = 8 << 10;
+/// How long after the last sign of a transfer more of it is expected.
+const TRANSFER_LASTS: Duration = Duration::from_millis(2);
 
 /// Who is driving the engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,6 +86,8 @@ pub struct Engine {
     pub(super) noticed_listeners: Vec<Id>,
     events: Vec<TransportEvent>,
     next_tick: Instant,
+    /// What the reactor's timer is set to.
+    alarm: Option<Instant>,
     is_attended: bool,
     transferring_until: Instant,
 }
@@ -109,6 +113,7 @@ impl Engine {
             noticed_listeners: Vec::new(),
             events: Vec::new(),
             next_tick: now,
+            alarm: None,
             is_attended: false,
             transferring_until: now,
         })
@@ -136,7 +141,7 @@ impl Engine {
         if is_tick {
             self.next_tick = self.io.now + TICK;
             if self.is_attended {
-                self.reactor().set_timer(Some(WATCHDOG));
+                self.wind_watchdog();
             }
         }
         self.serve_touched();
@@ -229,6 +234,9 @@ impl Engine {
         let Some(link) = link.or_else(|| self.tokens.get(&decoded.as_ref().ok()?.0.token).copied()) else { return };
         let Some(&(_, token)) = self.owners.get(&link) else { return self.handle_opening_page(link, page) };
         let now = self.io.now;
+        if page.len() >= LARGE_MESSAGE {
+            self.transferring_until = now + TRANSFER_LASTS;
+        }
         match (self.touch(link).map(|channel| &mut channel.kind), decoded) {
             (Some(Kind::Raw(raw)), _) => raw.handle_message(page),
             (Some(Kind::Messages(messages)), Ok((header, body))) if header.token == token => {
@@ -249,8 +257,9 @@ impl Engine {
             match &mut channel.kind {
                 Kind::Messages(messages) => {
                     messages.advance(&mut self.io, channel.forming.is_none());
-                    if messages.landing.is_landing() || !messages.transfers.is_idle() || channel.loans.is_open() {
-                        self.transferring_until = self.io.now + TICK;
+                    let awaits_peer = channel.loans.is_open() || channel.need.is_some();
+                    if awaits_peer || messages.landing.is_landing() || !messages.transfers.is_idle() {
+                        self.transferring_until = self.io.now + TRANSFER_LASTS;
                     }
                 }
                 Kind::Raw(raw) => raw.advance(&mut self.io.transport),
@@ -401,9 +410,22 @@ impl Engine {
         let has_buffers_for_line =
             !self.line.is_empty() && self.shared_send.as_ref().is_some_and(|pool| pool.available() > 0);
         let look = (self.lanes_need_look || has_buffers_for_line).then_some(TICK);
-        let timer = self.timers.first().map(|(due, _)| due.saturating_duration_since(Instant::now()));
-        self.reactor().set_timer([nap, look, timer].into_iter().flatten().min());
+        let now = Instant::now();
+        let waits = [nap, look].into_iter().flatten().map(|wait| now + wait);
+        self.set_alarm(waits.chain(self.timers.first().map(|(due, _)| *due)).min(), now);
         true
+    }
+
+    /// Setting a timer is slow in a virtual machine, so one that is right already is left alone.
+    fn set_alarm(&mut self, due: Option<Instant>, now: Instant) {
+        if std::mem::replace(&mut self.alarm, due) != due || due.is_some_and(|due| due <= now) {
+            self.reactor().set_timer(due.map(|due| due.saturating_duration_since(now)));
+        }
+    }
+
+    fn wind_watchdog(&mut self) {
+        let now = Instant::now();
+        self.set_alarm(Some(now + WATCHDOG), now);
     }
 
     /// Whether a thread has said that it will go on polling.
@@ -416,7 +438,7 @@ impl Engine {
     pub fn attend(&mut self) {
         if !std::mem::replace(&mut self.is_attended, true) {
             self.io.transport.stop_watching();
-            self.reactor().set_timer(Some(WATCHDOG));
+            self.wind_watchdog();
         }
     }
 

@@ -24,7 +24,7 @@ pub use channel::{ConnectionStats, Description, Notice, RailStats, Status};
 pub use engine::{Caller, Engine, ManagerStats};
 pub use listening::{Admission, ListenerNews};
 pub use opening::Dial;
-pub use options::{ConnectionOptions, ManagerOptions, Protocol};
+pub use options::{ConnectionOptions, ManagerOptions, Protocol, SpinBudget};
 pub use outbox::Lane;
 pub use sending::{Packed, Part, Sent, Spill};
 pub use token::Token;

@@ -7,11 +7,25 @@ use crate::error::check_range;
 use crate::memory::{Buffers, PoolSize};
 use crate::protocol::{MAX_MESSAGE, MAX_METADATA, Secret};
 
+/// The longest that a thread polls for nothing.
+#[derive(Clone, Copy, Debug)]
+pub struct SpinBudget {
+    pub usual: Duration,
+    /// Large pages and writes show nothing until they are through, and a sleep between two halves their rate.
+    pub in_transfer: Duration,
+}
+
+impl SpinBudget {
+    pub fn at_most(longest: Duration) -> Self {
+        Self { usual: longest, in_transfer: longest }
+    }
+}
+
 /// Settings for everything that one manager opens.
 #[derive(Clone, Debug)]
 pub struct ManagerOptions {
     pub(crate) provider: String,
-    pub(crate) spin: Duration,
+    pub(crate) spin: SpinBudget,
     pub(crate) shared_send: Option<PoolSize>,
     pub(crate) shared_receive: Option<PoolSize>,
     pub(crate) registration_cache_bytes: usize,
@@ -21,7 +35,7 @@ impl Default for ManagerOptions {
     fn default() -> Self {
         Self {
             provider: "auto".into(),
-            spin: Duration::from_micros(200),
+            spin: SpinBudget { usual: Duration::from_micros(200), in_transfer: Duration::from_millis(1) },
             shared_send: None,
             shared_receive: None,
             registration_cache_bytes: 1 << 30,
@@ -35,9 +49,10 @@ impl ManagerOptions {
         Self { provider: provider.into(), ..self }
     }
 
-    /// The longest that a waiting task polls before it sleeps. The default is 200 µs, and zero never spins.
+    /// The longest that a waiting task polls before it sleeps. Zero never spins. The default is 200 µs, and 1 ms while
+    /// large amounts are under way.
     pub fn spin(self, spin: Duration) -> Self {
-        Self { spin, ..self }
+        Self { spin: SpinBudget::at_most(spin), ..self }
     }
 
     /// The pool that connections with [`Buffers::Shared`] send from. Each may hold a quarter of it.
@@ -90,8 +105,16 @@ pub struct ConnectionOptions {
 
 impl Default for ConnectionOptions {
     fn default() -> Self {
-        let (protocol, send, receive, peer_timeout, secret, metadata) = Default::default();
-        Self { protocol, send, receive, window: 4 << 20, max_message: 64 << 20, peer_timeout, secret, metadata }
+        Self {
+            protocol: Protocol::Messages,
+            send: Buffers::Default,
+            receive: Buffers::Default,
+            window: 4 << 20,
+            max_message: 64 << 20,
+            peer_timeout: None,
+            secret: None,
+            metadata: Vec::new(),
+        }
     }
 }
 

@@ -32,6 +32,8 @@ pub trait Host: Send + Sync + 'static {
 pub enum Spun {
     /// There are notices to take.
     Notices,
+    /// There are notices to take, and the background thread still watches: traffic is too sparse to poll for.
+    Sparse,
     /// Its time is up, but it is worth calling again soon.
     Busy,
     /// The background thread has taken over.
@@ -77,6 +79,8 @@ impl Driver {
         let mut spin = self.spin.lock();
         if is_fresh {
             spin.restart();
+        } else if self.lock().map(|engine| !engine.is_attended() && engine.has_notices())? && spin.skips() {
+            return Ok(Spun::Sparse);
         }
         loop {
             let mut engine = self.attend()?;

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::connection::SpinBudget;
+
 /// Polling for longer than this, the thread offers its core to others between polls.
 const ALONE: Duration = Duration::from_micros(30);
 /// A yield that takes this long let another thread run: probably the peer, on the same core.
@@ -11,48 +13,61 @@ const LOST_SLICE: Duration = Duration::from_micros(1500);
 /// A spell that finds nothing adds 2 to the doubt, and a find takes 1 off. From here on, spells are skipped.
 const DOUBTFUL: u32 = 6;
 const HOPELESS: u32 = 12;
+/// The scheduler often runs the yielding thread again though another waits, so one quick yield proves nothing.
+const QUICK_YIELDS: u32 = 8;
 
 /// A spell of polling starts with traffic, and ends when none has come for the budget.
 pub struct Spin {
-    budget: Duration,
-    last_traffic: Option<Instant>,
+    budget: SpinBudget,
+    /// The first poll that found nothing. What the caller did before that is not waiting.
+    waiting_since: Option<Instant>,
     has_waited: bool,
     doubt: u32,
     spells_to_skip: u32,
-    /// How many yields in a row have let another thread run.
+    /// How many yields have let another thread run, since [`QUICK_YIELDS`] in a row last did not.
     shared_yields: u32,
+    quick_yields: u32,
 }
 
 impl Spin {
-    pub fn new(budget: Duration) -> Self {
-        Self { budget, last_traffic: None, has_waited: false, doubt: 0, spells_to_skip: 0, shared_yields: 0 }
+    pub fn new(budget: SpinBudget) -> Self {
+        Self {
+            budget,
+            waiting_since: None,
+            has_waited: false,
+            doubt: 0,
+            spells_to_skip: 0,
+            shared_yields: 0,
+            quick_yields: 0,
+        }
     }
 
     /// The caller has been sending or reading, so the wait starts afresh.
     pub fn restart(&mut self) {
-        (self.last_traffic, self.has_waited) = (None, false);
+        (self.waiting_since, self.has_waited) = (None, false);
     }
 
-    /// Notes a poll, and returns whether to go on. A long transfer shows nothing until it is over, so it earns more time.
+    /// Returns whether the spell that would begin now is left out.
+    pub fn skips(&mut self) -> bool {
+        self.spells_to_skip.checked_sub(1).map(|left| self.spells_to_skip = left).is_some()
+    }
+
+    /// Notes a poll, and returns whether to go on.
     pub fn goes_on(&mut self, found: bool, is_transferring: bool, now: Instant) -> bool {
+        let budget = if is_transferring { self.budget.in_transfer } else { self.budget.usual };
         if found {
-            if std::mem::take(&mut self.has_waited) {
+            if self.has_waited {
                 (self.doubt, self.spells_to_skip) = (self.doubt.saturating_sub(1), 0);
             }
-            self.last_traffic = Some(now);
-            return true;
-        }
-        let since = *self.last_traffic.get_or_insert(now);
-        if self.spells_to_skip > 0 {
-            self.spells_to_skip -= 1;
-        } else if now - since < self.budget.saturating_mul(if is_transferring { 5 } else { 1 }) {
-            self.has_waited = true;
-            return true;
-        } else {
+        } else if !self.skips() {
+            if now - *self.waiting_since.get_or_insert(now) < budget {
+                self.has_waited = true;
+                return true;
+            }
             self.give_up(self.doubt + 2);
         }
         self.restart();
-        false
+        found
     }
 
     fn give_up(&mut self, doubt: u32) {
@@ -61,17 +76,24 @@ impl Spin {
     }
 
     pub fn should_yield(&self, now: Instant) -> bool {
-        self.has_waited && (self.shared_yields > 0 || self.last_traffic.is_some_and(|since| now - since >= ALONE))
+        self.has_waited && (self.shared_yields > 0 || self.waiting_since.is_some_and(|since| now - since >= ALONE))
     }
 
     /// Two threads that yield to each other can stay on one core while another is idle. A thread that wakes from a
     /// sleep is given the idle one. If there is none, this is tried less and less often.
     pub fn should_move(&self) -> bool {
-        self.shared_yields >= 4 && (self.shared_yields.is_power_of_two() || self.shared_yields.is_multiple_of(1024))
+        let is_due = self.shared_yields.is_power_of_two() || self.shared_yields.is_multiple_of(4096);
+        self.shared_yields >= 4 && self.quick_yields == 0 && is_due
     }
 
     pub fn yielded(&mut self, took: Duration) {
-        self.shared_yields = if took >= SHARED_CORE { self.shared_yields.wrapping_add(1) } else { 0 };
+        if took >= SHARED_CORE {
+            (self.shared_yields, self.quick_yields) = (self.shared_yields.wrapping_add(1), 0);
+        } else if self.quick_yields < QUICK_YIELDS {
+            self.quick_yields += 1;
+        } else {
+            self.shared_yields = 0;
+        }
         if took >= LOST_SLICE {
             self.has_waited = false;
             self.give_up(self.doubt + 4);
@@ -99,7 +121,7 @@ mod tests {
 
     #[test]
     fn sparse_traffic_is_rarely_spun_for_and_dense_traffic_brings_it_back() {
-        let (mut spin, mut now) = (Spin::new(BUDGET), Instant::now());
+        let (mut spin, mut now) = (Spin::new(SpinBudget::at_most(BUDGET)), Instant::now());
         let sparse: Duration = (0..1000).map(|_| wait(&mut spin, &mut now, Duration::from_millis(10))).sum();
         assert!(sparse < BUDGET * 25, "{sparse:?}");
         let caught = (0..1000).filter(|_| wait(&mut spin, &mut now, STEP * 2) == STEP * 2).count();
@@ -108,6 +130,20 @@ mod tests {
 
     #[test]
     fn a_budget_of_zero_never_spins() {
-        assert!(!Spin::new(Duration::ZERO).goes_on(false, true, Instant::now()));
+        assert!(!Spin::new(SpinBudget::at_most(Duration::ZERO)).goes_on(false, true, Instant::now()));
+    }
+
+    #[test]
+    fn a_budget_that_was_given_holds_in_a_transfer_too() {
+        let (mut spin, start) = (Spin::new(SpinBudget::at_most(BUDGET)), Instant::now());
+        assert!(spin.goes_on(false, true, start));
+        assert!(!spin.goes_on(false, true, start + BUDGET));
+    }
+
+    #[test]
+    fn time_spent_on_what_was_found_is_not_waiting() {
+        let (mut spin, start) = (Spin::new(SpinBudget::at_most(BUDGET)), Instant::now());
+        spin.goes_on(true, false, start);
+        assert!(spin.goes_on(false, false, start + BUDGET * 10));
     }
 }

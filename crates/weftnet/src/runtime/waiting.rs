@@ -160,7 +160,7 @@ impl Waiting {
         let mut is_fresh = true;
         loop {
             match self.driver().spin(SLICE, std::mem::take(&mut is_fresh))? {
-                Spun::Notices => self.signals.wake(self.driver()),
+                Spun::Notices | Spun::Sparse => self.signals.wake(self.driver()),
                 Spun::Busy => {}
                 Spun::Resting => {
                     is_resting.store(true, SeqCst);
