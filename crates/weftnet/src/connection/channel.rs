@@ -1,5 +1,6 @@
 //! What the engine keeps for each connection, whichever protocol it speaks, and what it shows of it.
 
+use std::collections::VecDeque;
 use std::time::Instant;
 
 use super::closed;
@@ -116,7 +117,7 @@ pub struct Channel {
     pub loans: Loans,
     pub need: Option<Need>,
     pub wants_buffer: bool,
-    pub flush_targets: std::collections::VecDeque<u64>,
+    pub flush_targets: VecDeque<u64>,
     pub stalls: u64,
     pub is_closed: bool,
     /// Nobody holds it any more, so it goes as soon as it has closed.
@@ -148,23 +149,21 @@ impl Channel {
         listener: Option<Id>,
         forming: Forming,
     ) -> Self {
-        let (loans, need, wants_buffer, flush_targets, stalls, is_closed, is_released, books) = Default::default();
-        let (rails, forming) = (Vec::new(), Some(forming));
         Self {
             kind,
             description,
-            rails,
+            rails: Vec::new(),
             listener,
-            forming,
+            forming: Some(forming),
             buffers,
-            loans,
-            need,
-            wants_buffer,
-            flush_targets,
-            stalls,
-            is_closed,
-            is_released,
-            books,
+            loans: Loans::default(),
+            need: None,
+            wants_buffer: false,
+            flush_targets: VecDeque::new(),
+            stalls: 0,
+            is_closed: false,
+            is_released: false,
+            books: Books::default(),
         }
     }
 

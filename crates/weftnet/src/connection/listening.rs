@@ -68,19 +68,17 @@ impl Listening {
 impl Engine {
     /// A listener with no sockets yet.
     pub fn add_listener(&mut self, options: Arc<ConnectionOptions>, admission: Admission) -> Result<Id> {
-        let (sockets, is_stopped, handshakes, connections, news, waiting_above, roster, roster_changed) =
-            Default::default();
         let listening = Listening {
             options,
             admission,
-            sockets,
-            is_stopped,
-            handshakes,
-            connections,
-            news,
-            waiting_above,
-            roster,
-            roster_changed,
+            sockets: Vec::new(),
+            is_stopped: false,
+            handshakes: VecDeque::new(),
+            connections: HashSet::new(),
+            news: VecDeque::new(),
+            waiting_above: 0,
+            roster: None,
+            roster_changed: Arc::default(),
         };
         self.listeners.insert_with(|_| Ok(listening))
     }

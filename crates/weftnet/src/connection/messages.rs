@@ -35,20 +35,18 @@ pub struct Messages {
 
 impl Messages {
     pub fn new(session: Session<Span>, is_joined: bool) -> Self {
-        let (ports, outbox, landing, exposures, transfers, end_wanted, has_refused, told_to_keep, is_registering) =
-            Default::default();
         Self {
             session,
-            ports,
-            outbox,
-            landing,
-            exposures,
-            transfers,
-            end_wanted,
-            has_refused,
+            ports: Vec::new(),
+            outbox: Outbox::default(),
+            landing: Landing::default(),
+            exposures: Exposures::default(),
+            transfers: Transfers::default(),
+            end_wanted: false,
+            has_refused: false,
             is_joined,
-            told_to_keep,
-            is_registering,
+            told_to_keep: false,
+            is_registering: false,
         }
     }
 

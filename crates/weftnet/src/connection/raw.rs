@@ -30,21 +30,19 @@ pub struct Raw {
 
 impl Raw {
     pub fn new(link: Id, receives: Arc<Pool>, window: usize, max_message: Option<usize>) -> Self {
-        let (inbox, unread, sent, bytes_sent, completed, is_busy, end_wanted, ending) = Default::default();
-        let (link, receives, window) = (Some(link), Some(receives), window as u64);
         Self {
-            link,
-            receives,
-            window,
+            link: Some(link),
+            receives: Some(receives),
+            window: window as u64,
             max_message,
-            inbox,
-            unread,
-            sent,
-            bytes_sent,
-            completed,
-            is_busy,
-            end_wanted,
-            ending,
+            inbox: Inbox::default(),
+            unread: 0,
+            sent: 0,
+            bytes_sent: 0,
+            completed: 0,
+            is_busy: false,
+            end_wanted: false,
+            ending: None,
         }
     }
 

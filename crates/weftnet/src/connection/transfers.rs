@@ -158,20 +158,19 @@ impl Transfers {
             ));
         }
         let len = local.size();
-        let (keys, is_forgotten, has_asked, cut, done, chunks, failure) = Default::default();
         let mut transfer = Transfer {
             exposure: token.id,
             direction,
             local,
             len,
             remote_offset,
-            keys,
-            is_forgotten,
-            has_asked,
-            cut,
-            done,
-            chunks,
-            failure,
+            keys: None,
+            is_forgotten: false,
+            has_asked: false,
+            cut: 0,
+            done: 0,
+            chunks: VecDeque::new(),
+            failure: None,
         };
         self.known.get(&token.id).map_or(Ok(()), |exposed| transfer.check(exposed))?;
         self.serial += 1;

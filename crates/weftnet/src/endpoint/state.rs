@@ -68,7 +68,6 @@ pub struct State {
 
 impl State {
     pub fn new(config: Config) -> Result<Self> {
-        let (entries, sockets, by_link, dialling, starved, next_token, is_asleep, events) = Default::default();
         let (shared_send, shared_headers) =
             (config.shared_send.map(Pool::new).transpose()?, config.shared_headers.map(Pool::new).transpose()?);
         let transport = Transport::new(REGISTRATION_CACHE_BYTES)?;
@@ -77,14 +76,14 @@ impl State {
             config,
             shared_send,
             shared_headers,
-            entries,
-            sockets,
-            by_link,
-            dialling,
-            starved,
-            next_token,
-            is_asleep,
-            events,
+            entries: Table::default(),
+            sockets: HashMap::new(),
+            by_link: HashMap::new(),
+            dialling: Vec::new(),
+            starved: Vec::new(),
+            next_token: 0,
+            is_asleep: false,
+            events: Vec::new(),
         })
     }
 
@@ -111,20 +110,19 @@ impl State {
     }
 
     fn add(&mut self, open: Open, parameters: Parameters, listener: Option<Id>) -> Result<Id> {
-        let (link, (is_established, is_closing, is_paused, is_starved, lent, pending, others, deadlines)) =
-            (open.link, Default::default());
+        let link = open.link;
         let entry = Entry {
             parameters,
             open,
-            is_established,
-            is_closing,
-            is_paused,
-            is_starved,
-            lent,
-            pending,
+            is_established: false,
+            is_closing: false,
+            is_paused: false,
+            is_starved: false,
+            lent: Share::default(),
+            pending: VecDeque::new(),
             listener,
-            others,
-            deadlines,
+            others: VecDeque::new(),
+            deadlines: None,
         };
         let id = self.entries.insert_with(|_| Ok(entry))?;
         self.by_link.insert(link, id);

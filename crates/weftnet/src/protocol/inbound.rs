@@ -51,15 +51,14 @@ pub struct Inbound {
 
 impl Inbound {
     pub fn new(window: u64, max_message: Option<usize>) -> Self {
-        let (inbox, transfers) = Default::default();
         Self {
-            inbox,
+            inbox: Inbox::default(),
             window,
             max_message,
             charged: 0,
             consumed: 0,
             begun: 0,
-            transfers,
+            transfers: VecDeque::new(),
             next_transfer: 0,
             end_arrived: false,
         }

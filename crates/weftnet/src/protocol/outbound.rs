@@ -96,22 +96,20 @@ pub struct Outbound<P> {
 
 impl<P: Payload> Outbound<P> {
     pub fn new(window: u64, page: usize, write: usize) -> Self {
-        let (charged, consumed, messages, bytes, acknowledged, queue, transfers, open, next_transfer, ended) =
-            Default::default();
         Self {
             window,
             page,
             write,
-            charged,
-            consumed,
-            messages,
-            bytes,
-            acknowledged,
-            queue,
-            transfers,
-            open,
-            next_transfer,
-            ended,
+            charged: 0,
+            consumed: 0,
+            messages: 0,
+            bytes: 0,
+            acknowledged: 0,
+            queue: VecDeque::new(),
+            transfers: VecDeque::new(),
+            open: 0,
+            next_transfer: 0,
+            ended: false,
         }
     }
 

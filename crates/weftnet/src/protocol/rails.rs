@@ -89,25 +89,23 @@ impl<P: Payload> Rails<P> {
 
     pub fn add(&mut self, id: RailId, peer_token: u64, credits: u16, granted: u16, now: Instant) {
         let losses_due = self.lost();
-        let (sent, delivered, received, reported, under_way, bytes_under_way, state_due, settled) = Default::default();
-        let (stats, last_heard, last_sent) = (RailStats { up: true, ..RailStats::default() }, now, now);
         self.rails.push(Rail {
             id,
-            stats,
+            stats: RailStats { up: true, ..RailStats::default() },
             peer_token,
             credits,
             granted,
-            sent,
-            delivered,
-            received,
-            reported,
-            under_way,
-            bytes_under_way,
-            last_heard,
-            last_sent,
-            state_due,
+            sent: 0,
+            delivered: 0,
+            received: 0,
+            reported: 0,
+            under_way: VecDeque::new(),
+            bytes_under_way: 0,
+            last_heard: now,
+            last_sent: now,
+            state_due: false,
             losses_due,
-            settled,
+            settled: false,
         });
     }
 

@@ -55,8 +55,13 @@ impl Mesh {
         let options = options.into();
         let connection = options.connection.clone();
         let listener = Listener::open(&manager.0, address.to_addresses()?, options, true).await?;
-        let (peers, found, joined) = Default::default();
-        let members = Arc::new(Members { listener, options: connection, peers, found, joined });
+        let members = Arc::new(Members {
+            listener,
+            options: connection,
+            peers: Default::default(),
+            found: Default::default(),
+            joined: Default::default(),
+        });
         let (announce, unaccepted) = mpsc::channel(UNACCEPTED);
         let admitting = manager.0.runtime.tasks.spawn(take_connections(members.clone(), announce)).abort_handle();
         Ok(Self { members, unaccepted: unaccepted.into(), admitting })

@@ -165,17 +165,16 @@ impl Pair {
             let (ours, theirs) = (&hellos[side], &hellos[1 - side]);
             let mut session = Session::new(ours, theirs, largest_operation);
             (0..rails).for_each(|rail| session.rails.add(rail, 0, theirs.credits, ours.credits, now));
-            let (unsent, sent, read, places, lacking) = Default::default();
             Peer {
                 session,
                 hello: ours.clone(),
-                unsent,
-                sent,
-                read,
+                unsent: Default::default(),
+                sent: Default::default(),
+                read: Default::default(),
                 is_reading: true,
                 ends: false,
-                places,
-                lacking,
+                places: Default::default(),
+                lacking: Default::default(),
                 open: [true; MAX_RAILS],
             }
         });
