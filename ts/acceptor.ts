@@ -1,12 +1,14 @@
 // What a listener and a mesh share: the engine's listener, its callers and its connections.
 import type { Caller, ConnectionSettings, Outcome } from './binding'
-import { addressesOf, connectionSettings, listenSettings } from './checks'
+import { addressesOf } from './checks'
 import { Connection } from './connection'
-import { type Driver, Hold } from './driver'
+import type { Driver } from './driver'
 import { errorAt, errorOf, type WeftError } from './errors'
+import { Hold } from './hold'
 import { closeAll, type Lifetime } from './lifetime'
 import { settlers } from './observed'
 import type { Owner } from './owner'
+import { connectionSettings, listenSettings } from './settings'
 import type { Address, Deadline, ListenOptions } from './types'
 
 export interface Host {

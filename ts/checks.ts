@@ -1,8 +1,8 @@
 // Checks what callers pass, and names what is wrong. Limits that depend on the engine are checked there.
 import { inspect, types } from 'node:util'
-import type { AddressParts, ConnectionSettings, DialSettings, ListenSettings, ManagerSettings } from './binding'
+import type { AddressParts } from './binding'
 import { rangeError, typeError } from './errors'
-import type { Deadline, PoolSize } from './types'
+import type { Deadline } from './types'
 
 type Options = Record<string, unknown>
 
@@ -19,27 +19,20 @@ export function integer(name: string, value: unknown, most = Number.MAX_SAFE_INT
 }
 
 /** A duration or a limit: any number from 0, and Infinity too. */
-function amount(name: string, value: unknown): number {
+export function amount(name: string, value: unknown): number {
   if (typeof value !== 'number') throw wrongType(name, 'a number', value)
   if (value >= 0) return value
   throw rangeError(`${name} must be 0 or more, not ${value}`)
 }
 
-function text(name: string, value: unknown): string {
+export function text(name: string, value: unknown): string {
   if (typeof value === 'string') return value
   throw wrongType(name, 'a string', value)
 }
 
-function flag(name: string, value: unknown): boolean {
+export function flag(name: string, value: unknown): boolean {
   if (typeof value === 'boolean') return value
   throw wrongType(name, 'a boolean', value)
-}
-
-function bytes(name: string, value: unknown): Buffer {
-  if (typeof value === 'string') return Buffer.from(value)
-  if (types.isUint8Array(value)) return Buffer.from(value)
-  // The value may be a secret, so it is not shown.
-  throw typeError(`${name} must be a string or a Uint8Array, not ${value === null ? 'null' : typeof value}`)
 }
 
 export function callback(name: string, value: unknown): void {
@@ -57,18 +50,24 @@ export function optional<T>(options: Options, name: string, check: (name: string
   return value === undefined ? undefined : check(name, value)
 }
 
-function poolSize(name: string, value: unknown): PoolSize {
-  const { count, size } = optionsOf(value, name)
-  return { count: integer(`${name}.count`, count), size: integer(`${name}.size`, size) }
-}
-
-function buffers(name: string, value: unknown): PoolSize | boolean {
-  if (value === 'shared' || value === false) return value === 'shared'
-  if (typeof value === 'object') return poolSize(name, value)
-  throw wrongType(name, "{ count, size }, 'shared' or false", value)
-}
-
+export const MANAGER = [
+  'provider',
+  'spinMicroseconds',
+  'sharedSendBuffers',
+  'sharedReceiveBuffers',
+  'registrationCacheBytes',
+]
 const CALL = ['timeoutMs', 'signal', 'tag', 'key', 'remoteOffset', 'onProgress', 'keepConnections', 'retry']
+
+/** A misspelt `secret` must not open a listener to everyone. One object may serve both `listen` and `connect`. */
+export function refuseUnknown(options: Options, known: string[]): void {
+  const unknown = Object.keys(options).find((name) => !known.includes(name) && options[name] !== undefined)
+  if (unknown === undefined) return
+  const hint = MANAGER.includes(unknown)
+    ? 'it belongs to `new ConnectionManager()`'
+    : `the options are ${known.join(', ')}`
+  throw typeError(`unknown option ${inspect(unknown)}: ${hint}`)
+}
 
 /** For a call on something that is open. A misspelt `timeoutMs` must not wait for ever. */
 export function deadlineOf(value: unknown): Deadline {
@@ -99,79 +98,6 @@ export function addressesOf(value: unknown): (string | AddressParts)[] {
       provider: provider === undefined ? undefined : text('address.provider', provider),
     }
   })
-}
-
-const MANAGER = ['provider', 'spinMicroseconds', 'sharedSendBuffers', 'sharedReceiveBuffers', 'registrationCacheBytes']
-const CONNECTION = [
-  'protocol',
-  'sendBuffers',
-  'receiveBuffers',
-  'receiveWindowBytes',
-  'maxMessageSize',
-  'peerTimeoutMs',
-  'secret',
-  'metadata',
-]
-const DIAL = ['timeoutMs', 'signal', 'retry', 'localHost']
-const LISTEN = ['maxConnections', 'admit']
-
-/** A misspelt `secret` must not open a listener to everyone. One object may serve both `listen` and `connect`. */
-function refuseUnknown(options: Options, known: string[]): void {
-  const unknown = Object.keys(options).find((name) => !known.includes(name) && options[name] !== undefined)
-  if (unknown === undefined) return
-  const hint = MANAGER.includes(unknown)
-    ? 'it belongs to `new ConnectionManager()`'
-    : `the options are ${known.join(', ')}`
-  throw typeError(`unknown option ${inspect(unknown)}: ${hint}`)
-}
-
-export function managerSettings(value: unknown): ManagerSettings {
-  const options = optionsOf(value)
-  refuseUnknown(options, MANAGER)
-  return {
-    provider: optional(options, 'provider', text),
-    spinMicroseconds: optional(options, 'spinMicroseconds', amount),
-    sharedSendBuffers: optional(options, 'sharedSendBuffers', poolSize),
-    sharedReceiveBuffers: optional(options, 'sharedReceiveBuffers', poolSize),
-    registrationCacheBytes: optional(options, 'registrationCacheBytes', amount),
-  }
-}
-
-export function connectionSettings(value: unknown): ConnectionSettings {
-  const options = optionsOf(value)
-  refuseUnknown(options, [...CONNECTION, ...DIAL, ...LISTEN])
-  const { protocol = 'messages' } = options
-  if (protocol !== 'messages' && protocol !== 'raw') throw wrongType('protocol', "'messages' or 'raw'", protocol)
-  return {
-    isRaw: protocol === 'raw',
-    sendBuffers: optional(options, 'sendBuffers', buffers),
-    receiveBuffers: optional(options, 'receiveBuffers', buffers),
-    receiveWindowBytes: optional(options, 'receiveWindowBytes', integer),
-    maxMessageSize: optional(options, 'maxMessageSize', integer),
-    peerTimeoutMs: optional(options, 'peerTimeoutMs', amount),
-    secret: optional(options, 'secret', bytes),
-    metadata: optional(options, 'metadata', bytes),
-  }
-}
-
-export function dialSettings(value: unknown): DialSettings {
-  const options = optionsOf(value)
-  return {
-    timeoutMs: deadlineAmong(value).timeoutMs,
-    retry: optional(options, 'retry', flag),
-    localHost: optional(options, 'localHost', text),
-  }
-}
-
-export function listenSettings(value: unknown, isMesh: boolean): ListenSettings {
-  const options = optionsOf(value)
-  callback('admit', options.admit)
-  const limit = (name: string, most: unknown) => (most === Infinity ? most : integer(name, most))
-  return {
-    maxConnections: optional(options, 'maxConnections', limit),
-    asksToAdmit: options.admit !== undefined,
-    isMesh,
-  }
 }
 
 export function viewOf(name: string, value: unknown): Uint8Array {

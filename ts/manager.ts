@@ -1,10 +1,11 @@
-import { deadlineOf, managerSettings, wrongType } from './checks'
+import { deadlineOf, wrongType } from './checks'
 import type { Connection } from './connection'
 import { nothing } from './deadline'
 import { Listener } from './listener'
 import { native } from './native'
 import { Owner } from './owner'
 import { allocateRegion, type Region, registerRegion } from './region'
+import { managerSettings } from './settings'
 import type {
   AddressLike,
   ConnectOptions,

@@ -1,6 +1,6 @@
 import { EventEmitter } from 'node:events'
 import { Acceptor } from './acceptor'
-import { addressesOf, deadlineOf, dialSettings, optionsOf } from './checks'
+import { addressesOf, deadlineOf, optionsOf } from './checks'
 import type { Connection } from './connection'
 import { nothing, watch } from './deadline'
 import { afterAdding, emitSafely } from './emitters'
@@ -10,6 +10,7 @@ import { ConnectionManager } from './manager'
 import { native } from './native'
 import { markObserved, settlers } from './observed'
 import type { Owner } from './owner'
+import { dialSettings } from './settings'
 import type { Address, AddressLike, CloseInfo, Deadline, ListenOptions } from './types'
 
 const DIAL_TIMEOUT_MS = 10_000

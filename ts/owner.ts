@@ -1,9 +1,10 @@
 // What a manager keeps: its driver, started on first use, and everything that it has opened.
 import type { ManagerSettings, Outcome } from './binding'
-import { addressesOf, connectionSettings, deadlineAmong, dialSettings } from './checks'
+import { addressesOf, deadlineAmong } from './checks'
 import { Connection } from './connection'
 import { Driver, managerClosed } from './driver'
 import { closeAll, type Lifetime } from './lifetime'
+import { connectionSettings, dialSettings } from './settings'
 import type { ConnectOptions, Deadline, ManagerStats } from './types'
 
 export class Owner {

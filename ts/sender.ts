@@ -1,9 +1,11 @@
 // Keeps every way of sending in call order, and holds what waits for room.
+import { Acquirers } from './acquirers'
 import type { Description, PoolBuffer, Status } from './binding'
 import { sizeOf } from './checks'
 import { nothing, timedOut, watch } from './deadline'
-import { type Driver, Hold } from './driver'
+import type { Driver } from './driver'
 import { errorAt, errorOf, typeError, WeftError } from './errors'
+import { Hold } from './hold'
 import { Lane } from './lane'
 import { RESOLVED, type Settlers, sendSettlers, settlers } from './observed'
 import { type Place, Queue } from './queue'
@@ -58,7 +60,7 @@ export class Sender {
   readonly #steps = new Queue<Step>()
   readonly #loans = new Queue<Awaited>()
   readonly #flushes = new Queue<Awaited>()
-  readonly #acquirers = new Queue<Settlers<PoolBuffer> & { done: () => void }>()
+  readonly #acquirers: Acquirers
   #queuedBuffers = 0
   #pass = -1
   #callsInPass = 0
@@ -70,6 +72,7 @@ export class Sender {
     this.#address = description.remoteAddress
     this.#destroy = destroy
     this.#hold = new Hold(driver)
+    this.#acquirers = new Acquirers(driver, id, this.#address)
     this.lane = new Lane(driver, id, description)
   }
 
@@ -261,7 +264,7 @@ export class Sender {
       }
       this.#leave(place)
     }
-    this.#serveAcquirers()
+    this.#acquirers.serve()
     this.lane.setOpen(this.#steps.size === 0 && !this.refusal && !this.closedWith)
     if (this.#loans.size + this.#flushes.size > 0) this.handleStatus(this.#driver.core.status(this.#id))
     this.#updateHold()
@@ -305,41 +308,12 @@ export class Sender {
   }
 
   #updateHold(): void {
-    this.#hold.set(this.#steps.size + this.#loans.size + this.#flushes.size + this.#acquirers.size > 0)
+    this.#hold.set(this.#steps.size + this.#loans.size + this.#flushes.size > 0)
   }
 
   acquire(deadline: Deadline): Promise<PoolBuffer> {
     this.#checkOpen()
-    deadline.signal?.throwIfAborted()
-    const acquirer = { ...settlers<PoolBuffer>(), done: nothing }
-    const place = this.#acquirers.push(acquirer)
-    const expire = (reason: unknown) => {
-      this.#acquirers.remove(place)
-      acquirer.reject(reason)
-      this.#updateHold()
-    }
-    this.#serveAcquirers()
-    if (place.isQueued && deadline.timeoutMs === 0) expire(timedOut(this.#address, 'acquire a buffer', 0))
-    else if (place.isQueued) acquirer.done = watch(deadline, this.#address, 'acquire a buffer', expire)
-    this.#updateHold()
-    this.#driver.poke()
-    return acquirer.promise
-  }
-
-  #serveAcquirers(): void {
-    for (let place = this.#acquirers.first; place; place = this.#acquirers.first) {
-      try {
-        const buffer = this.#driver.core.acquire(this.#id)
-        if (!buffer) return
-        const { resolve } = place.value
-        if (this.#driver.isOverdue()) this.#driver.soon(() => resolve(buffer))
-        else resolve(buffer)
-      } catch (error) {
-        place.value.reject(error)
-      }
-      place.value.done()
-      this.#acquirers.remove(place)
-    }
+    return this.#acquirers.wait(deadline)
   }
 
   releaseBuffer(buffer: PoolBuffer): void {
@@ -371,10 +345,7 @@ export class Sender {
       this.#leave(place)
       fail(place.value)
     }
-    for (const acquirer of this.#acquirers.drain()) {
-      acquirer.done()
-      acquirer.reject(error)
-    }
+    this.#acquirers.fail(error)
     this.lane.close()
     this.#updateHold()
   }

@@ -11,7 +11,8 @@ use weftnet::internals::{Caller, Driver, Engine, Host, Runtime, load};
 
 use crate::boundary::{StopWithEnvironment, Unpinned};
 use crate::opening::Tasks;
-use crate::values::{ManagerSettings, OrThrow};
+use crate::settings::ManagerSettings;
+use crate::values::OrThrow;
 
 /// An empty call into JavaScript. At most one is queued, and JavaScript then pulls whatever there is.
 pub struct Waker {

@@ -12,7 +12,8 @@ use tokio::task::AbortHandle;
 use weftnet::internals::{Admission, Engine, ListenerNews, MemberId, dialling};
 
 use crate::core::{Core, Waker};
-use crate::values::{Address, AddressLike, ConnectionSettings, DialSettings, Failure, OrThrow, addresses, id};
+use crate::settings::{ConnectionSettings, DialSettings};
+use crate::values::{Address, AddressLike, Failure, OrThrow, addresses, id};
 
 /// How a task ended. Every task has one, unless it is cancelled in time.
 #[napi(object)]

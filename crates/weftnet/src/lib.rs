@@ -49,12 +49,10 @@ pub use runtime::{
 #[cfg(feature = "unstable-internals")]
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::connection::{
-        Admission, Caller, Direction, Engine, Lane, ListenerNews, Local, Notice, Part, Sent, Spill, Status,
-    };
+    pub use crate::connection::{Admission, Caller, Direction, Engine, Lane, ListenerNews, Local, Part, Sent, Spill};
     pub use crate::fabric::{carry, load};
-    pub use crate::memory::{Block, Memory, Span};
-    pub use crate::protocol::{Delivery, LARGE_MESSAGE, MemberId, fuzzing};
+    pub use crate::memory::{Memory, Span};
+    pub use crate::protocol::{Delivery, MemberId, fuzzing};
     pub use crate::runtime::{Driver, Host, Runtime, Spun, dialling};
     pub use crate::table::Id;
 }

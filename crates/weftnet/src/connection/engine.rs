@@ -9,7 +9,7 @@ use super::listening::Listening;
 use super::opening::Opening;
 use super::{ManagerOptions, Notice, closed};
 use crate::endpoint::{Reactor, Rest, Transport, TransportEvent};
-use crate::memory::{Pool, RegistrationCacheStats, Span, Staging};
+use crate::memory::{Pool, Span, Staging};
 use crate::protocol::record::MAX_HEADER;
 use crate::protocol::{Header, LARGE_MESSAGE};
 use crate::table::{Id, IdMap, Table};
@@ -36,18 +36,6 @@ pub enum Caller {
     Sender,
     /// Any other thread. The owner may be writing a lane at this moment.
     Background,
-}
-
-/// A manager's counters.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct ManagerStats {
-    /// Connections that are open.
-    pub connections: usize,
-    /// Everything that is registered with a device: pools, the cache and exposures.
-    pub registered_bytes: usize,
-    /// The cache of regions and staging buffers.
-    pub registration_cache: RegistrationCacheStats,
 }
 
 /// What connections need of the engine.
@@ -355,35 +343,6 @@ impl Engine {
         }
     }
 
-    /// Sends what has been packed, and lets the owner retire each page that has nothing more to send.
-    pub(super) fn flush_lanes(&mut self, caller: Caller) {
-        self.lanes_need_look = false;
-        for index in (0..self.lanes.len()).rev() {
-            let id = self.lanes[index];
-            let (mut stays, mut has_changed) = (false, true);
-            if let Some(channel) = self.channels.get_mut(id) {
-                if let Kind::Messages(messages) = &mut channel.kind {
-                    // The owner may have seen the flag set just before this, with its cursor not yet visible here.
-                    self.lanes_need_look |= messages.outbox.disarm() && caller == Caller::Background;
-                    has_changed = messages.outbox.has_packed();
-                    if has_changed {
-                        messages.pump(&mut self.io);
-                    }
-                    stays = messages.outbox.is_open()
-                        && (caller == Caller::Background || messages.session.outbound.has_queued());
-                }
-                has_changed |= !stays && channel.retire_page();
-                channel.books.has_lane_listed = stays;
-            }
-            if !stays {
-                self.lanes.swap_remove(index);
-            }
-            if has_changed {
-                self.serve(id);
-            }
-        }
-    }
-
     fn serve_line(&mut self, caller: Caller) {
         let Some(pool) = self.shared_send.as_ref().filter(|_| !self.line.is_empty()) else { return };
         // Only the owner can take back an open page, so the background thread has it try.
@@ -479,17 +438,5 @@ impl Engine {
 
     pub(super) fn channel(&mut self, id: Id) -> Result<&mut Channel> {
         self.channels.get_mut(id).ok_or_else(|| closed("the connection is closed"))
-    }
-
-    pub fn stats(&mut self) -> ManagerStats {
-        ManagerStats {
-            connections: self
-                .channels
-                .iter()
-                .filter(|(_, channel)| !channel.is_closed && channel.forming.is_none())
-                .count(),
-            registered_bytes: self.io.transport.registered_bytes(),
-            registration_cache: self.io.transport.cache.stats(),
-        }
     }
 }

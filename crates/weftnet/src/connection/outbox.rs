@@ -1,10 +1,9 @@
 //! Where a connection's messages are packed.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use crate::memory::{Pool, Share, Span, Watch};
+use crate::memory::{Pool, Share, Span};
 use crate::protocol::record::{Record, Tally};
 use crate::{Error, ErrorKind, Result};
 
@@ -44,32 +43,6 @@ impl SendBuffers {
 
     pub fn take(&self) -> Option<Span> {
         (self.allowance() > 0).then(|| self.pool.take_for(&self.share))?
-    }
-}
-
-/// Counts, in order, the sends whose lent memory has come back.
-#[derive(Default)]
-pub struct Loans {
-    open: VecDeque<Vec<Watch>>,
-    pub returned: u64,
-}
-
-impl Loans {
-    /// Returns what `returned` will be when this one is over.
-    pub fn push(&mut self, watches: Vec<Watch>) -> u64 {
-        self.open.push_back(watches);
-        self.returned + self.open.len() as u64
-    }
-
-    pub fn is_open(&self) -> bool {
-        !self.open.is_empty()
-    }
-
-    pub fn settle(&mut self) {
-        while self.open.front().is_some_and(|watches| watches.iter().all(Watch::is_released)) {
-            self.open.pop_front();
-            self.returned += 1;
-        }
     }
 }
 

@@ -1,14 +1,12 @@
 //! The engine's calls that send.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::channel::{Channel, Kind, Need};
 use super::messages::Messages;
 use super::outbox::SendBuffers;
-use super::{Caller, Engine, Lane, closed, incapable};
-use crate::fabric::MAX_PARTS;
-use crate::memory::{Memory, Span};
+use super::{Caller, Engine, closed, incapable};
+use crate::memory::Span;
 use crate::protocol::MAX_TAG;
 use crate::protocol::record::{Record, transfer_charge};
 use crate::table::Id;
@@ -16,10 +14,6 @@ use crate::{Error, ErrorKind, Result};
 
 /// A `send` copies this much beyond its pool, so that the message leaves even if its thread then blocks.
 const SPILL_BYTES: usize = 16 << 20;
-/// A message that follows another by this much is on its own, not part of a burst.
-const BURST_GAP: Duration = Duration::from_micros(20);
-/// After this many, it is a burst, and the clock is not asked again.
-const PACKED_BY_THE_CLOCK: u32 = 4;
 
 /// What to do with the bytes of a message that the send pool has no room for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,16 +35,6 @@ pub enum Sent {
     Bytes(usize),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Packed {
-    /// It needs [`Engine::send`].
-    No,
-    /// It needs [`Engine::kick`].
-    First,
-    /// It leaves with those before it.
-    Behind,
-}
-
 /// A part of a zero-copy message.
 pub enum Part<'a> {
     Copied(&'a [u8]),
@@ -59,7 +43,7 @@ pub enum Part<'a> {
 }
 
 impl Part<'_> {
-    fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         match self {
             Self::Copied(bytes) => bytes.len(),
             Self::Lent(span) => span.len(),
@@ -95,19 +79,6 @@ impl Channel {
         }
     }
 
-    /// Owner only, after a burst. A pool of its own keeps a page open, so that the next message finds one, unless
-    /// something waits for a buffer. Returns whether a page was given back.
-    pub(super) fn retire_page(&mut self) -> bool {
-        let (Kind::Messages(messages), Some(buffers)) = (&mut self.kind, &self.buffers) else { return false };
-        let keeps_one = !buffers.is_shared && !self.wants_buffer && !self.is_closed;
-        if !messages.outbox.is_open() || (keeps_one && !messages.outbox.is_worn(buffers)) {
-            return false;
-        }
-        messages.close_page();
-        messages.outbox.set_page(keeps_one.then(|| buffers.take()).flatten());
-        true
-    }
-
     /// Whether the window admits a message. Everything packed is collected first.
     fn admit(&mut self, charge: u64) -> Result<bool> {
         let Kind::Messages(messages) = &mut self.kind else { return Ok(true) };
@@ -131,54 +102,8 @@ pub(super) fn refused_by_peer() -> Error {
 }
 
 impl Engine {
-    /// The lane and the memory that it points into, if the connection packs messages.
-    pub fn lane(&mut self, id: Id) -> Option<(Arc<Lane>, Arc<Memory>)> {
-        let channel = self.channels.get_mut(id)?;
-        let memory = channel.buffers.as_ref()?.pool.memory().clone();
-        Some((channel.messages()?.outbox.lane.clone(), memory))
-    }
-
     fn messages(&mut self, id: Id) -> Result<&mut Messages> {
         self.channel(id)?.messages().ok_or_else(|| incapable("a raw connection cannot do this"))
-    }
-
-    /// What JavaScript does for itself: packs a message into the open page, with no system call.
-    #[inline]
-    pub fn pack(&mut self, id: Id, data: &[u8], tag: u64) -> Packed {
-        let Some(Channel { kind: Kind::Messages(messages), description, books, .. }) = self.channels.get_mut(id) else {
-            return Packed::No;
-        };
-        books.packed = books.packed.saturating_add(1);
-        if books.packed <= PACKED_BY_THE_CLOCK && books.lane_sent_at.is_none_or(|at| at.elapsed() > BURST_GAP) {
-            messages.outbox.disarm();
-        }
-        let fits = data.len() <= description.max_message && tag <= MAX_TAG;
-        match fits && messages.outbox.write(Record { len: data.len(), tag }, &[data]) {
-            false => Packed::No,
-            true if messages.outbox.is_armed() => Packed::Behind,
-            true => Packed::First,
-        }
-    }
-
-    /// Sends what the lane holds, and arms it: what follows is packed until the next poll.
-    pub fn kick(&mut self, id: Id) {
-        (self.io.now, self.lanes_need_look) = (Instant::now(), true);
-        let Some(channel) = self.channels.get_mut(id) else { return };
-        if let Kind::Messages(messages) = &mut channel.kind {
-            messages.outbox.arm();
-            messages.pump(&mut self.io);
-        }
-        (channel.books.lane_sent_at, channel.books.packed) = (Some(Instant::now()), 0);
-        self.list_lane(id);
-        self.serve(id);
-    }
-
-    /// Has the next poll look at its lane.
-    fn list_lane(&mut self, id: Id) {
-        if self.channels.get_mut(id).is_some_and(|channel| !std::mem::replace(&mut channel.books.has_lane_listed, true))
-        {
-            self.lanes.push(id);
-        }
     }
 
     /// Copies one message, gathered from its parts.
@@ -298,7 +223,7 @@ impl Engine {
         Sent::Bytes(record.len)
     }
 
-    fn stall(&mut self, id: Id, need: Need) -> Sent {
+    pub(super) fn stall(&mut self, id: Id, need: Need) -> Sent {
         if let Some(channel) = self.channels.get_mut(id) {
             channel.stalls += u64::from(channel.need.replace(need).is_none());
         }
@@ -321,7 +246,7 @@ impl Engine {
     }
 
     /// In a burst it polls first, which sends the last page and mostly gets it back while it is still in the cache.
-    fn take_buffer(&mut self, id: Id, in_burst: bool) -> Result<Option<Span>> {
+    pub(super) fn take_buffer(&mut self, id: Id, in_burst: bool) -> Result<Option<Span>> {
         let take = |engine: &mut Self| {
             let channel = engine.channel(id)?;
             if channel.ending().is_some() {
@@ -376,47 +301,6 @@ impl Engine {
         let loan = self.channel(id)?.loans.push(watches);
         self.serve(id);
         Ok(Some(loan))
-    }
-
-    /// Copied parts share one buffer. If a message has more parts than the provider gathers, all are copied.
-    fn send_raw(&mut self, id: Id, parts: Vec<Part<'_>>, spill: Spill) -> Result<bool> {
-        let is_gathered =
-            parts.len() <= MAX_PARTS && parts.iter().any(|part| matches!(part, Part::Lent(span) if !span.is_empty()));
-        let copied: usize =
-            parts.iter().filter(|part| !is_gathered || matches!(part, Part::Copied(_))).map(Part::len).sum();
-        let needs_room = copied > 0 || !is_gathered;
-        let mut room = if needs_room { self.take_buffer(id, false)? } else { None };
-        if needs_room && room.is_none() {
-            room = (spill == Spill::Always)
-                .then(|| Memory::zeroed(copied + 1))
-                .transpose()?
-                .and_then(|memory| Span::of(&memory, 1, copied));
-            if room.is_none() {
-                self.stall(id, Need { charge: 0, buffer: true });
-                return Ok(false);
-            }
-        }
-        let mut spans: Vec<_> =
-            room.iter().filter(|_| !is_gathered).map(|room| room.clone().split_to(copied)).collect();
-        for part in parts.into_iter().filter(|part| part.len() > 0) {
-            let place = room
-                .as_mut()
-                .filter(|_| !is_gathered || matches!(part, Part::Copied(_)))
-                .map(|room| room.split_to(part.len()));
-            match (part, &place) {
-                (Part::Copied(bytes), Some(place)) => _ = place.fill(bytes),
-                (Part::Lent(span), Some(place)) => place.fill_from(&span),
-                (Part::Lent(span), None) => spans.push(span),
-                (Part::Copied(_), None) => {}
-            }
-            spans.extend(place.filter(|_| is_gathered));
-        }
-        let Some(Channel { kind: Kind::Raw(raw), .. }) = self.channels.get_mut(id) else { return Ok(false) };
-        let is_sent = raw.send(&mut self.io.transport, &spans)?;
-        if !is_sent {
-            self.stall(id, Need { charge: 0, buffer: false });
-        }
-        Ok(is_sent)
     }
 
     /// Lends a send buffer to fill, for [`Self::send_lent`]. With none free, a `WRITABLE` notice will follow.

@@ -1,156 +1,19 @@
-//! The manager, its settings and its events.
+//! The manager and its listeners.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::state::{Happening, State};
-use super::{ActiveEndpoint, Binding, Reactor, Readiness, candidates};
+use super::{ActiveEndpoint, Binding, Config, Event, Parameters, Reactor, Readiness, candidates};
 use crate::address::parse_provider;
-use crate::memory::{Buffers, PoolSize};
 use crate::table::Id;
-use crate::{Address, Error, ErrorKind, Result};
+use crate::{Address, Result};
 
-const DEFAULT_HEADERS: PoolSize = PoolSize { count: 64, size: 256 };
 /// A loop that never waits reads connection events at one poll in this many.
 const POLLS_PER_THOROUGH: u32 = 64;
-
-/// Settings for a [`ConnectionManager`]. By default the provider is `auto`, and there are no shared pools.
-#[derive(Clone, Debug, Default)]
-pub struct Config {
-    provider: Option<String>,
-    pub(super) shared_send: Option<PoolSize>,
-    pub(super) shared_headers: Option<PoolSize>,
-    pub(super) shared_receive: Option<PoolSize>,
-}
-
-impl Config {
-    /// The provider for addresses that name none.
-    pub fn provider(self, provider: &str) -> Self {
-        Self { provider: Some(provider.into()), ..self }
-    }
-
-    /// The shared pool for buffered sends.
-    pub fn shared_send_buffers(self, size: PoolSize) -> Self {
-        Self { shared_send: Some(size), ..self }
-    }
-
-    /// The shared pool for the headers of zero-copy sends.
-    pub fn shared_header_buffers(self, size: PoolSize) -> Self {
-        Self { shared_headers: Some(size), ..self }
-    }
-
-    /// The shared pool for receives. What arrives in it does not say which endpoint it came by.
-    pub fn shared_receive_buffers(self, size: PoolSize) -> Self {
-        Self { shared_receive: Some(size), ..self }
-    }
-}
-
-/// What an endpoint can do, and with which buffers. By default it does everything, with pools of its own.
-#[derive(Clone, Debug)]
-pub struct Parameters {
-    pub(super) send: Buffers,
-    zero_copy: Buffers,
-    pub(super) receive: Buffers,
-    pub(super) connect_timeout: Duration,
-}
-
-impl Default for Parameters {
-    fn default() -> Self {
-        Self {
-            send: Buffers::Default,
-            zero_copy: Buffers::Default,
-            receive: Buffers::Default,
-            connect_timeout: Duration::from_secs(10),
-        }
-    }
-}
-
-impl Parameters {
-    /// The buffers of its [`SendEndpointBuffered`](super::SendEndpointBuffered), if any.
-    pub fn send_buffers(self, send: Buffers) -> Self {
-        Self { send, ..self }
-    }
-
-    /// The header buffers of its [`SendEndpointZeroCopy`](super::SendEndpointZeroCopy), if any. The default is 64 of
-    /// 256 bytes.
-    pub fn header_buffers(self, zero_copy: Buffers) -> Self {
-        Self { zero_copy, ..self }
-    }
-
-    /// The buffers of its [`ReceiveEndpoint`](super::ReceiveEndpoint), if any.
-    pub fn receive_buffers(self, receive: Buffers) -> Self {
-        Self { receive, ..self }
-    }
-
-    /// How long a dial may take. The default is 10 s.
-    pub fn connect_timeout(self, connect_timeout: Duration) -> Self {
-        Self { connect_timeout, ..self }
-    }
-
-    pub(super) fn headers(&self) -> Buffers {
-        if self.zero_copy == Buffers::Default { Buffers::Own(DEFAULT_HEADERS) } else { self.zero_copy }
-    }
-
-    fn check(&self, config: &Config) -> Result<()> {
-        self.send.check("send_buffers", config.shared_send)?;
-        self.zero_copy.check("header_buffers", config.shared_headers)?;
-        self.receive.check("receive_buffers", config.shared_receive)?;
-        if [self.send, self.zero_copy, self.receive] == [Buffers::None; 3] {
-            return Err(Error::new(ErrorKind::Capability, "with no buffers at all, an endpoint can do nothing"));
-        }
-        Ok(())
-    }
-}
-
-/// Something that has happened.
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum Event<'a> {
-    /// A dialled or accepted endpoint is ready.
-    Established(ActiveEndpoint),
-    /// A dial has failed, and left nothing behind.
-    #[non_exhaustive]
-    Refused {
-        /// What [`ConnectionManager::connect`] returned.
-        endpoint: ActiveEndpoint,
-        /// Why.
-        error: Error,
-    },
-    /// An established endpoint has closed. This is its last event.
-    #[non_exhaustive]
-    Closed {
-        /// Which.
-        endpoint: ActiveEndpoint,
-        /// What failed, unless one of the ends closed it. A peer that died looks like one that closed.
-        error: Option<Error>,
-        /// The keys of the zero-copy sends that never completed, in order. Their memory is free again.
-        pending_keys: Vec<u64>,
-    },
-    /// A zero-copy send is done with its memory.
-    #[non_exhaustive]
-    SendCompleted {
-        /// Its endpoint.
-        endpoint: ActiveEndpoint,
-        /// Its key.
-        key: u64,
-    },
-    /// The endpoint failed with [`ErrorKind::NoResources`], and a send has completed since: try again.
-    Writable(ActiveEndpoint),
-    /// A message has arrived.
-    #[non_exhaustive]
-    Data {
-        /// Its endpoint, unless it came through the shared pool.
-        endpoint: Option<ActiveEndpoint>,
-        /// The receive buffer itself, which is posted again when the handler returns.
-        data: &'a [u8],
-        /// The sender's remote completion data, if it gave any.
-        remote_data: Option<u64>,
-    },
-}
 
 pub(super) struct Shared {
     state: Mutex<State>,

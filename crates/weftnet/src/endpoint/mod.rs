@@ -35,16 +35,20 @@
 
 mod active;
 mod device;
+mod event;
 mod link;
 mod listen_thread;
 mod manager;
 mod reactor;
 mod routes;
+mod settings;
 mod state;
 mod transport;
 
 pub use active::{ActiveEndpoint, ReceiveEndpoint, SendBuffer, SendEndpointBuffered, SendEndpointZeroCopy};
-pub use manager::{Config, ConnectionManager, Event, ListenSocket, Parameters};
+pub use event::Event;
+pub use manager::{ConnectionManager, ListenSocket};
+pub use settings::{Config, Parameters};
 
 pub(crate) use link::{Cause, Receives, Route};
 pub(crate) use reactor::{Reactor, Readiness};

@@ -11,6 +11,7 @@ mod inbox;
 mod outbound;
 mod rails;
 pub mod record;
+mod refusal;
 mod roster;
 mod session;
 mod wire;
@@ -18,15 +19,18 @@ mod wire;
 #[cfg(test)]
 mod simulation;
 
-pub use handshake::{Greeting, Handshake, Refusal, Secret, Side, Step};
+pub use handshake::{Greeting, Handshake, Secret, Side, Step};
 pub use hello::{HANDSHAKE_PAGE, Hello, MAX_METADATA};
 pub use inbox::{Delivery, Inbox};
 pub use outbound::{LARGE_MESSAGE, Payload};
 pub use rails::{RailId, Transmit};
+pub use refusal::Refusal;
 pub use roster::{Member, MemberId, Roster, Verdict};
 pub use session::{Ending, Session};
 pub use wire::{CONTROL_PAGE, Exposed, ExposureId, Frame, Header, Keys, MAX_RAILS, PAGE_OVERHEAD};
 
+const MAGIC: [u8; 4] = *b"WEFT";
+const VERSION: u8 = 1;
 /// The largest message, and the largest window.
 pub const MAX_MESSAGE: usize = 1 << 31;
 /// The largest tag, which is the largest integer that JavaScript holds exactly.

@@ -1,0 +1,42 @@
+//! `fabricInfo`.
+
+use napi::{Env, Result};
+use napi_derive::napi;
+
+use crate::values::OrThrow;
+
+#[napi(object)]
+pub struct ProviderInfo {
+    pub provider: String,
+    pub domain: String,
+    pub host: String,
+    pub max_message_size: f64,
+}
+
+#[napi(object)]
+pub struct FabricInfo {
+    pub version: String,
+    pub library: String,
+    #[napi(ts_type = "'environment' | 'system' | 'carried'")]
+    pub source: String,
+    pub providers: Vec<ProviderInfo>,
+}
+
+#[napi(catch_unwind)]
+pub fn fabric_info(env: Env) -> Result<FabricInfo> {
+    const MAX_SAFE_INTEGER: usize = (1 << 53) - 1;
+    let info = weftnet::fabric_info().or_throw(&env)?;
+    let provider = |entry: weftnet::ProviderInfo| ProviderInfo {
+        max_message_size: entry.max_message_size.min(MAX_SAFE_INTEGER) as f64,
+        provider: entry.provider,
+        domain: entry.domain,
+        host: entry.host,
+    };
+    let providers = info.providers.into_iter().map(provider).collect();
+    Ok(FabricInfo {
+        version: info.version,
+        library: info.library.to_string_lossy().into(),
+        source: format!("{:?}", info.source).to_lowercase(),
+        providers,
+    })
+}

@@ -1,0 +1,29 @@
+use std::collections::VecDeque;
+
+use crate::memory::Watch;
+
+/// Counts, in order, the sends whose lent memory has come back.
+#[derive(Default)]
+pub struct Loans {
+    open: VecDeque<Vec<Watch>>,
+    pub returned: u64,
+}
+
+impl Loans {
+    /// Returns what `returned` will be when this one is over.
+    pub fn push(&mut self, watches: Vec<Watch>) -> u64 {
+        self.open.push_back(watches);
+        self.returned + self.open.len() as u64
+    }
+
+    pub fn is_open(&self) -> bool {
+        !self.open.is_empty()
+    }
+
+    pub fn settle(&mut self) {
+        while self.open.front().is_some_and(|watches| watches.iter().all(Watch::is_released)) {
+            self.open.pop_front();
+            self.returned += 1;
+        }
+    }
+}

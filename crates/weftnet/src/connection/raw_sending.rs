@@ -1,0 +1,52 @@
+//! Gathers a message for a connection with no protocol.
+
+use super::Engine;
+use super::channel::{Channel, Kind, Need};
+use super::{Part, Spill};
+use crate::Result;
+use crate::fabric::MAX_PARTS;
+use crate::memory::{Memory, Span};
+use crate::table::Id;
+
+impl Engine {
+    /// Copied parts share one buffer. If a message has more parts than the provider gathers, all are copied.
+    pub(super) fn send_raw(&mut self, id: Id, parts: Vec<Part<'_>>, spill: Spill) -> Result<bool> {
+        let is_gathered =
+            parts.len() <= MAX_PARTS && parts.iter().any(|part| matches!(part, Part::Lent(span) if !span.is_empty()));
+        let copied: usize =
+            parts.iter().filter(|part| !is_gathered || matches!(part, Part::Copied(_))).map(Part::len).sum();
+        let needs_room = copied > 0 || !is_gathered;
+        let mut room = if needs_room { self.take_buffer(id, false)? } else { None };
+        if needs_room && room.is_none() {
+            room = (spill == Spill::Always)
+                .then(|| Memory::zeroed(copied + 1))
+                .transpose()?
+                .and_then(|memory| Span::of(&memory, 1, copied));
+            if room.is_none() {
+                self.stall(id, Need { charge: 0, buffer: true });
+                return Ok(false);
+            }
+        }
+        let mut spans: Vec<_> =
+            room.iter().filter(|_| !is_gathered).map(|room| room.clone().split_to(copied)).collect();
+        for part in parts.into_iter().filter(|part| part.len() > 0) {
+            let place = room
+                .as_mut()
+                .filter(|_| !is_gathered || matches!(part, Part::Copied(_)))
+                .map(|room| room.split_to(part.len()));
+            match (part, &place) {
+                (Part::Copied(bytes), Some(place)) => _ = place.fill(bytes),
+                (Part::Lent(span), Some(place)) => place.fill_from(&span),
+                (Part::Lent(span), None) => spans.push(span),
+                (Part::Copied(_), None) => {}
+            }
+            spans.extend(place.filter(|_| is_gathered));
+        }
+        let Some(Channel { kind: Kind::Raw(raw), .. }) = self.channels.get_mut(id) else { return Ok(false) };
+        let is_sent = raw.send(&mut self.io.transport, &spans)?;
+        if !is_sent {
+            self.stall(id, Need { charge: 0, buffer: false });
+        }
+        Ok(is_sent)
+    }
+}

@@ -1,0 +1,89 @@
+use super::{MAGIC, VERSION};
+use crate::{Error, ErrorKind};
+
+/// Why one end turns the other down. It is a number, so that no peer's text reaches a log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// The oldest and newest versions that the refused end would have had to speak.
+    Version(u8, u8),
+    SecretOnOneEnd,
+    WrongSecret,
+    NotAdmitted,
+    Full,
+    Capability,
+    NoResources,
+    NoSuchConnection,
+    Mesh,
+    Malformed,
+    Other(u8),
+}
+
+impl Refusal {
+    const PLAIN: [Self; 9] = [
+        Self::SecretOnOneEnd,
+        Self::WrongSecret,
+        Self::NotAdmitted,
+        Self::Full,
+        Self::Capability,
+        Self::NoResources,
+        Self::NoSuchConnection,
+        Self::Mesh,
+        Self::Malformed,
+    ];
+
+    pub fn encode(self) -> [u8; 7] {
+        let [w, e, f, t] = MAGIC;
+        let reason = Self::PLAIN.iter().position(|plain| *plain == self).map_or(1, |index| index as u8 + 2);
+        [w, e, f, t, VERSION, VERSION, reason]
+    }
+
+    /// `None` if the bytes are not weftnet's.
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let &[oldest, newest, reason] = bytes.strip_prefix(&MAGIC)?.first_chunk()?;
+        let plain = Self::PLAIN.get(usize::from(reason).wrapping_sub(2)).copied();
+        Some(if reason == 1 { Self::Version(oldest, newest) } else { plain.unwrap_or(Self::Other(reason)) })
+    }
+
+    pub fn error(self) -> Error {
+        let (kind, cause) = match self {
+            Self::Version(oldest, newest) => {
+                let theirs = if oldest == newest {
+                    format!("version {oldest}")
+                } else {
+                    format!("versions {oldest} to {newest}")
+                };
+                let cause = format!("the peer speaks weftnet protocol {theirs}, and this end version {VERSION}");
+                return Error::new(ErrorKind::Protocol, cause);
+            }
+            Self::Other(reason) => {
+                return Error::new(ErrorKind::Rejected, format!("the peer refused, for reason {reason}"));
+            }
+            Self::SecretOnOneEnd => (ErrorKind::Auth, "only one end has a secret; give both the same"),
+            Self::WrongSecret => (ErrorKind::Auth, "the two ends' secrets differ"),
+            Self::NotAdmitted => (ErrorKind::Rejected, "the listener did not admit the caller"),
+            Self::Full => (ErrorKind::Rejected, "the listener has as many connections as it allows"),
+            Self::Capability => {
+                (ErrorKind::Capability, "neither end can send to the other: both only send, or both only receive")
+            }
+            Self::NoResources => {
+                (ErrorKind::Rejected, "the listener has no memory or descriptors for another connection")
+            }
+            Self::NoSuchConnection => (ErrorKind::Rejected, "the rail belongs to no connection of this listener"),
+            Self::Mesh => (ErrorKind::Rejected, "only one end is a mesh member"),
+            Self::Malformed => {
+                (ErrorKind::Protocol, "the other end does not speak the weftnet protocol; is it `protocol: 'raw'`?")
+            }
+        };
+        Error::new(kind, cause)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_refusal_survives_encoding() {
+        assert!(Refusal::PLAIN.iter().all(|refusal| Refusal::decode(&refusal.encode()) == Some(*refusal)));
+    }
+}

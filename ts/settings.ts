@@ -1,0 +1,98 @@
+// Checks the options of managers, listeners and connections, and gives them the shape that the addon takes.
+import { types } from 'node:util'
+import type { ConnectionSettings, DialSettings, ListenSettings, ManagerSettings } from './binding'
+import {
+  amount,
+  callback,
+  deadlineAmong,
+  flag,
+  integer,
+  MANAGER,
+  optional,
+  optionsOf,
+  refuseUnknown,
+  text,
+  wrongType,
+} from './checks'
+import { typeError } from './errors'
+import type { PoolSize } from './types'
+
+const CONNECTION = [
+  'protocol',
+  'sendBuffers',
+  'receiveBuffers',
+  'receiveWindowBytes',
+  'maxMessageSize',
+  'peerTimeoutMs',
+  'secret',
+  'metadata',
+]
+const DIAL = ['timeoutMs', 'signal', 'retry', 'localHost']
+const LISTEN = ['maxConnections', 'admit']
+
+function bytes(name: string, value: unknown): Buffer {
+  if (typeof value === 'string') return Buffer.from(value)
+  if (types.isUint8Array(value)) return Buffer.from(value)
+  // The value may be a secret, so it is not shown.
+  throw typeError(`${name} must be a string or a Uint8Array, not ${value === null ? 'null' : typeof value}`)
+}
+
+function poolSize(name: string, value: unknown): PoolSize {
+  const { count, size } = optionsOf(value, name)
+  return { count: integer(`${name}.count`, count), size: integer(`${name}.size`, size) }
+}
+
+function buffers(name: string, value: unknown): PoolSize | boolean {
+  if (value === 'shared' || value === false) return value === 'shared'
+  if (typeof value === 'object') return poolSize(name, value)
+  throw wrongType(name, "{ count, size }, 'shared' or false", value)
+}
+
+export function managerSettings(value: unknown): ManagerSettings {
+  const options = optionsOf(value)
+  refuseUnknown(options, MANAGER)
+  return {
+    provider: optional(options, 'provider', text),
+    spinMicroseconds: optional(options, 'spinMicroseconds', amount),
+    sharedSendBuffers: optional(options, 'sharedSendBuffers', poolSize),
+    sharedReceiveBuffers: optional(options, 'sharedReceiveBuffers', poolSize),
+    registrationCacheBytes: optional(options, 'registrationCacheBytes', amount),
+  }
+}
+
+export function connectionSettings(value: unknown): ConnectionSettings {
+  const options = optionsOf(value)
+  refuseUnknown(options, [...CONNECTION, ...DIAL, ...LISTEN])
+  const { protocol = 'messages' } = options
+  if (protocol !== 'messages' && protocol !== 'raw') throw wrongType('protocol', "'messages' or 'raw'", protocol)
+  return {
+    isRaw: protocol === 'raw',
+    sendBuffers: optional(options, 'sendBuffers', buffers),
+    receiveBuffers: optional(options, 'receiveBuffers', buffers),
+    receiveWindowBytes: optional(options, 'receiveWindowBytes', integer),
+    maxMessageSize: optional(options, 'maxMessageSize', integer),
+    peerTimeoutMs: optional(options, 'peerTimeoutMs', amount),
+    secret: optional(options, 'secret', bytes),
+    metadata: optional(options, 'metadata', bytes),
+  }
+}
+
+export function dialSettings(value: unknown): DialSettings {
+  const options = optionsOf(value)
+  return {
+    timeoutMs: deadlineAmong(value).timeoutMs,
+    retry: optional(options, 'retry', flag),
+    localHost: optional(options, 'localHost', text),
+  }
+}
+
+export function listenSettings(value: unknown, isMesh: boolean): ListenSettings {
+  const options = optionsOf(value)
+  callback('admit', options.admit)
+  const limit = (name: string, most: unknown) => (most === Infinity ? most : integer(name, most))
+  return {
+    maxConnections: optional(options, 'maxConnections', limit),
+    asksToAdmit: options.admit !== undefined,
+    isMesh,
+  }
+}
