@@ -1,8 +1,8 @@
 // A log-log plot against message size, with a bar from each point's least round to its greatest.
 
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [760, 400, 70, 580, 44, 356]
-/** Okabe and Ito's palette, which is safe for colour-blind readers. */
-const COLOURS = ['#0072b2', '#f0e442', '#56b4e9', '#009e73', '#cc79a7', '#d55e00', '#e69f00', '#000000']
+/** Okabe and Ito's palette, which is safe for colour-blind readers, and a grey. */
+const COLOURS = ['#0072b2', '#f0e442', '#56b4e9', '#009e73', '#999999', '#cc79a7', '#d55e00', '#e69f00', '#000000']
 
 export function formatSize(bytes) {
   const power = Math.floor(Math.log2(bytes) / 10)

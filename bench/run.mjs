@@ -14,18 +14,22 @@ import { formatSize, plot } from './plot.mjs'
 
 const at = (path) => fileURLToPath(new URL(path, import.meta.url))
 const inNode = (name) => ['node', at('peers/node.mjs'), name]
+const inRust = (style) => [at('../target/release/weftnet-bench'), style]
 const PEERS = {
   weftnet: inNode('weftnet'),
   'weftnet-await': inNode('weftnet-await'),
   'weftnet-zero-copy': inNode('weftnet-zero-copy'),
-  'weftnet-rust': [at('../target/release/weftnet-bench')],
+  'weftnet-rust': inRust('each'),
+  'weftnet-rust-many': inRust('many'),
   net: inNode('net'),
   'net-batched': inNode('net-batched'),
   zeromq: inNode('zeromq'),
   'bare-c': [at('../target/release/bare-c')],
 }
+/** Sending from a Region is for streams of large messages, and batch calls for streams of small ones. */
+const ONLY_STREAMS = { 'weftnet-zero-copy': (size) => size >= 65536, 'weftnet-rust-many': (size) => size < 65536 }
 const DEFAULTS = {
-  peers: 'weftnet,weftnet-zero-copy,weftnet-rust,net-batched,zeromq,bare-c',
+  peers: 'weftnet,weftnet-zero-copy,weftnet-rust,weftnet-rust-many,net-batched,zeromq,bare-c',
   tests: 'rtt,stream',
   sizes: '8,64,4096,65536,1048576,16777216',
   rounds: '3',
@@ -90,12 +94,12 @@ function summarise(runs) {
 const rows = []
 for (const test of tests) {
   for (const size of sizes) {
-    // Sending from a Region is for large messages, one way.
     const runs = new Map(
       peers
-        .filter((peer) => peer !== 'weftnet-zero-copy' || (test === 'stream' && size >= 65536))
+        .filter((peer) => !(peer in ONLY_STREAMS) || (test === 'stream' && ONLY_STREAMS[peer](size)))
         .map((peer) => [peer, []]),
     )
+    console.error(`${test} at ${formatSize(size)}`)
     for (let round = 0; round < Number(options.rounds); round++) {
       for (const [peer, done] of runs) {
         try {

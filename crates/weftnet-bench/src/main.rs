@@ -1,4 +1,5 @@
-//! `weftnet-bench serve|call rtt|stream SIZE SECONDS PROVIDER HOST PORT`. `bench/run.mjs` says what each end prints.
+//! `weftnet-bench each|many serve|call rtt|stream SIZE SECONDS PROVIDER HOST PORT`. `many` streams with
+//! `send_many` and `recv_many`. `bench/run.mjs` says what each end prints.
 
 use std::time::{Duration, Instant};
 
@@ -21,17 +22,36 @@ fn usage_since(start: f64) -> Result<String> {
     Ok(format!(r#""cpuSeconds":{},"residentKiB":{peak}"#, cpu_seconds() - start))
 }
 
-async fn serve(address: Address, echoes: bool) -> Result<()> {
-    let listener = weftnet::listen(address).await?;
-    println!("{}", listener.address().port());
-    let connection = listener.accept().await?;
-    let (start, mut count) = (cpu_seconds(), 0u64);
+async fn count_each(connection: &Connection, echoes: bool) -> Result<u64> {
+    let mut count = 0;
     while let Some(message) = connection.recv().await?.filter(|message| message.data.first() != Some(&LAST)) {
         count += 1;
         if echoes {
             connection.send(&message.data).await?;
         }
     }
+    Ok(count)
+}
+
+async fn count_many(connection: &Connection) -> Result<u64> {
+    let mut count = 0;
+    while let Some(batch) = connection.recv_many().await? {
+        for (data, _) in batch.iter() {
+            if data.first() == Some(&LAST) {
+                return Ok(count);
+            }
+            count += 1;
+        }
+    }
+    Err("the caller ended early".into())
+}
+
+async fn serve(address: Address, echoes: bool, in_batches: bool) -> Result<()> {
+    let listener = weftnet::listen(address).await?;
+    println!("{}", listener.address().port());
+    let connection = listener.accept().await?;
+    let start = cpu_seconds();
+    let count = if in_batches { count_many(&connection).await? } else { count_each(&connection, echoes).await? };
     println!("{{{}}}", usage_since(start)?);
     connection.send(count.to_le_bytes()).await?;
     Ok(connection.close().await?)
@@ -57,13 +77,17 @@ async fn measure_rtt(connection: &Connection, message: &[u8], time: Duration) ->
     Ok(format!(r#""messages":{},"p50Us":{p50},"p99Us":{p99},"p999Us":{p999}"#, samples.len()))
 }
 
-async fn measure_stream(connection: &Connection, message: &[u8], time: Duration) -> Result<String> {
-    let (burst, mut count, start) = (65536usize.div_ceil(message.len()), 0, Instant::now());
+async fn measure_stream(connection: &Connection, message: &[u8], time: Duration, in_batches: bool) -> Result<String> {
+    let (burst, mut count, start) = (vec![message; 65536usize.div_ceil(message.len())], 0, Instant::now());
     while start.elapsed() < time {
-        for _ in 0..burst {
-            connection.send(message).await?;
+        if in_batches {
+            connection.send_many(&burst, 0).await?;
+        } else {
+            for message in &burst {
+                connection.send(message).await?;
+            }
         }
-        count += burst;
+        count += burst.len();
     }
     finish(connection, count).await?;
     Ok(format!(r#""messages":{count},"messagesPerSecond":{}"#, count as f64 / start.elapsed().as_secs_f64()))
@@ -72,18 +96,19 @@ async fn measure_stream(connection: &Connection, message: &[u8], time: Duration)
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let [role, test, size, seconds, provider, host, port] = &arguments[..] else {
+    let [style, role, test, size, seconds, provider, host, port] = &arguments[..] else {
         return Err("wrong arguments".into());
     };
     let address = Address::new(host, port.parse()?, Some(provider))?;
+    let in_batches = style == "many" && test == "stream";
     if role == "serve" {
-        return serve(address, test == "rtt").await;
+        return serve(address, test == "rtt", in_batches).await;
     }
     let (message, time) = (vec![0; size.parse()?], Duration::try_from_secs_f64(seconds.parse()?)?);
     let (connection, start) = (weftnet::connect(address).await?, cpu_seconds());
     let result = match test.as_str() {
         "rtt" => measure_rtt(&connection, &message, time).await?,
-        _ => measure_stream(&connection, &message, time).await?,
+        _ => measure_stream(&connection, &message, time, in_batches).await?,
     };
     println!("{{{result},{}}}", usage_since(start)?);
     Ok(connection.close().await?)

@@ -41,8 +41,8 @@ pub use error::{Error, ErrorKind, Result};
 pub use fabric::{Access, FabricInfo, LibrarySource, ProviderInfo, fabric_info};
 pub use memory::{Buffers, PoolSize, Region, RegionSlice, RegistrationCacheStats};
 pub use runtime::{
-    ConnectOptions, Connection, Exposure, ListenOptions, Listener, Manager, Mesh, Message, TransferOptions, connect,
-    listen,
+    Batch, ConnectOptions, Connection, Exposure, ListenOptions, Listener, Manager, Mesh, Message, TransferOptions,
+    connect, listen,
 };
 
 /// What the Node bindings and the fuzz targets need. It may change in any release.

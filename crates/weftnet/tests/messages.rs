@@ -37,6 +37,42 @@ async fn every_size_arrives_both_ways_with_unequal_pools_on_one_rail_and_two() {
     }
 }
 
+#[tokio::test]
+async fn batches_mix_with_single_messages_and_placed_ones() {
+    let (a, b) = pair().await;
+    let sizes = (0..30_000).map(|index| if index % 5000 == 0 { 600_000 } else { index % 200 });
+    let sent: Vec<_> = sizes.enumerate().map(|(index, size)| pattern(size, index)).collect();
+    let send = async {
+        for some in sent.chunks(7000) {
+            a.send_many(&some.iter().map(Vec::as_slice).collect::<Vec<_>>(), 1 << 40).await.unwrap();
+        }
+    };
+    let receive = async {
+        let mut got = Vec::new();
+        while got.len() < sent.len() {
+            got.push(b.recv().await.unwrap().unwrap().data.to_vec());
+            if got.len() < sent.len() {
+                let batch = b.recv_many().await.unwrap().unwrap();
+                assert!(batch.iter().all(|(_, tag)| tag == 1 << 40));
+                got.extend(batch.iter().map(|(data, _)| data.to_vec()));
+            }
+        }
+        got
+    };
+    assert!(tokio::join!(send, receive).1 == sent);
+
+    // A place is named by the count of messages before it, which batches must keep right.
+    let (large, mut region) = (pattern(1 << 20, 1), Region::new(1 << 20).unwrap());
+    let (placed, sent) = tokio::join!(b.recv_into(&mut region), a.send_zero_copy(&large, &[], 0));
+    assert!(sent.is_ok() && placed.unwrap() == Some((1 << 20, 0)) && region[..] == large[..]);
+
+    let too_large = vec![0; (64 << 20) + 1];
+    assert_eq!(a.send_many(&[b"kept", &too_large, b"not sent"], 0).await.unwrap_err().kind(), ErrorKind::MessageSize);
+    a.end().await.unwrap();
+    assert!(b.recv_many().await.unwrap().unwrap().iter().eq([(&b"kept"[..], 0)]));
+    assert!(b.recv_many().await.unwrap().is_none());
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 3)]
 async fn many_threads_share_a_connection_and_each_keeps_its_order() {
     let (a, b) = pair().await;

@@ -118,6 +118,21 @@ impl Connection {
         if self.pack(data, tag)? { Ok(()) } else { Box::pin(self.send_waiting(data, tag)).await }
     }
 
+    /// Sends each as a message with this tag, in order. For small ones that is much quicker than a call for each.
+    ///
+    /// If it fails or the future is dropped, some of the first have been sent, and none after those. Other tasks'
+    /// messages may come between.
+    pub async fn send_many(&self, mut messages: &[&[u8]], tag: u64) -> Result<()> {
+        let Inner { waiting, id, in_line, .. } = &*self.0;
+        while let Some((first, rest)) = messages.split_first() {
+            self.send_tagged(first, tag).await?;
+            let is_next = in_line.load(Relaxed) == 0;
+            let packed = if is_next { waiting.driver().lock()?.pack_behind(*id, rest, tag) } else { 0 };
+            messages = &rest[packed..];
+        }
+        Ok(())
+    }
+
     #[inline]
     fn pack(&self, data: &[u8], tag: u64) -> Result<bool> {
         let Inner { waiting, id, in_line, .. } = &*self.0;

@@ -19,5 +19,5 @@ pub use driver::{Driver, Host, Runtime, Spun};
 pub use listener::{ListenOptions, Listener};
 pub use manager::{Manager, connect, listen};
 pub use mesh::Mesh;
-pub use receiving::Message;
+pub use receiving::{Batch, Message};
 pub use remote::{Exposure, TransferOptions};

@@ -8,7 +8,7 @@ use super::Connection;
 use super::waiting::OnDrop;
 use crate::connection::Engine;
 use crate::protocol::Delivery;
-use crate::protocol::record::Record;
+use crate::protocol::record::{Record, Tally};
 use crate::{Error, ErrorKind, Region, Result};
 
 /// A message that has arrived.
@@ -19,6 +19,28 @@ pub struct Message {
     pub data: Bytes,
     /// The sender's tag.
     pub tag: u64,
+}
+
+/// Messages that arrived together. Reading them from here costs no lock and no reference count.
+#[derive(Clone, Debug)]
+pub struct Batch {
+    records: Bytes,
+    whole: Option<Message>,
+}
+
+impl Batch {
+    /// Each message's bytes and tag, in order. There is at least one.
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = (&[u8], u64)> {
+        let mut rest = &self.records[..];
+        let records = std::iter::from_fn(move || {
+            let record = Record::at(rest, 0)?;
+            let data = rest.get(record.header_size()..)?.get(..record.len)?;
+            rest = rest.get(record.size()..)?;
+            Some((data, record.tag))
+        });
+        records.chain(self.whole.iter().map(|message| (&message.data[..], message.tag)))
+    }
 }
 
 /// What has been taken from the engine, and not yet read.
@@ -62,6 +84,14 @@ impl Taken {
         Some(message)
     }
 
+    fn rest(&mut self) -> Option<Batch> {
+        let records = std::mem::take(&mut self.records).slice(std::mem::take(&mut self.offset)..);
+        let tally = Tally::of(records.len(), |offset| Record::at(&records, offset))?;
+        let count = tally.messages + u64::from(self.whole.is_some());
+        self.count += count;
+        (count > 0).then(|| Batch { records, whole: self.whole.take() })
+    }
+
     fn keep(&mut self, delivery: Delivery) {
         (self.records, self.offset) = (Bytes::new(), 0);
         match delivery {
@@ -83,18 +113,24 @@ impl Connection {
         if let Some(message) = self.0.reader.taken.lock().next() {
             return Ok(Some(message));
         }
-        Box::pin(self.recv_waiting()).await
+        Box::pin(self.recv_waiting(Taken::next)).await
     }
 
-    async fn recv_waiting(&self) -> Result<Option<Message>> {
+    /// The next message and those that came with it, or `None` as [`recv`](Self::recv) does. Dropping the future loses
+    /// nothing.
+    pub async fn recv_many(&self) -> Result<Option<Batch>> {
+        self.recv_waiting(Taken::rest).await
+    }
+
+    async fn recv_waiting<T>(&self, read: impl Fn(&mut Taken) -> Option<T>) -> Result<Option<T>> {
         let _turn = self.0.reader.turn.lock().await;
-        if let Some(message) = self.0.reader.taken.lock().next() {
-            return Ok(Some(message));
+        if let Some(at_hand) = read(&mut self.0.reader.taken.lock()) {
+            return Ok(Some(at_hand));
         }
         let Some(delivery) = self.next_delivery().await? else { return Ok(None) };
         let mut taken = self.0.reader.taken.lock();
         taken.keep(delivery);
-        Ok(taken.next())
+        Ok(read(&mut taken))
     }
 
     async fn next_delivery(&self) -> Result<Option<Delivery>> {
