@@ -58,9 +58,10 @@ mkdirSync('release')
 const optionalDependencies = Object.fromEntries(
   ['x64', 'arm64'].map((cpu) => [`weftnet-linux-${cpu}-gnu`, main.version]),
 )
-stage('weftnet', { ...main, optionalDependencies }, 'README.md', (folder) =>
-  cpSync('dist', `${folder}/dist`, { recursive: true }),
-)
+stage('weftnet', { ...main, optionalDependencies }, 'README.md', (folder) => {
+  for (const part of ['dist', 'docs', 'examples', 'CONTRIBUTING.md'])
+    cpSync(part, `${folder}/${part}`, { recursive: true })
+})
 stage(platform, { ...readJson(`npm/${platform}/package.json`), version: main.version }, 'npm/README.md', (folder) => {
   copyFileSync(addon, `${folder}/weftnet.${platform}.node`)
   carry(folder)

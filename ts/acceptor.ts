@@ -1,4 +1,5 @@
 // What a listener and a mesh share: the engine's listener, its callers and its connections.
+import { named } from './address'
 import type { Caller, ConnectionSettings, Outcome } from './binding'
 import { addressesOf } from './checks'
 import { Connection } from './connection'
@@ -62,7 +63,7 @@ export class Acceptor {
     this.#owner = owner
     this.driver = owner.driver
     this.id = id
-    this.addresses = addresses
+    this.addresses = addresses.map(named)
     this.member = member
     this.settings = settings
     this.#admit = admit
@@ -94,7 +95,7 @@ export class Acceptor {
   async #decide({ ticket, remoteAddress, metadata }: Caller): Promise<void> {
     let isAdmitted = false
     try {
-      isAdmitted = (await this.#admit?.({ remoteAddress, metadata })) === true
+      isAdmitted = (await this.#admit?.({ remoteAddress: named(remoteAddress), metadata })) === true
     } catch (error) {
       this.#admitErrors.set(JSON.stringify(remoteAddress), error)
       this.driver.soon(() => this.driver.soon(() => this.#admitErrors.delete(JSON.stringify(remoteAddress))))

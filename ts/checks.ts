@@ -88,7 +88,7 @@ export function addressesOf(value: unknown): (string | AddressParts)[] {
   const all: unknown[] = Array.isArray(value) ? value : [value]
   if (all.length === 0 || all.length > 8) throw rangeError(`there must be 1 to 8 addresses, not ${all.length}`)
   return Array.from(all, (address) => {
-    if (typeof address === 'string') return address
+    if (typeof address === 'string' || address instanceof URL) return `${address}`
     if (typeof address !== 'object' || address === null)
       throw wrongType('address', "'host:port' or { host, port }", address)
     const { host, port, provider } = address as Options

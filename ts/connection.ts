@@ -1,5 +1,6 @@
 import { EventEmitter } from 'node:events'
 import type { Duplex } from 'node:stream'
+import { named } from './address'
 import { dataOf, deadlineOf, integer, optional, optionsOf, viewOf, viewsOf } from './checks'
 import { nothing } from './deadline'
 import type { Driver } from './driver'
@@ -49,8 +50,8 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
     this.#life = new Lifetime(driver, id, this as EventEmitter)
     this.#lane = this.#life.sender.lane
     const { localAddress, remoteAddress, peerMetadata, sends, receives } = this.#life.description
-    this.localAddress = localAddress
-    this.remoteAddress = remoteAddress
+    this.localAddress = named(localAddress)
+    this.remoteAddress = named(remoteAddress)
     this.peerMetadata = peerMetadata
     this.capabilities = { send: sends, receive: receives }
   }
@@ -64,6 +65,9 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
   static {
     afterAdding(Connection.prototype, 'message', (connection) => connection.#life.receiver.handleListeners())
     afterRemoving(Connection.prototype, 'message', (connection) => connection.#life.receiver.handleListeners())
+    afterAdding(Connection.prototype, 'data', () =>
+      process.emitWarning("a Connection never emits 'data': listen for 'message', or use stream()", 'WeftWarning'),
+    )
   }
 
   /**
@@ -264,7 +268,9 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
 
   /** Its counters, which stay readable after the close. */
   stats(): ConnectionStats {
-    return this.#life.stats()
+    const stats = this.#life.stats()
+    for (const rail of stats.rails) named(rail.remoteAddress)
+    return stats
   }
 
   /** Lets the open connection keep the process alive, as it does by default. */

@@ -1,4 +1,4 @@
-import { EventEmitter } from 'node:events'
+import type { EventEmitter } from 'node:events'
 import { throwLater } from './errors'
 
 /** Emits an event. What a listener throws becomes an uncaught exception, and disturbs nothing else. */
@@ -17,8 +17,9 @@ function after<T extends object>(
   changed: (emitter: T) => void,
 ): void {
   for (const name of methods) {
+    const inner = prototype[name as keyof T] as (...given: unknown[]) => unknown
     function value(this: T, ...given: unknown[]): T {
-      Reflect.apply(EventEmitter.prototype[name], this, given)
+      inner.apply(this, given)
       if (given.length === 0 || given[0] === event) changed(this)
       return this
     }

@@ -1,3 +1,4 @@
+import { named, nameOf } from './address'
 import type { Failure } from './binding'
 import type { Address } from './types'
 
@@ -43,10 +44,6 @@ export class WeftError extends Error {
   }
 }
 
-export function nameOf({ host, port }: Address): string {
-  return host.includes(':') ? `[${host}]:${port}` : `${host}:${port}`
-}
-
 /** @internal */
 export function errorAt(address: Address, code: ErrorCode, why: string, options?: ErrorOptions): WeftError {
   return new WeftError(`${nameOf(address)}: ${why}`, { ...options, code, address })
@@ -66,7 +63,7 @@ export function rangeError(message: string): RangeError {
 export function errorOf({ code, message, address }: Failure): Error {
   if (code === 'ERR_INVALID_ARG_VALUE') return typeError(message)
   if (code === 'ERR_OUT_OF_RANGE') return rangeError(message)
-  return new WeftError(message, { code, address })
+  return new WeftError(message, { code, address: address && named(address) })
 }
 
 /**

@@ -77,10 +77,8 @@ export class Lifetime implements Subject {
       this.#ended.resolve()
     }
     if (status.peerEnded) {
-      this.receiver.end(
-        errorAt(this.description.remoteAddress, 'ERR_CLOSED', 'the peer has ended, and sends no more messages'),
-        true,
-      )
+      const why = this.#isClosingHere ? 'the connection is closed' : 'the peer has ended, and sends no more messages'
+      this.receiver.end(errorAt(this.description.remoteAddress, 'ERR_CLOSED', why), true)
     }
     if (status.closed) this.#finish(status)
     else if (status.peerEnded) this.receiver.handleReadable()

@@ -110,6 +110,8 @@ export class RemoteMemory {
     memory: ArrayBufferView,
     given: TransferOptions | undefined,
   ): Promise<void> {
+    if (isWrite && memory === undefined)
+      throw typeError("write(token, source) writes into the peer's exposed memory; for a message, use send(data)")
     const view = viewOf(isWrite ? 'source' : 'target', memory)
     const deadline = deadlineOf(given)
     const remoteOffset = optional(optionsOf(given), 'remoteOffset', integer) ?? 0

@@ -2,12 +2,12 @@
 import type { WeftError } from './errors'
 
 /**
- * `'host:port'`, `'[::1]:9000'`, `'verbs://host:port'`, `'tcp://host:port'`, or an object. Port 0 listens on a free
- * port, and every address of a host name is tried.
+ * `'host:port'`, `'[::1]:9000'`, `'verbs://host:port'`, `'tcp://host:port'`, a URL of the last two, or an object. Port 0
+ * listens on a free port, and every address of a host name is tried.
  */
-export type AddressLike = string | { host: string; port: number; provider?: string }
+export type AddressLike = string | URL | { host: string; port: number; provider?: string }
 
-/** Plain data, so that it survives JSON and `postMessage`. */
+/** Plain data, so that it survives JSON and `postMessage`. As a string it is `host:port`. */
 export interface Address {
   /** An IP address, without brackets. */
   host: string

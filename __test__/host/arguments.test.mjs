@@ -1,3 +1,4 @@
+import { once } from 'node:events'
 import { createRequire } from 'node:module'
 import test from 'ava'
 import * as weftnet from 'weftnet'
@@ -41,6 +42,7 @@ test('IPv4, IPv6, names, wildcards and addresses as people type them all work', 
     [' TCP://127.0.0.1:0 ', (port) => `\tTcp://127.0.0.1:${port}/\n`, '127.0.0.1'],
     ['[::1]:0', (port) => ({ host: '::1', port }), '::1'],
     ['127.0.0.1:0', (port) => `localhost:${port}`, '127.0.0.1'],
+    [new URL('tcp://[::1]:0'), (port) => new URL(`tcp://[::1]:${port}`), '::1'],
     ['0.0.0.0:0', (port) => `127.0.0.3:${port}`, '127.0.0.3'],
     ['[::]:0', (port) => `[::1]:${port}`, '::1'],
     ['[::]:0', (port) => `127.0.0.1:${port}`, '127.0.0.1'],
@@ -53,6 +55,32 @@ test('IPv4, IPv6, names, wildcards and addresses as people type them all work', 
   }
   for (const at of ['localhost:0', '0.0.0.0:0', '[::]:0'])
     t.truthy(await owner.connect((await owner.listen(at)).address))
+})
+
+test('an address prints as host:port, and is still plain data', async (t) => {
+  const [a, b, listener, owner] = await pair(t)
+  const { address: refused } = await t.throwsAsync(owner.listen(listener.address))
+  const { port } = listener.address
+  for (const address of [
+    listener.address,
+    a.remoteAddress,
+    b.localAddress,
+    a.stats().rails[0].remoteAddress,
+    refused,
+  ]) {
+    t.is(`${address}`, `127.0.0.1:${port}`)
+    t.deepEqual(structuredClone(address), { host: '127.0.0.1', port, provider: 'tcp' })
+  }
+})
+
+test('habits from node:net are told what to use', async (t) => {
+  const [a] = await pair(t)
+  await t.throwsAsync(a.write('hello'), { instanceOf: TypeError, message: /use send/ })
+  const warned = once(process, 'warning')
+  a.on('data', () => {})
+  t.regex((await warned)[0].message, /never emits 'data'.*'message'/)
+  await a.close()
+  await t.throwsAsync(a.receive(), { code: 'ERR_CLOSED', message: /the connection is closed/ })
 })
 
 test('localHost chooses the interface to leave by', async (t) => {
@@ -111,7 +139,7 @@ test('what the system refuses has its code, the address and the fix', async (t) 
     [() => owner.listen(address), 'EADDRINUSE', /another port/],
     [() => owner.connect(gone.address), 'ECONNREFUSED', /listener is running/],
     [() => owner.listen({ host: '192.0.2.1', port: 1 }), 'EADDRNOTAVAIL', /not one of this host/],
-    [() => owner.connect({ ...address, provider: 'verbs' }), 'ERR_NO_PROVIDER', /'verbs'/],
+    [() => owner.connect({ ...address, provider: 'verbs' }), 'ERR_NO_PROVIDER', /'verbs'.*weftnet info/],
     [() => owner.connect(address, { timeoutMs: 0 }), 'ETIMEDOUT', /0 ms/],
   ]) {
     const error = await t.throwsAsync(call, { instanceOf: WeftError, code, message })

@@ -42,6 +42,8 @@ test('help, version, and status 2 for a wrong command line', async (t) => {
     ['cat', /needs an address/],
     ['cat nowhere', /host:port/],
     ['perf a:1 --size big', /--size/],
+    ['info extra', /no argument/],
+    ['cat a:1 README.md', /use `< README.md`/],
     ['info --colour', /--colour/],
   ]) {
     const { code, stderr } = await finish(start(t, line))
@@ -75,14 +77,20 @@ test('cat carries bytes, behind a secret from a file or the environment', async 
 })
 
 test('a cut transfer fails at whichever end is left', async (t) => {
-  for (const cut of ['sender', 'receiver', 'output']) {
+  for (const [cut, signal] of [
+    ['sender', 'SIGKILL'],
+    ['sender', 'SIGINT'],
+    ['receiver', 'SIGKILL'],
+    ['receiver', 'SIGINT'],
+    ['output'],
+  ]) {
     const [receiver, address] = await listening(t, 'cat')
     const sender = start(t, `cat ${address}`)
     sender.stdin.write('part')
     await once(receiver.stdout, 'readable')
     const ends = { sender: finish(sender), receiver: once(receiver, 'exit').then(([code]) => ({ code })) }
     if (cut === 'output') receiver.stdout.destroy().on('close', () => sender.stdin.end('rest'))
-    else ({ sender, receiver })[cut].kill('SIGKILL')
+    else ({ sender, receiver })[cut].kill(signal)
     for (const [end, outcome] of Object.entries(ends))
       t.is((await outcome).code, end === cut ? null : 1, `${cut}: ${end}`)
   }

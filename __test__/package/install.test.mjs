@@ -1,6 +1,15 @@
 // The packages as a user gets them. `npm run test:package` builds them first.
 import { execFile } from 'node:child_process'
-import { mkdirSync, mkdtempSync, readdirSync, realpathSync, rmSync, writeFileSync } from 'node:fs'
+import {
+  existsSync,
+  mkdirSync,
+  mkdtempSync,
+  readdirSync,
+  readFileSync,
+  realpathSync,
+  rmSync,
+  writeFileSync,
+} from 'node:fs'
 import { tmpdir } from 'node:os'
 import { promisify } from 'node:util'
 import test from 'ava'
@@ -56,6 +65,14 @@ test('nothing in the platform package needs a glibc after 2.28, and each library
   )
   t.true(Number(newest) > 0 && Number(newest) <= 28, newest)
   t.regex(await run('ls package/licenses/libfabric*/info/licenses'), /COPYING/)
+})
+
+test('every page that the README links to is in the package', async (t) => {
+  const { cwd, run } = project(t)
+  await run(`tar xf ${mainTarball}`)
+  const links = [...readFileSync(`${cwd}/package/README.md`, 'utf8').matchAll(/]\((?!https:)(.+?)\)/g)]
+  t.true(links.length > 5)
+  for (const [, path] of links) t.true(existsSync(`${cwd}/package/${path}`), path)
 })
 
 test('an unsupported platform is told so', async (t) => {

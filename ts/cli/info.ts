@@ -33,7 +33,9 @@ export function info(asJson: boolean): void {
   for (const { provider, domain, host } of fabric.providers)
     console.log(`  ${provider.padEnd(8)} ${domain.padEnd(12)} ${host}`)
   const advice =
-    limit !== null && limit < 64 << 20 ? '. verbs locks about 2 MiB for each connection; raise it with `ulimit -l`' : ''
+    !verbsUnavailable && limit !== null && limit < 64 << 20
+      ? '. verbs locks about 2 MiB for each connection; raise it with `ulimit -l`'
+      : ''
   console.log(`locked memory: ${limit === null ? 'unlimited' : `${limit / 1024} KiB`}${advice}`)
   console.log(
     verbsUnavailable ? `verbs is unavailable, so weftnet uses tcp: ${verbsUnavailable}` : 'verbs is available',

@@ -1,6 +1,6 @@
 #!/usr/bin/env node
 // The `weftnet` command.
-import { readFileSync } from 'node:fs'
+import { existsSync, readFileSync } from 'node:fs'
 import { parseArgs } from 'node:util'
 import { cat } from './cat'
 import { info } from './info'
@@ -67,10 +67,13 @@ async function main(): Promise<void> {
   const [command, ...addresses] = positionals
   if (values.help || command === 'help') return void process.stdout.write(HELP)
   if (values.version) return console.log(require('../../package.json').version)
+  if (command === 'info' && addresses.length > 0) throw new UsageError(`info takes no argument, not ${addresses[0]}`)
   if (command === 'info') return info(values.json === true)
   if (command !== 'perf' && command !== 'cat')
     throw new UsageError(command ? `unknown command ${command}` : 'name a command')
   if (addresses.length === 0) throw new UsageError(`${command} needs an address`)
+  const path = addresses.find((address) => command === 'cat' && !address.includes(':') && existsSync(address))
+  if (path) throw new UsageError(`cat names no file: use \`${values.listen ? '>' : '<'} ${path}\``)
   const file = values['secret-file']
   // An editor's final newline is no part of the secret.
   const secret =
@@ -90,7 +93,8 @@ async function main(): Promise<void> {
 main().catch((error: Error) => {
   const isUsage = error instanceof UsageError || error instanceof TypeError || error instanceof RangeError
   const { code } = error as { code?: string }
-  const suffix = isUsage ? '\nTry `weftnet --help`.' : code && !error.message.includes(code) ? ` (${code})` : ''
-  console.error(`weftnet: ${printable(error.message)}${suffix}`)
+  const message = code === 'EPIPE' ? 'standard output was closed before everything had been written' : error.message
+  const suffix = isUsage ? '\nTry `weftnet --help`.' : code && !message.includes(code) ? ` (${code})` : ''
+  console.error(`weftnet: ${printable(message)}${suffix}`)
   process.exit(isUsage ? 2 : 1)
 })

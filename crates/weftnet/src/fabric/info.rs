@@ -83,7 +83,9 @@ impl Info {
             if address.port() == 0 && address.ip().is_unspecified() { ANY_PORT } else { address.port() }.to_string(),
         )?;
         let mut info = hints.query(node.as_ptr(), service.as_ptr(), flags)?.ok_or_else(|| {
-            let cause = format!("libfabric has no '{provider}' provider with connected endpoints for this address");
+            let cause = format!(
+                "libfabric has no '{provider}' provider for this address; `npx weftnet info` says what it has, and why"
+            );
             Error::new(ErrorKind::NoProvider, cause)
         })?;
         if matches!(role, Role::Listen(_)) {
