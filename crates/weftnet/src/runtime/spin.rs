@@ -13,8 +13,8 @@ const LOST_SLICE: Duration = Duration::from_micros(1500);
 /// A spell that finds nothing adds 2 to the doubt, and a find takes 1 off. From here on, spells are skipped.
 const DOUBTFUL: u32 = 6;
 const HOPELESS: u32 = 12;
-/// The scheduler often runs the yielding thread again though another waits, so one quick yield proves nothing.
-const QUICK_YIELDS: u32 = 8;
+/// Only this many quick yields in a row show that the core is no longer shared. They outlast the peer's try at moving.
+const QUICK_YIELDS: u32 = 128;
 
 /// A spell of polling starts with traffic, and ends when none has come for the budget.
 pub struct Spin {
@@ -126,6 +126,19 @@ mod tests {
         assert!(sparse < BUDGET * 25, "{sparse:?}");
         let caught = (0..1000).filter(|_| wait(&mut spin, &mut now, STEP * 2) == STEP * 2).count();
         assert!(caught >= 930, "{caught}");
+    }
+
+    #[test]
+    fn a_shared_core_is_offered_at_once_until_it_is_clearly_free() {
+        let (mut spin, now) = (Spin::new(SpinBudget::at_most(BUDGET)), Instant::now());
+        spin.goes_on(false, false, now);
+        assert!(!spin.should_yield(now));
+        spin.yielded(SHARED_CORE);
+        let eager = (0..1000).take_while(|_| {
+            spin.yielded(Duration::ZERO);
+            spin.should_yield(now)
+        });
+        assert_eq!(eager.count(), QUICK_YIELDS as usize);
     }
 
     #[test]
