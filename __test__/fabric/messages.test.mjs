@@ -13,7 +13,7 @@ test('every size arrives whole and in order, both ways at once, with unequal poo
     { sendBuffers: { count: 2, size: 1000 }, receiveBuffers: { count: 1, size: 4096 }, receiveWindowBytes: 20_000 },
     { receiveWindowBytes: 300_000 },
   )
-  const sizes = [...Array(1100).keys(), ...[4096, 20_000, 65 << 10, 257 << 10, 300_000].flatMap(around), MiB]
+  const sizes = [...Array(1100).keys(), ...[4096, 20_000, 65 << 10, 513 << 10, 600_000].flatMap(around), MiB]
   const send = async (connection) => {
     for (const size of sizes) await connection.send(pattern(size, size), size)
     await connection.end()
@@ -81,6 +81,22 @@ test('10,000 unawaited sends arrive in order, and stay the reader’s', async (t
   t.is(all.length, 10_000)
   t.true(all.every((data, index) => data.equals(numbered(index))))
   t.is(a.queuedBytes, 0)
+})
+
+test('lone messages share memory with their own connection alone, and outlast page after page', async (t) => {
+  const [a, b, listener, owner] = await pair(t)
+  const [c, d] = [await owner.connect(listener.address), await listener.accept()]
+  const kept = []
+  for (let index = 0; index < 300; index++) {
+    await c.send(Buffer.alloc(2000, 0xee))
+    await d.receive()
+    await a.send(Buffer.alloc(index, 1 + (index % 200)))
+    kept.push((await b.receive()).data)
+  }
+  for (const [index, data] of kept.entries()) {
+    t.deepEqual([data, data.byteOffset % 8], [Buffer.alloc(index, 1 + (index % 200)), 0])
+    t.false(Buffer.from(data.buffer).includes(Buffer.of(0xee, 0xee)))
+  }
 })
 
 test('a reader that stops holds the sender to the window, even with empty messages', async (t) => {
