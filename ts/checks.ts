@@ -57,7 +57,7 @@ export const MANAGER = [
   'sharedReceiveBuffers',
   'registrationCacheBytes',
 ]
-const CALL = ['timeoutMs', 'signal', 'tag', 'key', 'remoteOffset', 'onProgress', 'keepConnections', 'retry']
+const DEADLINE = ['timeoutMs', 'signal']
 
 /** A misspelt `secret` must not open a listener to everyone. One object may serve both `listen` and `connect`. */
 export function refuseUnknown(options: Options, known: string[]): void {
@@ -69,9 +69,9 @@ export function refuseUnknown(options: Options, known: string[]): void {
   throw typeError(`unknown option ${inspect(unknown)}: ${hint}`)
 }
 
-/** For a call on something that is open. A misspelt `timeoutMs` must not wait for ever. */
-export function deadlineOf(value: unknown): Deadline {
-  if (value !== undefined) refuseUnknown(optionsOf(value), CALL)
+/** For a call on something that is open, whose `others` options it checks itself. An ignored one could wait for ever. */
+export function deadlineOf(value: unknown, ...others: string[]): Deadline {
+  if (value !== undefined) refuseUnknown(optionsOf(value), [...DEADLINE, ...others])
   return deadlineAmong(value)
 }
 

@@ -1,7 +1,7 @@
 import { EventEmitter } from 'node:events'
 import type { Duplex } from 'node:stream'
 import { named } from './address'
-import { dataOf, deadlineOf, integer, optional, optionsOf, viewOf, viewsOf } from './checks'
+import { dataOf, deadlineOf, integer, optional, optionsOf, refuseUnknown, viewOf, viewsOf } from './checks'
 import { nothing } from './deadline'
 import type { Driver } from './driver'
 import { afterAdding, afterRemoving } from './emitters'
@@ -84,7 +84,7 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
     try {
       const hasOptions = typeof tagOrOptions === 'object'
       const tag = integer('tag', hasOptions ? (optionsOf(tagOrOptions).tag ?? 0) : tagOrOptions)
-      const deadline = hasOptions ? deadlineOf(tagOrOptions) : NO_DEADLINE
+      const deadline = hasOptions ? deadlineOf(tagOrOptions, 'tag') : NO_DEADLINE
       const bytes = dataOf(data)
       if (!deadline.signal?.aborted && this.#packs(bytes, tag)) return RESOLVED
       return this.#life.sender.send(bytes, tag, deadline)
@@ -131,6 +131,7 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
   ): Promise<void> {
     try {
       const given = optionsOf(options)
+      refuseUnknown(given, ['tag', 'key'])
       return this.#life.sender.sendZeroCopy(
         viewsOf(data),
         optional(given, 'tag', integer) ?? 0,
@@ -172,7 +173,7 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
     if (message) return Promise.resolve(message)
     return new Promise((resolve, fail) => {
       const take = (data: Uint8Array, tag: number) => resolve({ data: data as Buffer, tag })
-      receiver.wait({ tag: optional(optionsOf(options), 'tag', integer), take, fail }, deadlineOf(options))
+      receiver.wait({ tag: optional(optionsOf(options), 'tag', integer), take, fail }, deadlineOf(options, 'tag'))
     })
   }
 
@@ -213,9 +214,12 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
     return this
   }
 
-  /** The connection as a byte stream, for `pipeline`. Ending it calls `end()`. */
+  /**
+   * The connection as a byte stream, for `pipeline`. Ending it calls `end()`. The connection stays open until both
+   * ends have ended, so `close()` it after a transfer that goes one way.
+   */
   stream(): Duplex {
-    this.#stream ??= streamOf(this, this.#life.description.maxMessageSize)
+    this.#stream ??= streamOf(this, this.#life)
     return this.#stream
   }
 
@@ -279,7 +283,10 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
     return this
   }
 
-  /** Lets the process exit while the connection is open, once what it has sent is delivered. */
+  /**
+   * Lets the process exit while the connection is open, once what it has sent is delivered. That is no goodbye: the
+   * peer reads those messages, and then sees ECONNRESET.
+   */
   unref(): this {
     this.#life.setRef(false)
     return this

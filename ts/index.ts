@@ -1,11 +1,11 @@
 /// <reference lib="esnext.disposable" preserve="true" />
 /// <reference types="node" preserve="true" />
-export { Connection } from './connection'
-export { WeftError } from './errors'
-export { Listener } from './listener'
+export { Connection, type ConnectionEvents } from './connection'
+export { type ErrorCode, WeftError } from './errors'
+export { Listener, type ListenerEvents } from './listener'
 export { allocate, ConnectionManager, connect, fabricInfo, listen } from './manager'
-export { Mesh } from './mesh'
+export { Mesh, type MeshEvents } from './mesh'
 export type { Region } from './region'
-export { describeToken, type Exposure } from './remote'
+export { type Access, describeToken, type Exposure } from './remote'
 export type { SendBuffer } from './send-buffer'
 export type * from './types'

@@ -17,6 +17,8 @@ export class Lifetime implements Subject {
   readonly description: Description
   readonly sender: Sender
   readonly receiver: Receiver
+  /** This end closed before the peer was seen to end, so the peer may have had more to say. */
+  isPeerCutShort = false
   /** Set once it has closed. */
   info: CloseInfo | undefined
   /** For its listener, mesh and manager, whose interest does not count as observing a failure. */
@@ -202,6 +204,7 @@ export class Lifetime implements Subject {
   }
 
   #beginClosing(): void {
+    if (!this.#isClosingHere && !this.info) this.isPeerCutShort = !this.#driver.core.status(this.#id).peerEnded
     this.#isClosingHere = true
     if (this.receiver.isInListener) this.receiver.setPaused(true)
     if (this.info) this.receiver.pumpSoon()

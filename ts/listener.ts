@@ -89,7 +89,7 @@ export class Listener extends EventEmitter<ListenerEvents> implements AsyncItera
   async close(options?: Deadline & { keepConnections?: boolean }): Promise<void> {
     const { keepConnections = false } = optionsOf(options)
     if (typeof keepConnections !== 'boolean') throw wrongType('keepConnections', 'a boolean', keepConnections)
-    const closing = this.#acceptor.close(deadlineOf(options), keepConnections)
+    const closing = this.#acceptor.close(deadlineOf(options, 'keepConnections'), keepConnections)
     this.#handOut()
     try {
       await closing

@@ -33,12 +33,12 @@ export class ConnectionManager implements AsyncDisposable {
   }
 
   /** Several addresses are the rails of one listener. */
-  listen(address: AddressLike | AddressLike[], options?: ListenOptions): Promise<Listener> {
+  listen(address: AddressLike | readonly AddressLike[], options?: ListenOptions): Promise<Listener> {
     return Listener.open(this.#owner, address, options)
   }
 
   /** Always a new connection. Several addresses are its rails: traffic is spread over them, and it lives while any does. */
-  connect(address: AddressLike | AddressLike[], options?: ConnectOptions): Promise<Connection> {
+  connect(address: AddressLike | readonly AddressLike[], options?: ConnectOptions): Promise<Connection> {
     return this.#owner.connect(address, options)
   }
 
@@ -88,7 +88,7 @@ function defaultManager(): ConnectionManager {
  * @example
  * for await (const peer of await listen('0.0.0.0:9000')) peer.on('message', (data) => console.log(data.length))
  */
-export function listen(address: AddressLike | AddressLike[], options?: ListenOptions): Promise<Listener> {
+export function listen(address: AddressLike | readonly AddressLike[], options?: ListenOptions): Promise<Listener> {
   return defaultManager().listen(address, options)
 }
 
@@ -100,7 +100,7 @@ export function listen(address: AddressLike | AddressLike[], options?: ListenOpt
  * await connection.send('hello')
  * await connection.close()
  */
-export function connect(address: AddressLike | AddressLike[], options?: ConnectOptions): Promise<Connection> {
+export function connect(address: AddressLike | readonly AddressLike[], options?: ConnectOptions): Promise<Connection> {
   return defaultManager().connect(address, options)
 }
 

@@ -57,7 +57,7 @@ export class Mesh extends EventEmitter<MeshEvents> implements AsyncDisposable {
 
   /** Starts a member. The options hold for the connections that it dials, too. */
   static async listen(
-    address: AddressLike | AddressLike[],
+    address: AddressLike | readonly AddressLike[],
     options?: ListenOptions & { manager?: ConnectionManager },
   ): Promise<Mesh> {
     const { manager, ...listening } = optionsOf(options)
@@ -101,9 +101,12 @@ export class Mesh extends EventEmitter<MeshEvents> implements AsyncDisposable {
   }
 
   /** The open connection to the member there, the one being opened, or a new one. Its own address is a RangeError. */
-  async peer(address: AddressLike | AddressLike[], options?: Deadline & { retry?: boolean }): Promise<Connection> {
+  async peer(
+    address: AddressLike | readonly AddressLike[],
+    options?: Deadline & { retry?: boolean },
+  ): Promise<Connection> {
     const addresses = addressesOf(address)
-    const { timeoutMs = DIAL_TIMEOUT_MS, signal } = deadlineOf(options)
+    const { timeoutMs = DIAL_TIMEOUT_MS, signal } = deadlineOf(options, 'retry')
     const { retry = false } = dialSettings(options)
     const key = JSON.stringify(addresses)
     signal?.throwIfAborted()

@@ -113,7 +113,7 @@ export class RemoteMemory {
     if (isWrite && memory === undefined)
       throw typeError("write(token, source) writes into the peer's exposed memory; for a message, use send(data)")
     const view = viewOf(isWrite ? 'source' : 'target', memory)
-    const deadline = deadlineOf(given)
+    const deadline = deadlineOf(given, 'remoteOffset', 'onProgress')
     const remoteOffset = optional(optionsOf(given), 'remoteOffset', integer) ?? 0
     const onProgress = given?.onProgress
     callback('onProgress', onProgress)

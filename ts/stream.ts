@@ -1,12 +1,14 @@
 import { Duplex } from 'node:stream'
 import type { Connection } from './connection'
 import { nothing } from './deadline'
+import type { Lifetime } from './lifetime'
 import type { Message } from './types'
 
 const HIGH_WATER_MARK = 1 << 20
 
 /** The connection's messages as bytes. Chunks are cut to what the peer accepts, so boundaries mean nothing. */
-export function streamOf(connection: Connection, maxMessageSize: number): Duplex {
+export function streamOf(connection: Connection, life: Lifetime): Duplex {
+  const { maxMessageSize } = life.description
   const { send: writable, receive: readable } = connection.capabilities
   const piece = Math.max(1, Math.min(maxMessageSize, HIGH_WATER_MARK))
   const messages: AsyncIterator<Message> = connection[Symbol.asyncIterator]()
@@ -19,6 +21,8 @@ export function streamOf(connection: Connection, maxMessageSize: number): Duplex
     let next = await messages.next()
     // Pushing nothing would not ask for more.
     while (!next.done && next.value.data.length === 0) next = await messages.next()
+    // Like a socket that is closed under its reader, it does not end: `pipeline` sees a premature close.
+    if (next.done && life.isPeerCutShort) return void stream.destroy()
     stream.push(next.done ? null : next.value.data)
   }
 

@@ -1,5 +1,6 @@
 import { once } from 'node:events'
 import { Readable, Writable } from 'node:stream'
+import { text } from 'node:stream/consumers'
 import { pipeline } from 'node:stream/promises'
 import test from 'ava'
 import { peer } from '../helpers/child.mjs'
@@ -254,4 +255,15 @@ test('a stream fails when its connection does', async (t) => {
   const piping = pipeline(b.stream(), new Writable({ write: (_, __, done) => done(void a.destroy()) }))
   a.send('half of it')
   await t.throwsAsync(piping, { code: 'ECONNRESET' })
+})
+
+test('a stream that its own end closes early fails, and one that the peer had ended does not', async (t) => {
+  for (const hasEnded of [false, true]) {
+    const [a, b, listener] = await pair(t)
+    const stream = b.stream()
+    await a.send('some')
+    await (hasEnded ? a.end() : a.flush())
+    await listener.close()
+    t.is(await text(stream).catch((error) => error.code), hasEnded ? 'some' : 'ERR_STREAM_PREMATURE_CLOSE')
+  }
 })

@@ -88,9 +88,16 @@ test('localHost chooses the interface to leave by', async (t) => {
   t.is(b.remoteAddress.host, '127.0.0.9')
 })
 
-test('a misspelt option of a call is refused, where it would wait for ever', async (t) => {
+test('an option that a call would ignore is refused', async (t) => {
   const [a] = await pair(t)
-  await t.throwsAsync(a.receive({ timeout: 1 }), { instanceOf: TypeError, message: /'timeout'.*timeoutMs/ })
+  for (const [call, message] of [
+    [() => a.receive({ timeout: 1 }), /'timeout': the options are timeoutMs, signal, tag$/],
+    [() => a.receiveMany({ tag: 1 }), /'tag'/],
+    [() => a.receiveInto(Buffer.alloc(1), { tag: 1 }), /'tag'/],
+    [() => a.sendZeroCopy(Buffer.alloc(1), { timeoutMs: 1 }), /'timeoutMs': the options are tag, key$/],
+    [() => a.close({ keepConnections: true }), /'keepConnections'/],
+  ])
+    await t.throwsAsync(call, { instanceOf: TypeError, message })
 })
 
 test('a bad address or option is a TypeError or RangeError that names it', async (t) => {
@@ -140,6 +147,7 @@ test('what the system refuses has its code, the address and the fix', async (t) 
     [() => owner.connect(gone.address), 'ECONNREFUSED', /listener is running/],
     [() => owner.listen({ host: '192.0.2.1', port: 1 }), 'EADDRNOTAVAIL', /not one of this host/],
     [() => owner.connect({ ...address, provider: 'verbs' }), 'ERR_NO_PROVIDER', /'verbs'.*weftnet info/],
+    [() => owner.listen({ ...gone.address, provider: 'sockets' }), 'ERR_NO_PROVIDER', /use 'tcp'/],
     [() => owner.connect(address, { timeoutMs: 0 }), 'ETIMEDOUT', /0 ms/],
   ]) {
     const error = await t.throwsAsync(call, { instanceOf: WeftError, code, message })
@@ -198,7 +206,10 @@ test('no argument crashes it, or harms the connection', async (t) => {
   const values = [...plain, ...odd]
   const random = seeded(3)
   const any = () => values[random(values.length)]
-  const options = () => ({ [['tag', 'key', 'signal', 'remoteOffset', 'onProgress'][random(5)]]: any(), timeoutMs: 1 })
+  const options = () => ({
+    [['tag', 'key', 'signal', 'remoteOffset', 'onProgress'][random(5)]]: any(),
+    timeoutMs: random(4) ? 1 : undefined,
+  })
   const methods = [
     ...['send', 'trySend', 'sendZeroCopy', 'flush', 'receiveInto', 'expose', 'read', 'write'].map((name) =>
       a[name].bind(a),

@@ -1,4 +1,4 @@
-import { spawn } from 'node:child_process'
+import { spawn, spawnSync } from 'node:child_process'
 import { once } from 'node:events'
 import { mkdtempSync, readFileSync, rmSync, writeFileSync } from 'node:fs'
 import { tmpdir } from 'node:os'
@@ -44,12 +44,21 @@ test('help, version, and status 2 for a wrong command line', async (t) => {
     ['perf a:1 --size big', /--size/],
     ['info extra', /no argument/],
     ['cat a:1 README.md', /use `< README.md`/],
+    ['cat a:1 --secret-file /dev/null', /secret in \/dev\/null is empty/],
     ['info --colour', /--colour/],
   ]) {
     const { code, stderr } = await finish(start(t, line))
     t.is(code, 2)
     t.regex(stderr, message)
   }
+})
+
+test('cat refuses a directory as its input', (t) => {
+  const { status, stderr } = spawnSync('sh', ['-c', `"${process.execPath}" dist/cli/main.js cat 127.0.0.1:1 < docs`], {
+    cwd: root,
+  })
+  t.is(status, 2)
+  t.regex(`${stderr}`, /is a directory/)
 })
 
 test('info says what there is, and why verbs is not', async (t) => {

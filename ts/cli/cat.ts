@@ -1,8 +1,9 @@
 // `weftnet cat`: standard input to the peer's standard output. The receiver answers once it has written everything, so
 // the sender's exit status covers the far end's disk or pipe too.
+import { fstatSync } from 'node:fs'
 import { pipeline } from 'node:stream/promises'
 import type { Connection } from '../index'
-import { dial, listenAt, type Place } from './place'
+import { dial, listenAt, type Place, UsageError } from './place'
 import { showProgress } from './terminal'
 
 const COMMAND = 'weftnet cat'
@@ -37,6 +38,9 @@ async function acceptOne(place: Place): Promise<Connection> {
 }
 
 export async function cat(place: Place): Promise<void> {
+  // Node would give an empty stream.
+  if (!place.listens && fstatSync(0).isDirectory())
+    throw new UsageError('standard input is a directory: pipe it through `tar c`')
   const connection = await (place.listens ? acceptOne(place) : dial(place, COMMAND))
   void connection.closed
   const endProgress = showProgress(() => connection.stats()[place.listens ? 'bytesReceived' : 'bytesSent'])

@@ -80,6 +80,7 @@ async function main(): Promise<void> {
     file === undefined
       ? process.env.WEFTNET_SECRET
       : Buffer.from(readFileSync(file, 'latin1').replace(/\r?\n$/, ''), 'latin1')
+  if (secret?.length === 0) throw new UsageError(`the secret in ${file ?? '$WEFTNET_SECRET'} is empty`)
   const place: Place = { addresses, secret, listens: values.listen === true, retries: values.retry === true }
   if (command === 'cat') return cat(place)
   return perf(place, {

@@ -37,6 +37,9 @@ pub struct Limits {
     pub virtual_addresses: bool,
 }
 
+/// libfabric has deprecated this provider, and a thread of its own crashes the process as a caller is accepted.
+const CRASHING_PROVIDER: &str = "sockets";
+
 /// Owns an `fi_info`, and the rest of its list.
 pub struct Info {
     library: &'static Library,
@@ -58,6 +61,10 @@ impl Info {
 
     /// The provider's best offer. On verbs this blocks while the route is resolved.
     pub fn find(provider: &str, role: Role) -> Result<Self> {
+        if provider == CRASHING_PROVIDER {
+            let cause = format!("libfabric's '{provider}' provider is deprecated and crashes; use 'tcp'");
+            return Err(Error::new(ErrorKind::NoProvider, cause));
+        }
         let (Role::Listen(address) | Role::Dial { to: address, .. }) = role;
         let c_string = |text: String| CString::new(text).map_err(|_| Errno(libc::EINVAL).during("fi_getinfo"));
         let (name, node) = (c_string(provider.into())?, c_string(host_of(address))?);
@@ -94,7 +101,7 @@ impl Info {
         Ok(info)
     }
 
-    /// Every provider at every local address.
+    /// Every usable provider at every local address.
     pub(super) fn all() -> Result<Vec<Self>> {
         let Some(list) = Self::hints()?.query(ptr::null(), ptr::null(), 0)? else { return Ok(Vec::new()) };
         let mut all = Vec::new();
@@ -106,6 +113,7 @@ impl Info {
                 next = (*next).next;
             }
         }
+        all.retain(|info| info.provider() != CRASHING_PROVIDER);
         Ok(all)
     }
 
