@@ -38,6 +38,8 @@ pub struct Domain {
     pub fabric: Arc<Fabric>,
     pub limits: Limits,
     pub is_tcp: bool,
+    /// A fault of tcp and net on 1.17, which their endpoints must steer clear of.
+    pub(super) frees_reads_twice: bool,
     /// Unique in the process.
     pub id: u64,
     registered_bytes: AtomicUsize,
@@ -52,7 +54,9 @@ impl Domain {
         // SAFETY: the fabric is open and outlives the domain, and the info is complete.
         let fid = unsafe { Fid::open("fi_domain", |out| call!((*raw).ops, domain(raw, info.ptr(), out, null_mut()))) }?;
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Ok(Arc::new(Self { fid, fabric, limits: info.limits(), is_tcp: info.is_tcp(), id, registered_bytes: 0.into() }))
+        let (limits, is_tcp) = (info.limits(), info.is_tcp());
+        let frees_reads_twice = matches!(&*info.provider(), "tcp" | "net") && super::load()?.version == (1 << 16 | 17);
+        Ok(Arc::new(Self { fid, fabric, limits, is_tcp, frees_reads_twice, id, registered_bytes: 0.into() }))
     }
 
     pub fn registered_bytes(&self) -> usize {

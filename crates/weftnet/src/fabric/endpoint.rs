@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
+use std::os::fd::RawFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -149,6 +149,8 @@ impl<B: Buffer> SharedReceiveContext<B> {
 pub struct Endpoint<B> {
     queue: Queue<B>,
     shut_down: bool,
+    /// Known from its first read on, where [`Self::fail_reads`] needs it.
+    socket: Option<RawFd>,
     completions: Arc<CompletionQueue>,
     _events: Arc<EventQueue>,
     _shared: Option<Arc<SharedReceiveContext<B>>>,
@@ -177,7 +179,7 @@ impl<B: Buffer> Endpoint<B> {
         // SAFETY: the endpoint is open, and this command takes no argument.
         must("fi_enable", unsafe { call!((*fid.fid()).ops, control(fid.fid(), sys::FI_ENABLE as i32, null_mut())) })?;
         let queue = Queue { fid, posted: Slab::new(), id };
-        Ok(Self { queue, shut_down: false, completions, _events: events, _shared: shared })
+        Ok(Self { queue, shut_down: false, socket: None, completions, _events: events, _shared: shared })
     }
 
     /// Dials the info's destination, once `prepare` has posted receives.
@@ -233,7 +235,19 @@ impl<B: Buffer> Endpoint<B> {
         parts: ArrayVec<Registered<B>, MAX_PARTS>,
         token: u64,
     ) -> Result<(), Errno> {
+        if matches!(operation, Operation::Read(_)) && self.completions.domain.frees_reads_twice && self.socket.is_none()
+        {
+            // A socket with no peer has been reset, and the provider is about to say so.
+            self.socket = Some(self.find_socket().ok_or(Errno::AGAIN)?);
+        }
         self.queue.post(Posted { operation, parts, token })
+    }
+
+    fn find_socket(&self) -> Option<RawFd> {
+        let raw = self.queue.fid.ptr();
+        // SAFETY: the endpoint is open, and `read_address` gives room of the length that it states.
+        let remote = read_address(|room, length| unsafe { call!((*raw).cm, getpeer(raw, room, length)) })?;
+        sockets::between(self.local_address()?, remote)
     }
 
     /// Sends a copy of a few bytes, with no completion.
@@ -267,10 +281,10 @@ impl<B> Endpoint<B> {
     /// other endpoints. A read that meets the end of its socket is freed once.
     fn fail_reads(&self) {
         let is_reading = self.queue.posted.iter().any(|(_, posted)| matches!(posted.operation, Operation::Read(_)));
-        if is_reading
-            && self.completions.domain.is_tcp
-            && let Some(sockets) = sockets::cut_short(self.completions.as_fd(), self.queue.fid.fid().addr())
-        {
+        if let Some(socket) = self.socket.filter(|_| is_reading) {
+            sockets::cut_short(socket);
+            // Every endpoint holds its queue.
+            let sockets = Arc::strong_count(&self.completions);
             (0..VISITS_TO_FAIL * sockets.div_ceil(SOCKETS_PER_PROGRESS)).for_each(|_| self.completions.progress());
         }
     }

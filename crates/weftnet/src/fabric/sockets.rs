@@ -1,5 +1,5 @@
-//! Mends what the tcp provider leaves undone on its sockets. It has no call that returns them, so they are found in
-//! the epoll sets behind its wait descriptors. Without `/proc`, nothing is found and nothing is changed.
+//! Mends what the tcp provider leaves undone on its sockets. It has no call that returns them, so they are found by
+//! their addresses, or through `/proc` in the epoll sets behind its wait descriptors. What is not found is left alone.
 
 use std::collections::HashMap;
 use std::fs;
@@ -9,14 +9,16 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll;
 use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
-use rustix::net::{self, AddressFamily, RecvFlags, Shutdown, sockopt};
+use rustix::net::{self, AddressFamily, RecvFlags, Shutdown, SocketAddrAny, sockopt};
 
 /// A real caller sends its request in one segment, so nothing is gained by waiting for the rest of one.
 const PARTIAL_REQUEST_WAIT: Duration = Duration::from_millis(1);
+/// The kernel's own default limit.
+const MOST_DESCRIPTORS: RawFd = 1 << 20;
 
 fn borrow<'a>(descriptor: RawFd) -> BorrowedFd<'a> {
-    // SAFETY: numbers from `/proc` are not negative. Those from an epoll set stay open, as our callers keep its queue
-    // from being read. Any other is only asked for its address, which fails harmlessly if it has closed.
+    // SAFETY: no number here is negative. Those from an epoll set stay open, as our callers keep its queue from being
+    // read, and an endpoint's is open as long as it is. Any other is only asked for its address, which fails harmlessly.
     unsafe { BorrowedFd::borrow_raw(descriptor) }
 }
 
@@ -44,17 +46,24 @@ pub fn ignore_completion_signal(queue: BorrowedFd<'_>) {
     }
 }
 
-/// Ends the socket of the endpoint at this address, and throws away what it holds, so that the provider's next read
-/// of it fails. Returns how many sockets the queue has, or `None` if this is not among them: it has been closed
-/// already, or the version is later than 1.17.
-pub fn cut_short(queue: BorrowedFd<'_>, endpoint: usize) -> Option<usize> {
-    let (all, named) = (members(queue.as_raw_fd()), format!("data:{endpoint:x}pos:"));
-    let socket = borrow(all.iter().find(|(_, text)| text.starts_with(&named))?.0);
+/// The socket between two addresses. This opens nothing, so it works when descriptors have run out.
+pub fn between(local: SocketAddr, remote: SocketAddr) -> Option<RawFd> {
+    let is_at = |name: Option<SocketAddrAny>, wanted: SocketAddr| {
+        let name = name.and_then(|name| SocketAddr::try_from(name).ok());
+        name.is_some_and(|name| name.port() == wanted.port() && name.ip().to_canonical() == wanted.ip().to_canonical())
+    };
+    (0..MOST_DESCRIPTORS).find(|descriptor| {
+        is_at(net::getpeername(borrow(*descriptor)).ok().flatten(), remote)
+            && is_at(net::getsockname(borrow(*descriptor)).ok(), local)
+    })
+}
+
+/// Ends an open endpoint's socket, and throws away what it holds, so that the provider's next read of it fails.
+pub fn cut_short(socket: RawFd) {
     // From here on the kernel answers new bytes with a reset, so none can follow the gap.
-    net::shutdown(socket, Shutdown::Both).ok();
+    net::shutdown(borrow(socket), Shutdown::Both).ok();
     let mut unread = vec![0u8; 64 << 10];
-    while net::recv(socket, &mut unread[..], RecvFlags::DONTWAIT).is_ok_and(|(len, _)| len > 0) {}
-    Some(all.len())
+    while net::recv(borrow(socket), &mut unread[..], RecvFlags::DONTWAIT).is_ok_and(|(len, _)| len > 0) {}
 }
 
 /// The number that the next new descriptor will probably get.
