@@ -35,9 +35,12 @@ function watchExit(): void {
   })
 }
 
-/** Made outside the class, so that the addon's reference to it does not keep the driver alive. */
+/**
+ * It takes no turn itself: Node makes up to a thousand such calls in a row, and no timer or finalizer runs meanwhile.
+ * It is made outside the class, so that the addon's reference to it does not keep the driver alive.
+ */
 function waker(driver: WeakRef<Driver>): () => void {
-  return () => driver.deref()?.wake()
+  return () => driver.deref()?.schedule()
 }
 
 export class Driver {
@@ -75,7 +78,7 @@ export class Driver {
   /** Call this after anything that may have done I/O. */
   poke(): void {
     this.#isFresh = true
-    if (!this.#isScheduled) this.#schedule()
+    this.schedule()
   }
 
   /** Runs `action` when polling next stops, or at the next turn that finds nothing. */
@@ -98,26 +101,16 @@ export class Driver {
     return now - this.#runningSince > LONGEST_RUN_MS
   }
 
-  #schedule(): void {
+  /** Has a turn taken in the event loop's next pass. */
+  schedule(): void {
+    if (this.#isScheduled) return
     this.#isScheduled = true
-    const immediate = setImmediate(this.#scheduledPass)
+    const immediate = setImmediate(this.#beginPass)
     if (this.#holds === 0) immediate.unref()
   }
 
-  readonly #scheduledPass = (): void => {
+  readonly #beginPass = (): void => {
     this.#isScheduled = false
-    this.#beginPass()
-  }
-
-  /**
-   * Node makes up to a thousand thread-safe calls in a row while more keep coming, and no timer or finalizer runs
-   * meanwhile. So only the first begins a pass.
-   */
-  wake(): void {
-    if (!this.#isScheduled) this.#beginPass()
-  }
-
-  #beginPass(): void {
     this.passes++
     this.#runningSince = 0
     this.#passBegan = performance.now()
@@ -145,7 +138,7 @@ export class Driver {
     this.#isInTurn = false
     if (count === 0 || isResting) for (const action of this.#whenIdle.splice(0)) action()
     if (isResting) return
-    if (!this.#isScheduled) this.#schedule()
+    this.schedule()
     if (count > 0) void RESOLVED.then(this.#afterPromises)
   }
 

@@ -164,6 +164,17 @@ test('an open connection or listener keeps the process alive', async (t) => {
   t.is((await running.exited).code, 0)
 })
 
+test('a send in an exit handler is refused, not taken and dropped', async (t) => {
+  const [running, connection] = await peer(t, manager(t), async (connection) => {
+    await connection.send('this opens a page')
+    await connection.receive()
+    process.on('exit', () => connection.trySend(Buffer.of(1)))
+    process.exit()
+  })
+  await connection.send((await connection.receive()).data)
+  t.regex((await running.exited).stderr, /ERR_CLOSED/)
+})
+
 test('process.exit() under traffic is quiet', async (t) => {
   for (let round = 0; round < 3; round++) {
     const [running, connection] = await peer(t, manager(t), async (connection) => {

@@ -161,3 +161,10 @@ impl Outbox {
         Some(copied)
     }
 }
+
+impl Drop for Outbox {
+    /// JavaScript may keep the lane for longer, and must not pack what nothing will send.
+    fn drop(&mut self) {
+        self.shut();
+    }
+}
