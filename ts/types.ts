@@ -63,7 +63,7 @@ export interface ManagerOptions {
    * address. An address's own provider wins.
    */
   provider?: 'auto' | 'tcp' | 'verbs' | (string & {})
-  /** The longest that it keeps polling after traffic before it sleeps. 0 never spins. Default 200, and 1,000 in a large transfer. */
+  /** The longest that it keeps polling after traffic before it sleeps. 0 never spins. By default mostly 200, and at most 1,000. */
   spinMicroseconds?: number
   /** The pool that connections send from with `sendBuffers: 'shared'`. Each may hold a quarter of it. */
   sharedSendBuffers?: PoolSize

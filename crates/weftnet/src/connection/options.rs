@@ -11,13 +11,13 @@ use crate::protocol::{MAX_MESSAGE, MAX_METADATA, Secret};
 #[derive(Clone, Copy, Debug)]
 pub struct SpinBudget {
     pub usual: Duration,
-    /// Large pages and writes show nothing until they are through, and a sleep between two halves their rate.
-    pub in_transfer: Duration,
+    /// For large pages and writes, which show nothing until they are through, and for a peer that has to wake.
+    pub longest: Duration,
 }
 
 impl SpinBudget {
     pub fn at_most(longest: Duration) -> Self {
-        Self { usual: longest, in_transfer: longest }
+        Self { usual: longest, longest }
     }
 }
 
@@ -35,7 +35,7 @@ impl Default for ManagerOptions {
     fn default() -> Self {
         Self {
             provider: "auto".into(),
-            spin: SpinBudget { usual: Duration::from_micros(200), in_transfer: Duration::from_millis(1) },
+            spin: SpinBudget { usual: Duration::from_micros(200), longest: Duration::from_millis(1) },
             shared_send: None,
             shared_receive: None,
             registration_cache_bytes: 1 << 30,
@@ -49,8 +49,8 @@ impl ManagerOptions {
         Self { provider: provider.into(), ..self }
     }
 
-    /// The longest that a waiting task polls before it sleeps. Zero never spins. The default is 200 µs, and 1 ms while
-    /// large amounts are under way.
+    /// The longest that a waiting task polls before it sleeps. Zero never spins. By default it is mostly 200 µs, and
+    /// at most 1 ms.
     pub fn spin(self, spin: Duration) -> Self {
         Self { spin: SpinBudget::at_most(spin), ..self }
     }

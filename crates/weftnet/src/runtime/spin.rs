@@ -13,6 +13,10 @@ const LOST_SLICE: Duration = Duration::from_micros(1500);
 /// A spell that finds nothing adds 2 to the doubt, and a find takes 1 off. From here on, spells are skipped.
 const DOUBTFUL: u32 = 6;
 const HOPELESS: u32 = 12;
+/// Two ends that both sleep answer too slowly for either's spells to pay. So now and then, spells get the longest budget
+/// for as long as they pay, up to this many: enough for the peer to try one of its own.
+const PATIENT_SPELLS: u32 = 2 << (HOPELESS - DOUBTFUL);
+const MISSES_PER_PATIENT_TRY: u32 = 64;
 /// Only this many quick yields in a row show that the core is no longer shared. They outlast the peer's try at moving.
 const QUICK_YIELDS: u32 = 128;
 
@@ -24,6 +28,9 @@ pub struct Spin {
     has_waited: bool,
     doubt: u32,
     spells_to_skip: u32,
+    /// Spells that were hopeless and found nothing, since the usual budget last cleared all doubt.
+    misses: u32,
+    patient_spells: u32,
     /// How many yields have let another thread run, since [`QUICK_YIELDS`] in a row last did not.
     shared_yields: u32,
     quick_yields: u32,
@@ -37,6 +44,8 @@ impl Spin {
             has_waited: false,
             doubt: 0,
             spells_to_skip: 0,
+            misses: 0,
+            patient_spells: 0,
             shared_yields: 0,
             quick_yields: 0,
         }
@@ -54,10 +63,10 @@ impl Spin {
 
     /// Notes a poll, and returns whether to go on.
     pub fn goes_on(&mut self, found: bool, is_transferring: bool, now: Instant) -> bool {
-        let budget = if is_transferring { self.budget.in_transfer } else { self.budget.usual };
+        let budget = if is_transferring || self.patient_spells > 0 { self.budget.longest } else { self.budget.usual };
         if found {
             if self.has_waited {
-                (self.doubt, self.spells_to_skip) = (self.doubt.saturating_sub(1), 0);
+                self.reward();
             }
         } else if !self.skips() {
             if now - *self.waiting_since.get_or_insert(now) < budget {
@@ -70,9 +79,25 @@ impl Spin {
         found
     }
 
+    fn reward(&mut self) {
+        (self.doubt, self.spells_to_skip) = (self.doubt.saturating_sub(1), 0);
+        if self.patient_spells > 0 {
+            self.patient_spells -= 1;
+        } else if self.doubt == 0 {
+            self.misses = 0;
+        }
+    }
+
     fn give_up(&mut self, doubt: u32) {
         self.doubt = doubt.min(HOPELESS);
         self.spells_to_skip = self.doubt.checked_sub(DOUBTFUL).map_or(0, |excess| 1 << excess);
+        self.patient_spells = 0;
+        if self.doubt == HOPELESS {
+            self.misses = self.misses.wrapping_add(1);
+            if self.misses.is_power_of_two() || self.misses.is_multiple_of(MISSES_PER_PATIENT_TRY) {
+                self.patient_spells = PATIENT_SPELLS;
+            }
+        }
     }
 
     pub fn should_yield(&self, now: Instant) -> bool {
@@ -106,6 +131,7 @@ mod tests {
     use super::*;
 
     const BUDGET: Duration = Duration::from_micros(200);
+    const DEFAULT: SpinBudget = SpinBudget { usual: BUDGET, longest: Duration::from_millis(1) };
     const STEP: Duration = Duration::from_micros(10);
 
     /// Waits for traffic that comes after `gap`, and returns how long was spent polling.
@@ -126,6 +152,27 @@ mod tests {
         assert!(sparse < BUDGET * 25, "{sparse:?}");
         let caught = (0..1000).filter(|_| wait(&mut spin, &mut now, STEP * 2) == STEP * 2).count();
         assert!(caught >= 930, "{caught}");
+    }
+
+    #[test]
+    fn two_ends_that_are_slow_to_wake_get_back_to_polling() {
+        let (mut ends, mut now) = ([Spin::new(DEFAULT), Spin::new(DEFAULT)], Instant::now());
+        let mut was_asleep = true;
+        let mut asleep = |turn: usize| {
+            let gap = if was_asleep { BUDGET * 3 } else { STEP };
+            was_asleep = wait(&mut ends[turn % 2], &mut now, gap) < gap;
+            was_asleep
+        };
+        assert!((0..100).all(&mut asleep));
+        assert!((100..2000).filter(|turn| asleep(*turn)).count() < 300);
+    }
+
+    #[test]
+    fn steady_traffic_just_past_the_usual_budget_is_rarely_spun_for() {
+        let (mut spin, mut now) = (Spin::new(DEFAULT), Instant::now());
+        let mut spent = |waits| (0..waits).map(|_| wait(&mut spin, &mut now, BUDGET * 2)).sum::<Duration>();
+        spent(10_000);
+        assert!(spent(20_000) < BUDGET * 2 * 20_000 / 20);
     }
 
     #[test]
