@@ -78,39 +78,96 @@ function oneMessage(size) {
   })
 }
 
-const ratio = (a, b) => `${(a.perSecond / b.perSecond).toFixed(2)}x`
+/** What node:net takes of a core for the same trickle. */
+function sparseOverNet({ gapMs, seconds }) {
+  const receive = async ({ sleep, tell }, seconds) => {
+    const { createServer } = await import('node:net')
+    const server = createServer(async (socket) => {
+      socket.on('data', () => {})
+      await sleep(700)
+      const before = process.cpuUsage()
+      await sleep(seconds * 1000)
+      const { user, system } = process.cpuUsage(before)
+      await tell((user + system) / 1e6 / seconds)
+    }).listen(0, '127.0.0.1', () => tell(server.address().port))
+  }
+  const send = async ({ sleep }, { port, gapMs }) => {
+    const socket = (await import('node:net')).connect(port, '127.0.0.1').setNoDelay()
+    for (; ; await sleep(gapMs)) socket.write(Buffer.alloc(64))
+  }
+  return scoped(async (scope) => {
+    const receiver = child(scope, receive, seconds)
+    child(scope, send, { port: await receiver.next(), gapMs })
+    return receiver.next()
+  })
+}
+
+/** How long a new process takes to fill that much memory. A virtual machine's first touch of a page can be slow. */
+function fillMs(size) {
+  const fill = ({ tell }, size) => {
+    const start = performance.now()
+    Buffer.alloc(size, 1)
+    return tell(performance.now() - start)
+  }
+  return scoped((scope) => child(scope, fill, size).next())
+}
+
+const ROUNDS = 5
+
+/** Runs `round` several times, and gives the median of each figure that it returns. */
+async function medians(round) {
+  const rounds = []
+  while (rounds.length < ROUNDS) rounds.push(await round())
+  const median = (name) => rounds.map((figures) => figures[name]).sort((a, b) => a - b)[ROUNDS >> 1]
+  return Object.fromEntries(Object.keys(rounds[0]).map((name) => [name, Number(median(name).toPrecision(3))]))
+}
+
+const ratio = (a, b) => a.perSecond / b.perSecond
 const SCENARIOS = {
   async rails() {
-    const over = (...rates) => stream({ rates, size: 1 << 16, seconds: 3 })
-    const [one, two, uneven] = [await over(400), await over(400, 400), await over(400, 1600)]
-    console.log(
-      `one rail of 400 Mbit/s: ${((one.perSecond * 65536 * 8) / 1e6).toFixed(0)} Mbit/s; two: ${ratio(two, one)}; 400 and 1600: ${ratio(uneven, one)}`,
-    )
+    const over = (...rates) => stream({ rates, size: 1 << 16 })
+    const { mbits, two, uneven } = await medians(async () => {
+      const one = await over(400)
+      const mbits = (one.perSecond * 65536 * 8) / 1e6
+      return { mbits, two: ratio(await over(400, 400), one), uneven: ratio(await over(400, 1600), one) }
+    })
+    console.log(`one rail of 400 Mbit/s: ${mbits} Mbit/s; two: ${two}x; 400 and 1600: ${uneven}x`)
   },
   async sparse() {
-    const { perSecond, core } = await stream({ gapMs: 9, seconds: 4 })
-    console.log(`receiving ${perSecond.toFixed(0)} messages/s takes ${(core * 100).toFixed(1)}% of a core`)
+    const trickle = { gapMs: 9, seconds: 4 }
+    const { perSecond, core, net } = await medians(async () => ({
+      ...(await stream(trickle)),
+      net: await sparseOverNet(trickle),
+    }))
+    const percent = (share) => `${(share * 100).toFixed(1)}%`
+    console.log(`receiving ${perSecond} messages/s takes ${percent(core)} of a core, and ${percent(net)} with node:net`)
   },
   async 'fan-in'() {
-    const one = await stream(SHARED)
     for (const callers of [100, 1000]) {
-      const many = await stream({ ...SHARED, callers })
+      const { share, leastShare, residentMB, connectMs } = await medians(async () => {
+        const [one, many] = [await stream(SHARED), await stream({ ...SHARED, callers })]
+        return { ...many, share: ratio(many, one) }
+      })
       console.log(
-        `${callers} senders: ${ratio(many, one)} the rate of one (${(one.perSecond / 1e6).toFixed(1)} M/s), the slowest at ${many.leastShare.toFixed(2)} of the mean, ${many.residentMB.toFixed(0)} MB resident, ${many.connectMs.toFixed(0)} ms to connect`,
+        `${callers} senders: ${share}x the rate of one, the slowest at ${leastShare} of the mean, ${residentMB} MB resident, ${connectMs} ms to connect`,
       )
     }
   },
   async idle() {
-    const alone = await stream({})
-    console.log(
-      `beside 1000 idle connections, a busy one has ${ratio(await stream({ callers: 1001, busy: 1 }), alone)} its rate`,
-    )
+    const { share } = await medians(async () => ({
+      share: ratio(await stream({ callers: 1001, busy: 1 }), await stream({})),
+    }))
+    console.log(`beside 1000 idle connections, a busy one has ${share}x its rate`)
   },
   async large() {
     for (const mebibytes of [100, 1024]) {
-      const { ms, residentMB } = await oneMessage(mebibytes * 2 ** 20)
+      const size = mebibytes * 2 ** 20
+      const { ms, residentMB, fill } = await medians(async () => ({
+        ...(await oneMessage(size)),
+        fill: await fillMs(size),
+      }))
       console.log(
-        `one message of ${mebibytes} MiB: ${ms.toFixed(0)} ms, ${residentMB.toFixed(0)} MB resident at the receiver`,
+        `one message of ${mebibytes} MiB: ${ms} ms, ${residentMB} MB resident at the receiver; ${fill} ms to fill as much memory`,
       )
     }
   },
