@@ -102,14 +102,9 @@ function sparseOverNet({ gapMs, seconds }) {
   })
 }
 
-/** How long a new process takes to fill that much memory. A virtual machine's first touch of a page can be slow. */
-function fillMs(size) {
-  const fill = ({ tell }, size) => {
-    const start = performance.now()
-    Buffer.alloc(size, 1)
-    return tell(performance.now() - start)
-  }
-  return scoped((scope) => child(scope, fill, size).next())
+/** A virtual machine's host takes back free memory, and is slow to return it. That would be most of what is timed. */
+function touchMemory(bytes) {
+  return scoped((scope) => child(scope, ({ tell }, bytes) => tell(Buffer.alloc(bytes, 1).length), bytes).exited)
 }
 
 const ROUNDS = 5
@@ -162,13 +157,8 @@ const SCENARIOS = {
   async large() {
     for (const mebibytes of [100, 1024]) {
       const size = mebibytes * 2 ** 20
-      const { ms, residentMB, fill } = await medians(async () => ({
-        ...(await oneMessage(size)),
-        fill: await fillMs(size),
-      }))
-      console.log(
-        `one message of ${mebibytes} MiB: ${ms} ms, ${residentMB} MB resident at the receiver; ${fill} ms to fill as much memory`,
-      )
+      const { ms, residentMB } = await medians(() => touchMemory(3 * size).then(() => oneMessage(size)))
+      console.log(`one message of ${mebibytes} MiB: ${ms} ms, ${residentMB} MB resident at the receiver`)
     }
   },
 }
