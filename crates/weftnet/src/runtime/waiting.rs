@@ -51,7 +51,7 @@ pub struct Waiting {
     pub runtime: Runtime,
     signals: Arc<Signals>,
     has_poller: AtomicBool,
-    /// Parked tasks that would notice a tick's delay.
+    /// Parked tasks that would notice the watchdog's delay.
     parked: AtomicUsize,
 }
 
@@ -116,7 +116,7 @@ impl Waiting {
         Ok(result)
     }
 
-    /// Tries `attempt` after each notice, without polling: for what is rare, and can wait a tick.
+    /// Tries `attempt` after each notice, without polling: for what is rare, and can wait for the watchdog.
     pub async fn until_idly<T>(&self, signal: &Notify, mut attempt: impl FnMut(&mut Engine) -> Option<T>) -> Result<T> {
         loop {
             let notified = signal.notified();
