@@ -1,13 +1,15 @@
 //! The engine's side of packing: when what a lane holds is sent, and when its page is given back.
 
-use super::channel::{Channel, Kind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::channel::{Channel, Description, Kind};
+use super::outbox::Outbox;
 use super::{Caller, Engine, Lane};
 use crate::memory::Memory;
 use crate::protocol::MAX_TAG;
 use crate::protocol::record::Record;
 use crate::table::Id;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 /// A message that follows another by this much is on its own, not part of a burst.
 const BURST_GAP: Duration = Duration::from_micros(20);
@@ -22,6 +24,12 @@ pub enum Packed {
     First,
     /// It leaves with those before it.
     Behind,
+}
+
+/// Returns false, having written nothing, if the peer does not take such a message or the page has no room.
+#[inline]
+fn write_if_allowed(outbox: &Outbox, description: &Description, data: &[u8], tag: u64) -> bool {
+    data.len() <= description.max_message && tag <= MAX_TAG && outbox.write(Record { len: data.len(), tag }, &[data])
 }
 
 impl Channel {
@@ -57,8 +65,7 @@ impl Engine {
         if books.packed <= PACKED_BY_THE_CLOCK && books.lane_sent_at.is_none_or(|at| at.elapsed() > BURST_GAP) {
             messages.outbox.disarm();
         }
-        let fits = data.len() <= description.max_message && tag <= MAX_TAG;
-        match fits && messages.outbox.write(Record { len: data.len(), tag }, &[data]) {
+        match write_if_allowed(&messages.outbox, description, data, tag) {
             false => Packed::No,
             true if messages.outbox.is_armed() => Packed::Behind,
             true => Packed::First,
@@ -68,13 +75,10 @@ impl Engine {
     /// Packs as many as can leave with what is packed already, and returns how many.
     pub fn pack_behind(&mut self, id: Id, all: &[&[u8]], tag: u64) -> usize {
         let Some(Channel { kind: Kind::Messages(messages), description, .. }) = self.channels.get(id) else { return 0 };
-        if !messages.outbox.is_armed() || tag > MAX_TAG {
+        if !messages.outbox.is_armed() {
             return 0;
         }
-        let packs = |data: &[u8]| {
-            data.len() <= description.max_message && messages.outbox.write(Record { len: data.len(), tag }, &[data])
-        };
-        all.iter().take_while(|data| packs(data)).count()
+        all.iter().take_while(|data| write_if_allowed(&messages.outbox, description, data, tag)).count()
     }
 
     /// Sends what the lane holds, and arms it: what follows is packed until the next poll.
