@@ -59,7 +59,8 @@ const optionalDependencies = Object.fromEntries(
   ['x64', 'arm64'].map((cpu) => [`weftnet-linux-${cpu}-gnu`, main.version]),
 )
 stage('weftnet', { ...main, optionalDependencies }, 'README.md', (folder) => {
-  for (const part of ['dist', 'docs', 'examples', 'CONTRIBUTING.md'])
+  // The addon's pattern names no file, so the addon goes into the platform package alone.
+  for (const part of main.files.filter((part) => existsSync(part)))
     cpSync(part, `${folder}/${part}`, { recursive: true })
 })
 stage(platform, { ...readJson(`npm/${platform}/package.json`), version: main.version }, 'npm/README.md', (folder) => {
