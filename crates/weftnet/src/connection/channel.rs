@@ -105,7 +105,7 @@ pub struct Books {
     pub is_in_line: bool,
     /// When the lane last sent at once, and how many messages Rust has packed since.
     pub lane_sent_at: Option<Instant>,
-    pub packed: u32,
+    pub packed: usize,
 }
 
 impl Channel {

@@ -14,7 +14,7 @@ use crate::table::Id;
 /// A message that follows another by this much is on its own, not part of a burst.
 const BURST_GAP: Duration = Duration::from_micros(20);
 /// After this many, it is a burst, and the clock is not asked again.
-const PACKED_BY_THE_CLOCK: u32 = 4;
+const PACKED_BY_THE_CLOCK: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Packed {
@@ -26,10 +26,12 @@ pub enum Packed {
     Behind,
 }
 
-/// Returns false, having written nothing, if the peer does not take such a message or the page has no room.
+/// Writes messages until the peer does not take one or the page has no room, and returns how many.
 #[inline]
-fn write_if_allowed(outbox: &Outbox, description: &Description, data: &[u8], tag: u64) -> bool {
-    data.len() <= description.max_message && tag <= MAX_TAG && outbox.write(Record { len: data.len(), tag }, &[data])
+fn write_allowed(outbox: &Outbox, description: &Description, all: &[&[u8]], tag: u64) -> usize {
+    let longest = description.max_message;
+    let allowed = all.iter().take_while(|data| data.len() <= longest && tag <= MAX_TAG);
+    outbox.write_each(allowed.map(|data| (Record { len: data.len(), tag }, [*data])))
 }
 
 impl Channel {
@@ -65,20 +67,21 @@ impl Engine {
         if books.packed <= PACKED_BY_THE_CLOCK && books.lane_sent_at.is_none_or(|at| at.elapsed() > BURST_GAP) {
             messages.outbox.disarm();
         }
-        match write_if_allowed(&messages.outbox, description, data, tag) {
-            false => Packed::No,
-            true if messages.outbox.is_armed() => Packed::Behind,
-            true => Packed::First,
+        match write_allowed(&messages.outbox, description, &[data], tag) {
+            0 => Packed::No,
+            _ if messages.outbox.is_armed() => Packed::Behind,
+            _ => Packed::First,
         }
     }
 
     /// Packs as many as can leave with what is packed already, and returns how many.
     pub fn pack_behind(&mut self, id: Id, all: &[&[u8]], tag: u64) -> usize {
-        let Some(Channel { kind: Kind::Messages(messages), description, .. }) = self.channels.get(id) else { return 0 };
-        if !messages.outbox.is_armed() {
+        let Some(Channel { kind: Kind::Messages(messages), description, books, .. }) = self.channels.get_mut(id) else {
             return 0;
-        }
-        all.iter().take_while(|data| write_if_allowed(&messages.outbox, description, data, tag)).count()
+        };
+        let count = if messages.outbox.is_armed() { write_allowed(&messages.outbox, description, all, tag) } else { 0 };
+        books.packed = books.packed.saturating_add(count);
+        count
     }
 
     /// Sends what the lane holds, and arms it: what follows is packed until the next poll.

@@ -111,24 +111,40 @@ impl Outbox {
     /// Owner only. Returns false if the record would pass the limit.
     #[inline]
     pub fn write(&self, record: Record, parts: &[&[u8]]) -> bool {
-        let cursor = self.lane.cursor.load(Ordering::Relaxed) as usize;
-        let end = cursor + record.size();
-        let Some(rest) = self.rest.as_ref().filter(|_| end <= self.lane.limit.load(Ordering::Relaxed) as usize) else {
-            return false;
-        };
-        let (memory, header) = (rest.memory(), record.header());
-        // Padding must not carry what the page held before.
-        memory.write(end - 8, &[0; 8]);
-        memory.write(cursor, &header[..8]);
-        if record.header_size() > 8 {
-            memory.write(cursor + 8, &header[8..]);
+        self.write_each([(record, parts)]) == 1
+    }
+
+    /// Owner only. Writes records until one would pass the limit, and returns how many.
+    #[inline]
+    pub fn write_each<'a, Parts: AsRef<[&'a [u8]]>>(
+        &self,
+        records: impl IntoIterator<Item = (Record, Parts)>,
+    ) -> usize {
+        let Some(page) = self.rest.as_ref().map(|rest| &**rest.memory()) else { return 0 };
+        let [mut cursor, limit] =
+            [&self.lane.cursor, &self.lane.limit].map(|word| word.load(Ordering::Relaxed) as usize);
+        let mut count = 0;
+        for (record, parts) in records {
+            let (end, header) = (cursor + record.size(), record.header());
+            if end > limit {
+                break;
+            }
+            if !record.len.is_multiple_of(8) {
+                // Padding must not carry what the page held before.
+                page.write(end - 8, &[0; 8]);
+            }
+            page.write(cursor, &header[..8]);
+            if record.header_size() > 8 {
+                page.write(cursor + 8, &header[8..]);
+            }
+            parts.as_ref().iter().fold(cursor + record.header_size(), |at, part| {
+                page.write(at, part);
+                at + part.len()
+            });
+            (cursor, count) = (end, count + 1);
         }
-        parts.iter().fold(cursor + record.header_size(), |at, part| {
-            memory.write(at, part);
-            at + part.len()
-        });
-        self.lane.cursor.store(end as u32, Ordering::Release);
-        true
+        self.lane.cursor.store(cursor as u32, Ordering::Release);
+        count
     }
 
     pub fn has_packed(&self) -> bool {

@@ -56,8 +56,18 @@ impl Memory {
     /// Returns false, having done nothing, if the range is out of bounds.
     #[inline]
     pub(crate) fn write(&self, offset: usize, bytes: &[u8]) -> bool {
+        let Some(to) = self.at(offset, bytes.len()) else { return false };
         // SAFETY: the range is in bounds. The layers above write only what they have not lent out.
-        self.at(offset, bytes.len()).map(|to| unsafe { ptr::copy(bytes.as_ptr(), to, bytes.len()) }).is_some()
+        unsafe {
+            // A call to `memmove` would be a tenth of what a small message costs its sender.
+            match bytes.len() {
+                8..=16 => copy_ends::<8>(bytes, to),
+                17..=32 => copy_ends::<16>(bytes, to),
+                33..=64 => copy_ends::<32>(bytes, to),
+                len => ptr::copy(bytes.as_ptr(), to, len),
+            }
+        }
+        true
     }
 
     /// Returns false, having done nothing, if the range is out of bounds.
@@ -68,12 +78,44 @@ impl Memory {
     }
 }
 
+/// Copies the first and the last `N` bytes, which is all of up to twice as many.
+///
+/// # Safety
+///
+/// `to` can be written for the length of `bytes`.
+#[inline]
+unsafe fn copy_ends<const N: usize>(bytes: &[u8], to: *mut u8) {
+    if let (Some(&first), Some(&last)) = (bytes.first_chunk::<N>(), bytes.last_chunk::<N>()) {
+        // SAFETY: both lie within that length, and an array of bytes needs no alignment.
+        unsafe {
+            to.cast::<[u8; N]>().write(first);
+            to.add(bytes.len() - N).cast::<[u8; N]>().write(last);
+        }
+    }
+}
+
 impl Drop for Memory {
     fn drop(&mut self) {
         self.unregister();
         if !self.is_foreign {
             // SAFETY: this is our mapping, and nothing points into it any more.
             unsafe { libc::munmap(self.start().cast(), self.len.max(1)) };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_of_any_length_changes_its_own_bytes_alone() {
+        for len in 0..=130 {
+            let (memory, bytes) = (Memory::zeroed(len + 6).unwrap(), Vec::from_iter(1..=len as u8));
+            assert!(memory.write(3, &bytes) && !memory.write(7, &bytes));
+            let mut all = vec![0xff; len + 6];
+            assert!(memory.read(0, &mut all));
+            assert_eq!(all, [&[0; 3], &bytes[..], &[0; 3]].concat());
         }
     }
 }
