@@ -174,6 +174,15 @@ impl Channel {
         }
     }
 
+    /// Returns whether any lent memory has come back. A failure drops spans too, and those sends did not complete.
+    pub fn settle_loans(&mut self) -> bool {
+        let before = self.loans.returned;
+        if !matches!(self.ending(), Some(Ending::Failed(_))) {
+            self.loans.settle();
+        }
+        self.loans.returned > before
+    }
+
     pub fn has_links(&self) -> bool {
         match &self.kind {
             Kind::Messages(messages) => !messages.ports.is_empty(),

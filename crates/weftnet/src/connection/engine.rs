@@ -151,10 +151,21 @@ impl Engine {
         let is_lone = matches!(&events[..], [TransportEvent::Received { buffer, .. }] if buffer.len() <= LONE_PAGE);
         events.drain(..).for_each(|event| self.handle(event));
         self.events = events;
-        if found && !(is_lone && self.announce_lone()) {
+        if found && !(is_lone && self.announce_lone()) && !self.announce_loans() {
             self.serve_touched();
         }
         found
+    }
+
+    /// A sender hears that its memory is back before the next transfer begins, which on tcp holds this thread until it
+    /// is through. Its next offer then goes first, and is answered meanwhile.
+    fn announce_loans(&mut self) -> bool {
+        let (true, &[id]) = (self.is_attended, &self.touched[..]) else { return false };
+        let is_news = self.channels.get_mut(id).is_some_and(Channel::settle_loans);
+        if is_news {
+            self.note(id);
+        }
+        is_news
     }
 
     /// A lone message's reader hears of it first. What else its page calls for waits for the reply, or the next poll.
@@ -252,10 +263,7 @@ impl Engine {
                 }
                 Kind::Raw(raw) => raw.advance(&mut self.io.transport),
             }
-            // A failure drops spans too, and those sends did not complete.
-            if channel.failure().is_none() {
-                channel.loans.settle();
-            }
+            channel.settle_loans();
             if !channel.has_links() {
                 self.finish(id);
             } else if channel.forming.is_some() {
@@ -298,9 +306,7 @@ impl Engine {
         if let Some(messages) = channel.messages() {
             messages.tear_down(&error)
         }
-        if channel.failure().is_none() {
-            channel.loans.settle();
-        }
+        channel.settle_loans();
         // JavaScript may keep the pool mapped until its next garbage collection, but need not keep it locked.
         if let Some(buffers) = channel.buffers.as_ref().filter(|buffers| !buffers.is_shared) {
             buffers.pool.unregister()
