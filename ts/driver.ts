@@ -5,14 +5,17 @@ import { clearInterval, setImmediate, setInterval } from 'node:timers'
 import type { Core, ManagerSettings, Outcome } from './binding'
 import { LONGEST_TIMER } from './deadline'
 import { errorOf, WeftError } from './errors'
-import { HAS_NEWS, IS_RESTING, NOTICES } from './mailbox'
+import { HAS_NEWS, IS_RESTING, NOTICES, type Status, statusIn } from './mailbox'
 import { native } from './native'
 import { RESOLVED, type Settlers, settlers } from './observed'
+import { Queue } from './queue'
 
 /** A loop of resolved promises never reaches a timer, so after this long it is made to wait for a turn. */
 const LONGEST_RUN_MS = 4
 /** While traffic lasts, turns follow each other for this long before the event loop has its next pass. */
 const PASS_MS = 0.1
+
+const { nodeTiming } = performance
 
 export interface Subject {
   notice(bits: number): void
@@ -35,12 +38,9 @@ function watchExit(): void {
   })
 }
 
-/**
- * It takes no turn itself: Node makes up to a thousand such calls in a row, and no timer or finalizer runs meanwhile.
- * It is made outside the class, so that the addon's reference to it does not keep the driver alive.
- */
+/** Made outside the class, so that the addon's reference to it does not keep the driver alive. */
 function waker(driver: WeakRef<Driver>): () => void {
-  return () => driver.deref()?.schedule()
+  return () => driver.deref()?.wake()
 }
 
 export class Driver {
@@ -57,13 +57,14 @@ export class Driver {
   passes = 0
   readonly #tasks = new Map<number, Settlers<Outcome>>()
   #nextTicket = 0
-  readonly #whenIdle: (() => void)[] = []
+  readonly #whenIdle = new Queue<() => void>()
   #isScheduled = false
   #isFresh = false
   #isHurried = false
   #isInTurn = false
   #passBegan = 0
   #runningSince = 0
+  #idleAtWake = 0
   #holds = 0
   #keepAlive: NodeJS.Timeout | undefined
 
@@ -75,10 +76,15 @@ export class Driver {
     watchExit()
   }
 
+  status(connection: number): Status {
+    this.hot.status(connection)
+    return statusIn(this.mailbox)
+  }
+
   /** Call this after anything that may have done I/O. */
   poke(): void {
     this.#isFresh = true
-    this.schedule()
+    this.#schedule()
   }
 
   /** Runs `action` when polling next stops, or at the next turn that finds nothing. */
@@ -101,18 +107,38 @@ export class Driver {
     return now - this.#runningSince > LONGEST_RUN_MS
   }
 
+  /**
+   * Takes a turn at once only if the event loop has slept since the last wake-up. Node makes up to a thousand such calls
+   * in a row, and no timer or finalizer runs meanwhile.
+   */
+  wake(): void {
+    const { idleTime } = nodeTiming
+    const hasSlept = idleTime !== this.#idleAtWake
+    this.#idleAtWake = idleTime
+    if (hasSlept && !this.#isScheduled) {
+      this.#countPass()
+      this.#turn()
+    } else {
+      this.#schedule()
+    }
+  }
+
   /** Has a turn taken in the event loop's next pass. */
-  schedule(): void {
+  #schedule(): void {
     if (this.#isScheduled) return
     this.#isScheduled = true
     const immediate = setImmediate(this.#beginPass)
     if (this.#holds === 0) immediate.unref()
   }
 
-  readonly #beginPass = (): void => {
-    this.#isScheduled = false
+  #countPass(): void {
     this.passes++
     this.#runningSince = 0
+  }
+
+  readonly #beginPass = (): void => {
+    this.#isScheduled = false
+    this.#countPass()
     this.#passBegan = performance.now()
     void RESOLVED.then(this.#turn)
   }
@@ -121,7 +147,11 @@ export class Driver {
   readonly #afterPromises = (): void => process.nextTick(this.#turnAgain)
 
   readonly #turnAgain = (): void => {
-    if (!this.#isHurried && performance.now() - this.#passBegan < PASS_MS) void RESOLVED.then(this.#turn)
+    if (this.#hasTimeForTurn()) void RESOLVED.then(this.#turn)
+  }
+
+  #hasTimeForTurn(): boolean {
+    return !this.#isHurried && performance.now() - this.#passBegan < PASS_MS
   }
 
   /** It runs as a microtask, so that whoever awaits a message runs straight after it. */
@@ -136,10 +166,10 @@ export class Driver {
     for (let at = NOTICES; at < NOTICES + 2 * count; at += 2) this.connections.get(mailbox[at])?.notice(mailbox[at + 1])
     if (hasNews) this.#takeNews()
     this.#isInTurn = false
-    if (count === 0 || isResting) for (const action of this.#whenIdle.splice(0)) action()
+    if (count === 0 || isResting) for (let left = this.#whenIdle.size; left > 0; left--) this.#whenIdle.shift()?.()
     if (isResting) return
-    this.schedule()
-    if (count > 0) void RESOLVED.then(this.#afterPromises)
+    this.#schedule()
+    if (count > 0 && this.#hasTimeForTurn()) void RESOLVED.then(this.#afterPromises)
   }
 
   #takeNews(): void {

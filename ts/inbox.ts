@@ -189,7 +189,7 @@ export class Inbox {
   }
 
   giveBack(): void {
-    if (this.#read > 0 && !this.#isClosed && this.#driver.core.consume(this.#id, this.#read)) this.#driver.poke()
+    if (this.#read > 0 && !this.#isClosed && this.#driver.hot.consume(this.#id, this.#read)) this.#driver.poke()
     this.#read = 0
   }
 

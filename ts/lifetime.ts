@@ -1,12 +1,12 @@
 // A connection from its opening to its close: passes on the engine's notices, and decides how it ended.
 import type { EventEmitter } from 'node:events'
-import type { Description, Status } from './binding'
+import type { Description } from './binding'
 import { CLOSE_TIMEOUT_MS, nothing, timedOut, watch } from './deadline'
 import type { Driver, Subject } from './driver'
 import { emitSafely } from './emitters'
 import { errorAt, errorOf, WeftError } from './errors'
 import { Hold } from './hold'
-import { READABLE, REMOTE, STATUS, WRITABLE } from './mailbox'
+import { READABLE, REMOTE, STATUS, type Status, WRITABLE } from './mailbox'
 import { markObserved, sendSettlers, settlers, warnUnlessObserved } from './observed'
 import { Receiver } from './receiver'
 import { RemoteMemory } from './remote'
@@ -68,7 +68,7 @@ export class Lifetime implements Subject {
   notice(bits: number): void {
     if (bits & READABLE && !this.info) this.receiver.handleReadable()
     if (bits & WRITABLE && !this.info) this.sender.pump()
-    if (bits & STATUS && !this.info) this.#handleStatus(this.#driver.core.status(this.#id))
+    if (bits & STATUS && !this.info) this.#handleStatus(this.#driver.status(this.#id))
     if (bits & REMOTE && !this.info) this.#remote?.handleNotice()
   }
 
@@ -204,7 +204,7 @@ export class Lifetime implements Subject {
   }
 
   #beginClosing(): void {
-    if (!this.#isClosingHere && !this.info) this.isPeerCutShort = !this.#driver.core.status(this.#id).peerEnded
+    if (!this.#isClosingHere && !this.info) this.isPeerCutShort = !this.#driver.status(this.#id).peerEnded
     this.#isClosingHere = true
     if (this.receiver.isInListener) this.receiver.setPaused(true)
     if (this.info) this.receiver.pumpSoon()
@@ -220,7 +220,7 @@ export class Lifetime implements Subject {
         : errorAt(this.description.remoteAddress, 'ERR_CLOSED', why, reason === undefined ? {} : { cause: reason })
     this.#destroyed = { error, hasReason: reason !== undefined }
     this.#driver.core.destroy(this.#id)
-    this.#handleStatus(this.#driver.core.status(this.#id))
+    this.#handleStatus(this.#driver.status(this.#id))
   }
 
   /** A connection that does not keep the process alive still gets to deliver what it has sent. */

@@ -1,12 +1,13 @@
 // Keeps every way of sending in call order, and holds what waits for room.
 import { Acquirers } from './acquirers'
-import type { Description, PoolBuffer, Status } from './binding'
+import type { Description, PoolBuffer } from './binding'
 import { sizeOf } from './checks'
 import { nothing, timedOut, watch } from './deadline'
 import type { Driver } from './driver'
 import { errorAt, errorOf, typeError, WeftError } from './errors'
 import { Hold } from './hold'
 import { Lane } from './lane'
+import type { Status } from './mailbox'
 import { RESOLVED, type Settlers, sendSettlers, settlers } from './observed'
 import { type Place, Queue } from './queue'
 import { regionOf } from './region'
@@ -266,7 +267,7 @@ export class Sender {
     }
     this.#acquirers.serve()
     this.lane.setOpen(this.#steps.size === 0 && !this.refusal && !this.closedWith)
-    if (this.#loans.size + this.#flushes.size > 0) this.handleStatus(this.#driver.core.status(this.#id))
+    if (this.#loans.size + this.#flushes.size > 0) this.handleStatus(this.#driver.status(this.#id))
     this.#updateHold()
     this.#driver.poke()
   }

@@ -28,16 +28,6 @@ pub struct Description {
 }
 
 #[napi(object)]
-pub struct Status {
-    pub acknowledged: f64,
-    pub loans_returned: f64,
-    pub peer_ended: bool,
-    pub peer_blocked: bool,
-    pub end_acknowledged: bool,
-    pub closed: bool,
-}
-
-#[napi(object)]
 pub struct RailStats {
     pub remote_address: Address,
     pub up: bool,
@@ -114,26 +104,6 @@ impl Core {
     #[napi(catch_unwind)]
     pub fn withdraw(&self, connection: f64) {
         self.change(|engine| engine.withdraw(id(connection))).ok();
-    }
-
-    /// Returns whether that had anything sent.
-    #[napi(catch_unwind)]
-    pub fn consume(&self, connection: f64, charge: f64) -> bool {
-        self.inspect(|engine| engine.consume(id(connection), charge as u64)).unwrap_or(false)
-            && self.change(|_| ()).is_ok()
-    }
-
-    #[napi(catch_unwind)]
-    pub fn status(&self, env: Env, connection: f64) -> Result<Status> {
-        let it = self.inspect(|engine| engine.status(id(connection))).or_throw(&env)?;
-        Ok(Status {
-            acknowledged: it.acknowledged as f64,
-            loans_returned: it.loans_returned as f64,
-            peer_ended: it.peer_ended,
-            peer_blocked: it.peer_blocked,
-            end_acknowledged: it.end_acknowledged,
-            closed: it.closed,
-        })
     }
 
     #[napi(catch_unwind)]

@@ -24,7 +24,8 @@ const TRAY_BYTES: usize = 4096;
 const HAS_NEWS: usize = 0;
 const IS_RESTING: usize = 1;
 const DELIVERY: usize = 2;
-const NOTICES: usize = 8;
+const STATUS: usize = 7;
+const NOTICES: usize = 13;
 const MOST_NOTICES: usize = 256;
 const NOTHING: u64 = 0;
 const RECORDS: u64 = 1;
@@ -116,6 +117,25 @@ impl Hot {
         }
         Ok(Either::B(()))
     }
+
+    /// Gives window back. Returns whether that had anything sent.
+    fn consume(&self, call: FunctionCallContext<'_>) -> Result<bool> {
+        let (connection, charge): (f64, f64) = (call.get(0)?, call.get(1)?);
+        let Ok(mut engine) = self.driver.lock() else { return Ok(false) };
+        let has_sent = engine.consume(id(connection), charge as u64);
+        if has_sent {
+            engine.attend();
+        }
+        Ok(has_sent)
+    }
+
+    fn status(&self, call: FunctionCallContext<'_>) -> Result<()> {
+        let connection = id(call.get(0)?);
+        let it = self.driver.lock().map(|engine| engine.status(connection)).or_throw(call.env)?;
+        self.put(STATUS, [it.acknowledged, it.loans_returned]);
+        self.put(STATUS + 2, [it.peer_ended, it.peer_blocked, it.end_acknowledged, it.closed].map(u64::from));
+        Ok(())
+    }
 }
 
 fn export<T: ToNapiValue + 'static>(
@@ -137,7 +157,7 @@ fn export<T: ToNapiValue + 'static>(
 impl Core {
     #[napi(
         catch_unwind,
-        ts_return_type = "{ mailbox: ArrayBuffer; tray: ArrayBuffer; spin(isFresh: boolean, isHurried: boolean): number; kick(connection: number): void; send(connection: number, data: Uint8Array, tag: number, mode: number): number; take(connection: number): ArrayBuffer | undefined }"
+        ts_return_type = "{ mailbox: ArrayBuffer; tray: ArrayBuffer; spin(isFresh: boolean, isHurried: boolean): number; kick(connection: number): void; send(connection: number, data: Uint8Array, tag: number, mode: number): number; take(connection: number): ArrayBuffer | undefined; consume(connection: number, charge: number): boolean; status(connection: number): void }"
     )]
     pub fn hot<'env>(&self, env: &'env Env) -> Result<Object<'env>> {
         let (driver, tasks, unpinned) = (self.runtime.driver.clone(), self.tasks.clone(), self.unpinned.clone());
@@ -153,6 +173,8 @@ impl Core {
         export(env, &mut object, "kick", &hot, Hot::kick)?;
         export(env, &mut object, "send", &hot, Hot::send)?;
         export(env, &mut object, "take", &hot, Hot::take)?;
+        export(env, &mut object, "consume", &hot, Hot::consume)?;
+        export(env, &mut object, "status", &hot, Hot::status)?;
         Ok(object)
     }
 }
