@@ -47,8 +47,6 @@ export class Driver {
   readonly core: Core
   readonly hot: ReturnType<Core['hot']>
   readonly mailbox: Float64Array
-  /** Where a small delivery is handed over. */
-  readonly tray: Int32Array
   readonly connections = new Map<number, Subject>()
   readonly listeners = new Map<number, () => void>()
   /** The shared send pool, lent once for all connections. */
@@ -72,7 +70,6 @@ export class Driver {
     this.core = new native.Core(settings, waker(new WeakRef(this)))
     this.hot = this.core.hot()
     this.mailbox = new Float64Array(this.hot.mailbox)
-    this.tray = new Int32Array(this.hot.tray)
     watchExit()
   }
 

@@ -160,8 +160,10 @@ export class Inbox {
 
   #take(): Delivery | undefined {
     if (!this.isReadable) return undefined
-    const { hot, mailbox, tray } = this.#driver
-    const memory = hot.take(this.#id)
+    const { hot, mailbox } = this.#driver
+    const slab = this.#slab
+    const offset = slab.reserve()
+    const memory = hot.take(this.#id, slab.bytes, offset)
     const kind = mailbox[KIND]
     this.isReadable = kind !== NOTHING && mailbox[HAS_MORE] !== 0
     if (kind === NOTHING) return undefined
@@ -169,8 +171,8 @@ export class Inbox {
     // V8 asks whether young buffers are worth a quick collection only as it allocates one itself. Without this, it would
     // wait for 64 MB of ours and then collect the whole heap.
     if (memory) new ArrayBuffer(1)
-    const offset = memory || kind === PLACED ? 0 : this.#slab.add(tray, length)
-    return { kind, memory: memory ?? this.#slab.memory, offset, length, tag: mailbox[TAG], charge: mailbox[CHARGE] }
+    else if (kind !== PLACED) slab.keep(length)
+    return { kind, memory: memory ?? slab.memory, offset: memory ? 0 : offset, length, tag: mailbox[TAG], charge: mailbox[CHARGE] }
   }
 
   /** Notes that a message has been read. The engine hears of it when enough have been, or when things are quiet. */

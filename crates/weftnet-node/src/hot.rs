@@ -8,7 +8,7 @@ use std::time::Duration;
 use napi::bindgen_prelude::{Either, FunctionCallContext, JsObjectValue, Object, ToNapiValue};
 use napi::{Env, Result};
 use napi_derive::napi;
-use weftnet::internals::{Delivery, Driver, Memory, Sent, Span, Spill, Spun};
+use weftnet::internals::{Delivery, Driver, Sent, Spill, Spun};
 
 use crate::boundary::{Lent, Unpinned, View};
 use crate::core::Core;
@@ -17,8 +17,8 @@ use crate::values::{OrThrow, id};
 
 /// The longest that polling keeps the event loop from its other work.
 const SLICE: Duration = Duration::from_micros(100);
-/// A delivery up to this size is handed over on the tray. Copying it is cheaper than an ArrayBuffer of its own.
-const TRAY_BYTES: usize = 4096;
+/// A delivery up to this size is copied into its connection's slab, which is cheaper than an ArrayBuffer of its own.
+const SMALL_DELIVERY: usize = 4096;
 
 /// The mailbox's layout and the kinds of delivery, as in `ts/mailbox.ts`.
 const HAS_NEWS: usize = 0;
@@ -38,7 +38,6 @@ struct Hot {
     unpinned: Unpinned,
     /// Numbers that JavaScript reads in place after a call.
     mailbox: [AtomicU64; NOTICES + 2 * MOST_NOTICES],
-    tray: Span,
 }
 
 pub fn spill(mode: u32) -> Spill {
@@ -93,9 +92,10 @@ impl Hot {
         Ok(())
     }
 
-    /// Describes the next delivery in the mailbox. Its bytes are returned, or else put on the tray.
+    /// Describes the next delivery in the mailbox. Its bytes are returned, or else copied into the slab at the offset.
     fn take(&self, call: FunctionCallContext<'_>) -> Result<Either<Lent, ()>> {
-        let connection = id(call.get(0)?);
+        let (connection, mut slab, offset): (_, View, u32) = (id(call.get(0)?), call.get(1)?, call.get(2)?);
+        let room = slab.bytes_mut().get_mut(offset as usize..).unwrap_or_default();
         let Some((delivery, has_more)) = self.driver.lock().ok().and_then(|mut engine| engine.take(connection)) else {
             self.put(DELIVERY, [NOTHING]);
             return Ok(Either::B(()));
@@ -107,15 +107,13 @@ impl Hot {
             Delivery::Placed { tag, len, .. } => (PLACED, tag, len, None),
         };
         self.put(DELIVERY, [kind, len as u64, tag, charge, has_more.into()]);
-        match block {
-            Some(mut block) if len > TRAY_BYTES => {
-                // SAFETY: the block owns its bytes, which stay in place when it is moved.
-                return unsafe { Lent::new(call.env, block.as_mut_ptr(), len, block) }.map(Either::A);
-            }
-            Some(block) => _ = self.tray.fill(&block),
-            None => {}
+        let Some(mut block) = block else { return Ok(Either::B(())) };
+        if let Some(room) = room.get_mut(..len).filter(|_| len <= SMALL_DELIVERY) {
+            room.copy_from_slice(&block);
+            return Ok(Either::B(()));
         }
-        Ok(Either::B(()))
+        // SAFETY: the block owns its bytes, which stay in place when it is moved.
+        unsafe { Lent::new(call.env, block.as_mut_ptr(), len, block) }.map(Either::A)
     }
 
     /// Gives window back. Returns whether that had anything sent.
@@ -157,14 +155,12 @@ fn export<T: ToNapiValue + 'static>(
 impl Core {
     #[napi(
         catch_unwind,
-        ts_return_type = "{ mailbox: ArrayBuffer; tray: ArrayBuffer; spin(isFresh: boolean, isHurried: boolean): number; kick(connection: number): void; send(connection: number, data: Uint8Array, tag: number, mode: number): number; take(connection: number): ArrayBuffer | undefined; consume(connection: number, charge: number): boolean; status(connection: number): void }"
+        ts_return_type = "{ mailbox: ArrayBuffer; spin(isFresh: boolean, isHurried: boolean): number; kick(connection: number): void; send(connection: number, data: Uint8Array, tag: number, mode: number): number; take(connection: number, slab: Uint8Array, offset: number): ArrayBuffer | undefined; consume(connection: number, charge: number): boolean; status(connection: number): void }"
     )]
     pub fn hot<'env>(&self, env: &'env Env) -> Result<Object<'env>> {
         let (driver, tasks, unpinned) = (self.runtime.driver.clone(), self.tasks.clone(), self.unpinned.clone());
-        let (mailbox, tray) = (std::array::from_fn(|_| AtomicU64::new(0)), Memory::zeroed(TRAY_BYTES).or_throw(env)?);
-        let hot = Arc::new(Hot { driver, tasks, unpinned, mailbox, tray: Span::whole(&tray) });
+        let hot = Arc::new(Hot { driver, tasks, unpinned, mailbox: std::array::from_fn(|_| AtomicU64::new(0)) });
         let mut object = Object::new(env)?;
-        object.set_named_property("tray", Lent::of(env, tray)?)?;
         // SAFETY: the `Arc` keeps the numbers, which are atomics and so may be written through a shared reference.
         let mailbox =
             unsafe { Lent::new(env, hot.mailbox.as_ptr().cast_mut().cast(), size_of_val(&hot.mailbox), hot.clone()) }?;
