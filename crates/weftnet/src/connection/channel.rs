@@ -99,6 +99,7 @@ pub struct Books {
     pub seen: Status,
     pub seen_remote: u64,
     pub seen_readable: bool,
+    pub seen_sent: u64,
     pub timer: Option<Instant>,
     pub is_touched: bool,
     pub has_lane_listed: bool,
@@ -106,6 +107,9 @@ pub struct Books {
     /// When the lane last sent at once, and how many messages Rust has packed since.
     pub lane_sent_at: Option<Instant>,
     pub packed: usize,
+    /// The messages sent when the lane's owner last polled, and whether several were since the time before.
+    pub sent_at_poll: u64,
+    pub is_bursty: bool,
 }
 
 impl Channel {

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::alarm::Alarm;
 use super::channel::{Channel, Kind};
 use super::listening::Listening;
 use super::opening::Opening;
@@ -17,8 +18,6 @@ use crate::{Error, ErrorKind, Result};
 
 /// How often a busy thread also reads connection events, and sends every half-filled page.
 pub const TICK: Duration = Duration::from_millis(1);
-/// An attending thread winds the timer to this at every tick, so it fires only if that thread stops polling.
-const WATCHDOG: Duration = Duration::from_millis(2);
 /// A timer this late means that the process was stopped. What came meanwhile is read before any peer is called silent.
 const STALL: Duration = Duration::from_millis(50);
 const POLLS_AFTER_STALL: usize = 64;
@@ -74,8 +73,7 @@ pub struct Engine {
     pub(super) noticed_listeners: Vec<Id>,
     events: Vec<TransportEvent>,
     next_tick: Instant,
-    /// What the reactor's timer is set to.
-    alarm: Option<Instant>,
+    alarm: Alarm,
     is_attended: bool,
     transferring_until: Instant,
 }
@@ -83,8 +81,10 @@ pub struct Engine {
 impl Engine {
     pub fn new(options: ManagerOptions) -> Result<Self> {
         let now = Instant::now();
+        let transport = Transport::new(options.registration_cache_bytes)?;
         Ok(Self {
-            io: Io { transport: Transport::new(options.registration_cache_bytes)?, staging: Arc::default(), now },
+            alarm: Alarm::new(transport.reactor.clone(), now),
+            io: Io { transport, staging: Arc::default(), now },
             shared_send: options.shared_send.map(|size| Pool::new(size.plus(MAX_HEADER))).transpose()?,
             options,
             channels: Table::default(),
@@ -101,7 +101,6 @@ impl Engine {
             noticed_listeners: Vec::new(),
             events: Vec::new(),
             next_tick: now,
-            alarm: None,
             is_attended: false,
             transferring_until: now,
         })
@@ -129,7 +128,7 @@ impl Engine {
         if is_tick {
             self.next_tick = self.io.now + TICK;
             if self.is_attended {
-                self.wind_watchdog();
+                self.alarm.wind(self.io.now);
             }
         }
         self.serve_touched();
@@ -233,6 +232,9 @@ impl Engine {
         let Some(link) = link.or_else(|| self.tokens.get(&decoded.as_ref().ok()?.0.token).copied()) else { return };
         let Some(&(_, token)) = self.owners.get(&link) else { return self.handle_opening_page(link, page) };
         let now = self.io.now;
+        if page.len() > LONE_PAGE {
+            self.alarm.press(self.is_attended, now);
+        }
         if page.len() >= LARGE_MESSAGE {
             self.transferring_until = now + TRANSFER_LASTS;
         }
@@ -253,15 +255,26 @@ impl Engine {
         let Some(channel) = self.channels.get_mut(id) else { return };
         channel.books.is_touched = false;
         if !channel.is_closed {
-            match &mut channel.kind {
+            let is_pressing = match &mut channel.kind {
                 Kind::Messages(messages) => {
                     messages.advance(&mut self.io, channel.forming.is_none());
                     let awaits_peer = channel.loans.is_open() || channel.need.is_some();
-                    if awaits_peer || messages.landing.is_landing() || !messages.transfers.is_idle() {
+                    let is_transferring = awaits_peer || messages.landing.is_landing() || !messages.transfers.is_idle();
+                    if is_transferring {
                         self.transferring_until = self.io.now + TRANSFER_LASTS;
                     }
+                    // The provider may not have taken all of a large page.
+                    let sent = messages.session.outbound.bytes;
+                    let has_sent_much = sent - std::mem::replace(&mut channel.books.seen_sent, sent) > LONE_PAGE as u64;
+                    is_transferring || has_sent_much || messages.needs_polling()
                 }
-                Kind::Raw(raw) => raw.advance(&mut self.io.transport),
+                Kind::Raw(raw) => {
+                    raw.advance(&mut self.io.transport);
+                    true
+                }
+            };
+            if is_pressing {
+                self.alarm.press(self.is_attended, self.io.now);
             }
             channel.settle_loans();
             if !channel.has_links() {
@@ -377,20 +390,8 @@ impl Engine {
         let look = (self.lanes_need_look || has_buffers_for_line).then_some(TICK);
         let now = Instant::now();
         let waits = [nap, look].into_iter().flatten().map(|wait| now + wait);
-        self.set_alarm(waits.chain(self.timers.first().map(|(due, _)| *due)).min(), now);
+        self.alarm.set(waits.chain(self.timers.first().map(|(due, _)| *due)).min(), now);
         true
-    }
-
-    /// Setting a timer is slow in a virtual machine, so one that is right already is left alone.
-    fn set_alarm(&mut self, due: Option<Instant>, now: Instant) {
-        if std::mem::replace(&mut self.alarm, due) != due || due.is_some_and(|due| due <= now) {
-            self.reactor().set_timer(due.map(|due| due.saturating_duration_since(now)));
-        }
-    }
-
-    fn wind_watchdog(&mut self) {
-        let now = Instant::now();
-        self.set_alarm(Some(now + WATCHDOG), now);
     }
 
     /// Whether a thread has said that it will go on polling.
@@ -403,7 +404,7 @@ impl Engine {
     pub fn attend(&mut self) {
         if !std::mem::replace(&mut self.is_attended, true) {
             self.io.transport.stop_watching();
-            self.wind_watchdog();
+            self.alarm.wind(Instant::now());
         }
     }
 

@@ -22,6 +22,10 @@ pub struct Exposures {
 }
 
 impl Exposures {
+    pub fn is_empty(&self) -> bool {
+        self.registering.is_empty() && self.announced.is_empty()
+    }
+
     pub fn expose(
         &mut self,
         session: &mut Session<Span>,

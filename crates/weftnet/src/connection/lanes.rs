@@ -84,13 +84,17 @@ impl Engine {
         count
     }
 
-    /// Sends what the lane holds, and arms it: what follows is packed until the next poll.
+    /// Sends what the lane holds. Unless its messages have been coming one at a time, this arms it: what follows is packed
+    /// until the next poll.
     pub fn kick(&mut self, id: Id) {
         (self.io.now, self.lanes_need_look) = (Instant::now(), true);
         let Some(channel) = self.channels.get_mut(id) else { return };
         if let Kind::Messages(messages) = &mut channel.kind {
-            messages.outbox.arm();
             messages.pump(&mut self.io);
+            let (outbound, books) = (&messages.session.outbound, &channel.books);
+            if books.is_bursty || outbound.has_queued() || outbound.messages - books.sent_at_poll > 1 {
+                messages.outbox.arm();
+            }
         }
         (channel.books.lane_sent_at, channel.books.packed) = (Some(Instant::now()), 0);
         self.list_lane(id);
@@ -118,6 +122,10 @@ impl Engine {
                     has_changed = messages.outbox.has_packed();
                     if has_changed {
                         messages.pump(&mut self.io);
+                    }
+                    if caller == Caller::Owner {
+                        let sent = messages.session.outbound.messages;
+                        channel.books.is_bursty = sent - std::mem::replace(&mut channel.books.sent_at_poll, sent) > 1;
                     }
                     stays = messages.outbox.is_open()
                         && (caller == Caller::Background || messages.session.outbound.has_queued());

@@ -174,6 +174,11 @@ impl Messages {
         }
     }
 
+    /// Whether anything of this end's, or the peer's use of its memory, may be waiting for a poll.
+    pub fn needs_polling(&self) -> bool {
+        self.outbox.is_armed() || !self.session.outbound.is_drained() || self.end_wanted || !self.exposures.is_empty()
+    }
+
     pub fn next_timeout(&self, now: Instant) -> Option<Instant> {
         let timeouts =
             [self.session.next_timeout(), self.landing.look_again, self.is_registering.then(|| now + KEYING_CHECK)];

@@ -1,6 +1,7 @@
 //! Joins the protocol to endpoints. The [`Engine`] is a plain state machine: any thread may drive it, one at a time.
 #![forbid(unsafe_code)]
 
+mod alarm;
 mod channel;
 mod closing;
 mod engine;
