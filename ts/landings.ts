@@ -3,8 +3,8 @@ import type { Driver } from './driver'
 import { regionOf } from './region'
 import type { Waiter, Waiters } from './waiters'
 
-/** `LARGE_MESSAGE` in `outbound.rs`. Smaller messages are copied. */
-const LARGE_MESSAGE = 128 << 10
+/** `LARGE_MESSAGE` in `outbound.rs`. Smaller messages are copied, and others may be offered a place. */
+export const LARGE_MESSAGE = 128 << 10
 const MOST_NAMED = 16
 
 export class Landings {

@@ -1,6 +1,7 @@
 // Packs records straight into the open send page. See `Lane` in `outbox.rs`, and `record.rs` for the layout.
 import type { Description } from './binding'
 import type { Driver } from './driver'
+import { LARGE_MESSAGE } from './landings'
 
 const CURSOR = 0
 const LIMIT = 1
@@ -24,7 +25,7 @@ export class Lane {
   constructor(driver: Driver, id: number, { maxMessageSize, sendsFromSharedPool }: Description) {
     this.#driver = driver
     this.#id = id
-    this.#longestMessage = Math.min(maxMessageSize, 4 << 20)
+    this.#longestMessage = Math.min(maxMessageSize, LARGE_MESSAGE - 1)
     const state = driver.core.lane(id)
     const pages = (state && ((sendsFromSharedPool && driver.sharedPages) || driver.core.pages(id))) ?? NO_MEMORY
     if (state && sendsFromSharedPool) driver.sharedPages = pages

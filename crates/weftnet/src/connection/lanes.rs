@@ -7,8 +7,8 @@ use super::channel::{Channel, Description, Kind};
 use super::outbox::Outbox;
 use super::{Caller, Engine, Lane};
 use crate::memory::Memory;
-use crate::protocol::MAX_TAG;
 use crate::protocol::record::Record;
+use crate::protocol::{LARGE_MESSAGE, MAX_TAG};
 use crate::table::Id;
 
 /// A message that follows another by this much is on its own, not part of a burst.
@@ -26,10 +26,10 @@ pub enum Packed {
     Behind,
 }
 
-/// Writes messages until the peer does not take one or the page has no room, and returns how many.
+/// Writes messages until the page has no room, or the peer may refuse one or want to place it. Returns how many.
 #[inline]
 fn write_allowed(outbox: &Outbox, description: &Description, all: &[&[u8]], tag: u64) -> usize {
-    let longest = description.max_message;
+    let longest = description.max_message.min(LARGE_MESSAGE - 1);
     let allowed = all.iter().take_while(|data| data.len() <= longest && tag <= MAX_TAG);
     outbox.write_each(allowed.map(|data| (Record { len: data.len(), tag }, [*data])))
 }

@@ -116,7 +116,8 @@ impl Engine {
             let parts = parts.iter().map(|part| Part::Copied(part)).collect();
             return Ok(if self.send_raw(id, parts, spill)? { Sent::Bytes(record.len) } else { Sent::NoRoom });
         };
-        let is_record = record.size() <= buffer_size.min(messages.session.outbound.page());
+        let is_offered = messages.session.should_offer(record.len, false);
+        let is_record = !is_offered && record.size() <= buffer_size.min(messages.session.outbound.page());
         if is_record && messages.outbox.write(record, parts) {
             return Ok(self.packed(id, record));
         }
