@@ -290,8 +290,9 @@ impl Engine {
         let Some(channel) = self.channels.get_mut(id) else { return };
         let timeout = channel.messages().and_then(|messages| messages.next_timeout(self.io.now));
         let timeout = timeout.into_iter().chain(channel.forming.as_ref().and_then(|forming| forming.deadline)).min();
-        // A timer that would now be later stays as it is, and finds nothing to do.
-        if let Some(due) = timeout.filter(|due| channel.books.timer.is_none_or(|set| *due < set)) {
+        // A timer that would now be later may stay and find nothing to do, unless that would wake a sleeping thread.
+        let moves = |due, set| due < set || (due > set && !self.is_attended);
+        if let Some(due) = timeout.filter(|due| channel.books.timer.is_none_or(|set| moves(*due, set))) {
             channel.books.timer.replace(due).map(|set| self.timers.remove(&(set, Timer::Connection(id))));
             self.timers.insert((due, Timer::Connection(id)));
         }
