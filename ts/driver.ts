@@ -62,7 +62,7 @@ export class Driver {
   #isInTurn = false
   #passBegan = 0
   #runningSince = 0
-  #idleAtWake = 0
+  #idleTime = 0
   #holds = 0
   #keepAlive: NodeJS.Timeout | undefined
 
@@ -109,15 +109,22 @@ export class Driver {
    * in a row, and no timer or finalizer runs meanwhile.
    */
   wake(): void {
-    const { idleTime } = nodeTiming
-    const hasSlept = idleTime !== this.#idleAtWake
-    this.#idleAtWake = idleTime
-    if (hasSlept && !this.#isScheduled) {
-      this.#countPass()
-      this.#turn()
-    } else {
-      this.#schedule()
-    }
+    if (this.#hasSlept()) this.#turn()
+    else this.#schedule()
+  }
+
+  /** Sends what a connection's lane holds. */
+  kick(connection: number): void {
+    if (this.hot.kick(connection, this.#hasSlept())) this.poke()
+  }
+
+  /** Whether no turn is due, and the event loop has slept since this was last asked. That counts as a pass. */
+  #hasSlept(): boolean {
+    if (this.#isScheduled) return false
+    const before = this.#idleTime
+    this.#idleTime = nodeTiming.idleTime
+    if (this.#idleTime !== before) this.#countPass()
+    return this.#idleTime !== before
   }
 
   /** Has a turn taken in the event loop's next pass. */

@@ -64,8 +64,7 @@ export class Lane {
   }
 
   #kick(): void {
-    this.#driver.hot.kick(this.#id)
-    this.#driver.poke()
+    this.#driver.kick(this.#id)
     // A slow producer may never fill a page. This sends its next message the long way, which yields.
     if (this.#driver.isOverdue()) this.#state[LIMIT] = 0
   }

@@ -86,10 +86,9 @@ impl Hot {
         sent.map(taken).or_throw(call.env)
     }
 
-    fn kick(&self, call: FunctionCallContext<'_>) -> Result<()> {
-        let connection = id(call.get(0)?);
-        self.driver.attend().map(|mut engine| engine.kick(connection)).ok();
-        Ok(())
+    /// Returns whether a turn must follow.
+    fn kick(&self, call: FunctionCallContext<'_>) -> Result<bool> {
+        Ok(self.driver.kick(id(call.get(0)?), call.get(1)?).unwrap_or(true))
     }
 
     /// Describes the next delivery in the mailbox. Its bytes are returned, or else copied into the slab at the offset.
@@ -155,7 +154,7 @@ fn export<T: ToNapiValue + 'static>(
 impl Core {
     #[napi(
         catch_unwind,
-        ts_return_type = "{ mailbox: ArrayBuffer; spin(isFresh: boolean, isHurried: boolean): number; kick(connection: number): void; send(connection: number, data: Uint8Array, tag: number, mode: number): number; take(connection: number, slab: Uint8Array, offset: number): ArrayBuffer | undefined; consume(connection: number, charge: number): boolean; status(connection: number): void }"
+        ts_return_type = "{ mailbox: ArrayBuffer; spin(isFresh: boolean, isHurried: boolean): number; kick(connection: number, hasSlept: boolean): boolean; send(connection: number, data: Uint8Array, tag: number, mode: number): number; take(connection: number, slab: Uint8Array, offset: number): ArrayBuffer | undefined; consume(connection: number, charge: number): boolean; status(connection: number): void }"
     )]
     pub fn hot<'env>(&self, env: &'env Env) -> Result<Object<'env>> {
         let (driver, tasks, unpinned) = (self.runtime.driver.clone(), self.tasks.clone(), self.unpinned.clone());

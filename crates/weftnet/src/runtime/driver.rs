@@ -15,6 +15,7 @@ use super::spin::Spin;
 use crate::connection::{Caller, Engine, ManagerOptions, closed};
 use crate::endpoint::{Reactor, Readiness};
 use crate::memory::Block;
+use crate::table::Id;
 use crate::{Error, Result};
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(2);
@@ -107,6 +108,21 @@ impl Driver {
                 spin.yielded(before.elapsed());
             }
         }
+    }
+
+    /// Sends what a lane holds, and returns whether the caller must [`spin`](Self::spin) soon. One that `has_slept` since
+    /// its last send need not, if polling has not been paying.
+    pub fn kick(&self, connection: Id, has_slept: bool) -> Result<bool> {
+        let mut spin = has_slept.then(|| self.spin.lock());
+        let mut engine = self.lock()?;
+        if engine.is_attended() || !spin.as_mut().is_some_and(|spin| spin.skips()) {
+            engine.attend();
+            engine.kick(connection);
+            return Ok(true);
+        }
+        engine.kick(connection);
+        engine.poll(Caller::Owner, false);
+        Ok(!self.rest(&mut engine, Caller::Owner))
     }
 
     /// Hands the engine to the background thread. Returns false if notices have turned up meanwhile.
