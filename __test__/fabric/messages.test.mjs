@@ -14,7 +14,11 @@ test('every size arrives whole and in order, both ways at once, with unequal poo
     { sendBuffers: { count: 2, size: 1000 }, receiveBuffers: { count: 1, size: 4096 }, receiveWindowBytes: 20_000 },
     { receiveWindowBytes: 300_000 },
   )
-  const sizes = [...Array(1100).keys(), ...[4096, 20_000, 65 << 10, 513 << 10, 600_000].flatMap(around), MiB]
+  const sizes = [
+    ...Array(1100).keys(),
+    ...[4096, 20_000, 65 << 10, 128 << 10, 1025 << 10, 1_200_000].flatMap(around),
+    MiB,
+  ]
   const send = async (connection) => {
     for (const size of sizes) await connection.send(pattern(size, size), size)
     await connection.end()

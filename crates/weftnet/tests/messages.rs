@@ -6,7 +6,7 @@ use common::{free_port, manager, pair, pair_with, pattern, region_of};
 use tokio::time::timeout;
 use weftnet::{Buffers, ConnectOptions, ConnectionOptions, ErrorKind, ListenOptions, Mesh, PoolSize, Region};
 
-const SIZES: [usize; 12] = [0, 1, 7, 8, 100, 1000, 1001, 5000, 70_000, 525_312, 525_344, 5 << 20];
+const SIZES: [usize; 12] = [0, 1, 7, 8, 100, 1000, 1001, 5000, 70_000, 1_049_600, 1_049_632, 5 << 20];
 
 #[tokio::test]
 async fn every_size_arrives_both_ways_with_unequal_pools_on_one_rail_and_two() {

@@ -2,8 +2,8 @@ use super::PoolSize;
 use crate::fabric::Limits;
 use crate::{Error, ErrorKind, Result};
 
-/// A page holds eight 64 KiB messages with their headers. tcp buffers cost nothing until they are touched.
-const DEFAULT_POOL: PoolSize = PoolSize { count: 8, size: 513 << 10 };
+/// A page holds sixteen 64 KiB messages with their headers. tcp buffers cost nothing until they are touched.
+const DEFAULT_POOL: PoolSize = PoolSize { count: 8, size: 1025 << 10 };
 /// About 1.6 MiB for both pools, so that several connections fit under an `ulimit -l` of 8 MiB.
 const DEFAULT_PINNED_POOL: PoolSize = PoolSize { count: 12, size: 65 << 10 };
 

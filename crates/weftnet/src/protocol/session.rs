@@ -20,6 +20,8 @@ const QUEUED_CONTROL: usize = 1 << 16;
 /// Each write is followed by a page, which is how its receiver knows that a long transfer is alive.
 const WRITE_BYTES: usize = 1 << 20;
 const WRITE_BYTES_ON_RAILS: usize = 256 << 10;
+/// With larger pages, a default window would hold too few to share out over uneven rails.
+const PAGE_ON_RAILS: usize = 513 << 10;
 
 /// How a session ended.
 #[derive(Clone, Debug)]
@@ -63,7 +65,8 @@ impl<P: Payload> Session<P> {
     /// `largest_operation` is the provider's limit.
     pub fn new(ours: &Hello, theirs: &Hello, largest_operation: usize) -> Self {
         let is_multiple = ours.rails.max(theirs.rails) > 1;
-        let page = theirs.page.min(largest_operation).saturating_sub(PAGE_OVERHEAD) / 8 * 8;
+        let page = if is_multiple { theirs.page.min(PAGE_ON_RAILS) } else { theirs.page };
+        let page = page.min(largest_operation).saturating_sub(PAGE_OVERHEAD) / 8 * 8;
         let write = if is_multiple { WRITE_BYTES_ON_RAILS } else { WRITE_BYTES }.min(largest_operation);
         Self {
             outbound: Outbound::new(theirs.window, page, write),
