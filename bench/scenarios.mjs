@@ -18,30 +18,23 @@ async function count({ ConnectionManager, sleep, tell }, { addresses, manager, o
     (await listener.accept()).on('message', () => counts[caller]++).on('close', () => {})
   await sleep(700)
   counts.fill(0)
-  const [start, before] = [performance.now(), process.cpuUsage()]
+  const start = performance.now()
   await sleep(seconds * 1000)
-  const [taken, { user, system }] = [(performance.now() - start) / 1000, process.cpuUsage(before)]
+  const taken = (performance.now() - start) / 1000
   const total = counts.reduce((sum, some) => sum + some)
   await tell({
     perSecond: total / taken,
     leastShare: (Math.min(...counts) * callers) / total,
-    core: (user + system) / 1e6 / taken,
     residentMB: process.resourceUsage().maxRSS / 977,
   })
 }
 
-async function pour(
-  { ConnectionManager, sleep, tell },
-  { addresses, manager, options, callers, busy = callers, size, gapMs },
-) {
+async function pour({ ConnectionManager, tell }, { addresses, manager, options, callers, busy = callers, size }) {
   const [owner, message, start] = [new ConnectionManager(manager), Buffer.alloc(size), performance.now()]
   const connections = await Promise.all(Array.from({ length: callers }, () => owner.connect(addresses, options)))
   await tell(performance.now() - start)
   const send = async (connection) => {
-    for (;;) {
-      if (gapMs) await sleep(gapMs)
-      if (!connection.trySend(message)) await connection.send(message)
-    }
+    for (;;) if (!connection.trySend(message)) await connection.send(message)
   }
   await Promise.allSettled(connections.slice(0, busy).map(send))
 }
@@ -78,27 +71,43 @@ function oneMessage(size) {
   })
 }
 
-/** What node:net takes of a core for the same trickle. */
-function sparseOverNet({ gapMs, seconds }) {
-  const receive = async ({ sleep, tell }, seconds) => {
-    const { createServer } = await import('node:net')
-    const server = createServer(async (socket) => {
-      socket.on('data', () => {})
-      await sleep(700)
-      const before = process.cpuUsage()
-      await sleep(seconds * 1000)
-      const { user, system } = process.cpuUsage(before)
-      await tell((user + system) / 1e6 / seconds)
-    }).listen(0, '127.0.0.1', () => tell(server.address().port))
-  }
-  const send = async ({ sleep }, { port, gapMs }) => {
-    const socket = (await import('node:net')).connect(port, '127.0.0.1').setNoDelay()
-    for (; ; await sleep(gapMs)) socket.write(Buffer.alloc(64))
+/** The share of a core that each end takes for a trickle. With `nothing`, the sender only runs its timer. */
+function trickle(over) {
+  const run = async ({ listen, connect, sleep, tell }, { over, port }) => {
+    const [net, message, seconds] = [await import('node:net'), Buffer.alloc(64), 4]
+    let count = 0
+    const drip = async (send) => {
+      for (; ; count++) {
+        await sleep(9)
+        send(message)
+      }
+    }
+    if (over === 'net' && port) {
+      const socket = net.connect(port, '127.0.0.1').setNoDelay()
+      drip((message) => socket.write(message))
+    } else if (over === 'net') {
+      const server = net.createServer((socket) => socket.on('data', () => count++))
+      await new Promise((resolve) =>
+        server.listen(0, '127.0.0.1', () => tell(server.address().port)).on('connection', resolve),
+      )
+    } else if (port) {
+      const connection = await connect(`tcp://127.0.0.1:${port}`)
+      drip((message) => over === 'nothing' || connection.trySend(message))
+    } else {
+      const listener = await listen('tcp://127.0.0.1:0')
+      await tell(listener.address.port)
+      ;(await listener.accept()).on('message', () => count++)
+    }
+    await sleep(700)
+    const [counted, before] = [count, process.cpuUsage()]
+    await sleep(seconds * 1000)
+    const { user, system } = process.cpuUsage(before)
+    await tell({ percent: (user + system) / 1e4 / seconds, perSecond: (count - counted) / seconds })
   }
   return scoped(async (scope) => {
-    const receiver = child(scope, receive, seconds)
-    child(scope, send, { port: await receiver.next(), gapMs })
-    return receiver.next()
+    const receiver = child(scope, run, { over })
+    const sender = child(scope, run, { over, port: await receiver.next() })
+    return { received: await receiver.next(), sent: await sender.next() }
   })
 }
 
@@ -129,13 +138,14 @@ const SCENARIOS = {
     console.log(`one rail of 400 Mbit/s: ${mbits} Mbit/s; two: ${two}x; 400 and 1600: ${uneven}x`)
   },
   async sparse() {
-    const trickle = { gapMs: 9, seconds: 4 }
-    const { perSecond, core, net } = await medians(async () => ({
-      ...(await stream(trickle)),
-      net: await sparseOverNet(trickle),
-    }))
-    const percent = (share) => `${(share * 100).toFixed(1)}%`
-    console.log(`receiving ${perSecond} messages/s takes ${percent(core)} of a core, and ${percent(net)} with node:net`)
+    const { perSecond, receiver, netReceiver, sender, netSender, timer } = await medians(async () => {
+      const [ours, net, nothing] = [await trickle('weftnet'), await trickle('net'), await trickle('nothing')]
+      const [receiver, netReceiver] = [ours, net].map(({ received }) => received.percent)
+      const [sender, netSender, timer] = [ours, net, nothing].map(({ sent }) => sent.percent)
+      return { perSecond: ours.received.perSecond, receiver, netReceiver, sender, netSender, timer }
+    })
+    console.log(`receiving ${perSecond} messages/s takes ${receiver}% of a core, and ${netReceiver}% with node:net`)
+    console.log(`sending them takes ${sender}%, and ${netSender}% with node:net; the timer alone takes ${timer}%`)
   },
   async 'fan-in'() {
     for (const callers of [100, 1000]) {
