@@ -172,7 +172,14 @@ export class Inbox {
     // wait for 64 MB of ours and then collect the whole heap.
     if (memory) new ArrayBuffer(1)
     else if (kind !== PLACED) slab.keep(length)
-    return { kind, memory: memory ?? slab.memory, offset: memory ? 0 : offset, length, tag: mailbox[TAG], charge: mailbox[CHARGE] }
+    return {
+      kind,
+      memory: memory ?? slab.memory,
+      offset: memory ? 0 : offset,
+      length,
+      tag: mailbox[TAG],
+      charge: mailbox[CHARGE],
+    }
   }
 
   /** Notes that a message has been read. The engine hears of it when enough have been, or when things are quiet. */

@@ -89,6 +89,29 @@ test('sent messages leave even if the sender then blocks', async (t) => {
   for (const size of [1, 2, 3, 4, 3_000_000]) t.is((await connection.receive()).data.length, size)
 })
 
+test('a trickle that sends without polling loses nothing to a block, and starves no timer', async (t) => {
+  const [, connection] = await peer(t, manager(t), async (connection, { sleep }) => {
+    const block = (ms) => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, ms)
+    // Spells that find nothing soon make it skip up to 64 in a row.
+    for (let count = 0; count < 80; count++) await sleep(3).then(() => connection.send(Buffer.alloc(count * 10)))
+    await sleep(3)
+    let [sends, hasTicked] = [0, false]
+    setTimeout(() => {
+      hasTicked = true
+    })
+    for (; !hasTicked; sends++, block(8)) await connection.send('slow')
+    await sleep(3)
+    for (const text of [`${sends}`, 'behind', 'last']) connection.send(text)
+    block(Infinity)
+  })
+  for (let count = 0; count < 80; count++) t.is((await connection.receive()).data.length, count * 10)
+  const texts = []
+  while (texts.at(-1) !== 'last') texts.push(`${(await connection.receive()).data}`)
+  const sends = texts.length - 3
+  t.deepEqual(texts, [...Array(sends).fill('slow'), `${sends}`, 'behind', 'last'])
+  t.true(sends <= 8, `${sends} slow sends before a timer`)
+})
+
 test('timers fire beside listeners so slow that the background thread keeps taking over', async (t) => {
   const flood = async ({ connect }, address) => {
     const pour = async (connection) => {
