@@ -132,7 +132,10 @@ export class Driver {
     if (this.#isScheduled) return
     this.#isScheduled = true
     const immediate = setImmediate(this.#beginPass)
-    if (this.#holds === 0) immediate.unref()
+    if (this.#holds > 0) return
+    immediate.unref()
+    // The event loop would sleep before it ran an immediate that does not hold it.
+    this.core.wake()
   }
 
   #countPass(): void {

@@ -19,7 +19,10 @@ export class Lane {
   #state: Int32Array
   #bytes: Uint8Array
   #words: Int32Array
-  /** Negative while messages must not overtake ones that wait. */
+  /** Closed while messages must not overtake ones that wait. */
+  #isOpen = true
+  #isDetoured = false
+  /** Negative unless it is open with no detour. */
   #longest = -1
 
   constructor(driver: Driver, id: number, { maxMessageSize, sendsFromSharedPool }: Description) {
@@ -36,7 +39,14 @@ export class Lane {
   }
 
   setOpen(isOpen: boolean): void {
-    this.#longest = isOpen ? this.#longestMessage : -1
+    this.#isOpen = isOpen
+    this.#longest = isOpen && !this.#isDetoured ? this.#longestMessage : -1
+  }
+
+  /** Has the next message go through the addon, or notes that it has. */
+  setDetoured(isDetoured: boolean): void {
+    this.#isDetoured = isDetoured
+    this.setOpen(this.#isOpen)
   }
 
   /** The tag must fit 32 bits. Returns false if the message has to go through the addon. */
@@ -66,7 +76,7 @@ export class Lane {
   #kick(): void {
     this.#driver.kick(this.#id)
     // A slow producer may never fill a page. This sends its next message the long way, which yields.
-    if (this.#driver.isOverdue()) this.#state[LIMIT] = 0
+    if (this.#driver.isOverdue()) this.setDetoured(true)
   }
 
   /** Lets the pool be collected. */

@@ -112,6 +112,22 @@ test('a trickle that sends without polling loses nothing to a block, and starves
   t.true(sends <= 8, `${sends} slow sends before a timer`)
 })
 
+test('timers fire beside a slow sender whose peer answers', async (t) => {
+  const [, connection] = await peer(t, manager(t), (connection) => {
+    connection.on('message', (data) => connection.send(data))
+  })
+  connection.on('message', () => {})
+  let [sends, hasTicked] = [0, false]
+  setTimeout(() => {
+    hasTicked = true
+  })
+  for (; !hasTicked && sends < 100; sends++) {
+    await connection.send(Buffer.of(sends))
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 10)
+  }
+  t.true(sends <= 8, `${sends} sends before a timer`)
+})
+
 test('timers fire beside listeners so slow that the background thread keeps taking over', async (t) => {
   const flood = async ({ connect }, address) => {
     const pour = async (connection) => {

@@ -56,6 +56,7 @@ pub struct MemoryStats {
 pub struct Core {
     _hook: StopWithEnvironment,
     pub(crate) runtime: Arc<Runtime>,
+    waker: Arc<Waker>,
     pub(crate) tasks: Arc<Tasks>,
     pub(crate) unpinned: Unpinned,
 }
@@ -74,8 +75,8 @@ impl Core {
         })?;
         let waker = Arc::new(Waker { function, is_queued });
         let runtime = Arc::new(Runtime::start(settings.into(), waker.clone()).or_throw(&env)?);
-        let (_hook, tasks) = (StopWithEnvironment::new(&env, &runtime)?, Arc::new(Tasks::new(waker)));
-        Ok(Self { _hook, runtime, tasks, unpinned: Unpinned::default() })
+        let (_hook, tasks) = (StopWithEnvironment::new(&env, &runtime)?, Arc::new(Tasks::new(waker.clone())));
+        Ok(Self { _hook, runtime, waker, tasks, unpinned: Unpinned::default() })
     }
 
     /// For calls that may do I/O. JavaScript takes a turn soon after.
@@ -85,6 +86,12 @@ impl Core {
 
     pub(crate) fn inspect<T>(&self, read: impl FnOnce(&mut Engine) -> T) -> weftnet::Result<T> {
         Ok(read(&mut *self.runtime.driver.lock()?))
+    }
+
+    /// Cuts the event loop's next sleep short, without keeping the process alive.
+    #[napi(catch_unwind)]
+    pub fn wake(&self) {
+        self.waker.call();
     }
 
     #[napi(catch_unwind)]

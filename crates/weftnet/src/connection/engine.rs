@@ -337,7 +337,11 @@ impl Engine {
 
     fn run_timers(&mut self) {
         if self.timers.first().is_some_and(|(due, _)| *due + STALL <= self.io.now) {
-            (0..POLLS_AFTER_STALL).all(|_| self.poll_transport(true));
+            (0..POLLS_AFTER_STALL).all(|_| {
+                // This posts again the buffers that the last poll emptied.
+                self.serve_touched();
+                self.poll_transport(true)
+            });
         }
         let now = self.io.now;
         while let Some(&(_, timer)) = self.timers.first().filter(|(due, _)| *due <= now) {
