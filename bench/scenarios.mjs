@@ -71,14 +71,18 @@ function oneMessage(size) {
   })
 }
 
-/** The share of a core that each end takes for a trickle. With `nothing`, the sender only runs its timer. */
+/**
+ * The share of a core that each end takes for a trickle: at first, while V8 still interprets the path, and 20 s on. With
+ * `nothing`, the sender only runs its timer.
+ */
 function trickle(over) {
   const run = async ({ listen, connect, sleep, tell }, { over, port }) => {
     const [net, message, seconds] = [await import('node:net'), Buffer.alloc(64), 4]
     let count = 0
     const drip = async (send) => {
-      for (; ; count++) {
-        await sleep(9)
+      // By the clock, as a timer of 10 ms gives fewer than 100 a second.
+      for (let due = performance.now() + 10; ; due += 10, count++) {
+        await sleep(Math.max(1, Math.round(due - performance.now())))
         send(message)
       }
     }
@@ -98,11 +102,14 @@ function trickle(over) {
       await tell(listener.address.port)
       ;(await listener.accept()).on('message', () => count++)
     }
-    await sleep(700)
-    const [counted, before] = [count, process.cpuUsage()]
-    await sleep(seconds * 1000)
-    const { user, system } = process.cpuUsage(before)
-    await tell({ percent: (user + system) / 1e4 / seconds, perSecond: (count - counted) / seconds })
+    const measure = async (afterMs) => {
+      await sleep(afterMs)
+      const [counted, before] = [count, process.cpuUsage()]
+      await sleep(seconds * 1000)
+      const { user, system } = process.cpuUsage(before)
+      return { percent: (user + system) / 1e4 / seconds, perSecond: (count - counted) / seconds }
+    }
+    await tell({ first: await measure(700), later: await measure(15_300) })
   }
   return scoped(async (scope) => {
     const receiver = child(scope, run, { over })
@@ -138,14 +145,21 @@ const SCENARIOS = {
     console.log(`one rail of 400 Mbit/s: ${mbits} Mbit/s; two: ${two}x; 400 and 1600: ${uneven}x`)
   },
   async sparse() {
-    const { perSecond, receiver, netReceiver, sender, netSender, timer } = await medians(async () => {
-      const [ours, net, nothing] = [await trickle('weftnet'), await trickle('net'), await trickle('nothing')]
-      const [receiver, netReceiver] = [ours, net].map(({ received }) => received.percent)
-      const [sender, netSender, timer] = [ours, net, nothing].map(({ sent }) => sent.percent)
-      return { perSecond: ours.received.perSecond, receiver, netReceiver, sender, netSender, timer }
+    const figures = await medians(async () => {
+      const round = {}
+      for (const over of ['weftnet', 'net', 'nothing']) {
+        for (const [end, { first, later }] of Object.entries(await trickle(over))) {
+          round[`${over} ${end} first`] = first.percent
+          round[`${over} ${end} later`] = later.percent
+          round.perSecond ??= later.perSecond
+        }
+      }
+      return round
     })
-    console.log(`receiving ${perSecond} messages/s takes ${receiver}% of a core, and ${netReceiver}% with node:net`)
-    console.log(`sending them takes ${sender}%, and ${netSender}% with node:net; the timer alone takes ${timer}%`)
+    const both = (name) => `${figures[`${name} first`]}% at first and ${figures[`${name} later`]}% later`
+    console.log(`shares of a core, at ${figures.perSecond} messages/s`)
+    console.log(`receiving: ${both('weftnet received')}; node:net: ${both('net received')}`)
+    console.log(`sending: ${both('weftnet sent')}; node:net: ${both('net sent')}; the timer: ${both('nothing sent')}`)
   },
   async 'fan-in'() {
     for (const callers of [100, 1000]) {
