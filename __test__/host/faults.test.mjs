@@ -100,6 +100,32 @@ test('a peer whose JavaScript is blocked for three timeouts is not dropped, whic
   connection.destroy()
 })
 
+test('a receiver that was stopped past its timeout blames none of the peers that wait behind a shared pool', async (t) => {
+  const [callers, messages] = [100, 30]
+  const receive = async ({ ConnectionManager, freePort, tell }, { callers, peerTimeoutMs }) => {
+    const owner = new ConnectionManager({ sharedReceiveBuffers: { count: 4, size: 1 << 16 } })
+    const listener = await owner.listen(freePort, { receiveBuffers: 'shared', peerTimeoutMs })
+    await tell(listener.address)
+    const closes = []
+    while (closes.length < callers) closes.push((await listener.accept()).on('message', () => {}).closed)
+    await tell('accepted')
+    await Promise.all(closes)
+  }
+  const [owner, running] = [manager(t), child(t, receive, { callers, peerTimeoutMs: TIMEOUT })]
+  const [address, connections] = [await running.next(), []]
+  while (connections.length < callers) connections.push(await owner.connect(address, { peerTimeoutMs: 60000 }))
+  await running.next()
+  running.kill('SIGSTOP')
+  for (let sent = 0; sent < messages; sent++) {
+    for (const connection of connections) connection.send('x')
+    await sleep((1.5 * TIMEOUT) / messages)
+  }
+  running.kill('SIGCONT')
+  await Promise.allSettled(connections.map((connection) => connection.close()))
+  for (const connection of connections)
+    t.deepEqual(await connection.closed, { messagesAcknowledged: messages, pendingKeys: [] })
+})
+
 test('with peerTimeoutMs 0 a frozen peer is waited for, and deadlines free the memory in use', async (t) => {
   const owner = manager(t)
   const expose = (connection, { allocate }) => connection.send(connection.expose(allocate(1 << 20).data, 'read').token)

@@ -18,7 +18,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// How often a busy thread also reads connection events, and sends every half-filled page.
 pub const TICK: Duration = Duration::from_millis(1);
-/// A timer this late means that the process was stopped. What came meanwhile is read before any peer is called silent.
+/// A timer this late means that the process was stopped. What came meanwhile is read before any deadline is enforced.
 const STALL: Duration = Duration::from_millis(50);
 const POLLS_AFTER_STALL: usize = 64;
 /// A page that comes alone and is no larger than this is a request or a reply, not part of a stream.

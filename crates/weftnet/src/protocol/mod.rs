@@ -14,6 +14,7 @@ pub mod record;
 mod refusal;
 mod roster;
 mod session;
+mod silence;
 mod wire;
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use arrayvec::ArrayVec;
 
 use super::outbound::{Payload, Piece, Write};
+use super::silence::Silence;
 use super::wire::{Frame, Head, Header, MAX_RAILS};
 use super::{require, violation};
 use crate::Result;
@@ -56,7 +57,7 @@ struct Rail<P> {
     reported: u16,
     under_way: VecDeque<Sequenced<P>>,
     bytes_under_way: usize,
-    last_heard: Instant,
+    silence: Silence,
     last_sent: Instant,
     state_due: bool,
     /// The lost rails that the peer has yet to be told of on this one.
@@ -101,7 +102,7 @@ impl<P: Payload> Rails<P> {
             reported: 0,
             under_way: VecDeque::new(),
             bytes_under_way: 0,
-            last_heard: now,
+            silence: Silence::since(now),
             last_sent: now,
             state_due: false,
             losses_due,
@@ -147,7 +148,7 @@ impl<P: Payload> Rails<P> {
         if let Some(rail) = self.get_mut(id) {
             rail.stats.bytes_sent += sent as u64;
             rail.stats.bytes_received += received as u64;
-            rail.last_heard = heard.unwrap_or(rail.last_heard);
+            rail.silence = heard.map_or(rail.silence, Silence::since);
         }
     }
 
@@ -155,7 +156,7 @@ impl<P: Payload> Rails<P> {
     pub fn handle_page(&mut self, id: RailId, header: &Header, body: &[u8], now: Instant) -> Result<bool> {
         let is_multiple = self.is_multiple;
         let rail = self.get_mut(id).ok_or_else(|| violation("it used a rail that has not joined"))?;
-        rail.last_heard = now;
+        rail.silence = Silence::since(now);
         rail.stats.bytes_received += (super::wire::HEADER + body.len()) as u64;
         rail.acknowledge(header.pages_received)?;
         if !header.is_sequenced() {
@@ -224,7 +225,7 @@ impl<P: Payload> Rails<P> {
             if heartbeat.is_some_and(|interval| now >= rail.last_sent + interval) {
                 (rail.state_due, rail.last_sent) = (true, now);
             }
-            if patience.is_some_and(|patience| now >= rail.last_heard + patience) {
+            if rail.stats.up && patience.is_some_and(|patience| rail.silence.handle_timeout(patience, now)) {
                 let id = rail.id;
                 self.lose(id);
             }
@@ -232,8 +233,9 @@ impl<P: Payload> Rails<P> {
     }
 
     pub fn next_timeout(&self, heartbeat: Option<Duration>, patience: Option<Duration>) -> Option<Instant> {
-        let both =
-            |rail: &Rail<P>| [heartbeat.map(|wait| rail.last_sent + wait), patience.map(|wait| rail.last_heard + wait)];
+        let both = |rail: &Rail<P>| {
+            [heartbeat.map(|wait| rail.last_sent + wait), patience.map(|wait| rail.silence.next_timeout(wait))]
+        };
         self.live().flat_map(both).flatten().min()
     }
 
