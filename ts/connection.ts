@@ -8,7 +8,7 @@ import { afterAdding, afterRemoving } from './emitters'
 import { Messages } from './iteration'
 import type { Lane } from './lane'
 import { Lifetime } from './lifetime'
-import { markObserved, RESOLVED, rejectedSend } from './observed'
+import { markObserved, rejectedSend } from './observed'
 import type { Access, Exposure } from './remote'
 import { lendBuffer, type SendBuffer } from './send-buffer'
 import { streamOf } from './stream'
@@ -77,7 +77,7 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
    */
   send(data: Data, tagOrOptions: number | (Deadline & { tag?: number }) = 0): Promise<void> {
     const isSimple = data instanceof Bytes && typeof tagOrOptions === 'number' && tagOrOptions >>> 0 === tagOrOptions
-    return isSimple && this.#lane.write(data, tagOrOptions) ? RESOLVED : this.#send(data, tagOrOptions)
+    return isSimple && this.#lane.write(data, tagOrOptions) ? this.#lane.written : this.#send(data, tagOrOptions)
   }
 
   #send(data: Data, tagOrOptions: unknown): Promise<void> {
@@ -86,7 +86,7 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
       const tag = integer('tag', hasOptions ? (optionsOf(tagOrOptions).tag ?? 0) : tagOrOptions)
       const deadline = hasOptions ? deadlineOf(tagOrOptions, 'tag') : NO_DEADLINE
       const bytes = dataOf(data)
-      if (!deadline.signal?.aborted && this.#packs(bytes, tag)) return RESOLVED
+      if (!deadline.signal?.aborted && this.#packs(bytes, tag)) return this.#lane.written
       return this.#life.sender.send(bytes, tag, deadline)
     } catch (error) {
       return rejectedSend(error)

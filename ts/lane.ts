@@ -2,6 +2,7 @@
 import type { Description } from './binding'
 import type { Driver } from './driver'
 import { LARGE_MESSAGE } from './landings'
+import { RESOLVED } from './observed'
 
 const CURSOR = 0
 const LIMIT = 1
@@ -13,16 +14,15 @@ const copy = Uint8Array.prototype.set
 const NO_MEMORY = new ArrayBuffer(16)
 
 export class Lane {
+  /** What a `send` that was written here returns. It is pending while the event loop is owed a pass. */
+  written: Promise<void> = RESOLVED
   readonly #driver: Driver
   readonly #id: number
   readonly #longestMessage: number
   #state: Int32Array
   #bytes: Uint8Array
   #words: Int32Array
-  /** Closed while messages must not overtake ones that wait. */
-  #isOpen = true
-  #isDetoured = false
-  /** Negative unless it is open with no detour. */
+  /** Negative while it is closed. */
   #longest = -1
 
   constructor(driver: Driver, id: number, { maxMessageSize, sendsFromSharedPool }: Description) {
@@ -38,15 +38,9 @@ export class Lane {
     this.setOpen(true)
   }
 
+  /** It is closed while messages must not overtake ones that wait. */
   setOpen(isOpen: boolean): void {
-    this.#isOpen = isOpen
-    this.#longest = isOpen && !this.#isDetoured ? this.#longestMessage : -1
-  }
-
-  /** Has the next message go through the addon, or notes that it has. */
-  setDetoured(isDetoured: boolean): void {
-    this.#isDetoured = isDetoured
-    this.setOpen(this.#isOpen)
+    this.#longest = isOpen ? this.#longestMessage : -1
   }
 
   /** The tag must fit 32 bits. Returns false if the message has to go through the addon. */
@@ -75,8 +69,17 @@ export class Lane {
 
   #kick(): void {
     this.#driver.kick(this.#id)
-    // A slow producer may never fill a page. This sends its next message the long way, which yields.
-    if (this.#driver.isOverdue()) this.setDetoured(true)
+    // A slow producer may never fill a page, and so never take the long way, which yields.
+    if (this.written === RESOLVED && this.#driver.isOverdue()) this.#awaitPass()
+  }
+
+  #awaitPass(): void {
+    this.written = new Promise((resolve) => {
+      this.#driver.soon(() => {
+        this.written = RESOLVED
+        resolve()
+      })
+    })
   }
 
   /** Lets the pool be collected. */

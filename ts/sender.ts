@@ -84,7 +84,6 @@ export class Sender {
 
   /** Returns how many bytes were taken, or NO_ROOM. */
   #offer(data: Uint8Array | Uint8Array[], tag: number, spill: number, taken = NO_ROOM): number {
-    this.lane.setDetoured(false)
     try {
       if (!Array.isArray(data) && taken === NO_ROOM) return this.#driver.hot.send(this.#id, data, tag, spill)
       return this.#driver.core.sendParts(this.#id, Array.isArray(data) ? data : [data], tag, spill, taken)

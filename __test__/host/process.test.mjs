@@ -1,7 +1,7 @@
 // It behaves as Node code should.
 import test from 'ava'
 import { child, peer, resultOf } from '../helpers/child.mjs'
-import { freePort, MiB, manager, readAll, until } from '../helpers/fabric.mjs'
+import { freePort, MiB, manager, readAll, sleep, until } from '../helpers/fabric.mjs'
 
 test('signal handlers and WebAssembly traps work after libfabric has loaded', async (t) => {
   const running = child(t, async ({ fabricInfo, tell }) => {
@@ -112,20 +112,30 @@ test('a trickle that sends without polling loses nothing to a block, and starves
   t.true(sends <= 8, `${sends} slow sends before a timer`)
 })
 
-test('timers fire beside a slow sender whose peer answers', async (t) => {
-  const [, connection] = await peer(t, manager(t), (connection) => {
-    connection.on('message', (data) => connection.send(data))
-  })
-  connection.on('message', () => {})
-  let [sends, hasTicked] = [0, false]
-  setTimeout(() => {
-    hasTicked = true
-  })
-  for (; !hasTicked && sends < 100; sends++) {
-    await connection.send(Buffer.of(sends))
-    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 10)
+test('timers fire beside a slow sender whose peers answer, however many it takes turns at', async (t) => {
+  const echo = async ({ listen, freePort, tell }) => {
+    const listener = await listen(freePort)
+    listener.on('connection', (connection) => connection.on('message', (data) => connection.send(data)).closed)
+    await tell(listener.address)
   }
-  t.true(sends <= 8, `${sends} sends before a timer`)
+  const [owner, address, connections] = [manager(t), await child(t, echo).next(), []]
+  for (const peers of [1, 30]) {
+    while (connections.length < peers) {
+      const connection = await owner.connect(address)
+      await connection.send('opens a page')
+      connections.push(connection.on('message', () => {}).on('close', () => {}))
+    }
+    await sleep(20)
+    let [sends, hasTicked] = [0, false]
+    setTimeout(() => {
+      hasTicked = true
+    })
+    for (; !hasTicked && sends < 100; sends++) {
+      await connections[sends % peers].send(Buffer.of(sends))
+      Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 10)
+    }
+    t.true(sends <= 8, `${sends} sends to ${peers} before a timer`)
+  }
 })
 
 test('timers fire beside listeners so slow that the background thread keeps taking over', async (t) => {
