@@ -8,8 +8,8 @@ import { mkdirSync, writeFileSync } from 'node:fs'
 import { cpus } from 'node:os'
 import { createInterface } from 'node:readline'
 import { fileURLToPath } from 'node:url'
-import { parseArgs } from 'node:util'
 import { fabricInfo } from 'weftnet'
+import { readOptions, refuse } from './options.mjs'
 import { formatSize, plot } from './plot.mjs'
 
 const at = (path) => fileURLToPath(new URL(path, import.meta.url))
@@ -28,31 +28,17 @@ const PEERS = {
 }
 /** Sending from a Region is for streams of large messages, and batch calls for streams of small ones. */
 const ONLY_STREAMS = { 'weftnet-zero-copy': (size) => size >= 65536, 'weftnet-rust-many': (size) => size < 65536 }
-const DEFAULTS = {
-  peers: 'weftnet,weftnet-zero-copy,weftnet-rust,weftnet-rust-many,net-batched,zeromq,bare-c',
-  tests: 'rtt,stream',
-  sizes: '8,64,4096,65536,1048576,16777216',
-  rounds: '3',
-  seconds: '1',
-  provider: 'tcp',
-  // Where the serving end listens, and the command that starts it there, such as 'ssh node2'.
-  host: '127.0.0.1',
-  remote: '',
-  out: at('../target/bench'),
-}
-const { values: options } = parseArgs({
-  options: Object.fromEntries(
-    Object.entries(DEFAULTS).map(([name, value]) => [name, { type: 'string', default: value }]),
-  ),
-})
-const [peers, tests, sizes] = [options.peers.split(','), options.tests.split(','), options.sizes.split(',').map(Number)]
-const unknown = peers.find((peer) => !(peer in PEERS))
-if (unknown) throw new Error(`unknown peer ${unknown}: there are ${Object.keys(PEERS).join(', ')}`)
+const applies = (peer, test, size) => !(peer in ONLY_STREAMS) || (test === 'stream' && ONLY_STREAMS[peer](size))
+
+const options = readOptions(Object.keys(PEERS))
+const { peers, tests, sizes } = options
+if (!tests.some((test) => sizes.some((size) => peers.some((peer) => applies(peer, test, size)))))
+  refuse('nothing to run: weftnet-zero-copy is for streams of 64 KiB or more, and weftnet-rust-many for smaller ones')
 
 function start([program, ...words]) {
   const running = spawn(program, words, {
     stdio: ['pipe', 'pipe', 'inherit'],
-    timeout: (Number(options.seconds) + 20) * 1000,
+    timeout: Math.ceil(options.seconds + 20) * 1000,
   })
   const lines = createInterface(running.stdout)[Symbol.asyncIterator]()
   const closed = once(running, 'close')
@@ -86,7 +72,8 @@ async function measure(peer, test, size) {
 function summarise(runs) {
   const spread = (name) => {
     const sorted = runs.map((run) => run[name]).sort((a, b) => a - b)
-    return [name, { median: sorted[sorted.length >> 1], min: sorted[0], max: sorted.at(-1) }]
+    const median = (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2
+    return [name, { median, min: sorted[0], max: sorted.at(-1) }]
   }
   return Object.fromEntries(Object.keys(runs[0]).map(spread))
 }
@@ -94,13 +81,9 @@ function summarise(runs) {
 const rows = []
 for (const test of tests) {
   for (const size of sizes) {
-    const runs = new Map(
-      peers
-        .filter((peer) => !(peer in ONLY_STREAMS) || (test === 'stream' && ONLY_STREAMS[peer](size)))
-        .map((peer) => [peer, []]),
-    )
+    const runs = new Map(peers.filter((peer) => applies(peer, test, size)).map((peer) => [peer, []]))
     console.error(`${test} at ${formatSize(size)}`)
-    for (let round = 0; round < Number(options.rounds); round++) {
+    for (let round = 0; round < options.rounds; round++) {
       for (const [peer, done] of runs) {
         try {
           done.push(await measure(peer, test, size))
@@ -115,6 +98,8 @@ for (const test of tests) {
       if (done.length > 0) rows.push({ test, size, peer, rounds: done.length, ...summarise(done) })
   }
 }
+
+if (rows.length === 0) refuse('no peer gave a result, so nothing was written')
 
 const round = (value) => Number(value.toPrecision(3))
 const short = new Intl.NumberFormat('en', { notation: 'compact', maximumSignificantDigits: 3 }).format
