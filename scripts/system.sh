@@ -35,6 +35,23 @@ conda_environment() {
   touch "$prefix/.complete"
 }
 
+# cargo_tool NAME VERSION: builds a program from crates.io into the user's cache, once, and puts it on the PATH.
+cargo_tool() {
+  local prefix=${XDG_CACHE_HOME:-$HOME/.cache}/weftnet/$1-$2
+  PATH=$prefix/bin:$PATH
+  [[ ! -x $prefix/bin/$1 ]] || return 0
+  echo "weftnet: building $1 $2 into $prefix, which takes a few minutes"
+  # Optimising it would take longer than it ever runs.
+  cargo install --quiet --debug --locked --config profile.dev.debug=false --config 'profile.dev.package."*".opt-level=0' \
+    --root "$prefix" "$1@$2"
+}
+
+# Installs libfabric 2, and names it in $libfabric_2.
+install_libfabric_2() {
+  conda_environment libfabric 'libfabric>=2,<3'
+  libfabric_2=$PWD/target/conda/libfabric/lib/libfabric.so.1
+}
+
 install_node_modules() {
   [[ node_modules/.package-lock.json -nt package-lock.json ]] && return 0
   echo "weftnet: installing the npm packages that the build needs"

@@ -19,9 +19,12 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        script: [lint, test, "test:libfabric2", "test:valgrind", "test:verbs", "test:package"]
+        script: [lint, test, "test:releases", "test:libfabric2", "test:valgrind", "test:verbs", "test:package"]
     steps:
       - uses: actions/checkout@v4
+        with:
+          # Release 1 is built from history.
+          fetch-depth: 0
       - uses: dtolnay/rust-toolchain@stable
         with:
           components: clippy, rustfmt

@@ -1,44 +1,5 @@
 // The examples, and the code in the docs.
-import { execFile } from 'node:child_process'
-import { createHash } from 'node:crypto'
-import { readFileSync } from 'node:fs'
-import { promisify } from 'node:util'
-import test from 'ava'
 import { root } from '../helpers/child.mjs'
+import { testExamples } from '../helpers/examples.mjs'
 
-const node = (...words) => promisify(execFile)(process.execPath, words, { cwd: root, timeout: 120_000 })
-
-test('the demo streams a file and checks it, or says why it cannot', async (t) => {
-  const { stdout } = await node('examples/demo.mjs')
-  t.true(stdout.includes(createHash('sha256').update(readFileSync(process.execPath)).digest('hex')))
-  t.regex(stdout, /provider +tcp.*throughput +\d+ MB\/s.*round trip +[\d.]+ µs/s)
-  t.regex(
-    (await t.throwsAsync(node('examples/demo.mjs', 'missing'), { code: 1 })).stderr,
-    /^demo: .*no such file.*missing/,
-  )
-})
-
-for (const [example, expected] of [
-  ['event-builder', 'built 500 events from 40 links\n'],
-  ['pull-model', 'pulled 1073741824 bytes, and the SHA-256 matches\n'],
-  ['shuffle', 'shuffled 1200000 keys among 6 processes\n'],
-]) {
-  test(`the ${example} example runs`, async (t) => {
-    const { stdout, stderr } = await node(`examples/${example}.mjs`)
-    t.is(stdout, expected)
-    t.regex(stderr, /^(\r\[#+\] 100%\n)?$/)
-  })
-}
-
-// Each block is a whole program, and `// prints X` says what it prints.
-for (const page of ['README.md', 'docs/guide.md']) {
-  const blocks = [...readFileSync(`${root}${page}`, 'utf8').matchAll(/^```js\n(.*?)^```/gms)]
-  test(`${page} has code`, (t) => t.true(blocks.length > 0))
-  for (const [index, [, code]] of blocks.entries()) {
-    test(`block ${index + 1} of ${page} runs`, async (t) => {
-      const stdout = [...code.matchAll(/\/\/ prints (.*)/g)].map(([, line]) => `${line}\n`).join('')
-      t.not(stdout, '')
-      t.deepEqual(await node('--input-type=module', '-e', code), { stdout, stderr: '' })
-    })
-  }
-}
+testExamples(root)
