@@ -50,6 +50,7 @@ pub const FI_REMOTE_READ: u32 = 4096;
 pub const FI_REMOTE_WRITE: u32 = 8192;
 pub const FI_REMOTE_CQ_DATA: u32 = 131072;
 pub const FI_COMPLETION: u32 = 16777216;
+pub const FI_INJECT: u32 = 33554432;
 pub const FI_DELIVERY_COMPLETE: u32 = 268435456;
 pub const FI_NUMERICHOST: u64 = 36028797018963968;
 pub const FI_SOURCE: u64 = 144115188075855872;
@@ -143,6 +144,33 @@ pub const FI_EP_RDM: fi_ep_type = 3;
 pub const FI_EP_SOCK_STREAM: fi_ep_type = 4;
 pub const FI_EP_SOCK_DGRAM: fi_ep_type = 5;
 pub type fi_ep_type = ::core::ffi::c_uint;
+pub const FI_PROTO_UNSPEC: _bindgen_ty_4 = 0;
+pub const FI_PROTO_RDMA_CM_IB_RC: _bindgen_ty_4 = 1;
+pub const FI_PROTO_IWARP: _bindgen_ty_4 = 2;
+pub const FI_PROTO_IB_UD: _bindgen_ty_4 = 3;
+pub const FI_PROTO_PSMX: _bindgen_ty_4 = 4;
+pub const FI_PROTO_UDP: _bindgen_ty_4 = 5;
+pub const FI_PROTO_SOCK_TCP: _bindgen_ty_4 = 6;
+pub const FI_PROTO_MXM: _bindgen_ty_4 = 7;
+pub const FI_PROTO_IWARP_RDM: _bindgen_ty_4 = 8;
+pub const FI_PROTO_IB_RDM: _bindgen_ty_4 = 9;
+pub const FI_PROTO_GNI: _bindgen_ty_4 = 10;
+pub const FI_PROTO_RXM: _bindgen_ty_4 = 11;
+pub const FI_PROTO_RXD: _bindgen_ty_4 = 12;
+pub const FI_PROTO_MLX: _bindgen_ty_4 = 13;
+pub const FI_PROTO_NETWORKDIRECT: _bindgen_ty_4 = 14;
+pub const FI_PROTO_PSMX2: _bindgen_ty_4 = 15;
+pub const FI_PROTO_SHM: _bindgen_ty_4 = 16;
+pub const FI_PROTO_MRAIL: _bindgen_ty_4 = 17;
+pub const FI_PROTO_RSTREAM: _bindgen_ty_4 = 18;
+pub const FI_PROTO_RDMA_CM_IB_XRC: _bindgen_ty_4 = 19;
+pub const FI_PROTO_EFA: _bindgen_ty_4 = 20;
+pub const FI_PROTO_PSMX3: _bindgen_ty_4 = 21;
+pub const FI_PROTO_RXM_TCP: _bindgen_ty_4 = 22;
+pub const FI_PROTO_OPX: _bindgen_ty_4 = 23;
+pub const FI_PROTO_CXI: _bindgen_ty_4 = 24;
+pub const FI_PROTO_XNET: _bindgen_ty_4 = 25;
+pub type _bindgen_ty_4 = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct fi_tx_attr {
@@ -401,6 +429,36 @@ impl Default for fi_info {
         }
     }
 }
+pub const FI_CLASS_UNSPEC: _bindgen_ty_6 = 0;
+pub const FI_CLASS_FABRIC: _bindgen_ty_6 = 1;
+pub const FI_CLASS_DOMAIN: _bindgen_ty_6 = 2;
+pub const FI_CLASS_EP: _bindgen_ty_6 = 3;
+pub const FI_CLASS_SEP: _bindgen_ty_6 = 4;
+pub const FI_CLASS_RX_CTX: _bindgen_ty_6 = 5;
+pub const FI_CLASS_SRX_CTX: _bindgen_ty_6 = 6;
+pub const FI_CLASS_TX_CTX: _bindgen_ty_6 = 7;
+pub const FI_CLASS_STX_CTX: _bindgen_ty_6 = 8;
+pub const FI_CLASS_PEP: _bindgen_ty_6 = 9;
+pub const FI_CLASS_INTERFACE: _bindgen_ty_6 = 10;
+pub const FI_CLASS_AV: _bindgen_ty_6 = 11;
+pub const FI_CLASS_MR: _bindgen_ty_6 = 12;
+pub const FI_CLASS_EQ: _bindgen_ty_6 = 13;
+pub const FI_CLASS_CQ: _bindgen_ty_6 = 14;
+pub const FI_CLASS_CNTR: _bindgen_ty_6 = 15;
+pub const FI_CLASS_WAIT: _bindgen_ty_6 = 16;
+pub const FI_CLASS_POLL: _bindgen_ty_6 = 17;
+pub const FI_CLASS_CONNREQ: _bindgen_ty_6 = 18;
+pub const FI_CLASS_MC: _bindgen_ty_6 = 19;
+pub const FI_CLASS_NIC: _bindgen_ty_6 = 20;
+pub const FI_CLASS_AV_SET: _bindgen_ty_6 = 21;
+pub const FI_CLASS_MR_CACHE: _bindgen_ty_6 = 22;
+pub const FI_CLASS_MEM_MONITOR: _bindgen_ty_6 = 23;
+pub const FI_CLASS_PEER_CQ: _bindgen_ty_6 = 24;
+pub const FI_CLASS_PEER_SRX: _bindgen_ty_6 = 25;
+pub const FI_CLASS_LOG: _bindgen_ty_6 = 26;
+pub const FI_CLASS_PEER_AV: _bindgen_ty_6 = 27;
+pub const FI_CLASS_PEER_AV_SET: _bindgen_ty_6 = 28;
+pub type _bindgen_ty_6 = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct fi_ops {
@@ -1698,6 +1756,78 @@ const _: () = {
     ["Offset of field: fi_ops_cm::shutdown"][::core::mem::offset_of!(fi_ops_cm, shutdown) - 64usize];
     ["Offset of field: fi_ops_cm::join"][::core::mem::offset_of!(fi_ops_cm, join) - 72usize];
 };
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct fi_ops_mem_monitor {
+    pub size: usize,
+    pub start: ::core::option::Option<unsafe extern "C" fn(monitor: *mut fid_mem_monitor) -> ::core::ffi::c_int>,
+    pub stop: ::core::option::Option<unsafe extern "C" fn(monitor: *mut fid_mem_monitor)>,
+    pub subscribe: ::core::option::Option<
+        unsafe extern "C" fn(
+            monitor: *mut fid_mem_monitor,
+            addr: *const ::core::ffi::c_void,
+            len: usize,
+        ) -> ::core::ffi::c_int,
+    >,
+    pub unsubscribe: ::core::option::Option<
+        unsafe extern "C" fn(monitor: *mut fid_mem_monitor, addr: *const ::core::ffi::c_void, len: usize),
+    >,
+    pub valid: ::core::option::Option<
+        unsafe extern "C" fn(monitor: *mut fid_mem_monitor, addr: *const ::core::ffi::c_void, len: usize) -> bool,
+    >,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_ops_mem_monitor"][::core::mem::size_of::<fi_ops_mem_monitor>() - 48usize];
+    ["Alignment of fi_ops_mem_monitor"][::core::mem::align_of::<fi_ops_mem_monitor>() - 8usize];
+    ["Offset of field: fi_ops_mem_monitor::size"][::core::mem::offset_of!(fi_ops_mem_monitor, size) - 0usize];
+    ["Offset of field: fi_ops_mem_monitor::start"][::core::mem::offset_of!(fi_ops_mem_monitor, start) - 8usize];
+    ["Offset of field: fi_ops_mem_monitor::stop"][::core::mem::offset_of!(fi_ops_mem_monitor, stop) - 16usize];
+    ["Offset of field: fi_ops_mem_monitor::subscribe"]
+        [::core::mem::offset_of!(fi_ops_mem_monitor, subscribe) - 24usize];
+    ["Offset of field: fi_ops_mem_monitor::unsubscribe"]
+        [::core::mem::offset_of!(fi_ops_mem_monitor, unsubscribe) - 32usize];
+    ["Offset of field: fi_ops_mem_monitor::valid"][::core::mem::offset_of!(fi_ops_mem_monitor, valid) - 40usize];
+};
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct fi_ops_mem_notify {
+    pub size: usize,
+    pub notify: ::core::option::Option<
+        unsafe extern "C" fn(monitor: *mut fid_mem_monitor, addr: *const ::core::ffi::c_void, len: usize),
+    >,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_ops_mem_notify"][::core::mem::size_of::<fi_ops_mem_notify>() - 16usize];
+    ["Alignment of fi_ops_mem_notify"][::core::mem::align_of::<fi_ops_mem_notify>() - 8usize];
+    ["Offset of field: fi_ops_mem_notify::size"][::core::mem::offset_of!(fi_ops_mem_notify, size) - 0usize];
+    ["Offset of field: fi_ops_mem_notify::notify"][::core::mem::offset_of!(fi_ops_mem_notify, notify) - 8usize];
+};
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct fid_mem_monitor {
+    pub fid: fid,
+    pub export_ops: *mut fi_ops_mem_monitor,
+    pub import_ops: *mut fi_ops_mem_notify,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fid_mem_monitor"][::core::mem::size_of::<fid_mem_monitor>() - 40usize];
+    ["Alignment of fid_mem_monitor"][::core::mem::align_of::<fid_mem_monitor>() - 8usize];
+    ["Offset of field: fid_mem_monitor::fid"][::core::mem::offset_of!(fid_mem_monitor, fid) - 0usize];
+    ["Offset of field: fid_mem_monitor::export_ops"][::core::mem::offset_of!(fid_mem_monitor, export_ops) - 24usize];
+    ["Offset of field: fid_mem_monitor::import_ops"][::core::mem::offset_of!(fid_mem_monitor, import_ops) - 32usize];
+};
+impl Default for fid_mem_monitor {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct fi_rma_iov {

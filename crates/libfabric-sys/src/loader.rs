@@ -21,10 +21,12 @@ pub enum LoadError {
 
 type GetInfo = unsafe extern "C" fn(u32, *const c_char, *const c_char, u64, *const fi_info, *mut *mut fi_info) -> c_int;
 type OpenFabric = unsafe extern "C" fn(*mut crate::fi_fabric_attr, *mut *mut crate::fid_fabric, *mut c_void) -> c_int;
+type OpenService =
+    unsafe extern "C" fn(u32, *const c_char, *mut c_void, usize, u64, *mut *mut crate::fid, *mut c_void) -> c_int;
 
 /// The functions that libfabric exports. Everything else is reached through its objects' function tables.
 ///
-/// A library is never unloaded.
+/// One that has been accepted is never unloaded.
 #[derive(Debug)]
 pub struct Library {
     /// The file that was loaded.
@@ -39,6 +41,8 @@ pub struct Library {
     pub freeinfo: unsafe extern "C" fn(*mut fi_info),
     /// `fi_fabric`
     pub fabric: OpenFabric,
+    /// `fi_open`
+    pub open_service: OpenService,
     /// `fi_strerror`
     pub strerror: unsafe extern "C" fn(c_int) -> *const c_char,
 }
@@ -57,25 +61,38 @@ impl Library {
         if handle.is_null() {
             return Err(linker_error());
         }
+        // SAFETY: the handle is open, and the caller vouches for the file.
+        let library = unsafe { Self::resolve(handle) }.inspect_err(|_| {
+            // Left loaded, its libibverbs would be the one that the next libfabric is linked to.
+            // SAFETY: nothing of it has been kept.
+            unsafe { libc::dlclose(handle) };
+        })?;
+        library.start_providers();
+        Ok(library)
+    }
+
+    /// # Safety
+    ///
+    /// `handle` comes from `dlopen`. If the file exports libfabric's symbols, it must be libfabric.
+    unsafe fn resolve(handle: *mut c_void) -> Result<Self, LoadError> {
         // SAFETY: each type is the symbol's C signature at that version of the ABI.
-        let library = unsafe {
+        unsafe {
             let fi_version: unsafe extern "C" fn() -> u32 = symbol(handle, c"fi_version", c"FABRIC_1.0")?;
             let version = fi_version();
             if version < API_VERSION {
                 return Err(LoadError::TooOld(version));
             }
-            Self {
+            Ok(Self {
                 path: file_of(fi_version as *const c_void),
                 version,
                 getinfo: symbol(handle, c"fi_getinfo", c"FABRIC_1.3")?,
                 dupinfo: symbol(handle, c"fi_dupinfo", c"FABRIC_1.3")?,
                 freeinfo: symbol(handle, c"fi_freeinfo", c"FABRIC_1.3")?,
                 fabric: symbol(handle, c"fi_fabric", c"FABRIC_1.1")?,
+                open_service: symbol(handle, c"fi_open", c"FABRIC_1.5")?,
                 strerror: symbol(handle, c"fi_strerror", c"FABRIC_1.0")?,
-            }
-        };
-        library.start_providers();
-        Ok(library)
+            })
+        }
     }
 
     /// The first `fi_getinfo` loads more libraries, so it too must run while the signal handlers are saved.

@@ -114,17 +114,34 @@ struct Details {
     kind: ErrorKind,
     cause: String,
     address: Option<Address>,
+    is_refusal: bool,
 }
 
 impl Error {
     #[doc(hidden)]
     pub fn new(kind: ErrorKind, cause: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, cause: cause.into(), address: None }))
+        Self(Box::new(Details { kind, cause: cause.into(), address: None, is_refusal: false }))
+    }
+
+    /// One end has turned the other down, so dialling again or by another way would change nothing.
+    pub(crate) fn refusal(kind: ErrorKind, cause: impl Into<String>) -> Self {
+        Self(Box::new(Details { kind, cause: cause.into(), address: None, is_refusal: true }))
+    }
+
+    pub(crate) fn is_refusal(&self) -> bool {
+        self.0.is_refusal
     }
 
     pub(crate) fn system(doing: &str, error: impl Into<io::Error>) -> Self {
         let error = error.into();
-        Self::new(ErrorKind::of_errno(error.raw_os_error().unwrap_or(0)), format!("cannot {doing}: {error}"))
+        let kind = ErrorKind::of_errno(error.raw_os_error().unwrap_or(0));
+        let fix = if kind == ErrorKind::TooManyFiles { "; raise `ulimit -n`" } else { "" };
+        Self::new(kind, format!("cannot {doing}: {error}{fix}"))
+    }
+
+    pub(crate) fn no_thread(error: io::Error) -> Self {
+        let cause = format!("cannot start a thread: {error}; raise `ulimit -u`, or the container's limit on processes");
+        Self::new(ErrorKind::OutOfMemory, cause)
     }
 
     /// Names the address, unless a more exact one is named already.

@@ -192,7 +192,7 @@ impl Engine {
         match event {
             TransportEvent::Request { listener, request } => self.handle_request(listener, request),
             TransportEvent::ListenerClosed(socket) => self.handle_socket_closed(socket),
-            TransportEvent::Connected { link, data } => self.handle_connected(link, &data),
+            TransportEvent::Connected { link, local, data } => self.handle_connected(link, local, &data),
             TransportEvent::Received { link, buffer, .. } => self.handle_received(link, buffer),
             TransportEvent::Finished { link, token } => {
                 let now = self.io.now;

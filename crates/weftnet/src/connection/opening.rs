@@ -172,8 +172,9 @@ impl Engine {
         self.timers.extend(opening.deadline.map(|due| (due, Timer::Opening(link))));
     }
 
-    pub(super) fn handle_connected(&mut self, link: Id, data: &[u8]) {
+    pub(super) fn handle_connected(&mut self, link: Id, local: Address, data: &[u8]) {
         let Some(opening) = self.openings.get_mut(&link) else { return };
+        opening.route.local = local;
         let outcome = match &opening.stage {
             Stage::Raw(_) => self.establish(link, None),
             Stage::Connecting => {

@@ -4,10 +4,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use super::reactor::Reactor;
-use crate::Result;
 use crate::fabric::{Completion, CompletionQueue, Domain, EventQueue, Info, SharedReceiveContext};
 use crate::memory::{Pool, PoolSize, RegistrationCache, Span};
 use crate::table::Id;
+use crate::{Error, ErrorKind, Result};
 
 /// Overrunning a verbs queue is fatal, so endpoints reserve their places, and a full queue gets a sibling.
 const QUEUE_PLACES: usize = 16 << 10;
@@ -45,6 +45,7 @@ impl Device {
     }
 
     pub fn open(info: &Info, reactor: &Reactor) -> Result<Self> {
+        info.check_supported()?;
         let domain = Domain::open(info)?;
         let events = Arc::new(EventQueue::open(&domain.fabric)?);
         reactor.add(&events)?;
@@ -87,6 +88,10 @@ impl Device {
     ) -> Result<Arc<SharedReceiveContext<Span>>> {
         if let Some(shared) = &self.shared {
             return Ok(shared.context.clone());
+        }
+        if !self.domain.limits.has_shared_receives {
+            let cause = format!("{} has no shared receive queue; give each connection its own buffers", self.name);
+            return Err(Error::new(ErrorKind::Capability, cause));
         }
         let depth = size.count.min(self.domain.limits.receive_depth).min(SHARED_RECEIVE_DEPTH);
         let pool = Pool::new(size)?;

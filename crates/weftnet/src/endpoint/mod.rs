@@ -52,5 +52,5 @@ pub use settings::{Config, Parameters};
 
 pub(crate) use link::{Cause, Receives, Route};
 pub(crate) use reactor::{Reactor, Readiness};
-pub(crate) use routes::{Binding, Candidate, UNANSWERED_TIME, candidates, may_try_another};
+pub(crate) use routes::{Binding, Candidate, UNANSWERED_TIME, candidates, may_try_another, more_telling};
 pub(crate) use transport::{NotPosted, Origin, Rest, SEND_DEPTH, Transport, TransportEvent};

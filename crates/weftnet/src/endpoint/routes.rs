@@ -1,10 +1,10 @@
 //! From an address as the user gave it to what libfabric can open. These calls block, on DNS and on verbs routing.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use super::Transport;
-use crate::fabric::{Info, Role};
+use crate::fabric::{Info, Role, environment_hint};
 use crate::table::Id;
 use crate::{Address, Error, ErrorKind, Result};
 
@@ -12,10 +12,17 @@ const AUTO: &str = "auto";
 /// How long a dial may go unanswered while there is another way to try.
 pub const UNANSWERED_TIME: Duration = Duration::from_secs(1);
 
-/// Whether a failure says only that this way does not lead to the peer. A rejection is the peer's own answer.
+/// How many ports that tcp picks may turn out to be taken on verbs.
+const PORTS_TO_TRY: usize = 16;
+
+/// Whether a dial's failure leaves another way worth trying. A refusal is the peer's own answer.
 pub fn may_try_another(error: &Error) -> bool {
-    use ErrorKind::{AddressNotAvailable, Fabric, NoProvider, Refused, TimedOut, Unreachable};
-    matches!(error.kind(), Refused | Unreachable | TimedOut | NoProvider | AddressNotAvailable | Fabric)
+    !error.is_refusal() && error.kind() != ErrorKind::Closed
+}
+
+/// Of two ways' failures, the one to report: the later, unless it says only that its provider is missing.
+pub fn more_telling(earlier: Option<Error>, later: Error) -> Error {
+    earlier.filter(|_| later.kind() == ErrorKind::NoProvider).unwrap_or(later)
 }
 
 /// RDMA devices have no loopback address.
@@ -33,6 +40,11 @@ pub struct Candidate {
 impl Candidate {
     pub fn info(&self) -> Result<Info> {
         find(&self.provider, self.role)
+    }
+
+    /// Whether [`Self::info`] may wait on the network.
+    pub fn may_block(&self) -> bool {
+        self.provider != "tcp"
     }
 }
 
@@ -61,23 +73,35 @@ pub fn candidates(address: &Address, local_host: Option<&str>) -> Result<Vec<Can
 }
 
 fn find(provider: &str, role: Role) -> Result<Info> {
-    let found = Info::find(provider, role);
-    let (local, remote) = match role {
-        Role::Listen(address) => (Some(SocketAddr::new(address.ip(), 0)).filter(|_| found.is_err()), None),
-        Role::Dial { to, from } => {
-            let any = if to.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
-            (from.or(found.is_err().then(|| SocketAddr::new(any, 0))), Some(to))
-        }
-    };
-    // libfabric says "no data" whatever the reason. A datagram socket learns the real one, and sends nothing.
-    if let Some(local) = local.filter(|_| found.as_ref().is_err_and(|error| error.kind() == ErrorKind::NoProvider)) {
-        let socket = UdpSocket::bind(local)
-            .map_err(|error| Error::system(&format!("use the local address {}", local.ip()), error))?;
-        remote
-            .map_or(Ok(()), |remote| socket.connect(remote))
-            .map_err(|error| Error::system("reach the host", error))?;
+    match Info::find(provider, role) {
+        Err(error) if error.kind() == ErrorKind::NoProvider => check_route(provider, role).and(Err(error)),
+        found => found,
     }
-    found
+}
+
+/// libfabric says "no data" whatever the reason. A datagram socket learns the real one, and sends nothing.
+fn check_route(provider: &str, role: Role) -> Result<()> {
+    let local = match role {
+        Role::Listen(address) => SocketAddr::new(address.ip(), 0),
+        Role::Dial { from: Some(from), .. } => from,
+        Role::Dial { to, .. } if to.is_ipv4() => (Ipv4Addr::UNSPECIFIED, 0).into(),
+        Role::Dial { .. } => (Ipv6Addr::UNSPECIFIED, 0).into(),
+    };
+    let socket = UdpSocket::bind(local)
+        .map_err(|error| Error::system(&format!("use the local address {}", local.ip()), error))?;
+    let Role::Dial { to, .. } = role else { return Ok(()) };
+    let source = socket.connect(to).and_then(|()| socket.local_addr());
+    let source = source.map_err(|error| Error::system("reach the host", error))?;
+    // verbs asks the network for the peer's hardware address, so this is how a host that is down shows.
+    if may_have_verbs(source) && Info::find(provider, Role::Listen(source)).is_ok() {
+        return Err(Error::new(ErrorKind::Unreachable, format!("cannot reach the host over {provider}")));
+    }
+    Ok(())
+}
+
+/// This process is short of something, which says nothing about the provider or the address.
+fn is_shortage(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::TooManyFiles | ErrorKind::OutOfMemory)
 }
 
 /// The ways to listen at one address: for each IP address of its host, a provider and perhaps verbs beside it.
@@ -90,10 +114,8 @@ impl Binding {
     /// The address's provider must be set.
     pub fn plan(address: &Address) -> Result<Self> {
         let choose = |socket| match address.provider().unwrap_or(AUTO) {
-            AUTO => {
-                let verbs = may_have_verbs(socket).then(|| Info::find("verbs", Role::Listen(socket)).ok());
-                Ok((find("tcp", Role::Listen(socket))?, verbs.flatten()))
-            }
+            AUTO if may_have_verbs(socket) => find_both(Role::Listen(socket)),
+            AUTO => Ok((find("tcp", Role::Listen(socket))?, None)),
             named => Ok((find(named, Role::Listen(socket))?, None)),
         };
         Ok(Self { address: address.clone(), choices: address.resolve()?.into_iter().map(choose).collect() })
@@ -101,31 +123,50 @@ impl Binding {
 
     /// Listens at the first IP address that this host has.
     pub fn open(self, transport: &mut Transport) -> Result<(Vec<Id>, Address)> {
+        use ErrorKind::{AddressInUse, PermissionDenied};
         let mut outcome = Err(Error::new(ErrorKind::NotFound, "the host has no address"));
         for choice in self.choices {
             outcome = choice.and_then(|(first, verbs)| listen_on_both(transport, &first, verbs));
-            if !outcome.as_ref().is_err_and(may_try_another) {
-                break;
+            match &outcome {
+                Err(error) if !is_shortage(error) && !matches!(error.kind(), AddressInUse | PermissionDenied) => {}
+                _ => break,
             }
         }
         outcome.map_err(|error| explain(error).at(&self.address))
     }
 }
 
+/// tcp and verbs, or whichever of them there is.
+fn find_both(role: Role) -> Result<(Info, Option<Info>)> {
+    match (find("tcp", role), Info::find("verbs", role)) {
+        (_, Err(error)) if is_shortage(&error) => Err(error),
+        (Err(error), Ok(verbs)) if error.kind() == ErrorKind::NoProvider => Ok((verbs, None)),
+        (tcp, verbs) => Ok((tcp?, verbs.ok())),
+    }
+}
+
 fn listen_on_both(transport: &mut Transport, first: &Info, verbs: Option<Info>) -> Result<(Vec<Id>, Address)> {
-    let (socket, address) = transport.listen(first)?;
-    let Some(mut verbs) = verbs else { return Ok((vec![socket], address)) };
-    verbs.set_source_port(address.port());
-    match transport.listen(&verbs) {
-        Ok((second, _)) => Ok((vec![socket, second], address.with_provider(AUTO))),
+    let Some(mut verbs) = verbs else {
+        return transport.listen(first).map(|(socket, address)| (vec![socket], address));
+    };
+    let mut tries_left = if first.source().is_some_and(|source| source.port() == 0) { PORTS_TO_TRY } else { 1 };
+    loop {
+        let (socket, address) = transport.listen(first)?;
+        verbs.set_source_port(address.port());
+        let error = match transport.listen(&verbs) {
+            Ok((second, _)) => return Ok((vec![socket, second], address.with_provider(AUTO))),
+            Err(error) => error,
+        };
         // Callers try verbs first, and would reach whoever has the port there.
-        Err(error) if error.kind() == ErrorKind::AddressInUse => {
-            transport.stop_listening(socket);
-            Err(error)
+        let is_taken = error.kind() == ErrorKind::AddressInUse;
+        if !is_taken && !is_shortage(&error) {
+            tracing::warn!(%error, %address, "listening on tcp alone");
+            return Ok((vec![socket], address));
         }
-        Err(error) => {
-            tracing::info!(%error, %address, "listening on tcp alone");
-            Ok((vec![socket], address))
+        transport.stop_listening(socket);
+        tries_left -= 1;
+        if !is_taken || tries_left == 0 {
+            return Err(error);
         }
     }
 }
@@ -136,7 +177,8 @@ fn explain(error: Error) -> Error {
             "the address is in use: stop what listens there, or choose another port (0 picks a free one)"
         }
         ErrorKind::AddressNotAvailable => {
-            "the address is not one of this host's: choose a local one, or 0.0.0.0 for all"
+            let cause = "the address is not one of this host's: choose a local one, or 0.0.0.0 for all";
+            return Error::new(error.kind(), format!("{cause}{}", environment_hint()));
         }
         ErrorKind::PermissionDenied => "listening here is not permitted: ports below 1024 need privileges",
         _ => return error,

@@ -221,10 +221,10 @@ impl State {
                 None
             }
             TransportEvent::ListenerClosed(_) => None,
-            TransportEvent::Connected { link, .. } => {
+            TransportEvent::Connected { link, local, .. } => {
                 let id = *self.by_link.get(&link)?;
                 let entry = self.entries.get_mut(id)?;
-                (entry.is_established, entry.others) = (true, VecDeque::new());
+                (entry.is_established, entry.others, entry.open.route.local) = (true, VecDeque::new(), local);
                 Some(Happening::Established(id))
             }
             TransportEvent::Received { link, buffer, remote_data } => {

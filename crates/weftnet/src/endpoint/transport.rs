@@ -1,5 +1,6 @@
 //! Links and listeners as a plain state machine: calls go in, and `poll` gives events out.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
@@ -32,6 +33,8 @@ pub enum TransportEvent {
     ListenerClosed(Id),
     Connected {
         link: Id,
+        /// Until now a link may not have known its own address.
+        local: Address,
         data: Vec<u8>,
     },
     /// A shared context does not say which link it came by. Dropping the buffer returns it to its pool.
@@ -138,6 +141,7 @@ impl Transport {
         info.set_depths(send_depth, depth);
         let provider = info.provider();
         let remote = info.destination().ok_or_else(|| Errno(libc::EAFNOSUPPORT).during("fi_getinfo"))?;
+        let source = info.source().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
         let reserved = send_depth + depth.unwrap_or(0);
         let queue = device.reserve(reserved, &self.reactor)?;
         let bindings =
@@ -155,7 +159,7 @@ impl Transport {
                 Origin::Dial(info) => Endpoint::connect(&info, id, bindings, data, prepare)?,
                 Origin::Accept(request) => Endpoint::accept(request, id, bindings, data, prepare)?,
             };
-            let local = endpoint.local_address().ok_or_else(|| Errno(libc::ENOTCONN).during("fi_getname"))?;
+            let local = endpoint.local_address().unwrap_or(source);
             let [local, remote] = [local, remote].map(|socket| Address::of_socket(socket, &provider));
             let route = Route { local, remote, limits: domain.limits };
             let receives = depth.map(|_| posted);
@@ -316,7 +320,11 @@ impl Transport {
         if let Some(link) = self.links.get_mut(id).filter(|link| !link.connected) {
             link.connected = true;
             self.connecting -= 1;
-            events.push(TransportEvent::Connected { link: id, data });
+            // Since libfabric 1.21, verbs resolves the address after `fi_connect` has returned.
+            if let (Some(local), Some(provider)) = (link.endpoint.local_address(), link.route.remote.provider()) {
+                link.route.local = Address::of_socket(local, provider);
+            }
+            events.push(TransportEvent::Connected { link: id, local: link.route.local.clone(), data });
         }
     }
 

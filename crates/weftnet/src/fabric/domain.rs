@@ -9,7 +9,7 @@ use libfabric_sys as sys;
 use rustix::process::{Resource, getrlimit};
 
 use super::library::delay_exit;
-use super::{Fid, Info, Limits, check, load};
+use super::{Fid, Info, Limits, check, load, provider_cache};
 use crate::{Error, ErrorKind, Result};
 
 pub struct Fabric(pub(super) Fid<sys::fid_fabric>);
@@ -56,7 +56,11 @@ impl Domain {
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let (limits, is_tcp) = (info.limits(), info.is_tcp());
         let frees_reads_twice = matches!(&*info.provider(), "tcp" | "net") && super::load()?.version == (1 << 16 | 17);
-        Ok(Arc::new(Self { fid, fabric, limits, is_tcp, frees_reads_twice, id, registered_bytes: 0.into() }))
+        let domain = Arc::new(Self { fid, fabric, limits, is_tcp, frees_reads_twice, id, registered_bytes: 0.into() });
+        if limits.pins_memory {
+            provider_cache::require_disabled(&domain)?;
+        }
+        Ok(domain)
     }
 
     pub fn registered_bytes(&self) -> usize {

@@ -7,13 +7,12 @@ use std::ptr::{self, NonNull};
 use libfabric_sys::{self as sys, Library};
 use rustix::net::addr::SocketAddrArg;
 
-use super::library::delay_exit;
-use super::{Errno, check, load};
+use super::library::{delay_exit, require_descriptors};
+use super::{Errno, check, environment_hint, load};
 use crate::address::host_of;
 use crate::{Error, ErrorKind, Result};
 
-/// Stands in for port 0. verbs binds it for a moment, so it is one that needs no privilege and is unlikely to be in use.
-const ANY_PORT: u16 = 65_533;
+const VERBS: &str = "verbs";
 
 /// What an [`Info`] is wanted for.
 #[derive(Clone, Copy, Debug)]
@@ -31,6 +30,7 @@ pub struct Limits {
     pub send_depth: usize,
     pub receive_depth: usize,
     pub remote_data_bytes: usize,
+    pub has_shared_receives: bool,
     /// Registering pins pages: it is slow, and counts against `ulimit -l`.
     pub pins_memory: bool,
     /// Remote memory is addressed by its owner's pointers, not by offsets.
@@ -40,7 +40,7 @@ pub struct Limits {
 /// libfabric has deprecated this provider, and a thread of its own crashes the process as a caller is accepted.
 const CRASHING_PROVIDER: &str = "sockets";
 
-/// Owns an `fi_info`, and the rest of its list.
+/// Owns an `fi_info`.
 pub struct Info {
     library: &'static Library,
     raw: NonNull<sys::fi_info>,
@@ -65,9 +65,30 @@ impl Info {
             let cause = format!("libfabric's '{provider}' provider is deprecated and crashes; use 'tcp'");
             return Err(Error::new(ErrorKind::NoProvider, cause));
         }
+        if provider == VERBS {
+            require_descriptors("look for RDMA devices")?;
+        }
+        let mut offers = Self::offers(provider, role)?;
+        let chosen = exact_device(&offers.iter().map(Self::domain_name).collect::<Vec<_>>());
+        let mut info = chosen.map(|index| offers.swap_remove(index)).ok_or_else(|| {
+            let cause = format!(
+                "libfabric has no '{provider}' provider for this address; `npx weftnet info` says what it has, and why{}",
+                environment_hint()
+            );
+            Error::new(ErrorKind::NoProvider, cause)
+        })?;
+        info.check_supported()?;
+        if let Role::Listen(address) = role {
+            info.set_source_port(address.port());
+        }
+        Ok(info)
+    }
+
+    fn offers(provider: &str, role: Role) -> Result<Vec<Self>> {
         let (Role::Listen(address) | Role::Dial { to: address, .. }) = role;
         let c_string = |text: String| CString::new(text).map_err(|_| Errno(libc::EINVAL).during("fi_getinfo"));
         let (name, node) = (c_string(provider.into())?, c_string(host_of(address))?);
+        let is_verbs_wildcard = provider == VERBS && matches!(role, Role::Listen(_)) && address.ip().is_unspecified();
         let hints = Self::hints()?;
         // SAFETY: the hints are ours alone. `fi_freeinfo` frees the name and the address, which come from `malloc`.
         unsafe {
@@ -75,6 +96,10 @@ impl Info {
             (*raw.fabric_attr).prov_name = libc::strdup(name.as_ptr());
             let is_ipv4 = address.ip().to_canonical().is_ipv4();
             raw.addr_format = if is_ipv4 { sys::FI_SOCKADDR_IN } else { sys::FI_SOCKADDR_IN6 };
+            if is_verbs_wildcard {
+                // A wildcard's offer names no device, so it is the hint that leaves iWARP's out.
+                (*raw.ep_attr).protocol = sys::FI_PROTO_RDMA_CM_IB_RC;
+            }
             if let Role::Dial { from: Some(from), .. } = role {
                 let from = from.as_any();
                 raw.src_addr = libc::malloc(from.addr_len() as usize);
@@ -84,36 +109,30 @@ impl Info {
                 }
             }
         }
-        let flags = sys::FI_NUMERICHOST | if matches!(role, Role::Listen(_)) { sys::FI_SOURCE } else { 0 };
-        // Given port 0, verbs ties a wildcard listener to its first device. So the port is set afterwards.
-        let service = c_string(
-            if address.port() == 0 && address.ip().is_unspecified() { ANY_PORT } else { address.port() }.to_string(),
-        )?;
-        let mut info = hints.query(node.as_ptr(), service.as_ptr(), flags)?.ok_or_else(|| {
-            let cause = format!(
-                "libfabric has no '{provider}' provider for this address; `npx weftnet info` says what it has, and why"
-            );
-            Error::new(ErrorKind::NoProvider, cause)
-        })?;
-        if matches!(role, Role::Listen(_)) {
-            info.set_source_port(address.port());
+        // verbs binds a listener's address as it answers, and takes a port that is in use for a missing device. So it is
+        // asked about port 0. With that port, only a missing node keeps a wildcard from being tied to the first device.
+        match role {
+            Role::Listen(_) if is_verbs_wildcard => hints.query(ptr::null(), c"0".as_ptr(), sys::FI_SOURCE),
+            Role::Listen(_) => hints.query(node.as_ptr(), c"0".as_ptr(), sys::FI_NUMERICHOST | sys::FI_SOURCE),
+            Role::Dial { to, .. } => {
+                hints.query(node.as_ptr(), c_string(to.port().to_string())?.as_ptr(), sys::FI_NUMERICHOST)
+            }
         }
-        Ok(info)
     }
 
     /// Every usable provider at every local address.
     pub(super) fn all() -> Result<Vec<Self>> {
-        let Some(list) = Self::hints()?.query(ptr::null(), ptr::null(), 0)? else { return Ok(Vec::new()) };
-        let mut all = Vec::new();
-        let mut next = list.ptr();
-        while !next.is_null() {
-            // SAFETY: `next` is in the list, and `fi_dupinfo` copies just that entry.
-            unsafe {
-                all.push(Self::own((list.library.dupinfo)(next))?);
-                next = (*next).next;
-            }
+        require_descriptors("list the providers")?;
+        let mut all = Self::hints()?.query(ptr::null(), ptr::null(), 0)?;
+        let mut hosts: Vec<_> = all.iter().filter_map(Self::source).filter(|host| !host.ip().is_loopback()).collect();
+        hosts.sort();
+        hosts.dedup();
+        let first_verbs = all.iter().position(|info| info.provider() == VERBS);
+        all.retain(|info| ![VERBS, CRASHING_PROVIDER].contains(&&*info.provider()));
+        // In this list, libfabric before 1.20 gives mlx5_10 the addresses of mlx5_1. So each address is asked about.
+        if let Some(place) = first_verbs.map(|place| place.min(all.len())) {
+            all.splice(place..place, hosts.into_iter().filter_map(|host| Self::find(VERBS, Role::Listen(host)).ok()));
         }
-        all.retain(|info| info.provider() != CRASHING_PROVIDER);
         Ok(all)
     }
 
@@ -133,18 +152,33 @@ impl Info {
         }
     }
 
-    fn query(&self, node: *const c_char, service: *const c_char, flags: u64) -> Result<Option<Self>> {
+    fn query(&self, node: *const c_char, service: *const c_char, flags: u64) -> Result<Vec<Self>> {
         let _running = delay_exit();
-        let mut list = ptr::null_mut();
-        // SAFETY: the strings are null or outlive the call, and on success the list is ours.
-        unsafe {
-            match check((self.library.getinfo)(sys::API_VERSION, node, service, flags, self.ptr(), &mut list) as isize)
-            {
-                Ok(_) => Self::own(list).map(Some),
-                Err(Errno(libc::ENODATA)) => Ok(None),
-                Err(errno) => Err(errno.during("fi_getinfo")),
-            }
+        let mut next = ptr::null_mut();
+        // SAFETY: the strings are null or outlive the call.
+        let found = unsafe { (self.library.getinfo)(sys::API_VERSION, node, service, flags, self.ptr(), &mut next) };
+        match check(found as isize) {
+            Ok(_) => {}
+            Err(Errno(libc::ENODATA)) => return Ok(Vec::new()),
+            Err(errno) => return Err(errno.during("fi_getinfo")),
         }
+        let mut offers = Vec::new();
+        while let Some(raw) = NonNull::new(next) {
+            // SAFETY: the list is ours, and an entry that is cut from it is freed by itself.
+            next = unsafe { std::mem::replace(&mut (*raw.as_ptr()).next, ptr::null_mut()) };
+            offers.push(Self { library: self.library, raw });
+        }
+        Ok(offers)
+    }
+
+    /// iWARP makes the target of a read remotely writable, and drops the connection when no receive is posted.
+    pub fn check_supported(&self) -> Result<()> {
+        // SAFETY: the info is complete.
+        if unsafe { (*(*self.ptr()).ep_attr).protocol } != sys::FI_PROTO_IWARP {
+            return Ok(());
+        }
+        let cause = format!("{} is an iWARP device, which weftnet does not support; use tcp", self.domain_name());
+        Err(Error::new(ErrorKind::Capability, cause))
     }
 
     pub(super) fn ptr(&self) -> *mut sys::fi_info {
@@ -188,6 +222,7 @@ impl Info {
                 send_depth: (*raw.tx_attr).size,
                 receive_depth: (*raw.rx_attr).size,
                 remote_data_bytes: (*raw.domain_attr).cq_data_size,
+                has_shared_receives: (*raw.domain_attr).max_ep_srx_ctx > 0,
                 pins_memory: mr_mode & sys::FI_MR_LOCAL != 0,
                 virtual_addresses: mr_mode & sys::FI_MR_VIRT_ADDR != 0,
             }
@@ -221,6 +256,13 @@ impl Drop for Info {
         // SAFETY: this is the list's only owner.
         unsafe { (self.library.freeinfo)(self.ptr()) }
     }
+}
+
+/// Which of the offered devices to use: the first, unless its name only begins with that of another. libfabric before
+/// 1.20 matches by prefix, and so offers mlx5_10 for an address of mlx5_1.
+fn exact_device(names: &[String]) -> Option<usize> {
+    let first = names.first()?;
+    (0..names.len()).filter(|index| first.starts_with(&names[*index])).min_by_key(|index| names[*index].len())
 }
 
 /// # Safety
@@ -260,4 +302,18 @@ pub(super) fn read_address(read: impl FnOnce(*mut c_void, *mut usize) -> isize) 
     check(read(room.as_mut_ptr().cast(), &raw mut length)).ok()?;
     // SAFETY: `room` is initialised, and at least this long.
     unsafe { socket_address(room.as_ptr().cast(), length.min(size_of_val(&room))) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_is_not_taken_for_one_whose_name_it_begins_with() {
+        let chosen = |names: &[&str]| exact_device(&names.iter().map(|name| name.to_string()).collect::<Vec<_>>());
+        assert_eq!(chosen(&["mlx5_10", "mlx5_11", "mlx5_1"]), Some(2));
+        assert_eq!(chosen(&["mlx5_1", "mlx5_10", "mlx5_1"]), Some(0));
+        assert_eq!(chosen(&["eth0", "lo"]), Some(0));
+        assert_eq!(chosen(&[]), None);
+    }
 }

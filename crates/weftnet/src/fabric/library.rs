@@ -6,14 +6,16 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use libfabric_sys::Library;
-use parking_lot::{RwLock, RwLockReadGuard};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use rustix::event::{EventfdFlags, eventfd};
 
-use super::Info;
+use super::{Info, provider_cache};
 use crate::address::host_of;
 use crate::{Error, ErrorKind, Result};
 
 const OVERRIDE: &str = "WEFTNET_LIBFABRIC";
-const CACHE_MONITOR: &str = "FI_MR_CACHE_MONITOR";
+/// The dynamic linker and the providers each open a few files at once as they start.
+const DESCRIPTORS_TO_START: usize = 8;
 
 static CARRIED: OnceLock<PathBuf> = OnceLock::new();
 
@@ -86,52 +88,68 @@ pub fn load() -> Result<&'static Library> {
     loaded().map(|(library, _)| library)
 }
 
+/// A failure is not kept, as its cause may pass.
 fn loaded() -> Result<&'static (Library, LibrarySource)> {
-    static LIBRARY: OnceLock<Result<(Library, LibrarySource)>> = OnceLock::new();
-    LIBRARY.get_or_init(find).as_ref().map_err(Error::clone)
+    static LIBRARY: OnceLock<(Library, LibrarySource)> = OnceLock::new();
+    static LOADING: Mutex<()> = Mutex::new(());
+    if let Some(loaded) = LIBRARY.get() {
+        return Ok(loaded);
+    }
+    let _alone = LOADING.lock();
+    if let Some(loaded) = LIBRARY.get() {
+        return Ok(loaded);
+    }
+    require_descriptors("load libfabric")?;
+    let (library, source) = find()?;
+    provider_cache::disable(&library);
+    // SAFETY: the handler is a plain function, in a library that is never unloaded.
+    unsafe { libc::atexit(stop_entering) };
+    tracing::debug!(path = %library.path.display(), "loaded libfabric");
+    Ok(LIBRARY.get_or_init(|| (library, source)))
 }
 
-fn open(name: &OsStr, fix: &str) -> Result<Library> {
+/// A provider that starts without descriptors finds no devices, says nothing, and never looks again.
+pub(super) fn require_descriptors(doing: &str) -> Result<()> {
+    let spare: Result<Vec<_>, _> = (0..DESCRIPTORS_TO_START).map(|_| eventfd(0, EventfdFlags::CLOEXEC)).collect();
+    spare.map(drop).map_err(|error| Error::system(doing, error))
+}
+
+/// The error says why it cannot be loaded.
+fn open(name: &OsStr) -> Result<Library, String> {
     // SAFETY: the name is libfabric's, or one that the user or the package gave for it.
-    let library = without_registration_cache(|| unsafe { Library::open(name) });
-    library
-        .map_err(|error| Error::new(ErrorKind::NoLibfabric, format!("cannot load {}: {error}; {fix}", name.display())))
+    unsafe { Library::open(name) }.map_err(|error| format!("cannot load {}: {error}", name.display()))
 }
 
 /// The system's comes before the carried one, because a site's own build knows its hardware.
 fn find() -> Result<(Library, LibrarySource)> {
-    let install = format!(
+    if let Some(path) = env::var_os(OVERRIDE).filter(|path| !path.is_empty()) {
+        let fix = format!("{OVERRIDE} must be the path of a libfabric.so.1; unset it to use the system's");
+        let library = open(&path).map_err(|why| Error::new(ErrorKind::NoLibfabric, format!("{why}; {fix}")))?;
+        return Ok((library, LibrarySource::Environment));
+    }
+    let mut why = match open("libfabric.so.1".as_ref()) {
+        Ok(library) => return Ok((library, LibrarySource::System)),
+        Err(why) => why,
+    };
+    match CARRIED.get().map(|path| open(path.as_os_str())) {
+        Some(Ok(library)) => return Ok((library, LibrarySource::Carried)),
+        Some(Err(also)) => why = format!("{why}; {also}"),
+        None => {}
+    }
+    let fix = format!(
         "install it with `apt-get install libfabric1` or `dnf install libfabric`, or set {OVERRIDE} to the path of a libfabric.so.1"
     );
-    let found = if let Some(path) = env::var_os(OVERRIDE).filter(|path| !path.is_empty()) {
-        (
-            open(&path, &format!("{OVERRIDE} must be the path of a libfabric.so.1; unset it to use the system's"))?,
-            LibrarySource::Environment,
-        )
-    } else {
-        match (open("libfabric.so.1".as_ref(), &install), CARRIED.get()) {
-            (Err(_), Some(path)) => (open(path.as_os_str(), &install)?, LibrarySource::Carried),
-            (system, _) => (system?, LibrarySource::System),
-        }
-    };
-    // SAFETY: the handler is a plain function, in a library that is never unloaded.
-    unsafe { libc::atexit(stop_entering) };
-    tracing::debug!(path = %found.0.path.display(), "loaded libfabric");
-    Ok(found)
+    Err(Error::new(ErrorKind::NoLibfabric, format!("{why}; {fix}")))
 }
 
-/// libfabric's own registration cache patches libc's memory functions, and we have our own. Only an environment
-/// variable, read as the providers start, turns it off.
-fn without_registration_cache<T>(start: impl FnOnce() -> T) -> T {
-    if env::var_os(CACHE_MONITOR).is_some() {
-        return start();
-    }
-    // SAFETY: this races only with C code that reads the environment at this moment, once in the process's life.
-    unsafe { env::set_var(CACHE_MONITOR, "disabled") };
-    let started = start();
-    // SAFETY: as above. Child processes should not inherit our choice.
-    unsafe { env::remove_var(CACHE_MONITOR) };
-    started
+/// For an error that a site's settings may have caused: a clause that names libfabric's variables, if any is set.
+pub fn environment_hint() -> String {
+    let mut settings: Vec<_> = env::vars_os()
+        .filter(|(name, _)| name.as_encoded_bytes().starts_with(b"FI_"))
+        .map(|(name, value)| format!("{}={value:?}", name.to_string_lossy().escape_debug()))
+        .collect();
+    settings.sort();
+    if settings.is_empty() { String::new() } else { format!("; the environment has {}", settings.join(" ")) }
 }
 
 static PROVIDERS: RwLock<()> = RwLock::new(());

@@ -16,6 +16,7 @@ mod endpoint;
 mod info;
 mod library;
 mod passive;
+mod provider_cache;
 mod queues;
 mod sockets;
 
@@ -28,7 +29,7 @@ use libfabric_sys as sys;
 pub use domain::{Access, Buffer, Domain, Fabric, Registered, Registration, RemoteAddress};
 pub use endpoint::{Bindings, Endpoint, MAX_PARTS, Operation, SharedReceiveContext};
 pub use info::{Info, Limits, Role};
-pub use library::{FabricInfo, LibrarySource, ProviderInfo, carry, fabric_info, load};
+pub use library::{FabricInfo, LibrarySource, ProviderInfo, carry, environment_hint, fabric_info, load};
 pub use passive::{PassiveEndpoint, Request};
 pub use queues::{Completion, CompletionQueue, ConnectionEvent, EventQueue};
 
@@ -48,7 +49,11 @@ impl Errno {
     }
 
     pub fn during(self, call: &str) -> Error {
-        let fix = if self.kind() == ErrorKind::TooManyFiles { "; raise `ulimit -n`" } else { "" };
+        let fix = match self.kind() {
+            ErrorKind::TooManyFiles => "; raise `ulimit -n`".into(),
+            ErrorKind::Fabric => environment_hint(),
+            _ => String::new(),
+        };
         Error::new(self.kind(), format!("{call} failed: {self}{fix}"))
     }
 }

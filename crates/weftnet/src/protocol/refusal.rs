@@ -53,10 +53,10 @@ impl Refusal {
                     format!("versions {oldest} to {newest}")
                 };
                 let cause = format!("the peer speaks weftnet protocol {theirs}, and this end version {VERSION}");
-                return Error::new(ErrorKind::Protocol, cause);
+                return Error::refusal(ErrorKind::Protocol, cause);
             }
             Self::Other(reason) => {
-                return Error::new(ErrorKind::Rejected, format!("the peer refused, for reason {reason}"));
+                return Error::refusal(ErrorKind::Rejected, format!("the peer refused, for reason {reason}"));
             }
             Self::SecretOnOneEnd => (ErrorKind::Auth, "only one end has a secret; give both the same"),
             Self::WrongSecret => (ErrorKind::Auth, "the two ends' secrets differ"),
@@ -74,7 +74,7 @@ impl Refusal {
                 (ErrorKind::Protocol, "the other end does not speak the weftnet protocol; is it `protocol: 'raw'`?")
             }
         };
-        Error::new(kind, cause)
+        Error::refusal(kind, cause)
     }
 }
 

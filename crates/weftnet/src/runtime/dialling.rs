@@ -11,7 +11,7 @@ use tracing::Instrument;
 
 use super::Driver;
 use crate::connection::{Admission, ConnectionOptions, Dial, Engine, Protocol, closed, random};
-use crate::endpoint::{Binding, Candidate, UNANSWERED_TIME, candidates, may_try_another};
+use crate::endpoint::{Binding, Candidate, UNANSWERED_TIME, candidates, may_try_another, more_telling};
 use crate::protocol::{Member, MemberId};
 use crate::table::Id;
 use crate::{Address, Error, ErrorKind, Result};
@@ -174,18 +174,21 @@ impl Dialler {
     async fn open_rail(&self, rail: usize, joins: Option<Id>, has_another: bool) -> Result<Id> {
         let (address, local_host) = (self.addresses[rail].clone(), self.local_host.clone());
         let dial = Dial { options: self.options.clone(), rail, rails: self.addresses.len(), joins, mesh: self.mesh };
-        let mut outcome = Err(Error::new(ErrorKind::NotFound, "the host has no address"));
         let all = blocking(move || candidates(&address, local_host.as_deref()))
             .await
             .map_err(|error| error.at(&self.addresses[rail]))?;
+        let mut failure = None;
         for (index, candidate) in all.iter().enumerate() {
-            outcome = self.dial(candidate.clone(), &dial, has_another || index + 1 < all.len()).await;
-            match &outcome {
-                Err(error) if may_try_another(error) => tracing::debug!(%error, ?candidate, "no way through"),
-                _ => break,
+            match self.dial(candidate.clone(), &dial, has_another || index + 1 < all.len()).await {
+                Err(error) if may_try_another(&error) => {
+                    tracing::debug!(%error, ?candidate, "no way through");
+                    failure = Some(more_telling(failure, error));
+                }
+                outcome => return outcome.map_err(|error| error.instead_at(&self.addresses[rail])),
             }
         }
-        outcome.map_err(|error| error.instead_at(&self.addresses[rail]))
+        let failure = failure.unwrap_or_else(|| Error::new(ErrorKind::NotFound, "the host has no address"));
+        Err(failure.instead_at(&self.addresses[rail]))
     }
 
     /// The first rail that opens makes the connection, and the others join it.
@@ -194,9 +197,7 @@ impl Dialler {
         let id = loop {
             let has_another = first + 1 < self.addresses.len();
             match self.open_rail(first, None, has_another).await {
-                Err(error) if has_another && (may_try_another(&error) || error.kind() == ErrorKind::NotFound) => {
-                    first += 1
-                }
+                Err(error) if has_another && may_try_another(&error) => first += 1,
                 outcome => break outcome?,
             }
         };
