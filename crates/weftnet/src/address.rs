@@ -1,5 +1,5 @@
 use std::fmt;
-use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 
 use crate::{Error, ErrorKind, Result};
@@ -58,6 +58,11 @@ impl Address {
     pub(crate) fn authority(&self) -> String {
         let Self { host, port, .. } = self;
         if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+    }
+
+    /// Whether [`Self::resolve`] needs no lookup.
+    pub(crate) fn is_ip(&self) -> bool {
+        self.host.contains(':') || self.host.parse::<Ipv4Addr>().is_ok()
     }
 
     /// Every IP address of the host. This blocks while a name is looked up.

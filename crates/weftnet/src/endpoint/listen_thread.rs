@@ -47,7 +47,7 @@ impl ListenThread {
             report(Arrival::Closed(id));
         };
         let thread = thread::Builder::new().name("weftnet-listen".into()).spawn(run);
-        Ok(Self { address, stop, thread: Some(thread.map_err(|error| Error::system("start a thread", error))?) })
+        Ok(Self { address, stop, thread: Some(thread.map_err(Error::no_thread)?) })
     }
 
     /// [`Arrival::Closed`] follows.

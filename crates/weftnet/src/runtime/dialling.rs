@@ -1,23 +1,24 @@
 //! Opening listeners and connections: names, providers, rails, retries and deadlines. These futures must run on the
 //! runtime's own thread, and dropping one undoes what it has begun.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::task::{JoinSet, spawn_blocking};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::sync::Mutex;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::Driver;
+use super::blocking::{LOOKUPS, ROUTING};
+use super::retry::{AttemptLimits, Schedule};
 use crate::connection::{Admission, ConnectionOptions, Dial, Engine, Protocol, closed, random};
 use crate::endpoint::{Binding, Candidate, UNANSWERED_TIME, candidates, may_try_another, more_telling};
 use crate::protocol::{Member, MemberId};
 use crate::table::Id;
 use crate::{Address, Error, ErrorKind, Result};
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(20);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 /// How long further rails have to join, once the first is open.
 const JOIN_TIME: Duration = Duration::from_secs(3);
 /// After its own connection has lost, how long a member waits for the winner before it dials again.
@@ -50,7 +51,8 @@ impl ConnectOptions {
         Self { timeout, ..self }
     }
 
-    /// Whether to keep trying a refused or unreachable address, with backoff, until the timeout.
+    /// Whether to keep trying until the timeout, with backoff, while the name is unknown or the address is refused,
+    /// unreachable or silent. A listener's own refusal is final.
     pub fn retry(self, retry: bool) -> Self {
         Self { retry, ..self }
     }
@@ -62,6 +64,10 @@ impl ConnectOptions {
 
     pub(super) fn with_connection(self, connection: ConnectionOptions) -> Self {
         Self { connection, ..self }
+    }
+
+    pub(super) fn schedule(&self) -> Schedule {
+        Schedule { timeout: self.timeout, retries: self.retry, peer_timeout: self.connection.patience() }
     }
 }
 
@@ -83,10 +89,6 @@ impl Drop for Undo<'_> {
             })
         });
     }
-}
-
-async fn blocking<T: Send + 'static>(call: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    spawn_blocking(call).await.map_err(|_| closed("the manager is closed"))?
 }
 
 fn with_provider(driver: &Driver, addresses: Vec<Address>) -> Vec<Address> {
@@ -112,7 +114,8 @@ pub async fn listen(
         return Err(Error::new(ErrorKind::Capability, "a raw listener has no handshake, so no `admit` and no mesh"));
     }
     let addresses = with_provider(driver, addresses);
-    let bindings: Vec<_> = blocking(move || addresses.iter().map(Binding::plan).collect()).await?;
+    let threads = if addresses.iter().all(Address::is_ip) { &ROUTING } else { &LOOKUPS };
+    let bindings: Vec<_> = threads.run(move || addresses.iter().map(Binding::plan).collect()).await?;
     let member = is_mesh.then(random).transpose()?;
     driver.change(|engine| {
         let id = engine.add_listener(options.into(), admission)?;
@@ -135,6 +138,14 @@ struct Dialler {
     options: Arc<ConnectionOptions>,
     local_host: Option<String>,
     mesh: Option<Id>,
+    /// For each rail, the lookups that earlier attempts gave up waiting for.
+    lookups: Arc<[Mutex<Lookups>]>,
+}
+
+type Lookups = JoinSet<Result<Vec<Candidate>>>;
+
+fn too_late(what: &str) -> Error {
+    Error::new(ErrorKind::TimedOut, what)
 }
 
 impl Dialler {
@@ -151,35 +162,53 @@ impl Dialler {
                 .at(address));
         }
         let (addresses, local_host) = (with_provider(driver, addresses), options.local_host.clone());
-        Ok(Self { driver: driver.clone(), addresses, options: options.connection.clone().into(), local_host, mesh })
+        let lookups = addresses.iter().map(|_| Mutex::default()).collect();
+        let options = options.connection.clone().into();
+        Ok(Self { driver: driver.clone(), addresses, options, local_host, mesh, lookups })
     }
 
-    async fn dial(&self, candidate: Candidate, dial: &Dial, has_another: bool) -> Result<Id> {
-        let info = blocking(move || candidate.info()).await?;
+    /// Each attempt asks afresh, and takes the first answer to come. So a slow name server still gets one in.
+    async fn look_up(&self, rail: usize, limit: Duration) -> Result<Vec<Candidate>> {
+        let (address, local_host) = (self.addresses[rail].clone(), self.local_host.clone());
+        if address.is_ip() && local_host.as_deref().is_none_or(|host| host.parse::<IpAddr>().is_ok()) {
+            return candidates(&address, local_host.as_deref());
+        }
+        let mut lookups = self.lookups[rail].lock().await;
+        lookups.spawn(LOOKUPS.run(move || candidates(&address, local_host.as_deref())));
+        let Ok(Some(Ok(found))) = timeout(limit, lookups.join_next()).await else {
+            return Err(too_late("the name server did not answer"));
+        };
+        if found.is_ok() {
+            *lookups = Lookups::new();
+        }
+        found
+    }
+
+    async fn dial(&self, candidate: Candidate, dial: &Dial, limits: AttemptLimits) -> Result<Id> {
+        let info = if candidate.may_block() { ROUTING.run(move || candidate.info()).await } else { candidate.info() }?;
         let (link, mut outcome) = self.driver.change(|engine| engine.dial(info, dial))?;
         let undo =
             Undo(&self.driver, Some(link), if dial.joins.is_some() { Engine::abandon } else { Engine::abandon_dial });
-        let outcome = match timeout(UNANSWERED_TIME, &mut outcome).await {
+        let outcome = match timeout(limits.answer, &mut outcome).await {
             Ok(outcome) => outcome,
-            Err(_) if has_another && self.driver.lock()?.is_unanswered(link) => {
-                return Err(Error::new(ErrorKind::TimedOut, "the peer did not answer"));
-            }
-            Err(_) => outcome.await,
+            Err(_) if self.driver.lock()?.is_unanswered(link) => return Err(too_late("the peer did not answer")),
+            Err(_) => timeout(limits.handshake, outcome)
+                .await
+                .map_err(|_| too_late("the peer did not finish its handshake"))?,
         };
         undo.keep();
         outcome.map_err(|_| closed("the manager is closed"))?
     }
 
-    /// Tries each IP address and provider of one rail.
-    async fn open_rail(&self, rail: usize, joins: Option<Id>, has_another: bool) -> Result<Id> {
-        let (address, local_host) = (self.addresses[rail].clone(), self.local_host.clone());
+    /// Tries each IP address and provider of one rail. `has_another` says that a later rail could take its place.
+    async fn open_rail(&self, rail: usize, joins: Option<Id>, has_another: bool, limits: AttemptLimits) -> Result<Id> {
         let dial = Dial { options: self.options.clone(), rail, rails: self.addresses.len(), joins, mesh: self.mesh };
-        let all = blocking(move || candidates(&address, local_host.as_deref()))
-            .await
-            .map_err(|error| error.at(&self.addresses[rail]))?;
+        let hurried = AttemptLimits { answer: UNANSWERED_TIME, ..limits };
+        let limits = if has_another { hurried } else { limits };
+        let all = self.look_up(rail, limits.answer).await.map_err(|error| error.at(&self.addresses[rail]))?;
         let mut failure = None;
         for (index, candidate) in all.iter().enumerate() {
-            match self.dial(candidate.clone(), &dial, has_another || index + 1 < all.len()).await {
+            match self.dial(candidate.clone(), &dial, if index + 1 < all.len() { hurried } else { limits }).await {
                 Err(error) if may_try_another(&error) => {
                     tracing::debug!(%error, ?candidate, "no way through");
                     failure = Some(more_telling(failure, error));
@@ -192,11 +221,11 @@ impl Dialler {
     }
 
     /// The first rail that opens makes the connection, and the others join it.
-    async fn open(&self) -> Result<(Id, Option<Member>)> {
+    async fn open(&self, limits: AttemptLimits) -> Result<(Id, Option<Member>)> {
         let mut first = 0;
         let id = loop {
             let has_another = first + 1 < self.addresses.len();
-            match self.open_rail(first, None, has_another).await {
+            match self.open_rail(first, None, has_another, limits).await {
                 Err(error) if has_another && may_try_another(&error) => first += 1,
                 outcome => break outcome?,
             }
@@ -207,7 +236,9 @@ impl Dialler {
         let mut joins = JoinSet::new();
         for &(rail, _) in &missing {
             let dialler = self.clone();
-            joins.spawn(async move { (rail, timeout(JOIN_TIME, dialler.open_rail(rail, Some(id), false)).await) });
+            joins.spawn(async move {
+                (rail, timeout(JOIN_TIME, dialler.open_rail(rail, Some(id), false, AttemptLimits::NONE)).await)
+            });
         }
         while let Some(Ok((rail, outcome))) = joins.join_next().await {
             match outcome {
@@ -228,44 +259,16 @@ impl Dialler {
     async fn persist<T, F: Future<Output = Result<T>>>(
         &self,
         options: &ConnectOptions,
-        attempt: impl Fn() -> F,
+        attempt: impl Fn(AttemptLimits) -> F,
     ) -> Result<T> {
-        let deadline = Instant::now() + options.timeout.min(Duration::from_secs(u32::MAX.into()));
-        let mut last = None;
-        let keep_trying = async {
-            if options.timeout.is_zero() {
-                return std::future::pending().await;
-            }
-            let mut backoff = FIRST_BACKOFF;
-            loop {
-                use ErrorKind::{Refused, Reset, TimedOut, Unreachable};
-                match attempt().await {
-                    Err(error) if options.retry && matches!(error.kind(), Refused | Unreachable | TimedOut | Reset) => {
-                        last = Some(error)
-                    }
-                    outcome => return outcome,
-                }
-                // Jitter keeps a thousand senders from coming back all at once.
-                sleep(backoff / 2 + backoff * u32::from(random::<1>()?[0]) / 512).await;
-                backoff = LONGEST_BACKOFF.min(backoff * 2);
-            }
-        };
         let span = tracing::debug_span!("connect", address = %self.addresses[0]);
-        let outcome = timeout_at(deadline, keep_trying.instrument(span)).await.ok();
-        outcome.unwrap_or_else(|| {
-            let why = last.map(|error| format!("; the last try gave: {}", error.cause())).unwrap_or_default();
-            Err(Error::new(
-                ErrorKind::TimedOut,
-                format!("could not connect in {} ms{why}", options.timeout.as_millis()),
-            )
-            .at(&self.addresses[0]))
-        })
+        options.schedule().run(attempt).instrument(span).await.map_err(|error| error.at(&self.addresses[0]))
     }
 
     /// Dials until the pair has a connection, whichever of them opened it.
-    async fn reach(&self, mesh: Id, me: MemberId) -> Result<MemberId> {
+    async fn reach(&self, mesh: Id, me: MemberId, limits: AttemptLimits) -> Result<MemberId> {
         loop {
-            let (id, member) = self.open().await?;
+            let (id, member) = self.open(limits).await?;
             let peer = member.map_or(me, |member| member.id);
             if peer == me {
                 return Err(
@@ -293,7 +296,7 @@ impl Dialler {
 /// Whoever gets the connection must release it.
 pub async fn connect(driver: &Arc<Driver>, addresses: Vec<Address>, options: ConnectOptions) -> Result<Id> {
     let dialler = Dialler::new(driver, addresses, &options, None)?;
-    Ok(dialler.persist(&options, || dialler.open()).await?.0)
+    Ok(dialler.persist(&options, |limits| dialler.open(limits)).await?.0)
 }
 
 /// Returns the id of the member there. Its connection has been reported as the mesh's news by then.
@@ -305,5 +308,5 @@ pub async fn reach_member(
 ) -> Result<MemberId> {
     let me = driver.lock()?.mesh_member(mesh)?;
     let dialler = Dialler::new(driver, addresses, &options, Some(mesh))?;
-    dialler.persist(&options, || dialler.reach(mesh, me)).await
+    dialler.persist(&options, |limits| dialler.reach(mesh, me, limits)).await
 }

@@ -204,32 +204,18 @@ impl Runtime {
             stop: Notify::new(),
             options,
         });
-        let failed = |error| Error::system("start the background thread", error);
-        let mut builder = Builder::new_current_thread();
-        builder
-            .enable_all()
-            .max_blocking_threads(4)
-            .thread_name("weftnet-lookup")
-            .thread_keep_alive(Duration::from_secs(1));
-        let runtime = builder.build().map_err(failed)?;
+        let runtime = Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.map_err(|error| Error::system("start the background thread", error))?;
+        let tasks = runtime.handle().clone();
+        // A plain drop would panic if this call fails inside the caller's own tokio runtime.
+        let runtime = scopeguard::guard(runtime, tokio::runtime::Runtime::shutdown_background);
         let readiness = {
-            let _inside = runtime.enter();
-            Readiness::of(&driver.reactor)
+            let _inside = tasks.enter();
+            Readiness::of(&driver.reactor)?
         };
-        let readiness = match readiness {
-            Ok(readiness) => readiness,
-            Err(error) => {
-                runtime.shutdown_background();
-                return Err(error);
-            }
-        };
-        let (tasks, background) = (runtime.handle().clone(), driver.clone());
-        let run = move || {
-            runtime.block_on(background.run(readiness));
-            // A name lookup cannot be interrupted, and must not hold up an exit.
-            runtime.shutdown_background();
-        };
-        let thread = thread::Builder::new().name("weftnet".into()).spawn(run).map_err(failed)?;
+        let background = driver.clone();
+        let run = move || runtime.block_on(background.run(readiness));
+        let thread = thread::Builder::new().name("weftnet".into()).spawn(run).map_err(Error::no_thread)?;
         Ok(Self { driver, tasks, thread: Some(thread).into() })
     }
 

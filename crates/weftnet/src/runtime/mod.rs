@@ -2,6 +2,7 @@
 //! top of that is the async Rust API.
 #![forbid(unsafe_code)]
 
+mod blocking;
 mod connection;
 pub mod dialling;
 mod driver;
@@ -10,6 +11,7 @@ mod manager;
 mod mesh;
 mod receiving;
 mod remote;
+mod retry;
 mod spin;
 mod waiting;
 
