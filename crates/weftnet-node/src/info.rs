@@ -1,7 +1,8 @@
-//! `fabricInfo`.
+//! `fabricInfo`, and what else `weftnet info` shows.
 
 use napi::{Env, Result};
 use napi_derive::napi;
+use rustix::process::{Resource, getrlimit};
 
 use crate::values::OrThrow;
 
@@ -39,4 +40,10 @@ pub fn fabric_info(env: Env) -> Result<FabricInfo> {
         source: format!("{:?}", info.source).to_lowercase(),
         providers,
     })
+}
+
+/// In bytes, or nothing if there is none.
+#[napi(catch_unwind)]
+pub fn locked_memory_limit() -> Option<f64> {
+    getrlimit(Resource::Memlock).current.map(|bytes| bytes as f64)
 }

@@ -191,6 +191,7 @@ impl Engine {
     fn handle(&mut self, event: TransportEvent) {
         match event {
             TransportEvent::Request { listener, request } => self.handle_request(listener, request),
+            TransportEvent::Shortage { listener, error } => self.handle_shortage(listener, error),
             TransportEvent::ListenerClosed(socket) => self.handle_socket_closed(socket),
             TransportEvent::Connected { link, local, data } => self.handle_connected(link, local, &data),
             TransportEvent::Received { link, buffer, .. } => self.handle_received(link, buffer),

@@ -8,9 +8,9 @@ use std::time::Duration;
 use tokio::sync::Notify;
 
 use super::channel::Channel;
-use super::{ConnectionOptions, Engine, Notice, closed};
+use super::{ConnectionOptions, Engine, Notice, Protocol, closed};
 use crate::endpoint::Binding;
-use crate::protocol::{Frame, Member, MemberId, Roster, Verdict};
+use crate::protocol::{Frame, Greeting, Member, MemberId, Roster, Verdict};
 use crate::table::Id;
 use crate::{Address, Error, ErrorKind, Result};
 
@@ -85,7 +85,8 @@ impl Engine {
 
     pub fn add_sockets(&mut self, listener: Id, binding: Binding) -> Result<Address> {
         let listening = self.listeners.get_mut(listener).ok_or_else(|| closed("the listener is closed"))?;
-        let (sockets, address) = binding.open(&mut self.io.transport)?;
+        let expected_data = if listening.options.protocol == Protocol::Raw { 0 } else { Greeting::SIZE };
+        let (sockets, address) = binding.open(&mut self.io.transport, expected_data)?;
         listening.sockets.extend(sockets);
         Ok(address)
     }
@@ -164,6 +165,13 @@ impl Engine {
 
     pub(super) fn listener_of(&self, socket: Id) -> Option<Id> {
         self.listeners.iter().find(|(_, listening)| listening.sockets.contains(&socket)).map(|(id, _)| id)
+    }
+
+    pub(super) fn handle_shortage(&mut self, socket: Id, error: Error) {
+        tracing::warn!(%error, "callers are left waiting");
+        if let Some(listener) = self.listener_of(socket) {
+            self.report(listener, ListenerNews::Rejected(error));
+        }
     }
 
     pub(super) fn handle_socket_closed(&mut self, socket: Id) {

@@ -45,4 +45,12 @@ pub enum Event<'a> {
         /// The sender's remote completion data, if it gave any.
         remote_data: Option<u64>,
     },
+    /// A caller could not be accepted, or a message that arrived had to be dropped. This closes nothing by itself.
+    #[non_exhaustive]
+    Failed {
+        /// The endpoint that the message came by, if that is known.
+        endpoint: Option<ActiveEndpoint>,
+        /// Why.
+        error: Error,
+    },
 }

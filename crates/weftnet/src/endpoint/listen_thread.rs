@@ -1,4 +1,4 @@
-//! A passive endpoint, read by a thread of its own because reading it can block.
+//! A passive endpoint, read by a thread of its own so that callers cost the engine nothing until they have asked.
 
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
@@ -10,16 +10,20 @@ use std::time::Duration;
 use super::reactor::{Bell, Reactor, is_readable};
 use crate::fabric::{Info, PassiveEndpoint, Request};
 use crate::table::Id;
-use crate::{Error, Result};
+use crate::{Address, Error, Result};
 
 /// How long a caller may take to send its request, and how many may be taking their time.
 const SILENT_CALLER_PATIENCE: Duration = Duration::from_secs(10);
 const SILENT_CALLERS: usize = 1024;
+/// How often those are looked at, as a request that is shorter than usual wakes nobody.
+const SILENT_CALLER_CHECK: Duration = Duration::from_millis(100);
 /// Out of descriptors, `accept` fails and the socket stays readable. This many wake-ups for nothing earn a pause.
 const FRUITLESS_READS: u32 = 64;
 
 pub enum Arrival {
     Request(Id, Request),
+    /// Callers are left waiting. This comes once, until one has got through again.
+    Shortage(Id, Error),
     /// The port is free again.
     Closed(Id),
 }
@@ -31,8 +35,14 @@ pub struct ListenThread {
 }
 
 impl ListenThread {
-    pub fn open(info: &Info, id: Id, arrivals: SyncSender<Arrival>, reactor: Arc<Reactor>) -> Result<Self> {
-        let passive = PassiveEndpoint::listen(info)?;
+    pub fn open(
+        info: &Info,
+        expected_data: usize,
+        id: Id,
+        arrivals: SyncSender<Arrival>,
+        reactor: Arc<Reactor>,
+    ) -> Result<Self> {
+        let passive = PassiveEndpoint::listen(info, expected_data)?;
         let (address, stop) = (passive.address, Arc::new(Bell::new()?));
         let stopped = stop.clone();
         let run = move || {
@@ -41,7 +51,7 @@ impl ListenThread {
                 arrivals.send(arrival).ok();
                 reactor.bell.ring();
             };
-            serve(&passive, &stopped, |request| report(Arrival::Request(id, request)));
+            serve(&passive, &stopped, id, report);
             hang_up_on_everyone(&passive);
             drop(passive);
             report(Arrival::Closed(id));
@@ -63,31 +73,38 @@ impl Drop for ListenThread {
     }
 }
 
-fn serve(passive: &Arc<PassiveEndpoint>, stop: &Bell, report: impl Fn(Request)) {
-    let mut fruitless = 0;
+fn serve(passive: &Arc<PassiveEndpoint>, stop: &Bell, id: Id, report: impl Fn(Arrival)) {
+    let (mut fruitless, mut has_reported_shortage) = (0, false);
     while !is_readable([stop.as_fd()], Some(Duration::from_millis(if fruitless >= FRUITLESS_READS { 2 } else { 0 }))) {
-        if let Some(request) = passive.next_request() {
+        let needs_tending = passive.tend_callers(SILENT_CALLER_PATIENCE, SILENT_CALLERS);
+        if !has_news(passive) {
             fruitless = 0;
-            report(request);
-            continue;
-        }
-        let may_sleep = passive.try_wait();
-        let silent = passive.hang_up_on_silent(SILENT_CALLER_PATIENCE, SILENT_CALLERS);
-        if !may_sleep || is_readable([passive.as_fd()], Some(Duration::ZERO)) {
-            fruitless = FRUITLESS_READS.min(fruitless + 1);
+            is_readable([passive.as_fd(), stop.as_fd()], needs_tending.then_some(SILENT_CALLER_CHECK));
+        } else if let Some(request) = passive.next_request() {
+            (fruitless, has_reported_shortage) = (0, false);
+            report(Arrival::Request(id, request));
         } else {
-            fruitless = 0;
-            is_readable([passive.as_fd(), stop.as_fd()], (silent > 0).then_some(Duration::from_secs(1)));
+            fruitless = FRUITLESS_READS.min(fruitless + 1);
+            if let Some(error) = passive.shortage().filter(|_| !has_reported_shortage) {
+                has_reported_shortage = true;
+                report(Arrival::Shortage(id, error.at(&Address::of_socket(passive.address, "tcp"))));
+            }
         }
     }
+}
+
+fn has_news(passive: &PassiveEndpoint) -> bool {
+    !passive.try_wait() || is_readable([passive.as_fd()], Some(Duration::ZERO))
 }
 
 /// libfabric would leak the sockets of unfinished handshakes, and their callers would wait for ever.
 fn hang_up_on_everyone(passive: &Arc<PassiveEndpoint>) {
     // Each read may accept one more caller, so under a flood the last one can still slip through.
     for _ in 0..SILENT_CALLERS {
-        let waiting = passive.hang_up_on_silent(Duration::ZERO, 0);
-        if passive.next_request().is_none() && waiting + passive.hang_up_on_silent(Duration::ZERO, 0) == 0 {
+        passive.tend_callers(Duration::ZERO, 0);
+        if has_news(passive) {
+            passive.next_request();
+        } else {
             break;
         }
     }

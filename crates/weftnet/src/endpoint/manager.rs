@@ -68,7 +68,7 @@ impl ConnectionManager {
     pub fn listen(&self, address: &Address, parameters: Parameters) -> Result<ListenSocket> {
         let binding = Binding::plan(&self.prepare(address, &parameters)?)?;
         self.0.change(|state| {
-            let (sockets, address) = binding.open(&mut state.transport)?;
+            let (sockets, address) = binding.open(&mut state.transport, 0)?;
             let id = sockets.first().copied().unwrap_or(Id(0));
             state.sockets.extend(sockets.into_iter().map(|socket| (socket, (id, parameters.clone()))));
             Ok(ListenSocket { shared: self.0.clone(), id, address })
@@ -100,6 +100,9 @@ impl ConnectionManager {
                 Happening::Established(id) => handle(Event::Established(self.endpoint(id))),
                 Happening::Writable(id) => handle(Event::Writable(self.endpoint(id))),
                 Happening::SendCompleted(id, key) => handle(Event::SendCompleted { endpoint: self.endpoint(id), key }),
+                Happening::Failed(id, error) => {
+                    handle(Event::Failed { endpoint: id.map(|id| self.endpoint(id)), error })
+                }
                 Happening::Refused(id, error) => {
                     handle(Event::Refused { endpoint: self.endpoint(id), error });
                     self.0.state.lock().entries.remove(id);

@@ -122,11 +122,12 @@ impl Binding {
     }
 
     /// Listens at the first IP address that this host has.
-    pub fn open(self, transport: &mut Transport) -> Result<(Vec<Id>, Address)> {
+    /// `expected_data` is how much private data its callers usually send.
+    pub fn open(self, transport: &mut Transport, expected_data: usize) -> Result<(Vec<Id>, Address)> {
         use ErrorKind::{AddressInUse, PermissionDenied};
         let mut outcome = Err(Error::new(ErrorKind::NotFound, "the host has no address"));
         for choice in self.choices {
-            outcome = choice.and_then(|(first, verbs)| listen_on_both(transport, &first, verbs));
+            outcome = choice.and_then(|(first, verbs)| listen_on_both(transport, &first, verbs, expected_data));
             match &outcome {
                 Err(error) if !is_shortage(error) && !matches!(error.kind(), AddressInUse | PermissionDenied) => {}
                 _ => break,
@@ -145,15 +146,20 @@ fn find_both(role: Role) -> Result<(Info, Option<Info>)> {
     }
 }
 
-fn listen_on_both(transport: &mut Transport, first: &Info, verbs: Option<Info>) -> Result<(Vec<Id>, Address)> {
+fn listen_on_both(
+    transport: &mut Transport,
+    first: &Info,
+    verbs: Option<Info>,
+    expected_data: usize,
+) -> Result<(Vec<Id>, Address)> {
     let Some(mut verbs) = verbs else {
-        return transport.listen(first).map(|(socket, address)| (vec![socket], address));
+        return transport.listen(first, expected_data).map(|(socket, address)| (vec![socket], address));
     };
     let mut tries_left = if first.source().is_some_and(|source| source.port() == 0) { PORTS_TO_TRY } else { 1 };
     loop {
-        let (socket, address) = transport.listen(first)?;
+        let (socket, address) = transport.listen(first, expected_data)?;
         verbs.set_source_port(address.port());
-        let error = match transport.listen(&verbs) {
+        let error = match transport.listen(&verbs, expected_data) {
             Ok((second, _)) => return Ok((vec![socket, second], address.with_provider(AUTO))),
             Err(error) => error,
         };

@@ -18,6 +18,7 @@ pub enum Happening {
     Established(Id),
     Refused(Id, Error),
     Closed(Id, Option<Error>, Vec<u64>),
+    Failed(Option<Id>, Error),
     SendCompleted(Id, u64),
     Writable(Id),
     Data(Option<Id>, Span, Option<u64>),
@@ -217,9 +218,9 @@ impl State {
                 let added = self
                     .open(Origin::Accept(request), &parameters)
                     .and_then(|open| self.add(open, parameters, Some(listener)));
-                added.map_err(|error| tracing::warn!(%error, "cannot accept a caller")).ok();
-                None
+                added.err().map(|error| Happening::Failed(None, error))
             }
+            TransportEvent::Shortage { error, .. } => Some(Happening::Failed(None, error)),
             TransportEvent::ListenerClosed(_) => None,
             TransportEvent::Connected { link, local, .. } => {
                 let id = *self.by_link.get(&link)?;

@@ -3,9 +3,10 @@
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
+use rustc_hash::FxHashSet;
 
 use super::device::{Device, SHARED_CONTEXT};
 use super::link::{Cause, Link, Receives, Route, post_receives};
@@ -24,11 +25,18 @@ const WAITING_REQUESTS: usize = 256;
 /// With no receive posted, a tcp socket stays readable. After this many polls for nothing, sleep by the clock.
 const FRUITLESS_POLLS: u32 = 4;
 const LONGEST_NAP: Duration = Duration::from_millis(16);
+/// How often the sockets that wait for an answer are looked at.
+const ANSWER_CHECK: Duration = Duration::from_millis(100);
 
 pub enum TransportEvent {
     Request {
         listener: Id,
         request: Request,
+    },
+    /// The listener cannot accept its callers for now.
+    Shortage {
+        listener: Id,
+        error: Error,
     },
     ListenerClosed(Id),
     Connected {
@@ -66,7 +74,7 @@ pub enum NotPosted {
 pub enum Rest {
     /// Poll again.
     No,
-    /// Sleep, but no longer than this: the descriptor cannot be trusted.
+    /// Sleep, but no longer than this: there is something that the descriptor would not show.
     Nap(Duration),
     /// Sleep on the descriptor.
     Sleep,
@@ -89,7 +97,8 @@ pub struct Transport {
     pub reactor: Arc<Reactor>,
     completions: Vec<Completion>,
     closing: Vec<Id>,
-    connecting: usize,
+    connecting: FxHashSet<Id>,
+    next_answer_check: Instant,
     fruitless_polls: u32,
     watched: bool,
 }
@@ -107,14 +116,16 @@ impl Transport {
             reactor: Arc::new(Reactor::new()?),
             completions: Vec::new(),
             closing: Vec::new(),
-            connecting: 0,
+            connecting: FxHashSet::default(),
+            next_answer_check: Instant::now(),
             fruitless_polls: 0,
             watched: false,
         })
     }
 
-    pub fn listen(&mut self, info: &Info) -> Result<(Id, Address)> {
-        let open = |id| ListenThread::open(info, id, self.report_arrival.clone(), self.reactor.clone());
+    /// `expected_data` is how much private data its callers usually send.
+    pub fn listen(&mut self, info: &Info, expected_data: usize) -> Result<(Id, Address)> {
+        let open = |id| ListenThread::open(info, expected_data, id, self.report_arrival.clone(), self.reactor.clone());
         let id = self.listeners.insert_with(open)?;
         let socket = self.listeners.get(id).ok_or_else(gone)?.address;
         Ok((id, Address::of_socket(socket, &info.provider())))
@@ -177,7 +188,7 @@ impl Transport {
             })
         });
         match opened {
-            Ok(_) => self.connecting += 1,
+            Ok(id) => _ = self.connecting.insert(id),
             Err(_) => device.release(queue, reserved),
         }
         opened
@@ -273,7 +284,10 @@ impl Transport {
     /// Makes progress once. Connection events cost a system call, so they are read only when `thorough` or expected.
     pub fn poll(&mut self, thorough: bool, events: &mut Vec<TransportEvent>) {
         let before = events.len();
-        let is_connecting = self.connecting > 0;
+        let is_connecting = !self.connecting.is_empty();
+        if is_connecting {
+            self.check_answers();
+        }
         if thorough || is_connecting {
             self.read_connection_events(events);
         }
@@ -286,6 +300,7 @@ impl Transport {
         while let Ok(arrival) = self.arrivals.try_recv() {
             match arrival {
                 Arrival::Request(listener, request) => events.push(TransportEvent::Request { listener, request }),
+                Arrival::Shortage(listener, error) => events.push(TransportEvent::Shortage { listener, error }),
                 Arrival::Closed(listener) => {
                     events.extend(self.listeners.remove(listener).map(|_| TransportEvent::ListenerClosed(listener)))
                 }
@@ -301,6 +316,14 @@ impl Transport {
     /// Call this once the received buffers have been dropped. Returns whether a shared context is left empty.
     pub fn refill_shared(&mut self) -> bool {
         self.devices.iter_mut().fold(false, |starved, device| device.refill(&mut self.cache) | starved)
+    }
+
+    fn check_answers(&mut self) {
+        let now = Instant::now();
+        if now >= self.next_answer_check {
+            self.next_answer_check = now + ANSWER_CHECK;
+            self.connecting.iter().filter_map(|id| self.links.get(*id)).for_each(|link| link.endpoint.check_answer());
+        }
     }
 
     fn read_connection_events(&mut self, events: &mut Vec<TransportEvent>) {
@@ -319,7 +342,8 @@ impl Transport {
     fn mark_connected(&mut self, id: Id, data: Vec<u8>, events: &mut Vec<TransportEvent>) {
         if let Some(link) = self.links.get_mut(id).filter(|link| !link.connected) {
             link.connected = true;
-            self.connecting -= 1;
+            link.endpoint.end_handshake();
+            self.connecting.remove(&id);
             // Since libfabric 1.21, verbs resolves the address after `fi_connect` has returned.
             if let (Some(local), Some(provider)) = (link.endpoint.local_address(), link.route.remote.provider()) {
                 link.route.local = Address::of_socket(local, provider);
@@ -336,7 +360,7 @@ impl Transport {
                 while queue.completions.read(&mut completions) && drain {}
             }
             // A message can overtake the event that says its link is up.
-            if self.connecting > 0 && !completions.is_empty() {
+            if !self.connecting.is_empty() && !completions.is_empty() {
                 self.read_connection_events(events);
             }
             for completion in completions.drain(..) {
@@ -387,7 +411,7 @@ impl Transport {
     fn finish_closing(&mut self, events: &mut Vec<TransportEvent>) {
         for id in self.closing.drain(..) {
             let Some(link) = self.links.remove(id) else { continue };
-            self.connecting -= usize::from(!link.connected);
+            self.connecting.remove(&id);
             self.devices[link.device].release(link.queue, link.reserved);
             events.push(TransportEvent::Closed { link: id, cause: link.closing.unwrap_or(Cause::Local) });
         }
@@ -413,7 +437,7 @@ impl Transport {
         }
         self.descriptors().for_each(|queue| self.reactor.watch(queue, true));
         self.watched = true;
-        Rest::Sleep
+        if self.connecting.is_empty() { Rest::Sleep } else { Rest::Nap(ANSWER_CHECK) }
     }
 
     pub fn stop_watching(&mut self) {

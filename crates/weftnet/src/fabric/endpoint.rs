@@ -2,7 +2,6 @@
 
 use std::ffi::c_void;
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -12,9 +11,10 @@ use slab::Slab;
 
 use super::info::read_address;
 use super::queues::SLOT_BITS;
+use super::sockets::{Socket, SocketActivity, is_same_address};
 use super::{
     Buffer, Completion, CompletionQueue, Domain, Errno, EventQueue, Fid, Info, Registered, RemoteAddress, Request,
-    check, must, sockets,
+    check, must,
 };
 use crate::Result;
 use crate::table::Id;
@@ -149,8 +149,10 @@ impl<B: Buffer> SharedReceiveContext<B> {
 pub struct Endpoint<B> {
     queue: Queue<B>,
     shut_down: bool,
-    /// Known from its first read on, where [`Self::fail_reads`] needs it.
-    socket: Option<RawFd>,
+    /// On tcp, unless it could not be found.
+    socket: Option<Socket>,
+    /// While a dialled socket waits for its answer: how much private data that probably has.
+    expected_answer: Option<usize>,
     completions: Arc<CompletionQueue>,
     _events: Arc<EventQueue>,
     _shared: Option<Arc<SharedReceiveContext<B>>>,
@@ -179,7 +181,15 @@ impl<B: Buffer> Endpoint<B> {
         // SAFETY: the endpoint is open, and this command takes no argument.
         must("fi_enable", unsafe { call!((*fid.fid()).ops, control(fid.fid(), sys::FI_ENABLE as i32, null_mut())) })?;
         let queue = Queue { fid, posted: Slab::new(), id };
-        Ok(Self { queue, shut_down: false, socket: None, completions, _events: events, _shared: shared })
+        Ok(Self {
+            queue,
+            shut_down: false,
+            socket: None,
+            expected_answer: None,
+            completions,
+            _events: events,
+            _shared: shared,
+        })
     }
 
     /// Dials the info's destination, once `prepare` has posted receives.
@@ -190,7 +200,7 @@ impl<B: Buffer> Endpoint<B> {
         data: &[u8],
         prepare: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<Self> {
-        let likely_socket = sockets::next_descriptor(&bindings.events);
+        let likely_socket = Socket::next(&bindings.events).ok();
         let mut endpoint = Self::open(info, id, bindings)?;
         prepare(&mut endpoint)?;
         let raw = endpoint.queue.fid.ptr();
@@ -199,7 +209,9 @@ impl<B: Buffer> Endpoint<B> {
             call!((*raw).cm, connect(raw, (*info.ptr()).dest_addr, data.as_ptr().cast(), data.len()))
         })?;
         if let (true, Some(local)) = (endpoint.completions.domain.is_tcp, endpoint.local_address()) {
-            sockets::close_on_exec_at(local, likely_socket);
+            let is_ours = |socket: Socket| socket.local().is_some_and(|name| is_same_address(name, local));
+            (endpoint.socket, endpoint.expected_answer) = (Socket::claim(likely_socket, is_ours), Some(data.len()));
+            endpoint.check_answer();
         }
         Ok(endpoint)
     }
@@ -219,8 +231,31 @@ impl<B: Buffer> Endpoint<B> {
         let accepted =
             unsafe { call!((*raw).cm, accept(raw, data.as_ptr().cast(), data.len().min(Request::MAX_DATA))) };
         must("fi_accept", accepted)?;
+        if let (true, Some(local), Some(remote)) =
+            (endpoint.completions.domain.is_tcp, endpoint.local_address(), request.info.destination())
+        {
+            endpoint.socket = Socket::between(request.socket, local, remote);
+        }
         request.mark_answered();
         Ok(endpoint)
+    }
+
+    /// Call this now and then while it connects. An answer that is shorter than expected is not read until then.
+    pub fn check_answer(&self) {
+        if let (Some(socket), Some(expected_data)) = (self.socket, self.expected_answer) {
+            socket.await_whole_handshake(expected_data);
+        }
+    }
+
+    /// Call this as soon as it has connected.
+    pub fn end_handshake(&mut self) {
+        if let (Some(socket), Some(_)) = (self.socket, self.expected_answer.take()) {
+            socket.end_handshake();
+        }
+    }
+
+    pub fn activity(&self) -> Option<SocketActivity> {
+        self.socket?.activity()
     }
 
     pub fn local_address(&self) -> Option<SocketAddr> {
@@ -235,19 +270,12 @@ impl<B: Buffer> Endpoint<B> {
         parts: ArrayVec<Registered<B>, MAX_PARTS>,
         token: u64,
     ) -> Result<(), Errno> {
+        // A socket that was not found had been reset, and the provider is about to say so.
         if matches!(operation, Operation::Read(_)) && self.completions.domain.frees_reads_twice && self.socket.is_none()
         {
-            // A socket with no peer has been reset, and the provider is about to say so.
-            self.socket = Some(self.find_socket().ok_or(Errno::AGAIN)?);
+            return Err(Errno::AGAIN);
         }
         self.queue.post(Posted { operation, parts, token })
-    }
-
-    fn find_socket(&self) -> Option<RawFd> {
-        let raw = self.queue.fid.ptr();
-        // SAFETY: the endpoint is open, and `read_address` gives room of the length that it states.
-        let remote = read_address(|room, length| unsafe { call!((*raw).cm, getpeer(raw, room, length)) })?;
-        sockets::between(self.local_address()?, remote)
     }
 
     /// Sends a copy of a few bytes, with no completion.
@@ -281,8 +309,8 @@ impl<B> Endpoint<B> {
     /// other endpoints. A read that meets the end of its socket is freed once.
     fn fail_reads(&self) {
         let is_reading = self.queue.posted.iter().any(|(_, posted)| matches!(posted.operation, Operation::Read(_)));
-        if let Some(socket) = self.socket.filter(|_| is_reading) {
-            sockets::cut_short(socket);
+        if let Some(socket) = self.socket.filter(|_| is_reading && self.completions.domain.frees_reads_twice) {
+            socket.cut_short();
             // Every endpoint holds its queue.
             let sockets = Arc::strong_count(&self.completions);
             (0..VISITS_TO_FAIL * sockets.div_ceil(SOCKETS_PER_PROGRESS)).for_each(|_| self.completions.progress());

@@ -11,6 +11,7 @@ macro_rules! call {
     };
 }
 
+mod callers;
 mod domain;
 mod endpoint;
 mod info;
@@ -32,6 +33,7 @@ pub use info::{Info, Limits, Role};
 pub use library::{FabricInfo, LibrarySource, ProviderInfo, carry, environment_hint, fabric_info, load};
 pub use passive::{PassiveEndpoint, Request};
 pub use queues::{Completion, CompletionQueue, ConnectionEvent, EventQueue};
+pub use sockets::SocketActivity;
 
 use crate::{Error, ErrorKind, Result};
 

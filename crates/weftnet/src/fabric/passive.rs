@@ -9,11 +9,12 @@ use std::time::Duration;
 use libfabric_sys as sys;
 use parking_lot::Mutex;
 
+use super::callers::Callers;
 use super::info::read_address;
 use super::library::delay_exit;
-use super::sockets::Callers;
+use super::sockets::Socket;
 use super::{ConnectionEvent, Errno, EventQueue, Fabric, Fid, Info, must};
-use crate::Result;
+use crate::{Error, Result};
 
 /// Closing a tcp listener during a handshake leaves libfabric with a dangling pointer, which the next read of its queue
 /// follows. So each listener has a queue of its own, and the two close together.
@@ -26,7 +27,8 @@ pub struct PassiveEndpoint {
 }
 
 impl PassiveEndpoint {
-    pub fn listen(info: &Info) -> Result<Arc<Self>> {
+    /// `expected_data` is how much private data its callers usually send.
+    pub fn listen(info: &Info, expected_data: usize) -> Result<Arc<Self>> {
         let fabric = Fabric::open(info)?;
         let events = EventQueue::open(&fabric)?;
         let raw = fabric.0.ptr();
@@ -38,36 +40,36 @@ impl PassiveEndpoint {
         // SAFETY: the endpoint is open, and `read_address` gives room of the length that it states.
         let address = read_address(|room, length| unsafe { call!((*fid.ptr()).cm, getname(fid.fid(), room, length)) });
         let address = address.ok_or_else(|| Errno(libc::EAFNOSUPPORT).during("fi_getname"))?;
-        let callers = info.is_tcp().then(|| Callers::watch(events.as_fd())).into();
+        let callers = info.is_tcp().then(|| Callers::watch(address, expected_data)).flatten().into();
         Ok(Arc::new(Self { fid, events, callers, address }))
     }
 
-    fn progress<T>(&self, read: impl FnOnce(&EventQueue) -> T) -> T {
+    pub fn next_request(self: &Arc<Self>) -> Option<Request> {
         let _running = delay_exit();
         let mut callers = self.callers.lock();
-        let result = read(&self.events);
-        if let Some(callers) = callers.as_mut() {
-            callers.survey();
-        }
-        result
-    }
-
-    /// This can block for a few milliseconds for each caller that has sent half a request.
-    pub fn next_request(self: &Arc<Self>) -> Option<Request> {
-        match self.progress(EventQueue::read)? {
-            ConnectionEvent::Request(info, data) => Some(Request { info, data, listener: Some(self.clone()) }),
-            _ => None,
-        }
+        let event = match callers.as_mut() {
+            Some(callers) => callers.around_read(|| self.events.read()),
+            None => self.events.read(),
+        };
+        let ConnectionEvent::Request(info, data) = event? else { return None };
+        let socket = callers.as_mut().zip(info.destination()).and_then(|(callers, peer)| callers.hand_over(peer));
+        Some(Request { info, data, socket, listener: Some(self.clone()) })
     }
 
     pub fn try_wait(&self) -> bool {
-        self.progress(EventQueue::try_wait)
+        let _running = delay_exit();
+        self.events.try_wait()
     }
 
-    /// Hangs up on callers that have sent no request for this long, and on the oldest beyond `most`. Returns how many
-    /// callers libfabric still holds; it lets go of these at the next read.
-    pub fn hang_up_on_silent(&self, patience: Duration, most: usize) -> usize {
-        self.callers.lock().as_mut().map_or(0, |callers| callers.hang_up(patience, most))
+    /// Why callers are left waiting, if they are. libfabric only logs that.
+    pub fn shortage(&self) -> Option<Error> {
+        self.callers.lock().as_ref()?.shortage.clone()
+    }
+
+    /// Hangs up on callers that have sent no request for this long, and on the oldest beyond `most`. libfabric lets go
+    /// of them at the next read. Returns whether it is to be called again soon.
+    pub fn tend_callers(&self, patience: Duration, most: usize) -> bool {
+        self.callers.lock().as_mut().is_some_and(|callers| callers.tend(patience, most))
     }
 }
 
@@ -81,6 +83,8 @@ impl AsFd for PassiveEndpoint {
 pub struct Request {
     pub info: Info,
     pub data: Vec<u8>,
+    /// On tcp, what is probably its socket.
+    pub(super) socket: Option<Socket>,
     listener: Option<Arc<PassiveEndpoint>>,
 }
 

@@ -1,135 +1,189 @@
-//! Mends what the tcp provider leaves undone on its sockets. It has no call that returns them, so they are found by
-//! their addresses, or through `/proc` in the epoll sets behind its wait descriptors. What is not found is left alone.
+//! The tcp provider's sockets, on which it leaves things undone. It has no call that returns them, so they are found
+//! among the process's descriptors by their addresses. What is not found is left alone.
 
-use std::collections::HashMap;
-use std::fs;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::epoll;
-use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
-use rustix::net::{self, AddressFamily, RecvFlags, Shutdown, SocketAddrAny, sockopt};
+use rustix::io::{self, FdFlags, fcntl_dupfd_cloexec, fcntl_getfd, fcntl_setfd};
+use rustix::net::{self, AddressFamily, RecvFlags, Shutdown, sockopt};
 
-/// A real caller sends its request in one segment, so nothing is gained by waiting for the rest of one.
-const PARTIAL_REQUEST_WAIT: Duration = Duration::from_millis(1);
-/// The kernel's own default limit.
-const MOST_DESCRIPTORS: RawFd = 1 << 20;
+/// A new descriptor takes the lowest free number, so a search ends once it has passed this many free ones.
+const FREE_NUMBERS_TO_PASS: usize = 4096;
+/// The provider's request, and its answer, is a header and then private data. The header begins with this version, a
+/// type, and the big-endian length of the data.
+const HANDSHAKE_VERSION: u8 = 3;
+const HANDSHAKE_HEADER: usize = 32;
+const MOST_PRIVATE_DATA: usize = 256;
 
-fn borrow<'a>(descriptor: RawFd) -> BorrowedFd<'a> {
-    // SAFETY: no number here is negative. Those from an epoll set stay open, as our callers keep its queue from being
-    // read, and an endpoint's is open as long as it is. Any other is only asked for its address, which fails harmlessly.
-    unsafe { BorrowedFd::borrow_raw(descriptor) }
+/// What the kernel has seen on a socket.
+#[derive(Clone, Copy, Debug)]
+pub struct SocketActivity {
+    /// Since the last byte arrived, whether or not it finished a message.
+    pub silent_for: Duration,
+    pub bytes_delivered: u64,
+    pub bytes_received: u64,
+    pub round_trip: Duration,
 }
 
-/// The descriptors in an epoll set, each with text that tells it from a later one of the same number.
-fn members(set: RawFd) -> Vec<(RawFd, String)> {
-    let member = |line: &str| {
-        let mut words = line.strip_prefix("tfd:")?.split_whitespace();
-        Some((words.next()?.parse().ok()?, words.skip_while(|word| *word != "data:").collect()))
+/// A descriptor that the provider owns. It is good only while the provider keeps it open.
+#[derive(Clone, Copy, Debug)]
+pub struct Socket(RawFd);
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the number is not negative. One that may have been closed is only asked questions, which fail
+        // harmlessly. An endpoint's socket is open as long as the endpoint, and a caller's until its queue is read.
+        unsafe { BorrowedFd::borrow_raw(self.0) }
+    }
+}
+
+/// Compares an IPv4 address and its IPv6 form as equal.
+pub fn is_same_address(one: SocketAddr, other: SocketAddr) -> bool {
+    one.port() == other.port() && one.ip().to_canonical() == other.ip().to_canonical()
+}
+
+/// The open descriptors, lowest first. This opens nothing, so it works without `/proc` and with no descriptor free.
+fn descriptors() -> impl Iterator<Item = Socket> {
+    let mut free = 0;
+    let is_open = move |number| {
+        let is_open = fcntl_getfd(Socket(number)).is_ok();
+        free += usize::from(!is_open);
+        (free < FREE_NUMBERS_TO_PASS).then_some(is_open.then_some(Socket(number)))
     };
-    fs::read_to_string(format!("/proc/self/fdinfo/{set}")).unwrap_or_default().lines().filter_map(member).collect()
-}
-
-fn family(descriptor: RawFd) -> Option<AddressFamily> {
-    sockopt::socket_domain(borrow(descriptor)).ok()
+    (0..RawFd::MAX).map_while(is_open).flatten()
 }
 
 /// tcp writes to a socket pair at every completion, to wake other threads, and 1.17 reads it back at the next poll. That
 /// is a quarter of a round trip on loopback. Our queues are read and slept on under one lock, so no thread needs
 /// waking: out of the set, the pair is written once and stays so until the next `fi_trywait`.
 pub fn ignore_completion_signal(queue: BorrowedFd<'_>) {
-    for (descriptor, _) in members(queue.as_raw_fd()) {
-        if family(descriptor) == Some(AddressFamily::UNIX) {
-            epoll::delete(queue, borrow(descriptor)).ok();
-        }
+    for socket in descriptors().filter(|socket| sockopt::socket_domain(socket) == Ok(AddressFamily::UNIX)) {
+        // This fails for those that are not in the set.
+        epoll::delete(queue, socket).ok();
     }
 }
 
-/// The socket between two addresses. This opens nothing, so it works when descriptors have run out.
-pub fn between(local: SocketAddr, remote: SocketAddr) -> Option<RawFd> {
-    let is_at = |name: Option<SocketAddrAny>, wanted: SocketAddr| {
-        let name = name.and_then(|name| SocketAddr::try_from(name).ok());
-        name.is_some_and(|name| name.port() == wanted.port() && name.ip().to_canonical() == wanted.ip().to_canonical())
-    };
-    (0..MOST_DESCRIPTORS).find(|descriptor| {
-        is_at(net::getpeername(borrow(*descriptor)).ok().flatten(), remote)
-            && is_at(net::getsockname(borrow(*descriptor)).ok(), local)
-    })
-}
+impl Socket {
+    /// The descriptor that the provider will probably open next.
+    pub fn next(any_open: impl AsFd) -> io::Result<Self> {
+        fcntl_dupfd_cloexec(any_open, 0).map(|copy| Self(copy.as_raw_fd()))
+    }
 
-/// Ends an open endpoint's socket, and throws away what it holds, so that the provider's next read of it fails.
-pub fn cut_short(socket: RawFd) {
-    // From here on the kernel answers new bytes with a reset, so none can follow the gap.
-    net::shutdown(borrow(socket), Shutdown::Both).ok();
-    let mut unread = vec![0u8; 64 << 10];
-    while net::recv(borrow(socket), &mut unread[..], RecvFlags::DONTWAIT).is_ok_and(|(len, _)| len > 0) {}
-}
+    /// Finds a socket that the provider has just opened, and makes it close on exec. A child that inherited it would
+    /// keep its connection open after this process was killed. The flag also tells it from those found before.
+    pub fn claim(likely: Option<Self>, is_wanted: impl Fn(Self) -> bool) -> Option<Self> {
+        let socket =
+            likely.into_iter().chain(descriptors()).find(|socket| socket.is_unclaimed() && is_wanted(*socket))?;
+        fcntl_setfd(socket, FdFlags::CLOEXEC).ok();
+        Some(socket)
+    }
 
-/// The number that the next new descriptor will probably get.
-pub fn next_descriptor(any: impl AsFd) -> Option<RawFd> {
-    fcntl_dupfd_cloexec(any, 0).ok().map(|copy| copy.as_raw_fd())
-}
+    pub fn is_unclaimed(self) -> bool {
+        fcntl_getfd(self).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC))
+    }
 
-/// A child that inherited a socket would keep its connection open after this process was killed.
-pub fn close_on_exec_at(local: SocketAddr, likely: Option<RawFd>) {
-    let is_ours = |descriptor: &RawFd| {
-        net::getsockname(borrow(*descriptor))
-            .is_ok_and(|name| SocketAddr::try_from(name).is_ok_and(|name| name == local))
-    };
-    let search = || {
-        let all = fs::read_dir("/proc/self/fd").ok()?;
-        all.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).find(is_ours)
-    };
-    if let Some(descriptor) = likely.filter(is_ours).or_else(search) {
-        fcntl_setfd(borrow(descriptor), FdFlags::CLOEXEC).ok();
+    /// The connected socket between two addresses, claimed or not.
+    pub fn between(likely: Option<Self>, local: SocketAddr, remote: SocketAddr) -> Option<Self> {
+        let is_wanted = |socket: &Self| {
+            socket.peer().is_some_and(|peer| is_same_address(peer, remote))
+                && socket.local().is_some_and(|name| is_same_address(name, local))
+        };
+        let socket = likely.into_iter().chain(descriptors()).find(is_wanted)?;
+        fcntl_setfd(socket, FdFlags::CLOEXEC).ok();
+        Some(socket)
+    }
+
+    pub fn local(self) -> Option<SocketAddr> {
+        net::getsockname(self).ok()?.try_into().ok()
+    }
+
+    pub fn peer(self) -> Option<SocketAddr> {
+        net::getpeername(self).ok()??.try_into().ok()
+    }
+
+    /// Tells it from a later descriptor of the same number.
+    pub fn inode(self) -> Option<u64> {
+        rustix::fs::fstat(self).ok().map(|status| status.st_ino)
+    }
+
+    /// The provider reads a request or an answer with one try, and fails or blocks if a proxy has split it. This keeps
+    /// the socket from being readable until all of it is there. Until its header says how long it is, it is taken to
+    /// have `expected_data` bytes, so call this again now and then. [`Self::end_handshake`] must follow.
+    pub fn await_whole_handshake(self, expected_data: usize) {
+        let mut start = [0; 4];
+        // Reading an empty socket would take its pending error, which the provider has yet to see.
+        let len = match io::ioctl_fionread(self) {
+            Ok(1..) => net::recv(self, &mut start, RecvFlags::PEEK | RecvFlags::DONTWAIT).map_or(0, |(len, _)| len),
+            _ => 0,
+        };
+        let data = if len == start.len() { u16::from_be_bytes([start[2], start[3]]).into() } else { expected_data };
+        let is_junk = (len > 0 && start[0] != HANDSHAKE_VERSION) || data > MOST_PRIVATE_DATA;
+        self.set_readable_from(if is_junk { 1 } else { HANDSHAKE_HEADER + data });
+    }
+
+    pub fn end_handshake(self) {
+        self.set_readable_from(1);
+    }
+
+    fn set_readable_from(self, bytes: usize) {
+        let bytes = bytes as libc::c_int;
+        let (value, size) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
+        // SAFETY: the option takes one `int`.
+        unsafe { libc::setsockopt(self.0, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, size) };
+    }
+
+    pub fn activity(self) -> Option<SocketActivity> {
+        // SAFETY: it is plain numbers.
+        let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+        let mut size = size_of_val(&info) as libc::socklen_t;
+        // SAFETY: the kernel writes at most `size` bytes, and any are valid.
+        let result =
+            unsafe { libc::getsockopt(self.0, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut size) };
+        // A kernel that only imitates Linux may fill in nothing, and its zero is not "a moment ago".
+        (result == 0 && info.tcpi_bytes_received > 0).then(|| SocketActivity {
+            silent_for: Duration::from_millis(info.tcpi_last_data_recv.into()),
+            bytes_delivered: info.tcpi_bytes_acked,
+            bytes_received: info.tcpi_bytes_received,
+            round_trip: Duration::from_micros(info.tcpi_rtt.into()),
+        })
+    }
+
+    /// The provider's next read of it fails.
+    pub fn hang_up(self) {
+        net::shutdown(self, Shutdown::Both).ok();
+    }
+
+    /// Hangs up, and throws away what it holds.
+    pub fn cut_short(self) {
+        // From here on the kernel answers new bytes with a reset, so none can follow the gap.
+        self.hang_up();
+        let mut unread = vec![0u8; 64 << 10];
+        while net::recv(self, &mut unread[..], RecvFlags::DONTWAIT).is_ok_and(|(len, _)| len > 0) {}
     }
 }
 
-/// The sockets that a listener has accepted and whose requests have not come. libfabric never reports these, never
-/// gives up on them, and leaks them when it closes.
-pub struct Callers {
-    /// The epoll set that holds them (the queue's own on 1.17, one inside it on 2.x), and the listening socket.
-    set: Option<(RawFd, RawFd)>,
-    since: HashMap<(RawFd, String), Instant>,
-}
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::{TcpListener, TcpStream};
 
-impl Callers {
-    pub fn watch(queue: BorrowedFd<'_>) -> Self {
-        let outer = queue.as_raw_fd();
-        let sets = members(outer).into_iter().map(|(inner, _)| inner).chain([outer]);
-        let mut all = sets.flat_map(|set| members(set).into_iter().map(move |(member, _)| (set, member)));
-        let set = all.find(|(_, member)| sockopt::socket_acceptconn(borrow(*member)) == Ok(true));
-        if let Some((_, listening)) = set {
-            fcntl_setfd(borrow(listening), FdFlags::CLOEXEC).ok();
-            // Accepted sockets inherit this, and requests are read from them with a blocking call.
-            sockopt::set_socket_timeout(borrow(listening), sockopt::Timeout::Recv, Some(PARTIAL_REQUEST_WAIT)).ok();
-        }
-        Self { set, since: HashMap::new() }
-    }
+    use super::*;
 
-    /// Call this after each read of the queue.
-    pub fn survey(&mut self) {
-        let Some((set, listening)) = self.set else { return };
-        let mut before = std::mem::take(&mut self.since);
-        for caller in members(set) {
-            let since = before.remove(&caller).or_else(|| {
-                let is_new =
-                    caller.0 != listening && matches!(family(caller.0)?, AddressFamily::INET | AddressFamily::INET6);
-                is_new.then(|| fcntl_setfd(borrow(caller.0), FdFlags::CLOEXEC)).map(|_| Instant::now())
-            });
-            self.since.extend(since.map(|since| (caller, since)));
-        }
-    }
-
-    pub fn hang_up(&mut self, patience: Duration, most: usize) -> usize {
-        let mut newest_first: Vec<_> = self.since.iter().map(|(caller, since)| (since.elapsed(), caller.0)).collect();
-        newest_first.sort_unstable();
-        for (rank, (waited, descriptor)) in newest_first.iter().enumerate() {
-            if rank >= most || *waited >= patience {
-                net::shutdown(borrow(*descriptor), Shutdown::Both).ok();
-            }
-        }
-        newest_first.len()
+    #[test]
+    fn a_socket_is_found_by_its_addresses_and_tells_what_has_passed() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut near = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (mut far, _) = listener.accept().unwrap();
+        far.write_all(&[0; 700]).unwrap();
+        near.read_exact(&mut [0; 700]).unwrap();
+        near.write_all(&[0; 300]).unwrap();
+        far.read_exact(&mut [0; 300]).unwrap();
+        std::thread::sleep(Duration::from_millis(60));
+        let socket = Socket::between(None, far.local_addr().unwrap(), far.peer_addr().unwrap()).unwrap();
+        let activity = socket.activity().unwrap();
+        assert_eq!((socket.0, activity.bytes_delivered, activity.bytes_received), (far.as_raw_fd(), 700, 300));
+        assert!(activity.silent_for >= Duration::from_millis(40) && activity.round_trip > Duration::ZERO);
     }
 }

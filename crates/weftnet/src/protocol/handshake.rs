@@ -45,7 +45,7 @@ pub struct Greeting {
 }
 
 impl Greeting {
-    const SIZE: usize = 48;
+    pub const SIZE: usize = 48;
 
     /// `random` must be fresh and unpredictable.
     pub fn new(random: [u8; 32], has_secret: bool, rail: u8, joins: Option<u64>) -> Self {

@@ -1,0 +1,120 @@
+//! The sockets that a tcp listener has accepted and whose requests have not come. libfabric never reports these, never
+//! gives up on them, and leaks them when it closes.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::sockopt;
+
+use super::sockets::{Socket, is_same_address};
+use crate::Error;
+
+/// Bounds the provider's blocking read of a request, should it be shown one that is not whole.
+const PARTIAL_REQUEST_WAIT: Duration = Duration::from_millis(1);
+/// A caller is missed if it comes just as the queue is read, and while another thread opens or closes something. So all
+/// descriptors are searched this long after such a read.
+const SWEEP_DELAY: Duration = Duration::from_secs(1);
+
+struct Caller {
+    socket: Socket,
+    inode: u64,
+    peer: SocketAddr,
+    since: Instant,
+}
+
+pub struct Callers {
+    listening: Socket,
+    address: SocketAddr,
+    /// The private data that this listener's requests usually have.
+    expected_data: usize,
+    oldest_first: VecDeque<Caller>,
+    sweep_at: Option<Instant>,
+    /// Why the last read could accept nobody, though somebody was calling.
+    pub shortage: Option<Error>,
+}
+
+impl Callers {
+    /// Call this as soon as the provider listens at the address.
+    pub fn watch(address: SocketAddr, expected_data: usize) -> Option<Self> {
+        let listening = Socket::claim(None, |socket| {
+            socket.local().is_some_and(|local| is_same_address(local, address))
+                && sockopt::socket_acceptconn(socket) == Ok(true)
+        })?;
+        // Accepted sockets inherit these. 1.17 may read a caller's request in the very call that accepts it.
+        listening.await_whole_handshake(expected_data);
+        sockopt::set_socket_timeout(listening, sockopt::Timeout::Recv, Some(PARTIAL_REQUEST_WAIT)).ok();
+        Some(Self { listening, address, expected_data, oldest_first: VecDeque::new(), sweep_at: None, shortage: None })
+    }
+
+    /// Each read of the listener's queue must go through this. One read accepts at most one caller, and closes any.
+    /// [`Self::tend`] must come between two reads.
+    pub fn around_read<T>(&mut self, read: impl FnOnce() -> T) -> T {
+        let likely = Socket::next(self.listening);
+        let was_called = self.is_called();
+        let result = read();
+        self.oldest_first.retain(|caller| caller.socket.inode() == Some(caller.inode));
+        self.shortage = likely.err().filter(|_| was_called).map(|error| Error::system("accept a caller", error));
+        // Searching is slow, so it needs a sign that there is something to find.
+        if likely.is_ok_and(|likely| was_called || (likely.is_unclaimed() && self.is_accepted(likely))) {
+            self.add(likely.ok());
+        } else {
+            self.sweep_at.get_or_insert_with(|| Instant::now() + SWEEP_DELAY);
+        }
+        result
+    }
+
+    fn is_called(&self) -> bool {
+        poll(&mut [PollFd::new(&self.listening, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    }
+
+    fn is_accepted(&self, socket: Socket) -> bool {
+        let is_here = |local: SocketAddr| {
+            let is_covered = self.address.ip().is_unspecified() && local.is_ipv4() == self.address.is_ipv4();
+            is_same_address(local, self.address) || (is_covered && local.port() == self.address.port())
+        };
+        socket.local().is_some_and(is_here) && sockopt::socket_type(socket) == Ok(rustix::net::SocketType::STREAM)
+    }
+
+    /// Returns whether there was one to add.
+    fn add(&mut self, likely: Option<Socket>) -> bool {
+        let Some(socket) = Socket::claim(likely, |socket| self.is_accepted(socket)) else { return false };
+        // One that has been reset has no peer, and the provider is about to close it.
+        if let (Some(inode), Some(peer)) = (socket.inode(), socket.peer()) {
+            self.oldest_first.push_back(Caller { socket, inode, peer, since: Instant::now() });
+        }
+        true
+    }
+
+    /// A request has come from this address. Returns what is probably its socket: one port can call two of this host's
+    /// addresses at once.
+    pub fn hand_over(&mut self, peer: SocketAddr) -> Option<Socket> {
+        let mut found = None;
+        while let Some(index) = self.oldest_first.iter().position(|caller| is_same_address(caller.peer, peer)) {
+            found = self.oldest_first.remove(index).map(|caller| caller.socket);
+            found.map(Socket::end_handshake);
+        }
+        // One that was missed must not be taken for a caller later.
+        let is_from_peer = |socket: Socket| socket.peer().is_some_and(|other| is_same_address(other, peer));
+        let claim = || Socket::claim(None, |socket| self.is_accepted(socket) && is_from_peer(socket));
+        found.or_else(|| claim().inspect(|socket| socket.end_handshake()))
+    }
+
+    /// Hangs up on those that have waited this long, and on the oldest beyond `most`. Returns whether it is to be called
+    /// again soon.
+    pub fn tend(&mut self, patience: Duration, most: usize) -> bool {
+        if self.sweep_at.take_if(|due| most == 0 || *due <= Instant::now()).is_some() {
+            while self.add(None) {}
+        }
+        let excess = self.oldest_first.len().saturating_sub(most);
+        for (rank, caller) in self.oldest_first.iter().enumerate() {
+            if rank < excess || caller.since.elapsed() >= patience {
+                caller.socket.hang_up();
+            } else {
+                caller.socket.await_whole_handshake(self.expected_data);
+            }
+        }
+        !self.oldest_first.is_empty() || self.sweep_at.is_some()
+    }
+}
