@@ -176,6 +176,7 @@ impl Engine {
         if let (Some(messages), Some((token, credits)), Some(port)) = (channel.messages(), joining, opening.port.take())
         {
             messages.session.rails.add(rail, token, credits, ours.credits, now);
+            messages.session.outbound.limit_gather(port.route.limits.parts);
             messages.ports.push(port);
         }
         if opening.reply.is_some_and(|reply| reply.send(Ok(id)).is_err()) && joins.is_none() {

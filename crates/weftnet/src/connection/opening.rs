@@ -90,6 +90,10 @@ impl Engine {
         listener: Option<Id>,
     ) -> Result<Id> {
         let is_raw = terms.options.protocol == Protocol::Raw;
+        if !is_raw {
+            let (Origin::Dial(info) | Origin::Accept(Request { info, .. })) = &origin;
+            Port::check_device(&info.limits())?;
+        }
         let pages = Handshake::pages(secret.is_some());
         let first = terms
             .receives

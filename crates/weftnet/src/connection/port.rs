@@ -4,14 +4,18 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::endpoint::{NotPosted, Route, SEND_DEPTH, Transport};
-use crate::fabric::Operation;
+use crate::fabric::{Limits, Operation, environment_hint};
 use crate::memory::{Pool, PoolSize, Span};
 use crate::protocol::{CONTROL_PAGE, Payload, RailId, Transmit};
 use crate::table::Id;
 
-/// Injected pages have no completion, so one in this many goes the long way. That bounds the provider's queue even
+/// On tcp injected pages have no completion, so one in this many goes the long way. That bounds the provider's queue even
 /// if the peer returns credits without reading.
 const INJECTED_IN_A_ROW: u32 = 64;
+/// A page is a head and a payload.
+const LEAST_PARTS: usize = 2;
+/// The two pages of a handshake, and the two that may follow them at once.
+const LEAST_DEPTH: usize = 4;
 const SEND: Operation = Operation::Send { remote_data: None };
 
 impl Payload for Span {
@@ -39,6 +43,19 @@ pub struct Port {
 }
 
 impl Port {
+    /// Refuses a device on which the protocol would stall.
+    pub fn check_device(limits: &Limits) -> Result<()> {
+        let Limits { parts, send_depth, receive_depth, .. } = *limits;
+        if parts >= LEAST_PARTS && send_depth.min(receive_depth) >= LEAST_DEPTH {
+            return Ok(());
+        }
+        Err(super::incapable(&format!(
+            "the device gathers {parts} buffers and queues {send_depth} sends and {receive_depth} receives, where \
+             weftnet needs {LEAST_PARTS}, {LEAST_DEPTH} and {LEAST_DEPTH}{}",
+            environment_hint()
+        )))
+    }
+
     pub fn open(transport: &mut Transport, rail: RailId, link: Id, receives: Option<PoolSize>) -> Result<Self> {
         let heads = Pool::new(PoolSize { count: SEND_DEPTH / 2, size: CONTROL_PAGE })?;
         transport.pin(link, &heads)?;
@@ -90,7 +107,7 @@ impl Port {
             let mut whole = [0; CONTROL_PAGE];
             whole[..page.head.len()].copy_from_slice(&page.head);
             page.parts.iter().fold(page.head.len(), |at, part| at + part.copy_to(&mut whole[at..]));
-            transport.inject(self.link, &whole[..len])?;
+            transport.inject(self.link, &whole[..len], 0)?;
             self.injected += 1;
             return Ok(());
         }

@@ -4,15 +4,19 @@ use super::Engine;
 use super::channel::{Channel, Kind, Need};
 use super::{Part, Spill};
 use crate::Result;
-use crate::fabric::MAX_PARTS;
 use crate::memory::{Memory, Span};
 use crate::table::Id;
 
 impl Engine {
     /// Copied parts share one buffer. If a message has more parts than the provider gathers, all are copied.
     pub(super) fn send_raw(&mut self, id: Id, parts: Vec<Part<'_>>, spill: Spill) -> Result<bool> {
+        let link = match &self.channel(id)?.kind {
+            Kind::Raw(raw) => raw.link,
+            Kind::Messages(_) => None,
+        };
+        let most_parts = link.and_then(|link| self.io.transport.route(link).ok()).map_or(1, |route| route.limits.parts);
         let is_gathered =
-            parts.len() <= MAX_PARTS && parts.iter().any(|part| matches!(part, Part::Lent(span) if !span.is_empty()));
+            parts.len() <= most_parts && parts.iter().any(|part| matches!(part, Part::Lent(span) if !span.is_empty()));
         let copied: usize =
             parts.iter().filter(|part| !is_gathered || matches!(part, Part::Copied(_))).map(Part::len).sum();
         let needs_room = copied > 0 || !is_gathered;

@@ -13,8 +13,10 @@ use crate::memory::{Buffers, RegionSlice, Span};
 use crate::table::Id;
 use crate::{Address, Error, ErrorKind, Result};
 
-/// Buffered sends have half the send queue, so that a buffer once lent can always be sent.
-const SENDS_OF_EACH_KIND: usize = SEND_DEPTH / 2;
+/// Buffered sends have half the send queue, so that a buffer once lent can always be sent. The other kinds share the rest.
+fn half_of_send_queue(entry: &Entry) -> usize {
+    SEND_DEPTH.min(entry.open.route.limits.send_depth).div_ceil(2)
+}
 
 /// One connection, dialled or accepted. It is a handle: clones are equal, and none is ever mistaken for a later
 /// connection. It stays open until it is closed, even if every handle is dropped.
@@ -69,9 +71,19 @@ impl ActiveEndpoint {
     }
 
     /// Sends a copy of a few bytes, with no buffer and no completion. The limit is the provider's: 128 bytes on tcp.
-    /// tcp queues these without bound, so the caller must pace them.
+    /// tcp queues these without bound, so the caller must pace them. On verbs they count among the 64 unfinished
+    /// zero-copy sends, past which this fails with [`ErrorKind::NoResources`].
     pub fn inject(&self, data: &[u8]) -> Result<()> {
-        self.change(|entry, transport, _| transport.inject(entry.open.link, data).map_err(not_posted))
+        self.change(|entry, transport, next_token| {
+            if !entry.open.route.limits.is_tcp && entry.pending.len() >= half_of_send_queue(entry) {
+                return Err(no_resources());
+            }
+            *next_token += 1;
+            if transport.inject(entry.open.link, data, *next_token).map_err(not_posted)? {
+                entry.pending.push_back((*next_token, None));
+            }
+            Ok(())
+        })
     }
 
     /// Closes it, dropping what has not been sent. Its last event follows. A second close does nothing.
@@ -146,7 +158,7 @@ impl SendEndpointBuffered {
     pub fn buffer(&self) -> Result<SendBuffer> {
         self.0.change(|entry, _, _| {
             let pool = entry.open.send.as_ref().ok_or_else(no_resources)?;
-            let most = pool.share_limit(entry.parameters.send == Buffers::Shared).min(SENDS_OF_EACH_KIND);
+            let most = pool.share_limit(entry.parameters.send == Buffers::Shared).min(half_of_send_queue(entry));
             (entry.lent.held() < most)
                 .then(|| pool.take_for(&entry.lent))
                 .flatten()
@@ -187,7 +199,7 @@ impl SendEndpointZeroCopy {
             let (pool, limits) = (entry.open.headers.as_ref().ok_or_else(no_resources)?, entry.open.route.limits);
             crate::error::check_range("the header's length", header.len(), 0, pool.size().size)?;
             crate::error::check_range("the number of parts", parts.len(), 0, limits.parts.saturating_sub(1))?;
-            let most = pool.share_limit(entry.parameters.headers() == Buffers::Shared).min(SENDS_OF_EACH_KIND);
+            let most = pool.share_limit(entry.parameters.headers() == Buffers::Shared).min(half_of_send_queue(entry));
             let mut head = (entry.pending.len() < most).then(|| pool.take()).flatten().ok_or_else(no_resources)?;
             head.truncate(head.fill(header));
             let spans: Vec<_> = [head].into_iter().chain(parts.iter().map(RegionSlice::span)).collect();
@@ -199,7 +211,7 @@ impl SendEndpointZeroCopy {
             }
             *next_token += 1;
             transport.post(entry.open.link, send_with(entry, remote_data)?, &spans, *next_token).map_err(not_posted)?;
-            entry.pending.push_back((*next_token, key));
+            entry.pending.push_back((*next_token, Some(key)));
             Ok(())
         })
     }

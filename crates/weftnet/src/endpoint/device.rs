@@ -56,10 +56,10 @@ impl Device {
 
     /// The index of a queue with room for this many unfinished operations.
     pub fn reserve(&mut self, places: usize, reactor: &Reactor) -> Result<usize> {
-        let has_room = |queue: &Queue| self.domain.is_tcp || queue.reserved + places <= QUEUE_PLACES;
+        let has_room = |queue: &Queue| self.domain.limits.is_tcp || queue.reserved + places <= QUEUE_PLACES;
         let index = self.queues.iter().position(has_room).unwrap_or(self.queues.len());
         if index == self.queues.len() {
-            let size = if self.domain.is_tcp { TCP_QUEUE_SIZE } else { QUEUE_PLACES + SHARED_RECEIVE_DEPTH };
+            let size = if self.domain.limits.is_tcp { TCP_QUEUE_SIZE } else { QUEUE_PLACES + SHARED_RECEIVE_DEPTH };
             let completions = CompletionQueue::open(&self.domain, size)?;
             reactor.add(&completions)?;
             self.queues.push(Queue { completions, reserved: 0 });

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::SEND_DEPTH;
 use crate::fabric::{Domain, Endpoint, Errno, Limits, Operation};
 use crate::memory::{Pool, PoolSize, RegistrationCache, Span};
 use crate::{Address, Error, ErrorKind, Result};
@@ -67,6 +68,12 @@ pub struct Link {
     pub receives: Option<usize>,
 }
 
+impl Link {
+    pub fn takes_sends(&self) -> bool {
+        self.closing.is_none() && self.sends < SEND_DEPTH.min(self.route.limits.send_depth)
+    }
+}
+
 /// Posts a pool's free buffers, and returns how many.
 pub fn post_receives(
     endpoint: &mut Endpoint<Span>,
@@ -80,8 +87,12 @@ pub fn post_receives(
         && let Some(buffer) = pool.take()
     {
         let parts = [cache.register(domain, buffer)?].into_iter().collect();
-        endpoint.post(Operation::Receive, parts, 0).map_err(|errno| errno.during("fi_recv"))?;
-        posted += 1;
+        match endpoint.post(Operation::Receive, parts, 0) {
+            Ok(()) => posted += 1,
+            // There is room, so the peer has gone. The provider says so after what had arrived.
+            Err(Errno::AGAIN) => break,
+            Err(errno) => return Err(errno.during("fi_recv")),
+        }
     }
     Ok(posted)
 }

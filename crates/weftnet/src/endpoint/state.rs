@@ -42,8 +42,8 @@ pub struct Entry {
     /// It has been told that there are no resources, and not yet that there are.
     pub is_starved: bool,
     pub lent: Share,
-    /// The token and key of each unfinished zero-copy send.
-    pub pending: VecDeque<(u64, u64)>,
+    /// The token of each unfinished zero-copy or injected send, and the former's key.
+    pub pending: VecDeque<(u64, Option<u64>)>,
     listener: Option<Id>,
     /// A dialler's other ways, and when it gives up this one and all.
     others: VecDeque<Info>,
@@ -235,7 +235,7 @@ impl State {
                 let id = *self.by_link.get(&link)?;
                 let pending = &mut self.entries.get_mut(id)?.pending;
                 let (_, key) = pending.remove(pending.iter().position(|(pending, _)| *pending == token)?)?;
-                Some(Happening::SendCompleted(id, key))
+                Some(Happening::SendCompleted(id, key?))
             }
             TransportEvent::Closed { link, cause } => {
                 self.by_link.remove(&link).and_then(|id| self.handle_closed(id, cause))
@@ -249,7 +249,7 @@ impl State {
         if entry.is_established {
             let error =
                 if let Cause::Failed(errno, _) = cause { Some(errno.during("an operation").at(&remote)) } else { None };
-            return Some(Happening::Closed(id, error, entry.pending.drain(..).map(|(_, key)| key).collect()));
+            return Some(Happening::Closed(id, error, entry.pending.drain(..).filter_map(|(_, key)| key).collect()));
         }
         if entry.listener.is_some() {
             self.entries.remove(id);

@@ -233,10 +233,7 @@ impl Transport {
         parts: impl IntoIterator<Item = &'a Span>,
         token: u64,
     ) -> Result<(), NotPosted> {
-        let link = self.links.get_mut(id).filter(|link| link.closing.is_none()).ok_or(NotPosted::Busy)?;
-        if link.sends >= SEND_DEPTH.min(link.route.limits.send_depth) {
-            return Err(NotPosted::Busy);
-        }
+        let link = self.links.get_mut(id).filter(|link| link.takes_sends()).ok_or(NotPosted::Busy)?;
         let mut registered = ArrayVec::new();
         let mut parts = parts.into_iter().peekable();
         let first = parts.peek().copied();
@@ -255,9 +252,12 @@ impl Transport {
         Ok(())
     }
 
-    pub fn inject(&mut self, link: Id, bytes: &[u8]) -> Result<(), NotPosted> {
-        let link = self.links.get_mut(link).filter(|link| link.closing.is_none()).ok_or(NotPosted::Busy)?;
-        link.endpoint.inject(bytes).map_err(not_posted)
+    /// Returns whether [`TransportEvent::Finished`] follows, which depends on the provider.
+    pub fn inject(&mut self, link: Id, bytes: &[u8], token: u64) -> Result<bool, NotPosted> {
+        let link = self.links.get_mut(link).filter(|link| link.takes_sends()).ok_or(NotPosted::Busy)?;
+        let will_finish = link.endpoint.inject(bytes, token).map_err(not_posted)?;
+        link.sends += usize::from(will_finish);
+        Ok(will_finish)
     }
 
     /// [`TransportEvent::Closed`] follows, after whatever had arrived. A second close does nothing.
@@ -392,7 +392,7 @@ impl Transport {
         match completion.outcome {
             Err(errno) if errno.kind() == ErrorKind::Reset => self.begin_closing(id, Cause::Peer),
             // verbs has no name of its own for a message that is larger than its buffer.
-            Err(Errno(libc::EIO)) if is_receive && !link.domain.is_tcp => {
+            Err(Errno(libc::EIO)) if is_receive && !link.domain.limits.is_tcp => {
                 self.begin_closing(id, Cause::Failed(Errno::TRUNCATED, Vec::new()))
             }
             Err(errno) => self.begin_closing(id, Cause::Failed(errno, Vec::new())),

@@ -37,7 +37,6 @@ pub struct Domain {
     pub(super) fid: Fid<sys::fid_domain>,
     pub fabric: Arc<Fabric>,
     pub limits: Limits,
-    pub is_tcp: bool,
     /// A fault of tcp and net on 1.17, which their endpoints must steer clear of.
     pub(super) frees_reads_twice: bool,
     /// Unique in the process.
@@ -54,9 +53,9 @@ impl Domain {
         // SAFETY: the fabric is open and outlives the domain, and the info is complete.
         let fid = unsafe { Fid::open("fi_domain", |out| call!((*raw).ops, domain(raw, info.ptr(), out, null_mut()))) }?;
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        let (limits, is_tcp) = (info.limits(), info.is_tcp());
+        let limits = info.limits();
         let frees_reads_twice = matches!(&*info.provider(), "tcp" | "net") && super::load()?.version == (1 << 16 | 17);
-        let domain = Arc::new(Self { fid, fabric, limits, is_tcp, frees_reads_twice, id, registered_bytes: 0.into() });
+        let domain = Arc::new(Self { fid, fabric, limits, frees_reads_twice, id, registered_bytes: 0.into() });
         if limits.pins_memory {
             provider_cache::require_disabled(&domain)?;
         }

@@ -53,11 +53,14 @@ struct Queue<B> {
 }
 
 impl<B: Buffer> Queue<B> {
-    fn post(&mut self, posted: Posted<B>) -> Result<(), Errno> {
+    /// What the completion of the next operation will carry.
+    fn next_context(&self) -> Result<*mut c_void, Errno> {
         let slot = self.posted.vacant_key() as u64;
-        if slot >> SLOT_BITS != 0 {
-            return Err(Errno::AGAIN);
-        }
+        if slot >> SLOT_BITS == 0 { Ok((self.id.0 << SLOT_BITS | slot) as *mut c_void) } else { Err(Errno::AGAIN) }
+    }
+
+    fn post(&mut self, posted: Posted<B>) -> Result<(), Errno> {
+        let context = self.next_context()?;
         // verbs reads the first descriptor whatever the count.
         if posted.parts.is_empty() {
             return Err(Errno(libc::EINVAL));
@@ -70,7 +73,6 @@ impl<B: Buffer> Queue<B> {
             descriptors.push(part.registration.descriptor());
         }
         let (msg_iov, desc, iov_count) = (vectors.as_ptr(), descriptors.as_mut_ptr(), vectors.len());
-        let context = (self.id.0 << SLOT_BITS | slot) as *mut c_void;
         let message = |data| sys::fi_msg { msg_iov, desc, iov_count, addr: 0, context, data };
         let remote = |at: RemoteAddress| sys::fi_rma_iov {
             addr: at.address,
@@ -208,7 +210,7 @@ impl<B: Buffer> Endpoint<B> {
         must("fi_connect", unsafe {
             call!((*raw).cm, connect(raw, (*info.ptr()).dest_addr, data.as_ptr().cast(), data.len()))
         })?;
-        if let (true, Some(local)) = (endpoint.completions.domain.is_tcp, endpoint.local_address()) {
+        if let (true, Some(local)) = (endpoint.completions.domain.limits.is_tcp, endpoint.local_address()) {
             let is_ours = |socket: Socket| socket.local().is_some_and(|name| is_same_address(name, local));
             (endpoint.socket, endpoint.expected_answer) = (Socket::claim(likely_socket, is_ours), Some(data.len()));
             endpoint.check_answer();
@@ -232,7 +234,7 @@ impl<B: Buffer> Endpoint<B> {
             unsafe { call!((*raw).cm, accept(raw, data.as_ptr().cast(), data.len().min(Request::MAX_DATA))) };
         must("fi_accept", accepted)?;
         if let (true, Some(local), Some(remote)) =
-            (endpoint.completions.domain.is_tcp, endpoint.local_address(), request.info.destination())
+            (endpoint.completions.domain.limits.is_tcp, endpoint.local_address(), request.info.destination())
         {
             endpoint.socket = Socket::between(request.socket, local, remote);
         }
@@ -278,14 +280,31 @@ impl<B: Buffer> Endpoint<B> {
         self.queue.post(Posted { operation, parts, token })
     }
 
-    /// Sends a copy of a few bytes, with no completion.
-    pub fn inject(&mut self, bytes: &[u8]) -> Result<(), Errno> {
-        if bytes.len() > self.completions.domain.limits.inject {
+    /// Sends a copy of a few bytes. Returns whether a completion will follow, with the token.
+    pub fn inject(&mut self, bytes: &[u8], token: u64) -> Result<bool, Errno> {
+        let domain = &self.completions.domain;
+        if bytes.len() > domain.limits.inject {
             return Err(Errno(libc::EMSGSIZE));
         }
         let raw = self.queue.fid.ptr();
-        // SAFETY: the endpoint is open, and the provider copies the bytes, which are within its limit.
-        check(unsafe { call!((*raw).msg, inject(raw, bytes.as_ptr().cast(), bytes.len(), 0)) }).map(drop)
+        if domain.limits.is_tcp {
+            // SAFETY: the endpoint is open, and the provider copies the bytes, which are within its limit.
+            return check(unsafe { call!((*raw).msg, inject(raw, bytes.as_ptr().cast(), bytes.len(), 0)) })
+                .map(|_| false);
+        }
+        // `fi_inject` takes a place in the send queue too, but hides the completion that frees it. A sender that found
+        // the queue full of those would never be woken.
+        let vector = sys::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+        let context = self.queue.next_context()?;
+        let message = sys::fi_msg { msg_iov: &vector, desc: null_mut(), iov_count: 1, addr: 0, context, data: 0 };
+        // SAFETY: as above. With FI_INJECT no descriptor is needed.
+        check(unsafe { call!((*raw).msg, sendmsg(raw, &message, (sys::FI_INJECT | sys::FI_COMPLETION).into())) })?;
+        self.queue.posted.insert(Posted {
+            operation: Operation::Send { remote_data: None },
+            parts: ArrayVec::new(),
+            token,
+        });
+        Ok(true)
     }
 
     /// Gives back what a completed operation held.

@@ -61,7 +61,7 @@ impl CompletionQueue {
         let fid =
             unsafe { Fid::open("fi_cq_open", |out| call!((*raw).ops, cq_open(raw, &mut attr, out, null_mut()))) }?;
         let queue = Self { descriptor: wait_descriptor(&fid)?, fid, domain: domain.clone() };
-        if domain.is_tcp {
+        if domain.limits.is_tcp {
             sockets::ignore_completion_signal(queue.as_fd());
         }
         Ok(Arc::new(queue))

@@ -14,7 +14,7 @@ use crate::Result;
 /// From this size on, the round trip that lets the receiver choose a message's place is worth it.
 pub const LARGE_MESSAGE: usize = 128 << 10;
 pub(super) const OPEN_TRANSFERS: usize = 32;
-/// A page is gathered from its head and this many parts.
+/// A page is gathered from its head and at most this many parts.
 const PARTS: usize = 3;
 
 /// Bytes that the protocol cuts up but never reads.
@@ -81,6 +81,8 @@ pub struct Outbound<P> {
     /// The most payload in a page, and in a write.
     page: usize,
     write: usize,
+    /// The most parts in a page, which every rail can gather.
+    parts: usize,
     pub charged: u64,
     pub consumed: u64,
     pub messages: u64,
@@ -100,6 +102,7 @@ impl<P: Payload> Outbound<P> {
             window,
             page,
             write,
+            parts: PARTS,
             charged: 0,
             consumed: 0,
             messages: 0,
@@ -111,6 +114,11 @@ impl<P: Payload> Outbound<P> {
             next_transfer: 0,
             ended: false,
         }
+    }
+
+    /// Call this for each rail, before anything is sent: `most` is how many buffers its device gathers, 2 or more.
+    pub fn limit_gather(&mut self, most: usize) {
+        self.parts = self.parts.min(most.saturating_sub(1));
     }
 
     /// The most bytes of records in one page.
@@ -258,7 +266,7 @@ impl<P: Payload> Outbound<P> {
             piece.frame = Frame::Placed { transfer: *number, len: taken as u32 };
             piece.write = Some(Write { keys: keys.clone(), offset: *sent as u64, data });
         } else {
-            while !piece.parts.is_full()
+            while piece.parts.len() < self.parts
                 && let Some(part) = take(self.page - taken)
             {
                 taken += part.size();
