@@ -26,6 +26,7 @@ const CONNECTION = [
   'peerTimeoutMs',
   'secret',
   'metadata',
+  'keepRegionsOpen',
 ]
 const DIAL = ['timeoutMs', 'signal', 'retry', 'localHost']
 const LISTEN = ['maxConnections', 'admit']
@@ -74,6 +75,7 @@ export function connectionSettings(value: unknown): ConnectionSettings {
     peerTimeoutMs: optional(options, 'peerTimeoutMs', amount),
     secret: optional(options, 'secret', bytes),
     metadata: optional(options, 'metadata', bytes),
+    keepRegionsOpen: optional(options, 'keepRegionsOpen', flag),
   }
 }
 

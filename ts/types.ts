@@ -99,6 +99,12 @@ export interface ConnectionOptions {
   secret?: string | Uint8Array
   /** Up to 4 KiB that the peer sees as `peerMetadata`. */
   metadata?: string | Uint8Array
+  /**
+   * On verbs, keeps each Region that `receiveInto` has used registered, so that later messages into it register nothing.
+   * The peer then holds a key that can write all of that Region, until it is freed or the connection closes. By default
+   * a key covers one message, and ends with it.
+   */
+  keepRegionsOpen?: boolean
 }
 
 /** Settings for dialling. `timeoutMs` is 10,000 by default. */

@@ -6,7 +6,7 @@ use napi::bindgen_prelude::ClassInstance;
 use napi::{Env, Result};
 use napi_derive::napi;
 use parking_lot::Mutex;
-use weftnet::internals::{Memory, Part, Span};
+use weftnet::internals::{Engine, Memory, Part, Span, Wakeup};
 use weftnet::{Error, ErrorKind};
 
 use crate::boundary::{Lent, View};
@@ -57,10 +57,25 @@ impl RegionMemory {
     }
 }
 
+/// Holds a buffer out of its pool.
+struct Held {
+    span: Mutex<Option<Span>>,
+    wakeup: Wakeup,
+}
+
+impl Drop for Held {
+    /// The garbage collector has found a buffer that was never given back, and a call may be waiting for one.
+    fn drop(&mut self) {
+        if self.span.get_mut().take().map(drop).is_some() {
+            self.wakeup.wake();
+        }
+    }
+}
+
 /// A buffer of a send pool. If JavaScript moves its memory elsewhere, it stays out of the pool until that is collected.
 #[napi]
 pub struct PoolBuffer {
-    span: Arc<Mutex<Option<Span>>>,
+    held: Arc<Held>,
     is_sealed: bool,
 }
 
@@ -68,10 +83,10 @@ pub struct PoolBuffer {
 impl PoolBuffer {
     #[napi(catch_unwind, ts_return_type = "ArrayBuffer")]
     pub fn lend(&self, env: Env) -> Result<Lent> {
-        let place = self.span.lock().as_ref().map(|span| (span.memory().clone(), span.offset(), span.len()));
+        let place = self.held.span.lock().as_ref().map(|span| (span.memory().clone(), span.offset(), span.len()));
         let (memory, offset, len) = place.ok_or_else(|| invalid("the buffer has been given back")).or_throw(&env)?;
         // SAFETY: the span is within the mapping, which the `Arc` keeps.
-        unsafe { Lent::new(&env, memory.start().wrapping_add(offset), len, (memory, self.span.clone())) }
+        unsafe { Lent::new(&env, memory.start().wrapping_add(offset), len, (memory, self.held.clone())) }
     }
 
     /// Takes the memory away from JavaScript. Returns false if it has been moved out of reach.
@@ -79,14 +94,14 @@ impl PoolBuffer {
     pub fn seal(&mut self, env: Env, #[napi(ts_arg_type = "ArrayBuffer")] lent: Lent) -> bool {
         self.is_sealed = lent.detach(&env);
         if !self.is_sealed {
-            self.span = Arc::default();
+            self.held = Arc::new(Held { span: None.into(), wakeup: self.held.wakeup.clone() });
         }
         self.is_sealed
     }
 
     #[napi(catch_unwind)]
     pub fn release(&self) {
-        self.span.lock().take_if(|_| self.is_sealed);
+        self.held.span.lock().take_if(|_| self.is_sealed);
     }
 }
 
@@ -125,8 +140,12 @@ impl Core {
 
     #[napi(catch_unwind)]
     pub fn acquire(&self, env: Env, connection: f64) -> Result<Option<PoolBuffer>> {
-        let span = self.change(|engine| engine.acquire(id(connection))).flatten().or_throw(&env)?;
-        Ok(span.map(|span| PoolBuffer { span: Arc::new(Some(span).into()), is_sealed: false }))
+        let acquire = |engine: &mut Engine| {
+            let span = engine.acquire(id(connection))?;
+            Ok(span.map(|span| Held { span: Some(span).into(), wakeup: engine.wakeup(id(connection)) }))
+        };
+        let held = self.change(acquire).flatten().or_throw(&env)?;
+        Ok(held.map(|held| PoolBuffer { held: Arc::new(held), is_sealed: false }))
     }
 
     /// Returns as `sendLent` does. The buffer must be sealed.
@@ -139,7 +158,8 @@ impl Core {
         len: u32,
         tag: f64,
     ) -> Result<Option<f64>> {
-        let span = buffer.span.lock().clone().filter(|_| buffer.is_sealed).map(|mut span| span.split_to(len as usize));
+        let span =
+            buffer.held.span.lock().clone().filter(|_| buffer.is_sealed).map(|mut span| span.split_to(len as usize));
         let send = |span| {
             let mut engine = self.runtime.driver.attend()?;
             let loan = engine.send_lent(id(connection), vec![Part::Lent(span)], tag as u64)?;

@@ -65,6 +65,7 @@ pub struct ConnectionSettings {
     pub peer_timeout_ms: Option<f64>,
     pub secret: Option<Buffer>,
     pub metadata: Option<Buffer>,
+    pub keep_regions_open: Option<bool>,
 }
 
 fn buffers(given: Either<bool, PoolSize>) -> Buffers {
@@ -84,6 +85,7 @@ impl From<ConnectionSettings> for ConnectionOptions {
         let options = with(options, given.max_message_size.map(|bytes| bytes as usize), Self::max_message_size);
         let options = with(options, given.peer_timeout_ms.map(milliseconds), Self::peer_timeout);
         let options = with(options, given.secret.as_deref(), Self::secret);
+        let options = with(options, given.keep_regions_open, Self::keep_regions_open);
         with(options, given.metadata.as_deref(), Self::metadata)
     }
 }

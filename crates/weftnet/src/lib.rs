@@ -49,7 +49,9 @@ pub use runtime::{
 #[cfg(feature = "unstable-internals")]
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::connection::{Admission, Caller, Direction, Engine, Lane, ListenerNews, Local, Part, Sent, Spill};
+    pub use crate::connection::{
+        Admission, Caller, Direction, Engine, Lane, ListenerNews, Local, Part, Sent, Spill, Wakeup,
+    };
     pub use crate::fabric::{carry, load};
     pub use crate::memory::{Memory, Span};
     pub use crate::protocol::{Delivery, MemberId, fuzzing};

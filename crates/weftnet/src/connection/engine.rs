@@ -8,6 +8,7 @@ use super::alarm::Alarm;
 use super::channel::{Channel, Kind};
 use super::listening::Listening;
 use super::opening::Opening;
+use super::wakeups::{Wakeup, Wakeups};
 use super::{ManagerOptions, Notice, closed};
 use crate::endpoint::{Reactor, Rest, Transport, TransportEvent};
 use crate::memory::{Pool, Span, Staging};
@@ -41,6 +42,7 @@ pub enum Caller {
 pub struct Io {
     pub transport: Transport,
     pub staging: Arc<Staging>,
+    pub wakeups: Wakeups,
     pub now: Instant,
 }
 
@@ -84,7 +86,7 @@ impl Engine {
         let transport = Transport::new(options.registration_cache_bytes)?;
         Ok(Self {
             alarm: Alarm::new(transport.reactor.clone(), now),
-            io: Io { transport, staging: Arc::default(), now },
+            io: Io { wakeups: Wakeups::new(transport.reactor.clone()), transport, staging: Arc::default(), now },
             shared_send: options.shared_send.map(|size| Pool::new(size.plus(MAX_HEADER))).transpose()?,
             options,
             channels: Table::default(),
@@ -108,6 +110,11 @@ impl Engine {
 
     pub fn reactor(&self) -> &Arc<Reactor> {
         &self.io.transport.reactor
+    }
+
+    /// For whoever frees, outside the engine, something that the connection may wait for.
+    pub fn wakeup(&self, id: Id) -> Wakeup {
+        self.io.wakeups.of(id)
     }
 
     /// When it last looked at the clock.
@@ -134,6 +141,9 @@ impl Engine {
         self.serve_touched();
         if caller != Caller::Sender || is_tick {
             self.flush_lanes(caller);
+        }
+        if thorough || is_tick {
+            self.io.wakeups.take().into_iter().for_each(|id| self.serve(id));
         }
         let found = self.poll_transport(thorough || is_tick);
         if self.timers.first().is_some_and(|(due, _)| *due <= self.io.now) {
@@ -258,7 +268,7 @@ impl Engine {
         if !channel.is_closed {
             let is_pressing = match &mut channel.kind {
                 Kind::Messages(messages) => {
-                    messages.advance(&mut self.io, channel.forming.is_none());
+                    messages.advance(&mut self.io, id, channel.forming.is_none());
                     let awaits_peer = channel.loans.is_open() || channel.need.is_some();
                     let is_transferring = awaits_peer || messages.landing.is_landing() || !messages.transfers.is_idle();
                     if is_transferring {
@@ -289,7 +299,7 @@ impl Engine {
 
     pub(super) fn note(&mut self, id: Id) {
         let Some(channel) = self.channels.get_mut(id) else { return };
-        let timeout = channel.messages().and_then(|messages| messages.next_timeout(self.io.now));
+        let timeout = channel.messages().and_then(|messages| messages.next_timeout());
         let timeout = timeout.into_iter().chain(channel.forming.as_ref().and_then(|forming| forming.deadline)).min();
         // A timer that would now be later may stay and find nothing to do, unless that would wake a sleeping thread.
         let moves = |due, set| due < set || (due > set && !self.is_attended);
@@ -319,6 +329,9 @@ impl Engine {
         tracing::debug!(%error, "a connection closed");
         channel.is_closed = true;
         if let Some(messages) = channel.messages() {
+            if messages.landing.keeps_regions_open {
+                self.io.transport.cache.close_to(id);
+            }
             messages.tear_down(&error)
         }
         channel.settle_loans();
@@ -383,7 +396,7 @@ impl Engine {
 
     /// Starts watching the queues and sets the timer, if there is nothing to do until then.
     pub fn prepare_to_sleep(&mut self) -> bool {
-        if !self.touched.is_empty() {
+        if !self.touched.is_empty() || !self.io.wakeups.is_empty() {
             return false;
         }
         let nap = match self.io.transport.prepare_to_sleep() {

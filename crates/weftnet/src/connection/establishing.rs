@@ -151,10 +151,9 @@ impl Engine {
                     .filter(|_| has_rails)
                     .map(|secret| (secret, joined_terms, handshake.theirs.token));
                 let session = Session::new(ours, &theirs, route.limits.max_message);
-                (
-                    Kind::Messages(Messages::new(session, !has_rails).into()),
-                    Some((handshake.theirs.token, theirs.credits)),
-                )
+                let mut messages = Messages::new(session, !has_rails);
+                messages.landing.keeps_regions_open = terms.options.keeps_regions_open;
+                (Kind::Messages(messages.into()), Some((handshake.theirs.token, theirs.credits)))
             }
             (Stage::Raw(pool), _) => {
                 let max_message = receives.then(|| pool.size().size.min(terms.options.max_message));

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::keying::{Keyed, Keying};
 use super::{Token, random};
 use crate::fabric::Access;
-use crate::memory::Span;
+use crate::memory::{RegistrationCache, Span};
 use crate::protocol::{Exposed, ExposureId, Frame, Keys, Session};
 use crate::{Error, ErrorKind, Result};
 
@@ -29,7 +29,8 @@ impl Exposures {
     pub fn expose(
         &mut self,
         session: &mut Session<Span>,
-        keying: Keying,
+        cache: &mut RegistrationCache,
+        mut keying: Keying,
         size: usize,
         access: Access,
     ) -> Result<Token> {
@@ -40,7 +41,7 @@ impl Exposures {
             ));
         }
         let token = Token { id: random()?, size: size as u64, access };
-        match keying.poll() {
+        match keying.poll(cache) {
             Some(keyed) => self.announce(session, token, Some(keyed?)),
             None => self.registering.push((token, keying)),
         }
@@ -58,15 +59,14 @@ impl Exposures {
         self.announced.insert(token.id, (keyed, false));
     }
 
-    /// Returns whether any memory is still being registered.
-    pub fn advance(&mut self, session: &mut Session<Span>) -> bool {
-        for (token, keying) in std::mem::take(&mut self.registering) {
-            match keying.poll() {
+    /// Announces those whose memory has been registered since.
+    pub fn advance(&mut self, session: &mut Session<Span>, cache: &mut RegistrationCache) {
+        for (token, mut keying) in std::mem::take(&mut self.registering) {
+            match keying.poll(cache) {
                 Some(keyed) => self.announce(session, token, keyed.inspect_err(|error| tracing::warn!(%error)).ok()),
                 None => self.registering.push((token, keying)),
             }
         }
-        !self.registering.is_empty()
     }
 
     pub fn revoke(&mut self, session: &mut Session<Span>, id: ExposureId) {

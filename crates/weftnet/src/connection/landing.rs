@@ -3,18 +3,23 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::keying::{KEYING_CHECK, Keyed, Keying};
+use super::engine::Io;
+use super::keying::{Keyed, Keying};
 use super::port::Port;
-use crate::endpoint::Transport;
 use crate::fabric::Access;
 use crate::memory::Span;
 use crate::protocol::Session;
+use crate::table::Id;
 
 /// A reader that named a place for the last message gets this long to name one for the next.
 const GRACE: Duration = Duration::from_millis(5);
 
 #[derive(Default)]
 pub struct Landing {
+    /// A target's whole region stays open to the peer, so that later messages register nothing.
+    pub keeps_regions_open: bool,
+    /// A whole region could not be locked, so from then on each message is registered by itself.
+    is_short_of_memory: bool,
     /// By the number of messages that come before each.
     targets: BTreeMap<u64, Span>,
     keying: Option<(u64, Keying)>,
@@ -41,31 +46,39 @@ impl Landing {
         self.granted.iter().any(|(granted, _)| *granted == index)
     }
 
-    pub fn advance(&mut self, session: &mut Session<Span>, transport: &mut Transport, ports: &[Port], now: Instant) {
-        let arrived = session.inbox().messages;
-        self.granted.retain(|(index, _)| *index >= arrived);
-        while self
-            .targets
-            .first_entry()
-            .filter(|target| *target.key() < arrived)
-            .map(|target| target.remove())
-            .is_some()
-        {}
+    /// Lets go of the places of the messages that have arrived. Call this before their reader can see them.
+    pub fn release_before(&mut self, arrived: u64) {
+        while self.granted.front().is_some_and(|(index, _)| *index < arrived) {
+            self.granted.pop_front();
+        }
+        while self.targets.first_key_value().is_some_and(|(index, _)| *index < arrived) {
+            self.targets.pop_first();
+        }
+    }
 
+    pub fn advance(&mut self, session: &mut Session<Span>, io: &mut Io, connection: Id, ports: &[Port]) {
+        self.release_before(session.inbox().messages);
         while let Some(offer) = session.offer().filter(|_| session.ending().is_none()) {
             let target = self.targets.remove(&offer.index);
             let is_named = target.is_some();
             if let Some(mut target) = target.filter(|target| target.len() >= offer.len) {
                 target.truncate(offer.len);
-                self.keying = Some((offer.index, Keying::start(transport, ports, target, Access::Write)));
+                let keeps = self.keeps_regions_open && !self.is_short_of_memory;
+                let keying = Keying::start(io, connection, ports, target, Access::Write, keeps);
+                self.keying = Some((offer.index, keying));
             }
-            let keyed = match self.keying.as_ref().map(|(_, keying)| keying.poll()) {
-                Some(None) => return self.look_again = Some(now + KEYING_CHECK),
+            let keyed = match self.keying.as_mut().map(|(_, keying)| keying.poll(&mut io.transport.cache)) {
+                Some(None) => return self.look_again = None,
                 // Past the limit of locked memory, a copy is better than a failure.
-                Some(Some(keyed)) => keyed.inspect_err(|error| tracing::debug!(%error, "receiving by copy")).ok(),
+                Some(Some(Err(error))) => {
+                    tracing::debug!(%error, "receiving by copy");
+                    self.is_short_of_memory = true;
+                    None
+                }
+                Some(Some(Ok(keyed))) => Some(keyed),
                 None if is_named || !self.placed_last => None,
                 None if !self.granted.is_empty() => return self.look_again = None,
-                None if now < *self.look_again.get_or_insert(now + GRACE) => return,
+                None if io.now < *self.look_again.get_or_insert(io.now + GRACE) => return,
                 None => None,
             };
             (self.keying, self.look_again, self.placed_last) = (None, None, keyed.is_some());

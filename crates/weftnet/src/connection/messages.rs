@@ -4,7 +4,6 @@ use std::time::Instant;
 
 use super::engine::Io;
 use super::exposures::Exposures;
-use super::keying::KEYING_CHECK;
 use super::landing::Landing;
 use super::outbox::Outbox;
 use super::port::Port;
@@ -30,7 +29,6 @@ pub struct Messages {
     /// The dialler has opened all the rails that it will.
     pub is_joined: bool,
     pub told_to_keep: bool,
-    is_registering: bool,
 }
 
 impl Messages {
@@ -46,7 +44,6 @@ impl Messages {
             has_refused: false,
             is_joined,
             told_to_keep: false,
-            is_registering: false,
         }
     }
 
@@ -54,6 +51,7 @@ impl Messages {
         let Some(port) = self.ports.iter_mut().find(|port| port.link == link) else { return };
         port.is_short = true;
         self.session.handle_page(port.rail, header, body, now);
+        self.landing.release_before(self.session.inbox().messages);
         while let Some(frame) = self.session.poll_news() {
             match frame {
                 Frame::Joined => self.is_joined = true,
@@ -94,6 +92,15 @@ impl Messages {
         }
     }
 
+    /// Adds the caller's own memory to the message that has begun.
+    pub fn supply_lent(&mut self, mut span: Span) {
+        let is_pinned = self.ports.iter().any(|port| port.route.limits.pins_memory);
+        while !span.is_empty() {
+            let len = if is_pinned { span.len_in_one_granule() } else { span.len() };
+            self.session.outbound.supply(span.split_to(len));
+        }
+    }
+
     /// Owner only. Gives the open page back.
     pub fn close_page(&mut self) {
         self.collect();
@@ -102,11 +109,11 @@ impl Messages {
     }
 
     /// Does everything that can be done now.
-    pub fn advance(&mut self, io: &mut Io, is_handed_out: bool) {
+    pub fn advance(&mut self, io: &mut Io, id: Id, is_handed_out: bool) {
         if self.session.ending().is_none() {
             self.ports.iter_mut().for_each(|port| port.repost(&mut io.transport));
-            self.landing.advance(&mut self.session, &mut io.transport, &self.ports, io.now);
-            self.is_registering = self.exposures.advance(&mut self.session);
+            self.landing.advance(&mut self.session, io, id, &self.ports);
+            self.exposures.advance(&mut self.session, &mut io.transport.cache);
             if !self.transfers.is_idle() {
                 self.transfers.advance(&mut self.session, &mut io.transport, &self.ports, &io.staging);
             }
@@ -179,9 +186,8 @@ impl Messages {
         self.outbox.is_armed() || !self.session.outbound.is_drained() || self.end_wanted || !self.exposures.is_empty()
     }
 
-    pub fn next_timeout(&self, now: Instant) -> Option<Instant> {
-        let timeouts =
-            [self.session.next_timeout(), self.landing.look_again, self.is_registering.then(|| now + KEYING_CHECK)];
+    pub fn next_timeout(&self) -> Option<Instant> {
+        let timeouts = [self.session.next_timeout(), self.landing.look_again];
         timeouts.into_iter().flatten().min().filter(|_| self.session.ending().is_none())
     }
 

@@ -25,6 +25,7 @@ mod sending;
 mod stats;
 mod token;
 mod transfers;
+mod wakeups;
 
 pub use channel::{Description, Notice, Status};
 pub use engine::{Caller, Engine};
@@ -37,6 +38,7 @@ pub use sending::{Part, Sent, Spill};
 pub use stats::{ConnectionStats, ManagerStats, RailStats};
 pub use token::Token;
 pub use transfers::{Direction, Local};
+pub use wakeups::Wakeup;
 
 use crate::{Error, ErrorKind};
 

@@ -101,6 +101,7 @@ pub struct ConnectionOptions {
     peer_timeout: Option<Duration>,
     pub(crate) secret: Option<Secret>,
     pub(crate) metadata: Vec<u8>,
+    pub(crate) keeps_regions_open: bool,
 }
 
 impl Default for ConnectionOptions {
@@ -114,6 +115,7 @@ impl Default for ConnectionOptions {
             peer_timeout: None,
             secret: None,
             metadata: Vec::new(),
+            keeps_regions_open: false,
         }
     }
 }
@@ -158,6 +160,13 @@ impl ConnectionOptions {
     /// Up to 4 KiB for the peer to see.
     pub fn metadata(self, metadata: impl Into<Vec<u8>>) -> Self {
         Self { metadata: metadata.into(), ..self }
+    }
+
+    /// On verbs, keeps each region that [`recv_into`](crate::Connection::recv_into) has used registered, so that later
+    /// messages into it register nothing. The peer then holds a key that can write all of that region, until the
+    /// region is dropped or the connection closes. By default a key covers one message, and ends with it.
+    pub fn keep_regions_open(self, keeps_regions_open: bool) -> Self {
+        Self { keeps_regions_open, ..self }
     }
 
     pub(crate) fn patience(&self) -> Option<Duration> {

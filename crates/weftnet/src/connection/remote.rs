@@ -26,8 +26,9 @@ impl Engine {
             return Err(closed("it is closed"));
         };
         let size = span.len();
-        let keying = Keying::start(&mut self.io.transport, &messages.ports, span, access);
-        let token = messages.exposures.expose(&mut messages.session, keying, size, access);
+        let keying = Keying::start(&mut self.io, id, &messages.ports, span, access, false);
+        let token =
+            messages.exposures.expose(&mut messages.session, &mut self.io.transport.cache, keying, size, access);
         self.update(id, |_| ());
         token
     }

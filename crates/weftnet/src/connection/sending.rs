@@ -287,7 +287,7 @@ impl Engine {
             session.outbound.begin(len, tag, session.should_offer(len, true));
             for part in parts {
                 match part {
-                    Part::Lent(span) => self.messages(id)?.session.outbound.supply(span),
+                    Part::Lent(span) => self.messages(id)?.supply_lent(span),
                     Part::Copied(mut bytes) => {
                         while !bytes.is_empty() {
                             bytes = &bytes[self.supply_copy(id, bytes, true)?.unwrap_or(0)..];

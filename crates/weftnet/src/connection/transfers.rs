@@ -126,9 +126,10 @@ impl Transfer {
         Ok(())
     }
 
-    fn cut_chunk(&mut self, most: usize, serial: u64, staging: &Arc<Staging>) -> Result<()> {
+    fn cut_chunk(&mut self, most: usize, is_pinned: bool, serial: u64, staging: &Arc<Staging>) -> Result<()> {
         let len = most.min(self.len - self.cut);
         let (span, state) = match &mut self.local {
+            Local::Lent(rest) if is_pinned => (rest.split_to(len.min(rest.len_in_one_granule())), State::Ready),
             Local::Lent(rest) => (rest.split_to(len), State::Ready),
             Local::Staged(_) => {
                 (staging.take(len)?, if self.direction == Direction::Write { State::Copying } else { State::Ready })
@@ -312,11 +313,12 @@ impl Transfers {
         };
 
         let largest = ports.iter().map(|port| port.route.limits.max_message).min().unwrap_or(CHUNK);
+        let is_pinned = ports.iter().any(|port| port.route.limits.pins_memory);
         let (size, depth) =
             if ports.len() > 1 { (CHUNK_ON_RAILS, 8 * CHUNKS_UNDER_WAY) } else { (CHUNK, CHUNKS_UNDER_WAY) };
         while transfer.cut < transfer.len && transfer.chunks.len() < depth {
             self.serial += 1;
-            transfer.cut_chunk(size.min(largest), self.serial, staging)?;
+            transfer.cut_chunk(size.min(largest), is_pinned, self.serial, staging)?;
         }
         if transfer.done != before.0 || (transfer.cut != before.1 && matches!(transfer.local, Local::Staged(_))) {
             self.reports.insert(handle, Report { done: transfer.done, outcome: None });

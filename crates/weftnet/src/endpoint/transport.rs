@@ -13,7 +13,7 @@ use super::link::{Cause, Link, Receives, Route, post_receives};
 use super::listen_thread::{Arrival, ListenThread};
 use super::reactor::{Reactor, is_readable};
 use crate::fabric::{
-    Bindings, Completion, ConnectionEvent, Domain, Endpoint, Errno, Info, MAX_PARTS, Operation, Request,
+    Bindings, Completion, ConnectionEvent, Domain, Endpoint, Errno, Info, Limits, MAX_PARTS, Operation, Request,
 };
 use crate::memory::{Pool, RegistrationCache, Span};
 use crate::table::{Id, Table};
@@ -235,12 +235,8 @@ impl Transport {
     ) -> Result<(), NotPosted> {
         let link = self.links.get_mut(id).filter(|link| link.takes_sends()).ok_or(NotPosted::Busy)?;
         let mut registered = ArrayVec::new();
-        let mut parts = parts.into_iter().peekable();
-        let first = parts.peek().copied();
-        let mut parts = parts.filter(|part| !part.is_empty()).take(MAX_PARTS).peekable();
-        // An empty message keeps one empty part, which must be a pool's.
-        for part in first.filter(|_| parts.peek().is_none()).into_iter().chain(parts) {
-            match self.cache.register(&link.domain, part.clone()) {
+        for part in gather(parts, operation, &link.route.limits) {
+            match self.cache.register(&link.domain, part) {
                 Ok(part) => registered.push(part),
                 // What is in flight will free locked memory.
                 Err(error) if error.kind() == ErrorKind::OutOfMemory && link.sends > 0 => return Err(NotPosted::Busy),
@@ -453,6 +449,35 @@ impl Transport {
     pub fn registered_bytes(&self) -> usize {
         self.devices.iter().map(|device| device.domain.registered_bytes()).sum()
     }
+}
+
+/// The buffers of one operation. There are no more than the device gathers.
+fn gather<'a>(
+    parts: impl IntoIterator<Item = &'a Span>,
+    operation: Operation,
+    limits: &Limits,
+) -> ArrayVec<Span, MAX_PARTS> {
+    let mut parts = parts.into_iter().peekable();
+    let first = parts.peek().copied();
+    let mut gathered: ArrayVec<_, MAX_PARTS> = parts.filter(|part| !part.is_empty()).take(MAX_PARTS).cloned().collect();
+    if gathered.is_empty() {
+        // An empty message keeps one empty part, which must be a pool's.
+        gathered.extend(first.cloned());
+    }
+    // A raw message cannot be cut in two, but its parts can be, while there is room for more.
+    let mut index = 0;
+    while limits.pins_memory
+        && matches!(operation, Operation::Send { .. })
+        && gathered.len() < limits.parts
+        && let Some(part) = gathered.get_mut(index)
+    {
+        if part.len_in_one_granule() < part.len() {
+            let front = part.split_to(part.len_in_one_granule());
+            gathered.insert(index, front);
+        }
+        index += 1;
+    }
+    gathered
 }
 
 fn gone() -> Error {

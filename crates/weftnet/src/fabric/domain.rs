@@ -71,18 +71,14 @@ impl Domain {
         self.register_for(buffer, sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE)
     }
 
-    /// Opens a buffer to peers, until the result is dropped.
-    pub fn expose<B: Buffer>(self: &Arc<Self>, buffer: B, access: Access) -> Result<(Registered<B>, RemoteAddress)> {
+    /// Opens a buffer to peers, until the result is dropped. The caller keeps the buffer for as long as a peer has the key.
+    pub fn expose(self: &Arc<Self>, buffer: &impl Buffer, access: Access) -> Result<Arc<Registration>> {
         let flags = match access {
             Access::Read => sys::FI_REMOTE_READ,
             Access::Write => sys::FI_REMOTE_WRITE,
             Access::ReadWrite => sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE,
         };
-        let registration = self.register_for(&buffer, flags)?;
-        let address = if self.limits.virtual_addresses { buffer.raw().0 as u64 } else { 0 };
-        // SAFETY: the registration is open.
-        let key = unsafe { (*registration.fid.ptr()).key };
-        Ok((Registered { registration, buffer }, RemoteAddress { address, key }))
+        self.register_for(buffer, flags)
     }
 
     fn register_for(self: &Arc<Self>, buffer: &impl Buffer, access: u32) -> Result<Arc<Registration>> {
@@ -101,7 +97,7 @@ impl Domain {
         };
         let fid = fid.map_err(|error| self.explain_locked_memory(error, bytes))?;
         self.registered_bytes.fetch_add(bytes, Ordering::Relaxed);
-        Ok(Arc::new(Registration { fid, domain: self.clone(), bytes }))
+        Ok(Arc::new(Registration { fid, domain: self.clone(), start: start.addr(), bytes }))
     }
 
     fn explain_locked_memory(&self, error: Error, bytes: usize) -> Error {
@@ -156,10 +152,25 @@ pub unsafe trait Buffer {
 pub struct Registration {
     fid: Fid<sys::fid_mr>,
     domain: Arc<Domain>,
+    start: usize,
     bytes: usize,
 }
 
 impl Registration {
+    pub fn domain_id(&self) -> u64 {
+        self.domain.id
+    }
+
+    /// How a peer names a buffer that this covers.
+    pub fn remote_address(&self, buffer: &impl Buffer) -> RemoteAddress {
+        let base = if self.domain.limits.virtual_addresses { 0 } else { self.start };
+        // SAFETY: the registration is open.
+        RemoteAddress {
+            address: buffer.raw().0.addr().wrapping_sub(base) as u64,
+            key: unsafe { (*self.fid.ptr()).key },
+        }
+    }
+
     pub(super) fn descriptor(&self) -> *mut c_void {
         // SAFETY: the registration is open.
         unsafe { (*self.fid.ptr()).mem_desc }

@@ -5,19 +5,38 @@ use parking_lot::Mutex;
 
 use super::{Memory, Span};
 use crate::fabric::{Domain, Registered, Registration};
+use crate::table::Id;
 use crate::{ErrorKind, Result};
 
 /// Where registering pins pages, a region is registered in pieces of this size as they are used. No one call is slow
 /// then, and a region may be larger than `ulimit -l`.
 const GRANULE: usize = 1 << 20;
 
-/// A domain, and a range of bytes.
-type Key = (u64, usize, usize);
+/// Names one registration of a memory.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Key {
+    domain: u64,
+    start: usize,
+    end: usize,
+    /// The connection whose peer may write it. Otherwise it is for this process's own operations.
+    open_to: Option<Id>,
+}
+
+/// The places in the cache's order whose entries are gone.
+type Vacated = Arc<Mutex<Vec<u64>>>;
 
 pub(super) struct Entry {
     registration: Arc<Registration>,
     /// Its place in the cache's order. A pool's registration has none: it lasts as long as the pool.
     last_use: Option<u64>,
+    vacated: Vacated,
+}
+
+impl Drop for Entry {
+    /// Memory is freed on any thread, and the cache must not have to search for what that took along.
+    fn drop(&mut self) {
+        self.vacated.lock().extend(self.last_use);
+    }
 }
 
 /// Memory owns its registrations, so none outlives the bytes.
@@ -27,6 +46,14 @@ impl Memory {
     /// Drops every registration, each as soon as no operation uses it.
     pub fn unregister(&self) {
         self.registrations.lock().clear();
+    }
+}
+
+impl Span {
+    /// How many of its first bytes lie in one piece of the cache. An operation that crosses from one piece into the
+    /// next needs a registration of its own, which overlaps both.
+    pub fn len_in_one_granule(&self) -> usize {
+        if self.is_pooled() { self.len() } else { self.len().min(GRANULE - self.offset() % GRANULE) }
     }
 }
 
@@ -48,30 +75,46 @@ pub struct RegistrationCacheStats {
 pub struct RegistrationCache {
     budget: usize,
     order: BTreeMap<u64, (Weak<Registrations>, Key)>,
-    sweep_at: usize,
+    uses: u64,
+    vacated: Vacated,
     stats: RegistrationCacheStats,
 }
 
 impl RegistrationCache {
     pub fn new(budget: usize) -> Self {
-        Self { budget, order: BTreeMap::new(), sweep_at: 64, stats: RegistrationCacheStats::default() }
+        Self { budget, order: BTreeMap::new(), uses: 0, vacated: Arc::default(), stats: Default::default() }
     }
 
     pub fn register(&mut self, domain: &Arc<Domain>, buffer: Span) -> Result<Registered<Span>> {
         let memory = buffer.memory();
-        let (start, end) = if domain.limits.pins_memory && !buffer.is_pooled() {
-            let end = (buffer.offset() + buffer.len()).next_multiple_of(GRANULE);
-            (buffer.offset() / GRANULE * GRANULE, end.min(memory.size()))
-        } else {
-            (0, memory.size())
-        };
-        let registration = self.find_or_register(domain, memory, (domain.id, start, end), !buffer.is_pooled())?;
+        let mut key = Key { domain: domain.id, start: 0, end: memory.size(), open_to: None };
+        if domain.limits.pins_memory && !buffer.is_pooled() {
+            key.start = buffer.offset() / GRANULE * GRANULE;
+            key.end = key.end.min((buffer.offset() + buffer.len()).next_multiple_of(GRANULE));
+        }
+        let registration = self.find_or_register(domain, memory, key, !buffer.is_pooled())?;
         Ok(Registered { registration, buffer })
     }
 
     /// Registers a pool's memory now, so that a failure comes before any message depends on it.
     pub fn pin(&mut self, domain: &Arc<Domain>, memory: &Arc<Memory>) -> Result<()> {
-        self.find_or_register(domain, memory, (domain.id, 0, memory.size()), false).map(drop)
+        let key = Key { domain: domain.id, start: 0, end: memory.size(), open_to: None };
+        self.find_or_register(domain, memory, key, false).map(drop)
+    }
+
+    /// The registration that keeps all of this memory writable by the connection's peer, if there is one.
+    pub fn find_open(&mut self, domain: &Domain, memory: &Memory, connection: Id) -> Option<Arc<Registration>> {
+        self.find(memory, Key { domain: domain.id, start: 0, end: memory.size(), open_to: Some(connection) }, true)
+    }
+
+    /// Keeps one for [`Self::find_open`], until it is evicted or [`Self::close_to`] is called.
+    pub fn keep_open(&mut self, memory: &Memory, registration: Arc<Registration>, connection: Id) {
+        let key = Key { domain: registration.domain_id(), start: 0, end: memory.size(), open_to: Some(connection) };
+        self.insert(memory, key, registration, true);
+    }
+
+    pub fn close_to(&mut self, connection: Id) {
+        self.remove_where(|key| key.open_to == Some(connection));
     }
 
     fn find_or_register(
@@ -81,30 +124,37 @@ impl RegistrationCache {
         key: Key,
         evictable: bool,
     ) -> Result<Arc<Registration>> {
-        self.stats.searches += u64::from(evictable);
-        let now = evictable.then_some(self.stats.searches);
-        if let Some(entry) = memory.registrations.lock().get_mut(&key) {
-            if let (Some(before), Some(now)) = (entry.last_use, now)
-                && let Some(place) = self.order.remove(&before)
-            {
-                self.stats.hits += 1;
-                self.order.insert(now, place);
-                entry.last_use = Some(now);
-            }
-            return Ok(entry.registration.clone());
+        if let Some(registration) = self.find(memory, key, evictable) {
+            return Ok(registration);
         }
-        let range = Span::lend(memory, key.1, key.2 - key.1, super::span::Home::Nowhere);
+        let range = Span::lend(memory, key.start, key.end - key.start, super::span::Home::Nowhere);
         let registration = self.making_room(|| domain.register(&range))?;
-        memory.registrations.lock().insert(key, Entry { registration: registration.clone(), last_use: now });
-        if let Some(now) = now {
-            self.order.insert(now, (Arc::downgrade(&memory.registrations), key));
-            self.stats.bytes += range.len();
-            if self.order.len() >= self.sweep_at || self.stats.bytes > self.budget {
-                self.forget_freed();
-            }
+        self.insert(memory, key, registration.clone(), evictable);
+        Ok(registration)
+    }
+
+    fn find(&mut self, memory: &Memory, key: Key, evictable: bool) -> Option<Arc<Registration>> {
+        self.stats.searches += u64::from(evictable);
+        let mut registrations = memory.registrations.lock();
+        let entry = registrations.get_mut(&key)?;
+        if let Some(place) = entry.last_use.and_then(|last_use| self.order.remove(&last_use)) {
+            self.stats.hits += 1;
+            self.uses += 1;
+            self.order.insert(self.uses, place);
+            entry.last_use = Some(self.uses);
+        }
+        Some(entry.registration.clone())
+    }
+
+    fn insert(&mut self, memory: &Memory, key: Key, registration: Arc<Registration>, evictable: bool) {
+        self.uses += 1;
+        let entry = Entry { registration, last_use: evictable.then_some(self.uses), vacated: self.vacated.clone() };
+        memory.registrations.lock().insert(key, entry);
+        if evictable {
+            self.order.insert(self.uses, (Arc::downgrade(&memory.registrations), key));
+            self.stats.bytes += key.end - key.start;
             self.evict_down_to(self.budget);
         }
-        Ok(registration)
     }
 
     /// At the limit of locked memory, gives up every idle registration and tries once more.
@@ -119,6 +169,7 @@ impl RegistrationCache {
     }
 
     pub fn evict_down_to(&mut self, bytes: usize) {
+        self.forget_vacated();
         let mut next = 0;
         while self.stats.bytes > bytes
             && let Some((&last_use, (entries, key))) = self.order.range(next..).next()
@@ -126,33 +177,34 @@ impl RegistrationCache {
             next = last_use + 1;
             if let Some(entries) = entries.upgrade() {
                 let mut registrations = entries.lock();
-                match registrations.get(key).filter(|entry| entry.last_use == Some(last_use)) {
-                    Some(entry) if Arc::strong_count(&entry.registration) > 1 => continue,
-                    Some(_) => drop(registrations.remove(key)),
-                    None => {}
+                if registrations.get(key).is_some_and(|entry| Arc::strong_count(&entry.registration) == 1) {
+                    registrations.remove(key);
                 }
             }
-            self.stats.bytes -= key.2 - key.1;
-            self.stats.deletes += 1;
-            self.order.remove(&last_use);
+            self.forget_vacated();
         }
     }
 
-    fn forget_freed(&mut self) {
-        self.order.retain(|last_use, (entries, key)| {
-            let is_current = |entry: &Entry| entry.last_use == Some(*last_use);
-            let lives = entries.upgrade().is_some_and(|entries| entries.lock().get(key).is_some_and(is_current));
-            if !lives {
-                self.stats.bytes -= key.2 - key.1;
+    fn remove_where(&mut self, is_unwanted: impl Fn(&Key) -> bool) {
+        for (entries, key) in self.order.values().filter(|(_, key)| is_unwanted(key)) {
+            if let Some(entries) = entries.upgrade() {
+                entries.lock().remove(key);
+            }
+        }
+        self.forget_vacated();
+    }
+
+    fn forget_vacated(&mut self) {
+        for last_use in self.vacated.lock().drain(..) {
+            if let Some((_, key)) = self.order.remove(&last_use) {
+                self.stats.bytes -= key.end - key.start;
                 self.stats.deletes += 1;
             }
-            lives
-        });
-        self.sweep_at = self.order.len() * 2 + 64;
+        }
     }
 
     pub fn stats(&mut self) -> RegistrationCacheStats {
-        self.forget_freed();
+        self.forget_vacated();
         self.stats
     }
 }
@@ -160,10 +212,6 @@ impl RegistrationCache {
 impl Drop for RegistrationCache {
     /// A region may outlive its manager, and must not keep the device open.
     fn drop(&mut self) {
-        for (entries, key) in self.order.values() {
-            if let Some(entries) = entries.upgrade() {
-                entries.lock().remove(key);
-            }
-        }
+        self.remove_where(|_| true);
     }
 }

@@ -21,12 +21,17 @@ use crate::{Error, ErrorKind, Result};
 /// assert!(region.get_mut().is_some());
 /// # Ok::<(), weftnet::Error>(())
 /// ```
-pub struct Region(Arc<Memory>);
+pub struct Region {
+    memory: Arc<Memory>,
+    /// Held by every slice and operation that may touch the bytes.
+    users: Arc<()>,
+}
 
 /// A read-only part of a [`Region`], to send. It keeps the memory alive.
 #[derive(Clone)]
 pub struct RegionSlice {
     memory: Arc<Memory>,
+    users: Arc<()>,
     offset: usize,
     len: usize,
 }
@@ -34,13 +39,13 @@ pub struct RegionSlice {
 impl Region {
     /// Allocates `len` bytes. Each device registers them when it first uses them.
     pub fn new(len: usize) -> Result<Self> {
-        Memory::zeroed(len).map(Self)
+        Ok(Self { memory: Memory::zeroed(len)?, users: Arc::default() })
     }
 
     /// The bytes to write, unless a slice or an unfinished send still has them.
     pub fn get_mut(&mut self) -> Option<&mut [u8]> {
-        // SAFETY: every slice and operation holds a strong reference.
-        self.is_alone().then(|| unsafe { std::slice::from_raw_parts_mut(self.0.start(), self.0.size()) })
+        // SAFETY: every slice and operation holds `users`.
+        self.is_alone().then(|| unsafe { std::slice::from_raw_parts_mut(self.memory.start(), self.memory.size()) })
     }
 
     /// A part to send. `None` if the range is out of bounds.
@@ -48,8 +53,9 @@ impl Region {
         let bounds: (Bound<usize>, Bound<usize>) = (range.start_bound().cloned(), range.end_bound().cloned());
         let part = self.get(bounds)?;
         Some(RegionSlice {
-            memory: self.0.clone(),
-            offset: part.as_ptr().addr() - self.0.start().addr(),
+            memory: self.memory.clone(),
+            users: self.users.clone(),
+            offset: part.as_ptr().addr() - self.memory.start().addr(),
             len: part.len(),
         })
     }
@@ -60,7 +66,7 @@ impl Region {
     }
 
     fn is_alone(&self) -> bool {
-        let is_alone = Arc::strong_count(&self.0) == 1;
+        let is_alone = Arc::strong_count(&self.users) == 1;
         // Pairs with the release of the last other reference.
         std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
         is_alone
@@ -68,7 +74,7 @@ impl Region {
 
     /// For a provider to write. The caller must keep the region from its user until the span is dropped.
     pub(crate) fn span(&self) -> Span {
-        Span::whole(&self.0)
+        Span::lend(&self.memory, 0, self.len(), Home::Region { _users: self.users.clone() })
     }
 }
 
@@ -76,7 +82,7 @@ impl Default for Region {
     /// An empty region.
     fn default() -> Self {
         // SAFETY: there are no bytes.
-        Self(unsafe { Memory::foreign(std::ptr::null_mut(), 0) })
+        Self { memory: unsafe { Memory::foreign(std::ptr::null_mut(), 0) }, users: Arc::default() }
     }
 }
 
@@ -85,19 +91,19 @@ impl Deref for Region {
 
     fn deref(&self) -> &[u8] {
         // SAFETY: the bytes are written only through `get_mut`, or while the library has the region by value.
-        unsafe { std::slice::from_raw_parts(self.0.start(), self.0.size()) }
+        unsafe { std::slice::from_raw_parts(self.memory.start(), self.memory.size()) }
     }
 }
 
 impl fmt::Debug for Region {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "Region({} bytes)", self.0.size())
+        write!(out, "Region({} bytes)", self.memory.size())
     }
 }
 
 impl RegionSlice {
     pub(crate) fn span(&self) -> Span {
-        Span::lend(&self.memory, self.offset, self.len, Home::Nowhere)
+        Span::lend(&self.memory, self.offset, self.len, Home::Region { _users: self.users.clone() })
     }
 }
 

@@ -15,6 +15,10 @@ pub(super) enum Home {
         _share: Option<Share>,
     },
     Staging(Arc<Staging>),
+    /// A `Region`, which cannot be written meanwhile.
+    Region {
+        _users: Arc<()>,
+    },
     /// Foreign memory, which this keeps alive.
     Pinned {
         _pin: Box<dyn Any + Send + Sync>,
@@ -29,7 +33,7 @@ struct Hold {
 impl Drop for Hold {
     fn drop(&mut self) {
         match &self.home {
-            Home::Nowhere | Home::Pinned { .. } => {}
+            Home::Nowhere | Home::Region { .. } | Home::Pinned { .. } => {}
             Home::Pool { pool, index, .. } => pool.put_back(*index),
             Home::Staging(staging) => staging.put_back(&self.memory),
         }
@@ -71,6 +75,11 @@ impl Span {
 
     pub(super) fn lend(memory: &Arc<Memory>, offset: usize, len: usize, home: Home) -> Self {
         Self { hold: Arc::new(Hold { memory: memory.clone(), home }), offset, len }
+    }
+
+    /// The same bytes, as a new family that keeps only the memory alive.
+    pub fn detached(&self) -> Self {
+        Self::lend(self.memory(), self.offset, self.len, Home::Nowhere)
     }
 
     pub fn len(&self) -> usize {
