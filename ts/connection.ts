@@ -250,7 +250,7 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
   /**
    * Delivers everything sent, then closes both ways. Never waits for this end's unread messages: what the peer
    * still has queued beyond the window is refused, and the peer is told so with ERR_CLOSED.
-   * Rejects, and destroys, if it cannot by the deadline (default 10,000 ms). Safe to call twice.
+   * Rejects, and destroys, if it cannot by the deadline: by default, 10,000 ms in which nothing moves. Safe to call twice.
    */
   close(options?: Deadline): Promise<void> {
     try {

@@ -5,7 +5,6 @@ import type { Address, Deadline } from './types'
 
 /** `setTimeout` fires at once on anything longer. */
 export const LONGEST_TIMER = 2 ** 31 - 1
-export const CLOSE_TIMEOUT_MS = 10_000
 
 export function nothing(): void {}
 

@@ -1,7 +1,7 @@
 // A connection from its opening to its close: passes on the engine's notices, and decides how it ended.
 import type { EventEmitter } from 'node:events'
 import type { Description } from './binding'
-import { CLOSE_TIMEOUT_MS, nothing, timedOut, watch } from './deadline'
+import { nothing, timedOut, watch } from './deadline'
 import type { Driver, Subject } from './driver'
 import { emitSafely } from './emitters'
 import { errorAt, errorOf, WeftError } from './errors'
@@ -11,6 +11,7 @@ import { markObserved, sendSettlers, settlers, warnUnlessObserved } from './obse
 import { Receiver } from './receiver'
 import { RemoteMemory } from './remote'
 import { Sender } from './sender'
+import { watchOrStall } from './stall'
 import type { CloseInfo, ConnectionStats, Deadline } from './types'
 
 export class Lifetime implements Subject {
@@ -172,7 +173,7 @@ export class Lifetime implements Subject {
   }
 
   /** Like a send, it need not be awaited. */
-  close({ timeoutMs = CLOSE_TIMEOUT_MS, signal }: Deadline): Promise<void> {
+  close(deadline: Deadline): Promise<void> {
     const { promise, resolve, reject } = sendSettlers()
     const settle = ({ error }: CloseInfo) => (error && !this.#destroyed ? reject(error) : resolve())
     this.#beginClosing()
@@ -184,12 +185,10 @@ export class Lifetime implements Subject {
       reject(reason)
       this.destroy(reason)
     }
-    const stopWatching = watch({ timeoutMs }, this.description.remoteAddress, 'close', expire)
-    const stopListening = watch({ signal }, this.description.remoteAddress, 'close', expire)
+    const stopWatching = this.#watchOrStall(deadline, 'close', expire)
     this.#driver.hold()
     this.onClosed.push((info) => {
       stopWatching()
-      stopListening()
       this.#driver.release()
       // A close that something else cuts short has not delivered everything.
       if (info.error) reject(info.error)
@@ -199,8 +198,12 @@ export class Lifetime implements Subject {
     this.#driver.core.stopReading(this.#id)
     this.sender.end()
     this.#driver.poke()
-    if (timeoutMs === 0) expire(timedOut(this.description.remoteAddress, 'close', 0))
+    if (deadline.timeoutMs === 0) expire(timedOut(this.description.remoteAddress, 'close', 0))
     return promise
+  }
+
+  #watchOrStall(deadline: Deadline, doing: string, expire: (reason: unknown) => void): () => void {
+    return watchOrStall(this.#driver, this.#id, deadline, this.description.remoteAddress, doing, expire)
   }
 
   #beginClosing(): void {
@@ -228,7 +231,12 @@ export class Lifetime implements Subject {
     const { messagesSent, messagesAcknowledged } = this.stats()
     if (messagesSent <= Math.max(messagesAcknowledged, this.#sentBeforeExit)) return
     this.#sentBeforeExit = messagesSent
-    this.sender.flush({ timeoutMs: CLOSE_TIMEOUT_MS }).catch((error) => warnUnlessObserved(error, () => false))
+    const stall = new AbortController()
+    const stopWatching = this.#watchOrStall({}, 'flush', (reason) => stall.abort(reason))
+    this.sender
+      .flush({ signal: stall.signal })
+      .catch((error) => warnUnlessObserved(error, () => false))
+      .finally(stopWatching)
   }
 
   remoteMemory(): RemoteMemory {

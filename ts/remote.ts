@@ -1,18 +1,21 @@
 // One connection's remote memory: what it exposes, and its reads and writes of the peer's.
-import { clearTimeout, setTimeout } from 'node:timers'
-import type { TransferReport } from './binding'
+import type { Progress, TransferReport } from './binding'
 import { callback, deadlineOf, integer, optional, optionsOf, viewOf, wrongType } from './checks'
-import { CLOSE_TIMEOUT_MS, nothing, timedOut, watch } from './deadline'
+import { nothing, timedOut, watch } from './deadline'
 import type { Driver } from './driver'
 import { errorAt, errorOf, typeError } from './errors'
 import { Hold } from './hold'
 import { native } from './native'
 import { markObserved, type Settlers, settlers } from './observed'
 import { regionOf } from './region'
+import { STALL_MS, watchForStall, watchOrStall } from './stall'
 import type { Address, Deadline, TransferOptions } from './types'
 
-/** A cancelled transfer that stays unfinished for this long is stuck, and only destroying the connection frees its memory. */
-const STUCK_MS = 1000
+/**
+ * A cancelled transfer that does not move for this long is stuck, and only destroying the connection frees its memory.
+ * A congested link pauses for many round trips while it resends.
+ */
+const stuckMs = ({ roundTripMs }: Progress): number => Math.min(STALL_MS, 1000 + 40 * roundTripMs)
 
 /** What a peer may do to exposed memory. */
 export type Access = 'read' | 'write' | 'readwrite'
@@ -22,8 +25,8 @@ export interface Exposure extends AsyncDisposable {
   /** Send this to the peer. The library honours it on this connection only. */
   readonly token: Uint8Array
   /**
-   * Waits out transfers under way, or destroys the connection at the deadline (default 10,000 ms). Either way, the peer
-   * can then touch the memory no more.
+   * Waits out transfers under way, or destroys the connection at the deadline (by default, 10,000 ms in which nothing
+   * moves). Either way, the peer can then touch the memory no more.
    */
   revoke(options?: Deadline): Promise<void>
 }
@@ -42,7 +45,7 @@ interface Transfer extends Settlers<void> {
   readonly onProgress: TransferOptions['onProgress']
   done: number
   stopWatching: () => void
-  cancelled?: { reason: unknown; stuck: NodeJS.Timeout }
+  cancelled?: { reason: unknown; stopWatching: () => void }
 }
 
 /** @internal */
@@ -81,7 +84,7 @@ export class RemoteMemory {
       gone.resolve()
     }
     const revoke = async (options?: Deadline) => {
-      const { timeoutMs = CLOSE_TIMEOUT_MS, signal } = deadlineOf(options)
+      const deadline = deadlineOf(options)
       if (!this.#exposed.has(forget)) return
       this.#revoking.set(token, forget)
       this.#checkRevoked(token, forget)
@@ -90,7 +93,7 @@ export class RemoteMemory {
         failure = { reason }
         this.#destroy(reason)
       }
-      await gone.promise.finally(watch({ timeoutMs, signal }, this.#address, 'revoke', expire))
+      await gone.promise.finally(watchOrStall(this.#driver, this.#id, deadline, this.#address, 'revoke', expire))
       if (failure) throw failure.reason
     }
     const revokeQuietly = () => revoke().catch(nothing)
@@ -155,7 +158,7 @@ export class RemoteMemory {
     const transfer = this.#transfers.get(handle)
     if (!transfer || transfer.cancelled) return
     const giveUp = () => this.#destroy(errorAt(this.#address, 'ETIMEDOUT', 'a cancelled transfer was stuck'))
-    transfer.cancelled = { reason, stuck: setTimeout(giveUp, STUCK_MS) }
+    transfer.cancelled = { reason, stopWatching: watchForStall(this.#driver, this.#id, stuckMs, giveUp) }
     this.#driver.core.cancelTransfer(this.#id, handle)
     this.#driver.poke()
   }
@@ -174,7 +177,6 @@ export class RemoteMemory {
     if (!transfer) return
     const hasMoved = done > transfer.done && !transfer.cancelled
     transfer.done = done
-    transfer.cancelled?.stuck.refresh()
     if (transfer.isStaged && !isOver) this.#copy(handle, transfer)
     try {
       if (hasMoved) transfer.onProgress?.(done, transfer.size)
@@ -184,7 +186,7 @@ export class RemoteMemory {
     if (!isOver) return
     this.#transfers.delete(handle)
     transfer.stopWatching()
-    clearTimeout(transfer.cancelled?.stuck)
+    transfer.cancelled?.stopWatching()
     if (transfer.cancelled) transfer.reject(transfer.cancelled.reason)
     else if (failure) transfer.reject(markObserved(closedWith ?? errorOf(failure)))
     else transfer.resolve()

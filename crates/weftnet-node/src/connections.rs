@@ -46,8 +46,20 @@ pub struct ConnectionStats {
     pub rails: Vec<RailStats>,
 }
 
+#[napi(object)]
+pub struct Progress {
+    pub count: f64,
+    pub round_trip_ms: f64,
+}
+
 #[napi]
 impl Core {
+    #[napi(catch_unwind)]
+    pub fn progress(&self, connection: f64) -> Progress {
+        let it = self.inspect(|engine| engine.progress(id(connection))).unwrap_or_default();
+        Progress { count: it.count as f64, round_trip_ms: it.round_trip.as_secs_f64() * 1e3 }
+    }
+
     #[napi(catch_unwind)]
     pub fn describe(&self, env: Env, connection: f64) -> Result<Description> {
         let it = self.inspect(|engine| engine.describe(id(connection))).flatten().or_throw(&env)?;

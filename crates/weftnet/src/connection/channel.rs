@@ -8,6 +8,7 @@ use super::establishing::Forming;
 use super::loans::Loans;
 use super::messages::Messages;
 use super::outbox::SendBuffers;
+use super::progress::ProgressMeter;
 use super::raw::Raw;
 use crate::protocol::{Ending, Inbox, Member, RailId};
 use crate::table::Id;
@@ -86,6 +87,7 @@ pub struct Channel {
     pub wants_buffer: bool,
     pub flush_targets: VecDeque<u64>,
     pub stalls: u64,
+    pub progress: ProgressMeter,
     pub is_closed: bool,
     /// Nobody holds it any more, so it goes as soon as it has closed.
     pub is_released: bool,
@@ -132,6 +134,7 @@ impl Channel {
             wants_buffer: false,
             flush_targets: VecDeque::new(),
             stalls: 0,
+            progress: ProgressMeter::default(),
             is_closed: false,
             is_released: false,
             books: Books::default(),
@@ -240,7 +243,9 @@ impl Channel {
             (self.need, self.wants_buffer) = (None, false);
         }
         let flushes = self.flush_targets.len();
-        self.flush_targets.retain(|target| *target > status.acknowledged);
+        while self.flush_targets.front().is_some_and(|target| *target <= status.acknowledged) {
+            self.flush_targets.pop_front();
+        }
         let remote = self.messages().map_or(0, |messages| messages.transfers.changes + messages.exposures.revoked);
         let books = &mut self.books;
         // An acknowledgement that nobody waits for wakes nobody.

@@ -373,7 +373,7 @@ impl Engine {
                         channel.fail(Error::new(ErrorKind::TimedOut, "the peer did not finish its handshake in time"));
                     }
                     if let Some(messages) = channel.messages() {
-                        messages.session.handle_timeout(now)
+                        messages.handle_timeout(&self.io)
                     }
                     self.serve(id);
                 }

@@ -115,7 +115,7 @@ impl Messages {
             self.landing.advance(&mut self.session, io, id, &self.ports);
             self.exposures.advance(&mut self.session, &mut io.transport.cache);
             if !self.transfers.is_idle() {
-                self.transfers.advance(&mut self.session, &mut io.transport, &self.ports, &io.staging);
+                self.transfers.advance(&mut self.session, io, &self.ports);
             }
             // A goodbye tells the peer that its messages have a reader.
             if is_handed_out && self.session.owes_end() {
@@ -184,6 +184,19 @@ impl Messages {
     /// Whether anything of this end's, or the peer's use of its memory, may be waiting for a poll.
     pub fn needs_polling(&self) -> bool {
         self.outbox.is_armed() || !self.session.outbound.is_drained() || self.end_wanted || !self.exposures.is_empty()
+    }
+
+    /// On a slow link a page or a write can outlast the timeout, so a rail that seems silent is asked about its bytes.
+    pub fn handle_timeout(&mut self, io: &Io) {
+        for port in &self.ports {
+            if self.session.is_suspect(port.rail, io.now)
+                && let Some(activity) = io.transport.activity(port.link)
+                && let Some(heard) = Instant::now().checked_sub(activity.silent_for)
+            {
+                self.session.rails.hear(port.rail, heard);
+            }
+        }
+        self.session.handle_timeout(io.now);
     }
 
     pub fn next_timeout(&self) -> Option<Instant> {

@@ -17,6 +17,7 @@ mod opening;
 mod options;
 mod outbox;
 mod port;
+mod progress;
 mod raw;
 mod raw_sending;
 mod reading;
@@ -24,6 +25,7 @@ mod remote;
 mod sending;
 mod stats;
 mod token;
+mod transfer_budget;
 mod transfers;
 mod wakeups;
 

@@ -4,24 +4,28 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use arrayvec::ArrayVec;
 
 use super::Token;
+use super::engine::Io;
 use super::exposures::MAX_EXPOSURES;
 use super::port::Port;
-use crate::endpoint::{NotPosted, Transport};
+use super::transfer_budget::{Budgets, PIECES_IN_A_BUDGET};
+use crate::endpoint::NotPosted;
 use crate::fabric::{Access, Operation};
 use crate::memory::{Span, Staging};
-use crate::protocol::{Exposed, ExposureId, Frame, Keys, MAX_RAILS, RailId, Session};
+use crate::protocol::{Departure, Exposed, ExposureId, Frame, Keys, MAX_RAILS, RailId, Session};
 use crate::{Error, ErrorKind, Result};
 
 const MAX_TRANSFERS: usize = 1 << 16;
 /// The oldest transfers move, and the rest wait their turn.
 const MOVING_TRANSFERS: usize = 32;
-const CHUNK: usize = 1 << 20;
-const CHUNK_ON_RAILS: usize = 256 << 10;
-/// For each rail, over all transfers. Messages and heartbeats queue behind this much.
-const CHUNKS_UNDER_WAY: usize = 4;
+/// A staged transfer holds this many staging buffers, on several rails.
+const STAGED_PIECES_ON_RAILS: usize = 32;
+/// On verbs a peer cannot see its memory being used, so it is shown this often that a long transfer is moving.
+const SIGN_OF_PROGRESS: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -57,7 +61,7 @@ enum State {
     /// Staging that has yet to be filled, or emptied.
     Copying,
     Ready,
-    Posted(RailId),
+    Posted(RailId, Departure),
     Done,
 }
 
@@ -83,6 +87,10 @@ struct Transfer {
     done: usize,
     chunks: VecDeque<Chunk>,
     failure: Option<Error>,
+    /// A bit for each rail whose writes may have completed before they were in the peer's memory.
+    unconfirmed_rails: u8,
+    /// The barriers that it has sent, and that have no answer yet.
+    barriers: u8,
 }
 
 #[derive(Default)]
@@ -94,8 +102,9 @@ pub struct Transfers {
     pub reports: BTreeMap<u64, Report>,
     /// Counts changes to the reports.
     pub changes: u64,
-    /// The bytes that are posted on each rail.
-    loads: [usize; MAX_RAILS],
+    pub pieces_finished: u64,
+    budgets: Budgets,
+    next_sign_of_progress: Option<Instant>,
     serial: u64,
 }
 
@@ -103,7 +112,24 @@ fn denied(why: impl Into<String>) -> Error {
     Error::new(ErrorKind::RemoteAccess, why)
 }
 
+/// A barrier is an ASK for an id that no exposure has, which every version of the protocol answers with UNKNOWN. The id
+/// is the transfer's handle, and 0 is nobody's.
+fn barrier(handle: u64) -> Frame {
+    Frame::Ask(u128::from(handle).to_le_bytes())
+}
+
 impl Transfer {
+    /// On verbs a write completes when the peer's adapter has it. It is sure to be in memory only once a message behind
+    /// it on the same rail has been received. Returns whether all of them are.
+    fn confirm(&mut self, handle: u64, session: &mut Session<Span>) -> bool {
+        for rail in (0..MAX_RAILS).filter(|rail| self.unconfirmed_rails >> rail & 1 == 1) {
+            session.rails.send_on(rail, barrier(handle));
+            self.barriers += 1;
+        }
+        self.unconfirmed_rails = 0;
+        self.barriers == 0
+    }
+
     fn check(&mut self, exposed: &Exposed) -> Result<()> {
         let (wanted, verb) =
             if self.direction == Direction::Read { (Access::Read, "read") } else { (Access::Write, "written") };
@@ -142,7 +168,7 @@ impl Transfer {
     }
 
     fn is_posted(&self) -> bool {
-        self.chunks.iter().any(|chunk| matches!(chunk.state, State::Posted(_)))
+        self.chunks.iter().any(|chunk| matches!(chunk.state, State::Posted(..)))
     }
 }
 
@@ -172,6 +198,8 @@ impl Transfers {
             done: 0,
             chunks: VecDeque::new(),
             failure: None,
+            unconfirmed_rails: 0,
+            barriers: 0,
         };
         self.known.get(&token.id).map_or(Ok(()), |exposed| transfer.check(exposed))?;
         self.serial += 1;
@@ -221,6 +249,11 @@ impl Transfers {
     }
 
     pub fn handle_unknown(&mut self, id: &ExposureId) {
+        let handle = u64::try_from(u128::from_le_bytes(*id)).ok();
+        if let Some(transfer) = handle.and_then(|handle| self.transfers.get_mut(&handle)).filter(|it| it.barriers > 0) {
+            transfer.barriers -= 1;
+            return;
+        }
         for transfer in
             self.transfers.values_mut().filter(|transfer| transfer.exposure == *id && transfer.keys.is_none())
         {
@@ -237,31 +270,31 @@ impl Transfers {
         for (handle, transfer) in self.transfers.iter_mut().take(MOVING_TRANSFERS) {
             let Some(chunk) = transfer.chunks.iter_mut().find(|chunk| chunk.serial == serial) else { continue };
             let (is_read, len) = (transfer.direction == Direction::Read, chunk.span.len());
-            if let State::Posted(rail) = chunk.state {
-                self.loads[rail] -= len;
+            if let State::Posted(rail, departure) = chunk.state {
+                self.budgets.handle_finished(rail, len, departure, now);
+                self.pieces_finished += 1;
                 session.rails.count(rail, if is_read { 0 } else { len }, if is_read { len } else { 0 }, Some(now));
             }
             chunk.state =
                 if is_read && matches!(transfer.local, Local::Staged(_)) { State::Copying } else { State::Done };
             self.reports.insert(*handle, Report { done: transfer.done, outcome: None });
-            return self.changes += 1;
+            self.changes += 1;
+            if self.next_sign_of_progress.is_none_or(|due| due <= now) {
+                self.next_sign_of_progress = Some(now + SIGN_OF_PROGRESS);
+                session.send_control(barrier(0));
+            }
+            return;
         }
     }
 
-    pub fn advance(
-        &mut self,
-        session: &mut Session<Span>,
-        transport: &mut Transport,
-        ports: &[Port],
-        staging: &Arc<Staging>,
-    ) {
+    pub fn advance(&mut self, session: &mut Session<Span>, io: &mut Io, ports: &[Port]) {
         let mut next = 0;
         let mut moving = 0;
         while moving < MOVING_TRANSFERS
             && let Some((&handle, _)) = self.transfers.range(next..).next()
         {
             next = handle + 1;
-            match self.advance_one(handle, session, transport, ports, staging) {
+            match self.advance_one(handle, session, io, ports) {
                 Ok(true) => self.finish(handle),
                 Ok(false) => moving += 1,
                 Err(error) => {
@@ -280,19 +313,12 @@ impl Transfers {
     }
 
     /// Returns whether the transfer is over.
-    fn advance_one(
-        &mut self,
-        handle: u64,
-        session: &mut Session<Span>,
-        transport: &mut Transport,
-        ports: &[Port],
-        staging: &Arc<Staging>,
-    ) -> Result<bool> {
+    fn advance_one(&mut self, handle: u64, session: &mut Session<Span>, io: &mut Io, ports: &[Port]) -> Result<bool> {
         let Some(transfer) = self.transfers.get_mut(&handle) else { return Ok(false) };
         for chunk in &mut transfer.chunks {
             // Only when both ends have closed the rail can nothing of the first try land late.
             let is_gone = |rail| session.rails.is_settled(rail) && !ports.iter().any(|port| port.rail == rail);
-            if matches!(chunk.state, State::Posted(rail) if is_gone(rail)) {
+            if matches!(chunk.state, State::Posted(rail, _) if is_gone(rail)) {
                 chunk.state = State::Ready;
             }
         }
@@ -301,8 +327,11 @@ impl Transfers {
             transfer.done += chunk.span.len();
             transfer.chunks.pop_front();
         }
-        if transfer.failure.is_some() || (transfer.keys.is_some() && transfer.done == transfer.len) {
+        if transfer.failure.is_some() {
             return Ok(!transfer.is_posted());
+        }
+        if transfer.keys.is_some() && transfer.done == transfer.len {
+            return Ok(transfer.confirm(handle, session));
         }
         let Some(keys) = transfer.keys.as_deref().copied() else {
             // A token can outrun the news of its exposure.
@@ -312,13 +341,20 @@ impl Transfers {
             return Ok(false);
         };
 
-        let largest = ports.iter().map(|port| port.route.limits.max_message).min().unwrap_or(CHUNK);
+        let rails: ArrayVec<_, MAX_RAILS> =
+            ports.iter().map(|port| port.rail).filter(|rail| session.rails.is_up(*rail)).collect();
+        self.budgets.limit_to(session.larger_window(), &rails);
+        let size = ports.iter().map(|port| port.route.limits.max_message).fold(self.budgets.piece(&rails), usize::min);
         let is_pinned = ports.iter().any(|port| port.route.limits.pins_memory);
-        let (size, depth) =
-            if ports.len() > 1 { (CHUNK_ON_RAILS, 8 * CHUNKS_UNDER_WAY) } else { (CHUNK, CHUNKS_UNDER_WAY) };
+        let depth = match transfer.local {
+            // Pieces are retired in order, so a fast rail needs room to run ahead of a slow one.
+            Local::Lent(_) => (2 * self.budgets.total(&rails) / size).max(PIECES_IN_A_BUDGET),
+            Local::Staged(_) if rails.len() > 1 => STAGED_PIECES_ON_RAILS,
+            Local::Staged(_) => PIECES_IN_A_BUDGET,
+        };
         while transfer.cut < transfer.len && transfer.chunks.len() < depth {
             self.serial += 1;
-            transfer.cut_chunk(size.min(largest), is_pinned, self.serial, staging)?;
+            transfer.cut_chunk(size, is_pinned, self.serial, &io.staging)?;
         }
         if transfer.done != before.0 || (transfer.cut != before.1 && matches!(transfer.local, Local::Staged(_))) {
             self.reports.insert(handle, Report { done: transfer.done, outcome: None });
@@ -326,20 +362,20 @@ impl Transfers {
         }
 
         for chunk in transfer.chunks.iter_mut().filter(|chunk| chunk.state == State::Ready) {
-            let usable = ports
-                .iter()
-                .filter(|port| session.rails.is_up(port.rail) && self.loads[port.rail] < CHUNKS_UNDER_WAY * size);
-            let Some(port) = usable.min_by_key(|port| self.loads[port.rail]) else { break };
+            let chosen = self.budgets.choose(&rails);
+            let Some(port) = ports.iter().find(|port| Some(port.rail) == chosen) else { break };
             let at = keys[port.rail].ok_or_else(|| denied("the memory is not exposed on every rail"))?;
             let at = at.plus(transfer.remote_offset + chunk.offset as u64);
             let operation = match transfer.direction {
                 Direction::Read => Operation::Read(at),
                 Direction::Write => Operation::Write { to: at, delivered: true },
             };
-            match transport.post(port.link, operation, [&chunk.span], chunk.serial) {
+            match io.transport.post(port.link, operation, [&chunk.span], chunk.serial) {
                 Ok(()) => {
-                    chunk.state = State::Posted(port.rail);
-                    self.loads[port.rail] += chunk.span.len();
+                    let departure = self.budgets.handle_posted(port.rail, chunk.span.len(), io.now);
+                    chunk.state = State::Posted(port.rail, departure);
+                    let needs_barrier = transfer.direction == Direction::Write && !port.route.limits.confirms_writes;
+                    transfer.unconfirmed_rails |= u8::from(needs_barrier) << port.rail;
                 }
                 Err(NotPosted::Busy) => break,
                 Err(NotPosted::Failed(error)) => return Err(error),

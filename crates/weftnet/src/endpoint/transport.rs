@@ -14,6 +14,7 @@ use super::listen_thread::{Arrival, ListenThread};
 use super::reactor::{Reactor, is_readable};
 use crate::fabric::{
     Bindings, Completion, ConnectionEvent, Domain, Endpoint, Errno, Info, Limits, MAX_PARTS, Operation, Request,
+    SocketActivity,
 };
 use crate::memory::{Pool, RegistrationCache, Span};
 use crate::table::{Id, Table};
@@ -205,6 +206,11 @@ impl Transport {
 
     pub fn route(&self, link: Id) -> Result<&Route> {
         Ok(&self.links.get(link).ok_or_else(gone)?.route)
+    }
+
+    /// What the kernel has seen of a tcp link.
+    pub fn activity(&self, link: Id) -> Option<SocketActivity> {
+        self.links.get(link)?.endpoint.activity()
     }
 
     /// Registers a pool with a link's device.

@@ -32,7 +32,7 @@ pub enum Operation {
     },
     Receive,
     Read(RemoteAddress),
-    /// With `delivered`, it completes only when the bytes are in the peer's memory.
+    /// With `delivered`, it completes only when the bytes are in the peer's memory, if the provider can tell.
     Write {
         to: RemoteAddress,
         delivered: bool,

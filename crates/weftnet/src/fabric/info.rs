@@ -31,6 +31,8 @@ pub struct Limits {
     pub receive_depth: usize,
     pub remote_data_bytes: usize,
     pub has_shared_receives: bool,
+    /// It honours `FI_DELIVERY_COMPLETE`. verbs accepts the flag, and ignores it.
+    pub confirms_writes: bool,
     /// Its connections are kernel TCP sockets.
     pub is_tcp: bool,
     /// Registering pins pages: it is slow, and counts against `ulimit -l`.
@@ -225,6 +227,7 @@ impl Info {
                 receive_depth: (*raw.rx_attr).size,
                 remote_data_bytes: (*raw.domain_attr).cq_data_size,
                 has_shared_receives: (*raw.domain_attr).max_ep_srx_ctx > 0,
+                confirms_writes: self.is_tcp(),
                 is_tcp: self.is_tcp(),
                 pins_memory: mr_mode & sys::FI_MR_LOCAL != 0,
                 virtual_addresses: mr_mode & sys::FI_MR_VIRT_ADDR != 0,

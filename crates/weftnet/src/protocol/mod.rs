@@ -2,6 +2,7 @@
 //! and pages to send are polled out.
 #![forbid(unsafe_code)]
 
+mod delivery_rate;
 #[cfg(any(test, feature = "unstable-internals"))]
 pub mod fuzzing;
 mod handshake;
@@ -20,11 +21,12 @@ mod wire;
 #[cfg(test)]
 mod simulation;
 
+pub use delivery_rate::{DeliveryRate, Departure};
 pub use handshake::{Greeting, Handshake, Secret, Side, Step};
 pub use hello::{HANDSHAKE_PAGE, Hello, MAX_METADATA};
 pub use inbox::{Delivery, Inbox};
 pub use outbound::{LARGE_MESSAGE, Payload};
-pub use rails::{RailId, Transmit};
+pub use rails::{PageCounts, RailId, Transmit};
 pub use refusal::Refusal;
 pub use roster::{Member, MemberId, Roster, Verdict};
 pub use session::{Ending, Session};

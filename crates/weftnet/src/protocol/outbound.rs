@@ -126,6 +126,10 @@ impl<P: Payload> Outbound<P> {
         self.page
     }
 
+    pub fn window(&self) -> u64 {
+        self.window
+    }
+
     #[inline]
     pub fn room(&self) -> u64 {
         self.window.saturating_sub(self.charged - self.consumed)

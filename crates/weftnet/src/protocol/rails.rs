@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 
+use super::delivery_rate::{DeliveryRate, Departure};
 use super::outbound::{Payload, Piece, Write};
 use super::silence::Silence;
 use super::wire::{Frame, Head, Header, MAX_RAILS};
@@ -15,8 +16,9 @@ use crate::fabric::RemoteAddress;
 
 /// How far a page may be ahead of the oldest that has not arrived. This bounds the receiver's memory.
 const REORDER_PAGES: u64 = 256;
-/// A rail takes no new page with this much under way. More would let a slow rail hold up the window.
-const RAIL_BYTES: usize = 384 << 10;
+/// A rail may have its share of the window under way, going by its rate: with more, a slow rail would hold up the
+/// others. It may always have this much, so that its rate can be learnt.
+const LEAST_UNDER_WAY: usize = 384 << 10;
 
 pub type RailId = usize;
 
@@ -34,6 +36,15 @@ pub struct RailStats {
     pub up: bool,
     pub bytes_sent: u64,
     pub bytes_received: u64,
+}
+
+/// The pages of one direction, over all rails.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PageCounts {
+    /// Those that are known to have arrived.
+    pub sequenced: u64,
+    /// Heartbeats and receipts.
+    pub unsequenced: u64,
 }
 
 #[derive(Debug)]
@@ -55,8 +66,9 @@ struct Rail<P> {
     delivered: u16,
     received: u16,
     reported: u16,
-    under_way: VecDeque<Sequenced<P>>,
+    under_way: VecDeque<(Sequenced<P>, Departure)>,
     bytes_under_way: usize,
+    rate: DeliveryRate,
     silence: Silence,
     last_sent: Instant,
     state_due: bool,
@@ -70,6 +82,13 @@ struct Rail<P> {
 pub struct Rails<P> {
     rails: Vec<Rail<P>>,
     is_multiple: bool,
+    /// The peer's window, and the most payload in one of its pages.
+    window: u64,
+    page: usize,
+    pub sent: PageCounts,
+    pub received: PageCounts,
+    /// Frames that must follow what has been posted on one rail.
+    pinned: VecDeque<(RailId, Frame)>,
     next_sequence: u64,
     again: BTreeMap<u64, Sequenced<P>>,
     expected: u64,
@@ -77,10 +96,15 @@ pub struct Rails<P> {
 }
 
 impl<P: Payload> Rails<P> {
-    pub fn new(is_multiple: bool) -> Self {
+    pub fn new(is_multiple: bool, window: u64, page: usize) -> Self {
         Self {
             rails: Vec::new(),
             is_multiple,
+            window,
+            page,
+            sent: PageCounts::default(),
+            received: PageCounts::default(),
+            pinned: VecDeque::new(),
             next_sequence: 0,
             again: BTreeMap::new(),
             expected: 0,
@@ -102,6 +126,7 @@ impl<P: Payload> Rails<P> {
             reported: 0,
             under_way: VecDeque::new(),
             bytes_under_way: 0,
+            rate: DeliveryRate::default(),
             silence: Silence::since(now),
             last_sent: now,
             state_due: false,
@@ -152,16 +177,39 @@ impl<P: Payload> Rails<P> {
         }
     }
 
+    /// Whether the rail's next timeout would count against the peer.
+    pub fn is_suspect(&self, id: RailId, patience: Duration, now: Instant) -> bool {
+        self.get(id).is_some_and(|rail| rail.silence.next_timeout(patience) <= now)
+    }
+
+    /// Bytes came by the rail at this time, though they may have finished no page.
+    pub fn hear(&mut self, id: RailId, at: Instant) {
+        if let Some(rail) = self.get_mut(id) {
+            rail.silence.hear(at);
+        }
+    }
+
+    /// Sends a frame on this rail, or on any if it is lost first.
+    pub fn send_on(&mut self, id: RailId, frame: Frame) {
+        self.pinned.push_back((id, frame));
+    }
+
     /// Takes in a page's counters. Returns whether its frame is to be handled now, and not kept for later.
     pub fn handle_page(&mut self, id: RailId, header: &Header, body: &[u8], now: Instant) -> Result<bool> {
         let is_multiple = self.is_multiple;
-        let rail = self.get_mut(id).ok_or_else(|| violation("it used a rail that has not joined"))?;
+        let rail = self
+            .rails
+            .iter_mut()
+            .find(|rail| rail.id == id)
+            .ok_or_else(|| violation("it used a rail that has not joined"))?;
         rail.silence = Silence::since(now);
         rail.stats.bytes_received += (super::wire::HEADER + body.len()) as u64;
-        rail.acknowledge(header.pages_received)?;
+        self.sent.sequenced += rail.acknowledge(header.pages_received, now)?;
         if !header.is_sequenced() {
+            self.received.unsequenced += 1;
             return Ok(true);
         }
+        self.received.sequenced += 1;
         rail.received = rail.received.wrapping_add(1);
         // With several rails the sender paces each by its receipts, and keeps every page until it has one.
         rail.state_due |= is_multiple || rail.received.wrapping_sub(rail.reported) >= rail.granted.div_ceil(2);
@@ -200,14 +248,14 @@ impl<P: Payload> Rails<P> {
         }
         self.lose(id);
         let Some(rail) = self.rails.iter_mut().find(|rail| rail.id == id && !rail.settled) else { return Ok(()) };
-        rail.acknowledge(pages_received)?;
+        rail.acknowledge(pages_received, now)?;
         rail.settled = true;
-        self.again.extend(rail.under_way.drain(..).map(|page| (page.sequence, page)));
+        self.again.extend(rail.under_way.drain(..).map(|(page, _)| (page.sequence, page)));
         Ok(())
     }
 
     pub(super) fn drop_payloads(&mut self) {
-        (self.again, self.early) = Default::default();
+        (self.again, self.early, self.pinned) = Default::default();
         for rail in &mut self.rails {
             (rail.under_way, rail.stats.up) = Default::default();
         }
@@ -248,9 +296,15 @@ impl<P: Payload> Rails<P> {
         now: Instant,
     ) -> Option<Result<Transmit<P>>> {
         let is_usable = |rail: &Rail<P>| rail.stats.up && usable >> rail.id & 1 == 1;
-        let with_room = self.rails.iter().enumerate().filter(|(_, rail)| is_usable(rail) && rail.has_room());
-        if let Some((index, _)) = with_room.min_by_key(|(_, rail)| rail.bytes_under_way)
-            && let Some(page) = self.next_sequenced(fresh)
+        let has_credit = |rail: &Rail<P>| is_usable(rail) && rail.has_credit();
+        // A page that is sent again is older, and may be what the others wait for.
+        let pinned = self.pinned.front().filter(|_| self.again.is_empty()).and_then(|(id, _)| {
+            self.rails.iter().position(|rail| has_credit(rail) && (rail.id == *id || !self.is_up(*id)))
+        });
+        let with_room = self.rails.iter().enumerate().filter(|(_, rail)| has_credit(rail) && self.has_room(rail));
+        let least_loaded = with_room.min_by_key(|(_, rail)| rail.bytes_under_way).map(|(index, _)| index);
+        if let Some(index) = pinned.or(least_loaded)
+            && let Some(page) = self.next_sequenced(pinned.is_some(), fresh)
         {
             let rail = &mut self.rails[index];
             rail.sent = rail.sent.wrapping_add(1);
@@ -258,7 +312,7 @@ impl<P: Payload> Rails<P> {
             let piece = if self.is_multiple {
                 rail.bytes_under_way += page.bytes;
                 let piece = page.piece.clone();
-                rail.under_way.push_back(page);
+                rail.under_way.push_back((page, Departure { at: now, bytes_under_way: rail.bytes_under_way }));
                 piece
             } else {
                 page.piece
@@ -271,20 +325,27 @@ impl<P: Payload> Rails<P> {
             self.get(lost).map_or(Frame::State, |rail| Frame::Lost { rail: lost as u8, pages_received: rail.received });
         let rail = &mut self.rails[index];
         rail.losses_due &= rail.losses_due.wrapping_sub(1);
+        self.sent.unsequenced += 1;
         Some(rail.transmit(header, frame.into(), now))
     }
 
-    fn next_sequenced(&mut self, fresh: impl FnOnce() -> Option<Piece<P>>) -> Option<Sequenced<P>> {
+    fn has_room(&self, rail: &Rail<P>) -> bool {
+        // The next page may be a full one, and must fit the share too.
+        rail.bytes_under_way < LEAST_UNDER_WAY
+            || rail.bytes_under_way + self.page <= rail.rate.share_of(self.window, self.live().map(|rail| rail.rate))
+    }
+
+    fn next_sequenced(&mut self, is_pinned: bool, fresh: impl FnOnce() -> Option<Piece<P>>) -> Option<Sequenced<P>> {
         if self.is_multiple {
             if let Some((_, page)) = self.again.pop_first() {
                 return Some(page);
             }
-            let oldest = self.rails.iter().flat_map(|rail| &rail.under_way).map(|page| page.sequence).min();
+            let oldest = self.rails.iter().flat_map(|rail| &rail.under_way).map(|(page, _)| page.sequence).min();
             if oldest.is_some_and(|oldest| self.next_sequence - oldest >= REORDER_PAGES) {
                 return None;
             }
         }
-        let piece = fresh()?;
+        let piece = if is_pinned { self.pinned.pop_front()?.1.into() } else { fresh()? };
         let bytes = piece.parts.iter().chain(piece.write.as_ref().map(|write| &write.data)).map(P::size).sum();
         self.next_sequence += 1;
         Some(Sequenced { sequence: self.next_sequence - 1, bytes, piece })
@@ -292,17 +353,20 @@ impl<P: Payload> Rails<P> {
 }
 
 impl<P: Payload> Rail<P> {
-    fn has_room(&self) -> bool {
-        self.sent.wrapping_sub(self.delivered) < self.credits && self.bytes_under_way < RAIL_BYTES
+    fn has_credit(&self) -> bool {
+        self.sent.wrapping_sub(self.delivered) < self.credits
     }
 
-    fn acknowledge(&mut self, pages_received: u16) -> Result<()> {
+    /// Returns how many pages have newly arrived.
+    fn acknowledge(&mut self, pages_received: u16, now: Instant) -> Result<u64> {
         let newly = pages_received.wrapping_sub(self.delivered);
         require(newly <= self.sent.wrapping_sub(self.delivered), "it returned credits that were never used")?;
         self.delivered = pages_received;
-        let kept = self.under_way.len().min(newly.into());
-        self.bytes_under_way -= self.under_way.drain(..kept).map(|page| page.bytes).sum::<usize>();
-        Ok(())
+        for (page, departure) in self.under_way.drain(..self.under_way.len().min(newly.into())) {
+            self.bytes_under_way -= page.bytes;
+            self.rate.handle_arrival(departure, now);
+        }
+        Ok(newly.into())
     }
 
     fn transmit(&mut self, header: Header, piece: Piece<P>, now: Instant) -> Result<Transmit<P>> {

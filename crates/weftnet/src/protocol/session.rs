@@ -12,8 +12,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// How long an acknowledgement waits for a page to ride on.
 const ACK_DELAY: Duration = Duration::from_millis(40);
-/// How long an end that needs nothing more waits for the peer to learn that.
-const LINGER: Duration = Duration::from_secs(1);
+/// How long an end that needs nothing more waits for the peer to learn that. On a congested link it takes seconds.
+const LINGER: Duration = Duration::from_secs(5);
 const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(10);
 /// A peer that asks for answers without taking them is cut off here.
 const QUEUED_CONTROL: usize = 1 << 16;
@@ -70,7 +70,7 @@ impl<P: Payload> Session<P> {
         let write = if is_multiple { WRITE_BYTES_ON_RAILS } else { WRITE_BYTES }.min(largest_operation);
         Self {
             outbound: Outbound::new(theirs.window, page, write),
-            rails: Rails::new(is_multiple),
+            rails: Rails::new(is_multiple, theirs.window, page),
             inbound: Inbound::new(ours.window, theirs.can_send_to(ours).then_some(ours.max_message)),
             control: VecDeque::new(),
             news: VecDeque::new(),
@@ -101,6 +101,16 @@ impl<P: Payload> Session<P> {
 
     pub fn inbox_mut(&mut self) -> &mut Inbox {
         &mut self.inbound.inbox
+    }
+
+    /// The larger of the two ends' windows.
+    pub fn larger_window(&self) -> u64 {
+        self.window.max(self.outbound.window())
+    }
+
+    /// Whether the next timeout would count against the peer on this rail.
+    pub fn is_suspect(&self, rail: RailId, now: Instant) -> bool {
+        self.patience.is_some_and(|patience| self.rails.is_suspect(rail, patience, now))
     }
 
     /// Whether a message of this size should be offered before it is sent.

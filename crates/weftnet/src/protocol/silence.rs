@@ -5,16 +5,26 @@ use std::time::{Duration, Instant};
 /// A timeout is waited out in this many parts, and a part counts once however late it is seen to end. So a process that
 /// was stopped has the other parts in which to read what came meanwhile. Heartbeats come sooner than a part ends.
 const PARTS: u32 = 3;
+/// Two of the longest ticks that a kernel has.
+const CLOCK_STEP: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Silence {
+    heard: Instant,
     parts_passed: u32,
     part_began: Instant,
 }
 
 impl Silence {
     pub fn since(heard: Instant) -> Self {
-        Self { parts_passed: 0, part_began: heard }
+        Self { heard, parts_passed: 0, part_began: heard }
+    }
+
+    /// Takes a time from a coarse clock, which may be that of what was heard already.
+    pub fn hear(&mut self, at: Instant) {
+        if at > self.heard + CLOCK_STEP {
+            *self = Self::since(at);
+        }
     }
 
     pub fn next_timeout(&self, patience: Duration) -> Instant {
@@ -24,7 +34,7 @@ impl Silence {
     /// Returns whether the peer has run out of time.
     pub fn handle_timeout(&mut self, patience: Duration, now: Instant) -> bool {
         if now >= self.next_timeout(patience) {
-            *self = Self { parts_passed: self.parts_passed + 1, part_began: now };
+            (self.parts_passed, self.part_began) = (self.parts_passed + 1, now);
         }
         self.parts_passed >= PARTS
     }

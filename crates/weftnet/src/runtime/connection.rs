@@ -13,7 +13,9 @@ use crate::connection::{Description, Engine, Packed, Part, Sent, Spill, Status, 
 use crate::table::Id;
 use crate::{Address, ConnectionStats, Error, ErrorKind, RegionSlice, Result};
 
-const CLOSE_TIME: Duration = Duration::from_secs(10);
+/// How long a close or a revocation may go without progress, and how often that is looked for.
+const STALL_SECONDS: u32 = 10;
+const PROGRESS_CHECK: Duration = Duration::from_secs(1);
 
 pub(super) struct Inner {
     pub waiting: Arc<Waiting>,
@@ -58,12 +60,18 @@ impl Inner {
         engine.failure(self.id).unwrap_or_else(|| closed("the connection is closed").at(&self.description.remote))
     }
 
-    /// Destroys the connection unless it has closed by then. Dropping the result calls that off.
-    pub fn destroy_after(&self, time: Duration, doing: &'static str) -> impl Send + use<> {
+    /// Destroys the connection once it has made no progress for a while. Dropping the result calls that off.
+    pub fn destroy_if_stalled(&self, doing: &'static str) -> impl Send + use<> {
         let (driver, id) = (self.waiting.driver().clone(), self.id);
         let timer = self.waiting.runtime.tasks.spawn(async move {
-            tokio::time::sleep(time).await;
-            let error = Error::new(ErrorKind::TimedOut, format!("could not {doing} in {} ms", time.as_millis()));
+            let (mut seen, mut still_checks) = (driver.lock()?.progress(id).count, 0);
+            while still_checks < STALL_SECONDS {
+                tokio::time::sleep(PROGRESS_CHECK).await;
+                let count = driver.lock()?.progress(id).count;
+                (seen, still_checks) = (count, if count == seen { still_checks + 1 } else { 0 });
+            }
+            let error =
+                Error::new(ErrorKind::TimedOut, format!("could not {doing}: nothing moved for {STALL_SECONDS} s"));
             driver.change(|engine| {
                 let _: () = engine.destroy(id, error);
                 Ok(())
@@ -207,10 +215,10 @@ impl Connection {
         self.0.reach(|status| status.end_acknowledged).await
     }
 
-    /// Delivers everything sent, then closes both ways. What has arrived can still be read. If that takes more than
+    /// Delivers everything sent, then closes both ways. What has arrived can still be read. If nothing moves for
     /// 10 s, it destroys the connection and fails.
     pub async fn close(&self) -> Result<()> {
-        let _deadline = self.0.destroy_after(CLOSE_TIME, "close");
+        let _deadline = self.0.destroy_if_stalled("close");
         self.0.waiting.change(|engine| engine.stop(self.0.id))?;
         self.end().await.ok();
         self.closed().await
@@ -239,7 +247,7 @@ impl Connection {
 impl Drop for Inner {
     fn drop(&mut self) {
         let (waiting, signal, id) = (self.waiting.clone(), self.signal.clone(), self.id);
-        let deadline = self.destroy_after(CLOSE_TIME, "close");
+        let deadline = self.destroy_if_stalled("close");
         self.waiting.runtime.tasks.spawn(async move {
             let close = |engine: &mut Engine| {
                 engine.stop(id);

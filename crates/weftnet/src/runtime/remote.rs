@@ -1,14 +1,10 @@
 //! A connection's remote memory.
 
-use std::time::Duration;
-
 use super::Connection;
 use super::waiting::OnDrop;
 use crate::connection::{Direction, Engine, Local};
 use crate::memory::Span;
 use crate::{Access, Region, RegionSlice, Result, Token};
-
-const REVOKE_TIME: Duration = Duration::from_secs(10);
 
 /// Settings for one read or write.
 #[derive(Default)]
@@ -52,10 +48,11 @@ impl<T> Exposure<T> {
         self.open.token
     }
 
-    /// Waits out the transfers under way, and gives the memory back. After 10 s it destroys the connection instead.
+    /// Waits out the transfers under way, and gives the memory back. If nothing moves for 10 s, it destroys the
+    /// connection instead.
     pub async fn revoke(self) -> T {
         let (inner, token) = (&self.open.connection.0, &self.open.token);
-        let _deadline = inner.destroy_after(REVOKE_TIME, "revoke");
+        let _deadline = inner.destroy_if_stalled("revoke");
         inner.waiting.change(|engine| engine.revoke(inner.id, token)).ok();
         inner.until(|engine| (!engine.is_exposed(inner.id, token)).then_some(())).await.ok();
         self.memory

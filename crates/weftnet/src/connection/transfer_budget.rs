@@ -1,0 +1,111 @@
+//! How much of a connection's reads and writes may be under way on each rail, and how large a piece is.
+
+use std::time::{Duration, Instant};
+
+use crate::protocol::{DeliveryRate, Departure, MAX_RAILS, RailId};
+
+/// Messages, heartbeats and a cancellation all wait behind what is under way, so that is kept to about this long.
+const QUEUE_TIME: Duration = Duration::from_millis(500);
+/// A budget starts here and doubles with each round trip, until the link or the window stops it.
+const FIRST_BUDGET: usize = 256 << 10;
+const LARGEST_BUDGET: usize = 32 << 20;
+/// A budget holds at least this many pieces, so that the link does not run dry while one is replaced.
+pub const PIECES_IN_A_BUDGET: usize = 4;
+const SMALLEST_PIECE: usize = 16 << 10;
+const LARGEST_PIECE: usize = 1 << 20;
+const LARGEST_PIECE_ON_RAILS: usize = 256 << 10;
+
+#[derive(Clone, Copy)]
+struct RailBudget {
+    under_way: usize,
+    budget: usize,
+    rate: DeliveryRate,
+}
+
+pub struct Budgets([RailBudget; MAX_RAILS]);
+
+impl Default for Budgets {
+    fn default() -> Self {
+        Self([RailBudget { under_way: 0, budget: FIRST_BUDGET, rate: DeliveryRate::default() }; MAX_RAILS])
+    }
+}
+
+fn largest_piece(rails: &[RailId]) -> usize {
+    if rails.len() > 1 { LARGEST_PIECE_ON_RAILS } else { LARGEST_PIECE }
+}
+
+impl Budgets {
+    /// In every method, `rails` are those that are up.
+    pub fn piece(&self, rails: &[RailId]) -> usize {
+        let smallest = rails.iter().map(|rail| self.0[*rail].budget).min().unwrap_or(0);
+        1 << (smallest / PIECES_IN_A_BUDGET).clamp(SMALLEST_PIECE, largest_piece(rails)).ilog2()
+    }
+
+    pub fn total(&self, rails: &[RailId]) -> usize {
+        rails.iter().map(|rail| self.0[*rail].budget).sum()
+    }
+
+    /// The rail with the least under way, of those that may have more.
+    pub fn choose(&self, rails: &[RailId]) -> Option<RailId> {
+        let has_room = |rail: &RailId| self.0[*rail].under_way < self.0[*rail].budget;
+        rails.iter().copied().filter(has_room).min_by_key(|rail| self.0[*rail].under_way)
+    }
+
+    pub fn handle_posted(&mut self, rail: RailId, len: usize, now: Instant) -> Departure {
+        self.0[rail].under_way += len;
+        Departure { at: now, bytes_under_way: self.0[rail].under_way }
+    }
+
+    pub fn handle_finished(&mut self, rail: RailId, len: usize, departure: Departure, now: Instant) {
+        let it = &mut self.0[rail];
+        it.under_way -= len;
+        it.rate.handle_arrival(departure, now);
+        let in_time = (it.rate.bytes_per_second() * QUEUE_TIME.as_secs_f64()) as usize;
+        if in_time > 0 {
+            it.budget = (it.budget + len).min(in_time).clamp(PIECES_IN_A_BUDGET * SMALLEST_PIECE, LARGEST_BUDGET);
+        }
+    }
+
+    /// Keeps each rail to its share of the window.
+    pub fn limit_to(&mut self, window: u64, rails: &[RailId]) {
+        for &rail in rails {
+            let share = self.0[rail].rate.share_of(window, rails.iter().map(|rail| self.0[*rail].rate));
+            let most = share.max(PIECES_IN_A_BUDGET * largest_piece(rails));
+            self.0[rail].budget = self.0[rail].budget.min(most);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    /// The budget of one rail that has been kept full, on a link of this rate and round trip.
+    fn settled(bytes_per_second: f64, round_trip: Duration, window: u64) -> usize {
+        let (mut budgets, mut now, mut posted) = (Budgets::default(), Instant::now(), VecDeque::new());
+        let mut link_free_at = now;
+        for _ in 0..1000 {
+            budgets.limit_to(window, &[0]);
+            while let Some(rail) = budgets.choose(&[0]) {
+                let len = budgets.piece(&[0]);
+                link_free_at = link_free_at.max(now) + Duration::from_secs_f64(len as f64 / bytes_per_second);
+                posted.push_back((link_free_at + round_trip, len, budgets.handle_posted(rail, len, now)));
+            }
+            let (arrival, len, departure) = posted.pop_front().unwrap();
+            now = arrival;
+            budgets.handle_finished(0, len, departure, now);
+        }
+        budgets.limit_to(window, &[0]);
+        budgets.total(&[0])
+    }
+
+    #[test]
+    fn a_budget_follows_the_link_and_the_window() {
+        let [near, far] = [1, 100].map(Duration::from_millis);
+        assert_eq!(settled(125e3, near, 4 << 20), 64 << 10);
+        assert_eq!(settled(10e9, near, 4 << 20), 4 << 20);
+        assert!(settled(10e9, far, 16 << 20) > 15 << 20);
+    }
+}
