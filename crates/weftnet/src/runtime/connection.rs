@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use scopeguard::ScopeGuard;
 use tokio::sync::{Mutex as Turn, Notify};
+use tokio::task::coop;
 
 use super::receiving::Reader;
 use super::waiting::{OnDrop, Subject, Waiting};
@@ -44,7 +46,8 @@ impl Inner {
     async fn take_turn(&self) -> impl Send {
         self.in_line.fetch_add(1, Relaxed);
         let leave = OnDrop(|| _ = self.in_line.fetch_sub(1, Relaxed));
-        (self.send_turn.lock().await, leave)
+        // Out of budget, tokio would yield before this call had its place, and a later one could pass it.
+        (coop::unconstrained(self.send_turn.lock()).await, leave)
     }
 
     /// Waits until `is_reached` holds, or fails with the reason that it never will.
@@ -123,7 +126,12 @@ impl Connection {
     #[inline]
     pub async fn send_tagged(&self, data: impl AsRef<[u8]>, tag: u64) -> Result<()> {
         let data = data.as_ref();
-        if self.pack(data, tag)? { Ok(()) } else { Box::pin(self.send_waiting(data, tag)).await }
+        // A task that has used up its turn takes the long way, which yields before it sends.
+        if coop::has_budget_remaining() && self.pack(data, tag)? {
+            coop::consume_budget().await;
+            return Ok(());
+        }
+        Box::pin(self.send_waiting(data, tag)).await
     }
 
     /// Sends each as a message with this tag, in order. For small ones that is much quicker than a call for each.
@@ -195,7 +203,10 @@ impl Connection {
             let parts = [Part::Copied(header)].into_iter().chain(parts.iter().map(|part| Part::Lent(part.span())));
             engine.send_lent(self.0.id, parts.collect(), tag).transpose()
         };
+        // The peer must not go on thinking that a message waits for its reader.
+        let withdraw = scopeguard::guard((), |()| drop(self.0.waiting.change(|engine| engine.withdraw(self.0.id))));
         let loan = self.0.until(attempt).await??;
+        ScopeGuard::into_inner(withdraw);
         drop(turn);
         self.0.reach(|status| status.loans_returned >= loan).await
     }

@@ -1,4 +1,5 @@
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -32,7 +33,7 @@ impl ListenOptions {
     }
 
     /// Decides on each caller by its address and metadata, once it has proved the secret. This runs inside
-    /// [`Listener::accept`], so callers wait until that is called.
+    /// [`Listener::accept`], so callers wait until that is called. If it panics, the caller is turned down.
     pub fn admit(self, admit: impl Fn(&Address, &[u8]) -> bool + Send + Sync + 'static) -> Self {
         Self { admit: Some(Arc::new(admit)), ..self }
     }
@@ -92,7 +93,8 @@ impl Listener {
             match self.waiting.until_idly(&self.signal, next).await? {
                 ListenerNews::Connection(id) => return Connection::new(&self.waiting, id),
                 ListenerNews::Caller { ticket, remote, metadata } => {
-                    let is_admitted = self.admit.as_ref().is_none_or(|admit| admit(&remote, &metadata));
+                    let admits = || self.admit.as_ref().is_none_or(|admit| admit(&remote, &metadata));
+                    let is_admitted = catch_unwind(AssertUnwindSafe(admits)).unwrap_or(false);
                     self.waiting.change(|engine| engine.decide(ticket, is_admitted))?;
                 }
                 ListenerNews::Rejected(_) => {}

@@ -3,11 +3,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as Turn, mpsc};
+use tokio::time::{Instant, timeout};
 
 use super::{ConnectOptions, Connection, ListenOptions, Listener, Manager, dialling};
 use crate::connection::closed;
 use crate::protocol::MemberId;
-use crate::{Address, ConnectionOptions, Result, ToAddresses};
+use crate::{Address, ConnectionOptions, Error, Result, ToAddresses};
 
 /// Connections that [`Mesh::accept`] has yet to give out. Past this, it misses the newest; `peer` and `peers` have all.
 const UNACCEPTED: usize = 4096;
@@ -19,7 +20,8 @@ struct Members {
     listener: Listener,
     options: ConnectionOptions,
     peers: Mutex<HashMap<MemberId, Connection>>,
-    found: Mutex<HashMap<Vec<Address>, Found>>,
+    /// By the addresses, and whether the call retries: one that does not must not wait behind one that does.
+    found: Mutex<HashMap<(Vec<Address>, bool), Found>>,
     joined: tokio::sync::Notify,
 }
 
@@ -43,6 +45,45 @@ pub struct Mesh {
     members: Arc<Members>,
     unaccepted: Turn<mpsc::Receiver<(u128, Connection)>>,
     admitting: tokio::task::AbortHandle,
+}
+
+impl Members {
+    async fn peer(self: Arc<Self>, addresses: Vec<Address>, options: ConnectOptions) -> Result<Connection> {
+        let (schedule, began) = (options.schedule(), Instant::now());
+        let late = || addresses.first().into_iter().fold(schedule.deadline_error(None), Error::at);
+        let left = || schedule.timeout.saturating_sub(began.elapsed());
+        let found = self.found_at(&addresses, schedule.retries);
+        let mut found = timeout(left(), found.lock()).await.map_err(|_| late())?;
+        let (driver, mesh) = (self.listener.waiting.driver(), self.listener.opened.id);
+        loop {
+            let has_joined = self.joined.notified();
+            let kept =
+                found.map(|member| driver.lock()?.mesh_peer(mesh, &member)).transpose()?.and_then(|(kept, _)| kept);
+            let known = found.and_then(|member| self.peers.lock().get(&member).cloned());
+            match (kept, known) {
+                (Some(kept), Some(known)) if kept == known.0.id => return Ok(known),
+                (Some(_), _) => timeout(left(), has_joined).await.map_err(|_| late())?,
+                (None, _) => {
+                    let options = options.clone().timeout(left());
+                    *found = Some(dialling::reach_member(driver, addresses.clone(), options, mesh).await?);
+                }
+            }
+        }
+    }
+
+    fn found_at(&self, addresses: &[Address], retries: bool) -> Found {
+        let (mut all, key) = (self.found.lock(), (addresses.to_vec(), retries));
+        if let Some(found) = all.get(&key) {
+            return found.clone();
+        }
+        let peers = self.peers.lock();
+        let is_connected =
+            |found: &Found| found.try_lock().is_ok_and(|id| id.is_some_and(|id| peers.contains_key(&id)));
+        all.retain(|_, found| Arc::strong_count(found) > 1 || is_connected(found));
+        // A call of the other kind may have found the member already.
+        let known = all.get(&(addresses.to_vec(), !retries)).and_then(|other| *other.try_lock().ok()?);
+        all.entry(key).or_insert_with(|| Arc::new(Turn::new(known))).clone()
+    }
 }
 
 impl Mesh {
@@ -91,36 +132,9 @@ impl Mesh {
     /// The open connection to the member there, the one being opened, or a new one. Of the options, only those about
     /// dialling count: a connection's own are the mesh's.
     pub async fn peer(&self, address: impl ToAddresses, options: ConnectOptions) -> Result<Connection> {
-        let (addresses, Members { listener, peers, joined, .. }) = (address.to_addresses()?, &*self.members);
-        let found = self.members.found.lock().entry(addresses.clone()).or_default().clone();
-        let mut found = found.lock().await;
-        let (waiting, mesh) = (&listener.waiting, listener.opened.id);
-        loop {
-            let has_joined = joined.notified();
-            let kept = found
-                .map(|member| waiting.driver().lock()?.mesh_peer(mesh, &member))
-                .transpose()?
-                .and_then(|(kept, _)| kept);
-            let known = found.and_then(|member| peers.lock().get(&member).cloned());
-            match (kept, known) {
-                (Some(kept), Some(known)) if kept == known.0.id => return Ok(known),
-                (Some(_), _) => has_joined.await,
-                (None, _) => {
-                    let (driver, addresses, options) = (
-                        waiting.driver().clone(),
-                        addresses.clone(),
-                        options.clone().with_connection(self.members.options.clone()),
-                    );
-                    *found = Some(
-                        waiting
-                            .in_background(
-                                async move { dialling::reach_member(&driver, addresses, options, mesh).await },
-                            )
-                            .await?,
-                    );
-                }
-            }
-        }
+        let (members, addresses) = (self.members.clone(), address.to_addresses()?);
+        let options = options.with_connection(members.options.clone());
+        self.members.listener.waiting.in_background(members.peer(addresses, options)).await
     }
 
     /// Stops listening, and closes every connection gracefully.

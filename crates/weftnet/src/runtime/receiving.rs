@@ -110,6 +110,7 @@ impl Connection {
     /// The next message, or `None` once the peer has ended or either end has closed. Dropping the future loses nothing.
     #[inline]
     pub async fn recv(&self) -> Result<Option<Message>> {
+        tokio::task::coop::consume_budget().await;
         if let Some(message) = self.0.reader.taken.lock().next() {
             return Ok(Some(message));
         }
@@ -154,7 +155,8 @@ impl Connection {
     /// does. A message of 128 KiB or more that comes while this waits is not copied. One that does not fit is an error,
     /// and stays unread.
     ///
-    /// Dropping the future loses nothing, but if the message has begun to land, `region` is left empty.
+    /// Dropping the future loses nothing, but if the message has begun to land, the next call gets it from there, and
+    /// `region` is replaced by a zeroed one of the same size.
     pub async fn recv_into(&self, region: &mut Region) -> Result<Option<(usize, u64)>> {
         let _turn = self.0.reader.turn.lock().await;
         region.check_writable()?;
@@ -180,11 +182,11 @@ impl Connection {
     async fn next_delivery_into(&self, region: &mut Region) -> Result<Option<Delivery>> {
         let (taken, waiting, id) = (&self.0.reader.taken, &self.0.waiting, self.0.id);
         let (index, span) = (taken.lock().count, region.span());
+        let len = region.len();
         taken.lock().target = Some(std::mem::take(region));
         let _give_back = OnDrop(|| {
-            if waiting.change(|engine| engine.withdraw_target(id, index)).unwrap_or(true) {
-                *region = taken.lock().target.take().unwrap_or_default();
-            }
+            let is_free = waiting.change(|engine| engine.withdraw_target(id, index)).unwrap_or(true);
+            *region = if is_free { taken.lock().target.take() } else { Region::new(len).ok() }.unwrap_or_default();
         });
         waiting.change(|engine| engine.name_target(id, index, span))?;
         self.next_delivery().await

@@ -43,8 +43,12 @@ impl Schedule {
         {
             return outcome;
         }
+        Err(self.deadline_error(last))
+    }
+
+    pub fn deadline_error(self, last: Option<Error>) -> Error {
         let why = last.map(|error| format!("; the last try gave: {}", error.cause())).unwrap_or_default();
-        Err(Error::new(ErrorKind::TimedOut, format!("could not connect in {} ms{why}", self.timeout.as_millis())))
+        Error::new(ErrorKind::TimedOut, format!("could not connect in {} ms{why}", self.timeout.as_millis()))
     }
 
     async fn repeat<T, F: Future<Output = Result<T>>>(

@@ -1,9 +1,9 @@
-//! How Rust's tasks wait for the engine. One at a time polls it; the rest are parked until they have a notice.
+//! How Rust's tasks wait for the engine. The newest to wait polls it; the rest are parked until they have a notice.
 
 use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::task::{Context, Waker};
 use std::time::Duration;
 
@@ -50,7 +50,10 @@ impl Host for Signals {
 pub struct Waiting {
     pub runtime: Runtime,
     signals: Arc<Signals>,
-    has_poller: AtomicBool,
+    /// The number of the wait that polls, or 0. A later wait takes over, since an earlier one's future may be kept and
+    /// never polled again.
+    poller: AtomicU64,
+    waits: AtomicU64,
     /// Parked tasks that would notice the watchdog's delay.
     parked: AtomicUsize,
 }
@@ -70,7 +73,8 @@ impl Waiting {
         Ok(Arc::new(Self {
             runtime: Runtime::start(options, signals.clone())?,
             signals,
-            has_poller: false.into(),
+            poller: 0.into(),
+            waits: 0.into(),
             parked: 0.into(),
         }))
     }
@@ -102,8 +106,13 @@ impl Waiting {
 
     /// Makes a call that may do I/O, and sees that someone follows it up.
     pub fn change<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
-        let is_watched = self.parked.load(SeqCst) > 0 && !self.has_poller.load(SeqCst);
-        let mut engine = if is_watched { self.driver().lock()? } else { self.driver().attend()? };
+        let mut engine = self.driver().lock()?;
+        // Once the watchdog has taken over from a poller, that one is not counted on.
+        let is_polled = self.poller.load(SeqCst) != 0 && engine.is_attended();
+        let is_watched = self.parked.load(SeqCst) > 0 && !is_polled;
+        if !is_watched {
+            engine.attend();
+        }
         let result = change(&mut engine);
         if is_watched {
             self.driver().rest(&mut engine, Caller::Sender);
@@ -127,7 +136,7 @@ impl Waiting {
         }
     }
 
-    /// Tries `attempt` after each notice, and polls meanwhile if no other task does.
+    /// Tries `attempt` after each notice, and polls meanwhile until another task does.
     pub async fn until<T>(&self, signal: &Notify, mut attempt: impl FnMut(&mut Engine) -> Option<T>) -> Result<T> {
         tokio::task::coop::consume_budget().await;
         loop {
@@ -139,18 +148,21 @@ impl Waiting {
             // Counted first, so that a poller that leaves now hands over to the background thread.
             self.parked.fetch_add(1, SeqCst);
             let _unpark = OnDrop(|| _ = self.parked.fetch_sub(1, SeqCst));
-            if self.has_poller.swap(true, SeqCst) || !self.poll_until(&mut is_notified).await? {
+            if !self.poll_until(&mut is_notified).await? {
                 notified.await;
             }
         }
     }
 
-    /// Returns false if polling stopped paying first.
+    /// Returns false if polling stopped paying first, or another wait took it over.
     async fn poll_until(&self, is_notified: &mut impl FnMut() -> bool) -> Result<bool> {
         let is_resting = AtomicBool::new(false);
+        let wait = self.waits.fetch_add(1, SeqCst) + 1;
+        self.poller.store(wait, SeqCst);
         let _leave = OnDrop(|| {
-            self.has_poller.store(false, SeqCst);
-            if !is_resting.load(SeqCst)
+            let was_polling = self.poller.compare_exchange(wait, 0, SeqCst, SeqCst).is_ok();
+            if was_polling
+                && !is_resting.load(SeqCst)
                 && self.parked.load(SeqCst) > 1
                 && self.driver().lock().is_ok_and(|mut engine| !self.driver().rest(&mut engine, Caller::Sender))
             {
@@ -171,6 +183,9 @@ impl Waiting {
                 return Ok(true);
             }
             tokio::task::yield_now().await;
+            if self.poller.load(SeqCst) != wait {
+                return Ok(is_notified());
+            }
         }
     }
 }
