@@ -215,7 +215,7 @@ impl Channel {
     }
 
     fn has_room_for(&self, need: Need) -> bool {
-        let has_buffer = !need.buffer || self.buffers.as_ref().is_some_and(|buffers| buffers.available() > 0);
+        let has_buffer = !need.buffer || self.buffers.as_ref().is_some_and(SendBuffers::has_buffer);
         match &self.kind {
             Kind::Messages(messages) => {
                 let is_admitted = need.charge == 0 || messages.session.outbound.admits(need.charge);
@@ -238,7 +238,7 @@ impl Channel {
     pub fn changes(&mut self) -> u8 {
         let (status, is_readable) = (self.status(), self.inbox().peek().is_some());
         let has_room = self.need.is_some_and(|need| self.has_room_for(need))
-            || (self.wants_buffer && self.buffers.as_ref().is_some_and(|buffers| buffers.available() > 0));
+            || (self.wants_buffer && self.buffers.as_ref().is_some_and(SendBuffers::has_buffer));
         if has_room {
             (self.need, self.wants_buffer) = (None, false);
         }

@@ -11,7 +11,7 @@ use super::opening::Opening;
 use super::wakeups::{Wakeup, Wakeups};
 use super::{ManagerOptions, Notice, closed};
 use crate::endpoint::{Reactor, Rest, Transport, TransportEvent};
-use crate::memory::{Pool, Span, Staging};
+use crate::memory::{Pool, STUCK_TIME, Span, Staging};
 use crate::protocol::record::MAX_HEADER;
 use crate::protocol::{Header, LARGE_MESSAGE};
 use crate::table::{Id, IdMap, Table};
@@ -149,7 +149,7 @@ impl Engine {
         if self.timers.first().is_some_and(|(due, _)| *due <= self.io.now) {
             self.run_timers();
         }
-        self.serve_line(caller);
+        self.serve_line(caller, is_tick);
         found
     }
 
@@ -205,6 +205,8 @@ impl Engine {
             TransportEvent::ListenerClosed(socket) => self.handle_socket_closed(socket),
             TransportEvent::Connected { link, local, data } => self.handle_connected(link, local, &data),
             TransportEvent::Received { link, buffer, .. } => self.handle_received(link, buffer),
+            // Its connection misses a page, or loses its link.
+            TransportEvent::SharedOverflow { .. } => {}
             TransportEvent::Finished { link, token } => {
                 let now = self.io.now;
                 match self.touch(link).map(|channel| &mut channel.kind) {
@@ -381,10 +383,19 @@ impl Engine {
         }
     }
 
-    fn serve_line(&mut self, caller: Caller) {
+    fn serve_line(&mut self, caller: Caller, is_tick: bool) {
         let Some(pool) = self.shared_send.as_ref().filter(|_| !self.line.is_empty()) else { return };
         // Only the owner can take back an open page, so the background thread has it try.
         let chances = pool.available().max(usize::from(caller == Caller::Background && !self.lanes.is_empty()));
+        if is_tick && pool.is_stuck() {
+            // Each that is shut out now has its reserve. The rest wait for their own buffers, and stay in line.
+            self.line.clone().into_iter().for_each(|id| self.note(id));
+            self.line.retain(|id| {
+                let Some(channel) = self.channels.get_mut(*id) else { return false };
+                channel.books.is_in_line = channel.waits_for_shared_pool();
+                channel.books.is_in_line
+            });
+        }
         for _ in 0..chances {
             let Some(id) = self.line.pop_front() else { break };
             if let Some(channel) = self.channels.get_mut(id) {
@@ -408,7 +419,8 @@ impl Engine {
             !self.line.is_empty() && self.shared_send.as_ref().is_some_and(|pool| pool.available() > 0);
         let look = (self.lanes_need_look || has_buffers_for_line).then_some(TICK);
         let now = Instant::now();
-        let waits = [nap, look].into_iter().flatten().map(|wait| now + wait);
+        let stuck = (!self.line.is_empty()).then_some(STUCK_TIME);
+        let waits = [nap, look, stuck].into_iter().flatten().map(|wait| now + wait);
         self.alarm.set(waits.chain(self.timers.first().map(|(due, _)| *due)).min(), now);
         true
     }

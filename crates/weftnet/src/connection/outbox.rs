@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use crate::memory::{Pool, Share, Span};
+use crate::memory::{Pool, PoolSize, Share, Span};
 use crate::protocol::record::{Record, Tally};
 use crate::{Error, ErrorKind, Result};
 
@@ -25,11 +25,14 @@ pub struct SendBuffers {
     pub pool: Arc<Pool>,
     pub is_shared: bool,
     share: Share,
+    /// One buffer of its own, for when other connections have the whole shared pool and do not give it back. It is not
+    /// in the lane's memory, so it cannot be the open page.
+    reserve: Option<Arc<Pool>>,
 }
 
 impl SendBuffers {
     pub fn new(pool: Arc<Pool>, is_shared: bool) -> Self {
-        Self { pool, is_shared, share: Share::default() }
+        Self { pool, is_shared, share: Share::default(), reserve: None }
     }
 
     /// How many more it may hold.
@@ -43,6 +46,26 @@ impl SendBuffers {
 
     pub fn take(&self) -> Option<Span> {
         (self.allowance() > 0).then(|| self.pool.take_for(&self.share))?
+    }
+
+    /// Whether it has no buffer of the pool, and can expect none.
+    pub fn is_shut_out(&self) -> bool {
+        self.is_shared && self.share.held() == 0 && self.pool.is_stuck()
+    }
+
+    /// Whether [`Self::take`] or [`Self::take_reserve`] would give a buffer.
+    pub fn has_buffer(&self) -> bool {
+        self.available() > 0 || self.is_shut_out()
+    }
+
+    pub fn take_reserve(&mut self) -> Option<Span> {
+        if !self.is_shut_out() {
+            return None;
+        }
+        if self.reserve.is_none() {
+            self.reserve = Pool::new(PoolSize { count: 1, ..self.pool.size() }).ok();
+        }
+        self.reserve.as_ref()?.take_for(&self.share)
     }
 }
 

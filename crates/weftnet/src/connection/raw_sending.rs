@@ -20,7 +20,7 @@ impl Engine {
         let copied: usize =
             parts.iter().filter(|part| !is_gathered || matches!(part, Part::Copied(_))).map(Part::len).sum();
         let needs_room = copied > 0 || !is_gathered;
-        let mut room = if needs_room { self.take_buffer(id, false)? } else { None };
+        let mut room = if needs_room { self.take_any_buffer(id)? } else { None };
         if needs_room && room.is_none() {
             room = (spill == Spill::Always)
                 .then(|| Memory::zeroed(copied + 1))

@@ -142,11 +142,14 @@ impl Engine {
             return Ok(self.packed(id, record));
         }
         let charge = transfer_charge(record.len);
-        if !has_page && (spill != Spill::Always || !self.admit(id, charge)?) {
-            return Ok(self.stall(
-                id,
-                Need { charge: if spill == Spill::Always { charge } else { 0 }, buffer: spill != Spill::Always },
-            ));
+        if !has_page {
+            let is_shut_out = self.channel(id)?.buffers.as_ref().is_some_and(SendBuffers::is_shut_out);
+            if spill != Spill::Always && !is_shut_out {
+                return Ok(self.stall(id, Need { charge: 0, buffer: true }));
+            }
+            if !self.admit(id, charge)? {
+                return Ok(self.stall(id, Need { charge, buffer: false }));
+            }
         }
         let session = &mut self.messages(id)?.session;
         session.outbound.begin(record.len, tag, session.should_offer(record.len, false));
@@ -177,8 +180,12 @@ impl Engine {
     fn supply_copy(&mut self, id: Id, bytes: &[u8], may_spill: bool) -> Result<Option<usize>> {
         let has_page = self.open_page(id, 1)?;
         let staging = self.io.staging.clone();
+        let mut reserve = if has_page { None } else { self.take_reserve(id)? };
+        if let Some(reserve) = reserve.as_mut() {
+            reserve.truncate(reserve.fill(bytes));
+        }
         let messages = self.messages(id)?;
-        let copied = match messages.outbox.copy_in(bytes).filter(|_| has_page) {
+        let copied = match messages.outbox.copy_in(bytes).filter(|_| has_page).or(reserve) {
             Some(copied) => copied,
             None if may_spill => {
                 // Half a message cannot be taken back.
@@ -247,7 +254,7 @@ impl Engine {
     }
 
     /// In a burst it polls first, which sends the last page and mostly gets it back while it is still in the cache.
-    pub(super) fn take_buffer(&mut self, id: Id, in_burst: bool) -> Result<Option<Span>> {
+    fn take_buffer(&mut self, id: Id, in_burst: bool) -> Result<Option<Span>> {
         let take = |engine: &mut Self| {
             let channel = engine.channel(id)?;
             if channel.ending().is_some() {
@@ -265,6 +272,15 @@ impl Engine {
             self.poll(Caller::Owner, false);
         }
         take(self)
+    }
+
+    fn take_reserve(&mut self, id: Id) -> Result<Option<Span>> {
+        Ok(self.channel(id)?.buffers.as_mut().and_then(SendBuffers::take_reserve))
+    }
+
+    /// A buffer that is not to be the open page.
+    pub(super) fn take_any_buffer(&mut self, id: Id) -> Result<Option<Span>> {
+        self.take_buffer(id, false)?.map_or_else(|| self.take_reserve(id), |buffer| Ok(Some(buffer)))
     }
 
     /// Sends a message without copying its lent parts. Returns what `loans_returned` will be when it is done with
@@ -311,7 +327,7 @@ impl Engine {
         if let Some(messages) = channel.messages() {
             messages.close_page();
         }
-        let mut buffer = self.take_buffer(id, false)?;
+        let mut buffer = self.take_any_buffer(id)?;
         let channel = self.channel(id)?;
         if let Some(buffer) = buffer.as_mut() {
             buffer.truncate(channel.description.buffer_size)

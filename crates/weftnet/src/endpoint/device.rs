@@ -4,30 +4,19 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use super::reactor::Reactor;
-use crate::fabric::{Completion, CompletionQueue, Domain, EventQueue, Info, SharedReceiveContext};
-use crate::memory::{Pool, PoolSize, RegistrationCache, Span};
-use crate::table::Id;
+use super::shared_receives::{SHARED_RECEIVE_DEPTH, SharedReceives};
+use crate::fabric::{CompletionQueue, Domain, EventQueue, Info, SharedReceiveContext};
+use crate::memory::{PoolSize, RegistrationCache, Span};
 use crate::{Error, ErrorKind, Result};
 
 /// Overrunning a verbs queue is fatal, so endpoints reserve their places, and a full queue gets a sibling.
 const QUEUE_PLACES: usize = 16 << 10;
 /// tcp queues grow as they must.
 const TCP_QUEUE_SIZE: usize = 1024;
-const SHARED_RECEIVE_DEPTH: usize = 1024;
-
-/// The id of the shared receive context in completions. No table makes it.
-pub const SHARED_CONTEXT: Id = Id(1);
 
 pub struct Queue {
     pub completions: Arc<CompletionQueue>,
     reserved: usize,
-}
-
-struct SharedReceives {
-    context: Arc<SharedReceiveContext<Span>>,
-    pool: Arc<Pool>,
-    depth: usize,
-    posted: usize,
 }
 
 pub struct Device {
@@ -35,7 +24,7 @@ pub struct Device {
     pub domain: Arc<Domain>,
     pub events: Arc<EventQueue>,
     pub queues: Vec<Queue>,
-    shared: Option<SharedReceives>,
+    pub shared: Option<SharedReceives>,
 }
 
 impl Device {
@@ -93,34 +82,6 @@ impl Device {
             let cause = format!("{} has no shared receive queue; give each connection its own buffers", self.name);
             return Err(Error::new(ErrorKind::Capability, cause));
         }
-        let depth = size.count.min(self.domain.limits.receive_depth).min(SHARED_RECEIVE_DEPTH);
-        let pool = Pool::new(size)?;
-        cache.pin(&self.domain, pool.memory())?;
-        let context = SharedReceiveContext::open(&self.domain, depth, SHARED_CONTEXT)?;
-        self.shared = Some(SharedReceives { context: context.clone(), pool, depth, posted: 0 });
-        self.refill(cache);
-        Ok(context)
-    }
-
-    pub fn finish_shared(&mut self, completion: &Completion) -> Option<Span> {
-        let shared = self.shared.as_mut()?;
-        let buffer = shared.context.finish(completion)?.parts.pop()?.buffer;
-        shared.posted -= 1;
-        Some(buffer)
-    }
-
-    /// Tops the shared context up once a quarter of its buffers are gone. Returns whether it is left with none.
-    pub fn refill(&mut self, cache: &mut RegistrationCache) -> bool {
-        let Some(shared) = &mut self.shared else { return false };
-        if shared.posted * 4 <= shared.depth * 3 {
-            while shared.posted < shared.depth
-                && let Some(buffer) = shared.pool.take()
-                && let Ok(buffer) = cache.register(&self.domain, buffer)
-                && shared.context.receive(buffer).is_ok()
-            {
-                shared.posted += 1;
-            }
-        }
-        shared.posted == 0
+        Ok(self.shared.insert(SharedReceives::open(&self.domain, size, cache)?).context.clone())
     }
 }

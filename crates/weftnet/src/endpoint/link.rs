@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::SEND_DEPTH;
+use super::blank::mark_blank;
 use crate::fabric::{Domain, Endpoint, Errno, Limits, Operation};
 use crate::memory::{Pool, PoolSize, RegistrationCache, Span};
 use crate::{Address, Error, ErrorKind, Result};
@@ -86,6 +87,7 @@ pub fn post_receives(
     while posted < room
         && let Some(buffer) = pool.take()
     {
+        mark_blank(&buffer);
         let parts = [cache.register(domain, buffer)?].into_iter().collect();
         match endpoint.post(Operation::Receive, parts, 0) {
             Ok(()) => posted += 1,

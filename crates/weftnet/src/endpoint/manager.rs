@@ -117,7 +117,7 @@ impl ConnectionManager {
                     drop(buffer);
                     self.0.change(|state| match id {
                         Some(id) => state.repost(id),
-                        None => _ = state.transport.refill_shared(),
+                        None => state.transport.refill_shared(),
                     });
                 }
             }

@@ -34,6 +34,7 @@
 #![forbid(unsafe_code)]
 
 mod active;
+mod blank;
 mod device;
 mod event;
 mod link;
@@ -42,6 +43,7 @@ mod manager;
 mod reactor;
 mod routes;
 mod settings;
+mod shared_receives;
 mod state;
 mod transport;
 

@@ -231,6 +231,11 @@ impl State {
             TransportEvent::Received { link, buffer, remote_data } => {
                 Some(Happening::Data(link.and_then(|link| self.by_link.get(&link).copied()), buffer, remote_data))
             }
+            TransportEvent::SharedOverflow { buffer_size } => {
+                let cause =
+                    format!("a message was dropped: it was larger than the shared buffers' {buffer_size} bytes");
+                Some(Happening::Failed(None, Error::new(ErrorKind::MessageSize, cause)))
+            }
             TransportEvent::Finished { link, token } => {
                 let id = *self.by_link.get(&link)?;
                 let pending = &mut self.entries.get_mut(id)?.pending;

@@ -8,15 +8,16 @@ use std::time::{Duration, Instant};
 use arrayvec::ArrayVec;
 use rustc_hash::FxHashSet;
 
-use super::device::{Device, SHARED_CONTEXT};
+use super::device::Device;
 use super::link::{Cause, Link, Receives, Route, post_receives};
 use super::listen_thread::{Arrival, ListenThread};
 use super::reactor::{Reactor, is_readable};
+use super::shared_receives::{SHARED_CONTEXT, SharedReceives};
 use crate::fabric::{
     Bindings, Completion, ConnectionEvent, Domain, Endpoint, Errno, Info, Limits, MAX_PARTS, Operation, Request,
     SocketActivity,
 };
-use crate::memory::{Pool, RegistrationCache, Span};
+use crate::memory::{Pool, RegistrationCache, STUCK_TIME, Span};
 use crate::table::{Id, Table};
 use crate::{Address, Error, ErrorKind, Result};
 
@@ -51,6 +52,10 @@ pub enum TransportEvent {
         link: Option<Id>,
         buffer: Span,
         remote_data: Option<u64>,
+    },
+    /// A message was larger than the shared context's buffers, and is lost.
+    SharedOverflow {
+        buffer_size: usize,
     },
     Finished {
         link: Id,
@@ -293,6 +298,9 @@ impl Transport {
         if thorough || is_connecting {
             self.read_connection_events(events);
         }
+        if thorough {
+            self.ensure_shared_buffers();
+        }
         self.read_completions(false, events);
         if !self.closing.is_empty() {
             self.read_connection_events(events);
@@ -315,9 +323,17 @@ impl Transport {
         self.fruitless_polls = if events.len() > before { 0 } else { self.fruitless_polls.saturating_add(1) };
     }
 
-    /// Call this once the received buffers have been dropped. Returns whether a shared context is left empty.
-    pub fn refill_shared(&mut self) -> bool {
-        self.devices.iter_mut().fold(false, |starved, device| device.refill(&mut self.cache) | starved)
+    /// Call this once the received buffers have been dropped.
+    pub fn refill_shared(&mut self) {
+        for shared in self.devices.iter_mut().filter_map(|device| device.shared.as_mut()) {
+            shared.refill(&mut self.cache);
+        }
+    }
+
+    /// Returns whether a new message would find a buffer on every shared context.
+    fn ensure_shared_buffers(&mut self) -> bool {
+        let all = self.devices.iter_mut().filter_map(|device| device.shared.as_mut());
+        all.fold(true, |has_buffers, shared| shared.ensure_blank(&mut self.cache) & has_buffers)
     }
 
     fn check_answers(&mut self) {
@@ -379,8 +395,14 @@ impl Transport {
         };
         let id = completion.owner();
         if id == SHARED_CONTEXT {
-            let buffer = self.devices[device].finish_shared(completion);
-            events.extend(buffer.zip(completion.outcome.ok()).map(|(buffer, len)| received(None, buffer, len)));
+            let Some(shared) = self.devices[device].shared.as_mut() else { return };
+            match (shared.finish(completion), completion.outcome) {
+                (Some(buffer), Ok(len)) => events.push(received(None, buffer, len)),
+                (Some(_), Err(errno)) if is_truncation(errno, &self.devices[device].domain.limits) => {
+                    self.handle_shared_truncation(device, events)
+                }
+                _ => {}
+            }
             return;
         }
         // Closing an endpoint leaves cancelled entries behind, and they name a link that is gone.
@@ -393,8 +415,7 @@ impl Transport {
         }
         match completion.outcome {
             Err(errno) if errno.kind() == ErrorKind::Reset => self.begin_closing(id, Cause::Peer),
-            // verbs has no name of its own for a message that is larger than its buffer.
-            Err(Errno(libc::EIO)) if is_receive && !link.domain.limits.is_tcp => {
+            Err(errno) if is_receive && is_truncation(errno, &link.domain.limits) => {
                 self.begin_closing(id, Cause::Failed(Errno::TRUNCATED, Vec::new()))
             }
             Err(errno) => self.begin_closing(id, Cause::Failed(errno, Vec::new())),
@@ -410,6 +431,20 @@ impl Transport {
         }
     }
 
+    /// The completion names no link. tcp on 1.17 and verbs end the one that it came by, and tcp on 2.x goes on.
+    fn handle_shared_truncation(&mut self, device: usize, events: &mut Vec<TransportEvent>) {
+        let buffer_size = self.devices[device].shared.as_ref().map_or(0, SharedReceives::buffer_size);
+        events.push(TransportEvent::SharedOverflow { buffer_size });
+        self.read_connection_events(events);
+        let sharers: Vec<_> =
+            self.links.iter().filter(|(_, link)| link.device == device && link.receives.is_none()).collect();
+        let is_suspect = |link: &Link| sharers.len() == 1 || link.closing == Some(Cause::Peer);
+        let suspects: Vec<_> = sharers.iter().filter(|(_, link)| is_suspect(link)).map(|(id, _)| *id).collect();
+        for id in suspects {
+            self.begin_closing(id, Cause::Failed(Errno::TRUNCATED, Vec::new()));
+        }
+    }
+
     fn finish_closing(&mut self, events: &mut Vec<TransportEvent>) {
         for id in self.closing.drain(..) {
             let Some(link) = self.links.remove(id) else { continue };
@@ -421,7 +456,8 @@ impl Transport {
 
     /// Starts watching the queues, if it is safe to sleep.
     pub fn prepare_to_sleep(&mut self) -> Rest {
-        let starved = self.refill_shared();
+        self.refill_shared();
+        let starved = !self.ensure_shared_buffers();
         if !self.closing.is_empty() {
             return Rest::No;
         }
@@ -439,7 +475,11 @@ impl Transport {
         }
         self.descriptors().for_each(|queue| self.reactor.watch(queue, true));
         self.watched = true;
-        if self.connecting.is_empty() { Rest::Sleep } else { Rest::Nap(ANSWER_CHECK) }
+        match (starved, self.connecting.is_empty()) {
+            (true, _) => Rest::Nap(STUCK_TIME),
+            (false, false) => Rest::Nap(ANSWER_CHECK),
+            (false, true) => Rest::Sleep,
+        }
     }
 
     pub fn stop_watching(&mut self) {
@@ -484,6 +524,11 @@ fn gather<'a>(
         index += 1;
     }
     gathered
+}
+
+/// verbs has no name of its own for a message that is larger than its buffer.
+fn is_truncation(errno: Errno, limits: &Limits) -> bool {
+    errno == Errno::TRUNCATED || (errno == Errno(libc::EIO) && !limits.is_tcp)
 }
 
 fn gone() -> Error {

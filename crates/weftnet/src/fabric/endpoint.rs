@@ -112,6 +112,11 @@ impl<B: Buffer> Queue<B> {
         Ok(())
     }
 
+    fn receives(&self) -> impl Iterator<Item = &B> {
+        let receives = self.posted.iter().filter(|(_, posted)| posted.operation == Operation::Receive);
+        receives.flat_map(|(_, posted)| posted.parts.iter().map(|part| &part.buffer))
+    }
+
     fn finish(&mut self, completion: &Completion) -> Option<Posted<B>> {
         (completion.owner() == self.id).then(|| self.posted.try_remove(completion.slot()))?
     }
@@ -144,6 +149,11 @@ impl<B: Buffer> SharedReceiveContext<B> {
 
     pub fn finish(&self, completion: &Completion) -> Option<Posted<B>> {
         self.queue.lock().finish(completion)
+    }
+
+    /// Whether this holds for any buffer that is posted.
+    pub fn any_posted(&self, holds: impl Fn(&B) -> bool) -> bool {
+        self.queue.lock().receives().any(holds)
     }
 }
 
@@ -254,6 +264,10 @@ impl<B: Buffer> Endpoint<B> {
         if let (Some(socket), Some(_)) = (self.socket, self.expected_answer.take()) {
             socket.end_handshake();
         }
+    }
+
+    pub fn posted_receives(&self) -> impl Iterator<Item = &B> {
+        self.queue.receives()
     }
 
     pub fn activity(&self) -> Option<SocketActivity> {

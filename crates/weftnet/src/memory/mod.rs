@@ -13,7 +13,7 @@ pub use block::Block;
 pub use buffers::Buffers;
 pub use cache::{RegistrationCache, RegistrationCacheStats};
 pub use mapping::Memory;
-pub use pool::{Pool, PoolSize, Share};
+pub use pool::{Pool, PoolSize, STUCK_TIME, Share};
 pub use region::{Region, RegionSlice};
 pub use span::{Span, Watch};
 pub use staging::Staging;

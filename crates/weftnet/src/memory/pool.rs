@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -6,6 +7,9 @@ use super::span::Home;
 use super::{Memory, Span};
 use crate::error::check_range;
 use crate::{Error, ErrorKind, Result};
+
+/// How long a shared pool may have no buffer to give before its users are served from elsewhere.
+pub const STUCK_TIME: Duration = Duration::from_millis(50);
 
 /// How many buffers a pool has, and how many bytes of a message each holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +53,8 @@ struct Free {
     /// The last one returned is lent first, while it is still in the processor's cache.
     indices: Vec<u32>,
     fewest: usize,
+    /// Since when it has been empty, if anyone has asked about that.
+    empty_since: Option<Instant>,
 }
 
 /// Equal buffers in one mapping.
@@ -60,7 +66,7 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(size: PoolSize) -> Result<Arc<Self>> {
-        let free = Free { indices: (0..size.count as u32).rev().collect(), fewest: size.count };
+        let free = Free { indices: (0..size.count as u32).rev().collect(), fewest: size.count, empty_since: None };
         Ok(Arc::new(Self { memory: Memory::zeroed(size.count * stride(size))?, size, free: free.into() }))
     }
 
@@ -97,7 +103,16 @@ impl Pool {
     }
 
     pub(super) fn put_back(&self, index: u32) {
-        self.free.lock().indices.push(index);
+        let mut free = self.free.lock();
+        free.indices.push(index);
+        free.empty_since = None;
+    }
+
+    /// Whether nothing has come back for a while, counting from the first call that found it empty. Its buffers are
+    /// then with peers that have stopped, or with callers who keep them.
+    pub fn is_stuck(&self) -> bool {
+        let mut free = self.free.lock();
+        free.indices.is_empty() && free.empty_since.get_or_insert_with(Instant::now).elapsed() >= STUCK_TIME
     }
 
     pub fn available(&self) -> usize {
