@@ -5,6 +5,7 @@ use std::hash::{Hash, Hasher};
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
+use super::dropped::ReportOnDrop;
 use super::manager::Shared;
 use super::state::{Entry, State};
 use super::{NotPosted, SEND_DEPTH, Transport};
@@ -32,7 +33,7 @@ impl ActiveEndpoint {
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut Entry, &mut Transport, &mut u64) -> Result<T>) -> Result<T> {
-        self.shared.change(|State { entries, transport, next_token, starved, .. }| {
+        self.shared.change(|State { entries, transport, next_token, starved, dropped, .. }| {
             let entry = entries.get_mut(self.id).filter(|entry| entry.is_established && !entry.is_closing);
             let entry = entry.ok_or_else(|| Error::new(ErrorKind::Closed, "the endpoint is not connected"))?;
             let outcome = change(entry, transport, next_token);
@@ -40,6 +41,7 @@ impl ActiveEndpoint {
                 && !std::mem::replace(&mut entry.is_starved, true)
             {
                 starved.push(self.id);
+                dropped.set_awaited(true);
             }
             outcome.map_err(|error| error.at(&entry.open.route.remote))
         })
@@ -133,19 +135,23 @@ fn send_with(entry: &Entry, remote_data: Option<u64>) -> Result<Operation> {
 }
 
 /// A registered buffer to fill in place. Dropping it gives it back.
-pub struct SendBuffer(Span);
+pub struct SendBuffer {
+    /// The fields drop in this order, so the buffer is in its pool before anyone is told.
+    span: Span,
+    report: ReportOnDrop,
+}
 
 impl Deref for SendBuffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        self.0.bytes().unwrap_or_default()
+        self.span.bytes().unwrap_or_default()
     }
 }
 
 impl DerefMut for SendBuffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        self.0.exclusive().unwrap_or_default()
+        self.span.exclusive().unwrap_or_default()
     }
 }
 
@@ -156,23 +162,24 @@ pub struct SendEndpointBuffered(ActiveEndpoint);
 impl SendEndpointBuffered {
     /// Fails with [`ErrorKind::NoResources`] if none is free, or if this endpoint holds 64 or a quarter of a shared pool.
     pub fn buffer(&self) -> Result<SendBuffer> {
-        self.0.change(|entry, _, _| {
+        let span = self.0.change(|entry, _, _| {
             let pool = entry.open.send.as_ref().ok_or_else(no_resources)?;
             let most = pool.share_limit(entry.parameters.send == Buffers::Shared).min(half_of_send_queue(entry));
-            (entry.lent.held() < most)
-                .then(|| pool.take_for(&entry.lent))
-                .flatten()
-                .map(SendBuffer)
-                .ok_or_else(no_resources)
-        })
+            (entry.lent.held() < most).then(|| pool.take_for(&entry.lent)).flatten().ok_or_else(no_resources)
+        })?;
+        Ok(SendBuffer { span, report: ReportOnDrop::new(self.0.shared.dropped.clone()) })
     }
 
     /// Sends the buffer's first `len` bytes as one message.
-    pub fn send(&self, SendBuffer(mut buffer): SendBuffer, len: usize, remote_data: Option<u64>) -> Result<()> {
+    pub fn send(&self, mut buffer: SendBuffer, len: usize, remote_data: Option<u64>) -> Result<()> {
         crate::error::check_range("the length", len, 0, buffer.len())?;
-        buffer.truncate(len);
+        buffer.span.truncate(len);
         self.0.change(|entry, transport, _| {
-            transport.post(entry.open.link, send_with(entry, remote_data)?, [&buffer], 0).map_err(not_posted)
+            transport.post(entry.open.link, send_with(entry, remote_data)?, [&buffer.span], 0).map_err(not_posted)?;
+            // Under the lock, so that the buffer is free by the time that its completion is read.
+            drop(buffer.span);
+            buffer.report.mark_sent();
+            Ok(())
         })
     }
 

@@ -33,7 +33,8 @@ pub enum Event<'a> {
         /// Its key.
         key: u64,
     },
-    /// The endpoint failed with [`NoResources`](crate::ErrorKind::NoResources), and a send has completed since: try again.
+    /// The endpoint failed with [`NoResources`](crate::ErrorKind::NoResources), and since then a send has
+    /// completed or a buffer has been dropped: try again.
     Writable(ActiveEndpoint),
     /// A message has arrived.
     #[non_exhaustive]

@@ -1,11 +1,13 @@
 //! The manager and its listeners.
 
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use parking_lot::Mutex;
 
+use super::dropped::DroppedBuffers;
 use super::state::{Happening, State};
 use super::{ActiveEndpoint, Binding, Config, Event, Parameters, Reactor, Readiness, candidates};
 use crate::address::parse_provider;
@@ -18,6 +20,7 @@ const POLLS_PER_THOROUGH: u32 = 64;
 pub(super) struct Shared {
     state: Mutex<State>,
     reactor: Arc<Reactor>,
+    pub dropped: Arc<DroppedBuffers>,
     config: Config,
     polls: AtomicU32,
 }
@@ -53,6 +56,7 @@ impl ConnectionManager {
         let state = State::new(config.clone())?;
         Ok(Self(Arc::new(Shared {
             reactor: state.transport.reactor.clone(),
+            dropped: state.dropped.clone(),
             state: state.into(),
             config,
             polls: 0.into(),
@@ -89,40 +93,51 @@ impl ConnectionManager {
         ActiveEndpoint { shared: self.0.clone(), id }
     }
 
-    /// Makes progress once, without blocking, and passes each event to `handle`. Returns how many there were.
+    /// Makes progress once, without blocking, and passes each event to `handle`. Returns how many there were. If
+    /// `handle` panics, the events after that one come at the next call.
     pub fn poll(&self, mut handle: impl FnMut(Event<'_>)) -> usize {
-        let mut happenings = Vec::new();
+        let mut happenings = scopeguard::guard(VecDeque::new(), |rest| {
+            if !rest.is_empty() {
+                self.0.change(|state| state.unhandled.extend(rest));
+            }
+        });
         let thorough = self.0.polls.fetch_add(1, Ordering::Relaxed).is_multiple_of(POLLS_PER_THOROUGH);
         self.0.state.lock().poll(thorough, &mut happenings);
         let count = happenings.len();
-        for happening in happenings {
-            match happening {
-                Happening::Established(id) => handle(Event::Established(self.endpoint(id))),
-                Happening::Writable(id) => handle(Event::Writable(self.endpoint(id))),
-                Happening::SendCompleted(id, key) => handle(Event::SendCompleted { endpoint: self.endpoint(id), key }),
-                Happening::Failed(id, error) => {
-                    handle(Event::Failed { endpoint: id.map(|id| self.endpoint(id)), error })
-                }
-                Happening::Refused(id, error) => {
-                    handle(Event::Refused { endpoint: self.endpoint(id), error });
-                    self.0.state.lock().entries.remove(id);
-                }
-                Happening::Closed(id, error, pending_keys) => {
-                    handle(Event::Closed { endpoint: self.endpoint(id), error, pending_keys });
-                    self.0.state.lock().entries.remove(id);
-                }
-                Happening::Data(id, buffer, remote_data) => {
-                    let data = buffer.bytes().unwrap_or_default();
-                    handle(Event::Data { endpoint: id.map(|id| self.endpoint(id)), data, remote_data });
+        while let Some(happening) = happenings.pop_front() {
+            self.report(happening, &mut handle);
+        }
+        count
+    }
+
+    /// What must follow an event is done by a guard, and so even if the handler panics.
+    fn report(&self, happening: Happening, handle: &mut impl FnMut(Event<'_>)) {
+        let forget = |id| drop(self.0.state.lock().entries.remove(id));
+        match happening {
+            Happening::Established(id) => handle(Event::Established(self.endpoint(id))),
+            Happening::Writable(id) => handle(Event::Writable(self.endpoint(id))),
+            Happening::SendCompleted(id, key) => handle(Event::SendCompleted { endpoint: self.endpoint(id), key }),
+            Happening::Failed(id, error) => handle(Event::Failed { endpoint: id.map(|id| self.endpoint(id)), error }),
+            Happening::Refused(id, error) => {
+                let _forget = scopeguard::guard(id, forget);
+                handle(Event::Refused { endpoint: self.endpoint(id), error });
+            }
+            Happening::Closed(id, error, pending_keys) => {
+                let _forget = scopeguard::guard(id, forget);
+                handle(Event::Closed { endpoint: self.endpoint(id), error, pending_keys });
+            }
+            Happening::Data(id, buffer, remote_data) => {
+                let buffer = scopeguard::guard(buffer, |buffer| {
                     drop(buffer);
                     self.0.change(|state| match id {
                         Some(id) => state.repost(id),
                         None => state.transport.refill_shared(),
                     });
-                }
+                });
+                let data = buffer.bytes().unwrap_or_default();
+                handle(Event::Data { endpoint: id.map(|id| self.endpoint(id)), data, remote_data });
             }
         }
-        count
     }
 
     /// Call this before waiting for the manager's descriptor to be readable. If it returns false, poll again instead.

@@ -36,6 +36,7 @@
 mod active;
 mod blank;
 mod device;
+mod dropped;
 mod event;
 mod link;
 mod listen_thread;

@@ -4,10 +4,11 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::dropped::DroppedBuffers;
 use super::{Candidate, Cause, Config, Origin, Parameters, Receives, Rest, Route, Transport, TransportEvent};
-use super::{UNANSWERED_TIME, may_try_another};
+use super::{UNANSWERED_TIME, may_try_another, more_telling};
 use crate::fabric::{Info, Request};
-use crate::memory::{Buffers, Pool, Share, Span};
+use crate::memory::{Buffers, Pool, PoolSize, Share, Span};
 use crate::table::{Id, Table};
 use crate::{Address, Error, ErrorKind, Result};
 
@@ -61,6 +62,9 @@ pub struct State {
     by_link: HashMap<Id, Id>,
     dialling: Vec<Id>,
     pub starved: Vec<Id>,
+    pub dropped: Arc<DroppedBuffers>,
+    /// Those that a handler's panic left unhandled.
+    pub unhandled: VecDeque<Happening>,
     pub next_token: u64,
     /// The driving thread sleeps, and must be woken to see what another does.
     pub is_asleep: bool,
@@ -73,6 +77,8 @@ impl State {
             (config.shared_send.map(Pool::new).transpose()?, config.shared_headers.map(Pool::new).transpose()?);
         let transport = Transport::new(REGISTRATION_CACHE_BYTES)?;
         Ok(Self {
+            dropped: Arc::new(DroppedBuffers::new(transport.reactor.clone())),
+            unhandled: VecDeque::new(),
             transport,
             config,
             shared_send,
@@ -97,7 +103,12 @@ impl State {
         };
         let (send, headers) =
             (pool(parameters.send, &self.shared_send)?, pool(parameters.headers(), &self.shared_headers)?);
-        let receive = pool(parameters.receive, &None)?;
+        // With no receive posted, one stray message would hide the peer's close for ever.
+        let discard = Buffers::Default.own_size(&limits).map(|size| PoolSize { count: 1, ..size });
+        let receive = match discard.filter(|_| parameters.receive == Buffers::None) {
+            Some(size) => Some(Pool::new(size)?),
+            None => pool(parameters.receive, &None)?,
+        };
         let receives = match self.config.shared_receive.filter(|_| parameters.receive == Buffers::Shared) {
             Some(size) => Receives::Shared(size),
             None => {
@@ -136,19 +147,23 @@ impl State {
         if found.is_empty() { failed.into_iter().rev().collect() } else { found.into_iter().collect() }
     }
 
-    fn dial_next(&mut self, ways: &mut VecDeque<Info>, parameters: &Parameters, mut error: Error) -> Result<Open> {
-        while let Some(info) = ways.pop_front().filter(|_| may_try_another(&error)) {
+    fn dial_next(
+        &mut self,
+        ways: &mut VecDeque<Info>,
+        parameters: &Parameters,
+        mut failure: Option<Error>,
+    ) -> Result<Open> {
+        while let Some(info) = ways.pop_front().filter(|_| failure.as_ref().is_none_or(may_try_another)) {
             match self.open(Origin::Dial(info), parameters) {
                 Ok(open) => return Ok(open),
-                Err(next) => error = next,
+                Err(error) => failure = Some(more_telling(failure, error)),
             }
         }
-        Err(error)
+        Err(failure.unwrap_or_else(|| Error::new(ErrorKind::NoProvider, "there is no way to dial")))
     }
 
     pub fn connect(&mut self, mut ways: VecDeque<Info>, parameters: Parameters) -> Result<Id> {
-        let open =
-            self.dial_next(&mut ways, &parameters, Error::new(ErrorKind::NoProvider, "there is no way to dial"))?;
+        let open = self.dial_next(&mut ways, &parameters, None)?;
         let (now, timeout) = (Instant::now(), parameters.connect_timeout);
         let id = self.add(open, parameters, None)?;
         if let Some(entry) = self.entries.get_mut(id) {
@@ -188,8 +203,9 @@ impl State {
         entry.deadlines.map(|(this, all)| if entry.others.is_empty() { all } else { this.min(all) })
     }
 
-    pub fn poll(&mut self, thorough: bool, out: &mut Vec<Happening>) {
+    pub fn poll(&mut self, thorough: bool, out: &mut VecDeque<Happening>) {
         self.is_asleep = false;
+        out.append(&mut self.unhandled);
         for id in std::mem::take(&mut self.dialling) {
             let Some(deadline) = self.next_deadline(id) else { continue };
             self.dialling.push(id);
@@ -201,7 +217,9 @@ impl State {
         self.transport.poll(thorough, &mut events);
         let has_finished =
             events.iter().any(|event| matches!(event, TransportEvent::Finished { .. } | TransportEvent::Closed { .. }));
-        if has_finished {
+        let has_dropped = self.dropped.take();
+        if has_finished || has_dropped {
+            self.dropped.set_awaited(false);
             // Any send may have held a shared buffer.
             let is_there =
                 |id: &Id| self.entries.get_mut(*id).is_some_and(|entry| std::mem::take(&mut entry.is_starved));
@@ -229,7 +247,17 @@ impl State {
                 Some(Happening::Established(id))
             }
             TransportEvent::Received { link, buffer, remote_data } => {
-                Some(Happening::Data(link.and_then(|link| self.by_link.get(&link).copied()), buffer, remote_data))
+                let id = link.and_then(|link| self.by_link.get(&link).copied());
+                let entry = id.and_then(|id| self.entries.get(id));
+                let Some(entry) = entry.filter(|entry| entry.parameters.receive == Buffers::None) else {
+                    return Some(Happening::Data(id, buffer, remote_data));
+                };
+                let error =
+                    Error::new(ErrorKind::Capability, "a message was dropped: the endpoint has no receive buffers");
+                let error = error.at(&entry.open.route.remote);
+                drop(buffer);
+                self.repost(id?);
+                Some(Happening::Failed(id, error))
             }
             TransportEvent::SharedOverflow { buffer_size } => {
                 let cause =
@@ -266,7 +294,7 @@ impl State {
             other => other.before_connecting(|_| None),
         };
         let (mut ways, parameters) = (std::mem::take(&mut entry.others), entry.parameters.clone());
-        let open = match self.dial_next(&mut ways, &parameters, error) {
+        let open = match self.dial_next(&mut ways, &parameters, Some(error)) {
             Ok(open) => open,
             Err(error) => return Some(Happening::Refused(id, error.at(&remote))),
         };
@@ -280,6 +308,9 @@ impl State {
     }
 
     pub fn prepare_to_wait(&mut self) -> bool {
+        if !self.unhandled.is_empty() || self.dropped.is_due() {
+            return false;
+        }
         let nap = match self.transport.prepare_to_sleep() {
             Rest::No => return false,
             Rest::Nap(nap) => Some(nap),
