@@ -6,7 +6,7 @@ import type { Driver, Subject } from './driver'
 import { emitSafely } from './emitters'
 import { errorAt, errorOf, WeftError } from './errors'
 import { Hold } from './hold'
-import { READABLE, REMOTE, STATUS, type Status, WRITABLE } from './mailbox'
+import { IDLE, READABLE, REMOTE, STATUS, type Status, WRITABLE } from './mailbox'
 import { markObserved, sendSettlers, settlers, warnUnlessObserved } from './observed'
 import { Receiver } from './receiver'
 import { RemoteMemory } from './remote'
@@ -71,6 +71,12 @@ export class Lifetime implements Subject {
     if (bits & WRITABLE && !this.info) this.sender.pump()
     if (bits & STATUS && !this.info) this.#handleStatus(this.#driver.status(this.#id))
     if (bits & REMOTE && !this.info) this.#remote?.handleNotice()
+    if (bits & IDLE && !this.info) this.#trim()
+  }
+
+  #trim(): void {
+    this.#driver.core.trim(this.#id)
+    this.#driver.poke()
   }
 
   #handleStatus(status: Status): void {

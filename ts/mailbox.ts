@@ -21,6 +21,7 @@ export const READABLE = 1
 export const WRITABLE = 2
 export const STATUS = 4
 export const REMOTE = 8
+export const IDLE = 16
 
 /** See `Status` in `channel.rs`. */
 export interface Status {

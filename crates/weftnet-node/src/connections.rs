@@ -5,7 +5,7 @@ use std::sync::Arc;
 use napi::bindgen_prelude::Buffer;
 use napi::{Env, Result};
 use napi_derive::napi;
-use weftnet::internals::{Engine, Lane, Sent};
+use weftnet::internals::{Caller, Engine, Lane, Sent};
 use weftnet::{Error, ErrorKind};
 
 use crate::boundary::{Lent, View};
@@ -116,6 +116,11 @@ impl Core {
     #[napi(catch_unwind)]
     pub fn withdraw(&self, connection: f64) {
         self.change(|engine| engine.withdraw(id(connection))).ok();
+    }
+
+    #[napi(catch_unwind)]
+    pub fn trim(&self, connection: f64) {
+        self.change(|engine| engine.trim(id(connection), Caller::Owner)).ok();
     }
 
     #[napi(catch_unwind)]

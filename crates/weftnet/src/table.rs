@@ -58,6 +58,10 @@ impl<T> Table<T> {
         Some(self.entries.remove(id.index()).1)
     }
 
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (Id, &mut T)> {
+        self.entries.iter_mut().map(|(_, (id, value))| (*id, value))
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (Id, &T)> {
         self.entries.iter().map(|(_, (id, value))| (*id, value))
     }

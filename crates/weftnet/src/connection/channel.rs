@@ -10,6 +10,7 @@ use super::messages::Messages;
 use super::outbox::SendBuffers;
 use super::progress::ProgressMeter;
 use super::raw::Raw;
+use super::trimming::Usage;
 use crate::protocol::{Ending, Inbox, Member, RailId};
 use crate::table::Id;
 use crate::{Address, Error};
@@ -46,6 +47,8 @@ impl Notice {
     pub const STATUS: u8 = 4;
     /// A transfer has moved, or an exposure has ended.
     pub const REMOTE: u8 = 8;
+    /// The lane's owner is to call [`Engine::trim`](super::Engine::trim).
+    pub const IDLE: u8 = 16;
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -88,6 +91,7 @@ pub struct Channel {
     pub flush_targets: VecDeque<u64>,
     pub stalls: u64,
     pub progress: ProgressMeter,
+    pub usage: Usage,
     pub is_closed: bool,
     /// Nobody holds it any more, so it goes as soon as it has closed.
     pub is_released: bool,
@@ -135,6 +139,7 @@ impl Channel {
             flush_targets: VecDeque::new(),
             stalls: 0,
             progress: ProgressMeter::default(),
+            usage: Usage::default(),
             is_closed: false,
             is_released: false,
             books: Books::default(),

@@ -27,6 +27,7 @@ mod stats;
 mod token;
 mod transfer_budget;
 mod transfers;
+mod trimming;
 mod wakeups;
 
 pub use channel::{Description, Notice, Status};

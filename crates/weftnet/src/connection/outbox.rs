@@ -58,6 +58,14 @@ impl SendBuffers {
         self.available() > 0 || self.is_shut_out()
     }
 
+    /// A shared pool is as large as its user chose, however many connections it has, so it is left alone.
+    pub fn trim(&mut self) {
+        self.reserve = None;
+        if !self.is_shared {
+            self.pool.trim();
+        }
+    }
+
     pub fn take_reserve(&mut self) -> Option<Span> {
         if !self.is_shut_out() {
             return None;

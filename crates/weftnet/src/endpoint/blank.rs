@@ -14,6 +14,15 @@ pub fn mark_blank(buffer: &Span) {
     buffer.fill(&*MARK);
 }
 
+/// Gives a posted buffer's memory back to the system, unless a message has begun to arrive in it.
+pub fn trim_if_blank(buffer: &Span) {
+    // With io_uring, the kernel fills buffers while nobody reads the queue.
+    static FILLS_ONLY_IN_READS: LazyLock<bool> = LazyLock::new(|| std::env::var_os("FI_TCP_IO_URING").is_none());
+    if *FILLS_ONLY_IN_READS && is_blank(buffer) {
+        buffer.discard_after(MARK.len());
+    }
+}
+
 pub fn is_blank(buffer: &Span) -> bool {
     let mut start = [0; 8];
     buffer.copy_to(&mut start);

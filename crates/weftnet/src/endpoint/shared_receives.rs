@@ -59,15 +59,18 @@ impl SharedReceives {
     }
 
     fn top_up(&mut self, cache: &mut RegistrationCache) {
-        while self.posted < self.depth + self.extras.len()
-            && let Some(buffer) = self.pool.take().or_else(|| self.extras.iter().find_map(|extra| extra.take()))
-        {
+        while let Some(buffer) = self.next_to_post() {
             mark_blank(&buffer);
             if !cache.register(&self.domain, buffer).is_ok_and(|buffer| self.context.receive(buffer).is_ok()) {
                 return;
             }
             self.posted += 1;
         }
+    }
+
+    fn next_to_post(&self) -> Option<Span> {
+        let own = if self.posted < self.depth + self.extras.len() { self.pool.take() } else { None };
+        own.or_else(|| self.extras.iter().find_map(|extra| extra.take()))
     }
 
     fn has_blank(&self) -> bool {
@@ -82,6 +85,7 @@ impl SharedReceives {
         if self.has_blank() || self.posted == 0 {
             self.taken_since = None;
         } else if self.taken_since.get_or_insert_with(Instant::now).elapsed() >= STUCK_TIME {
+            self.taken_since = None;
             self.extras.extend(Pool::new(PoolSize { count: 1, ..self.pool.size() }).ok());
             self.top_up(cache);
         }

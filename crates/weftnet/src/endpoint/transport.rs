@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use arrayvec::ArrayVec;
 use rustc_hash::FxHashSet;
 
+use super::blank::trim_if_blank;
 use super::device::Device;
 use super::link::{Cause, Link, Receives, Route, post_receives};
 use super::listen_thread::{Arrival, ListenThread};
@@ -211,6 +212,17 @@ impl Transport {
 
     pub fn route(&self, link: Id) -> Result<&Route> {
         Ok(&self.links.get(link).ok_or_else(gone)?.route)
+    }
+
+    /// Gives the memory of a link's posted receives back to the system, where the provider allows that.
+    pub fn trim_receives(&self, link: Id) {
+        if let Some(link) = self.links.get(link).filter(|link| link.route.limits.is_tcp) {
+            link.endpoint.posted_receives().for_each(trim_if_blank);
+        }
+    }
+
+    pub fn trim_shared(&mut self) {
+        self.devices.iter_mut().filter_map(|device| device.shared.as_mut()).for_each(SharedReceives::drop_extras);
     }
 
     /// What the kernel has seen of a tcp link.

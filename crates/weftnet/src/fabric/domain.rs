@@ -161,6 +161,10 @@ impl Registration {
         self.domain.id
     }
 
+    pub fn pins_memory(&self) -> bool {
+        self.domain.limits.pins_memory
+    }
+
     /// How a peer names a buffer that this covers.
     pub fn remote_address(&self, buffer: &impl Buffer) -> RemoteAddress {
         let base = if self.domain.limits.virtual_addresses { 0 } else { self.start };

@@ -47,6 +47,10 @@ impl Memory {
     pub fn unregister(&self) {
         self.registrations.lock().clear();
     }
+
+    pub(super) fn is_pinned(&self) -> bool {
+        self.registrations.lock().values().any(|entry| entry.registration.pins_memory())
+    }
 }
 
 impl Span {

@@ -70,6 +70,17 @@ impl Memory {
         true
     }
 
+    /// Gives the whole pages of a range back to the system. They read as zeroes afterwards. A device that has them
+    /// pinned would go on using the old ones, so this does nothing while one has.
+    pub(super) fn discard(&self, offset: usize, len: usize) {
+        let page = rustix::param::page_size();
+        let (start, end) = (offset.next_multiple_of(page), (offset + len).min(self.len) / page * page);
+        if start < end && !self.is_foreign && !self.is_pinned() {
+            // SAFETY: the range is within our own mapping. It is a write of zeroes, to what nobody has been lent.
+            unsafe { libc::madvise(self.start().add(start).cast(), end - start, libc::MADV_DONTNEED) };
+        }
+    }
+
     /// Returns false, having done nothing, if the range is out of bounds.
     #[inline]
     pub(crate) fn read(&self, offset: usize, bytes: &mut [u8]) -> bool {

@@ -126,9 +126,29 @@ impl Pool {
         std::mem::replace(&mut free.fewest, now)
     }
 
+    /// Gives the memory of its free buffers back to the system, until they are next used.
+    pub fn trim(&self) {
+        let free = self.free.lock();
+        if free.indices.len() == self.size.count {
+            return self.memory.discard(0, self.memory.size());
+        }
+        for index in &free.indices {
+            self.memory.discard(*index as usize * stride(self.size), stride(self.size));
+        }
+    }
+
     /// Unlocks the memory now, though something may keep it mapped for longer.
     pub fn unregister(&self) {
         self.memory.unregister();
+    }
+}
+
+impl Drop for Pool {
+    /// JavaScript may keep the mapping until its next garbage collection, but need not keep it resident.
+    fn drop(&mut self) {
+        if Arc::strong_count(&self.memory) > 1 {
+            self.trim();
+        }
     }
 }
 

@@ -126,6 +126,11 @@ impl Span {
         len
     }
 
+    /// Gives its memory back to the system, but for the first bytes. The caller must know that it holds nothing.
+    pub fn discard_after(&self, kept: usize) {
+        self.hold.memory.discard(self.offset + kept, self.len.saturating_sub(kept));
+    }
+
     /// Copies in as much of another span as fits.
     pub fn fill_from(&self, source: &Self) {
         // SAFETY: both ranges are in bounds, and any bytes are valid.

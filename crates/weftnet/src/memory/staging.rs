@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
@@ -14,6 +15,7 @@ const KEPT_PER_CLASS: usize = 32;
 #[derive(Default)]
 pub struct Staging {
     free: Mutex<[Vec<Arc<Memory>>; CLASSES.len()]>,
+    used_lately: AtomicBool,
 }
 
 fn class_of(len: usize) -> usize {
@@ -24,9 +26,18 @@ impl Staging {
     /// A span of `len` bytes, or of the largest class if that is less.
     pub fn take(self: &Arc<Self>, len: usize) -> Result<Span> {
         let class = class_of(len);
+        self.used_lately.store(true, Ordering::Relaxed);
         let kept = self.free.lock()[class].pop();
         let memory = kept.map_or_else(|| Memory::zeroed(CLASSES[class]), Ok)?;
         Ok(Span::lend(&memory, 0, len.min(memory.size()), Home::Staging(self.clone())))
+    }
+
+    /// Frees the buffers that it keeps, if none has been asked for since the last call.
+    pub fn trim(&self) {
+        if !self.used_lately.swap(false, Ordering::Relaxed) {
+            let kept = std::mem::take(&mut *self.free.lock());
+            drop(kept);
+        }
     }
 
     pub(super) fn put_back(&self, memory: &Arc<Memory>) {

@@ -143,7 +143,7 @@ impl Driver {
     fn poll_in_background(&self) -> Result<bool> {
         let mut engine = self.lock()?;
         engine.leave();
-        let found = engine.poll(if self.host.writes_lanes() { Caller::Background } else { Caller::Owner }, true);
+        let found = engine.poll(self.background_caller(), true);
         // The host is woken first, as it waits for nothing that follows.
         if engine.has_notices() {
             drop(engine);
@@ -169,18 +169,31 @@ impl Driver {
         }
     }
 
-    async fn run(&self, readiness: Readiness) {
-        let trim = async {
-            loop {
-                tokio::time::sleep(TRIM_INTERVAL).await;
-                Block::trim();
+    async fn trim_idle(&self) -> Result<()> {
+        loop {
+            tokio::time::sleep(TRIM_INTERVAL).await;
+            Block::trim();
+            let idle = self.lock()?.survey_idle();
+            for id in idle {
+                self.change(|engine| {
+                    engine.trim(id, self.background_caller());
+                    Ok(())
+                })?;
+                tokio::task::yield_now().await;
             }
-        };
+        }
+    }
+
+    fn background_caller(&self) -> Caller {
+        if self.host.writes_lanes() { Caller::Background } else { Caller::Owner }
+    }
+
+    async fn run(&self, readiness: Readiness) {
         tokio::select! {
             biased;
             () = self.stop.notified() => {}
             outcome = self.watch(readiness) => outcome.unwrap_or_else(|error| tracing::debug!(%error, "the background thread stopped")),
-            () = trim => {}
+            _ = self.trim_idle() => {}
         }
     }
 }
