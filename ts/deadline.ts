@@ -1,10 +1,7 @@
 import { addAbortListener } from 'node:events'
-import { clearTimeout, setTimeout } from 'node:timers'
 import { errorAt } from './errors'
+import { after, type Cancel, LONGEST_TIMER } from './timers'
 import type { Address, Deadline } from './types'
-
-/** `setTimeout` fires at once on anything longer. */
-export const LONGEST_TIMER = 2 ** 31 - 1
 
 export function nothing(): void {}
 
@@ -20,10 +17,10 @@ export function watch(
   expire: (reason: unknown) => void,
 ): () => void {
   if (signal === undefined && (timeoutMs === undefined || timeoutMs === Infinity)) return nothing
-  let timer: NodeJS.Timeout | undefined
+  let cancel: Cancel = nothing
   const aborts = signal && addAbortListener(signal, () => fire(signal.reason))
   const stop = () => {
-    clearTimeout(timer)
+    cancel()
     aborts?.[Symbol.dispose]()
   }
   const fire = (reason: unknown) => {
@@ -32,7 +29,7 @@ export function watch(
   }
   const wait = (left: number) => {
     const next = () => (left > LONGEST_TIMER ? wait(left - LONGEST_TIMER) : fire(timedOut(address, doing, timeoutMs)))
-    timer = setTimeout(next, Math.min(left, LONGEST_TIMER))
+    cancel = after(Math.min(left, LONGEST_TIMER), next)
   }
   if (timeoutMs !== undefined && timeoutMs !== Infinity) wait(timeoutMs)
   return stop

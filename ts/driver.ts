@@ -1,14 +1,14 @@
 // The JavaScript thread's turns at one engine. While traffic lasts it polls in each pass of the event loop; after that,
 // the background thread wakes it.
 import { performance } from 'node:perf_hooks'
-import { clearInterval, setImmediate, setInterval } from 'node:timers'
 import type { Core, ManagerSettings, Outcome } from './binding'
-import { LONGEST_TIMER } from './deadline'
+import { nothing } from './deadline'
 import { errorOf, WeftError } from './errors'
 import { HAS_NEWS, IS_RESTING, NOTICES, type Status, statusIn } from './mailbox'
 import { native } from './native'
 import { RESOLVED, type Settlers, settlers } from './observed'
 import { Queue } from './queue'
+import { type Cancel, keepAlive, nextPass, now } from './timers'
 
 /** A loop of resolved promises never reaches a timer, so after this long it is made to wait for a turn. */
 const LONGEST_RUN_MS = 4
@@ -64,7 +64,7 @@ export class Driver {
   #runningSince = 0
   #idleTime = 0
   #holds = 0
-  #keepAlive: NodeJS.Timeout | undefined
+  #letExit: Cancel = nothing
 
   constructor(settings: ManagerSettings) {
     this.core = new native.Core(settings, waker(new WeakRef(this)))
@@ -94,14 +94,14 @@ export class Driver {
   soon(action: () => void): void {
     this.#isHurried = true
     this.poke()
-    setImmediate(action)
+    nextPass(action)
   }
 
   /** Whether JavaScript has kept the event loop waiting too long. */
   isOverdue(): boolean {
-    const now = performance.now()
-    this.#runningSince ||= now
-    return now - this.#runningSince > LONGEST_RUN_MS
+    const time = now()
+    this.#runningSince ||= time
+    return time - this.#runningSince > LONGEST_RUN_MS
   }
 
   /**
@@ -131,11 +131,9 @@ export class Driver {
   #schedule(): void {
     if (this.#isScheduled) return
     this.#isScheduled = true
-    const immediate = setImmediate(this.#beginPass)
-    if (this.#holds > 0) return
-    immediate.unref()
+    nextPass(this.#beginPass, this.#holds > 0)
     // The event loop would sleep before it ran an immediate that does not hold it.
-    this.core.wake()
+    if (this.#holds === 0) this.core.wake()
   }
 
   #countPass(): void {
@@ -146,7 +144,7 @@ export class Driver {
   readonly #beginPass = (): void => {
     this.#isScheduled = false
     this.#countPass()
-    this.#passBegan = performance.now()
+    this.#passBegan = now()
     void RESOLVED.then(this.#turn)
   }
 
@@ -158,7 +156,7 @@ export class Driver {
   }
 
   #hasTimeForTurn(): boolean {
-    return !this.#isHurried && performance.now() - this.#passBegan < PASS_MS
+    return !this.#isHurried && now() - this.#passBegan < PASS_MS
   }
 
   /** It runs as a microtask, so that whoever awaits a message runs straight after it. */
@@ -243,11 +241,11 @@ export class Driver {
 
   /** Keeps the process alive until `release`. */
   hold(): void {
-    if (this.#holds++ === 0) this.#keepAlive = setInterval(() => {}, LONGEST_TIMER)
+    if (this.#holds++ === 0) this.#letExit = keepAlive()
   }
 
   release(): void {
-    if (--this.#holds === 0) clearInterval(this.#keepAlive)
+    if (--this.#holds === 0) this.#letExit()
   }
 }
 

@@ -1,6 +1,6 @@
 // A failure that nobody looks at becomes a process warning: never an unhandled rejection, and never silence.
-import { setImmediate } from 'node:timers'
 import { nothing } from './deadline'
+import { nextPass, now } from './timers'
 
 export const RESOLVED = Promise.resolve()
 
@@ -15,11 +15,11 @@ export function markObserved<T>(error: T): T {
 }
 
 export function warnUnlessObserved(error: unknown, isObserved: () => boolean): void {
-  setImmediate(() => {
+  nextPass(() => {
     if (!(error instanceof Error) || observed.has(error) || isObserved()) return
     markObserved(error)
-    if (error.message === lastWarning.message && performance.now() < lastWarning.at + REPEAT_MS) return
-    lastWarning = { message: error.message, at: performance.now() }
+    if (error.message === lastWarning.message && now() < lastWarning.at + REPEAT_MS) return
+    lastWarning = { message: error.message, at: now() }
     const { code } = error as { code?: unknown }
     process.emitWarning(`nothing handled this failure: ${error.message}`, {
       type: 'WeftWarning',

@@ -1,6 +1,5 @@
 // Gives each message to the oldest matching call or iterator, else to the 'message' listeners, else lets it wait.
 import { EventEmitter } from 'node:events'
-import { clearTimeout, setTimeout } from 'node:timers'
 import { Backlog, type Held } from './backlog'
 import type { Description } from './binding'
 import { timedOut, watch } from './deadline'
@@ -10,6 +9,7 @@ import { errorAt } from './errors'
 import { type HasSoleListener, Inbox, SOLE_LISTENER } from './inbox'
 import { Landings } from './landings'
 import { markObserved } from './observed'
+import { after, type Cancel } from './timers'
 import type { Address, Deadline, Message } from './types'
 import { type Waiter, Waiters } from './waiters'
 
@@ -42,7 +42,7 @@ export class Receiver {
   #isPaused = false
   #isPumping = false
   #willPump = false
-  #deadlock: NodeJS.Timeout | undefined
+  #deadlock: Cancel | undefined
   #takenFromBacklog = 0
 
   constructor(driver: Driver, id: number, { remoteAddress, receives, window }: Description, emitter: EventEmitter) {
@@ -307,16 +307,20 @@ export class Receiver {
   #suspectDeadlock(): void {
     const progress = () => this.#takenFromBacklog + this.#inbox.count
     const before = progress()
-    this.#deadlock = setTimeout(() => {
-      this.#deadlock = undefined
-      if (this.#inbox.isPeerBlocked && this.#isStuck() && progress() === before) {
-        for (const waiter of this.#waiters.all()) {
-          const why = `no message with tag ${waiter.tag} can come: ${this.#backlog.size} with other tags fill the window, and nothing reads them`
-          this.withdraw(waiter, errorAt(this.#address, 'ERR_WOULD_DEADLOCK', why))
+    this.#deadlock = after(
+      DEADLOCK_MS,
+      () => {
+        this.#deadlock = undefined
+        if (this.#inbox.isPeerBlocked && this.#isStuck() && progress() === before) {
+          for (const waiter of this.#waiters.all()) {
+            const why = `no message with tag ${waiter.tag} can come: ${this.#backlog.size} with other tags fill the window, and nothing reads them`
+            this.withdraw(waiter, errorAt(this.#address, 'ERR_WOULD_DEADLOCK', why))
+          }
         }
-      }
-      this.#settle()
-    }, DEADLOCK_MS).unref()
+        this.#settle()
+      },
+      false,
+    )
   }
 
   setPeerBlocked(isBlocked: boolean): void {
@@ -329,7 +333,7 @@ export class Receiver {
   /** No message will come beyond those that have arrived. The first reason stands. */
   end(error: Error, isProper: boolean): void {
     this.#end ??= { error, isProper }
-    clearTimeout(this.#deadlock)
+    this.#deadlock?.()
     this.#inbox.isPeerBlocked = false
   }
 

@@ -1,9 +1,9 @@
 // Deadlines that count only the time in which a connection does not move, so that a slow link does not trip them.
-import { clearTimeout, setTimeout } from 'node:timers'
 import type { Progress } from './binding'
 import { watch } from './deadline'
 import type { Driver } from './driver'
 import { errorAt } from './errors'
+import { after } from './timers'
 import type { Address, Deadline } from './types'
 
 /** How long a call that is given no `timeoutMs` may go without progress. */
@@ -25,10 +25,10 @@ export function watchForStall(
     stillMs = progress.count === seen ? stillMs + CHECK_MS : 0
     seen = progress.count
     if (stillMs >= limitMs(progress)) expire()
-    else timer = setTimeout(check, CHECK_MS)
+    else cancel = after(CHECK_MS, check)
   }
-  let timer = setTimeout(check, CHECK_MS)
-  return () => clearTimeout(timer)
+  let cancel = after(CHECK_MS, check)
+  return () => cancel()
 }
 
 /** Like `watch`, for a call whose default deadline is a stall. A `timeoutMs` that the caller gave is a total. */
