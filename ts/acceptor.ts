@@ -1,20 +1,22 @@
 // What a listener and a mesh share: the engine's listener, its callers and its connections.
+import { AsyncResource } from 'node:async_hooks'
 import { named } from './address'
-import type { Caller, ConnectionSettings, Outcome } from './binding'
+import type { Caller, ConnectionSettings, News, Outcome } from './binding'
 import { addressesOf } from './checks'
 import { Connection } from './connection'
 import type { Driver } from './driver'
 import { errorAt, errorOf, type WeftError } from './errors'
 import { Hold } from './hold'
 import { closeAll, type Lifetime } from './lifetime'
-import { settlers } from './observed'
+import { settlers, warnUnlessObserved } from './observed'
 import type { Owner } from './owner'
 import { connectionSettings, listenSettings } from './settings'
 import type { Address, Deadline, ListenOptions } from './types'
 
 export interface Host {
   connection(connection: Connection, life: Lifetime): void
-  rejection(error: WeftError): void
+  /** Returns whether anything listens for it. */
+  rejection(error: WeftError): boolean
 }
 
 export class Acceptor {
@@ -23,6 +25,8 @@ export class Acceptor {
   readonly addresses: readonly Address[]
   readonly member: string | undefined
   readonly settings: ConnectionSettings
+  /** That of the call that opened it. Its events, and its connections, start from there. */
+  readonly context = new AsyncResource('WeftnetListener')
   isStopped = false
   readonly #owner: Owner
   readonly #admit: ListenOptions['admit']
@@ -32,6 +36,7 @@ export class Acceptor {
   /** Why `admit` turned a caller down, if it threw. */
   readonly #admitErrors = new Map<string, unknown>()
   #host: Host | undefined
+  #willTakeNews = false
 
   static async open(
     owner: Owner,
@@ -75,21 +80,47 @@ export class Acceptor {
     this.driver.listeners.set(this.id, () => this.#takeNews())
     this.driver.track()
     this.setRef(true)
-    this.driver.soon(() => this.#takeNews())
+    this.#takeNewsSoon()
   }
 
   setRef(wantsRef: boolean): void {
     if (!this.isStopped) this.#hold.set(wantsRef)
   }
 
-  #takeNews(): void {
+  /**
+   * Under a storm of callers there is always more, so it stops when the event loop is owed a pass. A mesh does not: its
+   * dials end only after their connections have been seen.
+   */
+  #takeNews(takesAll = this.member !== undefined): void {
     const { core } = this.driver
     for (let news = core.nextNews(this.id); news; news = core.nextNews(this.id)) {
-      if (news.caller) void this.#decide(news.caller)
-      else if (news.rejection) this.#host?.rejection(this.#explain(errorOf(news.rejection) as WeftError))
-      else if (news.connection) this.#adopt(news.connection)
-      else this.#handleClosed()
+      this.context.runInAsyncScope(this.#handleNews, this, news)
+      if (takesAll || !this.driver.isOverdue()) continue
+      this.#takeNewsSoon()
+      return
     }
+  }
+
+  #takeNewsSoon(): void {
+    if (this.#willTakeNews) return
+    this.#willTakeNews = true
+    this.driver.soon(() => {
+      this.#willTakeNews = false
+      this.#takeNews()
+    })
+  }
+
+  #handleNews({ caller, rejection, connection }: News): void {
+    if (caller) void this.#decide(caller)
+    else if (rejection) this.#report(this.#explain(errorOf(rejection) as WeftError))
+    else if (connection) this.#adopt(connection)
+    else this.#handleClosed()
+  }
+
+  /** A caller's failure is the caller's business, but this process must hear that it has run out of something. */
+  #report(error: WeftError): void {
+    const isHeard = this.#host?.rejection(error) === true
+    if (error.code === 'EMFILE' || error.code === 'ENOMEM') warnUnlessObserved(error, () => isHeard)
   }
 
   async #decide({ ticket, remoteAddress, metadata }: Caller): Promise<void> {
@@ -135,7 +166,7 @@ export class Acceptor {
       this.isStopped = true
       this.driver.core.stopListening(this.id)
       this.driver.poke()
-      this.#takeNews()
+      this.#takeNews(true)
     }
     try {
       if (!keepsConnections) await closeAll(this.#lives, deadline)

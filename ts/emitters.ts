@@ -1,3 +1,4 @@
+import type { AsyncResource } from 'node:async_hooks'
 import type { EventEmitter } from 'node:events'
 import { throwLater } from './errors'
 
@@ -8,6 +9,14 @@ export function emitSafely(emitter: object, event: string, ...values: unknown[])
   } catch (error) {
     throwLater(error)
   }
+}
+
+/**
+ * The same, in the async context of what the event belongs to. One turn serves every connection, so its own context is
+ * that of whichever call came first.
+ */
+export function emitIn(context: AsyncResource, emitter: object, event: string, ...values: unknown[]): void {
+  context.runInAsyncScope(emitSafely, undefined, emitter, event, ...values)
 }
 
 function after<T extends object>(

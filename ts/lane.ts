@@ -12,6 +12,12 @@ const ORDERS_STORES = process.arch === 'x64'
 /** V8 would look `set` up afresh for each message. */
 const copy = Uint8Array.prototype.set
 const NO_MEMORY = new ArrayBuffer(16)
+/**
+ * V8 counts memory that it is lent, touched or not, and collects the whole heap for every 64 MB. So a connection sees
+ * only the start of its pool, where sparse messages go, until this many have had to go through the addon instead.
+ */
+const FIRST_VIEW_BYTES = 16 << 10
+const MISSES_BEFORE_FULL_VIEW = 512
 
 export class Lane {
   /** What a `send` that was written here returns. It is pending while the event loop is owed a pass. */
@@ -20,8 +26,11 @@ export class Lane {
   readonly #id: number
   readonly #longestMessage: number
   #state: Int32Array
-  #bytes: Uint8Array
-  #words: Int32Array
+  #bytes: Uint8Array = new Uint8Array(NO_MEMORY)
+  #words: Int32Array = new Int32Array(NO_MEMORY)
+  /** How much of the pool those show. */
+  #viewed = 0
+  #misses = 0
   /** Negative while it is closed. */
   #longest = -1
 
@@ -30,12 +39,29 @@ export class Lane {
     this.#id = id
     this.#longestMessage = Math.min(maxMessageSize, LARGE_MESSAGE - 1)
     const state = driver.core.lane(id)
-    const pages = (state && ((sendsFromSharedPool && driver.sharedPages) || driver.core.pages(id))) ?? NO_MEMORY
-    if (state && sendsFromSharedPool) driver.sharedPages = pages
     this.#state = new Int32Array(state ?? NO_MEMORY)
+    if (state && sendsFromSharedPool) {
+      driver.sharedPages ??= this.#lend(Infinity)
+      this.#view(driver.sharedPages)
+    } else if (state) {
+      this.#view(this.#lend(FIRST_VIEW_BYTES))
+    }
+    this.setOpen(true)
+  }
+
+  #lend(bytes: number): ArrayBuffer {
+    return this.#driver.core.pages(this.#id, bytes) ?? new ArrayBuffer(0)
+  }
+
+  #view(pages: ArrayBuffer): void {
     this.#bytes = new Uint8Array(pages)
     this.#words = new Int32Array(pages)
-    this.setOpen(true)
+    this.#viewed = pages.byteLength | 0
+  }
+
+  #miss(): false {
+    if (++this.#misses === MISSES_BEFORE_FULL_VIEW) this.#view(this.#lend(Infinity))
+    return false
   }
 
   /** It is closed while messages must not overtake ones that wait. */
@@ -51,6 +77,7 @@ export class Lane {
     const at = state[CURSOR]
     const end = at + 8 + ((length + 7) & ~7)
     if (end > state[LIMIT]) return false
+    if (end > this.#viewed) return this.#miss()
     const words = this.#words
     if ((length & 7) !== 0) {
       // Padding must not carry what the page held before.
@@ -84,7 +111,7 @@ export class Lane {
 
   /** Lets the pool be collected. */
   close(): void {
-    this.#state = this.#words = new Int32Array(NO_MEMORY)
-    this.#bytes = new Uint8Array(NO_MEMORY)
+    this.#state = new Int32Array(NO_MEMORY)
+    this.#view(NO_MEMORY)
   }
 }

@@ -1,9 +1,10 @@
 // A connection from its opening to its close: passes on the engine's notices, and decides how it ended.
+import { AsyncResource } from 'node:async_hooks'
 import type { EventEmitter } from 'node:events'
 import type { Description } from './binding'
 import { nothing, timedOut, watch } from './deadline'
 import type { Driver, Subject } from './driver'
-import { emitSafely } from './emitters'
+import { emitIn } from './emitters'
 import { errorAt, errorOf, WeftError } from './errors'
 import { Hold } from './hold'
 import { IDLE, READABLE, REMOTE, STATUS, type Status, WRITABLE } from './mailbox'
@@ -27,6 +28,8 @@ export class Lifetime implements Subject {
   readonly #driver: Driver
   readonly #id: number
   readonly #emitter: EventEmitter
+  /** That of the call that dialled it or that opened its listener. */
+  readonly #context = new AsyncResource('WeftnetConnection')
   readonly #closed = settlers<CloseInfo>()
   readonly #ended = settlers<void>()
   readonly #hold: Hold
@@ -47,7 +50,7 @@ export class Lifetime implements Subject {
     this.#hold = new Hold(driver)
     this.description = driver.core.describe(id)
     this.sender = new Sender(driver, id, this.description, (reason) => this.destroy(reason))
-    this.receiver = new Receiver(driver, id, this.description, emitter)
+    this.receiver = new Receiver(driver, id, this.description, emitter, this.#context)
     driver.connections.set(id, this)
     driver.track()
     // Notices that came before this have gone unheard.
@@ -131,7 +134,7 @@ export class Lifetime implements Subject {
     const announce = () => {
       this.receiver.onDrained = undefined
       if (this.#hasObserver()) markObserved(info.error)
-      emitSafely(this.#emitter, 'close', info)
+      emitIn(this.#context, this.#emitter, 'close', info)
       this.#closed.resolve(info)
     }
     warnUnlessObserved(info.error, () => this.#hasObserver())

@@ -3,7 +3,7 @@ import { Acceptor } from './acceptor'
 import { deadlineOf, optionsOf, wrongType } from './checks'
 import type { Connection } from './connection'
 import { nothing, timedOut, watch } from './deadline'
-import { afterAdding, emitSafely } from './emitters'
+import { afterAdding, emitIn } from './emitters'
 import { errorAt, type WeftError } from './errors'
 import type { Lifetime } from './lifetime'
 import { type Settlers, settlers } from './observed'
@@ -14,7 +14,7 @@ import type { Address, Deadline, ListenOptions } from './types'
 /** The events of a {@link Listener}, with their arguments. */
 export interface ListenerEvents {
   connection: [connection: Connection]
-  /** A caller that failed its handshake. */
+  /** A caller that failed its handshake, or callers that must wait because this process is out of descriptors. */
   rejected: [error: WeftError]
   close: []
 }
@@ -43,7 +43,11 @@ export class Listener extends EventEmitter<ListenerEvents> implements AsyncItera
         this.#backlog.push([connection, life])
         this.#handOut()
       },
-      rejection: (error) => emitSafely(this, 'rejected', error),
+      rejection: (error) => {
+        const isHeard = this.listenerCount('rejected') > 0
+        emitIn(acceptor.context, this, 'rejected', error)
+        return isHeard
+      },
     })
   }
 
@@ -62,7 +66,7 @@ export class Listener extends EventEmitter<ListenerEvents> implements AsyncItera
       life.handOut()
       const waiter = this.#waiters.shift()
       if (waiter) waiter.resolve(connection)
-      else emitSafely(this, 'connection', connection)
+      else emitIn(this.#acceptor.context, this, 'connection', connection)
     }
     this.#acceptor.driver.core.setBacklog(this.#acceptor.id, this.#backlog.size)
     if (!this.#acceptor.isStopped) return
@@ -97,7 +101,7 @@ export class Listener extends EventEmitter<ListenerEvents> implements AsyncItera
       this.#owner.servers.delete(this)
       if (!this.#hasAnnouncedClose) {
         this.#hasAnnouncedClose = true
-        emitSafely(this, 'close')
+        emitIn(this.#acceptor.context, this, 'close')
       }
     }
   }

@@ -3,7 +3,7 @@ import { Acceptor } from './acceptor'
 import { addressesOf, deadlineOf, optionsOf } from './checks'
 import type { Connection } from './connection'
 import { nothing, watch } from './deadline'
-import { afterAdding, emitSafely } from './emitters'
+import { afterAdding, emitIn } from './emitters'
 import { errorAt } from './errors'
 import type { Lifetime } from './lifetime'
 import { ConnectionManager } from './manager'
@@ -52,7 +52,7 @@ export class Mesh extends EventEmitter<MeshEvents> implements AsyncDisposable {
     this.id = acceptor.member as string
     this.address = acceptor.addresses[0]
     owner.servers.add(this)
-    acceptor.start({ connection: (connection, life) => this.#join(connection, life), rejection: nothing })
+    acceptor.start({ connection: (connection, life) => this.#join(connection, life), rejection: () => false })
   }
 
   /** Starts a member. The options hold for the connections that it dials, too. */
@@ -86,7 +86,7 @@ export class Mesh extends EventEmitter<MeshEvents> implements AsyncDisposable {
       this.#announce()
       this.#unannounced.delete(connection)
       if (this.listenerCount('disconnect') > 0) markObserved(info.error)
-      emitSafely(this, 'disconnect', peerId, info)
+      emitIn(this.#acceptor.context, this, 'disconnect', peerId, info)
     })
     life.handOut()
     this.#announce()
@@ -96,7 +96,7 @@ export class Mesh extends EventEmitter<MeshEvents> implements AsyncDisposable {
     for (const [connection, peerId] of this.#unannounced) {
       if (this.listenerCount('connection') === 0) return
       this.#unannounced.delete(connection)
-      emitSafely(this, 'connection', connection, peerId)
+      emitIn(this.#acceptor.context, this, 'connection', connection, peerId)
     }
   }
 

@@ -1,10 +1,11 @@
 // Gives each message to the oldest matching call or iterator, else to the 'message' listeners, else lets it wait.
+import type { AsyncResource } from 'node:async_hooks'
 import { EventEmitter } from 'node:events'
 import { Backlog, type Held } from './backlog'
 import type { Description } from './binding'
 import { timedOut, watch } from './deadline'
 import type { Driver } from './driver'
-import { emitSafely } from './emitters'
+import { emitIn, emitSafely } from './emitters'
 import { errorAt } from './errors'
 import { type HasSoleListener, Inbox, SOLE_LISTENER } from './inbox'
 import { Landings } from './landings'
@@ -29,6 +30,7 @@ export class Receiver {
   readonly #driver: Driver
   readonly #address: Address
   readonly #emitter: EventEmitter & HasSoleListener
+  readonly #context: AsyncResource
   readonly #inbox: Inbox
   readonly #backlog = new Backlog()
   readonly #waiters = new Waiters()
@@ -45,8 +47,15 @@ export class Receiver {
   #deadlock: Cancel | undefined
   #takenFromBacklog = 0
 
-  constructor(driver: Driver, id: number, { remoteAddress, receives, window }: Description, emitter: EventEmitter) {
+  constructor(
+    driver: Driver,
+    id: number,
+    { remoteAddress, receives, window }: Description,
+    emitter: EventEmitter,
+    context: AsyncResource,
+  ) {
     this.#driver = driver
+    this.#context = context
     this.#address = remoteAddress
     this.#emitter = Object.defineProperty(emitter, SOLE_LISTENER, { writable: true }) as EventEmitter & HasSoleListener
     this.#inbox = new Inbox(driver, id, window)
@@ -170,6 +179,10 @@ export class Receiver {
 
   /** The inbox has fetched a message, and nobody but the listeners wants any. */
   #emitBatch(): void {
+    this.#context.runInAsyncScope(this.#emitEach, this)
+  }
+
+  #emitEach(): void {
     const inbox = this.#inbox
     const emitter = this.#emitter
     this.isInListener = true
@@ -244,7 +257,7 @@ export class Receiver {
 
   #emit(data: Buffer, tag: number): void {
     this.isInListener = true
-    emitSafely(this.#emitter, 'message', data, tag)
+    emitIn(this.#context, this.#emitter, 'message', data, tag)
     this.isInListener = false
   }
 

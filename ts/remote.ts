@@ -1,4 +1,5 @@
 // One connection's remote memory: what it exposes, and its reads and writes of the peer's.
+import { AsyncResource } from 'node:async_hooks'
 import type { Progress, TransferReport } from './binding'
 import { callback, deadlineOf, integer, optional, optionsOf, viewOf, wrongType } from './checks'
 import { nothing, timedOut, watch } from './deadline'
@@ -59,6 +60,7 @@ export class RemoteMemory {
   /** Each exposure's way to say that the peer has lost it, and the tokens of those that are being revoked. */
   readonly #exposed = new Set<() => void>()
   readonly #revoking = new Map<Uint8Array, () => void>()
+  #revoked = 0
 
   constructor(driver: Driver, id: number, address: Address, destroy: (reason: unknown) => void) {
     this.#driver = driver
@@ -103,8 +105,20 @@ export class RemoteMemory {
   }
 
   #checkRevoked(token: Uint8Array, forget: () => void): void {
-    if (this.#driver.core.revoke(this.#id, token)) forget()
+    if (this.#driver.core.revoke(this.#id, token)) {
+      this.#revoked++
+      forget()
+    }
     this.#update()
+  }
+
+  /** Revocations mostly end in order, so the search stops once it has found as many as have ended. */
+  #forgetRevoked(): void {
+    const ended = this.#driver.core.revocationsEnded(this.#id)
+    for (const [token, forget] of this.#revoking) {
+      if (this.#revoked >= ended) break
+      this.#checkRevoked(token, forget)
+    }
   }
 
   transfer(
@@ -139,7 +153,7 @@ export class RemoteMemory {
       size: view.length,
       isWrite,
       isStaged: !region,
-      onProgress,
+      onProgress: onProgress && AsyncResource.bind(onProgress),
       done: 0,
       stopWatching,
     }
@@ -167,7 +181,7 @@ export class RemoteMemory {
     const { core } = this.#driver
     for (let report = core.takeReport(this.#id); report; report = core.takeReport(this.#id))
       this.#handleReport(report, closedWith)
-    for (const [token, forget] of this.#revoking) this.#checkRevoked(token, forget)
+    this.#forgetRevoked()
     if (closedWith) for (const forget of this.#exposed) forget()
     this.#update()
   }

@@ -65,16 +65,22 @@ impl Lent {
         }
         let (owner, mut value) = (Box::into_raw(Box::new(owner)).cast(), ptr::null_mut());
         // SAFETY: the caller vouches for the bytes. On failure the owner leaks, as Node may yet call the finalizer.
-        check_status!(unsafe {
+        let status = unsafe {
             sys::napi_create_external_arraybuffer(env.raw(), start.cast(), len, Some(finalize::<T>), owner, &mut value)
-        })?;
+        };
+        if status == sys::Status::napi_no_external_buffers_allowed {
+            return Err(Error::from_reason(
+                "weftnet needs external buffers, which this runtime forbids, as Electron does",
+            ));
+        }
+        check_status!(status)?;
         Ok(Self(value))
     }
 
-    /// Memory that Rust has mapped.
-    pub fn of(env: &Env, memory: Arc<Memory>) -> Result<Self> {
+    /// The start of memory that Rust has mapped.
+    pub fn of(env: &Env, memory: Arc<Memory>, most: usize) -> Result<Self> {
         // SAFETY: the `Arc` keeps the mapping. Foreign memory is only ever lent by its owner, JavaScript.
-        unsafe { Self::new(env, memory.start(), memory.size(), memory) }
+        unsafe { Self::new(env, memory.start(), memory.size().min(most), memory) }
     }
 
     /// Returns false if something else has detached it already, and so may have taken the memory along.

@@ -84,11 +84,11 @@ impl Core {
         unsafe { Lent::new(&env, Arc::as_ptr(&lane).cast_mut().cast(), size_of::<Lane>(), lane) }.map(Some)
     }
 
-    /// The send pool that the lane points into.
+    /// Up to so many of the first bytes of the send pool that the lane points into.
     #[napi(catch_unwind, ts_return_type = "ArrayBuffer | null")]
-    pub fn pages(&self, env: Env, connection: f64) -> Result<Option<Lent>> {
+    pub fn pages(&self, env: Env, connection: f64, bytes: f64) -> Result<Option<Lent>> {
         let Ok(Some((_, memory))) = self.inspect(|engine| engine.lane(id(connection))) else { return Ok(None) };
-        Lent::of(&env, memory).map(Some)
+        Lent::of(&env, memory, bytes as usize).map(Some)
     }
 
     /// Sends a gathered message, or with `from` not negative, the rest of one. Returns as `Hot::send` does.

@@ -46,7 +46,7 @@ impl RegionMemory {
             .filter(|_| !self.is_shared)
             .ok_or_else(|| invalid("the region has no memory to lend"))
             .or_throw(&env)?;
-        Lent::of(&env, memory)
+        Lent::of(&env, memory, usize::MAX)
     }
 
     #[napi(catch_unwind)]

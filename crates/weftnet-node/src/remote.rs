@@ -68,6 +68,11 @@ impl Core {
         Token::from_bytes(token.bytes()).and_then(|token| self.change(|engine| revoke(engine, token))).unwrap_or(true)
     }
 
+    #[napi(catch_unwind)]
+    pub fn revocations_ended(&self, connection: f64) -> f64 {
+        self.inspect(|engine| engine.revocations_ended(id(connection))).unwrap_or(0) as f64
+    }
+
     /// Without a region, the view's bytes go through `copyStaged`.
     #[napi(catch_unwind)]
     #[allow(clippy::too_many_arguments)]

@@ -47,6 +47,10 @@ impl Engine {
             .is_some_and(|messages| messages.exposures.is_open(&token.id))
     }
 
+    pub fn revocations_ended(&mut self, id: Id) -> u64 {
+        self.channels.get_mut(id).and_then(Channel::messages).map_or(0, |messages| messages.exposures.revoked)
+    }
+
     /// Returns a handle. `REMOTE` notices follow, each with a [`Report`] to take.
     pub fn start_transfer(
         &mut self,
