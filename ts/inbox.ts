@@ -1,9 +1,9 @@
 // Takes deliveries from the engine, cuts them into messages, and gives window back as they are read.
 import type { Driver } from './driver'
 import { throwLater } from './errors'
-import { CHARGE, HAS_MORE, KIND, LENGTH, NOTHING, PLACED, RECORDS, TAG } from './mailbox'
+import { BATCH, CHARGE, HAS_MORE, KIND, LENGTH, NOTHING, PLACED, RECORD, TAG } from './mailbox'
 import { Queue } from './queue'
-import { Slab } from './slab'
+import { copyOf, Slab } from './slab'
 
 const NO_MEMORY = new ArrayBuffer(0)
 const NO_WORDS = new Int32Array(NO_MEMORY)
@@ -49,6 +49,14 @@ export class Inbox {
   #at = 0
   #end = 0
   #stopAt = 0
+  /** Where they start, if the addon keeps them too. */
+  #keptFrom = -1
+  /** The last memory that several messages were cut from, and `count` before the first of them. */
+  #shared: ArrayBufferLike | undefined
+  #countBeforeShared = 0
+  #countBeforeSlab = 0
+  /** Each message gets an ArrayBuffer of its own: the reader detaches them, or the addon keeps nothing any more. */
+  #isolates = false
   /** Or else a message that came alone. */
   #whole: Delivery | undefined
   /** What the engine still had when the connection closed. */
@@ -77,21 +85,62 @@ export class Inbox {
   /** Returns whether there is a message for `next`. */
   fetch(): boolean {
     if (this.#at < this.#end || this.#whole) return true
+    this.#checkShared()
     const delivery = this.#left.size > 0 ? this.#left.shift() : this.#take()
-    if (delivery?.kind !== RECORDS) {
+    if (delivery?.kind !== RECORD && delivery?.kind !== BATCH) {
       this.#whole = delivery
       return delivery !== undefined
     }
-    this.#memory = delivery.memory
-    this.#words = delivery.memory === this.#slab.memory ? this.#slab.words : new Int32Array(delivery.memory)
-    this.#at = delivery.offset | 0
-    this.#end = (delivery.offset + delivery.length) | 0
+    this.#cutFrom(delivery.memory, delivery.offset, delivery.offset + delivery.length)
+    this.#keptFrom = delivery.kind === BATCH && !this.#isClosed ? delivery.offset | 0 : -1
+    if (this.#keptFrom >= 0 && delivery.memory !== this.#slab.memory) {
+      this.#shared = delivery.memory
+      this.#countBeforeShared = this.count
+    }
     return true
+  }
+
+  #cutFrom(memory: ArrayBufferLike, at: number, end: number): void {
+    this.#memory = memory
+    this.#words = memory === this.#slab.memory ? this.#slab.words : new Int32Array(memory)
+    this.#at = at | 0
+    this.#end = end | 0
+  }
+
+  /** Goes on from a copy of the batch that no reader has seen. */
+  #cutFromCopy(): void {
+    const copy = new Uint8Array(this.#end - this.#keptFrom)
+    this.#driver.hot.forgetBatch(this.#id, copy)
+    this.#cutFrom(copy.buffer, this.#at - this.#keptFrom, copy.length)
+    this.#keptFrom = -1
+    this.#isolates = true
+  }
+
+  /** Node 20 cannot forbid detaching an ArrayBuffer, as a web byte stream does. So it is noticed afterwards. */
+  #checkShared(): void {
+    if (this.#shared?.byteLength === 0) this.#handleDetached(this.count - this.#countBeforeShared)
+    this.#shared = undefined
+    if (this.#slab.isDetached) {
+      this.#slab.discard()
+      this.#handleDetached(this.count - this.#countBeforeSlab)
+    }
+  }
+
+  #handleDetached(messagesGiven: number): void {
+    if (!this.#isolates && messagesGiven > 1) {
+      const why = "a received message's ArrayBuffer was detached, which emptied the earlier messages that shared it"
+      process.emitWarning(`${why}; copy a message before you transfer it`, 'WeftWarning')
+    }
+    this.#isolates = true
   }
 
   /** The message that has been fetched. A placed one has no data, only a length. */
   next(): Buffer | undefined {
     this.interrupt()
+    if (this.#keptFrom >= 0 && this.#words.length === 0) {
+      this.#checkShared()
+      this.#cutFromCopy()
+    }
     this.count++
     if (this.#whole) return this.#nextWhole(this.#whole)
     const words = this.#words
@@ -108,7 +157,7 @@ export class Inbox {
     this.charge = this.#at - at
     const data = new FastBuffer(this.#memory, start, length)
     this.#forgetIfCut()
-    return data
+    return this.#isolates ? copyOf(data) : data
   }
 
   #nextWhole({ kind, memory, offset, length, tag, charge }: Delivery): Buffer | undefined {
@@ -116,22 +165,24 @@ export class Inbox {
     this.length = length
     this.tag = tag
     this.charge = charge
-    return kind === PLACED ? undefined : new FastBuffer(memory, offset, length)
+    if (kind === PLACED) return undefined
+    const data = new FastBuffer(memory, offset, length)
+    return this.#isolates && length < memory.byteLength ? copyOf(data) : data
   }
 
   /**
-   * The hot path: calls the listener with the rest of the batch, until `interrupt` or a tag wider than 32 bits. Returns
-   * whether it called at all. V8 makes Buffers a third slower inside a `try`, so no caller may have one around this.
+   * The hot path: calls the listener with the rest of the batch, until `interrupt`, a tag wider than 32 bits or
+   * a detach. Returns whether it called at all. V8 makes Buffers a third slower inside a `try`, so no caller may have one around this.
    */
   callEach(target: HasSoleListener): boolean {
     const words = this.#words
     const memory = this.#memory
     const first = this.#at
     let at = first
-    this.#stopAt = this.#end
+    this.#stopAt = this.#isolates ? 0 : this.#end
     while (at < this.#stopAt) {
       const length = words[at >> 2]
-      if (length < 0) break
+      if (!(length >= 0)) break
       const data = new FastBuffer(memory, at + 8, length)
       const tag = words[(at >> 2) + 1] >>> 0
       this.#at = at += 8 + ((length + 7) & ~7)
@@ -153,7 +204,10 @@ export class Inbox {
 
   /** Kept until the next batch, the memory of a thousand connections would outlive every quick collection. */
   #forgetIfCut(): void {
-    if (this.#at < this.#end || this.#memory === this.#slab.memory) return
+    if (this.#at < this.#end) return
+    if (this.#keptFrom >= 0) this.#driver.hot.forgetBatch(this.#id, undefined)
+    this.#keptFrom = -1
+    if (this.#memory === this.#slab.memory) return
     this.#memory = NO_MEMORY
     this.#words = NO_WORDS
   }
@@ -163,6 +217,7 @@ export class Inbox {
     const { hot, mailbox } = this.#driver
     const slab = this.#slab
     const offset = slab.reserve()
+    if (offset === 0) this.#countBeforeSlab = this.count
     const memory = hot.take(this.#id, slab.bytes, offset)
     const kind = mailbox[KIND]
     this.isReadable = kind !== NOTHING && mailbox[HAS_MORE] !== 0
@@ -194,6 +249,7 @@ export class Inbox {
 
   readonly #atIdle = (): void => {
     this.#willGiveBack = false
+    if (!this.isInBatch) this.#checkShared()
     this.giveBack()
   }
 
@@ -204,7 +260,12 @@ export class Inbox {
 
   /** Takes all that is left, so that the engine can forget the connection. */
   close(): void {
-    this.#isClosed = this.isReadable = true
+    this.#checkShared()
+    if (this.#keptFrom >= 0) this.#cutFromCopy()
+    // No reader has seen the slab that comes next.
+    this.#slab.discard()
+    this.#isClosed = this.#isolates = this.isReadable = true
     for (let delivery = this.#take(); delivery; delivery = this.#take()) this.#left.push(delivery)
+    this.#driver.hot.forgetBatch(this.#id, undefined)
   }
 }

@@ -14,8 +14,9 @@ const STATUS_FIELDS = 7
 export const NOTICES = 13
 
 export const NOTHING = 0
-export const RECORDS = 1
+export const RECORD = 1
 export const PLACED = 3
+export const BATCH = 4
 
 export const READABLE = 1
 export const WRITABLE = 2

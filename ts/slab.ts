@@ -4,12 +4,31 @@ const SLAB_BYTES = 16 << 10
 /** `SMALL_DELIVERY` in `hot.rs`. */
 const SMALL_DELIVERY = 4096
 
+const NO_BYTES = new Uint8Array(0)
+
+/** The same bytes, in an ArrayBuffer of their own. */
+export function copyOf(bytes: Uint8Array): Buffer {
+  const copy = Buffer.allocUnsafeSlow(bytes.length)
+  copy.set(bytes)
+  return copy
+}
+
 /** Memory that one connection's small deliveries share, as Node's small Buffers share a pool. */
 export class Slab {
   memory = new ArrayBuffer(0)
   bytes = new Uint8Array(this.memory)
   words = new Int32Array(this.memory)
   #used = 0
+
+  get isDetached(): boolean {
+    return this.#used > 0 && this.bytes.length === 0
+  }
+
+  /** The next delivery goes into new memory. */
+  discard(): void {
+    this.bytes = NO_BYTES
+    this.#used = 0
+  }
 
   /** Returns an offset with room for any small delivery. It is a multiple of 8. */
   reserve(): number {

@@ -8,7 +8,8 @@ use std::time::Duration;
 use napi::bindgen_prelude::{Either, FunctionCallContext, JsObjectValue, Object, ToNapiValue};
 use napi::{Env, Result};
 use napi_derive::napi;
-use weftnet::internals::{Delivery, Driver, Sent, Spill, Spun};
+use parking_lot::Mutex;
+use weftnet::internals::{Block, Delivery, Driver, IdMap, Sent, Spill, Spun};
 
 use crate::boundary::{Lent, Unpinned, View};
 use crate::core::Core;
@@ -28,14 +29,19 @@ const STATUS: usize = 7;
 const NOTICES: usize = 13;
 const MOST_NOTICES: usize = 256;
 const NOTHING: u64 = 0;
-const RECORDS: u64 = 1;
+const RECORD: u64 = 1;
 const MESSAGE: u64 = 2;
 const PLACED: u64 = 3;
+/// Several records, which are kept until `forgetBatch`.
+const BATCH: u64 = 4;
 
 struct Hot {
     driver: Arc<Driver>,
     tasks: Arc<Tasks>,
     unpinned: Unpinned,
+    /// By connection, the batch that JavaScript is cutting up. A reader can detach one message's ArrayBuffer, and with
+    /// it those that have yet to be cut.
+    batches: Mutex<IdMap<Arc<Block>>>,
     /// Numbers that JavaScript reads in place after a call.
     mailbox: [AtomicU64; NOTICES + 2 * MOST_NOTICES],
 }
@@ -100,8 +106,9 @@ impl Hot {
             return Ok(Either::B(()));
         };
         let charge = delivery.charge();
+        let is_batch = delivery.is_batch();
         let (kind, tag, len, block) = match delivery {
-            Delivery::Records(block) => (RECORDS, 0, block.len(), Some(block)),
+            Delivery::Records(block) => (if is_batch { BATCH } else { RECORD }, 0, block.len(), Some(block)),
             Delivery::Message { tag, data } => (MESSAGE, tag, data.len(), Some(data)),
             Delivery::Placed { tag, len, .. } => (PLACED, tag, len, None),
         };
@@ -109,10 +116,29 @@ impl Hot {
         let Some(mut block) = block else { return Ok(Either::B(())) };
         if let Some(room) = room.get_mut(..len).filter(|_| len <= SMALL_DELIVERY) {
             room.copy_from_slice(&block);
+            if is_batch {
+                self.batches.lock().insert(connection, block.into());
+            }
             return Ok(Either::B(()));
         }
+        let (start, block) = (block.as_mut_ptr(), Arc::new(block));
+        if is_batch {
+            self.batches.lock().insert(connection, block.clone());
+        }
         // SAFETY: the block owns its bytes, which stay in place when it is moved.
-        unsafe { Lent::new(call.env, block.as_mut_ptr(), len, block) }.map(Either::A)
+        unsafe { Lent::new(call.env, start, len, block) }.map(Either::A)
+    }
+
+    /// Lets go of the connection's batch, having copied it if there is somewhere to.
+    fn forget_batch(&self, call: FunctionCallContext<'_>) -> Result<()> {
+        let (connection, copy): (_, Option<View>) = (id(call.get(0)?), call.get(1)?);
+        let batch = self.batches.lock().remove(&connection);
+        if let (Some(batch), Some(mut copy)) = (batch, copy)
+            && let Some(room) = copy.bytes_mut().get_mut(..batch.len())
+        {
+            room.copy_from_slice(&batch);
+        }
+        Ok(())
     }
 
     /// Gives window back. Returns whether that had anything sent.
@@ -154,11 +180,17 @@ fn export<T: ToNapiValue + 'static>(
 impl Core {
     #[napi(
         catch_unwind,
-        ts_return_type = "{ mailbox: ArrayBuffer; spin(isFresh: boolean, isHurried: boolean): number; kick(connection: number, hasSlept: boolean): boolean; send(connection: number, data: Uint8Array, tag: number, mode: number): number; take(connection: number, slab: Uint8Array, offset: number): ArrayBuffer | undefined; consume(connection: number, charge: number): boolean; status(connection: number): void }"
+        ts_return_type = "{ mailbox: ArrayBuffer; spin(isFresh: boolean, isHurried: boolean): number; kick(connection: number, hasSlept: boolean): boolean; send(connection: number, data: Uint8Array, tag: number, mode: number): number; take(connection: number, slab: Uint8Array, offset: number): ArrayBuffer | undefined; forgetBatch(connection: number, copy: Uint8Array | undefined): void; consume(connection: number, charge: number): boolean; status(connection: number): void }"
     )]
     pub fn hot<'env>(&self, env: &'env Env) -> Result<Object<'env>> {
         let (driver, tasks, unpinned) = (self.runtime.driver.clone(), self.tasks.clone(), self.unpinned.clone());
-        let hot = Arc::new(Hot { driver, tasks, unpinned, mailbox: std::array::from_fn(|_| AtomicU64::new(0)) });
+        let hot = Arc::new(Hot {
+            driver,
+            tasks,
+            unpinned,
+            batches: Mutex::default(),
+            mailbox: std::array::from_fn(|_| AtomicU64::new(0)),
+        });
         let mut object = Object::new(env)?;
         // SAFETY: the `Arc` keeps the numbers, which are atomics and so may be written through a shared reference.
         let mailbox =
@@ -168,6 +200,7 @@ impl Core {
         export(env, &mut object, "kick", &hot, Hot::kick)?;
         export(env, &mut object, "send", &hot, Hot::send)?;
         export(env, &mut object, "take", &hot, Hot::take)?;
+        export(env, &mut object, "forgetBatch", &hot, Hot::forget_batch)?;
         export(env, &mut object, "consume", &hot, Hot::consume)?;
         export(env, &mut object, "status", &hot, Hot::status)?;
         Ok(object)

@@ -53,8 +53,8 @@ pub mod internals {
         Admission, Caller, Direction, Engine, Lane, ListenerNews, Local, Part, Sent, Spill, Wakeup,
     };
     pub use crate::fabric::{carry, load};
-    pub use crate::memory::{Memory, Span};
+    pub use crate::memory::{Block, Memory, Span};
     pub use crate::protocol::{Delivery, MemberId, fuzzing};
     pub use crate::runtime::{Driver, Host, Runtime, Spun, dialling};
-    pub use crate::table::Id;
+    pub use crate::table::{Id, IdMap};
 }

@@ -26,6 +26,11 @@ pub enum Delivery {
 }
 
 impl Delivery {
+    /// Whether it is more than one message.
+    pub fn is_batch(&self) -> bool {
+        matches!(self, Self::Records(block) if Record::at(block, 0).is_some_and(|first| first.size() < block.len()))
+    }
+
     /// What it takes of the window until it is consumed.
     pub fn charge(&self) -> u64 {
         match self {
