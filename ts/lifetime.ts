@@ -50,7 +50,7 @@ export class Lifetime implements Subject {
     this.#hold = new Hold(driver)
     this.description = driver.core.describe(id)
     this.sender = new Sender(driver, id, this.description, (reason) => this.destroy(reason))
-    this.receiver = new Receiver(driver, id, this.description, emitter, this.#context)
+    this.receiver = new Receiver(driver, id, this.description, emitter, this.#context, (reason) => this.destroy(reason))
     driver.connections.set(id, this)
     driver.track()
     // Notices that came before this have gone unheard.

@@ -1,21 +1,19 @@
 // Gives each message to the oldest matching call or iterator, else to the 'message' listeners, else lets it wait.
 import type { AsyncResource } from 'node:async_hooks'
 import { EventEmitter } from 'node:events'
-import { Backlog, type Held } from './backlog'
+import { Backlog, type Unread } from './backlog'
 import type { Description } from './binding'
 import { timedOut, watch } from './deadline'
+import { ANY_TAG, DeadlockWatch } from './deadlock'
 import type { Driver } from './driver'
 import { emitIn, emitSafely } from './emitters'
-import { errorAt } from './errors'
+import { errorAt, typeError } from './errors'
 import { type HasSoleListener, Inbox, SOLE_LISTENER } from './inbox'
 import { Landings } from './landings'
 import { markObserved } from './observed'
-import { after, type Cancel } from './timers'
+import { copyOf } from './slab'
 import type { Address, Deadline, Message } from './types'
 import { type Waiter, Waiters } from './waiters'
-
-/** How long nothing must be read from a full window before a wait for another tag is called a deadlock. */
-const DEADLOCK_MS = 250
 
 const PLAIN_EMIT = EventEmitter.prototype.emit
 
@@ -31,6 +29,7 @@ export class Receiver {
   readonly #address: Address
   readonly #emitter: EventEmitter & HasSoleListener
   readonly #context: AsyncResource
+  readonly #destroy: (reason: Error) => void
   readonly #inbox: Inbox
   readonly #backlog = new Backlog()
   readonly #waiters = new Waiters()
@@ -44,7 +43,12 @@ export class Receiver {
   #isPaused = false
   #isPumping = false
   #willPump = false
-  #deadlock: Cancel | undefined
+  readonly #deadlock = new DeadlockWatch(
+    () => this.#takenFromBacklog + this.#inbox.count,
+    () => this.#isStuck(),
+    (tag) => this.#backlog.has(tag),
+    () => this.#failDeadlocked(),
+  )
   #takenFromBacklog = 0
 
   constructor(
@@ -53,7 +57,9 @@ export class Receiver {
     { remoteAddress, receives, window }: Description,
     emitter: EventEmitter,
     context: AsyncResource,
+    destroy: (reason: Error) => void,
   ) {
+    this.#destroy = destroy
     this.#driver = driver
     this.#context = context
     this.#address = remoteAddress
@@ -74,6 +80,8 @@ export class Receiver {
     if (!inbox.isInBatch || this.#waiters.size + this.#backlog.size + this.#landings.named.size > 0) return undefined
     const data = inbox.next() as Buffer
     inbox.consume(inbox.charge)
+    this.#deadlock.handleCall()
+    this.#deadlock.handleRead(ANY_TAG)
     return { data, tag: inbox.tag }
   }
 
@@ -83,8 +91,8 @@ export class Receiver {
     this.#waiters.add(waiter)
     // The engine's notice may be waiting for this thread's next turn.
     this.#inbox.isReadable ||= deadline.timeoutMs === 0 || waiter.wantsAll === true
-    const held = waiter.tag === undefined ? undefined : this.#backlog.first(waiter.tag)
-    if (held && this.#waiters.oldestFor(held.tag) === waiter) this.#giveHeld(held, waiter)
+    this.#deadlock.handleCall()
+    if (this.#isNextForBacklog(waiter)) this.#giveFromBacklog(waiter.tag, waiter)
     else this.pump(deadline.timeoutMs === 0, true)
     if (!waiter.place?.isQueued) return
     if (deadline.timeoutMs === 0) this.withdraw(waiter, timedOut(this.#address, 'receive', 0))
@@ -157,9 +165,9 @@ export class Receiver {
     let hasYielded = false
     for (let batches = isInCall ? 1 : 0; ; ) {
       const emits = !isInCall && this.#hasListeners
-      const held = this.#landings.isStale ? undefined : this.#backlog.first()
-      if (held && (waiters.untagged.size > 0 || emits)) {
-        this.#giveHeld(held, waiters.oldestFor(held.tag))
+      const tag = this.#landings.isStale ? undefined : this.#backlog.oldestTag
+      if (tag !== undefined && (waiters.untagged.size > 0 || emits)) {
+        this.#giveFromBacklog(tag, waiters.oldestFor(tag))
         continue
       }
       if (waiters.size === 0 && !emits && !this.#landings.isStale) break
@@ -206,53 +214,71 @@ export class Receiver {
     const { tag, charge, length, count } = this.#inbox
     const wasStale = this.#landings.isStale
     const owner = this.#landings.arrived(count - 1)
+    if (!data && owner?.target?.length === 0) return this.#handleLostTarget(owner, charge)
     const placed = data ? undefined : owner?.target?.subarray(0, length)
     const waiter = wasStale ? undefined : this.#waiters.oldestFor(tag)
     if (placed && waiter && waiter === owner) {
       this.#waiters.remove(waiter)
       this.#inbox.consume(charge)
+      this.#deadlock.handleRead(ANY_TAG)
       waiter.take(placed, tag)
       return
     }
-    const message = { data: data ?? Buffer.from(placed ?? []), tag, charge }
-    if (!wasStale && (waiter || emits) && this.#give(message, waiter)) return
+    const message = { data: data ?? copyOf(placed ?? new Uint8Array()), tag, charge }
+    if (!wasStale && (waiter || emits) && this.#ensureRoom(waiter, message.data.length))
+      return this.#give(message, waiter)
     this.#backlog.push(message)
     if ((waiter || wasStale) && !this.#landings.isStale) this.#serveTagged()
   }
 
+  /** The message is in memory that JavaScript can no longer see. A connection with a gap must not go on. */
+  #handleLostTarget(waiter: Waiter, charge: number): void {
+    const error = typeError('the target was detached while its message was landing')
+    this.#inbox.consume(charge)
+    this.#waiters.remove(waiter)
+    waiter.fail(error)
+    this.#destroy(error)
+  }
+
+  #isNextForBacklog(waiter: Waiter): waiter is Waiter & { tag: number } {
+    return waiter.tag !== undefined && this.#backlog.has(waiter.tag) && this.#waiters.oldestFor(waiter.tag) === waiter
+  }
+
   /** For messages that went to the backlog without being shown to every waiter. */
   #serveTagged(): void {
-    for (const waiter of this.#waiters.all()) {
-      const held = waiter.tag === undefined ? undefined : this.#backlog.first(waiter.tag)
-      if (held && this.#waiters.oldestFor(held.tag) === waiter) this.#giveHeld(held, waiter)
-    }
+    for (const waiter of this.#waiters.all())
+      if (this.#isNextForBacklog(waiter)) this.#giveFromBacklog(waiter.tag, waiter)
   }
 
-  #giveHeld(message: Held, waiter: Waiter | undefined): void {
+  #giveFromBacklog(tag: number, waiter: Waiter | undefined): void {
     this.#takenFromBacklog++
-    if (!this.#give(message, waiter, () => this.#backlog.remove(message))) this.#serveTagged()
+    if (this.#ensureRoom(waiter, this.#backlog.lengthOf(tag))) this.#give(this.#backlog.take(tag), waiter)
+    else this.#serveTagged()
   }
 
-  /** Returns false if it does not fit the waiter's memory, and stays unread. */
-  #give({ data, tag, charge }: Held, waiter: Waiter | undefined, onTaken?: () => void): boolean {
-    if (waiter) this.#waiters.remove(waiter)
-    if (waiter?.target && data.length > waiter.target.length) {
-      this.#landings.withdraw()
-      waiter.fail(
-        errorAt(
-          this.#address,
-          'EMSGSIZE',
-          `the next message has ${data.length} bytes, and the target ${waiter.target.length}`,
-        ),
-      )
-      return false
-    }
-    onTaken?.()
+  /** Fails a waiter whose memory is too small, and returns false: then the message stays unread. */
+  #ensureRoom(waiter: Waiter | undefined, length: number): boolean {
+    if (!waiter?.target || length <= waiter.target.length) return true
+    this.#waiters.remove(waiter)
+    this.#landings.withdraw()
+    waiter.fail(
+      errorAt(
+        this.#address,
+        'EMSGSIZE',
+        `the next message has ${length} bytes, and the target ${waiter.target.length}`,
+      ),
+    )
+    return false
+  }
+
+  /** With no waiter, it goes to the listeners. */
+  #give({ data, tag, charge }: Unread, waiter: Waiter | undefined): void {
     this.#inbox.consume(charge)
-    if (!waiter) this.#emit(data, tag)
-    else if (waiter.target && data.length > 0) waiter.target.set(data)
-    waiter?.take(data, tag)
-    return true
+    if (!waiter) return this.#emit(data, tag)
+    this.#waiters.remove(waiter)
+    this.#deadlock.handleRead(waiter.tag ?? ANY_TAG)
+    if (waiter.target && data.length > 0) waiter.target.set(data)
+    waiter.take(data, tag)
   }
 
   #emit(data: Buffer, tag: number): void {
@@ -264,10 +290,10 @@ export class Receiver {
   /** Everything that waits, for a `receiveMany` that has got its first message. */
   takeRest(messages: Message[]): void {
     const inbox = this.#inbox
-    for (let held = this.#backlog.first(); held; held = this.#backlog.first()) {
-      this.#backlog.remove(held)
-      inbox.consume(held.charge)
-      messages.push({ data: held.data, tag: held.tag })
+    for (let tag = this.#backlog.oldestTag; tag !== undefined; tag = this.#backlog.oldestTag) {
+      const { data, charge } = this.#backlog.take(tag)
+      inbox.consume(charge)
+      messages.push({ data, tag })
     }
     // Window is given back only at the end, or a fast sender would keep this going.
     let charge = 0
@@ -305,11 +331,12 @@ export class Receiver {
     } else if (waiters.untagged.size > 0 && !this.#landings.isStale) {
       this.#landings.plan(waiters, this.#inbox.count)
     }
-    if (this.#inbox.isPeerBlocked && !this.#deadlock && this.#isStuck()) this.#suspectDeadlock()
+    if (this.#inbox.isPeerBlocked) this.#deadlock.start()
   }
 
   #isStuck(): boolean {
     return (
+      this.#inbox.isPeerBlocked &&
       this.#waiters.hasTagged &&
       this.#waiters.untagged.size + this.iterators === 0 &&
       this.#backlog.size > 0 &&
@@ -317,23 +344,11 @@ export class Receiver {
     )
   }
 
-  #suspectDeadlock(): void {
-    const progress = () => this.#takenFromBacklog + this.#inbox.count
-    const before = progress()
-    this.#deadlock = after(
-      DEADLOCK_MS,
-      () => {
-        this.#deadlock = undefined
-        if (this.#inbox.isPeerBlocked && this.#isStuck() && progress() === before) {
-          for (const waiter of this.#waiters.all()) {
-            const why = `no message with tag ${waiter.tag} can come: ${this.#backlog.size} with other tags fill the window, and nothing reads them`
-            this.withdraw(waiter, errorAt(this.#address, 'ERR_WOULD_DEADLOCK', why))
-          }
-        }
-        this.#settle()
-      },
-      false,
-    )
+  #failDeadlocked(): void {
+    for (const waiter of this.#waiters.all()) {
+      const why = `no message with tag ${waiter.tag} can come: ${this.#backlog.size} with other tags fill the window, and nothing reads them`
+      this.withdraw(waiter, errorAt(this.#address, 'ERR_WOULD_DEADLOCK', why))
+    }
   }
 
   setPeerBlocked(isBlocked: boolean): void {
@@ -346,7 +361,7 @@ export class Receiver {
   /** No message will come beyond those that have arrived. The first reason stands. */
   end(error: Error, isProper: boolean): void {
     this.#end ??= { error, isProper }
-    this.#deadlock?.()
+    this.#deadlock.stop()
     this.#inbox.isPeerBlocked = false
   }
 
