@@ -75,7 +75,7 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
    * their call order, awaited or not. A message leaves promptly even if this thread then blocks. A deadline
    * withdraws a message only before any of it has left.
    */
-  send(data: Data, tagOrOptions: number | (Deadline & { tag?: number }) = 0): Promise<void> {
+  send(data: Data, tagOrOptions: number | (Deadline & { tag?: number | undefined }) = 0): Promise<void> {
     const isSimple = data instanceof Bytes && typeof tagOrOptions === 'number' && tagOrOptions >>> 0 === tagOrOptions
     return isSimple && this.#lane.write(data, tagOrOptions) ? this.#lane.written : this.#send(data, tagOrOptions)
   }
@@ -127,7 +127,7 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
    */
   sendZeroCopy(
     data: ArrayBufferView | readonly ArrayBufferView[],
-    options?: { tag?: number; key?: number },
+    options?: { tag?: number | undefined; key?: number | undefined },
   ): Promise<void> {
     try {
       const given = optionsOf(options)
@@ -167,7 +167,7 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
    * The next message, or the next with this tag. Rejects once none can come: with ERR_CLOSED or the close's error,
    * or with ERR_WOULD_DEADLOCK when other tags fill the window and nothing else is reading.
    */
-  receive(options?: Deadline & { tag?: number }): Promise<Message> {
+  receive(options?: Deadline & { tag?: number | undefined }): Promise<Message> {
     const { receiver } = this.#life
     const message = options === undefined && receiver.takeAtHand()
     if (message) return Promise.resolve(message)

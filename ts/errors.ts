@@ -12,6 +12,9 @@ export type ErrorCode =
   | 'ENOTFOUND'
   | 'EMSGSIZE'
   | 'ENOMEM'
+  | 'EMFILE'
+  | 'EACCES'
+  | 'EHOSTUNREACH'
   | 'ERR_CLOSED'
   | 'ERR_AUTH'
   | 'ERR_REJECTED'
@@ -33,7 +36,10 @@ export class WeftError extends Error {
   /** The peer's address, or the one that was to be listened on. */
   declare readonly address?: Address
 
-  constructor(message?: string, options: ErrorOptions & { code?: ErrorCode; address?: Address } = {}) {
+  constructor(
+    message?: string,
+    options: ErrorOptions & { code?: ErrorCode | undefined; address?: Address | undefined } = {},
+  ) {
     super(message, options)
     this.code = options.code ?? 'ERR_FABRIC'
     if (options.address) this.address = options.address

@@ -90,7 +90,7 @@ export class Listener extends EventEmitter<ListenerEvents> implements AsyncItera
   }
 
   /** Stops listening and gracefully closes the connections that it accepted, unless `keepConnections`. */
-  async close(options?: Deadline & { keepConnections?: boolean }): Promise<void> {
+  async close(options?: Deadline & { keepConnections?: boolean | undefined }): Promise<void> {
     const { keepConnections = false } = optionsOf(options)
     if (typeof keepConnections !== 'boolean') throw wrongType('keepConnections', 'a boolean', keepConnections)
     const closing = this.#acceptor.close(deadlineOf(options, 'keepConnections'), keepConnections)

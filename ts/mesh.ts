@@ -58,7 +58,7 @@ export class Mesh extends EventEmitter<MeshEvents> implements AsyncDisposable {
   /** Starts a member. The options hold for the connections that it dials, too. */
   static async listen(
     address: AddressLike | readonly AddressLike[],
-    options?: ListenOptions & { manager?: ConnectionManager },
+    options?: ListenOptions & { manager?: ConnectionManager | undefined },
   ): Promise<Mesh> {
     const { manager, ...listening } = optionsOf(options)
     const owner = ConnectionManager.ownerOf(manager)
@@ -103,7 +103,7 @@ export class Mesh extends EventEmitter<MeshEvents> implements AsyncDisposable {
   /** The open connection to the member there, the one being opened, or a new one. Its own address is a RangeError. */
   async peer(
     address: AddressLike | readonly AddressLike[],
-    options?: Deadline & { retry?: boolean },
+    options?: Deadline & { retry?: boolean | undefined },
   ): Promise<Connection> {
     const addresses = addressesOf(address)
     const { timeoutMs = DIAL_TIMEOUT_MS, signal } = deadlineOf(options, 'retry')

@@ -11,13 +11,14 @@ function load(): [typeof Binding, string] {
   if (!PLATFORMS.includes(platform)) {
     throw new Error(`weftnet runs on ${PLATFORMS.join(' and ')} with glibc, and this is ${platform}`)
   }
-  const built = join(__dirname, '..', `weftnet.${platform}-gnu.node`)
   try {
+    const built = join(__dirname, '..', `weftnet.${platform}-gnu.node`)
     const addon = existsSync(built) ? built : require.resolve(`weftnet-${platform}-gnu`)
     return [require(addon), join(dirname(addon), 'lib', 'libfabric.so.1')]
   } catch (cause) {
     const fix = `install weftnet-${platform}-gnu, or run \`npm run build\` in a checkout; it needs glibc, not musl`
-    throw new Error(`weftnet cannot load its addon: ${fix}`, { cause })
+    const bundled = `If this code is bundled or traced, mark weftnet as external and ship weftnet-${platform}-gnu whole`
+    throw new Error(`weftnet cannot load its addon: ${fix}. ${bundled}`, { cause })
   }
 }
 

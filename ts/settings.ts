@@ -31,6 +31,18 @@ const CONNECTION = [
 const DIAL = ['timeoutMs', 'signal', 'retry', 'localHost']
 const LISTEN = ['maxConnections', 'admit']
 
+const warned = new Set<string>()
+
+/** It is only a warning, since one object may serve both `listen` and `connect`. Each is given once. */
+function warnOfIgnored(options: Record<string, unknown>, call: string, ignored: string[]): void {
+  for (const warning of ignored
+    .filter((name) => options[name] !== undefined)
+    .map((name) => `${call} ignores \`${name}\``)) {
+    if (!warned.has(warning)) process.emitWarning(warning, 'WeftWarning')
+    warned.add(warning)
+  }
+}
+
 function bytes(name: string, value: unknown): Buffer {
   if (typeof value === 'string') return Buffer.from(value)
   if (types.isUint8Array(value)) return Buffer.from(value)
@@ -81,6 +93,7 @@ export function connectionSettings(value: unknown): ConnectionSettings {
 
 export function dialSettings(value: unknown): DialSettings {
   const options = optionsOf(value)
+  warnOfIgnored(options, '`connect`', LISTEN)
   return {
     timeoutMs: deadlineAmong(value).timeoutMs,
     retry: optional(options, 'retry', flag),
@@ -91,6 +104,7 @@ export function dialSettings(value: unknown): DialSettings {
 export function listenSettings(value: unknown, isMesh: boolean): ListenSettings {
   const options = optionsOf(value)
   callback('admit', options.admit)
+  warnOfIgnored(options, isMesh ? '`Mesh.listen`' : '`listen`', DIAL)
   const limit = (name: string, most: unknown) => (most === Infinity ? most : integer(name, most))
   return {
     maxConnections: optional(options, 'maxConnections', limit),

@@ -1,11 +1,11 @@
-// The plain data of the public API.
+// The plain data of the public API. A callback is declared as a method, so that its parameters may be narrower.
 import type { WeftError } from './errors'
 
 /**
  * `'host:port'`, `'[::1]:9000'`, `'verbs://host:port'`, `'tcp://host:port'`, a URL of the last two, or an object. Port 0
  * listens on a free port, and every address of a host name is tried.
  */
-export type AddressLike = string | URL | { host: string; port: number; provider?: string }
+export type AddressLike = string | URL | { host: string; port: number; provider?: string | undefined }
 
 /** Plain data, so that it survives JSON and `postMessage`. As a string it is `host:port`. */
 export interface Address {
@@ -22,9 +22,9 @@ export type Data = ArrayBufferView | ArrayBuffer | string | readonly ArrayBuffer
 /** Limits how long a call may wait. */
 export interface Deadline {
   /** `Infinity` waits for ever; 0 succeeds only if no wait is needed. A timeout rejects with ETIMEDOUT. */
-  timeoutMs?: number
+  timeoutMs?: number | undefined
   /** Aborting rejects with the signal's own reason. */
-  signal?: AbortSignal
+  signal?: AbortSignal | undefined
 }
 
 /** The libfabric in use and what it offers on this host. */
@@ -62,15 +62,15 @@ export interface ManagerOptions {
    * Default 'auto': verbs where both ends have it, else tcp. A listener that takes both reports 'auto' in its
    * address. An address's own provider wins.
    */
-  provider?: 'auto' | 'tcp' | 'verbs' | (string & {})
+  provider?: 'auto' | 'tcp' | 'verbs' | (string & {}) | undefined
   /** The longest that it keeps polling after traffic before it sleeps. 0 never spins. By default mostly 200, and at most 1,000. */
-  spinMicroseconds?: number
+  spinMicroseconds?: number | undefined
   /** The pool that connections send from with `sendBuffers: 'shared'`. Each may hold a quarter of it. */
-  sharedSendBuffers?: PoolSize
+  sharedSendBuffers?: PoolSize | undefined
   /** The pool that connections receive into with `receiveBuffers: 'shared'`. Each device gets one. */
-  sharedReceiveBuffers?: PoolSize
+  sharedReceiveBuffers?: PoolSize | undefined
   /** Regions are registered on first use; idle ones are unregistered, oldest first, beyond this. Default 1 GiB. */
-  registrationCacheBytes?: number
+  registrationCacheBytes?: number | undefined
 }
 
 /** Settings for one end of a connection. The two ends' sizes need not match. */
@@ -81,53 +81,56 @@ export interface ConnectionOptions {
    * message must fit one buffer (64 KiB or more by default), `flush` and `close` wait only for local completion, and
    * `end` closes. Tags, heartbeats, secret, rails, remote memory and shared receives fail with ERR_CAPABILITY.
    */
-  protocol?: 'messages' | 'raw'
+  protocol?: 'messages' | 'raw' | undefined
   /** `false` makes this end receive-only. */
-  sendBuffers?: PoolSize | 'shared' | false
+  sendBuffers?: PoolSize | 'shared' | false | undefined
   /** `false` makes this end send-only. */
-  receiveBuffers?: PoolSize | 'shared' | false
+  receiveBuffers?: PoolSize | 'shared' | false | undefined
   /**
    * How much the peer may send that has not been read. One larger message is let in when nothing else waits. Default
    * 4 MiB.
    */
-  receiveWindowBytes?: number
+  receiveWindowBytes?: number | undefined
   /** The largest message accepted, up to 2 GiB. The sender learns it, and fails there with EMSGSIZE. Default 64 MiB. */
-  maxMessageSize?: number
+  maxMessageSize?: number | undefined
   /** A peer silent for this long is lost. Default 10,000; 0 turns it off. A busy event loop is not silence. */
-  peerTimeoutMs?: number
+  peerTimeoutMs?: number | undefined
   /** Both ends prove that they hold it before anything else passes. It never crosses the wire. Not encryption. */
-  secret?: string | Uint8Array
+  secret?: string | Uint8Array | undefined
   /** Up to 4 KiB that the peer sees as `peerMetadata`. */
-  metadata?: string | Uint8Array
+  metadata?: string | Uint8Array | undefined
   /**
    * On verbs, keeps each Region that `receiveInto` has used registered, so that later messages into it register nothing.
    * The peer then holds a key that can write all of that Region, until it is freed or the connection closes. By default
    * a key covers one message, and ends with it.
    */
-  keepRegionsOpen?: boolean
+  keepRegionsOpen?: boolean | undefined
 }
 
 /** Settings for dialling. `timeoutMs` is 10,000 by default. */
 export interface ConnectOptions extends ConnectionOptions, Deadline {
-  /** Keep trying a refused or unreachable address, with backoff, until `timeoutMs`. */
-  retry?: boolean
+  /**
+   * Keep trying until `timeoutMs`, with backoff, while the name is unknown or the address is refused, unreachable or
+   * silent. Each attempt looks the name up afresh. A listener's own refusal is final.
+   */
+  retry?: boolean | undefined
   /** The address of the local interface to leave by. */
-  localHost?: string
+  localHost?: string | undefined
 }
 
 /** Settings for listening. Accepted connections take them as their own. */
 export interface ListenOptions extends ConnectionOptions {
   /** Callers past this, or turned down by `admit`, fail with ERR_REJECTED. */
-  maxConnections?: number
+  maxConnections?: number | undefined
   /** Decides on each caller, once it has proved the secret. Only `true` admits; a throw turns the caller down. */
-  admit?(peer: { remoteAddress: Address; metadata: Buffer }): boolean | Promise<boolean>
+  admit?: { admit(peer: { remoteAddress: Address; metadata: Buffer }): boolean | Promise<boolean> }['admit'] | undefined
 }
 
 /** A message that has arrived. */
 export interface Message {
   /**
    * The reader's for good, with a `byteOffset` that is a multiple of 8. Like Node's pooled Buffers, small ones share
-   * an ArrayBuffer with their neighbours from the same connection.
+   * an ArrayBuffer with their neighbours from the same connection, so copy one before you transfer it.
    */
   data: Buffer
   /** An integer from 0 (the default) to 2^53 - 1. */
@@ -147,9 +150,9 @@ export interface CloseInfo {
 /** Settings for one remote read or write. */
 export interface TransferOptions extends Deadline {
   /** Where in the exposed memory to start. Default 0. */
-  remoteOffset?: number
+  remoteOffset?: number | undefined
   /** Called as the bytes move. If it throws, the transfer fails with that error. */
-  onProgress?(bytesDone: number, bytesTotal: number): void
+  onProgress?: { onProgress(bytesDone: number, bytesTotal: number): void }['onProgress'] | undefined
 }
 
 /** A connection's counters. */

@@ -27,17 +27,22 @@ function surfaceOf(folder) {
   const surface = new Map()
   const visit = ({ canonicalReference, excerptTokens, isOptional, members = [] }) => {
     const text = excerptTokens?.map((token) => token.text).join('')
-    if (text) surface.set(canonicalReference, { text: text.replace(/\s+/g, ' '), isOptional })
+    if (text)
+      surface.set(canonicalReference.replace(/:member\(1\)$/, ':member'), {
+        text: text.replace(/\s+/g, ' '),
+        isOptional,
+      })
     members.forEach(visit)
   }
   visit(JSON.parse(readFileSync(apiJsonFilePath, 'utf8')))
   return surface
 }
 
-/** Takes out what a later release may add: `undefined` for an optional value, and more error codes. */
-const essence = (text) => text.replaceAll(' | undefined', '')
+/** An optional value may come to accept `undefined`. For that, an optional method must be written as a property. */
+const essence = (text) => text.replaceAll(' | undefined', '').replace(/^(\w+)\?: \{ \1(.*); \}\['\1'\]/, '$1?$2')
 
 function keeps(old, current) {
+  // There may be more codes.
   if (old.startsWith('export type ErrorCode ')) return old.match(/'\w+'/g).every((code) => current.includes(code))
   return essence(old) === essence(current) && current.split('undefined').length >= old.split('undefined').length
 }
@@ -64,7 +69,7 @@ test('the TypeScript surface keeps all of release 1', (t) => {
 
 test('a removal, a changed signature and a required option are each caught', (t) => {
   const broken = new Map(old)
-  broken.delete('weftnet!Connection#flush:member(1)')
+  broken.delete('weftnet!Connection#flush:member')
   broken.set('weftnet!allocate:function(1)', { text: 'export declare function allocate(byteLength: bigint): Region;' })
   broken.set('weftnet!ListenOptions#backlog:member', { text: 'backlog: number;', isOptional: false })
   t.is(breaks(old, broken).length, 3)
