@@ -12,7 +12,18 @@ export interface Place {
   retries: boolean
 }
 
-function explain(error: WeftError, command: string): WeftError {
+/** Only one final newline is dropped from a file, since a secret of random bytes may end in any other. */
+function secretHint(secret: Place['secret']): string {
+  const text = Buffer.from(secret ?? '').toString('latin1')
+  if (/^(\xff\xfe|\xfe\xff)/.test(text)) return '; the secret here is saved as UTF-16'
+  if (text.startsWith('\xef\xbb\xbf')) return '; the secret here begins with a byte order mark, which counts'
+  if (/^[ \t\r\n]/.test(text)) return '; the secret here begins with a space or a blank line, which counts'
+  if (/[ \t\r\n]$/.test(text)) return '; the secret here ends in a space or a blank line, which counts'
+  return "; look for a stray space or blank line in the other end's"
+}
+
+function explain(error: WeftError, command: string, secret: Place['secret']): WeftError {
+  if (error.code === 'ERR_AUTH' && error.message.includes('differ')) error.message += secretHint(secret)
   if (error.code === 'ERR_REJECTED') error.message += `; both ends must run \`${command}\`, one caller at a time`
   return error
 }
@@ -29,7 +40,7 @@ export async function listenAt(
     admit: ({ metadata }) => `${metadata}` === command,
   })
   listener.on('rejected', (error) =>
-    console.error(`weftnet: turned down ${printable(explain(error, command).message)}`),
+    console.error(`weftnet: turned down ${printable(explain(error, command, secret).message)}`),
   )
   console.error(`listening on ${listener.addresses.map(nameOf).join(' ')} (${listener.address.provider})`)
   return listener
@@ -37,6 +48,6 @@ export async function listenAt(
 
 export function dial({ addresses, secret, retries }: Place, command: string): Promise<Connection> {
   return connect(addresses, { secret, retry: retries, metadata: command }).catch((error: WeftError) => {
-    throw explain(error, command)
+    throw explain(error, command, secret)
   })
 }
