@@ -18,11 +18,15 @@ const platform = `linux-${process.arch}-gnu`
 const readJson = (path) => JSON.parse(readFileSync(path, 'utf8'))
 const { scripts, devDependencies, ava, napi, ...main } = readJson('package.json')
 
+// `npm publish --provenance` checks that each manifest names the repository that the workflow runs in.
+const { GITHUB_SERVER_URL: server, GITHUB_REPOSITORY: project } = process.env
+const repository = project && { type: 'git', url: `git+${server}/${project}.git` }
+
 function stage(name, manifest, readme, fill) {
   const folder = resolve('target/package/npm', name)
   rmSync(folder, { recursive: true, force: true })
   mkdirSync(folder, { recursive: true })
-  writeFileSync(`${folder}/package.json`, JSON.stringify(manifest, null, 2))
+  writeFileSync(`${folder}/package.json`, JSON.stringify({ ...manifest, repository }, null, 2))
   copyFileSync(readme, `${folder}/README.md`)
   for (const licence of ['LICENSE-APACHE', 'LICENSE-MIT']) copyFileSync(licence, `${folder}/${licence}`)
   fill(folder)
