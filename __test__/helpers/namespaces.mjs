@@ -1,39 +1,71 @@
-// Two network namespaces of the test's own, joined by veth pairs. They need root, iproute2 and nftables.
-import { execFileSync } from 'node:child_process'
+// Namespaces of a test's own. They sit inside a user namespace, so that they need no root.
+import { execFileSync, spawn, spawnSync } from 'node:child_process'
+import { readFileSync } from 'node:fs'
 
-let made = 0
+const env = { ...process.env, PATH: `${process.env.PATH}:/usr/sbin:/sbin` }
+const works = (flags) => spawnSync('unshare', [...flags, '--net', '--mount', 'true']).status === 0
+/** Root can do without one, where they are off. */
+const AS_ROOT = [['--user', '--map-root-user'], []].find(works)
 
-/** One link for each entry of `rates`: megabits per second, or 0 for no limit. */
-export function twoHosts(t, rates) {
-  const names = ['a', 'b'].map((side) => `weftnet-${process.pid}-${made}${side}`)
-  made++
-  const run = (command) => execFileSync('sh', ['-ec', command], { env: { PATH: '/usr/sbin:/usr/bin:/sbin:/bin' } })
-  for (const name of names) {
-    run(`ip netns add ${name}; ip -n ${name} link set lo up`)
-    t.teardown(() => run(`ip netns delete ${name}`))
+/** Gives a `test` for those that make namespaces. Where that is forbidden, it skips each and names it. */
+export function needingNamespaces(test) {
+  return (title, body) => {
+    if (AS_ROOT) return test(title, body)
+    console.error(`weftnet: user namespaces are off, so this test could not run: ${title}`)
+    test.skip(title, body)
   }
+}
+
+/** How to start a child alone with a loopback and mounts of its own, once these shell commands have run there. */
+export function isolated(setUp = 'true') {
+  const script = `PATH=$PATH:/usr/sbin:/sbin; ip link set lo up; ${setUp}; exec "$@"`
+  return { prefix: ['unshare', ...AS_ROOT, '--net', '--mount', 'sh', '-ec', script, 'sh'] }
+}
+
+/** Starts a process that holds a new network namespace until the test ends, and returns its id. */
+function hold(t, prefix) {
+  const [program, ...words] = [...prefix, '--net', 'cat']
+  const holder = spawn(program, words, { stdio: ['pipe', 'ignore', 'inherit'] })
+  t.teardown(() => holder.kill())
+  for (const limit = Date.now() + 10_000; readFileSync(`/proc/${holder.pid}/comm`, 'utf8') !== 'cat\n'; ) {
+    if (Date.now() > limit) throw new Error('cannot make a network namespace')
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1)
+  }
+  return holder.pid
+}
+
+const enter = (pid) => [
+  'nsenter',
+  `--target=${pid}`,
+  '--net',
+  ...(AS_ROOT.length ? ['--user', '--preserve-credentials'] : []),
+]
+
+/** Two hosts, with a veth pair for each entry of `rates`: megabits per second, or 0 for no limit. */
+export function twoHosts(t, rates) {
+  const first = hold(t, ['unshare', ...AS_ROOT])
+  const hosts = [first, hold(t, [...enter(first), 'unshare'])]
+  const run = (host, command) => execFileSync('nsenter', [...enter(host).slice(1), 'sh', '-ec', command], { env })
+  for (const host of hosts) run(host, 'ip link set lo up')
   for (const [link, rate] of rates.entries()) {
-    run(`ip link add rail${link} netns ${names[0]} type veth peer name rail${link} netns ${names[1]}`)
-    for (const [side, name] of names.entries()) {
-      run(
-        `ip -n ${name} address add 198.18.${link}.${side + 1}/24 dev rail${link}; ip -n ${name} link set rail${link} up`,
-      )
-      if (rate) run(`tc -n ${name} qdisc add dev rail${link} root tbf rate ${rate}mbit burst 128k latency 50ms`)
+    run(first, `ip link add rail${link} type veth peer name rail${link} netns ${hosts[1]}`)
+    for (const [side, host] of hosts.entries()) {
+      run(host, `ip address add 198.18.${link}.${side + 1}/24 dev rail${link}; ip link set rail${link} up`)
+      if (rate) run(host, `tc qdisc add dev rail${link} root tbf rate ${rate}mbit burst 128k latency 50ms`)
     }
   }
-  const nft = (name, rules) => run(`ip netns exec ${name} nft '${rules}'`)
   const drop = (link) =>
     `add table inet cut; add chain inet cut in { type filter hook input priority 0; }; add rule inet cut in iifname rail${link} drop`
   return {
     /** How to start a child in each. */
-    inside: names.map((name) => ({ prefix: ['ip', 'netns', 'exec', name] })),
+    inside: hosts.map((host) => ({ prefix: enter(host) })),
     /** Where the first can listen. */
     addresses: rates.map((_, link) => `tcp://198.18.${link}.1:0`),
     heal() {
-      for (const name of names) nft(name, 'flush ruleset')
+      for (const host of hosts) run(host, 'nft flush ruleset')
     },
     partition(link) {
-      for (const name of names) nft(name, drop(link))
+      for (const host of hosts) run(host, `nft '${drop(link)}'`)
     },
   }
 }

@@ -1,12 +1,13 @@
 import test from 'ava'
 import { child, peer, resultOf } from '../helpers/child.mjs'
 import { codeOf, freePort, isPending, manager, seeded, sleep } from '../helpers/fabric.mjs'
-import { twoHosts } from '../helpers/namespaces.mjs'
+import { needingNamespaces, twoHosts } from '../helpers/namespaces.mjs'
 import { survivesRailLoss } from '../helpers/rail-loss.mjs'
 import { relay } from '../helpers/relay.mjs'
 import { receiver, sender } from '../helpers/streams.mjs'
 
 const TIMEOUT = 1000
+const testInNamespaces = needingNamespaces(test)
 
 async function flowing(t, seed, { addresses = [freePort], inside = [] } = {}) {
   const options = { peerTimeoutMs: TIMEOUT }
@@ -58,7 +59,7 @@ for (const seed of [1, 2, 3]) {
     }
   })
 
-  test(`a partition is ETIMEDOUT at both ends (seed ${seed})`, async (t) => {
+  testInNamespaces(`a partition is ETIMEDOUT at both ends (seed ${seed})`, async (t) => {
     const hosts = twoHosts(t, [0])
     const { reading, sending } = await flowing(t, seed, hosts)
     hosts.partition(0)
@@ -68,7 +69,7 @@ for (const seed of [1, 2, 3]) {
     assertPrefix(t, ...reports)
   })
 
-  test(`rails that fall silent lose, repeat and reorder nothing (seed ${seed})`, async (t) => {
+  testInNamespaces(`rails that fall silent lose, repeat and reorder nothing (seed ${seed})`, async (t) => {
     const hosts = twoHosts(t, [0, 0, 0])
     const { reading, sending } = await flowing(t, seed, hosts)
     hosts.partition(seed % 3)
@@ -221,7 +222,7 @@ test('a rail that is down from the start shows as such, and the connection opens
   t.is(await codeOf(foreign.accept({ timeoutMs: 0 })), 'ETIMEDOUT')
 })
 
-test('an unknown name, an unreachable network and a black hole each have their code', async (t) => {
+testInNamespaces('an unknown name, an unreachable network and a black hole each have their code', async (t) => {
   const hosts = twoHosts(t, [0])
   hosts.partition(0)
   const dial = async ({ connect, codeOf, tell }) => {
