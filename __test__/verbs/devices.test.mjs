@@ -1,5 +1,7 @@
 // What only real verbs devices can show. `npm run test:verbs` runs it under Soft-RoCE.
-import { execSync } from 'node:child_process'
+import { execFileSync, execSync } from 'node:child_process'
+import { createHash } from 'node:crypto'
+import { readFileSync } from 'node:fs'
 import test from 'ava'
 import { resultOf } from '../helpers/child.mjs'
 import { codeOf, hosts, MiB, manager, pair, pattern } from '../helpers/fabric.mjs'
@@ -72,6 +74,46 @@ test('a large exposure is registered off the event loop, and is there when the p
   t.is(owner.stats().registeredBytes, before)
   await b.read(token, last, { remoteOffset: data.length - 1 })
   t.true(last[0] === 42 && owner.stats().registeredBytes >= before + data.length)
+})
+
+test('forty wildcard listeners that open at once all take verbs', async (t) => {
+  const owner = manager(t)
+  const wildcards = Array.from({ length: 40 }, (_, index) => (index % 4 ? '0.0.0.0:0' : '[::]:0'))
+  const listeners = await Promise.all(wildcards.map((address) => owner.listen(address)))
+  t.deepEqual(new Set(listeners.map(({ address }) => address.provider)), new Set(['auto']))
+  const { remoteAddress } = await owner.connect(`${hosts[1]}:${listeners[1].address.port}`)
+  t.is(remoteAddress.provider, 'verbs')
+})
+
+test('a device is not taken for one whose name it begins with', async (t) => {
+  const useEach = async ({ listen, connect, fabricInfo, hosts, tell }) => {
+    const devices = fabricInfo().providers.filter(({ provider }) => provider === 'verbs')
+    const results = []
+    for (const host of hosts) {
+      const listener = await listen(`verbs://${host}:0`)
+      await (await connect(listener.address)).send(devices.find((device) => device.host === host).domain)
+      results.push(`${(await (await listener.accept()).receive()).data}`)
+      await listener.close()
+    }
+    await tell(results)
+  }
+  const rename = (from, to) => execSync([0, 1].map((at) => `rdma dev set ${from[at]} name ${to[at]}`).join(' && '))
+  const usual = ['rxe0', 'rxe1']
+  for (const names of [
+    ['mlx5_10', 'mlx5_1'],
+    ['mlx5_1', 'mlx5_10'],
+  ]) {
+    rename(usual, names)
+    t.deepEqual(await resultOf(t, useEach).finally(() => rename(names, usual)), names)
+  }
+})
+
+test('the demo streams a real file over verbs', (t) => {
+  const file = '/usr/bin/bash'
+  const output = execFileSync(process.execPath, ['examples/demo.mjs', file], { encoding: 'utf8' })
+  t.log(output)
+  t.regex(output, /^provider +verbs/)
+  t.true(output.includes(`${createHash('sha256').update(readFileSync(file)).digest('hex')}, the same at both ends`))
 })
 
 // Last, as the guest's second device stays down.
