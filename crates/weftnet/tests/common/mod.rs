@@ -39,3 +39,8 @@ pub fn region_of(bytes: &[u8]) -> weftnet::Region {
     region.get_mut().unwrap().copy_from_slice(bytes);
     region
 }
+
+/// The seeds of a model test: 0 to `WEFTNET_MODEL_SEEDS`, which slow surroundings lower and a search for faults raises.
+pub fn seeds() -> std::ops::Range<u64> {
+    0..std::env::var("WEFTNET_MODEL_SEEDS").map_or(8, |count| count.parse().unwrap())
+}
