@@ -2,6 +2,7 @@
 
 mod common;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use common::{free_port, pattern, region_of};
@@ -15,6 +16,7 @@ struct Log {
     closed: Vec<(ActiveEndpoint, Option<ErrorKind>, Vec<u64>)>,
     completed: Vec<u64>,
     writable: usize,
+    failed: Vec<ErrorKind>,
     data: Vec<(Option<ActiveEndpoint>, Vec<u8>, Option<u64>)>,
 }
 
@@ -29,6 +31,7 @@ impl Log {
             Event::Writable(_) => self.writable += 1,
             Event::SendCompleted { key, .. } => self.completed.push(key),
             Event::Data { endpoint, data, remote_data, .. } => self.data.push((endpoint, data.to_vec(), remote_data)),
+            Event::Failed { error, .. } => self.failed.push(error.kind()),
             _ => {}
         }
     }
@@ -169,6 +172,71 @@ fn an_oversized_message_is_reported() {
     assert!(
         log.data.is_empty() && log.closed.iter().any(|(endpoint, error, _)| *endpoint == server && error.is_some())
     );
+}
+
+#[test]
+fn a_message_too_large_for_the_shared_pool_is_no_clean_close() {
+    let config = Config::default().shared_receive_buffers(PoolSize { count: 4, size: 64 });
+    let (manager, _socket, client, server) =
+        open(config, Parameters::default(), Parameters::default().receive_buffers(Buffers::Shared));
+    client.inject(&[1; 100]).unwrap();
+    let mut log = Log::default();
+    log.run(&manager, |log| !log.failed.is_empty() || log.closed.iter().any(|(endpoint, ..)| *endpoint == server));
+    let closes = log.closed.iter().filter(|(endpoint, ..)| *endpoint == server).filter_map(|(_, error, _)| *error);
+    assert_eq!(closes.chain(log.failed).next(), Some(ErrorKind::MessageSize));
+}
+
+#[test]
+fn writable_follows_a_dropped_buffer() {
+    let (manager, _socket, client, _server) =
+        open(Config::default(), Parameters::default().send_buffers(own(1, 100)), Parameters::default());
+    let (sender, mut log) = (client.buffered().unwrap(), Log::default());
+    let held = sender.buffer().unwrap();
+    assert_eq!(sender.buffer().err().unwrap().kind(), ErrorKind::NoResources);
+    std::thread::scope(|scope| {
+        scope.spawn(|| drop(held));
+        log.run(&manager, |log| log.writable == 1);
+    });
+    assert!(sender.buffer().is_ok());
+}
+
+#[test]
+fn writable_follows_a_queue_full_of_injected_sends() {
+    let (manager, _socket, client, _server) = open(Config::default(), Parameters::default(), Parameters::default());
+    let mut log = Log::default();
+    for count in 0..2000u32 {
+        while let Err(error) = client.inject(&count.to_le_bytes()) {
+            assert_eq!(error.kind(), ErrorKind::NoResources);
+            let before = log.writable;
+            log.run(&manager, |log| log.writable > before);
+        }
+    }
+    log.run(&manager, |log| log.data.len() == 2000);
+    assert!(log.data.iter().zip(0u32..).all(|((_, data, _), count)| *data == count.to_le_bytes()));
+}
+
+#[test]
+fn messages_go_on_arriving_after_a_handler_panics() {
+    let (manager, _socket, client, _server) =
+        open(Config::default(), Parameters::default(), Parameters::default().receive_buffers(own(1, 64)));
+    (0..3).for_each(|count| client.inject(&[count]).unwrap());
+    let fail = |event: Event<'_>| assert!(!matches!(event, Event::Data { .. }), "the handler's own fault");
+    while catch_unwind(AssertUnwindSafe(|| manager.poll(fail))).is_ok() {}
+    let mut log = Log::default();
+    log.run(&manager, |log| log.data.len() == 2);
+    assert_eq!([&log.data[0].1[..], &log.data[1].1].concat(), [1, 2]);
+}
+
+#[test]
+fn a_send_only_endpoint_reports_a_stray_message_and_still_sees_its_peer_close() {
+    let (manager, _socket, client, server) =
+        open(Config::default(), Parameters::default().receive_buffers(Buffers::None), Parameters::default());
+    server.inject(b"x").unwrap();
+    let mut log = Log::default();
+    log.run(&manager, |log| !log.failed.is_empty());
+    server.close();
+    log.run(&manager, |log| log.closed.iter().any(|(endpoint, ..)| *endpoint == client));
+    assert!(log.data.is_empty() && log.failed == [ErrorKind::Capability]);
 }
 
 #[test]

@@ -1,0 +1,85 @@
+//! The async API shares its thread, keeps its deadlines, and survives a caller's panic.
+
+mod common;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+use common::{free_port, manager, pair};
+use weftnet::{ConnectOptions, ConnectionOptions, ErrorKind, ListenOptions, Mesh};
+
+fn spawn_flag() -> Arc<AtomicBool> {
+    let flag = Arc::new(AtomicBool::new(false));
+    let theirs = flag.clone();
+    tokio::spawn(async move { theirs.store(true, SeqCst) });
+    flag
+}
+
+#[tokio::test]
+async fn loops_that_never_have_to_wait_let_other_tasks_run() {
+    let (a, b) = pair().await;
+    let has_run = spawn_flag();
+    for _ in 0..500 {
+        a.send([0; 8]).await.unwrap();
+    }
+    assert!(has_run.load(SeqCst));
+
+    a.flush().await.unwrap();
+    let has_run = spawn_flag();
+    for _ in 0..500 {
+        b.recv().await.unwrap();
+    }
+    assert!(has_run.load(SeqCst));
+}
+
+#[tokio::test]
+async fn a_future_that_is_kept_and_not_polled_holds_up_no_other_connection() {
+    let manager = manager();
+    let listener = manager.listen(free_port(0), ListenOptions::default()).await.unwrap();
+    let open = async || {
+        (
+            manager.connect(listener.address(), ConnectOptions::default()).await.unwrap(),
+            listener.accept().await.unwrap(),
+        )
+    };
+    let ((idle, idle_peer), (a, b)) = (open().await, open().await);
+    let mut kept = std::pin::pin!(idle.recv());
+    tokio::select! { biased; _ = &mut kept => panic!("nothing was sent"), () = async {} => {} }
+    for count in 0..100u8 {
+        a.send([count]).await.unwrap();
+        assert_eq!(b.recv().await.unwrap().unwrap().data[..], [count]);
+    }
+    idle_peer.send("late").await.unwrap();
+    assert_eq!(kept.await.unwrap().unwrap().data, "late");
+}
+
+#[tokio::test]
+async fn a_panic_in_admit_turns_that_caller_down_and_no_other() {
+    let manager = manager();
+    let named = |name: &str| ListenOptions::from(ConnectionOptions::default().metadata(name));
+    let picky = named("").admit(|_, name| name == b"friend" || panic!("a stranger"));
+    let host = Mesh::listen(&manager, free_port(0), picky).await.unwrap();
+    for (name, refusal) in [("stranger", Some(ErrorKind::Rejected)), ("friend", None)] {
+        let caller = Mesh::listen(&manager, free_port(0), named(name)).await.unwrap();
+        let outcome = caller.peer(host.address(), ConnectOptions::default()).await;
+        assert_eq!(outcome.err().map(|error| error.kind()), refusal);
+    }
+}
+
+#[tokio::test]
+async fn peer_keeps_its_own_deadline_behind_another_callers_retry() {
+    let manager = manager();
+    let mesh = Mesh::listen(&manager, free_port(0), ListenOptions::default()).await.unwrap();
+    let gone = manager.listen(free_port(0), ListenOptions::default()).await.unwrap();
+    gone.close().await;
+    let dial = |timeout| mesh.peer(gone.address(), ConnectOptions::default().retry(true).timeout(timeout));
+    let hasty = async {
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        dial(Duration::from_millis(100)).await
+    };
+    tokio::select! {
+        patient = dial(Duration::from_secs(60)) => panic!("the patient call ended first: {patient:?}"),
+        hasty = hasty => assert_eq!(hasty.unwrap_err().kind(), ErrorKind::TimedOut),
+    }
+}
