@@ -74,12 +74,15 @@ impl Drop for ListenThread {
 }
 
 fn serve(passive: &Arc<PassiveEndpoint>, stop: &Bell, id: Id, report: impl Fn(Arrival)) {
-    let (mut fruitless, mut has_reported_shortage) = (0, false);
+    let (mut fruitless, mut has_reported_shortage, mut may_sleep) = (0, false, false);
     while !is_readable([stop.as_fd()], Some(Duration::from_millis(if fruitless >= FRUITLESS_READS { 2 } else { 0 }))) {
         let needs_tending = passive.tend_callers(SILENT_CALLER_PATIENCE, SILENT_CALLERS);
-        if !has_news(passive) {
-            fruitless = 0;
+        if may_sleep {
             is_readable([passive.as_fd(), stop.as_fd()], needs_tending.then_some(SILENT_CALLER_CHECK));
+            may_sleep = !is_readable([passive.as_fd()], Some(Duration::ZERO));
+        } else if !has_news(passive) {
+            // Asking may have accepted a caller, so they are tended once more before the sleep.
+            (fruitless, may_sleep) = (0, true);
         } else if let Some(request) = passive.next_request() {
             (fruitless, has_reported_shortage) = (0, false);
             report(Arrival::Request(id, request));

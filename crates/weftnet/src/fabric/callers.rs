@@ -42,14 +42,13 @@ impl Callers {
             socket.local().is_some_and(|local| is_same_address(local, address))
                 && sockopt::socket_acceptconn(socket) == Ok(true)
         })?;
-        // Accepted sockets inherit these. 1.17 may read a caller's request in the very call that accepts it.
+        // Accepted sockets inherit these. A request may be read before its caller has been tended.
         listening.await_whole_handshake(expected_data);
         sockopt::set_socket_timeout(listening, sockopt::Timeout::Recv, Some(PARTIAL_REQUEST_WAIT)).ok();
         Some(Self { listening, address, expected_data, oldest_first: VecDeque::new(), sweep_at: None, shortage: None })
     }
 
     /// Each read of the listener's queue must go through this. One read accepts at most one caller, and closes any.
-    /// [`Self::tend`] must come between two reads.
     pub fn around_read<T>(&mut self, read: impl FnOnce() -> T) -> T {
         let likely = Socket::next(self.listening);
         let was_called = self.is_called();
@@ -92,8 +91,8 @@ impl Callers {
     pub fn hand_over(&mut self, peer: SocketAddr) -> Option<Socket> {
         let mut found = None;
         while let Some(index) = self.oldest_first.iter().position(|caller| is_same_address(caller.peer, peer)) {
-            found = self.oldest_first.remove(index).map(|caller| caller.socket);
-            found.map(Socket::end_handshake);
+            found =
+                self.oldest_first.remove(index).map(|caller| caller.socket).inspect(|socket| socket.end_handshake());
         }
         // One that was missed must not be taken for a caller later.
         let is_from_peer = |socket: Socket| socket.peer().is_some_and(|other| is_same_address(other, peer));

@@ -169,10 +169,8 @@ impl Registration {
     pub fn remote_address(&self, buffer: &impl Buffer) -> RemoteAddress {
         let base = if self.domain.limits.virtual_addresses { 0 } else { self.start };
         // SAFETY: the registration is open.
-        RemoteAddress {
-            address: buffer.raw().0.addr().wrapping_sub(base) as u64,
-            key: unsafe { (*self.fid.ptr()).key },
-        }
+        let key = unsafe { (*self.fid.ptr()).key };
+        RemoteAddress { address: buffer.raw().0.addr().wrapping_sub(base) as u64, key }
     }
 
     pub(super) fn descriptor(&self) -> *mut c_void {

@@ -56,9 +56,13 @@ impl PassiveEndpoint {
         Some(Request { info, data, socket, listener: Some(self.clone()) })
     }
 
+    /// tcp accepts callers in this call too.
     pub fn try_wait(&self) -> bool {
         let _running = delay_exit();
-        self.events.try_wait()
+        match self.callers.lock().as_mut() {
+            Some(callers) => callers.around_read(|| self.events.try_wait()),
+            None => self.events.try_wait(),
+        }
     }
 
     /// Why callers are left waiting, if they are. libfabric only logs that.
