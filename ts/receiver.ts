@@ -214,7 +214,10 @@ export class Receiver {
     const { tag, charge, length, count } = this.#inbox
     const wasStale = this.#landings.isStale
     const owner = this.#landings.arrived(count - 1)
-    if (!data && owner?.target?.length === 0) return this.#handleLostTarget(owner, charge)
+    if (!data && owner?.target?.length === 0) {
+      this.#handleLostTarget(owner, charge)
+      return
+    }
     const placed = data ? undefined : owner?.target?.subarray(0, length)
     const waiter = wasStale ? undefined : this.#waiters.oldestFor(tag)
     if (placed && waiter && waiter === owner) {
@@ -225,8 +228,10 @@ export class Receiver {
       return
     }
     const message = { data: data ?? copyOf(placed ?? new Uint8Array()), tag, charge }
-    if (!wasStale && (waiter || emits) && this.#ensureRoom(waiter, message.data.length))
-      return this.#give(message, waiter)
+    if (!wasStale && (waiter || emits) && this.#ensureRoom(waiter, message.data.length)) {
+      this.#give(message, waiter)
+      return
+    }
     this.#backlog.push(message)
     if ((waiter || wasStale) && !this.#landings.isStale) this.#serveTagged()
   }
@@ -274,7 +279,10 @@ export class Receiver {
   /** With no waiter, it goes to the listeners. */
   #give({ data, tag, charge }: Unread, waiter: Waiter | undefined): void {
     this.#inbox.consume(charge)
-    if (!waiter) return this.#emit(data, tag)
+    if (!waiter) {
+      this.#emit(data, tag)
+      return
+    }
     this.#waiters.remove(waiter)
     this.#deadlock.handleRead(waiter.tag ?? ANY_TAG)
     if (waiter.target && data.length > 0) waiter.target.set(data)

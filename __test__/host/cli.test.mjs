@@ -85,6 +85,17 @@ test('cat carries bytes, behind a secret from a file or the environment', async 
   t.is((await received).code, 0)
 })
 
+test('a secret file with something unseen in it is told what that is', async (t) => {
+  const folder = mkdtempSync(`${tmpdir()}/weftnet-`)
+  t.teardown(() => rmSync(folder, { recursive: true }))
+  const [, address] = await listening(t, 'cat', { WEFTNET_SECRET: 'key' })
+  const hints = { 'key\n\n': /ends in a space or a blank/, 'key \n': /ends in a space/, '\ufeffkey': /byte order mark/ }
+  for (const [content, hint] of Object.entries(hints)) {
+    writeFileSync(`${folder}/secret`, content)
+    t.regex((await finish(start(t, `cat --secret-file ${folder}/secret ${address}`))).stderr, hint)
+  }
+})
+
 test('a cut transfer fails at whichever end is left', async (t) => {
   for (const [cut, signal] of [
     ['sender', 'SIGKILL'],

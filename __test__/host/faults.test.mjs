@@ -241,3 +241,20 @@ test('large transfers finish with spinning off', async (t) => {
   await Promise.all([a.sendZeroCopy(source), b.receiveInto(target), b.send(source)])
   t.true(target.equals((await a.receive()).data) && target.equals(source))
 })
+
+test('a raw peer that sends and leaves at once is always read, and its end is a close', async (t) => {
+  const [listener, rounds] = [await manager(t).listen(freePort, { protocol: 'raw' }), 200]
+  const leave = async ({ connect }, { address, rounds }) => {
+    for (let round = 0; round < rounds; round++) {
+      const connection = await connect(address, { protocol: 'raw' })
+      for (let count = 0; count <= round % 5; count++) connection.send(`${round % 5}`)
+      await connection.close()
+    }
+  }
+  child(t, leave, { address: listener.address, rounds })
+  for (let round = 0; round < rounds; round++) {
+    const [connection, texts] = [await listener.accept(), []]
+    for await (const { data } of connection) texts.push(`${data}`)
+    t.deepEqual([texts.length, (await connection.closed).error], [Number(texts[0]) + 1, undefined])
+  }
+})

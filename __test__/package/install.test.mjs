@@ -57,6 +57,18 @@ test('the tarballs work with no build, and with no system libfabric', async (t) 
   t.regex(lacking.stderr, /apt-get install libfabric1.*ERR_NO_LIBFABRIC/s)
 })
 
+test('a system libfabric that is too old, with a libibverbs to match, gives way to the carried one', async (t) => {
+  const { run } = project(t)
+  await run(`
+    npm install --ignore-scripts ${tarballs.join(' ')}; mkdir old; cd old
+    echo 'IBVERBS_1.0 { ibv_fork_init; };' >verbs.map; echo 'FABRIC_1.0 { fi_version; };' >fabric.map
+    echo 'void ibv_fork_init(void) {}' >verbs.c
+    echo 'void ibv_fork_init(void); unsigned fi_version(void) { ibv_fork_init(); return 1 << 16 | 11; }' >fabric.c
+    cc -shared -fPIC verbs.c -o libibverbs.so.1 -Wl,-soname,libibverbs.so.1,--version-script=verbs.map
+    cc -shared -fPIC fabric.c ./libibverbs.so.1 -o libfabric.so.1 -Wl,-soname,libfabric.so.1,--version-script=fabric.map`)
+  t.is(await run('LD_LIBRARY_PATH=$PWD/old node echo.mjs'), 'carried')
+})
+
 test('nothing in the platform package needs a glibc after 2.28, and each library has its licence', async (t) => {
   const { run } = project(t)
   await run(`tar xf ${tarballs.find((path) => path !== mainTarball)}`)
@@ -83,7 +95,7 @@ test('an unsupported platform is told so', async (t) => {
     await failure("Object.defineProperty(process, 'platform', { value: 'darwin' })"),
     /weftnet runs on linux-x64.*this is darwin/,
   )
-  t.regex(await failure(''), /install weftnet-linux-.*-gnu/)
+  t.regex(await failure(''), /install weftnet-linux-.*-gnu.*bundled or traced, mark weftnet as external/)
 })
 
 test('the types check under nodenext and bundler', async (t) => {
@@ -95,7 +107,7 @@ test('the types check under nodenext and bundler', async (t) => {
     import { type CloseInfo, connect, ConnectionManager, WeftError } from 'weftnet'
     export async function use(): Promise<CloseInfo> {
       await using manager = new ConnectionManager()
-      const connection = await connect((await manager.listen('a:0')).addresses, { retry: true })
+      const connection = await connect((await manager.listen('a:0')).addresses, { retry: true, secret: undefined })
       connection.on('message', (data, tag) => data.readUInt8(tag))
       // @ts-expect-error a number is not data
       await connection.send(1).catch((error) => error instanceof WeftError && error.code)
@@ -104,7 +116,7 @@ test('the types check under nodenext and bundler', async (t) => {
   for (const name of ['use.mts', 'use.cts']) writeFileSync(`${cwd}/${name}`, usage)
   const bin = `${root}node_modules/.bin`
   for (const modules of ['--module nodenext use.cts', '--module preserve --moduleResolution bundler']) {
-    t.is(await run(`${bin}/tsc --noEmit --strict --target es2022 ${modules} use.mts`), '')
+    t.is(await run(`${bin}/tsc --noEmit --strict --exactOptionalPropertyTypes --target es2022 ${modules} use.mts`), '')
   }
   await t.notThrowsAsync(
     run(`${bin}/publint --strict ${mainTarball}; ${bin}/attw --no-definitely-typed ${mainTarball}`),
