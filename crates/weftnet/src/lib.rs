@@ -1,7 +1,8 @@
 //! RDMA-class messaging over libfabric: verbs on InfiniBand and RoCE, tcp anywhere.
 //!
-//! Messages arrive whole, once and in order. Small ones are packed, a slow reader slows its sender, a dead peer is
-//! noticed, and a close loses nothing. The same protocol is spoken by the `weftnet` package for Node.js.
+//! Messages arrive whole, once and in order. Small ones are packed, a slow reader slows its sender, and a dead peer is
+//! noticed. Once [`Connection::close`] has succeeded, the peer's library has every message that was sent. The same
+//! protocol is spoken by the `weftnet` package for Node.js.
 //!
 //! ```
 //! # #[tokio::main(flavor = "current_thread")]
