@@ -168,6 +168,8 @@ export class Receiver {
       const tag = this.#landings.isStale ? undefined : this.#backlog.oldestTag
       if (tag !== undefined && (waiters.untagged.size > 0 || emits)) {
         this.#giveFromBacklog(tag, waiters.oldestFor(tag))
+        // Tagged calls that stood behind the last untagged one may have their messages waiting.
+        if (waiters.untagged.size === 0 && waiters.hasTagged) this.#serveTagged()
         continue
       }
       if (waiters.size === 0 && !emits && !this.#landings.isStale) break

@@ -200,6 +200,17 @@ test('messages that a tagged call passes over wait in order', async (t) => {
   t.is(inOrder, 20_000)
 })
 
+test('a tagged call that a listener makes behind an untagged one gets its waiting message', async (t) => {
+  const [a, b] = await pair(t)
+  for (const tag of [0, 1, 2, 3]) a.send('', tag)
+  await b.receive({ tag: 3 })
+  const calls = await new Promise((resolve) => b.once('message', () => resolve([b.receive(), b.receive({ tag: 2 })])))
+  t.deepEqual(
+    (await Promise.all(calls)).map(({ tag }) => tag),
+    [1, 2],
+  )
+})
+
 test('waiting for a tag behind a full window is ERR_WOULD_DEADLOCK, unless something reads', async (t) => {
   const [a, b] = await pair(t, { receiveWindowBytes: 4096 })
   for (let index = 0; index < 100; index++) a.send(numbered(index, 100), 1)
