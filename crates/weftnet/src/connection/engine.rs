@@ -332,7 +332,7 @@ impl Engine {
         channel.is_closed = true;
         if let Some(messages) = channel.messages() {
             if messages.landing.keeps_regions_open {
-                self.io.transport.cache.close_to(id);
+                self.io.transport.cache.close_regions_open_to(id);
             }
             messages.tear_down(&error)
         }

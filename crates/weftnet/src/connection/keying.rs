@@ -31,7 +31,7 @@ struct Job {
     access: Access,
 }
 
-enum Progress {
+enum JobState {
     Running(Receiver<Result<Vec<Arc<Registration>>>>),
     Done(Result<Vec<Arc<Registration>>>),
 }
@@ -46,7 +46,7 @@ pub struct Keying {
     keeps_for: Option<Id>,
     wakeup: Wakeup,
     has_made_room: bool,
-    progress: Option<Progress>,
+    state: Option<JobState>,
 }
 
 impl Job {
@@ -58,7 +58,7 @@ impl Job {
         self.wanted.iter().any(|(domain, span)| domain.limits.pins_memory && span.len() > PINNED_AT_ONCE)
     }
 
-    fn start(&self, wakeup: &Wakeup) -> Progress {
+    fn start(&self, wakeup: &Wakeup) -> JobState {
         if self.is_slow() {
             let (job, wakeup, (report, result)) = (self.clone(), wakeup.clone(), sync_channel(1));
             let run = move || {
@@ -66,10 +66,10 @@ impl Job {
                 wakeup.wake();
             };
             if thread::Builder::new().name("weftnet-register".into()).spawn(run).is_ok() {
-                return Progress::Running(result);
+                return JobState::Running(result);
             }
         }
-        Progress::Done(self.run())
+        JobState::Done(self.run())
     }
 }
 
@@ -89,28 +89,28 @@ impl Keying {
             } else if let Some(kept) = io.transport.cache.find_open(&domain, span.memory(), connection) {
                 found.push(kept);
             } else {
-                wanted.push((domain, Span::whole(span.memory())));
+                wanted.push((domain, span.detached_whole()));
             }
         }
         let (job, wakeup) = (Job { wanted, access }, io.wakeups.of(connection));
-        let progress = Some(job.start(&wakeup));
-        Self { span, rails, job, found, keeps_for: keeps.then_some(connection), wakeup, has_made_room: false, progress }
+        let state = Some(job.start(&wakeup));
+        Self { span, rails, job, found, keeps_for: keeps.then_some(connection), wakeup, has_made_room: false, state }
     }
 
     /// Gives the result once. Until then, the connection will be served again when there is one.
     pub fn poll(&mut self, cache: &mut RegistrationCache) -> Option<Result<Keyed>> {
-        let result = match self.progress.take()? {
-            Progress::Done(result) => result,
-            Progress::Running(receiver) => {
+        let result = match self.state.take()? {
+            JobState::Done(result) => result,
+            JobState::Running(receiver) => {
                 let result = receiver.try_recv().ok();
-                self.progress = result.is_none().then_some(Progress::Running(receiver));
+                self.state = result.is_none().then_some(JobState::Running(receiver));
                 result?
             }
         };
         match result {
             Err(error) if error.kind() == ErrorKind::OutOfMemory && !self.has_made_room => {
                 cache.evict_down_to(0);
-                (self.has_made_room, self.progress) = (true, Some(self.job.start(&self.wakeup)));
+                (self.has_made_room, self.state) = (true, Some(self.job.start(&self.wakeup)));
                 self.poll(cache)
             }
             result => Some(result.map(|made| self.finish(made, cache))),

@@ -73,7 +73,7 @@ impl Callers {
             let is_covered = self.address.ip().is_unspecified() && local.is_ipv4() == self.address.is_ipv4();
             is_same_address(local, self.address) || (is_covered && local.port() == self.address.port())
         };
-        socket.local().is_some_and(is_here) && sockopt::socket_type(socket) == Ok(rustix::net::SocketType::STREAM)
+        socket.local().is_some_and(is_here) && socket.is_stream()
     }
 
     /// Returns whether there was one to add.

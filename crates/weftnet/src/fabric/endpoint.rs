@@ -221,7 +221,8 @@ impl<B: Buffer> Endpoint<B> {
             call!((*raw).cm, connect(raw, (*info.ptr()).dest_addr, data.as_ptr().cast(), data.len()))
         })?;
         if let (true, Some(local)) = (endpoint.completions.domain.limits.is_tcp, endpoint.local_address()) {
-            let is_ours = |socket: Socket| socket.local().is_some_and(|name| is_same_address(name, local));
+            let is_ours =
+                |socket: Socket| socket.local().is_some_and(|name| is_same_address(name, local)) && socket.is_stream();
             (endpoint.socket, endpoint.expected_answer) = (Socket::claim(likely_socket, is_ours), Some(data.len()));
             endpoint.check_answer();
         }

@@ -95,6 +95,10 @@ impl Socket {
         Some(socket)
     }
 
+    pub fn is_stream(self) -> bool {
+        sockopt::socket_type(self) == Ok(net::SocketType::STREAM)
+    }
+
     pub fn local(self) -> Option<SocketAddr> {
         net::getsockname(self).ok()?.try_into().ok()
     }

@@ -111,13 +111,13 @@ impl RegistrationCache {
         self.find(memory, Key { domain: domain.id, start: 0, end: memory.size(), open_to: Some(connection) }, true)
     }
 
-    /// Keeps one for [`Self::find_open`], until it is evicted or [`Self::close_to`] is called.
+    /// Keeps one for [`Self::find_open`], until it is evicted or [`Self::close_regions_open_to`] is called.
     pub fn keep_open(&mut self, memory: &Memory, registration: Arc<Registration>, connection: Id) {
         let key = Key { domain: registration.domain_id(), start: 0, end: memory.size(), open_to: Some(connection) };
         self.insert(memory, key, registration, true);
     }
 
-    pub fn close_to(&mut self, connection: Id) {
+    pub fn close_regions_open_to(&mut self, connection: Id) {
         self.remove_where(|key| key.open_to == Some(connection));
     }
 

@@ -44,7 +44,7 @@ impl Region {
 
     /// The bytes to write, unless a slice or an unfinished send still has them.
     pub fn get_mut(&mut self) -> Option<&mut [u8]> {
-        // SAFETY: every slice and operation holds `users`.
+        // SAFETY: every slice and operation holds `users`. A peer is trusted to write only what it has been granted.
         self.is_alone().then(|| unsafe { std::slice::from_raw_parts_mut(self.memory.start(), self.memory.size()) })
     }
 
@@ -90,7 +90,8 @@ impl Deref for Region {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are written only through `get_mut`, or while the library has the region by value.
+        // SAFETY: the bytes are written only through `get_mut`, or while the library has the region by value. A
+        // peer is trusted to write only what it has been granted.
         unsafe { std::slice::from_raw_parts(self.memory.start(), self.memory.size()) }
     }
 }

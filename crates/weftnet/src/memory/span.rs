@@ -79,7 +79,21 @@ impl Span {
 
     /// The same bytes, as a new family that keeps only the memory alive.
     pub fn detached(&self) -> Self {
-        Self::lend(self.memory(), self.offset, self.len, Home::Nowhere)
+        self.detached_range(self.offset, self.len)
+    }
+
+    /// The same, for all of its memory.
+    pub fn detached_whole(&self) -> Self {
+        self.detached_range(0, self.memory().size())
+    }
+
+    fn detached_range(&self, offset: usize, len: usize) -> Self {
+        let home = match self.hold.home {
+            // Foreign memory lives only as long as its pin.
+            Home::Pinned { .. } => Home::Pinned { _pin: Box::new(self.clone()) },
+            _ => Home::Nowhere,
+        };
+        Self::lend(self.memory(), offset, len, home)
     }
 
     pub fn len(&self) -> usize {

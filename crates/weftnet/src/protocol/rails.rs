@@ -88,7 +88,7 @@ pub struct Rails<P> {
     pub sent: PageCounts,
     pub received: PageCounts,
     /// Frames that must follow what has been posted on one rail.
-    pinned: VecDeque<(RailId, Frame)>,
+    rail_bound: VecDeque<(RailId, Frame)>,
     next_sequence: u64,
     again: BTreeMap<u64, Sequenced<P>>,
     expected: u64,
@@ -104,7 +104,7 @@ impl<P: Payload> Rails<P> {
             page,
             sent: PageCounts::default(),
             received: PageCounts::default(),
-            pinned: VecDeque::new(),
+            rail_bound: VecDeque::new(),
             next_sequence: 0,
             again: BTreeMap::new(),
             expected: 0,
@@ -189,9 +189,9 @@ impl<P: Payload> Rails<P> {
         }
     }
 
-    /// Sends a frame on this rail, or on any if it is lost first.
+    /// Sends a frame on this rail, or on any once both ends have given that one up.
     pub fn send_on(&mut self, id: RailId, frame: Frame) {
-        self.pinned.push_back((id, frame));
+        self.rail_bound.push_back((id, frame));
     }
 
     /// Takes in a page's counters. Returns whether its frame is to be handled now, and not kept for later.
@@ -255,7 +255,7 @@ impl<P: Payload> Rails<P> {
     }
 
     pub(super) fn drop_payloads(&mut self) {
-        (self.again, self.early, self.pinned) = Default::default();
+        (self.again, self.early, self.rail_bound) = Default::default();
         for rail in &mut self.rails {
             (rail.under_way, rail.stats.up) = Default::default();
         }
@@ -298,13 +298,13 @@ impl<P: Payload> Rails<P> {
         let is_usable = |rail: &Rail<P>| rail.stats.up && usable >> rail.id & 1 == 1;
         let has_credit = |rail: &Rail<P>| is_usable(rail) && rail.has_credit();
         // A page that is sent again is older, and may be what the others wait for.
-        let pinned = self.pinned.front().filter(|_| self.again.is_empty()).and_then(|(id, _)| {
-            self.rails.iter().position(|rail| has_credit(rail) && (rail.id == *id || !self.is_up(*id)))
+        let rail_bound = self.rail_bound.front().filter(|_| self.again.is_empty()).and_then(|(id, _)| {
+            self.rails.iter().position(|rail| has_credit(rail) && (rail.id == *id || self.is_settled(*id)))
         });
         let with_room = self.rails.iter().enumerate().filter(|(_, rail)| has_credit(rail) && self.has_room(rail));
         let least_loaded = with_room.min_by_key(|(_, rail)| rail.bytes_under_way).map(|(index, _)| index);
-        if let Some(index) = pinned.or(least_loaded)
-            && let Some(page) = self.next_sequenced(pinned.is_some(), fresh)
+        if let Some(index) = rail_bound.or(least_loaded)
+            && let Some(page) = self.next_sequenced(rail_bound.is_some(), fresh)
         {
             let rail = &mut self.rails[index];
             rail.sent = rail.sent.wrapping_add(1);
@@ -335,7 +335,11 @@ impl<P: Payload> Rails<P> {
             || rail.bytes_under_way + self.page <= rail.rate.share_of(self.window, self.live().map(|rail| rail.rate))
     }
 
-    fn next_sequenced(&mut self, is_pinned: bool, fresh: impl FnOnce() -> Option<Piece<P>>) -> Option<Sequenced<P>> {
+    fn next_sequenced(
+        &mut self,
+        is_rail_bound: bool,
+        fresh: impl FnOnce() -> Option<Piece<P>>,
+    ) -> Option<Sequenced<P>> {
         if self.is_multiple {
             if let Some((_, page)) = self.again.pop_first() {
                 return Some(page);
@@ -345,7 +349,7 @@ impl<P: Payload> Rails<P> {
                 return None;
             }
         }
-        let piece = if is_pinned { self.pinned.pop_front()?.1.into() } else { fresh()? };
+        let piece = if is_rail_bound { self.rail_bound.pop_front()?.1.into() } else { fresh()? };
         let bytes = piece.parts.iter().chain(piece.write.as_ref().map(|write| &write.data)).map(P::size).sum();
         self.next_sequence += 1;
         Some(Sequenced { sequence: self.next_sequence - 1, bytes, piece })

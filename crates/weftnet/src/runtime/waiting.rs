@@ -160,10 +160,13 @@ impl Waiting {
         let wait = self.waits.fetch_add(1, SeqCst) + 1;
         self.poller.store(wait, SeqCst);
         let _leave = OnDrop(|| {
-            let was_polling = self.poller.compare_exchange(wait, 0, SeqCst, SeqCst).is_ok();
-            if was_polling
+            let needs_watching = match self.poller.compare_exchange(wait, 0, SeqCst, SeqCst) {
+                Ok(_) => self.parked.load(SeqCst) > 1,
+                // The wait that took over has left, perhaps before this one's last poll.
+                Err(poller) => poller == 0,
+            };
+            if needs_watching
                 && !is_resting.load(SeqCst)
-                && self.parked.load(SeqCst) > 1
                 && self.driver().lock().is_ok_and(|mut engine| !self.driver().rest(&mut engine, Caller::Sender))
             {
                 self.signals.wake(self.driver());
