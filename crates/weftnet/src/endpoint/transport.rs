@@ -10,13 +10,14 @@ use rustc_hash::FxHashSet;
 
 use super::blank::trim_if_blank;
 use super::device::Device;
+use super::gather::gather;
 use super::link::{Cause, Link, Receives, Route, post_receives};
 use super::listen_thread::{Arrival, ListenThread};
 use super::reactor::{Reactor, is_readable};
 use super::shared_receives::{SHARED_CONTEXT, SharedReceives};
+use super::transport_event::TransportEvent;
 use crate::fabric::{
-    Bindings, Completion, ConnectionEvent, Domain, Endpoint, Errno, Info, Limits, MAX_PARTS, Operation, Request,
-    SocketActivity,
+    Bindings, Completion, ConnectionEvent, Domain, Endpoint, Errno, Info, Limits, Operation, Request, SocketActivity,
 };
 use crate::memory::{Pool, RegistrationCache, STUCK_TIME, Span};
 use crate::table::{Id, Table};
@@ -30,44 +31,6 @@ const FRUITLESS_POLLS: u32 = 4;
 const LONGEST_NAP: Duration = Duration::from_millis(16);
 /// How often the sockets that wait for an answer are looked at.
 const ANSWER_CHECK: Duration = Duration::from_millis(100);
-
-pub enum TransportEvent {
-    Request {
-        listener: Id,
-        request: Request,
-    },
-    /// The listener cannot accept its callers for now.
-    Shortage {
-        listener: Id,
-        error: Error,
-    },
-    ListenerClosed(Id),
-    Connected {
-        link: Id,
-        /// Until now a link may not have known its own address.
-        local: Address,
-        data: Vec<u8>,
-    },
-    /// A shared context does not say which link it came by. Dropping the buffer returns it to its pool.
-    Received {
-        link: Option<Id>,
-        buffer: Span,
-        remote_data: Option<u64>,
-    },
-    /// A message was larger than the shared context's buffers, and is lost.
-    SharedOverflow {
-        buffer_size: usize,
-    },
-    Finished {
-        link: Id,
-        token: u64,
-    },
-    /// A link's last event. The provider has let go of all its buffers.
-    Closed {
-        link: Id,
-        cause: Cause,
-    },
-}
 
 /// Why an operation was not posted.
 pub enum NotPosted {
@@ -507,35 +470,6 @@ impl Transport {
     pub fn registered_bytes(&self) -> usize {
         self.devices.iter().map(|device| device.domain.registered_bytes()).sum()
     }
-}
-
-/// The buffers of one operation. There are no more than the device gathers.
-fn gather<'a>(
-    parts: impl IntoIterator<Item = &'a Span>,
-    operation: Operation,
-    limits: &Limits,
-) -> ArrayVec<Span, MAX_PARTS> {
-    let mut parts = parts.into_iter().peekable();
-    let first = parts.peek().copied();
-    let mut gathered: ArrayVec<_, MAX_PARTS> = parts.filter(|part| !part.is_empty()).take(MAX_PARTS).cloned().collect();
-    if gathered.is_empty() {
-        // An empty message keeps one empty part, which must be a pool's.
-        gathered.extend(first.cloned());
-    }
-    // A raw message cannot be cut in two, but its parts can be, while there is room for more.
-    let mut index = 0;
-    while limits.pins_memory
-        && matches!(operation, Operation::Send { .. })
-        && gathered.len() < limits.parts
-        && let Some(part) = gathered.get_mut(index)
-    {
-        if part.len_in_one_granule() < part.len() {
-            let front = part.split_to(part.len_in_one_granule());
-            gathered.insert(index, front);
-        }
-        index += 1;
-    }
-    gathered
 }
 
 /// verbs has no name of its own for a message that is larger than its buffer.
