@@ -3,6 +3,7 @@
 mod garbage;
 mod mesh;
 mod pair;
+mod rails;
 mod sessions;
 
 /// SplitMix64.
