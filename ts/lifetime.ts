@@ -39,6 +39,7 @@ export class Lifetime implements Subject {
   #isHandedOut = false
   #isObserved = false
   #isClosingHere = false
+  #hasCloseExpired = false
   #isEndAcknowledged = false
   #destroyed: { error: WeftError; hasReason: boolean } | undefined
   #sentBeforeExit = 0
@@ -184,13 +185,16 @@ export class Lifetime implements Subject {
   /** Like a send, it need not be awaited. */
   close(deadline: Deadline): Promise<void> {
     const { promise, resolve, reject } = sendSettlers()
-    const settle = ({ error }: CloseInfo) => (error && !this.#destroyed ? reject(error) : resolve())
+    // Cleanup code may close what it has destroyed. But a close that is tried again must not look like a success.
+    const isGivenUp = this.#destroyed !== undefined && !this.#hasCloseExpired
+    const settle = ({ error }: CloseInfo) => (error && !isGivenUp ? reject(error) : resolve())
     this.#beginClosing()
     if (this.info) {
       settle(this.info)
       return promise
     }
     const expire = (reason: unknown) => {
+      this.#hasCloseExpired = true
       reject(reason)
       this.destroy(reason)
     }

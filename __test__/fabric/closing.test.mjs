@@ -93,6 +93,7 @@ test('a close that cannot deliver rejects at its deadline, and destroys', async 
   a.send(Buffer.alloc(100))
   const stuck = codeOf(a.send(Buffer.alloc(100)))
   await t.throwsAsync(a.close({ timeoutMs: 300 }), { code: 'ETIMEDOUT' })
+  await t.throwsAsync(a.close(), { code: 'ETIMEDOUT' })
   t.is(await stuck, 'ETIMEDOUT')
   t.is((await b.closed).error.code, 'ECONNRESET')
   t.is((await b.receive()).data.length, 100)
