@@ -130,7 +130,7 @@ export interface ListenOptions extends ConnectionOptions {
 export interface Message {
   /**
    * The reader's for good, with a `byteOffset` that is a multiple of 8. Like Node's pooled Buffers, small ones share
-   * an ArrayBuffer with their neighbours from the same connection, so copy one before you transfer it.
+   * an ArrayBuffer with their neighbours from the same connection, so copy one before you transfer or detach it.
    */
   data: Buffer
   /** An integer from 0 (the default) to 2^53 - 1. */

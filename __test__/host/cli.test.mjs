@@ -94,6 +94,7 @@ test('a secret file with something unseen in it is told what that is', async (t)
     writeFileSync(`${folder}/secret`, content)
     t.regex((await finish(start(t, `cat --secret-file ${folder}/secret ${address}`))).stderr, hint)
   }
+  t.regex((await finish(start(t, `cat --secret-file ${folder} ${address}`))).stderr, /--secret-file .* is a directory/)
 })
 
 test('a cut transfer fails at whichever end is left', async (t) => {

@@ -40,7 +40,8 @@ export function info(asJson: boolean): void {
   console.log(`libfabric ${fabric.version} (${fabric.source}): ${fabric.library}`)
   for (const { provider, domain, host } of fabric.providers)
     console.log(`  ${provider.padEnd(8)} ${domain.padEnd(12)} ${host}`)
-  if (!fabric.providers.some(({ provider }) => provider === 'tcp')) console.log('tcp is unavailable')
+  const hasTcp = fabric.providers.some(({ provider }) => provider === 'tcp')
+  if (!hasTcp) console.log('tcp is unavailable')
   if (settings.length > 0) {
     const all = settings.map(([name, value]) => `${name}=${value}`).join(' ')
     console.log(`the environment limits or changes what libfabric does: ${printable(all)}`)
@@ -50,7 +51,6 @@ export function info(asJson: boolean): void {
       ? '. verbs locks about 2 MiB for each connection; raise it with `ulimit -l`'
       : ''
   console.log(`locked memory: ${limit === null ? 'unlimited' : `${limit / 1024} KiB`}${advice}`)
-  console.log(
-    verbsUnavailable ? `verbs is unavailable, so weftnet uses tcp: ${verbsUnavailable}` : 'verbs is available',
-  )
+  const fallback = hasTcp ? ', so weftnet uses tcp' : ''
+  console.log(verbsUnavailable ? `verbs is unavailable${fallback}: ${verbsUnavailable}` : 'verbs is available')
 }

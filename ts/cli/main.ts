@@ -1,6 +1,6 @@
 #!/usr/bin/env node
 // The `weftnet` command.
-import { existsSync, readFileSync } from 'node:fs'
+import { existsSync, readFileSync, statSync } from 'node:fs'
 import { parseArgs } from 'node:util'
 import { cat } from './cat'
 import { info } from './info'
@@ -62,6 +62,12 @@ function secondsOf(given: string): number {
   throw new UsageError(`--seconds must be a positive number, not ${given}`)
 }
 
+function readSecret(file: string): Buffer {
+  if (existsSync(file) && statSync(file).isDirectory()) throw new UsageError(`--secret-file ${file} is a directory`)
+  // An editor's final newline is no part of the secret.
+  return Buffer.from(readFileSync(file, 'latin1').replace(/\r?\n$/, ''), 'latin1')
+}
+
 async function main(): Promise<void> {
   const { values, positionals } = parse()
   const [command, ...addresses] = positionals
@@ -75,11 +81,7 @@ async function main(): Promise<void> {
   const path = addresses.find((address) => command === 'cat' && !address.includes(':') && existsSync(address))
   if (path) throw new UsageError(`cat names no file: use \`${values.listen ? '>' : '<'} ${path}\``)
   const file = values['secret-file']
-  // An editor's final newline is no part of the secret.
-  const secret =
-    file === undefined
-      ? process.env.WEFTNET_SECRET
-      : Buffer.from(readFileSync(file, 'latin1').replace(/\r?\n$/, ''), 'latin1')
+  const secret = file === undefined ? process.env.WEFTNET_SECRET : readSecret(file)
   if (secret?.length === 0) throw new UsageError(`the secret in ${file ?? '$WEFTNET_SECRET'} is empty`)
   const place: Place = { addresses, secret, listens: values.listen === true, retries: values.retry === true }
   if (command === 'cat') return cat(place)
