@@ -2,7 +2,8 @@
 import { execFileSync, spawn, spawnSync } from 'node:child_process'
 import { readFileSync } from 'node:fs'
 
-const env = { ...process.env, PATH: `${process.env.PATH}:/usr/sbin:/sbin` }
+/** These come first, as node_modules has an `nft` of its own. */
+const env = { ...process.env, PATH: `/usr/sbin:/sbin:${process.env.PATH}` }
 const works = (flags) => spawnSync('unshare', [...flags, '--net', '--mount', 'true']).status === 0
 /** Root can do without one, where they are off. */
 const AS_ROOT = [['--user', '--map-root-user'], []].find(works)
