@@ -35,7 +35,8 @@ test('a shared receive pool on a device with no shared queue is refused by name'
   }
   const [dialler, listener, caller] = await resultOf(t, share, null, withDevice({ DEVICE_NO_SRQ: '1' }))
   for (const outcome of [dialler, listener]) t.regex(outcome, /^ERR_CAPABILITY .*rxe0 has no shared receive queue/)
-  t.regex(caller, /^ERR_REJECTED /)
+  // Not a refusal, so a caller with `auto` goes on to tcp.
+  t.regex(caller, /^ECONNREFUSED /)
 })
 
 test('an iWARP device is refused by name, and auto takes tcp', async (t) => {
