@@ -179,6 +179,8 @@ export class Receiver {
       else this.#route(emits)
     }
     this.#isPumping = false
+    // A call that has to wait for the event loop is pending all the same, so its message may land meanwhile.
+    if (hasYielded) this.#planLandings()
     if (hasYielded || (isInCall && this.#hasListeners && this.hasUnread)) this.pumpSoon()
     else this.#settle()
     if (this.onIdle && !isInCall && !hasYielded) {
@@ -338,10 +340,15 @@ export class Receiver {
         if (isProper && waiter.finish) waiter.finish()
         else waiter.fail(markObserved(error))
       }
-    } else if (waiters.untagged.size > 0 && !this.#landings.isStale) {
-      this.#landings.plan(waiters, this.#inbox.count)
+    } else {
+      this.#planLandings()
     }
     if (this.#inbox.isPeerBlocked) this.#deadlock.start()
+  }
+
+  #planLandings(): void {
+    if (this.#waiters.untagged.size > 0 && !this.#end && !this.#landings.isStale)
+      this.#landings.plan(this.#waiters, this.#inbox.count)
   }
 
   #isStuck(): boolean {

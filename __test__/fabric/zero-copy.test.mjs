@@ -80,6 +80,17 @@ for (const size of [128 << 10, 400_000, 2 * MiB]) {
   })
 }
 
+test('a message lands uncopied even if its call was made while the event loop was overdue', async (t) => {
+  const tiny = { count: 2, size: 64 }
+  const [a, b, , owner] = await pair(t, { sendBuffers: tiny, receiveBuffers: tiny })
+  const [source, target] = [owner.allocate(200_000).data, owner.allocate(200_000).data]
+  // The first call starts the clock, and the second finds the event loop overdue.
+  const early = a.receive()
+  for (const end = performance.now() + 50; performance.now() < end; );
+  await Promise.all([b.receiveInto(target), a.sendZeroCopy(source), b.send(''), early])
+  t.true(a.stats().rails[0].bytesSent < 200_000 + 2000)
+})
+
 test('receiveInto takes any message into any memory, and leaves one that does not fit', async (t) => {
   const [a, b, , owner] = await pair(t)
   const [source, small] = [regionWith(owner, pattern(400_000)), owner.allocate(200_000).data]
