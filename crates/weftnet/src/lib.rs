@@ -35,6 +35,7 @@ mod memory;
 mod protocol;
 mod runtime;
 mod table;
+mod transport;
 
 pub use address::{Address, ToAddresses};
 pub use connection::{ConnectionOptions, ConnectionStats, ManagerOptions, ManagerStats, Protocol, RailStats, Token};

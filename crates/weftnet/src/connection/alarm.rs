@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::endpoint::Reactor;
+use crate::transport::Reactor;
 
 /// The watchdog's time while anything waits for the next poll.
 const PRESSED: Duration = Duration::from_millis(2);

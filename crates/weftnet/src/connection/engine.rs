@@ -10,11 +10,11 @@ use super::listening::Listening;
 use super::opening::Opening;
 use super::wakeups::{Wakeup, Wakeups};
 use super::{ManagerOptions, Notice, closed};
-use crate::endpoint::{Reactor, Rest, Transport, TransportEvent};
 use crate::memory::{Pool, STUCK_TIME, Span, Staging};
 use crate::protocol::record::MAX_HEADER;
 use crate::protocol::{Header, LARGE_MESSAGE};
 use crate::table::{Id, IdMap, Table};
+use crate::transport::{Reactor, Rest, Transport, TransportEvent};
 use crate::{Error, ErrorKind, Result};
 
 /// How often a busy thread also reads connection events, and sends every half-filled page.

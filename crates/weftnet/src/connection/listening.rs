@@ -9,9 +9,9 @@ use tokio::sync::Notify;
 
 use super::channel::Channel;
 use super::{ConnectionOptions, Engine, Notice, Protocol, closed};
-use crate::endpoint::Binding;
 use crate::protocol::{Frame, Greeting, Member, MemberId, Roster, Verdict};
 use crate::table::Id;
+use crate::transport::Binding;
 use crate::{Address, Error, ErrorKind, Result};
 
 /// Past this many connections that nobody has taken, callers are refused.

@@ -8,11 +8,11 @@ use super::landing::Landing;
 use super::outbox::Outbox;
 use super::port::Port;
 use super::transfers::Transfers;
-use crate::endpoint::{Cause, Transport};
 use crate::fabric::Errno;
 use crate::memory::Span;
 use crate::protocol::{Frame, Header, Session};
 use crate::table::Id;
+use crate::transport::{Cause, Transport};
 use crate::{Error, ErrorKind, Result};
 
 pub struct Messages {

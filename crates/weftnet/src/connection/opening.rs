@@ -10,11 +10,11 @@ use super::establishing::Terms;
 use super::messages::broken;
 use super::port::Port;
 use super::{ConnectionOptions, Engine, ListenerNews, Protocol, closed, random};
-use crate::endpoint::{Cause, NotPosted, Origin, Receives, Route};
 use crate::fabric::{Info, Operation, Request};
 use crate::memory::{Pool, PoolSize};
 use crate::protocol::{Greeting, HANDSHAKE_PAGE, Handshake, Hello, RailId, Refusal, Secret, Side, Step};
 use crate::table::Id;
+use crate::transport::{Cause, NotPosted, Origin, Receives, Route};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// How long a caller has for its handshake, and how many may be at it for each listener.

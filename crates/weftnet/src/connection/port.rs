@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use crate::Result;
-use crate::endpoint::{NotPosted, Route, SEND_DEPTH, Transport};
 use crate::fabric::{Limits, Operation, environment_hint};
 use crate::memory::{Pool, PoolSize, Span};
 use crate::protocol::{CONTROL_PAGE, Payload, RailId, Transmit};
 use crate::table::Id;
+use crate::transport::{NotPosted, Route, SEND_DEPTH, Transport};
 
 /// On tcp injected pages have no completion, so one in this many goes the long way. That bounds the provider's queue even
 /// if the peer returns credits without reading.

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::Engine;
 use super::channel::{Channel, Kind};
-use crate::endpoint::Transport;
 use crate::protocol::PageCounts;
 use crate::table::Id;
+use crate::transport::Transport;
 
 /// More than a heartbeat takes on the wire. What passes beyond this for each is traffic.
 const HEARTBEAT_BYTES: u64 = 128;

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::messages::broken;
-use crate::endpoint::{Cause, NotPosted, Transport};
 use crate::fabric::{Errno, Operation};
 use crate::memory::{Pool, Span};
 use crate::protocol::{Ending, Inbox};
 use crate::table::Id;
+use crate::transport::{Cause, NotPosted, Transport};
 use crate::{Error, ErrorKind, Result};
 
 pub struct Raw {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::endpoint::Reactor;
 use crate::table::Id;
+use crate::transport::Reactor;
 
 #[derive(Clone)]
 pub struct Wakeups {

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use super::dropped::ReportOnDrop;
 use super::manager::Shared;
 use super::state::{Entry, State};
-use super::{NotPosted, SEND_DEPTH, Transport};
 use crate::fabric::Operation;
 use crate::memory::{Buffers, RegionSlice, Span};
 use crate::table::Id;
+use crate::transport::{NotPosted, SEND_DEPTH, Transport};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// Buffered sends have half the send queue, so that a buffer once lent can always be sent. The other kinds share the rest.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use super::Reactor;
+use crate::transport::Reactor;
 
 pub struct DroppedBuffers {
     has_dropped: AtomicBool,

@@ -9,9 +9,10 @@ use parking_lot::Mutex;
 
 use super::dropped::DroppedBuffers;
 use super::state::{Happening, State};
-use super::{ActiveEndpoint, Binding, Config, Event, Parameters, Reactor, Readiness, candidates};
+use super::{ActiveEndpoint, Config, Event, Parameters};
 use crate::address::parse_provider;
 use crate::table::Id;
+use crate::transport::{Binding, Reactor, Readiness, candidates};
 use crate::{Address, Result};
 
 /// A loop that never waits reads connection events at one poll in this many.

@@ -34,29 +34,13 @@
 #![forbid(unsafe_code)]
 
 mod active;
-mod blank;
-mod device;
 mod dropped;
 mod event;
-mod gather;
-mod link;
-mod listen_thread;
 mod manager;
-mod reactor;
-mod routes;
 mod settings;
-mod shared_receives;
 mod state;
-mod transport;
-mod transport_event;
 
 pub use active::{ActiveEndpoint, ReceiveEndpoint, SendBuffer, SendEndpointBuffered, SendEndpointZeroCopy};
 pub use event::Event;
 pub use manager::{ConnectionManager, ListenSocket};
 pub use settings::{Config, Parameters};
-
-pub(crate) use link::{Cause, Receives, Route};
-pub(crate) use reactor::{Reactor, Readiness};
-pub(crate) use routes::{Binding, Candidate, UNANSWERED_TIME, candidates, may_try_another, more_telling};
-pub(crate) use transport::{NotPosted, Origin, Rest, SEND_DEPTH, Transport};
-pub(crate) use transport_event::TransportEvent;

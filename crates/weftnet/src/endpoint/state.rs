@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::dropped::DroppedBuffers;
-use super::{Candidate, Cause, Config, Origin, Parameters, Receives, Rest, Route, Transport, TransportEvent};
-use super::{UNANSWERED_TIME, may_try_another, more_telling};
+use super::{Config, Parameters};
 use crate::fabric::{Info, Request};
 use crate::memory::{Buffers, Pool, PoolSize, Share, Span};
 use crate::table::{Id, Table};
+use crate::transport::{Candidate, Cause, Origin, Receives, Rest, Route, Transport, TransportEvent};
+use crate::transport::{UNANSWERED_TIME, may_try_another, more_telling};
 use crate::{Address, Error, ErrorKind, Result};
 
 const REGISTRATION_CACHE_BYTES: usize = 1 << 30;

@@ -14,9 +14,9 @@ use super::Driver;
 use super::blocking::{LOOKUPS, ROUTING};
 use super::retry::{AttemptLimits, Schedule};
 use crate::connection::{Admission, ConnectionOptions, Dial, Engine, Protocol, closed, random};
-use crate::endpoint::{Binding, Candidate, UNANSWERED_TIME, candidates, may_try_another, more_telling};
 use crate::protocol::{Member, MemberId};
 use crate::table::Id;
+use crate::transport::{Binding, Candidate, UNANSWERED_TIME, candidates, may_try_another, more_telling};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// How long further rails have to join, once the first is open.

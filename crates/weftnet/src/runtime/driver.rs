@@ -13,9 +13,9 @@ use tokio::sync::Notify;
 
 use super::spin::Spin;
 use crate::connection::{Caller, Engine, ManagerOptions, closed};
-use crate::endpoint::{Reactor, Readiness};
 use crate::memory::Block;
 use crate::table::Id;
+use crate::transport::{Reactor, Readiness};
 use crate::{Error, Result};
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(2);

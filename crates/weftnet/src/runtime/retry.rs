@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use crate::connection::random;
-use crate::endpoint::{UNANSWERED_TIME, may_try_another};
+use crate::transport::{UNANSWERED_TIME, may_try_another};
 use crate::{Error, ErrorKind, Result};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);

@@ -1,6 +1,6 @@
 //! What polling the transport gives out.
 
-use super::link::Cause;
+use super::Cause;
 use crate::fabric::Request;
 use crate::memory::Span;
 use crate::table::Id;

@@ -1,5 +1,12 @@
 //! Links and listeners as a plain state machine: calls go in, and `poll` gives events out.
 
+mod blank;
+mod device;
+mod gather;
+mod link;
+mod listen_thread;
+mod shared_receives;
+
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
@@ -8,20 +15,21 @@ use std::time::{Duration, Instant};
 use arrayvec::ArrayVec;
 use rustc_hash::FxHashSet;
 
-use super::blank::trim_if_blank;
-use super::device::Device;
-use super::gather::gather;
-use super::link::{Cause, Link, Receives, Route, post_receives};
-use super::listen_thread::{Arrival, ListenThread};
+use super::TransportEvent;
 use super::reactor::{Reactor, is_readable};
-use super::shared_receives::{SHARED_CONTEXT, SharedReceives};
-use super::transport_event::TransportEvent;
 use crate::fabric::{
     Bindings, Completion, ConnectionEvent, Domain, Endpoint, Errno, Info, Limits, Operation, Request, SocketActivity,
 };
 use crate::memory::{Pool, RegistrationCache, STUCK_TIME, Span};
 use crate::table::{Id, Table};
 use crate::{Address, Error, ErrorKind, Result};
+use blank::trim_if_blank;
+use device::Device;
+use gather::gather;
+pub use link::{Cause, Receives, Route};
+use link::{Link, post_receives};
+use listen_thread::{Arrival, ListenThread};
+use shared_receives::{SHARED_CONTEXT, SharedReceives};
 
 /// The most unfinished sends, reads and writes on one link. tcp would queue without limit.
 pub const SEND_DEPTH: usize = 128;

@@ -7,9 +7,9 @@ use std::sync::mpsc::SyncSender;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::reactor::{Bell, Reactor, is_readable};
 use crate::fabric::{Info, PassiveEndpoint, Request};
 use crate::table::Id;
+use crate::transport::reactor::{Bell, Reactor, is_readable};
 use crate::{Address, Error, Result};
 
 /// How long a caller may take to send its request, and how many may be taking their time.

@@ -3,10 +3,10 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use super::reactor::Reactor;
 use super::shared_receives::{SHARED_RECEIVE_DEPTH, SharedReceives};
 use crate::fabric::{CompletionQueue, Domain, EventQueue, Info, SharedReceiveContext};
 use crate::memory::{PoolSize, RegistrationCache, Span};
+use crate::transport::reactor::Reactor;
 use crate::{Error, ErrorKind, Result};
 
 /// Overrunning a verbs queue is fatal, so endpoints reserve their places, and a full queue gets a sibling.
