@@ -33,6 +33,7 @@ mod error;
 mod fabric;
 mod memory;
 mod protocol;
+mod rma;
 mod runtime;
 mod table;
 mod transport;
@@ -40,8 +41,9 @@ mod transport;
 pub use address::{Address, ToAddresses};
 pub use connection::{ConnectionOptions, ConnectionStats, ManagerOptions, ManagerStats, Protocol, RailStats, Token};
 pub use error::{Error, ErrorKind, Result};
-pub use fabric::{Access, FabricInfo, LibrarySource, ProviderInfo, fabric_info};
+pub use fabric::{FabricInfo, LibrarySource, ProviderInfo, fabric_info};
 pub use memory::{Buffers, PoolSize, Region, RegionSlice, RegistrationCacheStats};
+pub use rma::Access;
 pub use runtime::{
     Batch, ConnectOptions, Connection, Exposure, ListenOptions, Listener, Manager, Mesh, Message, TransferOptions,
     connect, listen,

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use super::keying::{Keyed, Keying};
 use super::{Token, random};
-use crate::fabric::Access;
 use crate::memory::{RegistrationCache, Span};
 use crate::protocol::{Exposed, ExposureId, Frame, Keys, Session};
+use crate::rma::Access;
 use crate::{Error, ErrorKind, Result};
 
 /// Each end keeps a table of the other's exposures, so both know this limit.

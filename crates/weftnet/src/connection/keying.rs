@@ -7,9 +7,10 @@ use std::thread;
 use super::engine::Io;
 use super::port::Port;
 use super::wakeups::Wakeup;
-use crate::fabric::{Access, Domain, Registration, RemoteAddress};
+use crate::fabric::{Domain, Registration};
 use crate::memory::{RegistrationCache, Span};
 use crate::protocol::{Keys, MAX_RAILS, RailId};
+use crate::rma::{Access, DeviceId, RemoteAddress};
 use crate::table::Id;
 use crate::{ErrorKind, Result};
 
@@ -38,7 +39,7 @@ enum JobState {
 
 pub struct Keying {
     span: Span,
-    rails: Vec<(RailId, u64)>,
+    rails: Vec<(RailId, DeviceId)>,
     job: Job,
     /// Those that the cache had.
     found: Vec<Arc<Registration>>,
@@ -76,7 +77,7 @@ impl Job {
 impl Keying {
     /// With `keeps`, a device that pins gets all of the span's memory, and keeps it for the connection's later spans.
     pub fn start(io: &mut Io, connection: Id, ports: &[Port], span: Span, access: Access, keeps: bool) -> Self {
-        let (mut rails, mut found, mut wanted) = (Vec::<(RailId, u64)>::new(), Vec::new(), Vec::new());
+        let (mut rails, mut found, mut wanted) = (Vec::<(RailId, DeviceId)>::new(), Vec::new(), Vec::new());
         for port in ports {
             let Some(domain) = io.transport.domain(port.link) else { continue };
             let is_new = !rails.iter().any(|(_, other)| *other == domain.id);
@@ -127,7 +128,7 @@ impl Keying {
         // The peer may not know yet that a rail is down, so every rail gets a key, if only one that opens nothing.
         let mut keys = [Some(RemoteAddress { address: 0, key: 0 }); MAX_RAILS];
         for (rail, domain) in &self.rails {
-            if let Some(registration) = registrations.iter().find(|registration| registration.domain_id() == *domain) {
+            if let Some(registration) = registrations.iter().find(|registration| registration.device() == *domain) {
                 keys[*rail] = Some(registration.remote_address(&self.span));
             }
         }

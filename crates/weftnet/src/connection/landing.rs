@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use super::engine::Io;
 use super::keying::{Keyed, Keying};
 use super::port::Port;
-use crate::fabric::Access;
 use crate::memory::Span;
 use crate::protocol::Session;
+use crate::rma::Access;
 use crate::table::Id;
 
 /// A reader that named a place for the last message gets this long to name one for the next.

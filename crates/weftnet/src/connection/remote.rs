@@ -5,8 +5,8 @@ use super::keying::Keying;
 use super::messages::Messages;
 use super::transfers::{Direction, Local, Report};
 use super::{Engine, Token, closed, incapable};
-use crate::fabric::Access;
 use crate::memory::Span;
+use crate::rma::Access;
 use crate::table::Id;
 use crate::{Error, Result};
 

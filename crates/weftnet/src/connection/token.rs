@@ -1,5 +1,5 @@
-use crate::fabric::Access;
 use crate::protocol::ExposureId;
+use crate::rma::Access;
 use crate::{Error, ErrorKind, Result};
 
 const MAGIC: [u8; 4] = *b"WFT1";

@@ -13,9 +13,10 @@ use super::engine::Io;
 use super::exposures::MAX_EXPOSURES;
 use super::port::Port;
 use super::transfer_budget::{Budgets, PIECES_IN_A_BUDGET};
-use crate::fabric::{Access, Operation};
+use crate::fabric::Operation;
 use crate::memory::{Span, Staging};
 use crate::protocol::{Departure, Exposed, ExposureId, Frame, Keys, MAX_RAILS, RailId, Session};
+use crate::rma::Access;
 use crate::transport::NotPosted;
 use crate::{Error, ErrorKind, Result};
 

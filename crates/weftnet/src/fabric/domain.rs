@@ -10,6 +10,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::library::delay_exit;
 use super::{Fid, Info, Limits, check, load, provider_cache};
+use crate::rma::{Access, DeviceId, RemoteAddress};
 use crate::{Error, ErrorKind, Result};
 
 pub struct Fabric(pub(super) Fid<sys::fid_fabric>);
@@ -40,7 +41,7 @@ pub struct Domain {
     /// A fault of tcp and net on 1.17, which their endpoints must steer clear of.
     pub(super) frees_reads_twice: bool,
     /// Unique in the process.
-    pub id: u64,
+    pub id: DeviceId,
     registered_bytes: AtomicUsize,
 }
 
@@ -52,7 +53,7 @@ impl Domain {
         let _running = delay_exit();
         // SAFETY: the fabric is open and outlives the domain, and the info is complete.
         let fid = unsafe { Fid::open("fi_domain", |out| call!((*raw).ops, domain(raw, info.ptr(), out, null_mut()))) }?;
-        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        let id = DeviceId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
         let limits = info.limits();
         let frees_reads_twice = matches!(&*info.provider(), "tcp" | "net") && super::load()?.version == (1 << 16 | 17);
         let domain = Arc::new(Self { fid, fabric, limits, frees_reads_twice, id, registered_bytes: 0.into() });
@@ -115,30 +116,6 @@ impl Domain {
     }
 }
 
-/// What a peer may do to exposed memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
-    /// The peer may read it.
-    Read,
-    /// The peer may write it.
-    Write,
-    /// The peer may do both.
-    ReadWrite,
-}
-
-/// Where a peer's memory is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RemoteAddress {
-    pub address: u64,
-    pub key: u64,
-}
-
-impl RemoteAddress {
-    pub fn plus(self, offset: u64) -> Self {
-        Self { address: self.address.wrapping_add(offset), ..self }
-    }
-}
-
 /// Memory that a provider may use.
 ///
 /// # Safety
@@ -157,7 +134,7 @@ pub struct Registration {
 }
 
 impl Registration {
-    pub fn domain_id(&self) -> u64 {
+    pub fn device(&self) -> DeviceId {
         self.domain.id
     }
 

@@ -13,10 +13,10 @@ use super::info::read_address;
 use super::queues::SLOT_BITS;
 use super::sockets::{Socket, SocketActivity, is_same_address};
 use super::{
-    Buffer, Completion, CompletionQueue, Domain, Errno, EventQueue, Fid, Info, Registered, RemoteAddress, Request,
-    check, must,
+    Buffer, Completion, CompletionQueue, Domain, Errno, EventQueue, Fid, Info, Registered, Request, check, must,
 };
 use crate::Result;
+use crate::rma::RemoteAddress;
 use crate::table::Id;
 
 /// The most buffers that one operation gathers.

@@ -27,7 +27,7 @@ use std::ptr::{self, NonNull};
 
 use libfabric_sys as sys;
 
-pub use domain::{Access, Buffer, Domain, Fabric, Registered, Registration, RemoteAddress};
+pub use domain::{Buffer, Domain, Fabric, Registered, Registration};
 pub use endpoint::{Bindings, Endpoint, MAX_PARTS, Operation, SharedReceiveContext};
 pub use info::{Info, Limits, Role};
 pub use library::{FabricInfo, LibrarySource, ProviderInfo, carry, environment_hint, fabric_info, load};

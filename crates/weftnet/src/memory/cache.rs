@@ -5,6 +5,7 @@ use parking_lot::Mutex;
 
 use super::{Memory, Span};
 use crate::fabric::{Domain, Registered, Registration};
+use crate::rma::DeviceId;
 use crate::table::Id;
 use crate::{ErrorKind, Result};
 
@@ -15,7 +16,7 @@ const GRANULE: usize = 1 << 20;
 /// Names one registration of a memory.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Key {
-    domain: u64,
+    domain: DeviceId,
     start: usize,
     end: usize,
     /// The connection whose peer may write it. Otherwise it is for this process's own operations.
@@ -113,7 +114,7 @@ impl RegistrationCache {
 
     /// Keeps one for [`Self::find_open`], until it is evicted or [`Self::close_regions_open_to`] is called.
     pub fn keep_open(&mut self, memory: &Memory, registration: Arc<Registration>, connection: Id) {
-        let key = Key { domain: registration.domain_id(), start: 0, end: memory.size(), open_to: Some(connection) };
+        let key = Key { domain: registration.device(), start: 0, end: memory.size(), open_to: Some(connection) };
         self.insert(memory, key, registration, true);
     }
 

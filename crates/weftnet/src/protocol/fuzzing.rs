@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::record::{Record, Tally, transfer_charge};
 use super::{Delivery, Greeting, Handshake, Header, Hello, Keys, Payload, Refusal, Secret, Session, Side, Step};
-use crate::fabric::RemoteAddress;
+use crate::rma::RemoteAddress;
 
 const WINDOW: u64 = 4096;
 const MAX_MESSAGE: usize = 8192;

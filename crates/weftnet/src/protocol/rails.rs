@@ -12,7 +12,7 @@ use super::silence::Silence;
 use super::wire::{Frame, Head, Header, MAX_RAILS};
 use super::{require, violation};
 use crate::Result;
-use crate::fabric::RemoteAddress;
+use crate::rma::RemoteAddress;
 
 /// How far a page may be ahead of the oldest that has not arrived. This bounds the receiver's memory.
 const REORDER_PAGES: u64 = 256;

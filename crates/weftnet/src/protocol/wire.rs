@@ -5,7 +5,7 @@ use bytes::Buf;
 
 use super::{require, violation};
 use crate::Result;
-use crate::fabric::{Access, RemoteAddress};
+use crate::rma::{Access, RemoteAddress};
 
 pub const HEADER: usize = 32;
 /// The most that precedes a page's payload.

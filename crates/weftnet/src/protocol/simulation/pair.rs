@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::Random;
-use crate::fabric::RemoteAddress;
 use crate::protocol::record::{Record, Tally, transfer_charge};
 use crate::protocol::{Delivery, Ending, Header, Hello, MAX_RAILS, MAX_TAG, Payload, Session, Transmit};
+use crate::rma::RemoteAddress;
 use crate::{Error, ErrorKind};
 
 pub const TIMEOUT: Duration = Duration::from_millis(400);
