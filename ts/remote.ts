@@ -41,7 +41,6 @@ export function describeToken(token: Uint8Array): { byteLength: number; access: 
 interface Transfer extends Settlers<void> {
   readonly view: Uint8Array
   readonly size: number
-  readonly isWrite: boolean
   readonly isStaged: boolean
   readonly onProgress: TransferOptions['onProgress']
   done: number
@@ -151,7 +150,6 @@ export class RemoteMemory {
       ...settlers<void>(),
       view,
       size: view.length,
-      isWrite,
       isStaged: !region,
       onProgress: onProgress && AsyncResource.bind(onProgress),
       done: 0,
@@ -163,8 +161,8 @@ export class RemoteMemory {
     return transfer.promise
   }
 
-  #copy(handle: number, { view, size, isWrite }: Transfer): void {
-    if (view.length === size) this.#driver.core.copyStaged(this.#id, handle, isWrite, view)
+  #copy(handle: number, { view, size }: Transfer): void {
+    if (view.length === size) this.#driver.core.copyStaged(this.#id, handle, view)
     else this.#cancel(handle, typeError('the memory was detached or resized during its transfer'))
   }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use napi::bindgen_prelude::{FromNapiValue, ToNapiValue};
 use napi::{Env, Error, Result, Status, check_status, sys};
 use parking_lot::Mutex;
-use weftnet::internals::{Memory, Runtime};
+use weftnet::internals::{Memory, Runtime, VolatileSlice, VolatileSliceMut};
 
 /// A `Uint8Array` argument. A reference does not pin its memory, so it is good only until JavaScript next runs.
 pub struct View {
@@ -40,14 +40,22 @@ impl View {
         !is_plain
     }
 
-    pub fn bytes(&self) -> &[u8] {
-        // SAFETY: no export runs JavaScript while it holds a view.
-        unsafe { std::slice::from_raw_parts(self.start, self.len) }
+    /// Its bytes, which a worker may be changing if they are shared.
+    ///
+    /// # Safety
+    ///
+    /// No JavaScript runs on this thread between the start of the call and the last use of the result.
+    pub unsafe fn bytes(&self) -> VolatileSlice<'_> {
+        // SAFETY: only JavaScript on this thread can unmap the memory, and Rust never borrows it.
+        unsafe { VolatileSlice::from_raw_parts(self.start, self.len) }
     }
 
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as for `bytes`. No export takes another view beside one that it writes.
-        unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
+    /// # Safety
+    ///
+    /// As for [`Self::bytes`].
+    pub unsafe fn bytes_mut(&mut self) -> VolatileSliceMut<'_> {
+        // SAFETY: as in `bytes`.
+        unsafe { VolatileSliceMut::from_raw_parts(self.start, self.len) }
     }
 }
 
@@ -78,8 +86,12 @@ impl Lent {
     }
 
     /// The start of memory that Rust has mapped.
-    pub fn of(env: &Env, memory: Arc<Memory>, most: usize) -> Result<Self> {
-        // SAFETY: the `Arc` keeps the mapping. Foreign memory is only ever lent by its owner, JavaScript.
+    ///
+    /// # Safety
+    ///
+    /// The memory is not foreign, and JavaScript touches only bytes that Rust does not borrow.
+    pub unsafe fn of(env: &Env, memory: Arc<Memory>, most: usize) -> Result<Self> {
+        // SAFETY: the `Arc` keeps the mapping.
         unsafe { Self::new(env, memory.start(), memory.size().min(most), memory) }
     }
 

@@ -88,7 +88,8 @@ impl Core {
     #[napi(catch_unwind, ts_return_type = "ArrayBuffer | null")]
     pub fn pages(&self, env: Env, connection: f64, bytes: f64) -> Result<Option<Lent>> {
         let Ok(Some((_, memory))) = self.inspect(|engine| engine.lane(id(connection))) else { return Ok(None) };
-        Lent::of(&env, memory, bytes as usize).map(Some)
+        // SAFETY: this is a send pool, whose buffers Rust only copies to and from.
+        unsafe { Lent::of(&env, memory, bytes as usize) }.map(Some)
     }
 
     /// Sends a gathered message, or with `from` not negative, the rest of one. Returns as `Hot::send` does.
@@ -102,7 +103,8 @@ impl Core {
         mode: u32,
         from: f64,
     ) -> Result<f64> {
-        let parts: Vec<_> = parts.iter().map(View::bytes).collect();
+        // SAFETY: the engine copies the bytes, and runs no JavaScript.
+        let parts: Vec<_> = parts.iter().map(|part| unsafe { part.bytes() }).collect();
         let send = |engine: &mut Engine| {
             if from < 0.0 {
                 engine.send(id(connection), &parts, tag as u64, spill(mode))

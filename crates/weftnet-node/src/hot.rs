@@ -85,10 +85,10 @@ impl Hot {
     fn send(&self, call: FunctionCallContext<'_>) -> Result<f64> {
         let (connection, data, tag, mode): (f64, View, f64, u32) =
             (call.get(0)?, call.get(1)?, call.get(2)?, call.get(3)?);
-        let sent = self
-            .driver
-            .attend()
-            .and_then(|mut engine| engine.send(id(connection), &[data.bytes()], tag as u64, spill(mode)));
+        // SAFETY: the engine copies the bytes, and runs no JavaScript.
+        let data = unsafe { data.bytes() };
+        let sent =
+            self.driver.attend().and_then(|mut engine| engine.send(id(connection), &[data], tag as u64, spill(mode)));
         sent.map(taken).or_throw(call.env)
     }
 
@@ -100,7 +100,6 @@ impl Hot {
     /// Describes the next delivery in the mailbox. Its bytes are returned, or else copied into the slab at the offset.
     fn take(&self, call: FunctionCallContext<'_>) -> Result<Either<Lent, ()>> {
         let (connection, mut slab, offset): (_, View, u32) = (id(call.get(0)?), call.get(1)?, call.get(2)?);
-        let room = slab.bytes_mut().get_mut(offset as usize..).unwrap_or_default();
         let Some((delivery, has_more)) = self.driver.lock().ok().and_then(|mut engine| engine.take(connection)) else {
             self.put(DELIVERY, [NOTHING]);
             return Ok(Either::B(()));
@@ -114,8 +113,9 @@ impl Hot {
         };
         self.put(DELIVERY, [kind, len as u64, tag, charge, has_more.into()]);
         let Some(mut block) = block else { return Ok(Either::B(())) };
-        if let Some(room) = room.get_mut(..len).filter(|_| len <= SMALL_DELIVERY) {
-            room.copy_from_slice(&block);
+        if len <= SMALL_DELIVERY && offset as usize + len <= slab.len {
+            // SAFETY: no JavaScript has run in this call.
+            unsafe { slab.bytes_mut() }.write_at(offset as usize, block[..].into());
             if is_batch {
                 self.batches.lock().insert(connection, block.into());
             }
@@ -133,10 +133,9 @@ impl Hot {
     fn forget_batch(&self, call: FunctionCallContext<'_>) -> Result<()> {
         let (connection, copy): (_, Option<View>) = (id(call.get(0)?), call.get(1)?);
         let batch = self.batches.lock().remove(&connection);
-        if let (Some(batch), Some(mut copy)) = (batch, copy)
-            && let Some(room) = copy.bytes_mut().get_mut(..batch.len())
-        {
-            room.copy_from_slice(&batch);
+        if let (Some(batch), Some(mut copy)) = (batch, copy) {
+            // SAFETY: no JavaScript has run in this call.
+            unsafe { copy.bytes_mut() }.fill(batch[..].into());
         }
         Ok(())
     }

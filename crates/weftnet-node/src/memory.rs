@@ -6,7 +6,7 @@ use napi::bindgen_prelude::ClassInstance;
 use napi::{Env, Result};
 use napi_derive::napi;
 use parking_lot::Mutex;
-use weftnet::internals::{Engine, Memory, Part, Span, Wakeup};
+use weftnet::internals::{Engine, Part, SharedMemory, SpanMut, Target, Wakeup};
 use weftnet::{Error, ErrorKind};
 
 use crate::boundary::{Lent, View};
@@ -20,7 +20,7 @@ fn invalid(why: &str) -> Error {
 /// Memory that Rust owns, or a `SharedArrayBuffer`'s: the two kinds that nothing in JavaScript can unmap.
 #[napi]
 pub struct RegionMemory {
-    memory: Option<Arc<Memory>>,
+    memory: Option<SharedMemory>,
     is_shared: bool,
 }
 
@@ -28,38 +28,39 @@ pub struct RegionMemory {
 impl RegionMemory {
     #[napi(factory, catch_unwind)]
     pub fn allocate(env: Env, len: f64) -> Result<Self> {
-        Ok(Self { memory: Some(Memory::zeroed(len as usize).or_throw(&env)?), is_shared: false })
+        Ok(Self { memory: Some(SharedMemory::zeroed(len as usize).or_throw(&env)?), is_shared: false })
     }
 
     #[napi(factory, catch_unwind)]
     pub fn register(#[napi(ts_arg_type = "Uint8Array")] whole: View) -> Self {
-        // SAFETY: `Core::span` makes spans only from a live shared view within these bounds, and pins that view. A
+        // SAFETY: `Core::target` makes targets only from a live shared view within these bounds, and pins that view. A
         // SharedArrayBuffer can neither move nor shrink.
-        Self { memory: Some(unsafe { Memory::foreign(whole.start, whole.len) }), is_shared: true }
+        Self { memory: Some(unsafe { SharedMemory::foreign(whole.start, whole.len) }), is_shared: true }
     }
 
     #[napi(catch_unwind, ts_return_type = "ArrayBuffer")]
     pub fn lend(&self, env: Env) -> Result<Lent> {
         let memory = self
             .memory
-            .clone()
+            .as_ref()
             .filter(|_| !self.is_shared)
             .ok_or_else(|| invalid("the region has no memory to lend"))
             .or_throw(&env)?;
-        Lent::of(&env, memory, usize::MAX)
+        // SAFETY: it is our own mapping, and Rust never borrows shared memory.
+        unsafe { Lent::of(&env, memory.memory().clone(), usize::MAX) }
     }
 
     #[napi(catch_unwind)]
     pub fn free(&mut self) {
         if let Some(memory) = self.memory.take() {
-            memory.unregister();
+            memory.memory().unregister();
         }
     }
 }
 
 /// Holds a buffer out of its pool.
 struct Held {
-    span: Mutex<Option<Span>>,
+    span: Mutex<Option<Target>>,
     wakeup: Wakeup,
 }
 
@@ -107,15 +108,13 @@ impl PoolBuffer {
 
 #[napi]
 impl Core {
-    pub(crate) fn span(&self, env: &Env, region: &RegionMemory, view: &View) -> weftnet::Result<Span> {
+    pub(crate) fn target(&self, env: &Env, region: &RegionMemory, view: &View) -> weftnet::Result<Target> {
         let span = || {
-            let memory = region.memory.as_ref().filter(|_| region.is_shared == view.is_shared(env))?;
-            let offset = if view.len == 0 { 0 } else { view.start.addr().checked_sub(memory.start().addr())? };
-            if region.is_shared {
-                Span::pinned(memory, offset, view.len, Box::new(self.unpinned.pin(env, view).ok()?))
-            } else {
-                Span::of(memory, offset, view.len)
-            }
+            let shared = region.memory.as_ref().filter(|_| region.is_shared == view.is_shared(env))?;
+            let offset =
+                if view.len == 0 { 0 } else { view.start.addr().checked_sub(shared.memory().start().addr())? };
+            let pin = if region.is_shared { Some(Box::new(self.unpinned.pin(env, view).ok()?) as _) } else { None };
+            shared.target(offset, view.len, pin)
         };
         span().ok_or_else(|| invalid("the view is not of a Region that is still in use"))
     }
@@ -131,8 +130,9 @@ impl Core {
         tag: f64,
     ) -> Result<Option<f64>> {
         let parts = views.iter().zip(&regions).map(|(view, region)| match region {
-            Some(region) => self.span(&env, region, view).map(Part::Lent),
-            None => Ok(Part::Copied(view.bytes())),
+            Some(region) => self.target(&env, region, view).map(|target| Part::Lent(target.freeze())),
+            // SAFETY: the engine copies the bytes, and runs no JavaScript.
+            None => Ok(Part::Copied(unsafe { view.bytes() })),
         });
         let send = |parts| self.change(|engine| engine.send_lent(id(connection), parts, tag as u64))?;
         Ok(parts.collect::<weftnet::Result<_>>().and_then(send).or_throw(&env)?.map(|loan| loan as f64))
@@ -142,7 +142,9 @@ impl Core {
     pub fn acquire(&self, env: Env, connection: f64) -> Result<Option<PoolBuffer>> {
         let acquire = |engine: &mut Engine| {
             let span = engine.acquire(id(connection))?;
-            Ok(span.map(|span| Held { span: Some(span).into(), wakeup: engine.wakeup(id(connection)) }))
+            Ok(span
+                .map(SpanMut::into_target)
+                .map(|span| Held { span: Some(span).into(), wakeup: engine.wakeup(id(connection)) }))
         };
         let held = self.change(acquire).flatten().or_throw(&env)?;
         Ok(held.map(|held| PoolBuffer { held: Arc::new(held), is_sealed: false }))
@@ -158,8 +160,13 @@ impl Core {
         len: u32,
         tag: f64,
     ) -> Result<Option<f64>> {
-        let span =
-            buffer.held.span.lock().clone().filter(|_| buffer.is_sealed).map(|mut span| span.split_to(len as usize));
+        let span = buffer
+            .held
+            .span
+            .lock()
+            .clone()
+            .filter(|_| buffer.is_sealed)
+            .map(|mut span| span.split_to(len as usize).freeze());
         let send = |span| {
             let mut engine = self.runtime.driver.attend()?;
             let loan = engine.send_lent(id(connection), vec![Part::Lent(span)], tag as u64)?;
@@ -192,7 +199,7 @@ impl Core {
         #[napi(ts_arg_type = "Uint8Array")] view: View,
     ) -> bool {
         let name = |span| self.change(|engine| engine.name_target(id(connection), index as u64, span));
-        self.span(&env, region, &view).and_then(name).unwrap_or(false)
+        self.target(&env, region, &view).and_then(name).unwrap_or(false)
     }
 
     #[napi(catch_unwind)]

@@ -7,8 +7,16 @@ use crate::values::{Failure, OrThrow, id};
 use napi::bindgen_prelude::Buffer;
 use napi::{Env, Result};
 use napi_derive::napi;
-use weftnet::internals::{Direction, Engine, Local, Span};
+use weftnet::internals::{Engine, Exposable, Local, Staged};
 use weftnet::{Access, Token};
+
+/// Call this first, before anything that runs JavaScript.
+fn parse_token(token: &View) -> weftnet::Result<Token> {
+    // SAFETY: every export reads its token first, and the bytes are copied at once.
+    let bytes = unsafe { token.bytes() };
+    let bytes = bytes.read_at::<32>(0).filter(|_| token.len == 32);
+    Token::from_bytes(bytes.as_ref().map_or(&[], |bytes| bytes))
+}
 
 #[napi(object)]
 pub struct TokenInfo {
@@ -19,7 +27,7 @@ pub struct TokenInfo {
 
 #[napi(catch_unwind)]
 pub fn describe_token(env: Env, #[napi(ts_arg_type = "Uint8Array")] token: View) -> Result<TokenInfo> {
-    let token = Token::from_bytes(token.bytes()).or_throw(&env)?;
+    let token = parse_token(&token).or_throw(&env)?;
     Ok(TokenInfo {
         byte_length: token.size() as f64,
         reads: token.access() != Access::Write,
@@ -54,8 +62,9 @@ impl Core {
         } else {
             Access::Read
         };
-        let expose = |span| self.change(|engine| engine.expose(id(connection), span, access))?;
-        Ok(self.span(&env, region, &view).and_then(expose).or_throw(&env)?.to_bytes().to_vec().into())
+        let expose =
+            |target| self.change(|engine| engine.expose(id(connection), Exposable::Writable(target, access)))?;
+        Ok(self.target(&env, region, &view).and_then(expose).or_throw(&env)?.to_bytes().to_vec().into())
     }
 
     /// Begins to revoke, if it has not, and returns whether that is over.
@@ -65,7 +74,7 @@ impl Core {
             engine.revoke(id(connection), &token);
             !engine.is_exposed(id(connection), &token)
         };
-        Token::from_bytes(token.bytes()).and_then(|token| self.change(|engine| revoke(engine, token))).unwrap_or(true)
+        parse_token(&token).and_then(|token| self.change(|engine| revoke(engine, token))).unwrap_or(true)
     }
 
     #[napi(catch_unwind)]
@@ -87,26 +96,27 @@ impl Core {
         region: Option<&RegionMemory>,
     ) -> Result<f64> {
         let start = || {
-            let token = Token::from_bytes(token.bytes())?;
-            let local =
-                region.map_or(Ok(Local::Staged(view.len)), |region| self.span(&env, region, &view).map(Local::Lent))?;
-            let direction = if is_write { Direction::Write } else { Direction::Read };
-            self.change(|engine| engine.start_transfer(id(connection), &token, direction, local, remote_offset as u64))?
+            let token = parse_token(&token)?;
+            let target = region.map(|region| self.target(&env, region, &view)).transpose()?;
+            let local = match (target, is_write) {
+                (Some(target), true) => Local::WriteFrom(target.freeze()),
+                (Some(target), false) => Local::ReadInto(target),
+                (None, true) => Local::StagedWrite(view.len),
+                (None, false) => Local::StagedRead(view.len),
+            };
+            self.change(|engine| engine.start_transfer(id(connection), &token, local, remote_offset as u64))?
         };
         Ok(start().or_throw(&env)? as f64)
     }
 
     #[napi(catch_unwind)]
-    pub fn copy_staged(
-        &self,
-        connection: f64,
-        handle: f64,
-        is_write: bool,
-        #[napi(ts_arg_type = "Uint8Array")] mut view: View,
-    ) {
-        let copy = |offset: usize, staged: &Span| {
-            let rest = view.bytes_mut().get_mut(offset..).unwrap_or_default();
-            _ = if is_write { staged.fill(rest) } else { staged.copy_to(rest) };
+    pub fn copy_staged(&self, connection: f64, handle: f64, #[napi(ts_arg_type = "Uint8Array")] mut view: View) {
+        // SAFETY: the engine runs no JavaScript.
+        let copy = |offset: usize, staged: Staged<'_>| unsafe {
+            match staged {
+                Staged::ToFill(mut buffer) => buffer.fill(view.bytes().skip(offset)),
+                Staged::ToEmpty(bytes) => view.bytes_mut().skip(offset).fill(bytes),
+            };
         };
         self.change(|engine| engine.copy_staged(id(connection), handle as u64, copy)).ok();
     }

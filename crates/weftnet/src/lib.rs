@@ -54,10 +54,12 @@ pub use runtime::{
 #[doc(hidden)]
 pub mod internals {
     pub use crate::connection::{
-        Admission, Caller, Direction, Engine, Lane, ListenerNews, Local, Part, Sent, Spill, Wakeup,
+        Admission, Caller, Engine, Lane, ListenerNews, Local, Part, Sent, Spill, Staged, Wakeup,
     };
     pub use crate::fabric::{carry, load};
-    pub use crate::memory::{Block, Memory, Span};
+    pub use crate::memory::{
+        Block, Exposable, Memory, SharedMemory, Span, SpanMut, Target, VolatileSlice, VolatileSliceMut,
+    };
     pub use crate::protocol::{Delivery, MemberId, fuzzing};
     pub use crate::runtime::{Driver, Host, Runtime, Spun, dialling};
     pub use crate::table::{Id, IdMap};

@@ -10,7 +10,7 @@ use super::listening::Listening;
 use super::opening::Opening;
 use super::wakeups::{Wakeup, Wakeups};
 use super::{ManagerOptions, Notice, closed};
-use crate::memory::{Pool, STUCK_TIME, Span, Staging};
+use crate::memory::{Pool, STUCK_TIME, SpanMut, Staging};
 use crate::protocol::record::MAX_HEADER;
 use crate::protocol::{Header, LARGE_MESSAGE};
 use crate::table::{Id, IdMap, Table};
@@ -238,8 +238,8 @@ impl Engine {
         Some(channel)
     }
 
-    fn handle_received(&mut self, link: Option<Id>, buffer: Span) {
-        let Some(page) = buffer.bytes() else { return };
+    fn handle_received(&mut self, link: Option<Id>, buffer: SpanMut) {
+        let page = &buffer[..];
         let decoded = Header::decode(page);
         // On a shared context, a page whose token names nobody cannot even be blamed on anyone.
         let Some(link) = link.or_else(|| self.tokens.get(&decoded.as_ref().ok()?.0.token).copied()) else { return };

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::engine::Io;
 use super::keying::{Keyed, Keying};
 use super::port::Port;
-use crate::memory::Span;
+use crate::memory::{Exposable, Span, Target};
 use crate::protocol::Session;
 use crate::rma::Access;
 use crate::table::Id;
@@ -21,7 +21,7 @@ pub struct Landing {
     /// A whole region could not be locked, so from then on each message is registered by itself.
     is_short_of_memory: bool,
     /// By the number of messages that come before each.
-    targets: BTreeMap<u64, Span>,
+    targets: BTreeMap<u64, Target>,
     keying: Option<(u64, Keying)>,
     granted: VecDeque<(u64, Keyed)>,
     placed_last: bool,
@@ -29,7 +29,7 @@ pub struct Landing {
 }
 
 impl Landing {
-    pub fn name_target(&mut self, index: u64, target: Span) {
+    pub fn name_target(&mut self, index: u64, target: Target) {
         self.targets.insert(index, target);
     }
 
@@ -64,7 +64,7 @@ impl Landing {
             if let Some(mut target) = target.filter(|target| target.len() >= offer.len) {
                 target.truncate(offer.len);
                 let keeps = self.keeps_regions_open && !self.is_short_of_memory;
-                let keying = Keying::start(io, connection, ports, target, Access::Write, keeps);
+                let keying = Keying::start(io, connection, ports, Exposable::Writable(target, Access::Write), keeps);
                 self.keying = Some((offer.index, keying));
             }
             let keyed = match self.keying.as_mut().map(|(_, keying)| keying.poll(&mut io.transport.cache)) {

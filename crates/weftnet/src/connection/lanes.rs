@@ -28,10 +28,10 @@ pub enum Packed {
 
 /// Writes messages until the page has no room, or the peer may refuse one or want to place it. Returns how many.
 #[inline]
-fn write_allowed(outbox: &Outbox, description: &Description, all: &[&[u8]], tag: u64) -> usize {
+fn write_allowed(outbox: &mut Outbox, description: &Description, all: &[&[u8]], tag: u64) -> usize {
     let longest = description.max_message.min(LARGE_MESSAGE - 1);
     let allowed = all.iter().take_while(|data| data.len() <= longest && tag <= MAX_TAG);
-    outbox.write_each(allowed.map(|data| (Record { len: data.len(), tag }, [*data])))
+    outbox.write_each(allowed.map(|data| (Record { len: data.len(), tag }, [(*data).into()])))
 }
 
 impl Channel {
@@ -67,7 +67,7 @@ impl Engine {
         if books.packed <= PACKED_BY_THE_CLOCK && books.lane_sent_at.is_none_or(|at| at.elapsed() > BURST_GAP) {
             messages.outbox.disarm();
         }
-        match write_allowed(&messages.outbox, description, &[data], tag) {
+        match write_allowed(&mut messages.outbox, description, &[data], tag) {
             0 => Packed::No,
             _ if messages.outbox.is_armed() => Packed::Behind,
             _ => Packed::First,
@@ -79,7 +79,8 @@ impl Engine {
         let Some(Channel { kind: Kind::Messages(messages), description, books, .. }) = self.channels.get_mut(id) else {
             return 0;
         };
-        let count = if messages.outbox.is_armed() { write_allowed(&messages.outbox, description, all, tag) } else { 0 };
+        let count =
+            if messages.outbox.is_armed() { write_allowed(&mut messages.outbox, description, all, tag) } else { 0 };
         books.packed = books.packed.saturating_add(count);
         count
     }

@@ -1,17 +1,17 @@
 use std::collections::VecDeque;
 
-use crate::memory::Watch;
+use crate::memory::WeakSpan;
 
 /// Counts, in order, the sends whose lent memory has come back.
 #[derive(Default)]
 pub struct Loans {
-    open: VecDeque<Vec<Watch>>,
+    open: VecDeque<Vec<WeakSpan>>,
     pub returned: u64,
 }
 
 impl Loans {
     /// Returns what `returned` will be when this one is over.
-    pub fn push(&mut self, watches: Vec<Watch>) -> u64 {
+    pub fn push(&mut self, watches: Vec<WeakSpan>) -> u64 {
         self.open.push_back(watches);
         self.returned + self.open.len() as u64
     }
@@ -21,7 +21,7 @@ impl Loans {
     }
 
     pub fn settle(&mut self) {
-        while self.open.front().is_some_and(|watches| watches.iter().all(Watch::is_released)) {
+        while self.open.front().is_some_and(|watches| watches.iter().all(WeakSpan::is_released)) {
             self.open.pop_front();
             self.returned += 1;
         }

@@ -40,7 +40,7 @@ pub use outbox::Lane;
 pub use sending::{Part, Sent, Spill};
 pub use stats::{ConnectionStats, ManagerStats, RailStats};
 pub use token::Token;
-pub use transfers::{Direction, Local};
+pub use transfers::{Local, Staged};
 pub use wakeups::Wakeup;
 
 use crate::{Error, ErrorKind};

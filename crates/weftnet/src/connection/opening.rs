@@ -10,7 +10,7 @@ use super::establishing::Terms;
 use super::messages::broken;
 use super::port::Port;
 use super::{ConnectionOptions, Engine, ListenerNews, Protocol, closed, random};
-use crate::fabric::{Info, Operation, Request};
+use crate::fabric::{Info, Request};
 use crate::memory::{Pool, PoolSize};
 use crate::protocol::{Greeting, HANDSHAKE_PAGE, Handshake, Hello, RailId, Refusal, Secret, Side, Step};
 use crate::table::Id;
@@ -228,9 +228,8 @@ impl Engine {
     }
 
     fn send_page(&mut self, link: Id, page: &[u8]) -> Result<()> {
-        let staged = self.io.staging.take(page.len())?;
-        staged.fill(page);
-        match self.io.transport.post(link, Operation::Send { remote_data: None }, [&staged], 0) {
+        let staged = self.io.staging.take(page.len())?.into_copy_of(page.into());
+        match self.io.transport.send(link, [&staged], None, 0) {
             Ok(()) => Ok(()),
             Err(NotPosted::Busy) => Err(broken(&Cause::Peer)),
             Err(NotPosted::Failed(error)) => Err(error),

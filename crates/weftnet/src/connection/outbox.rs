@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use crate::memory::{Pool, PoolSize, Share, Span};
+use crate::memory::{Pool, PoolSize, Quota, Span, SpanMut, VolatileSlice};
 use crate::protocol::record::{Record, Tally};
 use crate::{Error, ErrorKind, Result};
 
@@ -24,7 +24,7 @@ pub struct Lane {
 pub struct SendBuffers {
     pub pool: Arc<Pool>,
     pub is_shared: bool,
-    share: Share,
+    share: Quota,
     /// One buffer of its own, for when other connections have the whole shared pool and do not give it back. It is not
     /// in the lane's memory, so it cannot be the open page.
     reserve: Option<Arc<Pool>>,
@@ -32,19 +32,19 @@ pub struct SendBuffers {
 
 impl SendBuffers {
     pub fn new(pool: Arc<Pool>, is_shared: bool) -> Self {
-        Self { pool, is_shared, share: Share::default(), reserve: None }
+        Self { pool, is_shared, share: Quota::default(), reserve: None }
     }
 
     /// How many more it may hold.
     pub fn allowance(&self) -> usize {
-        self.pool.share_limit(self.is_shared).saturating_sub(self.share.held())
+        self.pool.quota_limit(self.is_shared).saturating_sub(self.share.held())
     }
 
     pub fn available(&self) -> usize {
         self.allowance().min(self.pool.available())
     }
 
-    pub fn take(&self) -> Option<Span> {
+    pub fn take(&self) -> Option<SpanMut> {
         (self.allowance() > 0).then(|| self.pool.take_for(&self.share))?
     }
 
@@ -66,7 +66,7 @@ impl SendBuffers {
         }
     }
 
-    pub fn take_reserve(&mut self) -> Option<Span> {
+    pub fn take_reserve(&mut self) -> Option<SpanMut> {
         if !self.is_shut_out() {
             return None;
         }
@@ -82,7 +82,7 @@ impl SendBuffers {
 pub struct Outbox {
     pub lane: Arc<Lane>,
     /// From the first byte that has not been collected to the end of the page.
-    rest: Option<Span>,
+    rest: Option<SpanMut>,
 }
 
 /// A page stays open between bursts until this much of it is used. Sparse traffic so touches little memory.
@@ -94,7 +94,7 @@ impl Outbox {
     }
 
     /// Owner only, with everything collected.
-    pub fn set_page(&mut self, page: Option<Span>) {
+    pub fn set_page(&mut self, page: Option<SpanMut>) {
         self.rest = page;
         self.lane.limit.store(0, Ordering::Relaxed);
         self.lane.cursor.store(self.start() as u32, Ordering::Relaxed);
@@ -108,12 +108,12 @@ impl Outbox {
 
     #[inline]
     fn start(&self) -> usize {
-        self.rest.as_ref().map_or(0, Span::offset)
+        self.rest.as_ref().map_or(0, SpanMut::offset)
     }
 
     /// The bytes of the page that have not been collected, written or not.
     pub fn space(&self) -> usize {
-        self.rest.as_ref().map_or(0, Span::len)
+        self.rest.as_ref().map_or(0, SpanMut::len)
     }
 
     pub fn is_worn(&self, buffers: &SendBuffers) -> bool {
@@ -141,17 +141,19 @@ impl Outbox {
 
     /// Owner only. Returns false if the record would pass the limit.
     #[inline]
-    pub fn write(&self, record: Record, parts: &[&[u8]]) -> bool {
+    pub fn write(&mut self, record: Record, parts: &[VolatileSlice<'_>]) -> bool {
         self.write_each([(record, parts)]) == 1
     }
 
     /// Owner only. Writes records until one would pass the limit, and returns how many.
     #[inline]
-    pub fn write_each<'a, Parts: AsRef<[&'a [u8]]>>(
-        &self,
+    pub fn write_each<'a, Parts: AsRef<[VolatileSlice<'a>]>>(
+        &mut self,
         records: impl IntoIterator<Item = (Record, Parts)>,
     ) -> usize {
-        let Some(page) = self.rest.as_ref().map(|rest| &**rest.memory()) else { return 0 };
+        let Some(rest) = self.rest.as_mut() else { return 0 };
+        let (start, mut page) = (rest.offset(), rest.as_volatile_mut());
+        let mut put = |at: usize, bytes: VolatileSlice<'_>| page.write_at(at.wrapping_sub(start), bytes);
         let [mut cursor, limit] =
             [&self.lane.cursor, &self.lane.limit].map(|word| word.load(Ordering::Relaxed) as usize);
         let mut count = 0;
@@ -162,14 +164,14 @@ impl Outbox {
             }
             if !record.len.is_multiple_of(8) {
                 // Padding must not carry what the page held before.
-                page.write(end - 8, &[0; 8]);
+                put(end - 8, [0; 8][..].into());
             }
-            page.write(cursor, &header[..8]);
+            put(cursor, header[..8].into());
             if record.header_size() > 8 {
-                page.write(cursor + 8, &header[8..]);
+                put(cursor + 8, header[8..].into());
             }
             parts.as_ref().iter().fold(cursor + record.header_size(), |at, part| {
-                page.write(at, part);
+                put(at, *part);
                 at + part.len()
             });
             (cursor, count) = (end, count + 1);
@@ -186,24 +188,19 @@ impl Outbox {
     pub fn collect(&mut self) -> Result<Option<(Span, Tally)>> {
         let cursor = self.lane.cursor.load(Ordering::Acquire) as usize;
         let Some(rest) = self.rest.as_mut().filter(|rest| cursor != rest.offset()) else { return Ok(None) };
-        let (start, memory) = (rest.offset(), rest.memory());
-        let word = |offset| {
-            let mut word = [0; 8];
-            memory.read(start + offset, &mut word).then_some(word)
-        };
+        let (start, bytes) = (rest.offset(), rest.as_volatile());
+        let word = |offset| bytes.read_at(offset);
         let len = cursor.checked_sub(start).filter(|len| *len <= rest.len());
         let tally = len.and_then(|len| Tally::of(len, |offset| Record::read(|at| word(offset + at))));
         let tally =
             tally.ok_or_else(|| Error::new(ErrorKind::InvalidInput, "a send buffer was overwritten while in use"))?;
-        Ok(Some((rest.split_to(cursor - start), tally)))
+        Ok(Some((rest.split_to(cursor - start).freeze(), tally)))
     }
 
     /// Owner only, with everything collected. Copies in as much as fits, outside any record.
-    pub fn copy_in(&mut self, bytes: &[u8]) -> Option<Span> {
+    pub fn copy_in(&mut self, bytes: VolatileSlice<'_>) -> Option<Span> {
         let mut rest = self.rest.take()?;
-        let len = rest.fill(bytes);
-        let mut copied = rest.split_to(len.next_multiple_of(8));
-        copied.truncate(len);
+        let copied = rest.split_to(bytes.len().next_multiple_of(8)).into_copy_of(bytes);
         self.set_page(Some(rest).filter(|rest| !rest.is_empty()));
         Some(copied)
     }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::Result;
-use crate::fabric::{Limits, Operation, environment_hint};
-use crate::memory::{Pool, PoolSize, Span};
+use crate::fabric::{Limits, environment_hint};
+use crate::memory::{Pool, PoolSize, Span, VolatileSliceMut};
 use crate::protocol::{CONTROL_PAGE, Payload, RailId, Transmit};
 use crate::table::Id;
 use crate::transport::{NotPosted, Route, SEND_DEPTH, Transport};
@@ -16,7 +16,6 @@ const INJECTED_IN_A_ROW: u32 = 64;
 const LEAST_PARTS: usize = 2;
 /// The two pages of a handshake, and the two that may follow them at once.
 const LEAST_DEPTH: usize = 4;
-const SEND: Operation = Operation::Send { remote_data: None };
 
 impl Payload for Span {
     fn size(&self) -> usize {
@@ -99,21 +98,22 @@ impl Port {
 
     fn post(&mut self, transport: &mut Transport, page: &mut Transmit<Span>) -> Result<(), NotPosted> {
         if let Some((to, data)) = &page.write {
-            transport.post(self.link, Operation::Write { to: *to, delivered: false }, [data], 0)?;
+            transport.write(self.link, data, *to, false, 0)?;
             page.write = None;
         }
         let len = page.head.len() + page.parts.iter().map(Span::len).sum::<usize>();
         if len <= self.route.limits.inject.min(CONTROL_PAGE) && self.injected < INJECTED_IN_A_ROW {
             let mut whole = [0; CONTROL_PAGE];
             whole[..page.head.len()].copy_from_slice(&page.head);
-            page.parts.iter().fold(page.head.len(), |at, part| at + part.copy_to(&mut whole[at..]));
+            page.parts.iter().fold(page.head.len(), |at, part| {
+                at + VolatileSliceMut::from(&mut whole[at..]).fill(part.as_volatile())
+            });
             transport.inject(self.link, &whole[..len], 0)?;
             self.injected += 1;
             return Ok(());
         }
-        let mut head = self.heads.take().ok_or(NotPosted::Busy)?;
-        head.truncate(head.fill(&page.head));
-        transport.post(self.link, SEND, [&head].into_iter().chain(&page.parts), 0)?;
+        let head = self.heads.take().ok_or(NotPosted::Busy)?.into_copy_of(page.head[..].into());
+        transport.send(self.link, [&head].into_iter().chain(&page.parts), None, 0)?;
         self.injected = 0;
         Ok(())
     }

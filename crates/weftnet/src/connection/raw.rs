@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::messages::broken;
-use crate::fabric::{Errno, Operation};
+use crate::fabric::Errno;
 use crate::memory::{Pool, Span};
 use crate::protocol::{Ending, Inbox};
 use crate::table::Id;
@@ -53,7 +53,7 @@ impl Raw {
     /// Returns false if there is no room.
     pub fn send(&mut self, transport: &mut Transport, parts: &[Span]) -> Result<bool> {
         let link = self.link.ok_or_else(|| super::closed("the connection is closed"))?;
-        match transport.post(link, Operation::Send { remote_data: None }, parts, 0) {
+        match transport.send(link, parts, None, 0) {
             Ok(()) => {
                 self.sent += 1;
                 self.bytes_sent += parts.iter().map(Span::len).sum::<usize>() as u64;

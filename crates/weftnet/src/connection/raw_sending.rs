@@ -4,7 +4,7 @@ use super::Engine;
 use super::channel::{Channel, Kind, Need};
 use super::{Part, Spill};
 use crate::Result;
-use crate::memory::{Memory, Span};
+use crate::memory::SpanMut;
 use crate::table::Id;
 
 impl Engine {
@@ -22,29 +22,33 @@ impl Engine {
         let needs_room = copied > 0 || !is_gathered;
         let mut room = if needs_room { self.take_any_buffer(id)? } else { None };
         if needs_room && room.is_none() {
-            room = (spill == Spill::Always)
-                .then(|| Memory::zeroed(copied + 1))
-                .transpose()?
-                .and_then(|memory| Span::of(&memory, 1, copied));
+            room = (spill == Spill::Always).then(|| SpanMut::zeroed(copied)).transpose()?;
             if room.is_none() {
                 self.stall(id, Need { charge: 0, buffer: true });
                 return Ok(false);
             }
         }
-        let mut spans: Vec<_> =
-            room.iter().filter(|_| !is_gathered).map(|room| room.clone().split_to(copied)).collect();
-        for part in parts.into_iter().filter(|part| part.len() > 0) {
-            let place = room
-                .as_mut()
-                .filter(|_| !is_gathered || matches!(part, Part::Copied(_)))
-                .map(|room| room.split_to(part.len()));
-            match (part, &place) {
-                (Part::Copied(bytes), Some(place)) => _ = place.fill(bytes),
-                (Part::Lent(span), Some(place)) => place.fill_from(&span),
-                (Part::Lent(span), None) => spans.push(span),
-                (Part::Copied(_), None) => {}
+        let mut spans = Vec::new();
+        if is_gathered {
+            for part in parts.into_iter().filter(|part| part.len() > 0) {
+                match part {
+                    Part::Lent(span) => spans.push(span),
+                    Part::Copied(bytes) => {
+                        spans.extend(room.as_mut().map(|room| room.split_to(bytes.len()).into_copy_of(bytes)))
+                    }
+                }
             }
-            spans.extend(place.filter(|_| is_gathered));
+        } else if let Some(mut room) = room.take() {
+            room.truncate(copied);
+            let mut at = 0;
+            for part in &parts {
+                let bytes = match part {
+                    Part::Copied(bytes) => *bytes,
+                    Part::Lent(span) => span.as_volatile(),
+                };
+                at += room.as_volatile_mut().skip(at).fill(bytes);
+            }
+            spans.push(room.freeze());
         }
         let Some(Channel { kind: Kind::Raw(raw), .. }) = self.channels.get_mut(id) else { return Ok(false) };
         let is_sent = raw.send(&mut self.io.transport, &spans)?;

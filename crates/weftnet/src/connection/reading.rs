@@ -2,7 +2,7 @@
 
 use super::Engine;
 use super::channel::{Channel, Description, Kind, Status};
-use crate::memory::Span;
+use crate::memory::Target;
 use crate::protocol::{Delivery, LARGE_MESSAGE};
 use crate::table::Id;
 use crate::{Error, Result};
@@ -42,7 +42,7 @@ impl Engine {
 
     /// Names the place for the message that has `index` before it, should that one be large. Returns whether the
     /// place may be used.
-    pub fn name_target(&mut self, id: Id, index: u64, target: Span) -> bool {
+    pub fn name_target(&mut self, id: Id, index: u64, target: Target) -> bool {
         let name = |channel: &mut Channel| {
             let messages = channel.messages().filter(|messages| messages.session.ending().is_none())?;
             messages.session.start_placing();

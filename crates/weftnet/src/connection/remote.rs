@@ -3,10 +3,9 @@
 use super::channel::Channel;
 use super::keying::Keying;
 use super::messages::Messages;
-use super::transfers::{Direction, Local, Report};
+use super::transfers::{Local, Report, Staged};
 use super::{Engine, Token, closed, incapable};
-use crate::memory::Span;
-use crate::rma::Access;
+use crate::memory::Exposable;
 use crate::table::Id;
 use crate::{Error, Result};
 
@@ -20,13 +19,13 @@ impl Engine {
         channel.messages().ok_or_else(|| incapable("a raw connection has no remote memory").at(&remote))
     }
 
-    pub fn expose(&mut self, id: Id, span: Span, access: Access) -> Result<Token> {
+    pub fn expose(&mut self, id: Id, memory: Exposable) -> Result<Token> {
         self.remote_memory(id)?;
         let Some(messages) = self.channels.get_mut(id).and_then(Channel::messages) else {
             return Err(closed("it is closed"));
         };
-        let size = span.len();
-        let keying = Keying::start(&mut self.io, id, &messages.ports, span, access, false);
+        let (size, access) = (memory.span().len(), memory.access());
+        let keying = Keying::start(&mut self.io, id, &messages.ports, memory, false);
         let token =
             messages.exposures.expose(&mut messages.session, &mut self.io.transport.cache, keying, size, access);
         self.update(id, |_| ());
@@ -52,15 +51,8 @@ impl Engine {
     }
 
     /// Returns a handle. `REMOTE` notices follow, each with a [`Report`] to take.
-    pub fn start_transfer(
-        &mut self,
-        id: Id,
-        token: &Token,
-        direction: Direction,
-        local: Local,
-        remote_offset: u64,
-    ) -> Result<u64> {
-        let handle = self.remote_memory(id)?.transfers.start(token, direction, local, remote_offset);
+    pub fn start_transfer(&mut self, id: Id, token: &Token, local: Local, remote_offset: u64) -> Result<u64> {
+        let handle = self.remote_memory(id)?.transfers.start(token, local, remote_offset);
         self.update(id, |_| ());
         handle.map_err(|error| self.at_peer(id, error))
     }
@@ -84,7 +76,7 @@ impl Engine {
     }
 
     /// Call this after each report of a staged transfer. `copy` gets each staging buffer with its offset in the transfer.
-    pub fn copy_staged(&mut self, id: Id, handle: u64, copy: impl FnMut(usize, &Span)) {
+    pub fn copy_staged(&mut self, id: Id, handle: u64, copy: impl FnMut(usize, Staged<'_>)) {
         self.update(id, |channel| channel.messages().map(|messages| messages.transfers.copy_staged(handle, copy)));
     }
 

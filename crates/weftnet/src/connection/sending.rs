@@ -6,7 +6,7 @@ use super::channel::{Channel, Kind, Need};
 use super::messages::Messages;
 use super::outbox::SendBuffers;
 use super::{Caller, Engine, closed, incapable};
-use crate::memory::Span;
+use crate::memory::{Span, SpanMut, VolatileSlice};
 use crate::protocol::MAX_TAG;
 use crate::protocol::record::{Record, transfer_charge};
 use crate::table::Id;
@@ -37,7 +37,7 @@ pub enum Sent {
 
 /// A part of a zero-copy message.
 pub enum Part<'a> {
-    Copied(&'a [u8]),
+    Copied(VolatileSlice<'a>),
     /// It must start a family of its own, which is watched to tell when the send is over.
     Lent(Span),
 }
@@ -107,13 +107,13 @@ impl Engine {
     }
 
     /// Copies one message, gathered from its parts.
-    pub fn send(&mut self, id: Id, parts: &[&[u8]], tag: u64, spill: Spill) -> Result<Sent> {
+    pub fn send(&mut self, id: Id, parts: &[VolatileSlice<'_>], tag: u64, spill: Spill) -> Result<Sent> {
         self.io.now = Instant::now();
         let record = Record { len: parts.iter().map(|part| part.len()).sum(), tag };
         let channel = self.channel(id)?;
         let buffer_size = channel.check_send(record.len, tag)?.pool.size().size;
-        let Kind::Messages(messages) = &channel.kind else {
-            let parts = parts.iter().map(|part| Part::Copied(part)).collect();
+        let Kind::Messages(messages) = &mut channel.kind else {
+            let parts = parts.iter().map(|part| Part::Copied(*part)).collect();
             return Ok(if self.send_raw(id, parts, spill)? { Sent::Bytes(record.len) } else { Sent::NoRoom });
         };
         let is_offered = messages.session.should_offer(record.len, false);
@@ -130,7 +130,7 @@ impl Engine {
         // That may have polled, and found the peer's goodbye.
         self.channel(id)?.check_send(record.len, tag)?;
         if has_page && is_record {
-            let outbox = &self.messages(id)?.outbox;
+            let outbox = &mut self.messages(id)?.outbox;
             // A record that the window lets in only because nothing else waits must travel alone.
             outbox.allow(record.size());
             outbox.write(record, parts);
@@ -157,10 +157,10 @@ impl Engine {
     }
 
     /// Goes on with a message of which `taken` bytes have been taken. Returns how many have been now.
-    pub fn send_more(&mut self, id: Id, parts: &[&[u8]], mut taken: usize, spill: Spill) -> Result<usize> {
+    pub fn send_more(&mut self, id: Id, parts: &[VolatileSlice<'_>], mut taken: usize, spill: Spill) -> Result<usize> {
         let mut skipped = taken;
         for part in parts {
-            let mut rest = &part[skipped.min(part.len())..];
+            let mut rest = part.skip(skipped);
             skipped -= part.len() - rest.len();
             while !rest.is_empty() {
                 let lacking = self.messages(id)?.session.outbound.lacking();
@@ -169,7 +169,7 @@ impl Engine {
                     self.serve(id);
                     return Ok(taken);
                 };
-                (rest, taken) = (&rest[len..], taken + len);
+                (rest, taken) = (rest.skip(len), taken + len);
             }
         }
         self.serve(id);
@@ -177,13 +177,10 @@ impl Engine {
     }
 
     /// Copies the next bytes of the message that has begun, and returns how many. Each page leaves while the next fills.
-    fn supply_copy(&mut self, id: Id, bytes: &[u8], may_spill: bool) -> Result<Option<usize>> {
+    fn supply_copy(&mut self, id: Id, bytes: VolatileSlice<'_>, may_spill: bool) -> Result<Option<usize>> {
         let has_page = self.open_page(id, 1)?;
         let staging = self.io.staging.clone();
-        let mut reserve = if has_page { None } else { self.take_reserve(id)? };
-        if let Some(reserve) = reserve.as_mut() {
-            reserve.truncate(reserve.fill(bytes));
-        }
+        let reserve = if has_page { None } else { self.take_reserve(id)? }.map(|reserve| reserve.into_copy_of(bytes));
         let messages = self.messages(id)?;
         let copied = match messages.outbox.copy_in(bytes).filter(|_| has_page).or(reserve) {
             Some(copied) => copied,
@@ -191,8 +188,7 @@ impl Engine {
                 // Half a message cannot be taken back.
                 let staged = staging.take(bytes.len()).inspect_err(|error| messages.session.fail(error.clone()));
                 let Ok(staged) = staged else { return Err(self.served_error(id)) };
-                staged.fill(bytes);
-                staged
+                staged.into_copy_of(bytes)
             }
             None => return Ok(None),
         };
@@ -254,7 +250,7 @@ impl Engine {
     }
 
     /// In a burst it polls first, which sends the last page and mostly gets it back while it is still in the cache.
-    fn take_buffer(&mut self, id: Id, in_burst: bool) -> Result<Option<Span>> {
+    fn take_buffer(&mut self, id: Id, in_burst: bool) -> Result<Option<SpanMut>> {
         let take = |engine: &mut Self| {
             let channel = engine.channel(id)?;
             if channel.ending().is_some() {
@@ -274,12 +270,12 @@ impl Engine {
         take(self)
     }
 
-    fn take_reserve(&mut self, id: Id) -> Result<Option<Span>> {
+    fn take_reserve(&mut self, id: Id) -> Result<Option<SpanMut>> {
         Ok(self.channel(id)?.buffers.as_mut().and_then(SendBuffers::take_reserve))
     }
 
     /// A buffer that is not to be the open page.
-    pub(super) fn take_any_buffer(&mut self, id: Id) -> Result<Option<Span>> {
+    pub(super) fn take_any_buffer(&mut self, id: Id) -> Result<Option<SpanMut>> {
         self.take_buffer(id, false)?.map_or_else(|| self.take_reserve(id), |buffer| Ok(Some(buffer)))
     }
 
@@ -290,7 +286,7 @@ impl Engine {
         let len = parts.iter().map(Part::len).sum();
         let watches = parts
             .iter()
-            .filter_map(|part| if let Part::Lent(span) = part { Some(span.watch()) } else { None })
+            .filter_map(|part| if let Part::Lent(span) = part { Some(span.downgrade()) } else { None })
             .collect();
         let channel = self.channel(id)?;
         channel.check_send(len, tag)?;
@@ -306,7 +302,7 @@ impl Engine {
                     Part::Lent(span) => self.messages(id)?.supply_lent(span),
                     Part::Copied(mut bytes) => {
                         while !bytes.is_empty() {
-                            bytes = &bytes[self.supply_copy(id, bytes, true)?.unwrap_or(0)..];
+                            bytes = bytes.skip(self.supply_copy(id, bytes, true)?.unwrap_or(0));
                         }
                     }
                 }
@@ -321,7 +317,7 @@ impl Engine {
     }
 
     /// Lends a send buffer to fill, for [`Self::send_lent`]. With none free, a `WRITABLE` notice will follow.
-    pub fn acquire(&mut self, id: Id) -> Result<Option<Span>> {
+    pub fn acquire(&mut self, id: Id) -> Result<Option<SpanMut>> {
         let channel = self.channel(id)?;
         channel.check_send(0, 0)?;
         if let Some(messages) = channel.messages() {

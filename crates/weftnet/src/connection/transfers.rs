@@ -13,8 +13,7 @@ use super::engine::Io;
 use super::exposures::MAX_EXPOSURES;
 use super::port::Port;
 use super::transfer_budget::{Budgets, PIECES_IN_A_BUDGET};
-use crate::fabric::Operation;
-use crate::memory::{Span, Staging};
+use crate::memory::{Span, SpanMut, Staging, Target, VolatileSlice, VolatileSliceMut};
 use crate::protocol::{Departure, Exposed, ExposureId, Frame, Keys, MAX_RAILS, RailId, Session};
 use crate::rma::Access;
 use crate::transport::NotPosted;
@@ -36,16 +35,45 @@ pub enum Direction {
 
 /// This end's memory.
 pub enum Local {
-    Lent(Span),
+    ReadInto(Target),
+    WriteFrom(Span),
     /// So many bytes, which pass through staging in [`Transfers::copy_staged`].
-    Staged(usize),
+    StagedRead(usize),
+    StagedWrite(usize),
 }
 
 impl Local {
     pub fn size(&self) -> usize {
         match self {
-            Self::Lent(span) => span.len(),
-            Self::Staged(len) => *len,
+            Self::ReadInto(target) => target.len(),
+            Self::WriteFrom(span) => span.len(),
+            Self::StagedRead(len) | Self::StagedWrite(len) => *len,
+        }
+    }
+
+    fn is_staged(&self) -> bool {
+        matches!(self, Self::StagedRead(_) | Self::StagedWrite(_))
+    }
+}
+
+/// A staging buffer that waits for the caller.
+pub enum Staged<'a> {
+    ToFill(VolatileSliceMut<'a>),
+    ToEmpty(VolatileSlice<'a>),
+}
+
+enum Buffer {
+    Unfilled(SpanMut),
+    Source(Span),
+    Target(Target),
+}
+
+impl Buffer {
+    fn len(&self) -> usize {
+        match self {
+            Self::Unfilled(span) => span.len(),
+            Self::Source(span) => span.len(),
+            Self::Target(span) => span.len(),
         }
     }
 }
@@ -69,7 +97,7 @@ enum State {
 struct Chunk {
     serial: u64,
     offset: usize,
-    span: Span,
+    span: Buffer,
     state: State,
 }
 
@@ -155,12 +183,12 @@ impl Transfer {
 
     fn cut_chunk(&mut self, most: usize, is_pinned: bool, serial: u64, staging: &Arc<Staging>) -> Result<()> {
         let len = most.min(self.len - self.cut);
+        let fitted = |rest: &Span| if is_pinned { len.min(rest.len_in_one_granule()) } else { len };
         let (span, state) = match &mut self.local {
-            Local::Lent(rest) if is_pinned => (rest.split_to(len.min(rest.len_in_one_granule())), State::Ready),
-            Local::Lent(rest) => (rest.split_to(len), State::Ready),
-            Local::Staged(_) => {
-                (staging.take(len)?, if self.direction == Direction::Write { State::Copying } else { State::Ready })
-            }
+            Local::ReadInto(rest) => (Buffer::Target(rest.split_to(fitted(rest))), State::Ready),
+            Local::WriteFrom(rest) => (Buffer::Source(rest.split_to(fitted(rest))), State::Ready),
+            Local::StagedRead(_) => (Buffer::Target(staging.take(len)?.into_target()), State::Ready),
+            Local::StagedWrite(_) => (Buffer::Unfilled(staging.take(len)?), State::Copying),
         };
         let offset = self.cut;
         self.cut += span.len();
@@ -178,7 +206,7 @@ impl Transfers {
         self.transfers.is_empty() && self.revoking.is_empty()
     }
 
-    pub fn start(&mut self, token: &Token, direction: Direction, local: Local, remote_offset: u64) -> Result<u64> {
+    pub fn start(&mut self, token: &Token, local: Local, remote_offset: u64) -> Result<u64> {
         if self.transfers.len() >= MAX_TRANSFERS {
             return Err(Error::new(
                 ErrorKind::OutOfRange,
@@ -186,6 +214,8 @@ impl Transfers {
             ));
         }
         let len = local.size();
+        let direction =
+            if matches!(local, Local::ReadInto(_) | Local::StagedRead(_)) { Direction::Read } else { Direction::Write };
         let mut transfer = Transfer {
             exposure: token.id,
             direction,
@@ -226,12 +256,19 @@ impl Transfers {
     }
 
     /// Has `copy` fill each staging buffer of a write, or empty each of a read, given its offset in the caller's bytes.
-    pub fn copy_staged(&mut self, handle: u64, mut copy: impl FnMut(usize, &Span)) {
+    pub fn copy_staged(&mut self, handle: u64, mut copy: impl FnMut(usize, Staged<'_>)) {
         let Some(transfer) = self.transfers.get_mut(&handle).filter(|transfer| transfer.failure.is_none()) else {
             return;
         };
         for chunk in transfer.chunks.iter_mut().filter(|chunk| chunk.state == State::Copying) {
-            copy(chunk.offset, &chunk.span);
+            match &mut chunk.span {
+                Buffer::Unfilled(buffer) => {
+                    copy(chunk.offset, Staged::ToFill(buffer.as_volatile_mut()));
+                    chunk.span = Buffer::Source(buffer.split_to(usize::MAX).freeze());
+                }
+                Buffer::Target(buffer) => copy(chunk.offset, Staged::ToEmpty(buffer.as_volatile())),
+                Buffer::Source(_) => {}
+            }
             chunk.state = if transfer.direction == Direction::Write { State::Ready } else { State::Done };
         }
     }
@@ -276,8 +313,7 @@ impl Transfers {
                 self.pieces_finished += 1;
                 session.rails.count(rail, if is_read { 0 } else { len }, if is_read { len } else { 0 }, Some(now));
             }
-            chunk.state =
-                if is_read && matches!(transfer.local, Local::Staged(_)) { State::Copying } else { State::Done };
+            chunk.state = if is_read && transfer.local.is_staged() { State::Copying } else { State::Done };
             self.reports.insert(*handle, Report { done: transfer.done, outcome: None });
             self.changes += 1;
             if self.next_sign_of_progress.is_none_or(|due| due <= now) {
@@ -349,15 +385,15 @@ impl Transfers {
         let is_pinned = ports.iter().any(|port| port.route.limits.pins_memory);
         let depth = match transfer.local {
             // Pieces are retired in order, so a fast rail needs room to run ahead of a slow one.
-            Local::Lent(_) => (2 * self.budgets.total(&rails) / size).max(PIECES_IN_A_BUDGET),
-            Local::Staged(_) if rails.len() > 1 => STAGED_PIECES_ON_RAILS,
-            Local::Staged(_) => PIECES_IN_A_BUDGET,
+            Local::ReadInto(_) | Local::WriteFrom(_) => (2 * self.budgets.total(&rails) / size).max(PIECES_IN_A_BUDGET),
+            _ if rails.len() > 1 => STAGED_PIECES_ON_RAILS,
+            _ => PIECES_IN_A_BUDGET,
         };
         while transfer.cut < transfer.len && transfer.chunks.len() < depth {
             self.serial += 1;
             transfer.cut_chunk(size, is_pinned, self.serial, &io.staging)?;
         }
-        if transfer.done != before.0 || (transfer.cut != before.1 && matches!(transfer.local, Local::Staged(_))) {
+        if transfer.done != before.0 || (transfer.cut != before.1 && transfer.local.is_staged()) {
             self.reports.insert(handle, Report { done: transfer.done, outcome: None });
             self.changes += 1;
         }
@@ -367,11 +403,12 @@ impl Transfers {
             let Some(port) = ports.iter().find(|port| Some(port.rail) == chosen) else { break };
             let at = keys[port.rail].ok_or_else(|| denied("the memory is not exposed on every rail"))?;
             let at = at.plus(transfer.remote_offset + chunk.offset as u64);
-            let operation = match transfer.direction {
-                Direction::Read => Operation::Read(at),
-                Direction::Write => Operation::Write { to: at, delivered: true },
+            let posted = match &chunk.span {
+                Buffer::Target(into) => io.transport.read(port.link, into, at, chunk.serial),
+                Buffer::Source(from) => io.transport.write(port.link, from, at, true, chunk.serial),
+                Buffer::Unfilled(_) => continue,
             };
-            match io.transport.post(port.link, operation, [&chunk.span], chunk.serial) {
+            match posted {
                 Ok(()) => {
                     let departure = self.budgets.handle_posted(port.rail, chunk.span.len(), io.now);
                     chunk.state = State::Posted(port.rail, departure);

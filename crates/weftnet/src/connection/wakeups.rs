@@ -41,3 +41,9 @@ impl Wakeup {
         self.0.reactor.bell.ring();
     }
 }
+
+impl std::task::Wake for Wakeup {
+    fn wake(self: Arc<Self>) {
+        Wakeup::wake(&self);
+    }
+}

@@ -8,8 +8,7 @@ use std::sync::Arc;
 use super::dropped::ReportOnDrop;
 use super::manager::Shared;
 use super::state::{Entry, State};
-use crate::fabric::Operation;
-use crate::memory::{Buffers, RegionSlice, Span};
+use crate::memory::{Buffers, RegionSlice, Span, SpanMut};
 use crate::table::Id;
 use crate::transport::{NotPosted, SEND_DEPTH, Transport};
 use crate::{Address, Error, ErrorKind, Result};
@@ -126,18 +125,18 @@ fn not_posted(why: NotPosted) -> Error {
 }
 
 /// verbs would cut wider data silently.
-fn send_with(entry: &Entry, remote_data: Option<u64>) -> Result<Operation> {
+fn check_remote_data(entry: &Entry, remote_data: Option<u64>) -> Result<Option<u64>> {
     let bytes = entry.open.route.limits.remote_data_bytes;
     if remote_data.is_some_and(|data| bytes < 8 && data >> (8 * bytes) != 0) {
         return Err(Error::new(ErrorKind::OutOfRange, format!("this provider carries {bytes} bytes of remote data")));
     }
-    Ok(Operation::Send { remote_data })
+    Ok(remote_data)
 }
 
 /// A registered buffer to fill in place. Dropping it gives it back.
 pub struct SendBuffer {
     /// The fields drop in this order, so the buffer is in its pool before anyone is told.
-    span: Span,
+    span: SpanMut,
     report: ReportOnDrop,
 }
 
@@ -145,13 +144,13 @@ impl Deref for SendBuffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        self.span.bytes().unwrap_or_default()
+        &self.span
     }
 }
 
 impl DerefMut for SendBuffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        self.span.exclusive().unwrap_or_default()
+        &mut self.span
     }
 }
 
@@ -164,7 +163,7 @@ impl SendEndpointBuffered {
     pub fn buffer(&self) -> Result<SendBuffer> {
         let span = self.0.change(|entry, _, _| {
             let pool = entry.open.send.as_ref().ok_or_else(no_resources)?;
-            let most = pool.share_limit(entry.parameters.send == Buffers::Shared).min(half_of_send_queue(entry));
+            let most = pool.quota_limit(entry.parameters.send == Buffers::Shared).min(half_of_send_queue(entry));
             (entry.lent.held() < most).then(|| pool.take_for(&entry.lent)).flatten().ok_or_else(no_resources)
         })?;
         Ok(SendBuffer { span, report: ReportOnDrop::new(self.0.shared.dropped.clone()) })
@@ -175,9 +174,10 @@ impl SendEndpointBuffered {
         crate::error::check_range("the length", len, 0, buffer.len())?;
         buffer.span.truncate(len);
         self.0.change(|entry, transport, _| {
-            transport.post(entry.open.link, send_with(entry, remote_data)?, [&buffer.span], 0).map_err(not_posted)?;
+            let span = buffer.span.freeze();
+            transport.send(entry.open.link, [&span], check_remote_data(entry, remote_data)?, 0).map_err(not_posted)?;
             // Under the lock, so that the buffer is free by the time that its completion is read.
-            drop(buffer.span);
+            drop(span);
             buffer.report.mark_sent();
             Ok(())
         })
@@ -206,9 +206,9 @@ impl SendEndpointZeroCopy {
             let (pool, limits) = (entry.open.headers.as_ref().ok_or_else(no_resources)?, entry.open.route.limits);
             crate::error::check_range("the header's length", header.len(), 0, pool.size().size)?;
             crate::error::check_range("the number of parts", parts.len(), 0, limits.parts.saturating_sub(1))?;
-            let most = pool.share_limit(entry.parameters.headers() == Buffers::Shared).min(half_of_send_queue(entry));
-            let mut head = (entry.pending.len() < most).then(|| pool.take()).flatten().ok_or_else(no_resources)?;
-            head.truncate(head.fill(header));
+            let most = pool.quota_limit(entry.parameters.headers() == Buffers::Shared).min(half_of_send_queue(entry));
+            let head = (entry.pending.len() < most).then(|| pool.take()).flatten().ok_or_else(no_resources)?;
+            let head = head.into_copy_of(header.into());
             let spans: Vec<_> = [head].into_iter().chain(parts.iter().map(RegionSlice::span)).collect();
             if spans.iter().map(Span::len).sum::<usize>() > limits.max_message {
                 return Err(Error::new(
@@ -217,7 +217,9 @@ impl SendEndpointZeroCopy {
                 ));
             }
             *next_token += 1;
-            transport.post(entry.open.link, send_with(entry, remote_data)?, &spans, *next_token).map_err(not_posted)?;
+            transport
+                .send(entry.open.link, &spans, check_remote_data(entry, remote_data)?, *next_token)
+                .map_err(not_posted)?;
             entry.pending.push_back((*next_token, Some(key)));
             Ok(())
         })

@@ -135,7 +135,7 @@ impl ConnectionManager {
                         None => state.transport.refill_shared(),
                     });
                 });
-                let data = buffer.bytes().unwrap_or_default();
+                let data = &buffer[..];
                 handle(Event::Data { endpoint: id.map(|id| self.endpoint(id)), data, remote_data });
             }
         }

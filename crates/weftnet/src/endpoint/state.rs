@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::dropped::DroppedBuffers;
 use super::{Config, Parameters};
 use crate::fabric::{Info, Request};
-use crate::memory::{Buffers, Pool, PoolSize, Share, Span};
+use crate::memory::{Buffers, Pool, PoolSize, Quota, SpanMut};
 use crate::table::{Id, Table};
 use crate::transport::{Candidate, Cause, Origin, Receives, Rest, Route, Transport, TransportEvent};
 use crate::transport::{UNANSWERED_TIME, may_try_another, more_telling};
@@ -23,7 +23,7 @@ pub enum Happening {
     Failed(Option<Id>, Error),
     SendCompleted(Id, u64),
     Writable(Id),
-    Data(Option<Id>, Span, Option<u64>),
+    Data(Option<Id>, SpanMut, Option<u64>),
 }
 
 /// An endpoint's link and pools.
@@ -43,7 +43,7 @@ pub struct Entry {
     pub is_paused: bool,
     /// It has been told that there are no resources, and not yet that there are.
     pub is_starved: bool,
-    pub lent: Share,
+    pub lent: Quota,
     /// The token of each unfinished zero-copy or injected send, and the former's key.
     pub pending: VecDeque<(u64, Option<u64>)>,
     listener: Option<Id>,
@@ -131,7 +131,7 @@ impl State {
             is_closing: false,
             is_paused: false,
             is_starved: false,
-            lent: Share::default(),
+            lent: Quota::default(),
             pending: VecDeque::new(),
             listener,
             others: VecDeque::new(),

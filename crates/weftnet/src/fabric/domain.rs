@@ -67,23 +67,27 @@ impl Domain {
         self.registered_bytes.load(Ordering::Relaxed)
     }
 
-    /// Registers a buffer for this process's own operations. No peer can reach it by this.
-    pub fn register(self: &Arc<Self>, buffer: &impl Buffer) -> Result<Arc<Registration>> {
-        self.register_for(buffer, sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE)
+    /// Registers memory for this process's own operations. No peer can reach it by this.
+    pub fn register(self: &Arc<Self>, memory: &impl Registrable) -> Result<Arc<Registration>> {
+        self.register_for(memory, sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE)
     }
 
-    /// Opens a buffer to peers, until the result is dropped. The caller keeps the buffer for as long as a peer has the key.
-    pub fn expose(self: &Arc<Self>, buffer: &impl Buffer, access: Access) -> Result<Arc<Registration>> {
+    /// Registers memory for peers. None can reach it until it is given the key from [`Registration::remote_address`].
+    pub fn register_for_peers(
+        self: &Arc<Self>,
+        memory: &impl Registrable,
+        access: Access,
+    ) -> Result<Arc<Registration>> {
         let flags = match access {
             Access::Read => sys::FI_REMOTE_READ,
             Access::Write => sys::FI_REMOTE_WRITE,
             Access::ReadWrite => sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE,
         };
-        self.register_for(buffer, flags)
+        self.register_for(memory, flags)
     }
 
-    fn register_for(self: &Arc<Self>, buffer: &impl Buffer, access: u32) -> Result<Arc<Registration>> {
-        let (start, bytes) = buffer.raw();
+    fn register_for(self: &Arc<Self>, memory: &impl Registrable, access: u32) -> Result<Arc<Registration>> {
+        let (start, bytes) = memory.address_range();
         // A provider that lets us choose keys gives them no other protection.
         let key =
             getrandom::u64().map_err(|error| Error::new(ErrorKind::Fabric, format!("no random numbers: {error}")))?;
@@ -116,15 +120,27 @@ impl Domain {
     }
 }
 
-/// Memory that a provider may use.
+/// Addresses to register. Registering does not touch the bytes, and fails if they are not mapped.
+pub trait Registrable {
+    fn address_range(&self) -> (*const u8, usize);
+}
+
+/// Memory that a provider may read.
 ///
 /// # Safety
 ///
-/// The bytes stay mapped and in place for as long as the value lives, wherever it is moved. No Rust reference to them
-/// exists while a provider may write them.
+/// The bytes stay mapped and in place for as long as the value lives, wherever it is moved. No `&mut` reference to them
+/// exists meanwhile.
 pub unsafe trait Buffer {
     fn raw(&self) -> (*mut u8, usize);
 }
+
+/// Memory that a provider may also write.
+///
+/// # Safety
+///
+/// No Rust reference at all to the bytes exists while the value lives.
+pub unsafe trait WritableBuffer: Buffer {}
 
 pub struct Registration {
     fid: Fid<sys::fid_mr>,

@@ -16,6 +16,7 @@ mod domain;
 mod endpoint;
 mod info;
 mod library;
+mod operations;
 mod passive;
 mod provider_cache;
 mod queues;
@@ -27,10 +28,11 @@ use std::ptr::{self, NonNull};
 
 use libfabric_sys as sys;
 
-pub use domain::{Buffer, Domain, Fabric, Registered, Registration};
-pub use endpoint::{Bindings, Endpoint, MAX_PARTS, Operation, SharedReceiveContext};
+pub use domain::{Buffer, Domain, Fabric, Registered, Registrable, Registration, WritableBuffer};
+pub use endpoint::{Bindings, Endpoint};
 pub use info::{Info, Limits, Role};
 pub use library::{FabricInfo, LibrarySource, ProviderInfo, carry, environment_hint, fabric_info, load};
+pub use operations::{MAX_PARTS, Operation, SharedReceiveContext};
 pub use passive::{PassiveEndpoint, Request};
 pub use queues::{Completion, CompletionQueue, ConnectionEvent, EventQueue};
 pub use sockets::SocketActivity;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use libfabric_sys::{self as sys, Library};
 
-use super::{Buffer, Domain};
+use super::{Domain, Registrable};
 use crate::{Error, ErrorKind, Result};
 
 /// A domain caches only if the process's memory monitor starts. Importing a monitor makes it the process's, whatever
@@ -33,10 +33,9 @@ pub(super) fn disable(library: &Library) {
 
 struct Probe(Box<[u8; 64]>);
 
-// SAFETY: the box keeps the bytes in place, and no operation is posted on them.
-unsafe impl Buffer for Probe {
-    fn raw(&self) -> (*mut u8, usize) {
-        (self.0.as_ptr().cast_mut(), self.0.len())
+impl Registrable for Probe {
+    fn address_range(&self) -> (*const u8, usize) {
+        (self.0.as_ptr(), self.0.len())
     }
 }
 

@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use libfabric_sys as sys;
+use parking_lot::Mutex;
 
 use super::{Domain, Errno, Fabric, Fid, Info, check, must, sockets};
 use crate::Result;
@@ -85,7 +86,11 @@ impl CompletionQueue {
                 }));
                 count > 0
             }
-            Err(Errno::ERROR_WAITS) => self.read_error().map(|failure| out.push(failure)).is_some(),
+            Err(Errno::ERROR_WAITS) => {
+                let Some(failure) = self.read_error() else { return false };
+                out.push(failure);
+                true
+            }
             Err(_) => false,
         }
     }
@@ -133,6 +138,8 @@ pub struct EventQueue {
     pub(super) fid: Fid<sys::fid_eq>,
     descriptor: RawFd,
     fabric: Arc<Fabric>,
+    /// An event points at its endpoint, so an endpoint takes this to close.
+    pub(super) reading: Mutex<()>,
 }
 
 impl EventQueue {
@@ -142,14 +149,15 @@ impl EventQueue {
         // SAFETY: the fabric is open and outlives the queue.
         let fid =
             unsafe { Fid::open("fi_eq_open", |out| call!((*raw).ops, eq_open(raw, &mut attr, out, null_mut()))) }?;
-        Ok(Self { descriptor: wait_descriptor(&fid)?, fid, fabric: fabric.clone() })
+        Ok(Self { descriptor: wait_descriptor(&fid)?, fid, fabric: fabric.clone(), reading: Mutex::default() })
     }
 
-    /// Makes progress, and takes one event. No object bound to the queue may be closed meanwhile.
+    /// Makes progress, and takes one event.
     pub fn read(&self) -> Option<ConnectionEvent> {
         #[repr(C)]
         struct Entry(sys::fi_eq_cm_entry, [u8; PRIVATE_DATA]);
         let (raw, mut kind, mut entry) = (self.fid.ptr(), 0, Entry(Default::default(), [0; PRIVATE_DATA]));
+        let _reading = self.reading.lock();
         forget_errno();
         // SAFETY: the queue is open, and the entry has the size that is claimed.
         let read = unsafe { call!((*raw).ops, read(raw, &mut kind, (&raw mut entry).cast(), size_of::<Entry>(), 0)) };

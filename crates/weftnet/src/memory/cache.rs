@@ -3,6 +3,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
+use super::extent::Extent;
 use super::{Memory, Span};
 use crate::fabric::{Domain, Registered, Registration};
 use crate::rma::DeviceId;
@@ -90,14 +91,15 @@ impl RegistrationCache {
         Self { budget, order: BTreeMap::new(), uses: 0, vacated: Arc::default(), stats: Default::default() }
     }
 
-    pub fn register(&mut self, domain: &Arc<Domain>, buffer: Span) -> Result<Registered<Span>> {
-        let memory = buffer.memory();
+    pub fn register<B: AsRef<Span>>(&mut self, domain: &Arc<Domain>, buffer: B) -> Result<Registered<B>> {
+        let span = buffer.as_ref();
+        let memory = span.memory();
         let mut key = Key { domain: domain.id, start: 0, end: memory.size(), open_to: None };
-        if domain.limits.pins_memory && !buffer.is_pooled() {
-            key.start = buffer.offset() / GRANULE * GRANULE;
-            key.end = key.end.min((buffer.offset() + buffer.len()).next_multiple_of(GRANULE));
+        if domain.limits.pins_memory && !span.is_pooled() {
+            key.start = span.offset() / GRANULE * GRANULE;
+            key.end = key.end.min((span.offset() + span.len()).next_multiple_of(GRANULE));
         }
-        let registration = self.find_or_register(domain, memory, key, !buffer.is_pooled())?;
+        let registration = self.find_or_register(domain, memory, key, !span.is_pooled())?;
         Ok(Registered { registration, buffer })
     }
 
@@ -132,8 +134,8 @@ impl RegistrationCache {
         if let Some(registration) = self.find(memory, key, evictable) {
             return Ok(registration);
         }
-        let range = Span::lend(memory, key.start, key.end - key.start, super::span::Home::Nowhere);
-        let registration = self.making_room(|| domain.register(&range))?;
+        let extent = Extent::new(memory, key.start..key.end);
+        let registration = self.making_room(|| domain.register(&extent))?;
         self.insert(memory, key, registration.clone(), evictable);
         Ok(registration)
     }
@@ -142,7 +144,8 @@ impl RegistrationCache {
         self.stats.searches += u64::from(evictable);
         let mut registrations = memory.registrations.lock();
         let entry = registrations.get_mut(&key)?;
-        if let Some(place) = entry.last_use.and_then(|last_use| self.order.remove(&last_use)) {
+        let place = entry.last_use.and_then(|last_use| self.order.remove(&last_use));
+        if let Some(place) = place {
             self.stats.hits += 1;
             self.uses += 1;
             self.order.insert(self.uses, place);
@@ -163,7 +166,7 @@ impl RegistrationCache {
     }
 
     /// At the limit of locked memory, gives up every idle registration and tries once more.
-    pub fn making_room<T>(&mut self, register: impl Fn() -> Result<T>) -> Result<T> {
+    fn making_room<T>(&mut self, register: impl Fn() -> Result<T>) -> Result<T> {
         match register() {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 self.evict_down_to(0);

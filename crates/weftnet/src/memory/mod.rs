@@ -3,17 +3,24 @@
 mod block;
 mod buffers;
 mod cache;
+mod extent;
 mod mapping;
 mod pool;
 mod region;
+mod remote_keys;
+mod shared;
 mod span;
 mod staging;
+mod volatile;
 
 pub use block::Block;
 pub use buffers::Buffers;
 pub use cache::{RegistrationCache, RegistrationCacheStats};
 pub use mapping::Memory;
-pub use pool::{Pool, PoolSize, STUCK_TIME, Share};
+pub use pool::{Pool, PoolSize, Quota, STUCK_TIME};
 pub use region::{Region, RegionSlice};
-pub use span::{Span, Watch};
+pub use remote_keys::{DomainRegistration, Exposable, KeyRequest, PendingKeys, RemoteKeys};
+pub use shared::SharedMemory;
+pub use span::{Span, SpanMut, Target, WeakSpan};
 pub use staging::Staging;
+pub use volatile::{VolatileSlice, VolatileSliceMut};

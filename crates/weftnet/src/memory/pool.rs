@@ -1,10 +1,12 @@
+#![allow(unsafe_code)]
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::span::Home;
-use super::{Memory, Span};
+use super::span::Owner;
+use super::{Memory, SpanMut};
 use crate::error::check_range;
 use crate::{Error, ErrorKind, Result};
 
@@ -41,9 +43,9 @@ impl PoolSize {
 
 /// Counts the buffers that one user of a pool holds.
 #[derive(Clone, Default)]
-pub struct Share(Arc<()>);
+pub struct Quota(Arc<()>);
 
-impl Share {
+impl Quota {
     pub fn held(&self) -> usize {
         Arc::strong_count(&self.0) - 1
     }
@@ -79,27 +81,28 @@ impl Pool {
     }
 
     /// How many buffers one user may hold. A quarter of a shared pool leaves the rest to others, whatever its peer does.
-    pub fn share_limit(&self, is_shared: bool) -> usize {
+    pub fn quota_limit(&self, is_shared: bool) -> usize {
         if is_shared { self.size.count.div_ceil(4) } else { self.size.count }
     }
 
-    pub fn take(self: &Arc<Self>) -> Option<Span> {
+    pub fn take(self: &Arc<Self>) -> Option<SpanMut> {
         self.lend(None)
     }
 
-    pub fn take_for(self: &Arc<Self>, share: &Share) -> Option<Span> {
-        self.lend(Some(share.clone()))
+    pub fn take_for(self: &Arc<Self>, quota: &Quota) -> Option<SpanMut> {
+        self.lend(Some(quota.clone()))
     }
 
-    fn lend(self: &Arc<Self>, share: Option<Share>) -> Option<Span> {
+    fn lend(self: &Arc<Self>, quota: Option<Quota>) -> Option<SpanMut> {
         let index = {
             let mut free = self.free.lock();
             let index = free.indices.pop()?;
             free.fewest = free.fewest.min(free.indices.len());
             index
         };
-        let home = Home::Pool { pool: self.clone(), index, _share: share };
-        Some(Span::lend(&self.memory, index as usize * stride(self.size), self.size.size, home))
+        let owner = Owner::Pool { pool: self.clone(), index, _quota: quota };
+        // SAFETY: the index has left the free list, and returns only when `owner` is dropped.
+        Some(unsafe { SpanMut::new(&self.memory, index as usize * stride(self.size), self.size.size, owner) })
     }
 
     pub(super) fn put_back(&self, index: u32) {
@@ -130,10 +133,12 @@ impl Pool {
     pub fn trim(&self) {
         let free = self.free.lock();
         if free.indices.len() == self.size.count {
-            return self.memory.discard(0, self.memory.size());
+            // SAFETY: every buffer is free, and the lock keeps it so.
+            return unsafe { self.memory.discard(0, self.memory.size()) };
         }
         for index in &free.indices {
-            self.memory.discard(*index as usize * stride(self.size), stride(self.size));
+            // SAFETY: the buffer is free, and the lock keeps it so.
+            unsafe { self.memory.discard(*index as usize * stride(self.size), stride(self.size)) };
         }
     }
 
@@ -163,15 +168,15 @@ mod tests {
     #[test]
     fn a_buffer_returns_when_its_last_part_is_dropped() {
         let pool = Pool::new(PoolSize { count: 2, size: 100 }).unwrap();
-        let share = Share::default();
-        let mut buffer = pool.take_for(&share).unwrap();
-        let watch = buffer.watch();
+        let quota = Quota::default();
+        let mut buffer = pool.take_for(&quota).unwrap().into_target();
+        let watch = buffer.downgrade();
         let front = buffer.split_to(10);
-        assert!(buffer.exclusive().is_none());
+        assert!(buffer.clone().into_mut().is_none());
         drop(buffer);
-        assert_eq!((pool.available(), share.held(), watch.is_released()), (1, 1, false));
+        assert_eq!((pool.available(), quota.held(), watch.is_released()), (1, 1, false));
         drop(front);
-        assert_eq!((pool.available(), share.held(), watch.is_released()), (2, 0, true));
+        assert_eq!((pool.available(), quota.held(), watch.is_released()), (2, 0, true));
         assert_eq!((pool.take_fewest_available(), pool.take_fewest_available()), (1, 2));
     }
 }

@@ -1,99 +1,85 @@
+//! Owned ranges of memory. The type says who may write the bytes:
+//!
+//! - [`SpanMut`]: only its holder, who may also borrow them.
+//! - [`Target`]: a device or the peer, at any moment. Nobody can borrow them meanwhile.
+//! - [`Span`]: nobody through this handle. It is what a send reads from.
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Weak};
 
-use super::{Memory, Pool, Share, Staging};
-use crate::fabric::Buffer;
+use super::{Memory, Pool, Quota, Staging, VolatileSlice, VolatileSliceMut};
+use crate::fabric::{Buffer, WritableBuffer};
 
-/// Where memory goes when its last span is dropped.
-pub(super) enum Home {
-    Nowhere,
+/// Keeps foreign memory alive until it is dropped.
+pub type Pin = Box<dyn Any + Send + Sync>;
+
+/// Who gets the memory back when its last span is dropped.
+pub(super) enum Owner {
+    Nobody,
     Pool {
         pool: Arc<Pool>,
         index: u32,
-        _share: Option<Share>,
+        _quota: Option<Quota>,
     },
     Staging(Arc<Staging>),
-    /// A `Region`, which cannot be written meanwhile.
+    /// One of a `Region`'s counts of its users.
     Region {
-        _users: Arc<()>,
+        _count: Arc<()>,
     },
-    /// Foreign memory, which this keeps alive.
-    Pinned {
-        _pin: Box<dyn Any + Send + Sync>,
+    Foreign {
+        _pin: Pin,
     },
 }
 
-struct Hold {
+/// What a span shares with its clones and parts.
+struct Lease {
     memory: Arc<Memory>,
-    home: Home,
+    owner: Owner,
 }
 
-impl Drop for Hold {
+impl Drop for Lease {
     fn drop(&mut self) {
-        match &self.home {
-            Home::Nowhere | Home::Region { .. } | Home::Pinned { .. } => {}
-            Home::Pool { pool, index, .. } => pool.put_back(*index),
-            Home::Staging(staging) => staging.put_back(&self.memory),
+        match &self.owner {
+            Owner::Nobody | Owner::Region { .. } | Owner::Foreign { .. } => {}
+            Owner::Pool { pool, index, .. } => pool.put_back(*index),
+            Owner::Staging(staging) => staging.put_back(&self.memory),
         }
     }
 }
 
-/// A range of memory that is kept alive, and out of its pool, while any clone or part of it is.
+/// Bytes to send. They stay mapped, and out of their pool, while any clone or part of the span exists.
 #[derive(Clone)]
 pub struct Span {
-    hold: Arc<Hold>,
+    lease: Arc<Lease>,
     offset: usize,
     len: usize,
 }
 
-/// Tells when every span of a family has been dropped, which is when no operation uses the bytes.
-pub struct Watch(Weak<Hold>);
+/// Bytes that only this handle can reach.
+pub struct SpanMut(Span);
 
-impl Watch {
+/// Bytes for a device or the peer to write.
+#[derive(Clone)]
+pub struct Target(Span);
+
+/// Tells when a span and all its clones and parts have been dropped, which is when no operation uses the bytes.
+pub struct WeakSpan(Weak<Lease>);
+
+impl WeakSpan {
     pub fn is_released(&self) -> bool {
         self.0.strong_count() == 0
     }
 }
 
 impl Span {
-    /// Starts a new family. `None` if the range is out of bounds.
-    pub fn of(memory: &Arc<Memory>, offset: usize, len: usize) -> Option<Self> {
-        (offset.checked_add(len)? <= memory.size()).then(|| Self::lend(memory, offset, len, Home::Nowhere))
-    }
-
-    /// Starts a new family with all of it.
-    pub fn whole(memory: &Arc<Memory>) -> Self {
-        Self::lend(memory, 0, memory.size(), Home::Nowhere)
-    }
-
-    /// Like [`Self::of`], keeping `pin` until the whole family has been dropped.
-    pub fn pinned(memory: &Arc<Memory>, offset: usize, len: usize, _pin: Box<dyn Any + Send + Sync>) -> Option<Self> {
-        Self::of(memory, offset, len).map(|_| Self::lend(memory, offset, len, Home::Pinned { _pin }))
-    }
-
-    pub(super) fn lend(memory: &Arc<Memory>, offset: usize, len: usize, home: Home) -> Self {
-        Self { hold: Arc::new(Hold { memory: memory.clone(), home }), offset, len }
-    }
-
-    /// The same bytes, as a new family that keeps only the memory alive.
-    pub fn detached(&self) -> Self {
-        self.detached_range(self.offset, self.len)
-    }
-
-    /// The same, for all of its memory.
-    pub fn detached_whole(&self) -> Self {
-        self.detached_range(0, self.memory().size())
-    }
-
-    fn detached_range(&self, offset: usize, len: usize) -> Self {
-        let home = match self.hold.home {
-            // Foreign memory lives only as long as its pin.
-            Home::Pinned { .. } => Home::Pinned { _pin: Box::new(self.clone()) },
-            _ => Home::Nowhere,
-        };
-        Self::lend(self.memory(), offset, len, home)
+    /// # Safety
+    ///
+    /// The range is within the memory. No `&mut` reference to it exists until `owner` is dropped.
+    pub(super) unsafe fn new(memory: &Arc<Memory>, offset: usize, len: usize, owner: Owner) -> Self {
+        Self { lease: Arc::new(Lease { memory: memory.clone(), owner }), offset, len }
     }
 
     pub fn len(&self) -> usize {
@@ -110,20 +96,24 @@ impl Span {
     }
 
     pub fn memory(&self) -> &Arc<Memory> {
-        &self.hold.memory
+        &self.lease.memory
     }
 
     pub(super) fn is_pooled(&self) -> bool {
-        matches!(self.hold.home, Home::Pool { .. })
+        matches!(self.lease.owner, Owner::Pool { .. })
     }
 
-    pub fn watch(&self) -> Watch {
-        Watch(Arc::downgrade(&self.hold))
+    pub(super) fn is_foreign(&self) -> bool {
+        matches!(self.lease.owner, Owner::Foreign { .. })
+    }
+
+    pub fn downgrade(&self) -> WeakSpan {
+        WeakSpan(Arc::downgrade(&self.lease))
     }
 
     /// Takes off the first `len` bytes, or all if there are fewer.
     pub fn split_to(&mut self, len: usize) -> Self {
-        let front = Self { hold: self.hold.clone(), offset: self.offset, len: len.min(self.len) };
+        let front = Self { lease: self.lease.clone(), offset: self.offset, len: len.min(self.len) };
         self.offset += front.len;
         self.len -= front.len;
         front
@@ -133,55 +123,184 @@ impl Span {
         self.len = self.len.min(len);
     }
 
-    /// Copies in as much as fits, and returns how much that was.
-    pub fn fill(&self, bytes: &[u8]) -> usize {
-        let len = bytes.len().min(self.len);
-        self.hold.memory.write(self.offset, &bytes[..len]);
-        len
+    #[inline]
+    pub fn as_volatile(&self) -> VolatileSlice<'_> {
+        // SAFETY: the lease keeps the bytes mapped, and nothing that overlaps a span can be borrowed mutably.
+        unsafe { VolatileSlice::from_raw_parts(self.start(), self.len) }
     }
 
-    /// Gives its memory back to the system, but for the first bytes. The caller must know that it holds nothing.
-    pub fn discard_after(&self, kept: usize) {
-        self.hold.memory.discard(self.offset + kept, self.len.saturating_sub(kept));
-    }
-
-    /// Copies in as much of another span as fits.
-    pub fn fill_from(&self, source: &Self) {
-        // SAFETY: both ranges are in bounds, and any bytes are valid.
-        unsafe { std::ptr::copy(source.raw().0, self.raw().0, self.len.min(source.len)) };
-    }
-
-    /// Copies out as much as fits, and returns how much that was.
-    pub fn copy_to(&self, bytes: &mut [u8]) -> usize {
-        let len = bytes.len().min(self.len);
-        self.hold.memory.read(self.offset, &mut bytes[..len]);
-        len
-    }
-
-    /// Whether its bytes were lent by a pool or by staging, and no other span has them.
-    fn is_alone(&self) -> bool {
-        let is_alone =
-            matches!(self.hold.home, Home::Pool { .. } | Home::Staging(_)) && Arc::strong_count(&self.hold) == 1;
-        // Pairs with the release of the last other span.
-        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
-        is_alone
-    }
-
-    /// The bytes in place, if it is alone with them.
-    pub(crate) fn bytes(&self) -> Option<&[u8]> {
-        // SAFETY: a buffer is lent to one family at a time, and an operation in flight would hold a span of it.
-        self.is_alone().then(|| unsafe { std::slice::from_raw_parts(self.raw().0, self.len) })
-    }
-
-    pub(crate) fn exclusive(&mut self) -> Option<&mut [u8]> {
-        // SAFETY: as for `bytes`.
-        self.is_alone().then(|| unsafe { std::slice::from_raw_parts_mut(self.raw().0, self.len) })
+    #[inline]
+    fn start(&self) -> *mut u8 {
+        self.lease.memory.start().wrapping_add(self.offset)
     }
 }
 
-// SAFETY: the hold keeps the memory mapped, and `exclusive` lends nothing while an operation holds a span.
+impl SpanMut {
+    /// # Safety
+    ///
+    /// The range is within the memory, and nothing else reaches it until `owner` is dropped.
+    pub(super) unsafe fn new(memory: &Arc<Memory>, offset: usize, len: usize, owner: Owner) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { Span::new(memory, offset, len, owner) })
+    }
+
+    /// Memory of its own, for bytes that no pool can hold.
+    pub fn zeroed(len: usize) -> crate::Result<Self> {
+        let memory = Memory::zeroed(len.max(1))?;
+        // SAFETY: the memory is new.
+        Ok(unsafe { Self::new(&memory, 0, len, Owner::Nobody) })
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Where it starts in its memory.
+    #[inline]
+    pub fn offset(&self) -> usize {
+        self.0.offset
+    }
+
+    pub fn memory(&self) -> &Arc<Memory> {
+        self.0.memory()
+    }
+
+    /// Takes off the first `len` bytes, or all if there are fewer.
+    pub fn split_to(&mut self, len: usize) -> Self {
+        Self(self.0.split_to(len))
+    }
+
+    pub fn truncate(&mut self, len: usize) {
+        self.0.truncate(len);
+    }
+
+    #[inline]
+    pub fn as_volatile(&self) -> VolatileSlice<'_> {
+        self.0.as_volatile()
+    }
+
+    #[inline]
+    pub fn as_volatile_mut(&mut self) -> VolatileSliceMut<'_> {
+        // SAFETY: only this handle reaches the bytes, and it is borrowed.
+        unsafe { VolatileSliceMut::from_raw_parts(self.0.start(), self.0.len) }
+    }
+
+    /// Copies in as much as fits, and gives that much as bytes to send.
+    pub fn into_copy_of(mut self, source: VolatileSlice<'_>) -> Span {
+        let len = self.as_volatile_mut().fill(source);
+        self.truncate(len);
+        self.freeze()
+    }
+
+    pub fn freeze(self) -> Span {
+        self.0
+    }
+
+    pub fn into_target(self) -> Target {
+        Target(self.0)
+    }
+}
+
+impl Deref for SpanMut {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: only this handle reaches the bytes.
+        unsafe { std::slice::from_raw_parts(self.0.start(), self.0.len) }
+    }
+}
+
+impl DerefMut for SpanMut {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: only this handle reaches the bytes, and it is borrowed.
+        unsafe { std::slice::from_raw_parts_mut(self.0.start(), self.0.len) }
+    }
+}
+
+impl Target {
+    /// # Safety
+    ///
+    /// The range is within the memory. No Rust reference to it exists until `owner` is dropped.
+    pub(super) unsafe fn new(memory: &Arc<Memory>, offset: usize, len: usize, owner: Owner) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { Span::new(memory, offset, len, owner) })
+    }
+
+    /// Takes off the first `len` bytes, or all if there are fewer.
+    pub fn split_to(&mut self, len: usize) -> Self {
+        Self(self.0.split_to(len))
+    }
+
+    pub fn truncate(&mut self, len: usize) {
+        self.0.truncate(len);
+    }
+
+    pub fn freeze(self) -> Span {
+        self.0
+    }
+
+    /// Takes a pool's buffer back, if no operation holds it any more.
+    pub fn into_mut(self) -> Option<SpanMut> {
+        if !self.0.is_pooled() || Arc::strong_count(&self.0.lease) > 1 {
+            return None;
+        }
+        // Pairs with the release of the last other handle.
+        fence(Ordering::Acquire);
+        Some(SpanMut(self.0))
+    }
+
+    /// Gives its memory back to the system, but for the first bytes. The rest reads as zeroes afterwards.
+    pub fn discard_after(&self, kept: usize) {
+        // SAFETY: the range is a target's, so no reference to it exists.
+        unsafe { self.memory().discard(self.offset + kept, self.len.saturating_sub(kept)) };
+    }
+
+    /// Writes it, as a device would.
+    #[cfg(test)]
+    pub fn simulate_write(&self, offset: usize, source: VolatileSlice<'_>) -> bool {
+        // SAFETY: no reference to a target exists, and a simulation has one thread.
+        unsafe { VolatileSliceMut::from_raw_parts(self.0.start(), self.len) }.write_at(offset, source)
+    }
+}
+
+impl Deref for Target {
+    type Target = Span;
+
+    fn deref(&self) -> &Span {
+        &self.0
+    }
+}
+
+impl AsRef<Span> for Span {
+    fn as_ref(&self) -> &Span {
+        self
+    }
+}
+
+impl AsRef<Span> for Target {
+    fn as_ref(&self) -> &Span {
+        &self.0
+    }
+}
+
+// SAFETY: the lease keeps the bytes mapped, and nothing that overlaps a span can be borrowed mutably.
 unsafe impl Buffer for Span {
     fn raw(&self) -> (*mut u8, usize) {
-        (self.hold.memory.start().wrapping_add(self.offset), self.len)
+        (self.start(), self.len)
     }
 }
+
+// SAFETY: as for a span.
+unsafe impl Buffer for Target {
+    fn raw(&self) -> (*mut u8, usize) {
+        self.0.raw()
+    }
+}
+
+// SAFETY: no reference to a target's bytes exists.
+unsafe impl WritableBuffer for Target {}

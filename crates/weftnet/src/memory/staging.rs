@@ -1,10 +1,12 @@
+#![allow(unsafe_code)]
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
-use super::span::Home;
-use super::{Memory, Span};
+use super::span::Owner;
+use super::{Memory, SpanMut};
 use crate::Result;
 
 const CLASSES: [usize; 3] = [16 << 10, 128 << 10, 1 << 20];
@@ -24,12 +26,13 @@ fn class_of(len: usize) -> usize {
 
 impl Staging {
     /// A span of `len` bytes, or of the largest class if that is less.
-    pub fn take(self: &Arc<Self>, len: usize) -> Result<Span> {
+    pub fn take(self: &Arc<Self>, len: usize) -> Result<SpanMut> {
         let class = class_of(len);
         self.used_lately.store(true, Ordering::Relaxed);
         let kept = self.free.lock()[class].pop();
         let memory = kept.map_or_else(|| Memory::zeroed(CLASSES[class]), Ok)?;
-        Ok(Span::lend(&memory, 0, len.min(memory.size()), Home::Staging(self.clone())))
+        // SAFETY: the memory is new or has left the free list, and returns only when its owner is dropped.
+        Ok(unsafe { SpanMut::new(&memory, 0, len.min(memory.size()), Owner::Staging(self.clone())) })
     }
 
     /// Frees the buffers that it keeps, if none has been asked for since the last call.

@@ -167,12 +167,12 @@ impl Connection {
         let _cancel = OnDrop(|| match taken.load(Relaxed) {
             _ if is_waiting.load(Relaxed) == 0 => {}
             NOT_BEGUN => drop(waiting.change(|engine| engine.withdraw(*id))),
-            some => drop(waiting.change(|engine| engine.send_more(*id, &[data], some, Spill::All))),
+            some => drop(waiting.change(|engine| engine.send_more(*id, &[data.into()], some, Spill::All))),
         });
         let attempt = |engine: &mut Engine| {
             let sent = match taken.load(Relaxed) {
-                NOT_BEGUN => engine.send(*id, &[data], tag, Spill::Some),
-                some => engine.send_more(*id, &[data], some, Spill::Some).map(Sent::Bytes),
+                NOT_BEGUN => engine.send(*id, &[data.into()], tag, Spill::Some),
+                some => engine.send_more(*id, &[data.into()], some, Spill::Some).map(Sent::Bytes),
             };
             if let Ok(Sent::Bytes(len)) = sent {
                 taken.store(len, Relaxed);
@@ -191,7 +191,8 @@ impl Connection {
             return Ok(true);
         }
         let Ok(_turn) = self.0.send_turn.try_lock() else { return Ok(false) };
-        Ok(self.0.waiting.change(|engine| engine.send(self.0.id, &[data.as_ref()], tag, Spill::All))?? != Sent::NoRoom)
+        Ok(self.0.waiting.change(|engine| engine.send(self.0.id, &[data.as_ref().into()], tag, Spill::All))??
+            != Sent::NoRoom)
     }
 
     /// Sends a copied header and uncopied parts as one message, and returns when the parts are no longer used.
@@ -200,7 +201,8 @@ impl Connection {
     pub async fn send_zero_copy(&self, header: &[u8], parts: &[RegionSlice], tag: u64) -> Result<()> {
         let turn = self.0.take_turn().await;
         let attempt = |engine: &mut Engine| {
-            let parts = [Part::Copied(header)].into_iter().chain(parts.iter().map(|part| Part::Lent(part.span())));
+            let parts =
+                [Part::Copied(header.into())].into_iter().chain(parts.iter().map(|part| Part::Lent(part.span())));
             engine.send_lent(self.0.id, parts.collect(), tag).transpose()
         };
         // The peer must not go on thinking that a message waits for its reader.

@@ -181,8 +181,8 @@ impl Connection {
     /// The region is kept from its owner for as long as the peer may write it.
     async fn next_delivery_into(&self, region: &mut Region) -> Result<Option<Delivery>> {
         let (taken, waiting, id) = (&self.0.reader.taken, &self.0.waiting, self.0.id);
-        let (index, span) = (taken.lock().count, region.span());
-        let len = region.len();
+        let (index, span) = (taken.lock().count, region.target()?);
+        let len = span.len();
         taken.lock().target = Some(std::mem::take(region));
         let _give_back = OnDrop(|| {
             let is_free = waiting.change(|engine| engine.withdraw_target(id, index)).unwrap_or(true);

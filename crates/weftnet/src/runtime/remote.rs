@@ -2,8 +2,8 @@
 
 use super::Connection;
 use super::waiting::OnDrop;
-use crate::connection::{Direction, Engine, Local};
-use crate::memory::Span;
+use crate::connection::{Engine, Local, Staged};
+use crate::memory::{Exposable, VolatileSlice, VolatileSliceMut};
 use crate::{Access, Region, RegionSlice, Result, Token};
 
 /// Settings for one read or write.
@@ -60,44 +60,46 @@ impl<T> Exposure<T> {
 }
 
 impl Connection {
-    fn open<T>(&self, span: Span, access: Access, memory: T) -> Result<Exposure<T>> {
-        let token = self.0.waiting.change(|engine| engine.expose(self.0.id, span, access))??;
+    fn open<T>(&self, exposable: Exposable, memory: T) -> Result<Exposure<T>> {
+        let token = self.0.waiting.change(|engine| engine.expose(self.0.id, exposable))??;
         Ok(Exposure { open: Open { connection: self.clone(), token }, memory })
     }
 
     /// Lets the peer read a slice, with none of this program's code running. Many connections may expose the same one.
     pub fn expose(&self, slice: RegionSlice) -> Result<Exposure<()>> {
-        self.open(slice.span(), Access::Read, ())
+        self.open(Exposable::ReadOnly(slice.span()), ())
     }
 
     /// Lets the peer use a whole region, which must have no slices. [`Exposure::revoke`] gives it back.
-    pub fn expose_region(&self, region: Region, access: Access) -> Result<Exposure<Region>> {
-        region.check_writable()?;
-        self.open(region.span(), access, region)
+    pub fn expose_region(&self, mut region: Region, access: Access) -> Result<Exposure<Region>> {
+        self.open(Exposable::Writable(region.target()?, access), region)
     }
 
     /// Fills `target` from the peer's memory, through a copy. Dropping the future cancels the rest.
     pub async fn read(&self, token: &Token, target: &mut [u8], options: TransferOptions<'_>) -> Result<()> {
-        let local = Local::Staged(target.len());
-        self.transfer(token, Direction::Read, local, options, |offset, staged| {
-            _ = staged.copy_to(&mut target[offset..])
+        self.transfer(token, Local::StagedRead(target.len()), options, |offset, staged| {
+            if let Staged::ToEmpty(bytes) = staged {
+                VolatileSliceMut::from(&mut *target).skip(offset).fill(bytes);
+            }
         })
         .await
     }
 
     /// Fills a region from the peer's memory, with no copy. Dropping the future cancels the rest, and leaves `target` empty.
     pub async fn read_zero_copy(&self, token: &Token, target: &mut Region, options: TransferOptions<'_>) -> Result<()> {
-        target.check_writable()?;
+        let local = Local::ReadInto(target.target()?);
         let lent = std::mem::take(target);
-        let outcome = self.transfer(token, Direction::Read, Local::Lent(lent.span()), options, |_, _| ()).await;
+        let outcome = self.transfer(token, local, options, |_, _| ()).await;
         *target = lent;
         outcome
     }
 
     /// Returns once the bytes are in the peer's memory. Dropping the future cancels the rest.
     pub async fn write(&self, token: &Token, source: &[u8], options: TransferOptions<'_>) -> Result<()> {
-        self.transfer(token, Direction::Write, Local::Staged(source.len()), options, |offset, staged| {
-            _ = staged.fill(&source[offset..])
+        self.transfer(token, Local::StagedWrite(source.len()), options, |offset, staged| {
+            if let Staged::ToFill(mut buffer) = staged {
+                buffer.fill(VolatileSlice::from(source).skip(offset));
+            }
         })
         .await
     }
@@ -109,20 +111,18 @@ impl Connection {
         source: &RegionSlice,
         options: TransferOptions<'_>,
     ) -> Result<()> {
-        self.transfer(token, Direction::Write, Local::Lent(source.span()), options, |_, _| ()).await
+        self.transfer(token, Local::WriteFrom(source.span()), options, |_, _| ()).await
     }
 
     async fn transfer(
         &self,
         token: &Token,
-        direction: Direction,
         local: Local,
         mut options: TransferOptions<'_>,
-        mut copy: impl FnMut(usize, &Span),
+        mut copy: impl FnMut(usize, Staged<'_>),
     ) -> Result<()> {
         let (waiting, id, total) = (&self.0.waiting, self.0.id, local.size());
-        let handle =
-            waiting.change(|engine| engine.start_transfer(id, token, direction, local, options.remote_offset))??;
+        let handle = waiting.change(|engine| engine.start_transfer(id, token, local, options.remote_offset))??;
         let _cancel = OnDrop(|| drop(waiting.change(|engine| engine.forget_transfer(id, handle))));
         let mut reported = 0;
         loop {

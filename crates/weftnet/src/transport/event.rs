@@ -2,7 +2,7 @@
 
 use super::Cause;
 use crate::fabric::Request;
-use crate::memory::Span;
+use crate::memory::SpanMut;
 use crate::table::Id;
 use crate::{Address, Error};
 
@@ -26,7 +26,7 @@ pub enum TransportEvent {
     /// A shared context does not say which link it came by. Dropping the buffer returns it to its pool.
     Received {
         link: Option<Id>,
-        buffer: Span,
+        buffer: SpanMut,
         remote_data: Option<u64>,
     },
     /// A message was larger than the shared context's buffers, and is lost.

@@ -4,18 +4,19 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
-use crate::memory::Span;
+use crate::memory::{SpanMut, Target};
 
 /// It is random, so that no message begins with it.
 static MARK: LazyLock<[u8; 8]> = LazyLock::new(|| RandomState::new().hash_one(()).to_ne_bytes());
 
-/// Call this before it is posted.
-pub fn mark_blank(buffer: &Span) {
-    buffer.fill(&*MARK);
+/// Makes a buffer ready to post.
+pub fn mark_blank(mut buffer: SpanMut) -> Target {
+    buffer.as_volatile_mut().fill(MARK[..].into());
+    buffer.into_target()
 }
 
 /// Gives a posted buffer's memory back to the system, unless a message has begun to arrive in it.
-pub fn trim_if_blank(buffer: &Span) {
+pub fn trim_if_blank(buffer: &Target) {
     // With io_uring, the kernel fills buffers while nobody reads the queue.
     static FILLS_ONLY_IN_READS: LazyLock<bool> = LazyLock::new(|| std::env::var_os("FI_TCP_IO_URING").is_none());
     if *FILLS_ONLY_IN_READS && is_blank(buffer) {
@@ -23,8 +24,6 @@ pub fn trim_if_blank(buffer: &Span) {
     }
 }
 
-pub fn is_blank(buffer: &Span) -> bool {
-    let mut start = [0; 8];
-    buffer.copy_to(&mut start);
-    start == *MARK
+pub fn is_blank(buffer: &Target) -> bool {
+    buffer.as_volatile().read_at(0) == Some(*MARK)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::shared_receives::{SHARED_RECEIVE_DEPTH, SharedReceives};
 use crate::fabric::{CompletionQueue, Domain, EventQueue, Info, SharedReceiveContext};
-use crate::memory::{PoolSize, RegistrationCache, Span};
+use crate::memory::{PoolSize, RegistrationCache, Target};
 use crate::transport::reactor::Reactor;
 use crate::{Error, ErrorKind, Result};
 
@@ -74,7 +74,7 @@ impl Device {
         &mut self,
         size: PoolSize,
         cache: &mut RegistrationCache,
-    ) -> Result<Arc<SharedReceiveContext<Span>>> {
+    ) -> Result<Arc<SharedReceiveContext<Target>>> {
         if let Some(shared) = &self.shared {
             return Ok(shared.context.clone());
         }

@@ -1,16 +1,12 @@
-//! Fits an operation's parts to what a device gathers and registers.
+//! Fits a send's parts to what a device gathers and registers.
 
 use arrayvec::ArrayVec;
 
-use crate::fabric::{Limits, MAX_PARTS, Operation};
+use crate::fabric::{Limits, MAX_PARTS};
 use crate::memory::Span;
 
-/// The buffers of one operation. There are no more than the device gathers.
-pub fn gather<'a>(
-    parts: impl IntoIterator<Item = &'a Span>,
-    operation: Operation,
-    limits: &Limits,
-) -> ArrayVec<Span, MAX_PARTS> {
+/// The buffers of one send. There are no more than the device gathers.
+pub fn gather<'a>(parts: impl IntoIterator<Item = &'a Span>, limits: &Limits) -> ArrayVec<Span, MAX_PARTS> {
     let mut parts = parts.into_iter().peekable();
     let first = parts.peek().copied();
     let mut gathered: ArrayVec<_, MAX_PARTS> = parts.filter(|part| !part.is_empty()).take(MAX_PARTS).cloned().collect();
@@ -21,7 +17,6 @@ pub fn gather<'a>(
     // A raw message cannot be cut in two, but its parts can be, while there is room for more.
     let mut index = 0;
     while limits.pins_memory
-        && matches!(operation, Operation::Send { .. })
         && gathered.len() < limits.parts
         && let Some(part) = gathered.get_mut(index)
     {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::SEND_DEPTH;
 use super::blank::mark_blank;
 use crate::fabric::{Domain, Endpoint, Errno, Limits, Operation};
-use crate::memory::{Pool, PoolSize, RegistrationCache, Span};
+use crate::memory::{Pool, PoolSize, RegistrationCache, Span, Target};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// Where a link's receives come from.
@@ -56,7 +56,7 @@ pub struct Route {
 }
 
 pub struct Link {
-    pub endpoint: Endpoint<Span>,
+    pub endpoint: Endpoint<Span, Target>,
     pub domain: Arc<Domain>,
     pub device: usize,
     pub queue: usize,
@@ -77,7 +77,7 @@ impl Link {
 
 /// Posts a pool's free buffers, and returns how many.
 pub fn post_receives(
-    endpoint: &mut Endpoint<Span>,
+    endpoint: &mut Endpoint<Span, Target>,
     pool: &Arc<Pool>,
     room: usize,
     domain: &Arc<Domain>,
@@ -87,9 +87,8 @@ pub fn post_receives(
     while posted < room
         && let Some(buffer) = pool.take()
     {
-        mark_blank(&buffer);
-        let parts = [cache.register(domain, buffer)?].into_iter().collect();
-        match endpoint.post(Operation::Receive, parts, 0) {
+        let buffer = cache.register(domain, mark_blank(buffer))?;
+        match endpoint.post(Operation::Receive(buffer), 0) {
             Ok(()) => posted += 1,
             // There is room, so the peer has gone. The provider says so after what had arrived.
             Err(Errno::AGAIN) => break,

@@ -12,7 +12,6 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::{Duration, Instant};
 
-use arrayvec::ArrayVec;
 use rustc_hash::FxHashSet;
 
 use super::TransportEvent;
@@ -20,7 +19,8 @@ use super::reactor::{Reactor, is_readable};
 use crate::fabric::{
     Bindings, Completion, ConnectionEvent, Domain, Endpoint, Errno, Info, Limits, Operation, Request, SocketActivity,
 };
-use crate::memory::{Pool, RegistrationCache, STUCK_TIME, Span};
+use crate::memory::{Pool, RegistrationCache, STUCK_TIME, Span, Target};
+use crate::rma::RemoteAddress;
 use crate::table::{Id, Table};
 use crate::{Address, Error, ErrorKind, Result};
 use blank::trim_if_blank;
@@ -138,7 +138,7 @@ impl Transport {
 
         let opened = self.links.insert_with(|id| {
             let mut posted = 0;
-            let prepare = |endpoint: &mut Endpoint<Span>| {
+            let prepare = |endpoint: &mut Endpoint<Span, Target>| {
                 if let (Some(pool), Some(depth)) = (first, depth) {
                     posted = post_receives(endpoint, pool, depth, &domain, &mut self.cache)?;
                 }
@@ -219,25 +219,53 @@ impl Transport {
         Ok(())
     }
 
-    /// Posts a send, read or write. [`TransportEvent::Finished`] follows, unless the link closes first.
-    pub fn post<'a>(
+    pub fn send<'a>(
         &mut self,
-        id: Id,
-        operation: Operation,
+        link: Id,
         parts: impl IntoIterator<Item = &'a Span>,
+        remote_data: Option<u64>,
         token: u64,
     ) -> Result<(), NotPosted> {
+        self.post(link, token, |domain, cache| {
+            let parts = gather(parts, &domain.limits).into_iter().map(|part| cache.register(domain, part));
+            Ok(Operation::Send { parts: parts.collect::<Result<_>>()?, remote_data })
+        })
+    }
+
+    pub fn read(&mut self, link: Id, into: &Target, from: RemoteAddress, token: u64) -> Result<(), NotPosted> {
+        self.post(link, token, |domain, cache| {
+            Ok(Operation::Read { into: cache.register(domain, into.clone())?, from })
+        })
+    }
+
+    pub fn write(
+        &mut self,
+        link: Id,
+        from: &Span,
+        to: RemoteAddress,
+        confirm: bool,
+        token: u64,
+    ) -> Result<(), NotPosted> {
+        self.post(link, token, |domain, cache| {
+            Ok(Operation::Write { from: cache.register(domain, from.clone())?, to, confirm })
+        })
+    }
+
+    /// Posts a send, read or write. [`TransportEvent::Finished`] follows, unless the link closes first.
+    fn post(
+        &mut self,
+        id: Id,
+        token: u64,
+        register: impl FnOnce(&Arc<Domain>, &mut RegistrationCache) -> Result<Operation<Span, Target>>,
+    ) -> Result<(), NotPosted> {
         let link = self.links.get_mut(id).filter(|link| link.takes_sends()).ok_or(NotPosted::Busy)?;
-        let mut registered = ArrayVec::new();
-        for part in gather(parts, operation, &link.route.limits) {
-            match self.cache.register(&link.domain, part) {
-                Ok(part) => registered.push(part),
-                // What is in flight will free locked memory.
-                Err(error) if error.kind() == ErrorKind::OutOfMemory && link.sends > 0 => return Err(NotPosted::Busy),
-                Err(error) => return Err(NotPosted::Failed(error)),
-            }
-        }
-        link.endpoint.post(operation, registered, token).map_err(not_posted)?;
+        let operation = match register(&link.domain, &mut self.cache) {
+            Ok(operation) => operation,
+            // What is in flight will free locked memory.
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && link.sends > 0 => return Err(NotPosted::Busy),
+            Err(error) => return Err(NotPosted::Failed(error)),
+        };
+        link.endpoint.post(operation, token).map_err(not_posted)?;
         link.sends += 1;
         Ok(())
     }
@@ -372,15 +400,15 @@ impl Transport {
     }
 
     fn complete(&mut self, device: usize, completion: &Completion, events: &mut Vec<TransportEvent>) {
-        let received = |link, mut buffer: Span, len| {
+        let received = |link, mut buffer: Target, len| {
             buffer.truncate(len);
-            TransportEvent::Received { link, buffer, remote_data: completion.remote_data }
+            Some(TransportEvent::Received { link, buffer: buffer.into_mut()?, remote_data: completion.remote_data })
         };
         let id = completion.owner();
         if id == SHARED_CONTEXT {
             let Some(shared) = self.devices[device].shared.as_mut() else { return };
             match (shared.finish(completion), completion.outcome) {
-                (Some(buffer), Ok(len)) => events.push(received(None, buffer, len)),
+                (Some(buffer), Ok(len)) => events.extend(received(None, buffer, len)),
                 (Some(_), Err(errno)) if is_truncation(errno, &self.devices[device].domain.limits) => {
                     self.handle_shared_truncation(device, events)
                 }
@@ -390,8 +418,8 @@ impl Transport {
         }
         // Closing an endpoint leaves cancelled entries behind, and they name a link that is gone.
         let Some(link) = self.links.get_mut(id) else { return };
-        let Some(mut posted) = link.endpoint.finish(completion) else { return };
-        let is_receive = posted.operation == Operation::Receive;
+        let Some(posted) = link.endpoint.finish(completion) else { return };
+        let is_receive = matches!(posted.operation, Operation::Receive(_));
         match &mut link.receives {
             Some(receives) if is_receive => *receives -= 1,
             _ => link.sends -= 1,
@@ -405,12 +433,12 @@ impl Transport {
             // Nothing is delivered from beyond a message that was lost.
             Ok(_) if matches!(link.closing, Some(Cause::Failed(Errno::TRUNCATED, _))) => {}
             Ok(len) if is_receive => {
-                let buffer = posted.parts.pop().map(|part| received(Some(id), part.buffer, len));
+                let Operation::Receive(into) = posted.operation else { return };
                 // On verbs an acceptor's first message can come before its event. It proves the link all the same.
                 self.mark_connected(id, Vec::new(), events);
-                events.extend(buffer);
+                events.extend(received(Some(id), into.buffer, len));
             }
-            Ok(_) => events.push(TransportEvent::Finished { link: id, token: posted.token }),
+            Ok(_) => events.push(TransportEvent::Finished { link: id, token: posted.context }),
         }
     }
 

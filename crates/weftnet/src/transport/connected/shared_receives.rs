@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::blank::{is_blank, mark_blank};
 use crate::Result;
 use crate::fabric::{Completion, Domain, SharedReceiveContext};
-use crate::memory::{Pool, PoolSize, RegistrationCache, STUCK_TIME, Span};
+use crate::memory::{Pool, PoolSize, RegistrationCache, STUCK_TIME, SpanMut, Target};
 use crate::table::Id;
 
 pub const SHARED_RECEIVE_DEPTH: usize = 1024;
@@ -14,7 +14,7 @@ pub const SHARED_RECEIVE_DEPTH: usize = 1024;
 pub const SHARED_CONTEXT: Id = Id(1);
 
 pub struct SharedReceives {
-    pub context: Arc<SharedReceiveContext<Span>>,
+    pub context: Arc<SharedReceiveContext<Target>>,
     domain: Arc<Domain>,
     pool: Arc<Pool>,
     /// How many of the pool's buffers to keep posted, and how many buffers are.
@@ -44,8 +44,8 @@ impl SharedReceives {
         self.pool.size().size
     }
 
-    pub fn finish(&mut self, completion: &Completion) -> Option<Span> {
-        let buffer = self.context.finish(completion)?.parts.pop()?.buffer;
+    pub fn finish(&mut self, completion: &Completion) -> Option<Target> {
+        let buffer = self.context.finish(completion)?;
         self.posted -= 1;
         self.taken_since = None;
         Some(buffer)
@@ -60,15 +60,13 @@ impl SharedReceives {
 
     fn top_up(&mut self, cache: &mut RegistrationCache) {
         while let Some(buffer) = self.next_to_post() {
-            mark_blank(&buffer);
-            if !cache.register(&self.domain, buffer).is_ok_and(|buffer| self.context.receive(buffer).is_ok()) {
-                return;
-            }
+            let Ok(buffer) = cache.register(&self.domain, mark_blank(buffer)) else { return };
+            let Ok(()) = self.context.receive(buffer) else { return };
             self.posted += 1;
         }
     }
 
-    fn next_to_post(&self) -> Option<Span> {
+    fn next_to_post(&self) -> Option<SpanMut> {
         let own = if self.posted < self.depth + self.extras.len() { self.pool.take() } else { None };
         own.or_else(|| self.extras.iter().find_map(|extra| extra.take()))
     }

@@ -1,0 +1,40 @@
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::span::{Owner, Pin};
+use super::{Memory, Target};
+use crate::Result;
+
+/// The memory of a JavaScript `Region`. JavaScript may write it at any moment, so Rust never borrows it.
+pub struct SharedMemory(Arc<Memory>);
+
+impl SharedMemory {
+    pub fn zeroed(len: usize) -> Result<Self> {
+        Memory::zeroed(len).map(Self)
+    }
+
+    /// Memory that something else has mapped, such as a `SharedArrayBuffer`'s.
+    ///
+    /// # Safety
+    ///
+    /// Rust holds no reference to the bytes. Each call of [`Self::target`] gives a pin that keeps them all mapped.
+    pub unsafe fn foreign(start: *mut u8, len: usize) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { Memory::foreign(start, len) })
+    }
+
+    pub fn memory(&self) -> &Arc<Memory> {
+        &self.0
+    }
+
+    /// A range of it, or `None` if that is out of bounds. The pin is kept while the target or a part of it is.
+    pub fn target(&self, offset: usize, len: usize, pin: Option<Pin>) -> Option<Target> {
+        if offset.checked_add(len)? > self.0.size() {
+            return None;
+        }
+        let owner = pin.map_or(Owner::Nobody, |_pin| Owner::Foreign { _pin });
+        // SAFETY: the range is in bounds, and this type lends no references.
+        Some(unsafe { Target::new(&self.0, offset, len, owner) })
+    }
+}

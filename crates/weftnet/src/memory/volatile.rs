@@ -1,0 +1,151 @@
+//! Borrowed bytes that another thread or a device may change at any moment, such as a `SharedArrayBuffer`'s. A Rust
+//! reference to them would be unsound, so they can only be copied.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ptr;
+
+/// Bytes to copy from.
+#[derive(Clone, Copy)]
+pub struct VolatileSlice<'a> {
+    start: *const u8,
+    len: usize,
+    _borrow: PhantomData<&'a [u8]>,
+}
+
+/// Bytes to copy into.
+pub struct VolatileSliceMut<'a> {
+    start: *mut u8,
+    len: usize,
+    _borrow: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> From<&'a [u8]> for VolatileSlice<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self { start: bytes.as_ptr(), len: bytes.len(), _borrow: PhantomData }
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for VolatileSliceMut<'a> {
+    #[inline]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self { start: bytes.as_mut_ptr(), len: bytes.len(), _borrow: PhantomData }
+    }
+}
+
+impl VolatileSlice<'_> {
+    /// # Safety
+    ///
+    /// The bytes stay readable while the result lives, and no `&mut` reference to them exists meanwhile.
+    #[inline]
+    pub unsafe fn from_raw_parts(start: *const u8, len: usize) -> Self {
+        Self { start, len, _borrow: PhantomData }
+    }
+
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// What follows the first `count` bytes, which is nothing if there are fewer.
+    #[inline]
+    pub fn skip(self, count: usize) -> Self {
+        let count = count.min(self.len);
+        Self { start: self.start.wrapping_add(count), len: self.len - count, ..self }
+    }
+
+    /// The `N` bytes at an offset, if there are so many.
+    #[inline]
+    pub fn read_at<const N: usize>(self, offset: usize) -> Option<[u8; N]> {
+        let rest = self.skip(offset);
+        // SAFETY: the bytes are within the slice, and an array of bytes needs no alignment.
+        (rest.len >= N).then(|| unsafe { rest.start.cast::<[u8; N]>().read() })
+    }
+
+    pub fn to_vec(self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len];
+        VolatileSliceMut::from(&mut bytes[..]).fill(self);
+        bytes
+    }
+}
+
+impl VolatileSliceMut<'_> {
+    /// # Safety
+    ///
+    /// The bytes stay writable while the result lives, and no Rust reference to them exists meanwhile.
+    #[inline]
+    pub unsafe fn from_raw_parts(start: *mut u8, len: usize) -> Self {
+        Self { start, len, _borrow: PhantomData }
+    }
+
+    /// What follows the first `count` bytes, which is nothing if there are fewer.
+    #[inline]
+    pub fn skip(self, count: usize) -> Self {
+        let count = count.min(self.len);
+        Self { start: self.start.wrapping_add(count), len: self.len - count, ..self }
+    }
+
+    /// Copies in as much as fits, and returns how much that was.
+    #[inline]
+    pub fn fill(&mut self, source: VolatileSlice<'_>) -> usize {
+        let len = source.len.min(self.len);
+        self.write_at(0, VolatileSlice { len, ..source });
+        len
+    }
+
+    /// Copies all of `source` to an offset. Returns false, having done nothing, if it does not fit.
+    #[inline]
+    pub fn write_at(&mut self, offset: usize, source: VolatileSlice<'_>) -> bool {
+        if offset > self.len || source.len > self.len - offset {
+            return false;
+        }
+        let to = self.start.wrapping_add(offset);
+        // SAFETY: both ranges are within their slices.
+        unsafe {
+            // A call to `memmove` would be a tenth of what a small message costs its sender.
+            match source.len {
+                8..=16 => copy_ends::<8>(source, to),
+                17..=32 => copy_ends::<16>(source, to),
+                33..=64 => copy_ends::<32>(source, to),
+                len => ptr::copy(source.start, to, len),
+            }
+        }
+        true
+    }
+}
+
+/// Copies the first and the last `N` bytes, which is all of a source of `N` to twice as many.
+///
+/// # Safety
+///
+/// The source has at least `N` bytes, and `to` can be written for its length.
+#[inline]
+unsafe fn copy_ends<const N: usize>(source: VolatileSlice<'_>, to: *mut u8) {
+    let last = source.len - N;
+    // SAFETY: both ends lie within that length, and an array of bytes needs no alignment.
+    unsafe {
+        let ends = (source.start.cast::<[u8; N]>().read(), source.start.add(last).cast::<[u8; N]>().read());
+        to.cast::<[u8; N]>().write(ends.0);
+        to.add(last).cast::<[u8; N]>().write(ends.1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_of_any_length_changes_its_own_bytes_alone() {
+        for len in 0..=130 {
+            let (mut all, bytes) = (vec![0; len + 6], Vec::from_iter(1..=len as u8));
+            let mut memory = VolatileSliceMut::from(&mut all[..]);
+            assert!(memory.write_at(3, bytes[..].into()) && !memory.write_at(7, bytes[..].into()));
+            assert_eq!(all, [&[0; 3], &bytes[..], &[0; 3]].concat());
+        }
+    }
+}
