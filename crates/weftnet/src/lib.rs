@@ -32,6 +32,7 @@ pub mod endpoint;
 mod error;
 mod fabric;
 mod memory;
+mod platform;
 mod protocol;
 mod rma;
 mod runtime;

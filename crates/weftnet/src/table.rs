@@ -12,7 +12,8 @@ const GENERATIONS: u64 = 1 << 28;
 pub struct Id(pub u64);
 
 impl Id {
-    fn index(self) -> usize {
+    /// Its place in its table. Places are reused, and stay low.
+    pub fn index(self) -> usize {
         (self.0 & ((1 << INDEX_BITS) - 1)) as usize
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::transport::Reactor;
+use crate::platform::Reactor;
 
 /// The watchdog's time while anything waits for the next poll.
 const PRESSED: Duration = Duration::from_millis(2);

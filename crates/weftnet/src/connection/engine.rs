@@ -11,10 +11,11 @@ use super::opening::Opening;
 use super::wakeups::{Wakeup, Wakeups};
 use super::{ManagerOptions, Notice, closed};
 use crate::memory::{Pool, STUCK_TIME, SpanMut, Staging};
+use crate::platform::Reactor;
 use crate::protocol::record::MAX_HEADER;
 use crate::protocol::{Header, LARGE_MESSAGE};
 use crate::table::{Id, IdMap, Table};
-use crate::transport::{Reactor, Rest, Transport, TransportEvent};
+use crate::transport::{PollScope, Sleep, Transport, TransportEvent};
 use crate::{Error, ErrorKind, Result};
 
 /// How often a busy thread also reads connection events, and sends every half-filled page.
@@ -40,7 +41,8 @@ pub enum Caller {
 
 /// What connections need of the engine.
 pub struct Io {
-    pub transport: Transport,
+    pub transport: Box<dyn Transport>,
+    reactor: Arc<Reactor>,
     pub staging: Arc<Staging>,
     pub wakeups: Wakeups,
     pub now: Instant,
@@ -83,10 +85,11 @@ pub struct Engine {
 impl Engine {
     pub fn new(options: ManagerOptions) -> Result<Self> {
         let now = Instant::now();
-        let transport = Transport::new(options.registration_cache_bytes)?;
+        let reactor = Arc::new(Reactor::new()?);
+        let transport = crate::transport::open(&reactor, options.registration_cache_bytes);
         Ok(Self {
-            alarm: Alarm::new(transport.reactor.clone(), now),
-            io: Io { wakeups: Wakeups::new(transport.reactor.clone()), transport, staging: Arc::default(), now },
+            alarm: Alarm::new(reactor.clone(), now),
+            io: Io { wakeups: Wakeups::new(reactor.clone()), transport, reactor, staging: Arc::default(), now },
             shared_send: options.shared_send.map(|size| Pool::new(size.plus(MAX_HEADER))).transpose()?,
             options,
             channels: Table::default(),
@@ -109,7 +112,7 @@ impl Engine {
     }
 
     pub fn reactor(&self) -> &Arc<Reactor> {
-        &self.io.transport.reactor
+        &self.io.reactor
     }
 
     /// For whoever frees, outside the engine, something that the connection may wait for.
@@ -155,7 +158,7 @@ impl Engine {
 
     fn poll_transport(&mut self, thorough: bool) -> bool {
         let mut events = std::mem::take(&mut self.events);
-        self.io.transport.poll(thorough, &mut events);
+        self.io.transport.poll(if thorough { PollScope::All } else { PollScope::Data }, &mut events);
         let found = !events.is_empty();
         let is_lone = matches!(&events[..], [TransportEvent::Received { buffer, .. }] if buffer.len() <= LONE_PAGE);
         events.drain(..).for_each(|event| self.handle(event));
@@ -190,7 +193,7 @@ impl Engine {
     }
 
     fn serve_touched(&mut self) {
-        self.io.transport.refill_shared();
+        self.io.transport.post_shared_receives();
         while let Some(id) = self.touched.pop() {
             if self.channels.get(id).is_some_and(|channel| channel.books.is_touched) {
                 self.serve(id);
@@ -200,17 +203,17 @@ impl Engine {
 
     fn handle(&mut self, event: TransportEvent) {
         match event {
-            TransportEvent::Request { listener, request } => self.handle_request(listener, request),
-            TransportEvent::Shortage { listener, error } => self.handle_shortage(listener, error),
-            TransportEvent::ListenerClosed(socket) => self.handle_socket_closed(socket),
+            TransportEvent::Request { socket, origin, data } => self.handle_request(socket, *origin, &data),
+            TransportEvent::CannotAccept { socket, error } => self.handle_shortage(socket, error),
+            TransportEvent::SocketClosed(socket) => self.handle_socket_closed(socket),
             TransportEvent::Connected { link, local, data } => self.handle_connected(link, local, &data),
             TransportEvent::Received { link, buffer, .. } => self.handle_received(link, buffer),
             // Its connection misses a page, or loses its link.
             TransportEvent::SharedOverflow { .. } => {}
-            TransportEvent::Finished { link, token } => {
+            TransportEvent::Completed { link, context: token } => {
                 let now = self.io.now;
                 match self.touch(link).map(|channel| &mut channel.kind) {
-                    Some(Kind::Raw(raw)) => raw.handle_finished(),
+                    Some(Kind::Raw(raw)) => raw.handle_finished(token),
                     Some(Kind::Messages(messages)) if token != 0 => {
                         messages.transfers.handle_finished(&mut messages.session, token, now)
                     }
@@ -282,7 +285,7 @@ impl Engine {
                     is_transferring || has_sent_much || messages.needs_polling()
                 }
                 Kind::Raw(raw) => {
-                    raw.advance(&mut self.io.transport);
+                    raw.advance(&mut *self.io.transport);
                     true
                 }
             };
@@ -332,7 +335,7 @@ impl Engine {
         channel.is_closed = true;
         if let Some(messages) = channel.messages() {
             if messages.landing.keeps_regions_open {
-                self.io.transport.cache.close_regions_open_to(id);
+                self.io.transport.registration_cache().close_regions_open_to(id);
             }
             messages.tear_down(&error)
         }
@@ -411,9 +414,9 @@ impl Engine {
             return false;
         }
         let nap = match self.io.transport.prepare_to_sleep() {
-            Rest::No => return false,
-            Rest::Nap(nap) => Some(nap),
-            Rest::Sleep => None,
+            Sleep::NotYet => return false,
+            Sleep::AtMost(nap) => Some(nap),
+            Sleep::UntilWoken => None,
         };
         let has_buffers_for_line =
             !self.line.is_empty() && self.shared_send.as_ref().is_some_and(|pool| pool.available() > 0);

@@ -10,11 +10,11 @@ use super::opening::{HANDSHAKE_TIME, Stage};
 use super::outbox::SendBuffers;
 use super::raw::Raw;
 use super::{ConnectionOptions, Engine, Protocol, closed};
-use crate::fabric::{Info, Limits};
-use crate::memory::{Buffers, Pool, PoolSize};
+use crate::memory::{Buffers, PoolSize};
 use crate::protocol::record::MAX_HEADER;
 use crate::protocol::{CONTROL_PAGE, Frame, Hello, PAGE_OVERHEAD, RailId, Refusal, Secret, Session};
 use crate::table::Id;
+use crate::transport::{Capabilities, Link, choose_send_pool};
 use crate::{Address, Result};
 
 const MOST_CREDITS: usize = 128;
@@ -46,11 +46,11 @@ impl Engine {
     pub(super) fn terms(
         &self,
         options: &Arc<ConnectionOptions>,
-        info: &Info,
+        capabilities: &Capabilities,
         rails: usize,
         listener: Option<Id>,
     ) -> Terms {
-        let own = options.receive.own_size(&info.limits());
+        let own = capabilities.own_pool_size(options.receive);
         let shared = self.options.shared_receive.filter(|_| options.receive == Buffers::Shared);
         let page = own
             .or(shared)
@@ -71,11 +71,9 @@ impl Engine {
             metadata: options.metadata.clone(),
         };
         let receives = match options.protocol {
-            Protocol::Raw => {
-                Some(own.map_or(PoolSize { count: 1, size: 64 }, |size| PoolSize { count: credits, ..size }))
-            }
+            Protocol::Raw => own.map(|size| PoolSize { count: credits, ..size }),
             Protocol::Messages => {
-                let count = if info.is_tcp() { POSTED_ON_TCP } else { credits + SPARE_BUFFERS };
+                let count = if capabilities.buffers_messages { POSTED_ON_TCP } else { credits + SPARE_BUFFERS };
                 shared.is_none().then_some(PoolSize { count, size: page })
             }
         };
@@ -86,15 +84,10 @@ impl Engine {
         self.channels.get(id).filter(|channel| channel.ending().is_none())?.forming.as_ref()?.rails.as_ref()
     }
 
-    fn send_buffers(&mut self, link: Id, limits: &Limits, options: &ConnectionOptions) -> Result<Option<SendBuffers>> {
-        let own = options.send.own_size(limits);
-        let own = own
-            .map(|size| Pool::new(PoolSize { size: size.size.next_multiple_of(8), ..size }.plus(MAX_HEADER)))
-            .transpose()?;
-        let is_shared = options.send == Buffers::Shared;
-        let Some(pool) = own.or_else(|| self.shared_send.clone().filter(|_| is_shared)) else { return Ok(None) };
-        self.io.transport.pin(link, &pool)?;
-        Ok(Some(SendBuffers::new(pool, is_shared)))
+    fn send_buffers(&mut self, link: &Link, options: &ConnectionOptions) -> Result<Option<SendBuffers>> {
+        let resize = |size: PoolSize| PoolSize { size: size.size.next_multiple_of(8), ..size }.plus(MAX_HEADER);
+        let pool = choose_send_pool(&mut *self.io.transport, link, options.send, self.shared_send.as_ref(), resize)?;
+        Ok(pool.map(|pool| SendBuffers::new(pool, options.send == Buffers::Shared)))
     }
 
     /// Makes the link a connection, or a rail of one. An acceptor sends its hello last, when nothing more can fail.
@@ -113,18 +106,21 @@ impl Engine {
             let is_free = self.forming_rails(id).is_some()
                 && self.channel(id)?.messages().is_some_and(|messages| messages.session.rails.stats(rail).is_none());
             let pool = self.channel(id)?.buffers.as_ref().map(|buffers| buffers.pool.clone());
-            pool.map_or(Ok(()), |pool| self.io.transport.pin(link, &pool))?;
+            pool.map_or(Ok(()), |pool| self.io.transport.register_pool(link, &pool))?;
             is_free.then_some(()).ok_or_else(|| closed("the rail came too late for its connection"))?;
         } else if sends {
-            buffers = self.send_buffers(link, &route.limits, &terms.options)?;
+            buffers = self.send_buffers(&route, &terms.options)?;
         }
         if !is_dialler {
             self.greet_if_proved(link)?;
         }
 
         let Some(mut opening) = self.take_opening(link) else { return Ok(()) };
-        let buffer_size =
-            terms.options.send.own_size(&route.limits).or(self.options.shared_send).map_or(0, |size| size.size);
+        let buffer_size = route
+            .capabilities
+            .own_pool_size(terms.options.send)
+            .or(self.options.shared_send)
+            .map_or(0, |size| size.size);
         let description = Description {
             local: route.local.clone(),
             remote: route.remote.clone(),
@@ -142,7 +138,7 @@ impl Engine {
                 .map(|member| seen_from_here(member, &route.remote)),
         };
         let mut forming = Forming { deadline: Some(self.io.now + HANDSHAKE_TIME), is_waiting: is_dialler, rails: None };
-        let (kind, joining) = match (&opening.stage, theirs) {
+        let (kind, joining) = match (std::mem::replace(&mut opening.stage, Stage::Over), theirs) {
             (Stage::Handshaking(handshake) | Stage::Admitting(handshake, _), Some(theirs)) => {
                 let has_rails = ours.rails.max(theirs.rails) > 1;
                 let joined_terms = Terms { hello: Hello { metadata: Vec::new(), ..ours.clone() }, ..terms.clone() };
@@ -150,14 +146,14 @@ impl Engine {
                     .rail_secret()
                     .filter(|_| has_rails)
                     .map(|secret| (secret, joined_terms, handshake.theirs.token));
-                let session = Session::new(ours, &theirs, route.limits.max_message);
+                let session = Session::new(ours, &theirs, route.capabilities.max_operation);
                 let mut messages = Messages::new(session, !has_rails);
                 messages.landing.keeps_regions_open = terms.options.keeps_regions_open;
                 (Kind::Messages(messages.into()), Some((handshake.theirs.token, theirs.credits)))
             }
-            (Stage::Raw(pool), _) => {
-                let max_message = receives.then(|| pool.size().size.min(terms.options.max_message));
-                (Kind::Raw(Raw::new(link, pool.clone(), terms.options.window, max_message).into()), None)
+            (Stage::Raw(open), _) => {
+                let max_message = receives.then(|| open.own_receive_size().unwrap_or(0).min(terms.options.max_message));
+                (Kind::Raw(Raw::new(*open, terms.options.window, max_message).into()), None)
             }
             _ => return Err(Refusal::Malformed.error()),
         };
@@ -175,7 +171,7 @@ impl Engine {
         if let (Some(messages), Some((token, credits)), Some(port)) = (channel.messages(), joining, opening.port.take())
         {
             messages.session.rails.add(rail, token, credits, ours.credits, now);
-            messages.session.outbound.limit_gather(port.route.limits.parts);
+            messages.session.outbound.limit_gather(port.route.capabilities.max_gather);
             messages.ports.push(port);
         }
         if opening.reply.is_some_and(|reply| reply.send(Ok(id)).is_err()) && joins.is_none() {

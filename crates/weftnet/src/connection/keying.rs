@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::engine::Io;
 use super::port::Port;
 use crate::Result;
-use crate::memory::{DomainRegistration, Exposable, KeyRequest, PendingKeys, RegistrationCache, RemoteKeys};
+use crate::memory::{Exposable, KeyRequest, PendingKeys, RegistrationCache, RemoteKeys};
 use crate::protocol::{Keys, MAX_RAILS, RailId};
 use crate::rma::{DeviceId, RemoteAddress};
 use crate::table::Id;
@@ -18,22 +18,17 @@ pub struct Keyed {
 
 pub struct Keying {
     rails: Vec<(RailId, DeviceId)>,
-    pending: DomainRegistration,
+    pending: Box<dyn PendingKeys>,
 }
 
 impl Keying {
     /// With `keeps`, a device that pins gets the whole region, and keeps it for the connection's later requests.
     pub fn start(io: &mut Io, connection: Id, ports: &[Port], memory: Exposable, keeps: bool) -> Self {
-        let (mut rails, mut domains) = (Vec::<(RailId, DeviceId)>::new(), Vec::new());
-        for port in ports {
-            let Some(domain) = io.transport.domain(port.link) else { continue };
-            let is_new = !rails.iter().any(|(_, other)| *other == domain.id);
-            rails.push((port.rail, domain.id));
-            domains.extend(is_new.then_some(domain));
-        }
+        let rails: Vec<_> = ports.iter().map(|port| (port.rail, port.route.device)).collect();
+        let devices: Vec<_> = rails.iter().map(|(_, device)| *device).collect();
         let waker = Arc::new(io.wakeups.of(connection)).into();
         let request = KeyRequest { memory, keep_for: keeps.then_some(connection), waker };
-        Self { rails, pending: DomainRegistration::start(domains, request, &mut io.transport.cache) }
+        Self { rails, pending: io.transport.register_for_peers(&devices, request) }
     }
 
     /// Gives the result once. Until then, the connection will be served again when there is one.

@@ -67,7 +67,7 @@ impl Landing {
                 let keying = Keying::start(io, connection, ports, Exposable::Writable(target, Access::Write), keeps);
                 self.keying = Some((offer.index, keying));
             }
-            let keyed = match self.keying.as_mut().map(|(_, keying)| keying.poll(&mut io.transport.cache)) {
+            let keyed = match self.keying.as_mut().map(|(_, keying)| keying.poll(io.transport.registration_cache())) {
                 Some(None) => return self.look_again = None,
                 // Past the limit of locked memory, a copy is better than a failure.
                 Some(Some(Err(error))) => {

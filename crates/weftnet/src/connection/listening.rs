@@ -11,7 +11,7 @@ use super::channel::Channel;
 use super::{ConnectionOptions, Engine, Notice, Protocol, closed};
 use crate::protocol::{Frame, Greeting, Member, MemberId, Roster, Verdict};
 use crate::table::Id;
-use crate::transport::Binding;
+use crate::transport::ListenPlan;
 use crate::{Address, Error, ErrorKind, Result};
 
 /// Past this many connections that nobody has taken, callers are refused.
@@ -83,10 +83,10 @@ impl Engine {
         self.listeners.insert_with(|_| Ok(listening))
     }
 
-    pub fn add_sockets(&mut self, listener: Id, binding: Binding) -> Result<Address> {
+    pub fn add_sockets(&mut self, listener: Id, binding: ListenPlan) -> Result<Address> {
         let listening = self.listeners.get_mut(listener).ok_or_else(|| closed("the listener is closed"))?;
         let expected_data = if listening.options.protocol == Protocol::Raw { 0 } else { Greeting::SIZE };
-        let (sockets, address) = binding.open(&mut self.io.transport, expected_data)?;
+        let (sockets, address) = self.io.transport.listen(binding, expected_data)?;
         listening.sockets.extend(sockets);
         Ok(address)
     }

@@ -8,11 +8,10 @@ use super::landing::Landing;
 use super::outbox::Outbox;
 use super::port::Port;
 use super::transfers::Transfers;
-use crate::fabric::Errno;
 use crate::memory::Span;
 use crate::protocol::{Frame, Header, Session};
 use crate::table::Id;
-use crate::transport::{Cause, Transport};
+use crate::transport::{CloseCause, Transport};
 use crate::{Error, ErrorKind, Result};
 
 pub struct Messages {
@@ -68,15 +67,15 @@ impl Messages {
         }
     }
 
-    pub fn handle_link_closed(&mut self, link: Id, cause: Cause) {
+    pub fn handle_link_closed(&mut self, link: Id, cause: CloseCause) {
         let Some(index) = self.ports.iter().position(|port| port.link == link) else { return };
         let port = self.ports.remove(index);
         tracing::debug!(remote = %port.route.remote, ?cause, "a rail closed");
         match cause {
-            Cause::Failed(Errno::TRUNCATED, _) => {
+            CloseCause::MessageTooLarge => {
                 self.session.fail(Error::new(ErrorKind::Protocol, "the peer broke the protocol: a page is too large"));
             }
-            other => self.session.lose_rail(port.rail, broken(&other)),
+            other => self.session.lose_rail(port.rail, other.error_once_open()),
         }
     }
 
@@ -94,7 +93,7 @@ impl Messages {
 
     /// Adds the caller's own memory to the message that has begun.
     pub fn supply_lent(&mut self, mut span: Span) {
-        let is_pinned = self.ports.iter().any(|port| port.route.limits.pins_memory);
+        let is_pinned = self.ports.iter().any(|port| port.route.capabilities.pins_memory);
         while !span.is_empty() {
             let len = if is_pinned { span.len_in_one_granule() } else { span.len() };
             self.session.outbound.supply(span.split_to(len));
@@ -111,9 +110,9 @@ impl Messages {
     /// Does everything that can be done now.
     pub fn advance(&mut self, io: &mut Io, id: Id, is_handed_out: bool) {
         if self.session.ending().is_none() {
-            self.ports.iter_mut().for_each(|port| port.repost(&mut io.transport));
+            self.ports.iter_mut().for_each(|port| port.repost(&mut *io.transport));
             self.landing.advance(&mut self.session, io, id, &self.ports);
-            self.exposures.advance(&mut self.session, &mut io.transport.cache);
+            self.exposures.advance(&mut self.session, io.transport.registration_cache());
             if !self.transfers.is_idle() {
                 self.transfers.advance(&mut self.session, io, &self.ports);
             }
@@ -145,14 +144,14 @@ impl Messages {
         }
         let mut usable = 0;
         for index in 0..self.ports.len() {
-            let resumed = self.ports[index].resume(&mut io.transport);
-            usable |= self.outcome(index, resumed, &mut io.transport);
+            let resumed = self.ports[index].resume(&mut *io.transport);
+            usable |= self.outcome(index, resumed, &mut *io.transport);
         }
         while let Some(page) = self.session.poll_transmit(usable, io.now) {
             let Some(index) = self.ports.iter().position(|port| port.rail == page.rail) else { break };
             usable &= !(1 << page.rail);
-            let sent = self.ports[index].send(&mut io.transport, page);
-            usable |= self.outcome(index, sent, &mut io.transport);
+            let sent = self.ports[index].send(&mut *io.transport, page);
+            usable |= self.outcome(index, sent, &mut *io.transport);
             if !self.session.outbound.has_queued() {
                 self.collect();
             }
@@ -161,7 +160,7 @@ impl Messages {
     }
 
     /// The port's bit, if it can take another page.
-    fn outcome(&mut self, index: usize, sent: Result<bool>, transport: &mut Transport) -> u8 {
+    fn outcome(&mut self, index: usize, sent: Result<bool>, transport: &mut dyn Transport) -> u8 {
         let port = &self.ports[index];
         match sent {
             Ok(is_free) => return u8::from(is_free) << port.rail,
@@ -210,12 +209,5 @@ impl Messages {
         self.session.drop_payloads();
         self.transfers.fail_all(error);
         (self.landing, self.exposures) = Default::default();
-    }
-}
-
-pub fn broken(cause: &Cause) -> Error {
-    match cause {
-        Cause::Failed(errno, _) => Error::new(ErrorKind::Reset, format!("the connection broke: {errno}")),
-        _ => Error::new(ErrorKind::Reset, "connection reset: the peer died, or dropped it without a goodbye"),
     }
 }

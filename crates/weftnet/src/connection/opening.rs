@@ -7,14 +7,12 @@ use tokio::sync::oneshot;
 
 use super::engine::Timer;
 use super::establishing::Terms;
-use super::messages::broken;
 use super::port::Port;
 use super::{ConnectionOptions, Engine, ListenerNews, Protocol, closed, random};
-use crate::fabric::{Info, Request};
-use crate::memory::{Pool, PoolSize};
+use crate::memory::{Buffers, Pool, PoolSize};
 use crate::protocol::{Greeting, HANDSHAKE_PAGE, Handshake, Hello, RailId, Refusal, Secret, Side, Step};
 use crate::table::Id;
-use crate::transport::{Cause, NotPosted, Origin, Receives, Route};
+use crate::transport::{CloseCause, Link, Origin, PostError, RawLink, Receives};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// How long a caller has for its handshake, and how many may be at it for each listener.
@@ -37,7 +35,7 @@ pub struct Dial {
 
 pub enum Stage {
     Connecting,
-    Raw(Arc<Pool>),
+    Raw(Box<RawLink>),
     Handshaking(Box<Handshake>),
     Admitting(Box<Handshake>, Hello),
     /// It has failed, and waits for its link to close.
@@ -52,7 +50,7 @@ pub struct Opening {
     pub joins: Option<Id>,
     pub listener: Option<Id>,
     /// Kept here, as a quick peer's link can be gone before its first events are handled.
-    pub route: Route,
+    pub route: Link,
     /// A dialler's.
     pub reply: Option<oneshot::Sender<Result<Id>>>,
     pub port: Option<Port>,
@@ -62,16 +60,20 @@ pub struct Opening {
 impl Engine {
     /// Returns the link, and where its outcome will come. On success that is the connection, which needs
     /// [`Self::seal`] or [`Self::release`].
-    pub fn dial(&mut self, info: Info, dial: &Dial) -> Result<(Id, oneshot::Receiver<Result<Id>>)> {
+    pub fn dial(&mut self, origin: Origin, dial: &Dial) -> Result<(Id, oneshot::Receiver<Result<Id>>)> {
         let (secret, terms, joined_token) = match dial.joins {
             Some(id) => {
                 self.forming_rails(id).cloned().map(|(secret, terms, token)| (Some(secret), terms, Some(token)))
             }
-            None => Some((dial.options.secret.clone(), self.terms(&dial.options, &info, dial.rails, dial.mesh), None)),
+            None => Some((
+                dial.options.secret.clone(),
+                self.terms(&dial.options, &origin.capabilities, dial.rails, dial.mesh),
+                None,
+            )),
         }
         .ok_or_else(|| closed("the connection is closed"))?;
         let greeting = Greeting::new(random()?, secret.is_some(), dial.rail as u8, joined_token);
-        let link = self.begin_opening(Origin::Dial(info), terms, greeting, secret, dial.joins, dial.mesh)?;
+        let link = self.begin_opening(origin, terms, greeting, secret, dial.joins, dial.mesh)?;
         let (reply, outcome) = oneshot::channel();
         if let Some(opening) = self.openings.get_mut(&link) {
             opening.reply = Some(reply);
@@ -89,23 +91,25 @@ impl Engine {
         joins: Option<Id>,
         listener: Option<Id>,
     ) -> Result<Id> {
-        let is_raw = terms.options.protocol == Protocol::Raw;
-        if !is_raw {
-            let (Origin::Dial(info) | Origin::Accept(Request { info, .. })) = &origin;
-            Port::check_device(&info.limits())?;
-        }
-        let pages = Handshake::pages(secret.is_some());
-        let first = terms
-            .receives
-            .map(|size| Pool::new(if is_raw { size } else { PoolSize { count: pages, size: HANDSHAKE_PAGE } }))
-            .transpose()?;
-        let receives = match (terms.receives, self.options.shared_receive) {
-            (None, Some(shared)) => Receives::Shared(PoolSize { size: terms.hello.page.max(HANDSHAKE_PAGE), ..shared }),
-            (size, _) => Receives::Own { first: first.clone(), depth: pages + size.map_or(0, |size| size.count) },
+        let transport = &mut *self.io.transport;
+        let (route, stage) = if terms.options.protocol == Protocol::Raw {
+            let raw = RawLink::open(transport, origin, terms.receives.map_or(Buffers::None, Buffers::Own), None)?;
+            (raw.link.clone(), Stage::Raw(raw.into()))
+        } else {
+            Port::check_device(&origin.capabilities)?;
+            let pages = Handshake::pages(secret.is_some());
+            let receives = match (terms.receives, self.options.shared_receive) {
+                (None, Some(shared)) => {
+                    Receives::Shared(PoolSize { size: terms.hello.page.max(HANDSHAKE_PAGE), ..shared })
+                }
+                (size, _) => Receives::Own {
+                    first: Pool::new(PoolSize { count: pages, size: HANDSHAKE_PAGE })?,
+                    depth: pages + size.map_or(0, |size| size.count),
+                },
+            };
+            (transport.open(origin, &receives, &greeting.encode())?, Stage::Connecting)
         };
-        let link = self.io.transport.open(origin, &receives, &if is_raw { Vec::new() } else { greeting.encode() })?;
-        let route = self.io.transport.route(link)?.clone();
-        let stage = first.filter(|_| is_raw).map_or(Stage::Connecting, Stage::Raw);
+        let link = route.id;
         self.tokens.insert(greeting.token, link);
         self.openings.insert(
             link,
@@ -114,28 +118,32 @@ impl Engine {
         Ok(link)
     }
 
-    pub(super) fn handle_request(&mut self, socket: Id, request: Request) {
+    pub(super) fn handle_request(&mut self, socket: Id, origin: Origin, data: &[u8]) {
         let Some(listener) = self.listener_of(socket) else { return };
-        let remote = request.info.destination().map(|remote| Address::of_socket(remote, &request.info.provider()));
-        if let Err(error) = self.answer_request(listener, request) {
-            self.report(listener, ListenerNews::Rejected(remote.iter().fold(error, Error::at)));
+        let remote = origin.remote.clone();
+        if let Err(error) = self.answer_request(listener, origin, data) {
+            self.report(listener, ListenerNews::Rejected(error.at(&remote)));
         }
     }
 
-    fn answer_request(&mut self, listener: Id, request: Request) -> Result<()> {
+    fn answer_request(&mut self, listener: Id, origin: Origin, data: &[u8]) -> Result<()> {
         let Some(listening) = self.listeners.get(listener).filter(|listening| !listening.is_stopped) else {
             return Ok(());
         };
         let is_raw = listening.options.protocol == Protocol::Raw;
         let (fresh, is_full) = (random()?, listening.is_full());
         let own = |engine: &Self| {
-            (listening.options.secret.clone(), engine.terms(&listening.options, &request.info, 1, Some(listener)), None)
+            (
+                listening.options.secret.clone(),
+                engine.terms(&listening.options, &origin.capabilities, 1, Some(listener)),
+                None,
+            )
         };
         let judged = if is_raw {
             let has_room = !is_full && listening.handshakes.len() < listening.admission.max_connections;
             if has_room { Ok((own(self), Greeting::new(fresh, false, 0, None), None)) } else { Err(Refusal::Full) }
         } else {
-            Greeting::decode(&request.data).and_then(|theirs| {
+            Greeting::decode(data).and_then(|theirs| {
                 let joined = theirs.joins.map(|token| {
                     let (id, _) = *self.owners.get(self.tokens.get(&token)?)?;
                     self.forming_rails(id).cloned().map(|(secret, terms, _)| (Some(secret), terms, Some(id)))
@@ -150,7 +158,7 @@ impl Engine {
         let ((secret, terms, joins), greeting, handshake) = match judged {
             Ok(judged) => judged,
             Err(refusal) => {
-                request.reject(&refusal.encode());
+                self.io.transport.reject(origin, &refusal.encode());
                 return Err(refusal.error());
             }
         };
@@ -158,7 +166,7 @@ impl Engine {
         if let Some(&oldest) = listening.handshakes.front().filter(|_| listening.handshakes.len() >= HANDSHAKES) {
             self.fail_opening(oldest, Error::new(ErrorKind::Rejected, "too many handshakes are unfinished"));
         }
-        let link = self.begin_opening(Origin::Accept(request), terms, greeting, secret, joins, Some(listener))?;
+        let link = self.begin_opening(origin, terms, greeting, secret, joins, Some(listener))?;
         if let Some(listening) = self.listeners.get_mut(listener) {
             listening.handshakes.push_back(link)
         }
@@ -221,18 +229,22 @@ impl Engine {
         if !handshake.is_proved() {
             return Ok(());
         }
-        opening.port =
-            Some(Port::open(&mut self.io.transport, opening.greeting.rail.into(), link, opening.terms.receives)?);
+        opening.port = Some(Port::open(
+            &mut *self.io.transport,
+            opening.greeting.rail.into(),
+            opening.route.clone(),
+            opening.terms.receives,
+        )?);
         let page = handshake.hello_page(&opening.terms.hello);
         self.send_page(link, &page)
     }
 
     fn send_page(&mut self, link: Id, page: &[u8]) -> Result<()> {
         let staged = self.io.staging.take(page.len())?.into_copy_of(page.into());
-        match self.io.transport.send(link, [&staged], None, 0) {
+        match self.io.transport.send(link, &[&staged], None, 0) {
             Ok(()) => Ok(()),
-            Err(NotPosted::Busy) => Err(broken(&Cause::Peer)),
-            Err(NotPosted::Failed(error)) => Err(error),
+            Err(PostError::Busy) => Err(CloseCause::Peer.error_once_open()),
+            Err(PostError::Failed(error)) => Err(error),
         }
     }
 
@@ -363,8 +375,9 @@ impl Engine {
         self.fail_opening(link, Error::new(ErrorKind::TimedOut, "the caller did not finish its handshake in time"));
     }
 
-    pub(super) fn handle_opening_closed(&mut self, link: Id, cause: &Cause) {
-        self.report_failure(link, cause.before_connecting(|data| Refusal::decode(data).map(Refusal::error)));
+    pub(super) fn handle_opening_closed(&mut self, link: Id, cause: &CloseCause) {
+        let refusal = if let CloseCause::Failed { rejection, .. } = cause { Refusal::decode(rejection) } else { None };
+        self.report_failure(link, refusal.map_or_else(|| cause.error_while_connecting(), Refusal::error));
         self.take_opening(link).map(|opening| self.tokens.remove(&opening.greeting.token));
     }
 }

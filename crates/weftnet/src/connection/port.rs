@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use crate::Result;
-use crate::fabric::{Limits, environment_hint};
 use crate::memory::{Pool, PoolSize, Span, VolatileSliceMut};
 use crate::protocol::{CONTROL_PAGE, Payload, RailId, Transmit};
 use crate::table::Id;
-use crate::transport::{NotPosted, Route, SEND_DEPTH, Transport};
+use crate::transport::{Capabilities, Link, MAX_GATHER, PostError, Transport, environment_hint};
 
 /// On tcp injected pages have no completion, so one in this many goes the long way. That bounds the provider's queue even
 /// if the peer returns credits without reading.
@@ -30,7 +29,7 @@ impl Payload for Span {
 pub struct Port {
     pub rail: RailId,
     pub link: Id,
-    pub route: Route,
+    pub route: Link,
     /// `None` on a shared receive context.
     receives: Option<Arc<Pool>>,
     /// A receive buffer has been emptied, and not yet posted again.
@@ -43,8 +42,8 @@ pub struct Port {
 
 impl Port {
     /// Refuses a device on which the protocol would stall.
-    pub fn check_device(limits: &Limits) -> Result<()> {
-        let Limits { parts, send_depth, receive_depth, .. } = *limits;
+    pub fn check_device(limits: &Capabilities) -> Result<()> {
+        let Capabilities { max_gather: parts, send_depth, receive_depth, .. } = *limits;
         if parts >= LEAST_PARTS && send_depth.min(receive_depth) >= LEAST_DEPTH {
             return Ok(());
         }
@@ -55,54 +54,46 @@ impl Port {
         )))
     }
 
-    pub fn open(transport: &mut Transport, rail: RailId, link: Id, receives: Option<PoolSize>) -> Result<Self> {
-        let heads = Pool::new(PoolSize { count: SEND_DEPTH / 2, size: CONTROL_PAGE })?;
-        transport.pin(link, &heads)?;
+    pub fn open(transport: &mut dyn Transport, rail: RailId, route: Link, receives: Option<PoolSize>) -> Result<Self> {
+        let link = route.id;
+        let heads = Pool::new(PoolSize { count: 64, size: CONTROL_PAGE })?;
+        transport.register_pool(link, &heads)?;
         let receives = receives.map(Pool::new).transpose()?;
-        receives.as_ref().map_or(Ok(()), |pool| transport.supply(link, pool))?;
-        Ok(Self {
-            rail,
-            link,
-            route: transport.route(link)?.clone(),
-            receives,
-            is_short: false,
-            heads,
-            held: None,
-            injected: 0,
-        })
+        receives.as_ref().map_or(Ok(()), |pool| transport.post_receives(link, pool))?;
+        Ok(Self { rail, link, route, receives, is_short: false, heads, held: None, injected: 0 })
     }
 
-    pub fn repost(&mut self, transport: &mut Transport) {
+    pub fn repost(&mut self, transport: &mut dyn Transport) {
         let pool = self.receives.as_ref().filter(|_| std::mem::take(&mut self.is_short));
-        if pool.is_some_and(|pool| transport.supply(self.link, pool).is_err()) {
+        if pool.is_some_and(|pool| transport.post_receives(self.link, pool).is_err()) {
             transport.close(self.link);
         }
     }
 
     /// Tries the held page again. Returns whether the port can take another.
-    pub fn resume(&mut self, transport: &mut Transport) -> Result<bool> {
+    pub fn resume(&mut self, transport: &mut dyn Transport) -> Result<bool> {
         self.held.take().map_or(Ok(true), |page| self.send(transport, page))
     }
 
     /// Returns whether the port can take another.
-    pub fn send(&mut self, transport: &mut Transport, mut page: Transmit<Span>) -> Result<bool> {
+    pub fn send(&mut self, transport: &mut dyn Transport, mut page: Transmit<Span>) -> Result<bool> {
         match self.post(transport, &mut page) {
             Ok(()) => Ok(true),
-            Err(NotPosted::Busy) => {
+            Err(PostError::Busy) => {
                 self.held = Some(page);
                 Ok(false)
             }
-            Err(NotPosted::Failed(error)) => Err(error),
+            Err(PostError::Failed(error)) => Err(error),
         }
     }
 
-    fn post(&mut self, transport: &mut Transport, page: &mut Transmit<Span>) -> Result<(), NotPosted> {
+    fn post(&mut self, transport: &mut dyn Transport, page: &mut Transmit<Span>) -> Result<(), PostError> {
         if let Some((to, data)) = &page.write {
             transport.write(self.link, data, *to, false, 0)?;
             page.write = None;
         }
         let len = page.head.len() + page.parts.iter().map(Span::len).sum::<usize>();
-        if len <= self.route.limits.inject.min(CONTROL_PAGE) && self.injected < INJECTED_IN_A_ROW {
+        if len <= self.route.capabilities.max_inject.min(CONTROL_PAGE) && self.injected < INJECTED_IN_A_ROW {
             let mut whole = [0; CONTROL_PAGE];
             whole[..page.head.len()].copy_from_slice(&page.head);
             page.parts.iter().fold(page.head.len(), |at, part| {
@@ -112,8 +103,9 @@ impl Port {
             self.injected += 1;
             return Ok(());
         }
-        let head = self.heads.take().ok_or(NotPosted::Busy)?.into_copy_of(page.head[..].into());
-        transport.send(self.link, [&head].into_iter().chain(&page.parts), None, 0)?;
+        let head = self.heads.take().ok_or(PostError::Busy)?.into_copy_of(page.head[..].into());
+        let parts: arrayvec::ArrayVec<_, MAX_GATHER> = [&head].into_iter().chain(&page.parts).collect();
+        transport.send(self.link, &parts, None, 0)?;
         self.injected = 0;
         Ok(())
     }

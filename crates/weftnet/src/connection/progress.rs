@@ -50,7 +50,7 @@ pub struct Progress {
 }
 
 impl Channel {
-    fn measure_progress(&mut self, transport: &Transport) -> Progress {
+    fn measure_progress(&mut self, transport: &dyn Transport) -> Progress {
         let (mut outbound, mut inbound, links) = match &self.kind {
             Kind::Messages(messages) => {
                 let (session, pieces) = (&messages.session, messages.transfers.pieces_finished);
@@ -85,6 +85,6 @@ impl Channel {
 impl Engine {
     /// Look a few times a second at most: less than a few hundred bytes between two looks can go unseen.
     pub fn progress(&mut self, id: Id) -> Progress {
-        self.channels.get_mut(id).map(|channel| channel.measure_progress(&self.io.transport)).unwrap_or_default()
+        self.channels.get_mut(id).map(|channel| channel.measure_progress(&*self.io.transport)).unwrap_or_default()
     }
 }

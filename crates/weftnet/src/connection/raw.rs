@@ -1,19 +1,15 @@
 //! A connection with nothing of ours on the wire: one send is one libfabric message.
 
-use std::sync::Arc;
-
-use super::messages::broken;
-use crate::fabric::Errno;
-use crate::memory::{Pool, Span};
+use crate::memory::Span;
 use crate::protocol::{Ending, Inbox};
 use crate::table::Id;
-use crate::transport::{Cause, NotPosted, Transport};
+use crate::transport::{CloseCause, PostError, RawLink, Transport};
 use crate::{Error, ErrorKind, Result};
 
 pub struct Raw {
     /// `None` once it has closed.
     pub link: Option<Id>,
-    receives: Option<Arc<Pool>>,
+    pub open: Option<RawLink>,
     window: u64,
     /// `None` if this end does not receive.
     max_message: Option<usize>,
@@ -29,10 +25,10 @@ pub struct Raw {
 }
 
 impl Raw {
-    pub fn new(link: Id, receives: Arc<Pool>, window: usize, max_message: Option<usize>) -> Self {
+    pub fn new(open: RawLink, window: usize, max_message: Option<usize>) -> Self {
         Self {
-            link: Some(link),
-            receives: Some(receives),
+            link: Some(open.link.id),
+            open: Some(open),
             window: window as u64,
             max_message,
             inbox: Inbox::default(),
@@ -51,19 +47,19 @@ impl Raw {
     }
 
     /// Returns false if there is no room.
-    pub fn send(&mut self, transport: &mut Transport, parts: &[Span]) -> Result<bool> {
-        let link = self.link.ok_or_else(|| super::closed("the connection is closed"))?;
-        match transport.send(link, parts, None, 0) {
+    pub fn send(&mut self, transport: &mut dyn Transport, parts: &[Span]) -> Result<bool> {
+        let open = self.open.as_mut().ok_or_else(|| super::closed("the connection is closed"))?;
+        match open.send(transport, parts, None, None) {
             Ok(()) => {
                 self.sent += 1;
                 self.bytes_sent += parts.iter().map(Span::len).sum::<usize>() as u64;
                 Ok(true)
             }
-            Err(NotPosted::Busy) => {
+            Err(PostError::Busy) => {
                 self.is_busy = true;
                 Ok(false)
             }
-            Err(NotPosted::Failed(error)) => Err(error),
+            Err(PostError::Failed(error)) => Err(error),
         }
     }
 
@@ -90,18 +86,19 @@ impl Raw {
         }
     }
 
-    pub fn handle_finished(&mut self) {
+    pub fn handle_finished(&mut self, context: u64) {
+        self.open.as_mut().map(|open| open.handle_completion(context));
         self.completed += 1;
         self.is_busy = false;
     }
 
     /// tcp cannot tell a close from a crash, so the peer's going is a failure only if it cuts a send short.
-    pub fn handle_link_closed(&mut self, cause: Cause) {
-        (self.link, self.receives) = (None, None);
+    pub fn handle_link_closed(&mut self, cause: CloseCause) {
+        (self.link, self.open) = (None, None);
         let ending = match cause {
-            Cause::Failed(Errno::TRUNCATED, _) => Ending::Failed(self.too_large()),
-            Cause::Local | Cause::Peer if self.completed == self.sent => Ending::Graceful,
-            other => Ending::Failed(broken(&other)),
+            CloseCause::MessageTooLarge => Ending::Failed(self.too_large()),
+            CloseCause::Local | CloseCause::Peer if self.completed == self.sent => Ending::Graceful,
+            other => Ending::Failed(other.error_once_open()),
         };
         self.ending.get_or_insert(ending);
     }
@@ -113,13 +110,13 @@ impl Raw {
         was_full
     }
 
-    pub fn advance(&mut self, transport: &mut Transport) {
-        let (Some(link), Some(pool)) = (self.link, &self.receives) else { return };
+    pub fn advance(&mut self, transport: &mut dyn Transport) {
+        let (Some(link), Some(open)) = (self.link, &self.open) else { return };
         // With no receive posted, the provider holds the sender back.
         if self.unread < self.window && self.ending.is_none() {
-            transport.supply(link, pool).unwrap_or_else(|error| self.fail(error));
+            open.post_receives(transport).unwrap_or_else(|error| self.fail(error));
         }
-        if self.ending.is_some() || (self.end_wanted && self.completed == self.sent) {
+        if self.ending.is_some() || (self.end_wanted && self.open.as_ref().is_some_and(|open| open.unfinished() == 0)) {
             transport.close(link);
         }
     }

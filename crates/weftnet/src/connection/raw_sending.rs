@@ -10,11 +10,10 @@ use crate::table::Id;
 impl Engine {
     /// Copied parts share one buffer. If a message has more parts than the provider gathers, all are copied.
     pub(super) fn send_raw(&mut self, id: Id, parts: Vec<Part<'_>>, spill: Spill) -> Result<bool> {
-        let link = match &self.channel(id)?.kind {
-            Kind::Raw(raw) => raw.link,
-            Kind::Messages(_) => None,
+        let most_parts = match &self.channel(id)?.kind {
+            Kind::Raw(raw) => raw.open.as_ref().map_or(1, |open| open.link.capabilities.max_gather),
+            Kind::Messages(_) => 1,
         };
-        let most_parts = link.and_then(|link| self.io.transport.route(link).ok()).map_or(1, |route| route.limits.parts);
         let is_gathered =
             parts.len() <= most_parts && parts.iter().any(|part| matches!(part, Part::Lent(span) if !span.is_empty()));
         let copied: usize =
@@ -51,7 +50,7 @@ impl Engine {
             spans.push(room.freeze());
         }
         let Some(Channel { kind: Kind::Raw(raw), .. }) = self.channels.get_mut(id) else { return Ok(false) };
-        let is_sent = raw.send(&mut self.io.transport, &spans)?;
+        let is_sent = raw.send(&mut *self.io.transport, &spans)?;
         if !is_sent {
             self.stall(id, Need { charge: 0, buffer: false });
         }

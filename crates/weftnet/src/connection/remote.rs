@@ -26,8 +26,13 @@ impl Engine {
         };
         let (size, access) = (memory.span().len(), memory.access());
         let keying = Keying::start(&mut self.io, id, &messages.ports, memory, false);
-        let token =
-            messages.exposures.expose(&mut messages.session, &mut self.io.transport.cache, keying, size, access);
+        let token = messages.exposures.expose(
+            &mut messages.session,
+            self.io.transport.registration_cache(),
+            keying,
+            size,
+            access,
+        );
         self.update(id, |_| ());
         token
     }

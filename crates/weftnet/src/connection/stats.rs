@@ -104,7 +104,7 @@ impl Engine {
                 .filter(|(_, channel)| !channel.is_closed && channel.forming.is_none())
                 .count(),
             registered_bytes: self.io.transport.registered_bytes(),
-            registration_cache: self.io.transport.cache.stats(),
+            registration_cache: self.io.transport.registration_cache().stats(),
         }
     }
 }

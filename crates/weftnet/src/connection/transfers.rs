@@ -16,7 +16,7 @@ use super::transfer_budget::{Budgets, PIECES_IN_A_BUDGET};
 use crate::memory::{Span, SpanMut, Staging, Target, VolatileSlice, VolatileSliceMut};
 use crate::protocol::{Departure, Exposed, ExposureId, Frame, Keys, MAX_RAILS, RailId, Session};
 use crate::rma::Access;
-use crate::transport::NotPosted;
+use crate::transport::PostError;
 use crate::{Error, ErrorKind, Result};
 
 const MAX_TRANSFERS: usize = 1 << 16;
@@ -381,8 +381,9 @@ impl Transfers {
         let rails: ArrayVec<_, MAX_RAILS> =
             ports.iter().map(|port| port.rail).filter(|rail| session.rails.is_up(*rail)).collect();
         self.budgets.limit_to(session.larger_window(), &rails);
-        let size = ports.iter().map(|port| port.route.limits.max_message).fold(self.budgets.piece(&rails), usize::min);
-        let is_pinned = ports.iter().any(|port| port.route.limits.pins_memory);
+        let size =
+            ports.iter().map(|port| port.route.capabilities.max_operation).fold(self.budgets.piece(&rails), usize::min);
+        let is_pinned = ports.iter().any(|port| port.route.capabilities.pins_memory);
         let depth = match transfer.local {
             // Pieces are retired in order, so a fast rail needs room to run ahead of a slow one.
             Local::ReadInto(_) | Local::WriteFrom(_) => (2 * self.budgets.total(&rails) / size).max(PIECES_IN_A_BUDGET),
@@ -412,11 +413,12 @@ impl Transfers {
                 Ok(()) => {
                     let departure = self.budgets.handle_posted(port.rail, chunk.span.len(), io.now);
                     chunk.state = State::Posted(port.rail, departure);
-                    let needs_barrier = transfer.direction == Direction::Write && !port.route.limits.confirms_writes;
+                    let needs_barrier =
+                        transfer.direction == Direction::Write && !port.route.capabilities.confirms_writes;
                     transfer.unconfirmed_rails |= u8::from(needs_barrier) << port.rail;
                 }
-                Err(NotPosted::Busy) => break,
-                Err(NotPosted::Failed(error)) => return Err(error),
+                Err(PostError::Busy) => break,
+                Err(PostError::Failed(error)) => return Err(error),
             }
         }
         Ok(false)

@@ -42,7 +42,7 @@ impl Engine {
     /// Call this every few seconds. Returns the connections to [`Self::trim`].
     pub fn survey_idle(&mut self) -> Vec<Id> {
         self.io.staging.trim();
-        self.io.transport.trim_shared();
+        self.io.transport.trim();
         self.channels.iter_mut().filter_map(|(id, channel)| channel.survey().then_some(id)).collect()
     }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use crate::platform::Reactor;
 use crate::table::Id;
-use crate::transport::Reactor;
 
 #[derive(Clone)]
 pub struct Wakeups {
@@ -38,7 +38,7 @@ impl Wakeups {
 impl Wakeup {
     pub fn wake(&self) {
         self.0.connections.lock().push(self.1);
-        self.0.reactor.bell.ring();
+        self.0.reactor.wake();
     }
 }
 

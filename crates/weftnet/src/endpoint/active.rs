@@ -6,16 +6,17 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use super::dropped::ReportOnDrop;
+use super::entry::Entry;
 use super::manager::Shared;
-use super::state::{Entry, State};
-use crate::memory::{Buffers, RegionSlice, Span, SpanMut};
+use super::state::State;
+use crate::memory::{Buffers, RegionSlice, SpanMut};
 use crate::table::Id;
-use crate::transport::{NotPosted, SEND_DEPTH, Transport};
+use crate::transport::{PostError, Transport};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// Buffered sends have half the send queue, so that a buffer once lent can always be sent. The other kinds share the rest.
 fn half_of_send_queue(entry: &Entry) -> usize {
-    SEND_DEPTH.min(entry.open.route.limits.send_depth).div_ceil(2)
+    entry.link().capabilities.send_depth.div_ceil(2)
 }
 
 /// One connection, dialled or accepted. It is a handle: clones are equal, and none is ever mistaken for a later
@@ -31,39 +32,38 @@ impl ActiveEndpoint {
         self.shared.inspect(|state| state.entries.get(self.id).map(read))
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut Entry, &mut Transport, &mut u64) -> Result<T>) -> Result<T> {
-        self.shared.change(|State { entries, transport, next_token, starved, dropped, .. }| {
+    fn change<T>(&self, change: impl FnOnce(&mut Entry, &mut dyn Transport) -> Result<T>) -> Result<T> {
+        self.shared.change(|State { entries, transport, starved, dropped, .. }| {
             let entry = entries.get_mut(self.id).filter(|entry| entry.is_established && !entry.is_closing);
             let entry = entry.ok_or_else(|| Error::new(ErrorKind::Closed, "the endpoint is not connected"))?;
-            let outcome = change(entry, transport, next_token);
-            if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::NoResources)
-                && !std::mem::replace(&mut entry.is_starved, true)
-            {
+            let outcome = change(entry, &mut **transport);
+            if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::NoResources) && !entry.is_starved {
+                entry.is_starved = true;
                 starved.push(self.id);
                 dropped.set_awaited(true);
             }
-            outcome.map_err(|error| error.at(&entry.open.route.remote))
+            outcome.map_err(|error| error.at(&entry.link().remote))
         })
     }
 
     /// This end's address, until its last event has been handled.
     pub fn local_address(&self) -> Option<Address> {
-        self.inspect(|entry| entry.open.route.local.clone())
+        self.inspect(|entry| entry.link().local.clone())
     }
 
     /// The peer's address, until its last event has been handled.
     pub fn remote_address(&self) -> Option<Address> {
-        self.inspect(|entry| entry.open.route.remote.clone())
+        self.inspect(|entry| entry.link().remote.clone())
     }
 
     /// Its buffered sending, if it has send buffers.
     pub fn buffered(&self) -> Option<SendEndpointBuffered> {
-        self.inspect(|entry| entry.open.send.is_some())?.then(|| SendEndpointBuffered(self.clone()))
+        self.inspect(|entry| entry.resources.send.is_some())?.then(|| SendEndpointBuffered(self.clone()))
     }
 
     /// Its zero-copy sending, if it has header buffers. Both ways of sending share one order.
     pub fn zero_copy(&self) -> Option<SendEndpointZeroCopy> {
-        self.inspect(|entry| entry.open.headers.is_some())?.then(|| SendEndpointZeroCopy(self.clone()))
+        self.inspect(|entry| entry.resources.headers.is_some())?.then(|| SendEndpointZeroCopy(self.clone()))
     }
 
     /// Its receiving, if it has receive buffers.
@@ -75,15 +75,12 @@ impl ActiveEndpoint {
     /// tcp queues these without bound, so the caller must pace them. On verbs they count among the 64 unfinished
     /// zero-copy sends, past which this fails with [`ErrorKind::NoResources`].
     pub fn inject(&self, data: &[u8]) -> Result<()> {
-        self.change(|entry, transport, next_token| {
-            if !entry.open.route.limits.is_tcp && entry.pending.len() >= half_of_send_queue(entry) {
+        self.change(|entry, transport| {
+            let is_full = entry.resources.raw.unfinished_tracked() >= half_of_send_queue(entry);
+            if entry.link().capabilities.completes_injects && is_full {
                 return Err(no_resources());
             }
-            *next_token += 1;
-            if transport.inject(entry.open.link, data, *next_token).map_err(not_posted)? {
-                entry.pending.push_back((*next_token, None));
-            }
-            Ok(())
+            entry.resources.raw.inject(transport, data).map_err(not_posted)
         })
     }
 
@@ -117,20 +114,11 @@ fn no_resources() -> Error {
     Error::new(ErrorKind::NoResources, "no resources: try again at the next `Event::Writable`")
 }
 
-fn not_posted(why: NotPosted) -> Error {
+fn not_posted(why: PostError) -> Error {
     match why {
-        NotPosted::Busy => no_resources(),
-        NotPosted::Failed(error) => error,
+        PostError::Busy => no_resources(),
+        PostError::Failed(error) => error,
     }
-}
-
-/// verbs would cut wider data silently.
-fn check_remote_data(entry: &Entry, remote_data: Option<u64>) -> Result<Option<u64>> {
-    let bytes = entry.open.route.limits.remote_data_bytes;
-    if remote_data.is_some_and(|data| bytes < 8 && data >> (8 * bytes) != 0) {
-        return Err(Error::new(ErrorKind::OutOfRange, format!("this provider carries {bytes} bytes of remote data")));
-    }
-    Ok(remote_data)
 }
 
 /// A registered buffer to fill in place. Dropping it gives it back.
@@ -161,10 +149,10 @@ pub struct SendEndpointBuffered(ActiveEndpoint);
 impl SendEndpointBuffered {
     /// Fails with [`ErrorKind::NoResources`] if none is free, or if this endpoint holds 64 or a quarter of a shared pool.
     pub fn buffer(&self) -> Result<SendBuffer> {
-        let span = self.0.change(|entry, _, _| {
-            let pool = entry.open.send.as_ref().ok_or_else(no_resources)?;
+        let span = self.0.change(|entry, _| {
+            let pool = entry.resources.send.as_ref().ok_or_else(no_resources)?;
             let most = pool.quota_limit(entry.parameters.send == Buffers::Shared).min(half_of_send_queue(entry));
-            (entry.lent.held() < most).then(|| pool.take_for(&entry.lent)).flatten().ok_or_else(no_resources)
+            (entry.quota.held() < most).then(|| pool.take_for(&entry.quota)).flatten().ok_or_else(no_resources)
         })?;
         Ok(SendBuffer { span, report: ReportOnDrop::new(self.0.shared.dropped.clone()) })
     }
@@ -173,11 +161,11 @@ impl SendEndpointBuffered {
     pub fn send(&self, mut buffer: SendBuffer, len: usize, remote_data: Option<u64>) -> Result<()> {
         crate::error::check_range("the length", len, 0, buffer.len())?;
         buffer.span.truncate(len);
-        self.0.change(|entry, transport, _| {
-            let span = buffer.span.freeze();
-            transport.send(entry.open.link, [&span], check_remote_data(entry, remote_data)?, 0).map_err(not_posted)?;
+        self.0.change(|entry, transport| {
+            let parts = [buffer.span.freeze()];
+            entry.resources.raw.send(transport, &parts, remote_data, None).map_err(not_posted)?;
             // Under the lock, so that the buffer is free by the time that its completion is read.
-            drop(span);
+            drop(parts);
             buffer.report.mark_sent();
             Ok(())
         })
@@ -185,12 +173,15 @@ impl SendEndpointBuffered {
 
     /// How many buffers its pool has free.
     pub fn available(&self) -> usize {
-        self.0.inspect(|entry| entry.open.send.as_ref().map(|pool| pool.available())).flatten().unwrap_or(0)
+        self.0.inspect(|entry| entry.resources.send.as_ref().map(|pool| pool.available())).flatten().unwrap_or(0)
     }
 
     /// The fewest that were free since the last call: for sizing pools.
     pub fn take_min_available(&self) -> usize {
-        self.0.inspect(|entry| entry.open.send.as_ref().map(|pool| pool.take_fewest_available())).flatten().unwrap_or(0)
+        self.0
+            .inspect(|entry| entry.resources.send.as_ref().map(|pool| pool.take_fewest_available()))
+            .flatten()
+            .unwrap_or(0)
     }
 }
 
@@ -202,26 +193,19 @@ impl SendEndpointZeroCopy {
     /// Sends the header and up to three parts as one message. [`Event::SendCompleted`](super::Event::SendCompleted)
     /// follows with the key. Fails with [`ErrorKind::NoResources`] if no header buffer is free, or 64 sends are unfinished.
     pub fn send(&self, header: &[u8], parts: &[RegionSlice], key: u64, remote_data: Option<u64>) -> Result<()> {
-        self.0.change(|entry, transport, next_token| {
-            let (pool, limits) = (entry.open.headers.as_ref().ok_or_else(no_resources)?, entry.open.route.limits);
+        self.0.change(|entry, transport| {
+            let (pool, limits) =
+                (entry.resources.headers.as_ref().ok_or_else(no_resources)?, entry.link().capabilities);
             crate::error::check_range("the header's length", header.len(), 0, pool.size().size)?;
-            crate::error::check_range("the number of parts", parts.len(), 0, limits.parts.saturating_sub(1))?;
+            crate::error::check_range("the number of parts", parts.len(), 0, limits.max_gather.saturating_sub(1))?;
             let most = pool.quota_limit(entry.parameters.headers() == Buffers::Shared).min(half_of_send_queue(entry));
-            let head = (entry.pending.len() < most).then(|| pool.take()).flatten().ok_or_else(no_resources)?;
+            let head = (entry.resources.raw.unfinished_tracked() < most)
+                .then(|| pool.take())
+                .flatten()
+                .ok_or_else(no_resources)?;
             let head = head.into_copy_of(header.into());
             let spans: Vec<_> = [head].into_iter().chain(parts.iter().map(RegionSlice::span)).collect();
-            if spans.iter().map(Span::len).sum::<usize>() > limits.max_message {
-                return Err(Error::new(
-                    ErrorKind::MessageSize,
-                    format!("this provider's largest message is {} bytes", limits.max_message),
-                ));
-            }
-            *next_token += 1;
-            transport
-                .send(entry.open.link, &spans, check_remote_data(entry, remote_data)?, *next_token)
-                .map_err(not_posted)?;
-            entry.pending.push_back((*next_token, Some(key)));
-            Ok(())
+            entry.resources.raw.send(transport, &spans, remote_data, Some(key)).map_err(not_posted)
         })
     }
 }
@@ -234,8 +218,8 @@ impl ReceiveEndpoint {
     /// Stops posting buffers. Once those that are posted are used, the provider holds the sender back. Fails with
     /// [`ErrorKind::Capability`] on the shared pool, where that would hold back every sender.
     pub fn pause(&self) -> Result<()> {
-        self.0.change(|entry, _, _| {
-            entry.is_paused = entry.open.receive.is_some();
+        self.0.change(|entry, _| {
+            entry.is_paused = entry.resources.raw.own_receive_size().is_some();
             entry
                 .is_paused
                 .then_some(())
@@ -249,7 +233,7 @@ impl ReceiveEndpoint {
             if let Some(entry) = state.entries.get_mut(self.0.id) {
                 entry.is_paused = false;
             }
-            state.repost(self.0.id);
+            state.post_receives(self.0.id);
         });
     }
 }

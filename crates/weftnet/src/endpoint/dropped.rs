@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use crate::transport::Reactor;
+use crate::platform::Reactor;
 
 pub struct DroppedBuffers {
     has_dropped: AtomicBool,
@@ -49,7 +49,7 @@ impl Drop for ReportOnDrop {
         let Some(dropped) = &self.0 else { return };
         dropped.has_dropped.store(true, SeqCst);
         if dropped.is_awaited.load(SeqCst) {
-            dropped.reactor.bell.ring();
+            dropped.reactor.wake();
         }
     }
 }

@@ -8,15 +8,16 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use parking_lot::Mutex;
 
 use super::dropped::DroppedBuffers;
-use super::state::{Happening, State};
+use super::state::{QueuedEvent, State};
 use super::{ActiveEndpoint, Config, Event, Parameters};
 use crate::address::parse_provider;
+use crate::platform::{Reactor, Readiness};
 use crate::table::Id;
-use crate::transport::{Binding, Reactor, Readiness, candidates};
+use crate::transport::{Candidate, ListenPlan, Origin, PollScope, candidates};
 use crate::{Address, Result};
 
 /// A loop that never waits reads connection events at one poll in this many.
-const POLLS_PER_THOROUGH: u32 = 64;
+const POLLS_PER_FULL_POLL: u32 = 64;
 
 pub(super) struct Shared {
     state: Mutex<State>,
@@ -35,8 +36,9 @@ impl Shared {
     pub fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock();
         let result = change(&mut state);
-        if std::mem::take(&mut state.is_asleep) {
-            self.reactor.bell.ring();
+        if state.is_asleep {
+            state.is_asleep = false;
+            self.reactor.wake();
         }
         result
     }
@@ -54,9 +56,10 @@ impl ConnectionManager {
         let pools = [config.shared_send, config.shared_headers, config.shared_receive];
         pools.into_iter().flatten().try_for_each(|size| size.check("a shared pool"))?;
         config.provider = config.provider.as_deref().map(parse_provider).transpose()?;
-        let state = State::new(config.clone())?;
+        let reactor = Arc::new(Reactor::new()?);
+        let state = State::new(&config, reactor.clone())?;
         Ok(Self(Arc::new(Shared {
-            reactor: state.transport.reactor.clone(),
+            reactor,
             dropped: state.dropped.clone(),
             state: state.into(),
             config,
@@ -71,9 +74,9 @@ impl ConnectionManager {
 
     /// Listens, and accepts every caller with these parameters. This blocks while a host name is looked up.
     pub fn listen(&self, address: &Address, parameters: Parameters) -> Result<ListenSocket> {
-        let binding = Binding::plan(&self.prepare(address, &parameters)?)?;
+        let plan = ListenPlan::resolve(&self.prepare(address, &parameters)?)?;
         self.0.change(|state| {
-            let (sockets, address) = binding.open(&mut state.transport, 0)?;
+            let (sockets, address) = state.transport.listen(plan, 0)?;
             let id = sockets.first().copied().unwrap_or(Id(0));
             state.sockets.extend(sockets.into_iter().map(|socket| (socket, (id, parameters.clone()))));
             Ok(ListenSocket { shared: self.0.clone(), id, address })
@@ -84,8 +87,8 @@ impl ConnectionManager {
     pub fn connect(&self, address: &Address, parameters: Parameters) -> Result<ActiveEndpoint> {
         let address = self.prepare(address, &parameters)?;
         let connect = || {
-            let ways = State::ways(&candidates(&address, None)?)?;
-            self.0.change(|state| state.connect(ways, parameters))
+            let routes = find_routes(&candidates(&address, None)?)?;
+            self.0.change(|state| state.connect(routes, parameters))
         };
         connect().map(|id| self.endpoint(id)).map_err(|error| error.at(&address))
     }
@@ -97,42 +100,43 @@ impl ConnectionManager {
     /// Makes progress once, without blocking, and passes each event to `handle`. Returns how many there were. If
     /// `handle` panics, the events after that one come at the next call.
     pub fn poll(&self, mut handle: impl FnMut(Event<'_>)) -> usize {
-        let mut happenings = scopeguard::guard(VecDeque::new(), |rest| {
+        let mut events = scopeguard::guard(VecDeque::new(), |rest| {
             if !rest.is_empty() {
                 self.0.change(|state| state.unhandled.extend(rest));
             }
         });
-        let thorough = self.0.polls.fetch_add(1, Ordering::Relaxed).is_multiple_of(POLLS_PER_THOROUGH);
-        self.0.state.lock().poll(thorough, &mut happenings);
-        let count = happenings.len();
-        while let Some(happening) = happenings.pop_front() {
-            self.report(happening, &mut handle);
+        let is_full = self.0.polls.fetch_add(1, Ordering::Relaxed).is_multiple_of(POLLS_PER_FULL_POLL);
+        let scope = if is_full { PollScope::All } else { PollScope::Data };
+        self.0.state.lock().poll(scope, &mut events);
+        let count = events.len();
+        while let Some(event) = events.pop_front() {
+            self.report(event, &mut handle);
         }
         count
     }
 
     /// What must follow an event is done by a guard, and so even if the handler panics.
-    fn report(&self, happening: Happening, handle: &mut impl FnMut(Event<'_>)) {
+    fn report(&self, event: QueuedEvent, handle: &mut impl FnMut(Event<'_>)) {
         let forget = |id| drop(self.0.state.lock().entries.remove(id));
-        match happening {
-            Happening::Established(id) => handle(Event::Established(self.endpoint(id))),
-            Happening::Writable(id) => handle(Event::Writable(self.endpoint(id))),
-            Happening::SendCompleted(id, key) => handle(Event::SendCompleted { endpoint: self.endpoint(id), key }),
-            Happening::Failed(id, error) => handle(Event::Failed { endpoint: id.map(|id| self.endpoint(id)), error }),
-            Happening::Refused(id, error) => {
+        match event {
+            QueuedEvent::Established(id) => handle(Event::Established(self.endpoint(id))),
+            QueuedEvent::Writable(id) => handle(Event::Writable(self.endpoint(id))),
+            QueuedEvent::SendCompleted(id, key) => handle(Event::SendCompleted { endpoint: self.endpoint(id), key }),
+            QueuedEvent::Failed(id, error) => handle(Event::Failed { endpoint: id.map(|id| self.endpoint(id)), error }),
+            QueuedEvent::Refused(id, error) => {
                 let _forget = scopeguard::guard(id, forget);
                 handle(Event::Refused { endpoint: self.endpoint(id), error });
             }
-            Happening::Closed(id, error, pending_keys) => {
+            QueuedEvent::Closed(id, error, pending_keys) => {
                 let _forget = scopeguard::guard(id, forget);
                 handle(Event::Closed { endpoint: self.endpoint(id), error, pending_keys });
             }
-            Happening::Data(id, buffer, remote_data) => {
+            QueuedEvent::Data(id, buffer, remote_data) => {
                 let buffer = scopeguard::guard(buffer, |buffer| {
                     drop(buffer);
                     self.0.change(|state| match id {
-                        Some(id) => state.repost(id),
-                        None => state.transport.refill_shared(),
+                        Some(id) => state.post_receives(id),
+                        None => state.transport.post_shared_receives(),
                     });
                 });
                 let data = &buffer[..];
@@ -144,20 +148,32 @@ impl ConnectionManager {
     /// Call this before waiting for the manager's descriptor to be readable. If it returns false, poll again instead.
     pub fn prepare_to_wait(&self) -> bool {
         self.0.polls.store(0, Ordering::Relaxed);
-        !self.0.reactor.clear() && self.0.state.lock().prepare_to_wait()
+        let was_woken = self.0.reactor.clear();
+        if was_woken {
+            return false;
+        }
+        self.0.state.lock().prepare_to_wait()
     }
 
     /// Drives the manager on the current tokio runtime, until the future is dropped.
     pub async fn run(&self, mut handle: impl FnMut(Event<'_>)) -> Result<std::convert::Infallible> {
         let readiness = Readiness::of(&self.0.reactor)?;
         loop {
-            if self.poll(&mut handle) == 0 && self.prepare_to_wait() {
+            let handled = self.poll(&mut handle);
+            let may_wait = if handled == 0 { self.prepare_to_wait() } else { false };
+            if may_wait {
                 readiness.wait().await?;
             } else {
                 tokio::task::coop::consume_budget().await;
             }
         }
     }
+}
+
+/// The routes that exist, or if none does, why the last does not. This blocks, so it is called with no lock.
+fn find_routes(candidates: &[Candidate]) -> Result<Vec<Origin>> {
+    let (found, failed): (Vec<_>, Vec<_>) = candidates.iter().map(Candidate::find_route).partition(Result::is_ok);
+    if found.is_empty() { failed.into_iter().rev().collect() } else { found.into_iter().collect() }
 }
 
 impl AsFd for ConnectionManager {

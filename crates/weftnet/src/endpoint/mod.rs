@@ -35,6 +35,7 @@
 
 mod active;
 mod dropped;
+mod entry;
 mod event;
 mod manager;
 mod settings;

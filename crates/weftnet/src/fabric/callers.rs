@@ -28,7 +28,7 @@ pub struct Callers {
     listening: Socket,
     address: SocketAddr,
     /// The private data that this listener's requests usually have.
-    expected_data: usize,
+    request_size: usize,
     oldest_first: VecDeque<Caller>,
     sweep_at: Option<Instant>,
     /// Why the last read could accept nobody, though somebody was calling.
@@ -37,15 +37,15 @@ pub struct Callers {
 
 impl Callers {
     /// Call this as soon as the provider listens at the address.
-    pub fn watch(address: SocketAddr, expected_data: usize) -> Option<Self> {
+    pub fn watch(address: SocketAddr, request_size: usize) -> Option<Self> {
         let listening = Socket::claim(None, |socket| {
             socket.local().is_some_and(|local| is_same_address(local, address))
                 && sockopt::socket_acceptconn(socket) == Ok(true)
         })?;
         // Accepted sockets inherit these. A request may be read before its caller has been tended.
-        listening.await_whole_handshake(expected_data);
+        listening.await_whole_handshake(request_size);
         sockopt::set_socket_timeout(listening, sockopt::Timeout::Recv, Some(PARTIAL_REQUEST_WAIT)).ok();
-        Some(Self { listening, address, expected_data, oldest_first: VecDeque::new(), sweep_at: None, shortage: None })
+        Some(Self { listening, address, request_size, oldest_first: VecDeque::new(), sweep_at: None, shortage: None })
     }
 
     /// Each read of the listener's queue must go through this. One read accepts at most one caller, and closes any.
@@ -102,16 +102,16 @@ impl Callers {
 
     /// Hangs up on those that have waited this long, and on the oldest beyond `most`. Returns whether it is to be called
     /// again soon.
-    pub fn tend(&mut self, patience: Duration, most: usize) -> bool {
+    pub fn tend(&mut self, timeout: Duration, most: usize) -> bool {
         if self.sweep_at.take_if(|due| most == 0 || *due <= Instant::now()).is_some() {
             while self.add(None) {}
         }
         let excess = self.oldest_first.len().saturating_sub(most);
         for (rank, caller) in self.oldest_first.iter().enumerate() {
-            if rank < excess || caller.since.elapsed() >= patience {
+            if rank < excess || caller.since.elapsed() >= timeout {
                 caller.socket.hang_up();
             } else {
-                caller.socket.await_whole_handshake(self.expected_data);
+                caller.socket.await_whole_handshake(self.request_size);
             }
         }
         !self.oldest_first.is_empty() || self.sweep_at.is_some()

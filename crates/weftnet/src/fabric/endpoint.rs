@@ -112,8 +112,8 @@ impl<R: Buffer, W: WritableBuffer> Endpoint<R, W> {
 
     /// Call this now and then while it connects. An answer that is shorter than expected is not read until then.
     pub fn check_answer(&self) {
-        if let (Some(socket), Some(expected_data)) = (self.socket, self.expected_answer) {
-            socket.await_whole_handshake(expected_data);
+        if let (Some(socket), Some(data_size)) = (self.socket, self.expected_answer) {
+            socket.await_whole_handshake(data_size);
         }
     }
 

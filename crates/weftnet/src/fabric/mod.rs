@@ -35,7 +35,6 @@ pub use library::{FabricInfo, LibrarySource, ProviderInfo, carry, environment_hi
 pub use operations::{MAX_PARTS, Operation, SharedReceiveContext};
 pub use passive::{PassiveEndpoint, Request};
 pub use queues::{Completion, CompletionQueue, ConnectionEvent, EventQueue};
-pub use sockets::SocketActivity;
 
 use crate::{Error, ErrorKind, Result};
 
@@ -52,13 +51,18 @@ impl Errno {
         if self == Self::TRUNCATED { ErrorKind::MessageSize } else { ErrorKind::of_errno(self.0) }
     }
 
-    pub fn during(self, call: &str) -> Error {
+    /// Its text, with what to do about it.
+    pub fn error(self) -> Error {
         let fix = match self.kind() {
             ErrorKind::TooManyFiles => "; raise `ulimit -n`".into(),
             ErrorKind::Fabric => environment_hint(),
             _ => String::new(),
         };
-        Error::new(self.kind(), format!("{call} failed: {self}{fix}"))
+        Error::new(self.kind(), format!("{self}{fix}"))
+    }
+
+    pub fn during(self, call: &str) -> Error {
+        Error::new(self.kind(), format!("{call} failed: {}", self.error().cause()))
     }
 }
 

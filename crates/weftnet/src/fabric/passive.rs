@@ -27,8 +27,8 @@ pub struct PassiveEndpoint {
 }
 
 impl PassiveEndpoint {
-    /// `expected_data` is how much private data its callers usually send.
-    pub fn listen(info: &Info, expected_data: usize) -> Result<Arc<Self>> {
+    /// `request_size` is how much private data its callers usually send.
+    pub fn listen(info: &Info, request_size: usize) -> Result<Arc<Self>> {
         let fabric = Fabric::open(info)?;
         let events = EventQueue::open(&fabric)?;
         let raw = fabric.0.ptr();
@@ -40,7 +40,7 @@ impl PassiveEndpoint {
         // SAFETY: the endpoint is open, and `read_address` gives room of the length that it states.
         let address = read_address(|room, length| unsafe { call!((*fid.ptr()).cm, getname(fid.fid(), room, length)) });
         let address = address.ok_or_else(|| Errno(libc::EAFNOSUPPORT).during("fi_getname"))?;
-        let callers = info.is_tcp().then(|| Callers::watch(address, expected_data)).flatten().into();
+        let callers = info.is_tcp().then(|| Callers::watch(address, request_size)).flatten().into();
         Ok(Arc::new(Self { fid, events, callers, address }))
     }
 
@@ -72,8 +72,8 @@ impl PassiveEndpoint {
 
     /// Hangs up on callers that have sent no request for this long, and on the oldest beyond `most`. libfabric lets go
     /// of them at the next read. Returns whether it is to be called again soon.
-    pub fn tend_callers(&self, patience: Duration, most: usize) -> bool {
-        self.callers.lock().as_mut().is_some_and(|callers| callers.tend(patience, most))
+    pub fn tend_callers(&self, timeout: Duration, most: usize) -> bool {
+        self.callers.lock().as_mut().is_some_and(|callers| callers.tend(timeout, most))
     }
 }
 

@@ -114,15 +114,15 @@ impl Socket {
 
     /// The provider reads a request or an answer with one try, and fails or blocks if a proxy has split it. This keeps
     /// the socket from being readable until all of it is there. Until its header says how long it is, it is taken to
-    /// have `expected_data` bytes, so call this again now and then. [`Self::end_handshake`] must follow.
-    pub fn await_whole_handshake(self, expected_data: usize) {
+    /// have `data_size` bytes, so call this again now and then. [`Self::end_handshake`] must follow.
+    pub fn await_whole_handshake(self, data_size: usize) {
         let mut start = [0; 4];
         // Reading an empty socket would take its pending error, which the provider has yet to see.
         let len = match io::ioctl_fionread(self) {
             Ok(1..) => net::recv(self, &mut start, RecvFlags::PEEK | RecvFlags::DONTWAIT).map_or(0, |(len, _)| len),
             _ => 0,
         };
-        let data = if len == start.len() { u16::from_be_bytes([start[2], start[3]]).into() } else { expected_data };
+        let data = if len == start.len() { u16::from_be_bytes([start[2], start[3]]).into() } else { data_size };
         let is_junk = (len > 0 && start[0] != HANDSHAKE_VERSION) || data > MOST_PRIVATE_DATA;
         self.set_readable_from(if is_junk { 1 } else { HANDSHAKE_HEADER + data });
     }

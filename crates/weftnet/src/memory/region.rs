@@ -94,11 +94,8 @@ impl Default for Region {
     /// An empty region.
     fn default() -> Self {
         // SAFETY: there are no bytes.
-        Self {
-            memory: unsafe { Memory::foreign(std::ptr::null_mut(), 0) },
-            readers: Arc::default(),
-            writers: Arc::default(),
-        }
+        let memory = unsafe { Memory::foreign(std::ptr::null_mut(), 0) };
+        Self { memory, readers: Arc::default(), writers: Arc::default() }
     }
 }
 

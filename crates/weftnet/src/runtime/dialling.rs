@@ -16,7 +16,7 @@ use super::retry::{AttemptLimits, Schedule};
 use crate::connection::{Admission, ConnectionOptions, Dial, Engine, Protocol, closed, random};
 use crate::protocol::{Member, MemberId};
 use crate::table::Id;
-use crate::transport::{Binding, Candidate, UNANSWERED_TIME, candidates, may_try_another, more_telling};
+use crate::transport::{Candidate, Fallback, ListenPlan, UNANSWERED_TIME, candidates};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// How long further rails have to join, once the first is open.
@@ -115,7 +115,7 @@ pub async fn listen(
     }
     let addresses = with_provider(driver, addresses);
     let threads = if addresses.iter().all(Address::is_ip) { &ROUTING } else { &LOOKUPS };
-    let bindings: Vec<_> = threads.run(move || addresses.iter().map(Binding::plan).collect()).await?;
+    let bindings: Vec<_> = threads.run(move || addresses.iter().map(ListenPlan::resolve).collect()).await?;
     let member = is_mesh.then(random).transpose()?;
     driver.change(|engine| {
         let id = engine.add_listener(options.into(), admission)?;
@@ -185,8 +185,12 @@ impl Dialler {
     }
 
     async fn dial(&self, candidate: Candidate, dial: &Dial, limits: AttemptLimits) -> Result<Id> {
-        let info = if candidate.may_block() { ROUTING.run(move || candidate.info()).await } else { candidate.info() }?;
-        let (link, mut outcome) = self.driver.change(|engine| engine.dial(info, dial))?;
+        let route = if candidate.may_block() {
+            ROUTING.run(move || candidate.find_route()).await
+        } else {
+            candidate.find_route()
+        }?;
+        let (link, mut outcome) = self.driver.change(|engine| engine.dial(route, dial))?;
         let undo =
             Undo(&self.driver, Some(link), if dial.joins.is_some() { Engine::abandon } else { Engine::abandon_dial });
         let outcome = match timeout(limits.answer, &mut outcome).await {
@@ -206,28 +210,27 @@ impl Dialler {
         let hurried = AttemptLimits { answer: UNANSWERED_TIME, ..limits };
         let limits = if has_another { hurried } else { limits };
         let all = self.look_up(rail, limits.answer).await.map_err(|error| error.at(&self.addresses[rail]))?;
-        let mut failure = None;
-        for (index, candidate) in all.iter().enumerate() {
-            match self.dial(candidate.clone(), &dial, if index + 1 < all.len() { hurried } else { limits }).await {
-                Err(error) if may_try_another(&error) => {
+        let mut ways = Fallback::new(all);
+        loop {
+            let candidate = ways.next_way().map_err(|error| error.instead_at(&self.addresses[rail]))?;
+            match self.dial(candidate.clone(), &dial, if ways.has_another() { hurried } else { limits }).await {
+                Ok(id) => return Ok(id),
+                Err(error) => {
                     tracing::debug!(%error, ?candidate, "no way through");
-                    failure = Some(more_telling(failure, error));
+                    ways.handle_failure(error);
                 }
-                outcome => return outcome.map_err(|error| error.instead_at(&self.addresses[rail])),
             }
         }
-        let failure = failure.unwrap_or_else(|| Error::new(ErrorKind::NotFound, "the host has no address"));
-        Err(failure.instead_at(&self.addresses[rail]))
     }
 
     /// The first rail that opens makes the connection, and the others join it.
     async fn open(&self, limits: AttemptLimits) -> Result<(Id, Option<Member>)> {
-        let mut first = 0;
-        let id = loop {
-            let has_another = first + 1 < self.addresses.len();
-            match self.open_rail(first, None, has_another, limits).await {
-                Err(error) if has_another && may_try_another(&error) => first += 1,
-                outcome => break outcome?,
+        let mut rails = Fallback::new(0..self.addresses.len());
+        let (first, id) = loop {
+            let rail = rails.next_way()?;
+            match self.open_rail(rail, None, rails.has_another(), limits).await {
+                Ok(id) => break (rail, id),
+                Err(error) => rails.handle_failure(error),
             }
         };
         let undo = Undo(&self.driver, Some(id), Engine::release);

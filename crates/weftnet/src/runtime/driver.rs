@@ -14,8 +14,8 @@ use tokio::sync::Notify;
 use super::spin::Spin;
 use crate::connection::{Caller, Engine, ManagerOptions, closed};
 use crate::memory::Block;
+use crate::platform::{Reactor, Readiness};
 use crate::table::Id;
-use crate::transport::{Reactor, Readiness};
 use crate::{Error, Result};
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(2);
@@ -69,7 +69,7 @@ impl Driver {
     /// For the background thread's own tasks.
     pub(super) fn change<T>(&self, change: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
         let result = change(&mut *self.lock()?);
-        self.reactor.bell.ring();
+        self.reactor.wake();
         result
     }
 
@@ -134,7 +134,7 @@ impl Driver {
             is_asleep = engine.prepare_to_sleep();
         }
         if !is_asleep {
-            self.reactor.bell.ring();
+            self.reactor.wake();
         }
         !engine.has_notices()
     }

@@ -14,7 +14,7 @@ pub struct Manager(pub(super) Arc<Waiting>);
 impl Manager {
     /// Loads libfabric, if this is the first use, and starts the background thread.
     pub fn new(options: ManagerOptions) -> Result<Self> {
-        crate::fabric::load()?;
+        crate::transport::load()?;
         Waiting::start(options).map(Self)
     }
 

@@ -1,12 +1,157 @@
-//! Carries bytes between two processes, for both the engine and the `endpoint` API.
+//! Carries bytes between two processes. The engine and the `endpoint` API are its two clients, and nothing above it
+//! knows of libfabric.
+//!
+//! A new transport is a folder beside `connected` that implements [`Transport`]. `resolve.rs` says which addresses lead
+//! to it, and [`open`] makes it.
 #![forbid(unsafe_code)]
 
+mod capabilities;
 mod connected;
 mod event;
-mod reactor;
-mod routes;
+mod fallback;
+mod link;
+mod pools;
+mod raw;
+mod resolve;
 
-pub use connected::{Cause, NotPosted, Origin, Receives, Rest, Route, SEND_DEPTH, Transport};
-pub use event::TransportEvent;
-pub use reactor::{Reactor, Readiness};
-pub use routes::{Binding, Candidate, UNANSWERED_TIME, candidates, may_try_another, more_telling};
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use capabilities::Capabilities;
+pub use event::{CloseCause, TransportEvent};
+pub use fallback::{Fallback, UNANSWERED_TIME, may_try_another};
+pub use link::{Link, LinkActivity, LinkId, Origin, Receives};
+pub use pools::choose_send_pool;
+pub use raw::RawLink;
+pub use resolve::{Candidate, ListenPlan, candidates};
+
+pub use crate::fabric::environment_hint;
+use crate::memory::{KeyRequest, PendingKeys, Pool, RegistrationCache, Span, Target};
+use crate::platform::Reactor;
+use crate::rma::{DeviceId, RemoteAddress};
+use crate::table::Id;
+use crate::{Address, Error, Result};
+
+/// Names one listening port of one provider.
+pub type SocketId = Id;
+
+/// The most spans that any transport gathers into one message.
+pub const MAX_GATHER: usize = crate::fabric::MAX_PARTS;
+
+/// Why an operation was not posted.
+pub enum PostError {
+    /// Try again after the next completion.
+    Busy,
+    Failed(Error),
+}
+
+/// How much a poll looks at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PollScope {
+    /// Messages and completions. This is the poll of a thread that spins.
+    Data,
+    /// Also links that have come or gone, which costs a system call more.
+    All,
+}
+
+/// Whether a thread that has nothing to do may sleep on the reactor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sleep {
+    /// No: it must poll again.
+    NotYet,
+    /// No longer than this, as something may come that no descriptor shows. A transport with no descriptor always says so.
+    AtMost(Duration),
+    UntilWoken,
+}
+
+/// Reliable links that carry whole messages in order, as a plain state machine: calls go in, none of which blocks, and
+/// [`Self::poll`] gives events out.
+///
+/// Each posted operation has a `context` of the caller's choice, which comes back in [`TransportEvent::Completed`] unless
+/// the link closes first. The transport keeps a clone of its spans until then. A call on a link that is closing or gone
+/// does nothing, or says [`PostError::Busy`].
+pub trait Transport: Send {
+    /// Returns the sockets and their address. `request_size` is how much private data callers usually send.
+    fn listen(&mut self, plan: ListenPlan, request_size: usize) -> Result<(Vec<SocketId>, Address)>;
+
+    /// [`TransportEvent::SocketClosed`] follows.
+    fn stop_listening(&mut self, socket: SocketId);
+
+    /// Dials or accepts, with private data for the peer. [`TransportEvent::Connected`] or [`TransportEvent::Closed`]
+    /// follows.
+    fn open(&mut self, origin: Origin, receives: &Receives, data: &[u8]) -> Result<Link>;
+
+    /// Turns a caller down, with private data that says why. Dropping its origin does the same with none.
+    fn reject(&mut self, origin: Origin, data: &[u8]);
+
+    /// [`TransportEvent::Closed`] follows, after whatever had arrived. What has not been sent may be lost.
+    fn close(&mut self, link: LinkId);
+
+    /// Registers a pool with a link's device now, so that a failure comes before any message depends on it.
+    fn register_pool(&mut self, link: LinkId, pool: &Pool) -> Result<()>;
+
+    /// Posts the pool's free buffers as receives, as far as the link has room.
+    fn post_receives(&mut self, link: LinkId, pool: &Arc<Pool>) -> Result<()>;
+
+    /// Posts the free buffers of [`Receives::Shared`] again. Call this once received buffers have been dropped.
+    fn post_shared_receives(&mut self);
+
+    /// Sends the parts as one message. There is at least one, and at most [`Capabilities::max_gather`].
+    fn send(&mut self, link: LinkId, parts: &[&Span], remote_data: Option<u64>, context: u64) -> Result<(), PostError>;
+
+    /// Sends a copy of up to [`Capabilities::max_inject`] bytes. It completes only if [`Capabilities::completes_injects`].
+    fn inject(&mut self, link: LinkId, bytes: &[u8], context: u64) -> Result<(), PostError>;
+
+    /// Fills a target from the peer's memory.
+    fn read(&mut self, link: LinkId, into: &Target, from: RemoteAddress, context: u64) -> Result<(), PostError>;
+
+    /// Writes the peer's memory. With `confirm`, it completes only when the bytes are there, if
+    /// [`Capabilities::confirms_writes`].
+    fn write(
+        &mut self,
+        link: LinkId,
+        from: &Span,
+        to: RemoteAddress,
+        confirm: bool,
+        context: u64,
+    ) -> Result<(), PostError>;
+
+    /// Begins to make the keys with which peers on these devices can read or write some memory.
+    fn register_for_peers(&mut self, devices: &[DeviceId], request: KeyRequest) -> Box<dyn PendingKeys>;
+
+    fn registration_cache(&mut self) -> &mut RegistrationCache;
+
+    /// Everything that is registered with its devices.
+    fn registered_bytes(&self) -> usize;
+
+    /// Makes progress once, and appends what has happened.
+    fn poll(&mut self, scope: PollScope, events: &mut Vec<TransportEvent>);
+
+    /// Has the reactor watch its descriptors, if it is safe to sleep.
+    fn prepare_to_sleep(&mut self) -> Sleep;
+
+    /// A thread is about to poll in a loop, so traffic is to wake no other.
+    fn stop_watching(&mut self);
+
+    /// What it has seen of a link below the level of messages, if it can tell.
+    fn activity(&self, _link: LinkId) -> Option<LinkActivity> {
+        None
+    }
+
+    /// Gives the memory of an idle link's posted receives back to the system, if it can.
+    fn trim_receives(&mut self, _link: LinkId) {}
+
+    /// Frees whatever else it keeps in case it is needed again.
+    fn trim(&mut self) {}
+}
+
+/// The transport of this host. Its devices are opened as they are first used.
+pub fn open(reactor: &Arc<Reactor>, registration_cache_bytes: usize) -> Box<dyn Transport> {
+    Box::new(connected::Connected::new(reactor.clone(), registration_cache_bytes))
+}
+
+/// Loads libfabric, if this is the first use. That takes a while and touches signal handlers, so the caller picks the
+/// thread.
+pub fn load() -> Result<()> {
+    crate::fabric::load().map(drop)
+}

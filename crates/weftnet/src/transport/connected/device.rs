@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::shared_receives::{SHARED_RECEIVE_DEPTH, SharedReceives};
 use crate::fabric::{CompletionQueue, Domain, EventQueue, Info, SharedReceiveContext};
 use crate::memory::{PoolSize, RegistrationCache, Target};
-use crate::transport::reactor::Reactor;
+use crate::platform::Reactor;
 use crate::{Error, ErrorKind, Result};
 
 /// Overrunning a verbs queue is fatal, so endpoints reserve their places, and a full queue gets a sibling.
@@ -21,10 +21,13 @@ pub struct Queue {
 
 pub struct Device {
     pub name: String,
+    /// Its place among the transport's devices.
+    pub index: usize,
     pub domain: Arc<Domain>,
     pub events: Arc<EventQueue>,
     pub queues: Vec<Queue>,
     pub shared: Option<SharedReceives>,
+    reactor: Arc<Reactor>,
 }
 
 impl Device {
@@ -33,24 +36,24 @@ impl Device {
         if info.is_tcp() { info.provider() } else { format!("{}/{}", info.provider(), info.domain_name()) }
     }
 
-    pub fn open(info: &Info, reactor: &Reactor) -> Result<Self> {
+    pub fn open(info: &Info, index: usize, reactor: &Arc<Reactor>) -> Result<Self> {
         info.check_supported()?;
         let domain = Domain::open(info)?;
         let events = Arc::new(EventQueue::open(&domain.fabric)?);
         reactor.add(&events)?;
         let name = Self::name_for(info);
         tracing::debug!(device = name, "opened a device");
-        Ok(Self { name, domain, events, queues: Vec::new(), shared: None })
+        Ok(Self { name, index, reactor: reactor.clone(), domain, events, queues: Vec::new(), shared: None })
     }
 
     /// The index of a queue with room for this many unfinished operations.
-    pub fn reserve(&mut self, places: usize, reactor: &Reactor) -> Result<usize> {
+    pub fn reserve(&mut self, places: usize) -> Result<usize> {
         let has_room = |queue: &Queue| self.domain.limits.is_tcp || queue.reserved + places <= QUEUE_PLACES;
         let index = self.queues.iter().position(has_room).unwrap_or(self.queues.len());
         if index == self.queues.len() {
             let size = if self.domain.limits.is_tcp { TCP_QUEUE_SIZE } else { QUEUE_PLACES + SHARED_RECEIVE_DEPTH };
             let completions = CompletionQueue::open(&self.domain, size)?;
-            reactor.add(&completions)?;
+            self.reactor.add(&completions)?;
             self.queues.push(Queue { completions, reserved: 0 });
         }
         self.queues[index].reserved += places;

@@ -6,13 +6,12 @@ use crate::fabric::{Limits, MAX_PARTS};
 use crate::memory::Span;
 
 /// The buffers of one send. There are no more than the device gathers.
-pub fn gather<'a>(parts: impl IntoIterator<Item = &'a Span>, limits: &Limits) -> ArrayVec<Span, MAX_PARTS> {
-    let mut parts = parts.into_iter().peekable();
-    let first = parts.peek().copied();
-    let mut gathered: ArrayVec<_, MAX_PARTS> = parts.filter(|part| !part.is_empty()).take(MAX_PARTS).cloned().collect();
+pub fn gather(parts: &[&Span], limits: &Limits) -> ArrayVec<Span, MAX_PARTS> {
+    let filled = parts.iter().copied().filter(|part| !part.is_empty());
+    let mut gathered: ArrayVec<_, MAX_PARTS> = filled.take(MAX_PARTS).cloned().collect();
     if gathered.is_empty() {
         // An empty message keeps one empty part, which must be a pool's.
-        gathered.extend(first.cloned());
+        gathered.extend(parts.first().copied().cloned());
     }
     // A raw message cannot be cut in two, but its parts can be, while there is room for more.
     let mut index = 0;

@@ -2,76 +2,56 @@
 
 use std::sync::Arc;
 
-use super::SEND_DEPTH;
 use super::blank::mark_blank;
 use crate::fabric::{Domain, Endpoint, Errno, Limits, Operation};
-use crate::memory::{Pool, PoolSize, RegistrationCache, Span, Target};
-use crate::{Address, Error, ErrorKind, Result};
+use crate::memory::{Pool, RegistrationCache, Span, Target};
+use crate::transport::{Capabilities, CloseCause};
+use crate::{Address, Result};
 
-/// Where a link's receives come from.
-pub enum Receives {
-    /// Its own buffers. `first` is posted before the link connects, and there is room for `depth` in all.
-    Own { first: Option<Arc<Pool>>, depth: usize },
-    /// The device's shared context, which the first such link opens with this size.
-    Shared(PoolSize),
-}
+/// The most unfinished sends, reads and writes on one link. tcp would queue without limit.
+const SEND_DEPTH: usize = 128;
 
-/// Why a link closed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Cause {
-    /// This end closed it.
-    Local,
-    /// The peer closed it, or died. tcp cannot tell which.
-    Peer,
-    /// An operation failed, or it never connected. The data is that of a rejection.
-    Failed(Errno, Vec<u8>),
-}
-
-impl Cause {
-    /// The error of a link that never became a connection. `explain` reads a rejection's data.
-    pub fn before_connecting(&self, explain: impl FnOnce(&[u8]) -> Option<Error>) -> Error {
-        let Self::Failed(errno, data) = self else {
-            return Error::new(ErrorKind::Reset, "connection reset: the peer hung up during the handshake");
-        };
-        explain(data).unwrap_or_else(|| match errno.kind() {
-            ErrorKind::Refused => Error::new(
-                ErrorKind::Refused,
-                "connection refused: check that a listener is running there, with the same provider",
-            ),
-            ErrorKind::Fabric | ErrorKind::MessageSize => Error::new(
-                ErrorKind::Reset,
-                format!("the handshake broke off ({errno}): the peer hung up, or does not speak libfabric"),
-            ),
-            _ => errno.during("connecting"),
-        })
+pub fn capabilities_of(limits: &Limits) -> Capabilities {
+    Capabilities {
+        max_operation: limits.max_message,
+        max_gather: limits.parts,
+        max_inject: limits.inject,
+        send_depth: SEND_DEPTH.min(limits.send_depth),
+        receive_depth: limits.receive_depth,
+        remote_data_bytes: limits.remote_data_bytes,
+        completes_injects: !limits.is_tcp,
+        buffers_messages: limits.is_tcp,
+        pins_memory: limits.pins_memory,
+        has_remote_memory: true,
+        // `Info` asks for this order.
+        orders_sends_after_writes: true,
+        confirms_writes: limits.confirms_writes,
     }
 }
 
-/// What is fixed once a link exists.
-#[derive(Clone, Debug)]
-pub struct Route {
-    pub local: Address,
-    pub remote: Address,
-    pub limits: Limits,
-}
-
-pub struct Link {
+pub struct LinkState {
     pub endpoint: Endpoint<Span, Target>,
     pub domain: Arc<Domain>,
+    /// Its device and completion queue, by index.
     pub device: usize,
     pub queue: usize,
-    pub reserved: usize,
-    pub route: Route,
-    pub connected: bool,
-    pub closing: Option<Cause>,
+    pub local: Address,
+    pub is_connected: bool,
+    pub closing: Option<CloseCause>,
+    pub send_depth: usize,
     pub sends: usize,
-    /// The receives that are posted, or `None` on a shared context.
-    pub receives: Option<usize>,
+    /// 0 on a shared context.
+    pub receive_depth: usize,
+    pub receives: usize,
 }
 
-impl Link {
+impl LinkState {
     pub fn takes_sends(&self) -> bool {
-        self.closing.is_none() && self.sends < SEND_DEPTH.min(self.route.limits.send_depth)
+        self.closing.is_none() && self.sends < self.send_depth
+    }
+
+    pub fn shares_receives(&self) -> bool {
+        self.receive_depth == 0
     }
 }
 

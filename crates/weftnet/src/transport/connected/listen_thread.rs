@@ -8,12 +8,12 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use crate::fabric::{Info, PassiveEndpoint, Request};
+use crate::platform::{EventFd, Reactor, is_readable};
 use crate::table::Id;
-use crate::transport::reactor::{Bell, Reactor, is_readable};
 use crate::{Address, Error, Result};
 
 /// How long a caller may take to send its request, and how many may be taking their time.
-const SILENT_CALLER_PATIENCE: Duration = Duration::from_secs(10);
+const SILENT_CALLER_TIMEOUT: Duration = Duration::from_secs(10);
 const SILENT_CALLERS: usize = 1024;
 /// How often those are looked at, as a request that is shorter than usual wakes nobody.
 const SILENT_CALLER_CHECK: Duration = Duration::from_millis(100);
@@ -30,26 +30,26 @@ pub enum Arrival {
 
 pub struct ListenThread {
     pub address: SocketAddr,
-    stop: Arc<Bell>,
+    stop: Arc<EventFd>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl ListenThread {
     pub fn open(
         info: &Info,
-        expected_data: usize,
+        request_size: usize,
         id: Id,
         arrivals: SyncSender<Arrival>,
         reactor: Arc<Reactor>,
     ) -> Result<Self> {
-        let passive = PassiveEndpoint::listen(info, expected_data)?;
-        let (address, stop) = (passive.address, Arc::new(Bell::new()?));
+        let passive = PassiveEndpoint::listen(info, request_size)?;
+        let (address, stop) = (passive.address, Arc::new(EventFd::new()?));
         let stopped = stop.clone();
         let run = move || {
             // While the queue is full this waits, and further callers wait in the kernel's backlog.
             let report = |arrival| {
                 arrivals.send(arrival).ok();
-                reactor.bell.ring();
+                reactor.wake();
             };
             serve(&passive, &stopped, id, report);
             hang_up_on_everyone(&passive);
@@ -62,7 +62,7 @@ impl ListenThread {
 
     /// [`Arrival::Closed`] follows.
     pub fn stop(&self) {
-        self.stop.ring();
+        self.stop.signal();
     }
 }
 
@@ -73,14 +73,14 @@ impl Drop for ListenThread {
     }
 }
 
-fn serve(passive: &Arc<PassiveEndpoint>, stop: &Bell, id: Id, report: impl Fn(Arrival)) {
+fn serve(passive: &Arc<PassiveEndpoint>, stop: &EventFd, id: Id, report: impl Fn(Arrival)) {
     let (mut fruitless, mut has_reported_shortage, mut may_sleep) = (0, false, false);
     while !is_readable([stop.as_fd()], Some(Duration::from_millis(if fruitless >= FRUITLESS_READS { 2 } else { 0 }))) {
-        let needs_tending = passive.tend_callers(SILENT_CALLER_PATIENCE, SILENT_CALLERS);
+        let needs_tending = passive.tend_callers(SILENT_CALLER_TIMEOUT, SILENT_CALLERS);
         if may_sleep {
             is_readable([passive.as_fd(), stop.as_fd()], needs_tending.then_some(SILENT_CALLER_CHECK));
             may_sleep = !is_readable([passive.as_fd()], Some(Duration::ZERO));
-        } else if !has_news(passive) {
+        } else if !has_events(passive) {
             // Asking may have accepted a caller, so they are tended once more before the sleep.
             (fruitless, may_sleep) = (0, true);
         } else if let Some(request) = passive.next_request() {
@@ -96,7 +96,7 @@ fn serve(passive: &Arc<PassiveEndpoint>, stop: &Bell, id: Id, report: impl Fn(Ar
     }
 }
 
-fn has_news(passive: &PassiveEndpoint) -> bool {
+fn has_events(passive: &PassiveEndpoint) -> bool {
     !passive.try_wait() || is_readable([passive.as_fd()], Some(Duration::ZERO))
 }
 
@@ -105,7 +105,7 @@ fn hang_up_on_everyone(passive: &Arc<PassiveEndpoint>) {
     // Each read may accept one more caller, so under a flood the last one can still slip through.
     for _ in 0..SILENT_CALLERS {
         passive.tend_callers(Duration::ZERO, 0);
-        if has_news(passive) {
+        if has_events(passive) {
             passive.next_request();
         } else {
             break;

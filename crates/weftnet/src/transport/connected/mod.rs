@@ -1,175 +1,83 @@
-//! Links and listeners as a plain state machine: calls go in, and `poll` gives events out.
+//! The transport over libfabric's connected endpoints (`FI_EP_MSG`): the tcp and verbs providers.
 
+mod binding;
 mod blank;
 mod device;
 mod gather;
 mod link;
+mod links;
 mod listen_thread;
+mod routes;
 mod shared_receives;
 
-use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rustc_hash::FxHashSet;
-
-use super::TransportEvent;
-use super::reactor::{Reactor, is_readable};
-use crate::fabric::{
-    Bindings, Completion, ConnectionEvent, Domain, Endpoint, Errno, Info, Limits, Operation, Request, SocketActivity,
-};
-use crate::memory::{Pool, RegistrationCache, STUCK_TIME, Span, Target};
-use crate::rma::RemoteAddress;
-use crate::table::{Id, Table};
-use crate::{Address, Error, ErrorKind, Result};
+pub use binding::Binding;
 use blank::trim_if_blank;
 use device::Device;
 use gather::gather;
-pub use link::{Cause, Receives, Route};
-use link::{Link, post_receives};
+use link::post_receives;
+use links::{ANSWER_CHECK, Links};
 use listen_thread::{Arrival, ListenThread};
-use shared_receives::{SHARED_CONTEXT, SharedReceives};
+use routes::Route;
+pub use routes::find_route;
 
-/// The most unfinished sends, reads and writes on one link. tcp would queue without limit.
-pub const SEND_DEPTH: usize = 128;
+use super::{
+    Link, LinkActivity, LinkId, ListenPlan, Origin, PollScope, PostError, Receives, Sleep, SocketId, Transport,
+    TransportEvent,
+};
+use crate::fabric::{Domain, Errno, Info, Operation};
+use crate::memory::{DomainRegistration, KeyRequest, PendingKeys, Pool, RegistrationCache, STUCK_TIME, Span, Target};
+use crate::platform::{Reactor, is_readable};
+use crate::rma::{DeviceId, RemoteAddress};
+use crate::table::Table;
+use crate::{Address, Error, ErrorKind, Result};
+
 const WAITING_REQUESTS: usize = 256;
 /// With no receive posted, a tcp socket stays readable. After this many polls for nothing, sleep by the clock.
 const FRUITLESS_POLLS: u32 = 4;
-const LONGEST_NAP: Duration = Duration::from_millis(16);
-/// How often the sockets that wait for an answer are looked at.
-const ANSWER_CHECK: Duration = Duration::from_millis(100);
+const SLEEP_STEP: Duration = Duration::from_micros(250);
+const LONGEST_SLEEP_BY_THE_CLOCK: Duration = Duration::from_millis(16);
 
-/// Why an operation was not posted.
-pub enum NotPosted {
-    /// Try again after the next completion.
-    Busy,
-    Failed(Error),
-}
-
-/// What a thread that has nothing to do may do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rest {
-    /// Poll again.
-    No,
-    /// Sleep, but no longer than this: there is something that the descriptor would not show.
-    Nap(Duration),
-    /// Sleep on the descriptor.
-    Sleep,
-}
-
-/// How a link comes to be.
-pub enum Origin {
-    Dial(Info),
-    Accept(Request),
-}
-
-pub struct Transport {
-    links: Table<Link>,
-    /// Dropped before the listeners, whose threads may be waiting to add to it.
+pub struct Connected {
+    links: Links,
+    /// Dropped before the sockets, whose threads may be waiting to add to it.
     arrivals: Receiver<Arrival>,
     report_arrival: SyncSender<Arrival>,
-    listeners: Table<ListenThread>,
+    sockets: Table<ListenThread>,
     devices: Vec<Device>,
-    pub cache: RegistrationCache,
-    pub reactor: Arc<Reactor>,
-    completions: Vec<Completion>,
-    closing: Vec<Id>,
-    connecting: FxHashSet<Id>,
-    next_answer_check: Instant,
+    cache: RegistrationCache,
+    reactor: Arc<Reactor>,
     fruitless_polls: u32,
-    watched: bool,
+    is_watching: bool,
 }
 
-impl Transport {
-    pub fn new(registration_cache_bytes: usize) -> Result<Self> {
+impl Connected {
+    pub fn new(reactor: Arc<Reactor>, registration_cache_bytes: usize) -> Self {
         let (report_arrival, arrivals) = sync_channel(WAITING_REQUESTS);
-        Ok(Self {
-            links: Table::default(),
+        Self {
+            links: Links::default(),
             arrivals,
             report_arrival,
-            listeners: Table::default(),
+            sockets: Table::default(),
             devices: Vec::new(),
             cache: RegistrationCache::new(registration_cache_bytes),
-            reactor: Arc::new(Reactor::new()?),
-            completions: Vec::new(),
-            closing: Vec::new(),
-            connecting: FxHashSet::default(),
-            next_answer_check: Instant::now(),
+            reactor,
             fruitless_polls: 0,
-            watched: false,
-        })
-    }
-
-    /// `expected_data` is how much private data its callers usually send.
-    pub fn listen(&mut self, info: &Info, expected_data: usize) -> Result<(Id, Address)> {
-        let open = |id| ListenThread::open(info, expected_data, id, self.report_arrival.clone(), self.reactor.clone());
-        let id = self.listeners.insert_with(open)?;
-        let socket = self.listeners.get(id).ok_or_else(gone)?.address;
-        Ok((id, Address::of_socket(socket, &info.provider())))
-    }
-
-    /// [`TransportEvent::ListenerClosed`] follows.
-    pub fn stop_listening(&mut self, listener: Id) {
-        self.listeners.get(listener).map(ListenThread::stop);
-    }
-
-    /// Dials or accepts. [`TransportEvent::Connected`] or [`TransportEvent::Closed`] follows.
-    pub fn open(&mut self, mut origin: Origin, receives: &Receives, data: &[u8]) -> Result<Id> {
-        let (Origin::Dial(info) | Origin::Accept(Request { info, .. })) = &mut origin;
-        let index = self.device_for(info)?;
-        let device = &mut self.devices[index];
-        let domain = device.domain.clone();
-        let (first, depth, shared) = match receives {
-            Receives::Own { first, depth } => {
-                (first.as_ref(), Some((*depth).clamp(1, domain.limits.receive_depth)), None)
-            }
-            Receives::Shared(size) => (None, None, Some(device.shared_context(*size, &mut self.cache)?)),
-        };
-        let send_depth = SEND_DEPTH.min(domain.limits.send_depth);
-        info.set_depths(send_depth, depth);
-        let provider = info.provider();
-        let remote = info.destination().ok_or_else(|| Errno(libc::EAFNOSUPPORT).during("fi_getinfo"))?;
-        let source = info.source().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
-        let reserved = send_depth + depth.unwrap_or(0);
-        let queue = device.reserve(reserved, &self.reactor)?;
-        let bindings =
-            Bindings { completions: device.queues[queue].completions.clone(), events: device.events.clone(), shared };
-
-        let opened = self.links.insert_with(|id| {
-            let mut posted = 0;
-            let prepare = |endpoint: &mut Endpoint<Span, Target>| {
-                if let (Some(pool), Some(depth)) = (first, depth) {
-                    posted = post_receives(endpoint, pool, depth, &domain, &mut self.cache)?;
-                }
-                Ok(())
-            };
-            let endpoint = match origin {
-                Origin::Dial(info) => Endpoint::connect(&info, id, bindings, data, prepare)?,
-                Origin::Accept(request) => Endpoint::accept(request, id, bindings, data, prepare)?,
-            };
-            let local = endpoint.local_address().unwrap_or(source);
-            let [local, remote] = [local, remote].map(|socket| Address::of_socket(socket, &provider));
-            let route = Route { local, remote, limits: domain.limits };
-            let receives = depth.map(|_| posted);
-            Ok(Link {
-                endpoint,
-                domain,
-                device: index,
-                queue,
-                reserved,
-                route,
-                connected: false,
-                closing: None,
-                sends: 0,
-                receives,
-            })
-        });
-        match opened {
-            Ok(id) => _ = self.connecting.insert(id),
-            Err(_) => device.release(queue, reserved),
+            is_watching: false,
         }
-        opened
+    }
+
+    fn open_socket(&mut self, info: &Info, request_size: usize) -> Result<(SocketId, Address)> {
+        let mut address = None;
+        let id = self.sockets.insert_with(|id| {
+            let thread = ListenThread::open(info, request_size, id, self.report_arrival.clone(), self.reactor.clone())?;
+            address = Some(Address::of_socket(thread.address, &info.provider()));
+            Ok(thread)
+        })?;
+        Ok((id, address.ok_or_else(|| Errno(libc::EIO).during("listen"))?))
     }
 
     fn device_for(&mut self, info: &Info) -> Result<usize> {
@@ -177,346 +85,234 @@ impl Transport {
         if let Some(index) = self.devices.iter().position(|device| device.name == name) {
             return Ok(index);
         }
-        self.devices.push(Device::open(info, &self.reactor)?);
+        self.devices.push(Device::open(info, self.devices.len(), &self.reactor)?);
         Ok(self.devices.len() - 1)
     }
 
-    pub fn route(&self, link: Id) -> Result<&Route> {
-        Ok(&self.links.get(link).ok_or_else(gone)?.route)
-    }
-
-    /// Gives the memory of a link's posted receives back to the system, where the provider allows that.
-    pub fn trim_receives(&self, link: Id) {
-        if let Some(link) = self.links.get(link).filter(|link| link.route.limits.is_tcp) {
-            link.endpoint.posted_receives().for_each(trim_if_blank);
-        }
-    }
-
-    pub fn trim_shared(&mut self) {
-        self.devices.iter_mut().filter_map(|device| device.shared.as_mut()).for_each(SharedReceives::drop_extras);
-    }
-
-    /// What the kernel has seen of a tcp link.
-    pub fn activity(&self, link: Id) -> Option<SocketActivity> {
-        self.links.get(link)?.endpoint.activity()
-    }
-
-    /// Registers a pool with a link's device.
-    pub fn pin(&mut self, link: Id, pool: &Pool) -> Result<()> {
-        self.links.get(link).map_or(Ok(()), |link| self.cache.pin(&link.domain, pool.memory()))
-    }
-
-    pub fn domain(&self, link: Id) -> Option<Arc<Domain>> {
-        self.links.get(link).map(|link| link.domain.clone())
-    }
-
-    /// Posts the pool's free buffers as receives, as far as the link has room.
-    pub fn supply(&mut self, link: Id, pool: &Arc<Pool>) -> Result<()> {
-        let Some(link) = self.links.get_mut(link).filter(|link| link.closing.is_none()) else { return Ok(()) };
-        let Some(posted) = &mut link.receives else { return Ok(()) };
-        let room = link.reserved - SEND_DEPTH.min(link.route.limits.send_depth) - *posted;
-        *posted += post_receives(&mut link.endpoint, pool, room, &link.domain, &mut self.cache)?;
-        Ok(())
-    }
-
-    pub fn send<'a>(
-        &mut self,
-        link: Id,
-        parts: impl IntoIterator<Item = &'a Span>,
-        remote_data: Option<u64>,
-        token: u64,
-    ) -> Result<(), NotPosted> {
-        self.post(link, token, |domain, cache| {
-            let parts = gather(parts, &domain.limits).into_iter().map(|part| cache.register(domain, part));
-            Ok(Operation::Send { parts: parts.collect::<Result<_>>()?, remote_data })
-        })
-    }
-
-    pub fn read(&mut self, link: Id, into: &Target, from: RemoteAddress, token: u64) -> Result<(), NotPosted> {
-        self.post(link, token, |domain, cache| {
-            Ok(Operation::Read { into: cache.register(domain, into.clone())?, from })
-        })
-    }
-
-    pub fn write(
-        &mut self,
-        link: Id,
-        from: &Span,
-        to: RemoteAddress,
-        confirm: bool,
-        token: u64,
-    ) -> Result<(), NotPosted> {
-        self.post(link, token, |domain, cache| {
-            Ok(Operation::Write { from: cache.register(domain, from.clone())?, to, confirm })
-        })
-    }
-
-    /// Posts a send, read or write. [`TransportEvent::Finished`] follows, unless the link closes first.
     fn post(
         &mut self,
-        id: Id,
-        token: u64,
+        link: LinkId,
+        context: u64,
         register: impl FnOnce(&Arc<Domain>, &mut RegistrationCache) -> Result<Operation<Span, Target>>,
-    ) -> Result<(), NotPosted> {
-        let link = self.links.get_mut(id).filter(|link| link.takes_sends()).ok_or(NotPosted::Busy)?;
+    ) -> Result<(), PostError> {
+        let link = self.links.get_mut(link).filter(|link| link.takes_sends()).ok_or(PostError::Busy)?;
         let operation = match register(&link.domain, &mut self.cache) {
             Ok(operation) => operation,
             // What is in flight will free locked memory.
-            Err(error) if error.kind() == ErrorKind::OutOfMemory && link.sends > 0 => return Err(NotPosted::Busy),
-            Err(error) => return Err(NotPosted::Failed(error)),
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && link.sends > 0 => return Err(PostError::Busy),
+            Err(error) => return Err(PostError::Failed(error)),
         };
-        link.endpoint.post(operation, token).map_err(not_posted)?;
+        link.endpoint.post(operation, context).map_err(post_error)?;
         link.sends += 1;
         Ok(())
     }
 
-    /// Returns whether [`TransportEvent::Finished`] follows, which depends on the provider.
-    pub fn inject(&mut self, link: Id, bytes: &[u8], token: u64) -> Result<bool, NotPosted> {
-        let link = self.links.get_mut(link).filter(|link| link.takes_sends()).ok_or(NotPosted::Busy)?;
-        let will_finish = link.endpoint.inject(bytes, token).map_err(not_posted)?;
-        link.sends += usize::from(will_finish);
-        Ok(will_finish)
-    }
-
-    /// [`TransportEvent::Closed`] follows, after whatever had arrived. A second close does nothing.
-    pub fn close(&mut self, link: Id) {
-        self.begin_closing(link, Cause::Local);
-    }
-
-    fn begin_closing(&mut self, id: Id, cause: Cause) {
-        let Some(link) = self.links.get_mut(id) else { return };
-        match &link.closing {
-            None => {
-                link.endpoint.shut_down();
-                self.closing.push(id);
-                link.closing = Some(cause);
-            }
-            // Cancelled operations come before the event that says why.
-            Some(Cause::Peer) => {
-                link.closing = Some(cause).filter(|cause| *cause != Cause::Local).or(Some(Cause::Peer))
-            }
-            Some(_) => {}
-        }
-    }
-
-    /// Makes progress once. Connection events cost a system call, so they are read only when `thorough` or expected.
-    pub fn poll(&mut self, thorough: bool, events: &mut Vec<TransportEvent>) {
-        let before = events.len();
-        let is_connecting = !self.connecting.is_empty();
-        if is_connecting {
-            self.check_answers();
-        }
-        if thorough || is_connecting {
-            self.read_connection_events(events);
-        }
-        if thorough {
-            self.ensure_shared_buffers();
-        }
-        self.read_completions(false, events);
-        if !self.closing.is_empty() {
-            self.read_connection_events(events);
-            self.read_completions(true, events);
-            self.finish_closing(events);
-        }
-        while let Ok(arrival) = self.arrivals.try_recv() {
-            match arrival {
-                Arrival::Request(listener, request) => events.push(TransportEvent::Request { listener, request }),
-                Arrival::Shortage(listener, error) => events.push(TransportEvent::Shortage { listener, error }),
-                Arrival::Closed(listener) => {
-                    events.extend(self.listeners.remove(listener).map(|_| TransportEvent::ListenerClosed(listener)))
+    /// Takes what the sockets' threads have reported.
+    fn take_arrivals(&mut self, events: &mut Vec<TransportEvent>) {
+        for _ in 0..WAITING_REQUESTS {
+            let Ok(arrival) = self.arrivals.try_recv() else { return };
+            events.push(match arrival {
+                Arrival::Request(socket, mut request) => {
+                    let data = std::mem::take(&mut request.data);
+                    match Route::Accept(request).into_origin() {
+                        Ok(origin) => TransportEvent::Request { socket, origin: origin.into(), data },
+                        Err(error) => TransportEvent::CannotAccept { socket, error },
+                    }
                 }
-            }
-            if events.len() - before >= WAITING_REQUESTS {
-                self.reactor.bell.ring();
-                break;
-            }
+                Arrival::Shortage(socket, error) => TransportEvent::CannotAccept { socket, error },
+                Arrival::Closed(socket) => {
+                    self.sockets.remove(socket);
+                    TransportEvent::SocketClosed(socket)
+                }
+            });
         }
-        self.fruitless_polls = if events.len() > before { 0 } else { self.fruitless_polls.saturating_add(1) };
+        // There may be more.
+        self.reactor.wake();
     }
 
-    /// Call this once the received buffers have been dropped.
-    pub fn refill_shared(&mut self) {
+    /// Returns whether a new message would find a buffer on every shared context.
+    fn ensure_shared_buffers(&mut self) -> bool {
+        let mut has_buffers = true;
+        for shared in self.devices.iter_mut().filter_map(|device| device.shared.as_mut()) {
+            has_buffers &= shared.ensure_blank(&mut self.cache);
+        }
+        has_buffers
+    }
+
+    fn watch_queues(&mut self, is_watching: bool) {
+        self.is_watching = is_watching;
+        for queue in self.devices.iter().flat_map(Device::descriptors) {
+            self.reactor.watch(queue, is_watching);
+        }
+    }
+
+    fn is_any_queue_readable(&self) -> bool {
+        self.devices.iter().flat_map(Device::descriptors).any(|queue| is_readable([queue], Some(Duration::ZERO)))
+    }
+}
+
+impl Transport for Connected {
+    fn listen(&mut self, plan: ListenPlan, request_size: usize) -> Result<(Vec<SocketId>, Address)> {
+        plan.0.downcast::<Binding>().map_err(|_| foreign_address())?.open(self, request_size)
+    }
+
+    fn stop_listening(&mut self, socket: SocketId) {
+        if let Some(thread) = self.sockets.get(socket) {
+            thread.stop();
+        }
+    }
+
+    fn open(&mut self, origin: Origin, receives: &Receives, data: &[u8]) -> Result<Link> {
+        let mut route = *origin.details.downcast::<Route>().map_err(|_| foreign_address())?;
+        let index = self.device_for(route.info_mut())?;
+        let device = &mut self.devices[index];
+        self.links.open(device, &mut self.cache, (route, origin.remote), receives, data)
+    }
+
+    fn reject(&mut self, origin: Origin, data: &[u8]) {
+        if let Ok(Route::Accept(request)) = origin.details.downcast().map(|route| *route) {
+            request.reject(data);
+        }
+    }
+
+    fn close(&mut self, link: LinkId) {
+        self.links.close(link);
+    }
+
+    fn register_pool(&mut self, link: LinkId, pool: &Pool) -> Result<()> {
+        self.links.get(link).map_or(Ok(()), |link| self.cache.pin(&link.domain, pool.memory()))
+    }
+
+    fn post_receives(&mut self, link: LinkId, pool: &Arc<Pool>) -> Result<()> {
+        let Some(link) = self.links.get_mut(link).filter(|link| link.closing.is_none()) else { return Ok(()) };
+        let room = link.receive_depth - link.receives;
+        link.receives += post_receives(&mut link.endpoint, pool, room, &link.domain, &mut self.cache)?;
+        Ok(())
+    }
+
+    fn post_shared_receives(&mut self) {
         for shared in self.devices.iter_mut().filter_map(|device| device.shared.as_mut()) {
             shared.refill(&mut self.cache);
         }
     }
 
-    /// Returns whether a new message would find a buffer on every shared context.
-    fn ensure_shared_buffers(&mut self) -> bool {
-        let all = self.devices.iter_mut().filter_map(|device| device.shared.as_mut());
-        all.fold(true, |has_buffers, shared| shared.ensure_blank(&mut self.cache) & has_buffers)
+    fn send(&mut self, link: LinkId, parts: &[&Span], remote_data: Option<u64>, context: u64) -> Result<(), PostError> {
+        self.post(link, context, |domain, cache| {
+            let parts = gather(parts, &domain.limits).into_iter().map(|part| cache.register(domain, part));
+            Ok(Operation::Send { parts: parts.collect::<Result<_>>()?, remote_data })
+        })
     }
 
-    fn check_answers(&mut self) {
-        let now = Instant::now();
-        if now >= self.next_answer_check {
-            self.next_answer_check = now + ANSWER_CHECK;
-            self.connecting.iter().filter_map(|id| self.links.get(*id)).for_each(|link| link.endpoint.check_answer());
-        }
+    fn inject(&mut self, link: LinkId, bytes: &[u8], context: u64) -> Result<(), PostError> {
+        let link = self.links.get_mut(link).filter(|link| link.takes_sends()).ok_or(PostError::Busy)?;
+        let will_complete = link.endpoint.inject(bytes, context).map_err(post_error)?;
+        link.sends += usize::from(will_complete);
+        Ok(())
     }
 
-    fn read_connection_events(&mut self, events: &mut Vec<TransportEvent>) {
-        for device in 0..self.devices.len() {
-            while let Some(event) = self.devices[device].events.read() {
-                match event {
-                    ConnectionEvent::Connected(id, data) => self.mark_connected(id, data, events),
-                    ConnectionEvent::Shutdown(id) => self.begin_closing(id, Cause::Peer),
-                    ConnectionEvent::Failed(id, errno, data) => self.begin_closing(id, Cause::Failed(errno, data)),
-                    ConnectionEvent::Request(..) => {}
-                }
-            }
-        }
+    fn read(&mut self, link: LinkId, into: &Target, from: RemoteAddress, context: u64) -> Result<(), PostError> {
+        self.post(link, context, |domain, cache| {
+            Ok(Operation::Read { into: cache.register(domain, into.clone())?, from })
+        })
     }
 
-    fn mark_connected(&mut self, id: Id, data: Vec<u8>, events: &mut Vec<TransportEvent>) {
-        if let Some(link) = self.links.get_mut(id).filter(|link| !link.connected) {
-            link.connected = true;
-            link.endpoint.end_handshake();
-            self.connecting.remove(&id);
-            // Since libfabric 1.21, verbs resolves the address after `fi_connect` has returned.
-            if let (Some(local), Some(provider)) = (link.endpoint.local_address(), link.route.remote.provider()) {
-                link.route.local = Address::of_socket(local, provider);
-            }
-            events.push(TransportEvent::Connected { link: id, local: link.route.local.clone(), data });
-        }
+    fn write(
+        &mut self,
+        link: LinkId,
+        from: &Span,
+        to: RemoteAddress,
+        confirm: bool,
+        context: u64,
+    ) -> Result<(), PostError> {
+        self.post(link, context, |domain, cache| {
+            Ok(Operation::Write { from: cache.register(domain, from.clone())?, to, confirm })
+        })
     }
 
-    /// With `drain`, until the queues are empty. That ends, as nothing is posted meanwhile.
-    fn read_completions(&mut self, drain: bool, events: &mut Vec<TransportEvent>) {
-        let mut completions = std::mem::take(&mut self.completions);
-        for device in 0..self.devices.len() {
-            for queue in &self.devices[device].queues {
-                while queue.completions.read(&mut completions) && drain {}
-            }
-            // A message can overtake the event that says its link is up.
-            if !self.connecting.is_empty() && !completions.is_empty() {
-                self.read_connection_events(events);
-            }
-            for completion in completions.drain(..) {
-                self.complete(device, &completion, events);
-            }
-        }
-        self.completions = completions;
+    fn register_for_peers(&mut self, devices: &[DeviceId], request: KeyRequest) -> Box<dyn PendingKeys> {
+        let domains = self.devices.iter().map(|device| &device.domain).filter(|domain| devices.contains(&domain.id));
+        Box::new(DomainRegistration::start(domains.cloned().collect(), request, &mut self.cache))
     }
 
-    fn complete(&mut self, device: usize, completion: &Completion, events: &mut Vec<TransportEvent>) {
-        let received = |link, mut buffer: Target, len| {
-            buffer.truncate(len);
-            Some(TransportEvent::Received { link, buffer: buffer.into_mut()?, remote_data: completion.remote_data })
-        };
-        let id = completion.owner();
-        if id == SHARED_CONTEXT {
-            let Some(shared) = self.devices[device].shared.as_mut() else { return };
-            match (shared.finish(completion), completion.outcome) {
-                (Some(buffer), Ok(len)) => events.extend(received(None, buffer, len)),
-                (Some(_), Err(errno)) if is_truncation(errno, &self.devices[device].domain.limits) => {
-                    self.handle_shared_truncation(device, events)
-                }
-                _ => {}
-            }
-            return;
-        }
-        // Closing an endpoint leaves cancelled entries behind, and they name a link that is gone.
-        let Some(link) = self.links.get_mut(id) else { return };
-        let Some(posted) = link.endpoint.finish(completion) else { return };
-        let is_receive = matches!(posted.operation, Operation::Receive(_));
-        match &mut link.receives {
-            Some(receives) if is_receive => *receives -= 1,
-            _ => link.sends -= 1,
-        }
-        match completion.outcome {
-            Err(errno) if errno.kind() == ErrorKind::Reset => self.begin_closing(id, Cause::Peer),
-            Err(errno) if is_receive && is_truncation(errno, &link.domain.limits) => {
-                self.begin_closing(id, Cause::Failed(Errno::TRUNCATED, Vec::new()))
-            }
-            Err(errno) => self.begin_closing(id, Cause::Failed(errno, Vec::new())),
-            // Nothing is delivered from beyond a message that was lost.
-            Ok(_) if matches!(link.closing, Some(Cause::Failed(Errno::TRUNCATED, _))) => {}
-            Ok(len) if is_receive => {
-                let Operation::Receive(into) = posted.operation else { return };
-                // On verbs an acceptor's first message can come before its event. It proves the link all the same.
-                self.mark_connected(id, Vec::new(), events);
-                events.extend(received(Some(id), into.buffer, len));
-            }
-            Ok(_) => events.push(TransportEvent::Finished { link: id, token: posted.context }),
-        }
+    fn registration_cache(&mut self) -> &mut RegistrationCache {
+        &mut self.cache
     }
 
-    /// The completion names no link. tcp on 1.17 and verbs end the one that it came by, and tcp on 2.x goes on.
-    fn handle_shared_truncation(&mut self, device: usize, events: &mut Vec<TransportEvent>) {
-        let buffer_size = self.devices[device].shared.as_ref().map_or(0, SharedReceives::buffer_size);
-        events.push(TransportEvent::SharedOverflow { buffer_size });
-        self.read_connection_events(events);
-        let sharers: Vec<_> =
-            self.links.iter().filter(|(_, link)| link.device == device && link.receives.is_none()).collect();
-        let is_suspect = |link: &Link| sharers.len() == 1 || link.closing == Some(Cause::Peer);
-        let suspects: Vec<_> = sharers.iter().filter(|(_, link)| is_suspect(link)).map(|(id, _)| *id).collect();
-        for id in suspects {
-            self.begin_closing(id, Cause::Failed(Errno::TRUNCATED, Vec::new()));
-        }
-    }
-
-    fn finish_closing(&mut self, events: &mut Vec<TransportEvent>) {
-        for id in self.closing.drain(..) {
-            let Some(link) = self.links.remove(id) else { continue };
-            self.connecting.remove(&id);
-            self.devices[link.device].release(link.queue, link.reserved);
-            events.push(TransportEvent::Closed { link: id, cause: link.closing.unwrap_or(Cause::Local) });
-        }
-    }
-
-    /// Starts watching the queues, if it is safe to sleep.
-    pub fn prepare_to_sleep(&mut self) -> Rest {
-        self.refill_shared();
-        let starved = !self.ensure_shared_buffers();
-        if !self.closing.is_empty() {
-            return Rest::No;
-        }
-        let may_sleep = self.devices.iter().all(Device::try_wait);
-        if self.fruitless_polls >= FRUITLESS_POLLS
-            && (starved || self.links.iter().any(|(_, link)| link.receives == Some(0)))
-            && (!may_sleep || self.descriptors().any(|queue| is_readable([queue], Some(Duration::ZERO))))
-        {
-            return Rest::Nap(
-                LONGEST_NAP.min(Duration::from_micros(250) * (self.fruitless_polls - FRUITLESS_POLLS + 1)),
-            );
-        }
-        if !may_sleep {
-            return Rest::No;
-        }
-        self.descriptors().for_each(|queue| self.reactor.watch(queue, true));
-        self.watched = true;
-        match (starved, self.connecting.is_empty()) {
-            (true, _) => Rest::Nap(STUCK_TIME),
-            (false, false) => Rest::Nap(ANSWER_CHECK),
-            (false, true) => Rest::Sleep,
-        }
-    }
-
-    pub fn stop_watching(&mut self) {
-        if std::mem::take(&mut self.watched) {
-            self.descriptors().for_each(|queue| self.reactor.watch(queue, false));
-        }
-    }
-
-    fn descriptors(&self) -> impl Iterator<Item = std::os::fd::BorrowedFd<'_>> {
-        self.devices.iter().flat_map(Device::descriptors)
-    }
-
-    pub fn registered_bytes(&self) -> usize {
+    fn registered_bytes(&self) -> usize {
         self.devices.iter().map(|device| device.domain.registered_bytes()).sum()
     }
+
+    fn poll(&mut self, scope: PollScope, events: &mut Vec<TransportEvent>) {
+        let before = events.len();
+        if scope == PollScope::All {
+            self.ensure_shared_buffers();
+        }
+        self.links.poll(&mut self.devices, scope, events);
+        self.take_arrivals(events);
+        self.fruitless_polls = if events.len() > before { 0 } else { self.fruitless_polls.saturating_add(1) };
+    }
+
+    fn prepare_to_sleep(&mut self) -> Sleep {
+        self.post_shared_receives();
+        let has_shared_buffers = self.ensure_shared_buffers();
+        if self.links.is_any_closing() {
+            return Sleep::NotYet;
+        }
+        let may_sleep = self.devices.iter().all(Device::try_wait);
+        // A message that waits for a receive would wake the sleeper again and again.
+        if self.fruitless_polls >= FRUITLESS_POLLS
+            && (!has_shared_buffers || self.links.is_any_without_receives())
+            && (!may_sleep || self.is_any_queue_readable())
+        {
+            let steps = self.fruitless_polls - FRUITLESS_POLLS + 1;
+            return Sleep::AtMost(LONGEST_SLEEP_BY_THE_CLOCK.min(SLEEP_STEP * steps));
+        }
+        if !may_sleep {
+            return Sleep::NotYet;
+        }
+        self.watch_queues(true);
+        if !has_shared_buffers {
+            Sleep::AtMost(STUCK_TIME)
+        } else if self.links.is_any_connecting() {
+            Sleep::AtMost(ANSWER_CHECK)
+        } else {
+            Sleep::UntilWoken
+        }
+    }
+
+    fn stop_watching(&mut self) {
+        if self.is_watching {
+            self.watch_queues(false);
+        }
+    }
+
+    fn activity(&self, link: LinkId) -> Option<LinkActivity> {
+        let seen = self.links.get(link)?.endpoint.activity()?;
+        Some(LinkActivity {
+            silent_for: seen.silent_for,
+            bytes_delivered: seen.bytes_delivered,
+            bytes_received: seen.bytes_received,
+            round_trip: seen.round_trip,
+        })
+    }
+
+    fn trim_receives(&mut self, link: LinkId) {
+        if let Some(link) = self.links.get(link).filter(|link| link.domain.limits.is_tcp) {
+            link.endpoint.posted_receives().for_each(trim_if_blank);
+        }
+    }
+
+    fn trim(&mut self) {
+        for shared in self.devices.iter_mut().filter_map(|device| device.shared.as_mut()) {
+            shared.drop_extras();
+        }
+    }
 }
 
-/// verbs has no name of its own for a message that is larger than its buffer.
-fn is_truncation(errno: Errno, limits: &Limits) -> bool {
-    errno == Errno::TRUNCATED || (errno == Errno(libc::EIO) && !limits.is_tcp)
+fn foreign_address() -> Error {
+    Error::new(ErrorKind::NoProvider, "the address is another transport's")
 }
 
-fn gone() -> Error {
-    Cause::Peer.before_connecting(|_| None)
-}
-
-fn not_posted(errno: Errno) -> NotPosted {
-    if errno == Errno::AGAIN { NotPosted::Busy } else { NotPosted::Failed(errno.during("sending")) }
+fn post_error(errno: Errno) -> PostError {
+    if errno == Errno::AGAIN { PostError::Busy } else { PostError::Failed(errno.during("sending")) }
 }

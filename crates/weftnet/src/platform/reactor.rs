@@ -14,9 +14,9 @@ use crate::{Error, Result};
 
 const QUEUE: u64 = 0;
 const TIMER: u64 = 1;
-const BELL: u64 = 2;
+const WAKE_UP: u64 = 2;
 
-pub fn timespec(duration: Duration) -> Timespec {
+fn timespec(duration: Duration) -> Timespec {
     Timespec { tv_sec: duration.as_secs().min(1 << 30) as _, tv_nsec: duration.subsec_nanos() as _ }
 }
 
@@ -27,20 +27,20 @@ pub fn is_readable<const N: usize>(descriptors: [BorrowedFd<'_>; N], within: Opt
 }
 
 /// Wakes a sleeping thread.
-pub struct Bell(OwnedFd);
+pub struct EventFd(OwnedFd);
 
-impl Bell {
+impl EventFd {
     pub fn new() -> Result<Self> {
         let opened = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         opened.map(Self).map_err(|error| Error::system("open an eventfd", error))
     }
 
-    pub fn ring(&self) {
+    pub fn signal(&self) {
         io::write(&self.0, &1u64.to_ne_bytes()).ok();
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for EventFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -51,21 +51,21 @@ impl AsFd for Bell {
 pub struct Reactor {
     set: OwnedFd,
     timer: OwnedFd,
-    pub bell: Bell,
+    wake_up: EventFd,
 }
 
 impl Reactor {
     pub fn new() -> Result<Self> {
-        let bell = Bell::new()?;
+        let wake_up = EventFd::new()?;
         let open = || {
             let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
             let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
             epoll::add(&set, &timer, EventData::new_u64(TIMER), EventFlags::IN)?;
-            epoll::add(&set, &bell, EventData::new_u64(BELL), EventFlags::IN)?;
+            epoll::add(&set, &wake_up, EventData::new_u64(WAKE_UP), EventFlags::IN)?;
             io::Result::Ok((set, timer))
         };
         let (set, timer) = open().map_err(|error| Error::system("open an epoll set", error))?;
-        Ok(Self { set, timer, bell })
+        Ok(Self { set, timer, wake_up })
     }
 
     pub fn add(&self, queue: impl AsFd) -> Result<()> {
@@ -78,6 +78,11 @@ impl Reactor {
         epoll::modify(&self.set, queue, EventData::new_u64(QUEUE), interest | EventFlags::ONESHOT).ok();
     }
 
+    /// Makes the descriptor readable.
+    pub fn wake(&self) {
+        self.wake_up.signal();
+    }
+
     /// Replaces the timer. `None` stops it.
     pub fn set_timer(&self, after: Option<Duration>) {
         let it_value = timespec(after.map_or(Duration::ZERO, |after| after.max(Duration::from_nanos(1))));
@@ -85,20 +90,20 @@ impl Reactor {
         timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &Itimerspec { it_interval, it_value }).ok();
     }
 
-    /// Makes the descriptor unreadable until something new happens. Returns whether the bell or the timer had rung.
+    /// Makes the descriptor unreadable until something new happens. Returns whether a wake-up or the timer had fired.
     pub fn clear(&self) -> bool {
-        let mut rang = false;
+        let mut has_fired = false;
         let mut room = [const { MaybeUninit::<epoll::Event>::uninit() }; 32];
         let Ok((events, _)) = epoll::wait(&self.set, &mut room, Some(&timespec(Duration::ZERO))) else { return true };
         for event in events {
             let source = match { event.data }.u64() {
                 TIMER => &self.timer,
-                BELL => &self.bell.0,
+                WAKE_UP => &self.wake_up.0,
                 _ => continue,
             };
-            rang |= io::read(source, &mut [0u8; 8]).is_ok();
+            has_fired |= io::read(source, &mut [0u8; 8]).is_ok();
         }
-        rang
+        has_fired
     }
 }
 

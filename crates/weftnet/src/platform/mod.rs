@@ -1,0 +1,50 @@
+//! What the engine needs of the system besides a transport. A simulation puts a virtual clock and a seed in its place.
+#![forbid(unsafe_code)]
+
+mod reactor;
+
+use std::time::{Duration, Instant};
+
+pub use reactor::{EventFd, Reactor, Readiness, is_readable};
+
+use crate::{Error, ErrorKind, Result};
+
+pub trait Platform: Send + Sync {
+    fn now(&self) -> Instant;
+
+    /// The bytes must be unpredictable: they become nonces and keys.
+    fn fill_random(&self, bytes: &mut [u8]) -> Result<()>;
+
+    /// Has the engine polled after this long, in place of any earlier time. `None` stops the timer.
+    fn set_timer(&self, after: Option<Duration>);
+
+    /// Has the engine polled soon. Any thread may call this.
+    fn wake(&self);
+}
+
+impl dyn Platform {
+    pub fn random<const N: usize>(&self) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.fill_random(&mut bytes)?;
+        Ok(bytes)
+    }
+}
+
+/// The real system: the engine is polled by whoever sleeps on the reactor.
+impl Platform for Reactor {
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn fill_random(&self, bytes: &mut [u8]) -> Result<()> {
+        getrandom::fill(bytes).map_err(|error| Error::new(ErrorKind::Fabric, format!("no random numbers: {error}")))
+    }
+
+    fn set_timer(&self, after: Option<Duration>) {
+        Reactor::set_timer(self, after);
+    }
+
+    fn wake(&self) {
+        Reactor::wake(self);
+    }
+}

@@ -1,0 +1,29 @@
+/// What a link can do. The layers above ask this, and never a provider's name.
+#[derive(Clone, Copy, Debug)]
+pub struct Capabilities {
+    /// The most bytes in one message, read or write.
+    pub max_operation: usize,
+    /// The most spans in one message.
+    pub max_gather: usize,
+    /// The most bytes that can be injected.
+    pub max_inject: usize,
+    /// The most unfinished sends, reads and writes.
+    pub send_depth: usize,
+    /// The most posted receives.
+    pub receive_depth: usize,
+    /// How many bytes of a send's remote data reach the peer.
+    pub remote_data_bytes: usize,
+    /// An inject takes a place in the send queue, and has a completion. Otherwise injects queue without limit.
+    pub completes_injects: bool,
+    /// A message that finds no receive posted waits at no cost, as in a socket, so a few receives are enough.
+    pub buffers_messages: bool,
+    /// Registering pins pages: it is slow, and counts against `ulimit -l`.
+    pub pins_memory: bool,
+    /// It can read and write the peer's memory.
+    pub has_remote_memory: bool,
+    /// A message arrives only after the writes that were posted before it. With remote memory, this or
+    /// `confirms_writes` must hold.
+    pub orders_sends_after_writes: bool,
+    /// A write that asks for it completes only when its bytes are in the peer's memory.
+    pub confirms_writes: bool,
+}

@@ -1,0 +1,60 @@
+//! Asks libfabric for a route, and explains why there is none.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+
+use super::link::capabilities_of;
+use crate::fabric::{Errno, Info, Request, Role};
+use crate::transport::Origin;
+use crate::transport::resolve::may_have_verbs;
+use crate::{Address, Error, ErrorKind, Result};
+
+/// What this transport keeps in an [`Origin`].
+pub enum Route {
+    Dial(Info),
+    Accept(Request),
+}
+
+impl Route {
+    pub fn info_mut(&mut self) -> &mut Info {
+        let (Self::Dial(info) | Self::Accept(Request { info, .. })) = self;
+        info
+    }
+
+    pub fn into_origin(mut self) -> Result<Origin> {
+        let info = self.info_mut();
+        let remote = info.destination().ok_or_else(|| Errno(libc::EAFNOSUPPORT).during("fi_getinfo"))?;
+        let (remote, capabilities) = (Address::of_socket(remote, &info.provider()), capabilities_of(&info.limits()));
+        Ok(Origin { remote, capabilities, details: Box::new(self) })
+    }
+}
+
+pub fn find_route(provider: &str, to: SocketAddr, from: Option<SocketAddr>) -> Result<Origin> {
+    Route::Dial(find(provider, Role::Dial { to, from })?).into_origin()
+}
+
+pub fn find(provider: &str, role: Role) -> Result<Info> {
+    match Info::find(provider, role) {
+        Err(error) if error.kind() == ErrorKind::NoProvider => check_route(provider, role).and(Err(error)),
+        found => found,
+    }
+}
+
+/// libfabric says "no data" whatever the reason. A datagram socket learns the real one, and sends nothing.
+fn check_route(provider: &str, role: Role) -> Result<()> {
+    let local = match role {
+        Role::Listen(address) => SocketAddr::new(address.ip(), 0),
+        Role::Dial { from: Some(from), .. } => from,
+        Role::Dial { to, .. } if to.is_ipv4() => (Ipv4Addr::UNSPECIFIED, 0).into(),
+        Role::Dial { .. } => (Ipv6Addr::UNSPECIFIED, 0).into(),
+    };
+    let socket = UdpSocket::bind(local)
+        .map_err(|error| Error::system(&format!("use the local address {}", local.ip()), error))?;
+    let Role::Dial { to, .. } = role else { return Ok(()) };
+    let source = socket.connect(to).and_then(|()| socket.local_addr());
+    let source = source.map_err(|error| Error::system("reach the host", error))?;
+    // verbs asks the network for the peer's hardware address, so this is how a host that is down shows.
+    if may_have_verbs(source) && Info::find(provider, Role::Listen(source)).is_ok() {
+        return Err(Error::new(ErrorKind::Unreachable, format!("cannot reach the host over {provider}")));
+    }
+    Ok(())
+}

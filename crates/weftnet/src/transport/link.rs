@@ -1,0 +1,49 @@
+//! A link, and what it is opened from.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Capabilities;
+use crate::Address;
+use crate::memory::{Pool, PoolSize};
+use crate::rma::DeviceId;
+use crate::table::Id;
+
+pub type LinkId = Id;
+
+/// One connection of a transport, such as a TCP socket or a verbs queue pair.
+#[derive(Clone, Debug)]
+pub struct Link {
+    pub id: LinkId,
+    pub local: Address,
+    pub remote: Address,
+    pub device: DeviceId,
+    pub capabilities: Capabilities,
+}
+
+/// What a link can be opened from: a route to dial, or a caller's request.
+pub struct Origin {
+    pub remote: Address,
+    /// Those that the link will have.
+    pub capabilities: Capabilities,
+    /// Only the transport that made it can read this.
+    pub(super) details: Box<dyn Any + Send>,
+}
+
+/// Where a link's receives come from.
+pub enum Receives {
+    /// Its own buffers. `first` is posted before the link connects, and there is room for `depth` in all.
+    Own { first: Arc<Pool>, depth: usize },
+    /// Buffers that the device's links share. The first such link makes them, with this size.
+    Shared(PoolSize),
+}
+
+/// Shows that a link is moving while no message or write has finished.
+pub struct LinkActivity {
+    /// Since the last byte arrived.
+    pub silent_for: Duration,
+    pub bytes_delivered: u64,
+    pub bytes_received: u64,
+    pub round_trip: Duration,
+}

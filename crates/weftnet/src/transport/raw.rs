@@ -1,0 +1,128 @@
+//! A link with nothing of ours on the wire: one send is one of the transport's messages.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+
+use super::{Link, MAX_GATHER, Origin, PostError, Receives, Transport};
+use crate::memory::{Buffers, Pool, PoolSize, Span};
+use crate::{Error, ErrorKind, Result};
+
+/// The context of a send that is only counted.
+const UNTRACKED: u64 = 0;
+
+pub struct RawLink {
+    pub link: Link,
+    /// `None` on shared receives.
+    receives: Option<Arc<Pool>>,
+    /// The unfinished injects and keyed sends, by context, with the latter's keys.
+    tracked: VecDeque<(u64, Option<u64>)>,
+    last_context: u64,
+    unfinished: usize,
+}
+
+impl RawLink {
+    /// Dials or accepts. `shared` is the size of the shared receive pool, if there is one.
+    pub fn open(
+        transport: &mut dyn Transport,
+        origin: Origin,
+        buffers: Buffers,
+        shared: Option<PoolSize>,
+    ) -> Result<Self> {
+        let (receives, pool) = match shared.filter(|_| buffers == Buffers::Shared) {
+            Some(size) => (Receives::Shared(size), None),
+            None => {
+                // A send-only link posts one receive all the same. With none, a stray message would hide the peer's close.
+                let for_strays = PoolSize { count: 1, ..origin.capabilities.default_pool_size() };
+                let size = origin.capabilities.own_pool_size(buffers).unwrap_or(for_strays);
+                let pool = Pool::new(size)?;
+                (Receives::Own { first: pool.clone(), depth: size.count }, Some(pool))
+            }
+        };
+        let link = transport.open(origin, &receives, &[])?;
+        Ok(Self { link, receives: pool, tracked: VecDeque::new(), last_context: UNTRACKED, unfinished: 0 })
+    }
+
+    /// The bytes in each receive buffer, if it has its own.
+    pub fn own_receive_size(&self) -> Option<usize> {
+        self.receives.as_ref().map(|pool| pool.size().size)
+    }
+
+    /// Posts its free receive buffers. While none is posted, the transport holds the sender back.
+    pub fn post_receives(&self, transport: &mut dyn Transport) -> Result<()> {
+        self.receives.as_ref().map_or(Ok(()), |pool| transport.post_receives(self.link.id, pool))
+    }
+
+    /// Sends one message. A key comes back from [`Self::handle_completion`].
+    pub fn send(
+        &mut self,
+        transport: &mut dyn Transport,
+        parts: &[Span],
+        remote_data: Option<u64>,
+        key: Option<u64>,
+    ) -> Result<(), PostError> {
+        self.check_send(parts, remote_data).map_err(PostError::Failed)?;
+        let context = if key.is_some() { self.last_context + 1 } else { UNTRACKED };
+        let parts: ArrayVec<_, MAX_GATHER> = parts.iter().take(MAX_GATHER).collect();
+        transport.send(self.link.id, &parts, remote_data, context)?;
+        self.unfinished += 1;
+        if key.is_some() {
+            self.track(key);
+        }
+        Ok(())
+    }
+
+    fn check_send(&self, parts: &[Span], remote_data: Option<u64>) -> Result<()> {
+        let (largest, data_bytes) = (self.link.capabilities.max_operation, self.link.capabilities.remote_data_bytes);
+        if parts.iter().map(Span::len).sum::<usize>() > largest {
+            return Err(Error::new(
+                ErrorKind::MessageSize,
+                format!("this provider's largest message is {largest} bytes"),
+            ));
+        }
+        // verbs would cut wider data silently.
+        if remote_data.is_some_and(|data| data_bytes < 8 && data >> (8 * data_bytes) != 0) {
+            let cause = format!("this provider carries {data_bytes} bytes of remote data");
+            return Err(Error::new(ErrorKind::OutOfRange, cause));
+        }
+        Ok(())
+    }
+
+    /// Sends a copy of a few bytes.
+    pub fn inject(&mut self, transport: &mut dyn Transport, bytes: &[u8]) -> Result<(), PostError> {
+        transport.inject(self.link.id, bytes, self.last_context + 1)?;
+        if self.link.capabilities.completes_injects {
+            self.unfinished += 1;
+            self.track(None);
+        }
+        Ok(())
+    }
+
+    fn track(&mut self, key: Option<u64>) {
+        self.last_context += 1;
+        self.tracked.push_back((self.last_context, key));
+    }
+
+    /// Returns the send's key, if it had one.
+    pub fn handle_completion(&mut self, context: u64) -> Option<u64> {
+        self.unfinished = self.unfinished.saturating_sub(1);
+        let position = self.tracked.iter().position(|(tracked, _)| *tracked == context)?;
+        self.tracked.remove(position)?.1
+    }
+
+    /// How many sends of any kind have yet to complete.
+    pub fn unfinished(&self) -> usize {
+        self.unfinished
+    }
+
+    /// How many of those are injects or have keys.
+    pub fn unfinished_tracked(&self) -> usize {
+        self.tracked.len()
+    }
+
+    /// The keys of the sends that have not completed, in order.
+    pub fn unfinished_keys(&self) -> Vec<u64> {
+        self.tracked.iter().filter_map(|(_, key)| *key).collect()
+    }
+}
