@@ -107,7 +107,11 @@ fn hang_up_on_everyone(passive: &Arc<PassiveEndpoint>) {
         passive.tend_callers(Duration::ZERO, 0);
         if has_events(passive) {
             passive.next_request();
-        } else {
+            continue;
+        }
+        // Asking may have accepted a caller.
+        let has_callers = passive.tend_callers(Duration::ZERO, 0);
+        if !has_callers {
             break;
         }
     }
