@@ -67,7 +67,7 @@ test('a large message from a Region lands in a Region through no buffer of ours'
 for (const size of [128 << 10, 400_000, 2 * MiB]) {
   test(`a plain send of ${size} bytes lands in a waiting Region with no JavaScript running`, async (t) => {
     const [a, b, , owner] = await pair(t)
-    const [message, target] = [pattern(size), owner.allocate(size).data]
+    const [message, target] = [pattern(size), owner.allocate(size).data.fill(0)]
     // This opens a page, which the message would fit.
     await Promise.all([a.send('first'), b.receive()])
     const landing = b.receiveInto(target)
@@ -75,7 +75,7 @@ for (const size of [128 << 10, 400_000, 2 * MiB]) {
     t.true(a.trySend(message))
     const nap = new Int32Array(new SharedArrayBuffer(4))
     for (let naps = 0; naps < 2000 && !target.equals(message); naps++) Atomics.wait(nap, 0, 0, 10)
-    t.true(target.equals(message))
+    t.true(target.equals(message), JSON.stringify([a.stats(), b.stats()]))
     t.deepEqual(await landing, { byteLength: size, tag: 0 })
   })
 }

@@ -47,7 +47,11 @@ test('it works while timers are mocked, and after', async (t) => {
 })
 
 const READERS = {
-  'a listener': (connection, take) => connection.on('message', take).closed,
+  'a listener': async (connection, take) => {
+    await connection.on('message', take).closed
+    // If it had closed already, the listener is called in the event loop's next iteration.
+    await new Promise(setImmediate)
+  },
   'an iterator': async (connection, take) => {
     for await (const { data } of connection) take(data)
   },
