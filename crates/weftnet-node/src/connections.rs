@@ -5,7 +5,7 @@ use std::sync::Arc;
 use napi::bindgen_prelude::Buffer;
 use napi::{Env, Result};
 use napi_derive::napi;
-use weftnet::internals::{Caller, Engine, Lane, Sent};
+use weftnet::internals::{Connection, Outgoing, PageCursor, Poller};
 use weftnet::{Error, ErrorKind};
 
 use crate::boundary::{Lent, View};
@@ -62,7 +62,7 @@ impl Core {
 
     #[napi(catch_unwind)]
     pub fn describe(&self, env: Env, connection: f64) -> Result<Description> {
-        let it = self.inspect(|engine| engine.describe(id(connection))).flatten().or_throw(&env)?;
+        let it = self.query(connection, |it| it.description().clone()).or_throw(&env)?;
         Ok(Description {
             local_address: (&it.local).into(),
             remote_address: (&it.remote).into(),
@@ -79,15 +79,15 @@ impl Core {
     /// The lane's three words.
     #[napi(catch_unwind, ts_return_type = "ArrayBuffer | null")]
     pub fn lane(&self, env: Env, connection: f64) -> Result<Option<Lent>> {
-        let Ok(Some((lane, _))) = self.inspect(|engine| engine.lane(id(connection))) else { return Ok(None) };
+        let Ok(Some((lane, _))) = self.query(connection, |it| it.page_cursor()) else { return Ok(None) };
         // SAFETY: the `Arc` keeps the words, which are atomics and so may be written through a shared reference.
-        unsafe { Lent::new(&env, Arc::as_ptr(&lane).cast_mut().cast(), size_of::<Lane>(), lane) }.map(Some)
+        unsafe { Lent::new(&env, Arc::as_ptr(&lane).cast_mut().cast(), size_of::<PageCursor>(), lane) }.map(Some)
     }
 
     /// Up to so many of the first bytes of the send pool that the lane points into.
     #[napi(catch_unwind, ts_return_type = "ArrayBuffer | null")]
     pub fn pages(&self, env: Env, connection: f64, bytes: f64) -> Result<Option<Lent>> {
-        let Ok(Some((_, memory))) = self.inspect(|engine| engine.lane(id(connection))) else { return Ok(None) };
+        let Ok(Some((_, memory))) = self.query(connection, |it| it.page_cursor()) else { return Ok(None) };
         // SAFETY: this is a send pool, whose buffers Rust only copies to and from.
         unsafe { Lent::of(&env, memory, bytes as usize) }.map(Some)
     }
@@ -105,39 +105,38 @@ impl Core {
     ) -> Result<f64> {
         // SAFETY: the engine copies the bytes, and runs no JavaScript.
         let parts: Vec<_> = parts.iter().map(|part| unsafe { part.bytes() }).collect();
-        let send = |engine: &mut Engine| {
-            if from < 0.0 {
-                engine.send(id(connection), &parts, tag as u64, spill(mode))
-            } else {
-                engine.send_more(id(connection), &parts, from as usize, spill(mode)).map(Sent::Bytes)
-            }
+        let message = Outgoing {
+            parts: &parts,
+            tag: tag as u64,
+            overflow: spill(mode),
+            taken: (from >= 0.0).then_some(from as usize),
         };
-        self.change(send).flatten().map(taken).or_throw(&env)
+        self.change(|engine| engine.send(id(connection), message)).flatten().map(taken).or_throw(&env)
     }
 
     #[napi(catch_unwind)]
     pub fn withdraw(&self, connection: f64) {
-        self.change(|engine| engine.withdraw(id(connection))).ok();
+        self.update(connection, |it, _| it.cancel_send()).ok();
     }
 
     #[napi(catch_unwind)]
     pub fn trim(&self, connection: f64) {
-        self.change(|engine| engine.trim(id(connection), Caller::Owner)).ok();
+        self.change(|engine| engine.trim(id(connection), Poller::Writer)).ok();
     }
 
     #[napi(catch_unwind)]
     pub fn failure(&self, connection: f64) -> Option<Failure> {
-        self.inspect(|engine| engine.failure(id(connection))).ok()?.map(Failure::from)
+        self.query(connection, |it| it.failure()).ok()?.map(Failure::from)
     }
 
     #[napi(catch_unwind)]
     pub fn refusal(&self, connection: f64) -> Option<Failure> {
-        self.inspect(|engine| engine.refusal(id(connection))).ok()?.map(Failure::from)
+        self.query(connection, Connection::refusal).ok()?.map(Failure::from)
     }
 
     #[napi(catch_unwind)]
     pub fn stats(&self, env: Env, connection: f64) -> Result<ConnectionStats> {
-        let it = self.change(|engine| engine.connection_stats(id(connection))).flatten().or_throw(&env)?;
+        let it = self.query(connection, Connection::stats).or_throw(&env)?;
         let rail = |rail: &weftnet::RailStats| RailStats {
             remote_address: (&rail.remote_address).into(),
             up: rail.up,
@@ -158,17 +157,17 @@ impl Core {
     /// Returns how many messages have been sent.
     #[napi(catch_unwind)]
     pub fn flush(&self, connection: f64) -> f64 {
-        self.change(|engine| engine.flush(id(connection))).unwrap_or(0) as f64
+        self.update(connection, |it, _| it.flush()).unwrap_or(0) as f64
     }
 
     #[napi(catch_unwind)]
     pub fn end(&self, connection: f64) {
-        self.change(|engine| engine.end(id(connection))).ok();
+        self.update(connection, |it, _| it.end()).ok();
     }
 
     #[napi(catch_unwind)]
     pub fn stop_reading(&self, connection: f64) {
-        self.change(|engine| engine.stop(id(connection))).ok();
+        self.update(connection, |it, _| it.stop_reading()).ok();
     }
 
     #[napi(catch_unwind)]

@@ -7,12 +7,12 @@ use napi::bindgen_prelude::Function;
 use napi::threadsafe_function::{ThreadsafeFunction, ThreadsafeFunctionCallMode};
 use napi::{Env, Result, Status};
 use napi_derive::napi;
-use weftnet::internals::{Caller, Driver, Engine, Host, Runtime, load};
+use weftnet::internals::{Connection, Driver, Engine, Host, Io, PollScope, Poller, Runtime, load};
 
 use crate::boundary::{StopWithEnvironment, Unpinned};
 use crate::opening::Tasks;
 use crate::settings::ManagerSettings;
-use crate::values::OrThrow;
+use crate::values::{OrThrow, id};
 
 /// An empty call into JavaScript. At most one is queued, and JavaScript then pulls whatever there is.
 pub struct Waker {
@@ -88,6 +88,18 @@ impl Core {
         Ok(read(&mut *self.runtime.driver.lock()?))
     }
 
+    pub(crate) fn update<T>(
+        &self,
+        connection: f64,
+        change: impl FnOnce(&mut Connection, &mut Io) -> T,
+    ) -> weftnet::Result<T> {
+        self.change(|engine| engine.update(id(connection), change))?
+    }
+
+    pub(crate) fn query<T>(&self, connection: f64, read: impl FnOnce(&mut Connection) -> T) -> weftnet::Result<T> {
+        self.inspect(|engine| engine.connection_mut(id(connection)).map(read))?
+    }
+
     /// Cuts the event loop's next sleep short, without keeping the process alive.
     #[napi(catch_unwind)]
     pub fn wake(&self) {
@@ -109,7 +121,7 @@ impl Core {
     /// Sends what has been packed, then closes everything and joins the threads.
     #[napi(catch_unwind)]
     pub fn stop(&self, env: Env) {
-        self.inspect(|engine| engine.poll(Caller::Owner, false)).ok();
+        self.inspect(|engine| engine.poll(Poller::Writer, PollScope::Data)).ok();
         self.runtime.stop();
         self.unpinned.delete(&env);
     }

@@ -9,7 +9,7 @@ use napi::bindgen_prelude::{Either, FunctionCallContext, JsObjectValue, Object, 
 use napi::{Env, Result};
 use napi_derive::napi;
 use parking_lot::Mutex;
-use weftnet::internals::{Block, Delivery, Driver, IdMap, Sent, Spill, Spun};
+use weftnet::internals::{Block, Delivery, Driver, IdMap, Outgoing, Overflow, Spun};
 
 use crate::boundary::{Lent, Unpinned, View};
 use crate::core::Core;
@@ -46,12 +46,12 @@ struct Hot {
     mailbox: [AtomicU64; NOTICES + 2 * MOST_NOTICES],
 }
 
-pub fn spill(mode: u32) -> Spill {
-    [Spill::Some, Spill::All].get(mode as usize).copied().unwrap_or(Spill::Always)
+pub fn spill(mode: u32) -> Overflow {
+    [Overflow::StageFew, Overflow::StageAll].get(mode as usize).copied().unwrap_or(Overflow::StageWithoutBuffer)
 }
 
-pub fn taken(sent: Sent) -> f64 {
-    if let Sent::Bytes(len) = sent { len as f64 } else { -1.0 }
+pub fn taken(bytes: Option<usize>) -> f64 {
+    bytes.map_or(-1.0, |bytes| bytes as f64)
 }
 
 impl Hot {
@@ -69,11 +69,17 @@ impl Hot {
             self.driver.spin(if is_hurried || self.tasks.has_outcomes() { Duration::ZERO } else { SLICE }, is_fresh);
         let (mut count, mut has_news) = (0, self.tasks.has_outcomes());
         if let (Ok(Spun::Notices | Spun::Sparse), Ok(mut engine)) = (&spun, self.driver.lock()) {
-            engine.take_notices(MOST_NOTICES, |id, bits| {
-                self.put(NOTICES + 2 * count, [id.0, bits.into()]);
+            while count < MOST_NOTICES
+                && let Some((id, it)) = engine.take_notices()
+            {
+                let bits = [it.readable, it.writable, it.status, it.remote_memory, it.idle]
+                    .iter()
+                    .rev()
+                    .fold(0, |bits, bit| bits << 1 | u64::from(*bit));
+                self.put(NOTICES + 2 * count, [id.0, bits]);
                 count += 1;
-            });
-            has_news |= engine.has_noticed_listeners();
+            }
+            has_news |= engine.has_listener_events();
         }
         let goes_on = matches!(spun, Ok(Spun::Notices | Spun::Busy)) || count == MOST_NOTICES;
         self.put(HAS_NEWS, [has_news.into()]);
@@ -87,8 +93,10 @@ impl Hot {
             (call.get(0)?, call.get(1)?, call.get(2)?, call.get(3)?);
         // SAFETY: the engine copies the bytes, and runs no JavaScript.
         let data = unsafe { data.bytes() };
-        let sent =
-            self.driver.attend().and_then(|mut engine| engine.send(id(connection), &[data], tag as u64, spill(mode)));
+        let sent = self.driver.attend().and_then(|mut engine| {
+            engine
+                .send(id(connection), Outgoing { parts: &[data], tag: tag as u64, overflow: spill(mode), taken: None })
+        });
         sent.map(taken).or_throw(call.env)
     }
 
@@ -100,7 +108,10 @@ impl Hot {
     /// Describes the next delivery in the mailbox. Its bytes are returned, or else copied into the slab at the offset.
     fn take(&self, call: FunctionCallContext<'_>) -> Result<Either<Lent, ()>> {
         let (connection, mut slab, offset): (_, View, u32) = (id(call.get(0)?), call.get(1)?, call.get(2)?);
-        let Some((delivery, has_more)) = self.driver.lock().ok().and_then(|mut engine| engine.take(connection)) else {
+        let Some((delivery, has_more)) = self.driver.lock().ok().and_then(|mut engine| {
+            let it = engine.connection_mut(connection).ok()?;
+            Some((it.take_delivery()?, it.has_delivery()))
+        }) else {
             self.put(DELIVERY, [NOTHING]);
             return Ok(Either::B(()));
         };
@@ -146,7 +157,7 @@ impl Hot {
         let Ok(mut engine) = self.driver.lock() else { return Ok(false) };
         let has_sent = engine.consume(id(connection), charge as u64);
         if has_sent {
-            engine.attend();
+            engine.start_busy_polling();
         }
         Ok(has_sent)
     }
@@ -154,7 +165,7 @@ impl Hot {
     fn status(&self, call: FunctionCallContext<'_>) -> Result<()> {
         let connection = id(call.get(0)?);
         let it = self.driver.lock().map(|engine| engine.status(connection)).or_throw(call.env)?;
-        self.put(STATUS, [it.acknowledged, it.loans_returned]);
+        self.put(STATUS, [it.acknowledged, it.zero_copy_completed]);
         self.put(STATUS + 2, [it.peer_ended, it.peer_blocked, it.end_acknowledged, it.closed].map(u64::from));
         Ok(())
     }

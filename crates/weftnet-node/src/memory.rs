@@ -1,12 +1,13 @@
 //! Regions and lent send buffers, and messages that go from or into them.
 
 use std::sync::Arc;
+use std::task::Waker;
 
 use napi::bindgen_prelude::ClassInstance;
 use napi::{Env, Result};
 use napi_derive::napi;
 use parking_lot::Mutex;
-use weftnet::internals::{Engine, Part, SharedMemory, SpanMut, Target, Wakeup};
+use weftnet::internals::{Engine, Part, SharedMemory, SpanMut, Target};
 use weftnet::{Error, ErrorKind};
 
 use crate::boundary::{Lent, View};
@@ -61,14 +62,14 @@ impl RegionMemory {
 /// Holds a buffer out of its pool.
 struct Held {
     span: Mutex<Option<Target>>,
-    wakeup: Wakeup,
+    waker: Waker,
 }
 
 impl Drop for Held {
     /// The garbage collector has found a buffer that was never given back, and a call may be waiting for one.
     fn drop(&mut self) {
         if self.span.get_mut().take().map(drop).is_some() {
-            self.wakeup.wake();
+            self.waker.wake_by_ref();
         }
     }
 }
@@ -95,7 +96,7 @@ impl PoolBuffer {
     pub fn seal(&mut self, env: Env, #[napi(ts_arg_type = "ArrayBuffer")] lent: Lent) -> bool {
         self.is_sealed = lent.detach(&env);
         if !self.is_sealed {
-            self.held = Arc::new(Held { span: None.into(), wakeup: self.held.wakeup.clone() });
+            self.held = Arc::new(Held { span: None.into(), waker: self.held.waker.clone() });
         }
         self.is_sealed
     }
@@ -130,21 +131,21 @@ impl Core {
         tag: f64,
     ) -> Result<Option<f64>> {
         let parts = views.iter().zip(&regions).map(|(view, region)| match region {
-            Some(region) => self.target(&env, region, view).map(|target| Part::Lent(target.freeze())),
+            Some(region) => self.target(&env, region, view).map(|target| Part::Uncopied(target.freeze())),
             // SAFETY: the engine copies the bytes, and runs no JavaScript.
             None => Ok(Part::Copied(unsafe { view.bytes() })),
         });
-        let send = |parts| self.change(|engine| engine.send_lent(id(connection), parts, tag as u64))?;
+        let send = |parts| self.change(|engine| engine.send_zero_copy(id(connection), parts, tag as u64))?;
         Ok(parts.collect::<weftnet::Result<_>>().and_then(send).or_throw(&env)?.map(|loan| loan as f64))
     }
 
     #[napi(catch_unwind)]
     pub fn acquire(&self, env: Env, connection: f64) -> Result<Option<PoolBuffer>> {
         let acquire = |engine: &mut Engine| {
-            let span = engine.acquire(id(connection))?;
+            let span = engine.acquire_buffer(id(connection))?;
             Ok(span
                 .map(SpanMut::into_target)
-                .map(|span| Held { span: Some(span).into(), wakeup: engine.wakeup(id(connection)) }))
+                .map(|span| Held { span: Some(span).into(), waker: engine.waker(id(connection)) }))
         };
         let held = self.change(acquire).flatten().or_throw(&env)?;
         Ok(held.map(|held| PoolBuffer { held: Arc::new(held), is_sealed: false }))
@@ -169,11 +170,11 @@ impl Core {
             .map(|mut span| span.split_to(len as usize).freeze());
         let send = |span| {
             let mut engine = self.runtime.driver.attend()?;
-            let loan = engine.send_lent(id(connection), vec![Part::Lent(span)], tag as u64)?;
+            let loan = engine.send_zero_copy(id(connection), vec![Part::Uncopied(span)], tag as u64)?;
             if loan.is_some() {
                 // An injected message has no completion, so nothing else would show that the buffer is back.
                 buffer.release();
-                engine.look_again(id(connection));
+                engine.update(id(connection), |_, _| ())?;
             }
             Ok(loan)
         };
@@ -186,7 +187,11 @@ impl Core {
 
     #[napi(catch_unwind)]
     pub fn available_buffers(&self, connection: f64, fewest: bool) -> u32 {
-        self.change(|engine| engine.available_buffers(id(connection), fewest)).unwrap_or(0) as u32
+        self.update(
+            connection,
+            |it, _| if fewest { it.take_fewest_available_buffers() } else { it.available_buffers() },
+        )
+        .unwrap_or(0) as u32
     }
 
     #[napi(catch_unwind)]
@@ -198,12 +203,12 @@ impl Core {
         region: &RegionMemory,
         #[napi(ts_arg_type = "Uint8Array")] view: View,
     ) -> bool {
-        let name = |span| self.change(|engine| engine.name_target(id(connection), index as u64, span));
+        let name = |span| self.update(connection, |it, _| it.name_target(index as u64, span));
         self.target(&env, region, &view).and_then(name).unwrap_or(false)
     }
 
     #[napi(catch_unwind)]
     pub fn withdraw_target(&self, connection: f64, index: f64) -> bool {
-        self.change(|engine| engine.withdraw_target(id(connection), index as u64)).unwrap_or(true)
+        self.update(connection, |it, _| it.withdraw_target(index as u64)).unwrap_or(true)
     }
 }

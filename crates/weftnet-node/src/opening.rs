@@ -9,7 +9,7 @@ use napi::{Env, Result};
 use napi_derive::napi;
 use parking_lot::Mutex;
 use tokio::task::AbortHandle;
-use weftnet::internals::{Admission, Engine, ListenerNews, MemberId, dialling};
+use weftnet::internals::{Admission, Engine, ListenerEvent, MemberId, dialling};
 
 use crate::core::{Core, Waker};
 use crate::settings::{ConnectionSettings, DialSettings};
@@ -95,7 +95,7 @@ impl Core {
     ) -> Result<()> {
         let (driver, at, options) = (self.runtime.driver.clone(), addresses(at).or_throw(&env)?, connection.into());
         let max_connections = settings.max_connections.map_or(usize::MAX, |most| most as usize);
-        let admission = Admission { max_connections, is_asked: settings.asks_to_admit };
+        let admission = Admission { max_connections, asks_host: settings.asks_to_admit };
         self.start(ticket, async move {
             let opened = dialling::listen(&driver, at, options, admission, settings.is_mesh).await?;
             let addresses = opened.addresses.iter().map(Address::from).collect();
@@ -151,20 +151,23 @@ impl Core {
 
     #[napi(catch_unwind)]
     pub fn take_noticed_listeners(&self) -> Vec<f64> {
-        self.inspect(Engine::take_noticed_listeners).unwrap_or_default().into_iter().map(|id| id.0 as f64).collect()
+        let take_all = |engine: &mut Engine| {
+            std::iter::from_fn(|| engine.take_listener_with_events()).map(|id| id.0 as f64).collect()
+        };
+        self.inspect(take_all).unwrap_or_default()
     }
 
     #[napi(catch_unwind)]
     pub fn next_news(&self, listener: f64) -> Option<News> {
-        Some(match self.inspect(|engine| engine.next_news(id(listener))).ok()?? {
-            ListenerNews::Caller { ticket, remote, metadata } => {
+        Some(match self.inspect(|engine| engine.next_listener_event(id(listener))).ok()?? {
+            ListenerEvent::Caller { link: ticket, remote, metadata } => {
                 let caller =
                     Caller { ticket: ticket.0 as f64, remote_address: (&remote).into(), metadata: metadata.into() };
                 News { caller: Some(caller), ..News::default() }
             }
-            ListenerNews::Connection(id) => News { connection: Some(id.0 as f64), ..News::default() },
-            ListenerNews::Rejected(error) => News { rejection: Some(error.into()), ..News::default() },
-            ListenerNews::Closed => News::default(),
+            ListenerEvent::Connection(id) => News { connection: Some(id.0 as f64), ..News::default() },
+            ListenerEvent::Rejected(error) => News { rejection: Some(error.into()), ..News::default() },
+            ListenerEvent::Closed => News::default(),
         })
     }
 
@@ -175,7 +178,7 @@ impl Core {
 
     #[napi(catch_unwind)]
     pub fn set_backlog(&self, listener: f64, connections: u32) {
-        self.inspect(|engine| engine.set_waiting_above(id(listener), connections as usize)).ok();
+        self.inspect(|engine| engine.set_host_backlog(id(listener), connections as usize)).ok();
     }
 
     #[napi(catch_unwind)]

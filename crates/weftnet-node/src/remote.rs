@@ -3,11 +3,11 @@
 use crate::boundary::View;
 use crate::core::Core;
 use crate::memory::RegionMemory;
-use crate::values::{Failure, OrThrow, id};
+use crate::values::{Failure, OrThrow};
 use napi::bindgen_prelude::Buffer;
 use napi::{Env, Result};
 use napi_derive::napi;
-use weftnet::internals::{Engine, Exposable, Local, Staged};
+use weftnet::internals::{Exposable, Local, Staged};
 use weftnet::{Access, Token};
 
 /// Call this first, before anything that runs JavaScript.
@@ -62,24 +62,24 @@ impl Core {
         } else {
             Access::Read
         };
-        let expose =
-            |target| self.change(|engine| engine.expose(id(connection), Exposable::Writable(target, access)))?;
+        let expose = |target| self.update(connection, |it, io| it.expose(io, Exposable::Writable(target, access)))?;
         Ok(self.target(&env, region, &view).and_then(expose).or_throw(&env)?.to_bytes().to_vec().into())
     }
 
     /// Begins to revoke, if it has not, and returns whether that is over.
     #[napi(catch_unwind)]
     pub fn revoke(&self, connection: f64, #[napi(ts_arg_type = "Uint8Array")] token: View) -> bool {
-        let revoke = |engine: &mut Engine, token| {
-            engine.revoke(id(connection), &token);
-            !engine.is_exposed(id(connection), &token)
-        };
-        parse_token(&token).and_then(|token| self.change(|engine| revoke(engine, token))).unwrap_or(true)
+        let Ok(token) = parse_token(&token) else { return true };
+        self.update(connection, |it, _| {
+            it.revoke(&token);
+            !it.is_exposed(&token)
+        })
+        .unwrap_or(true)
     }
 
     #[napi(catch_unwind)]
     pub fn revocations_ended(&self, connection: f64) -> f64 {
-        self.inspect(|engine| engine.revocations_ended(id(connection))).unwrap_or(0) as f64
+        self.query(connection, |it| it.revocations_ended()).unwrap_or(0) as f64
     }
 
     /// Without a region, the view's bytes go through `copyStaged`.
@@ -104,7 +104,7 @@ impl Core {
                 (None, true) => Local::StagedWrite(view.len),
                 (None, false) => Local::StagedRead(view.len),
             };
-            self.change(|engine| engine.start_transfer(id(connection), &token, local, remote_offset as u64))?
+            self.update(connection, |it, _| it.start_transfer(&token, local, remote_offset as u64))?
         };
         Ok(start().or_throw(&env)? as f64)
     }
@@ -118,19 +118,19 @@ impl Core {
                 Staged::ToEmpty(bytes) => view.bytes_mut().skip(offset).fill(bytes),
             };
         };
-        self.change(|engine| engine.copy_staged(id(connection), handle as u64, copy)).ok();
+        self.update(connection, |it, _| it.copy_staged(handle as u64, copy)).ok();
     }
 
     #[napi(catch_unwind)]
     pub fn cancel_transfer(&self, connection: f64, handle: f64) {
-        self.change(|engine| engine.cancel_transfer(id(connection), handle as u64)).ok();
+        self.update(connection, |it, _| it.cancel_transfer(handle as u64)).ok();
     }
 
     #[napi(catch_unwind)]
     pub fn take_report(&self, connection: f64) -> Option<TransferReport> {
-        let (handle, report) = self.inspect(|engine| engine.take_report(id(connection), None)).ok()??;
+        let report = self.query(connection, |it| it.take_report(None)).ok()??;
         let (is_over, failure) =
             (report.outcome.is_some(), report.outcome.and_then(|outcome| outcome.err()).map(Failure::from));
-        Some(TransferReport { handle: handle as f64, done: report.done as f64, is_over, failure })
+        Some(TransferReport { handle: report.handle as f64, done: report.done as f64, is_over, failure })
     }
 }

@@ -172,6 +172,14 @@ impl Error {
     }
 }
 
+pub(crate) fn closed(why: &str) -> Error {
+    Error::new(ErrorKind::Closed, why)
+}
+
+pub(crate) fn incapable(why: &str) -> Error {
+    Error::new(ErrorKind::Capability, why)
+}
+
 /// Refuses an option that is outside its limits, by name.
 pub(crate) fn check_range(name: &str, value: usize, least: usize, most: usize) -> Result<()> {
     if (least..=most).contains(&value) {

@@ -29,9 +29,11 @@
 mod address;
 mod connection;
 pub mod endpoint;
+mod engine;
 mod error;
 mod fabric;
 mod memory;
+mod options;
 mod platform;
 mod protocol;
 mod rma;
@@ -40,10 +42,12 @@ mod table;
 mod transport;
 
 pub use address::{Address, ToAddresses};
-pub use connection::{ConnectionOptions, ConnectionStats, ManagerOptions, ManagerStats, Protocol, RailStats, Token};
+pub use connection::{ConnectionStats, RailStats, Token};
+pub use engine::ManagerStats;
 pub use error::{Error, ErrorKind, Result};
 pub use fabric::{FabricInfo, LibrarySource, ProviderInfo, fabric_info};
 pub use memory::{Buffers, PoolSize, Region, RegionSlice, RegistrationCacheStats};
+pub use options::{ConnectionOptions, ManagerOptions, Protocol};
 pub use rma::Access;
 pub use runtime::{
     Batch, ConnectOptions, Connection, Exposure, ListenOptions, Listener, Manager, Mesh, Message, TransferOptions,
@@ -54,9 +58,8 @@ pub use runtime::{
 #[cfg(feature = "unstable-internals")]
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::connection::{
-        Admission, Caller, Engine, Lane, ListenerNews, Local, Part, Sent, Spill, Staged, Wakeup,
-    };
+    pub use crate::connection::{Connection, Io, Local, Notices, Outgoing, Overflow, PageCursor, Part, Poller, Staged};
+    pub use crate::engine::{Admission, Engine, ListenerEvent};
     pub use crate::fabric::{carry, load};
     pub use crate::memory::{
         Block, Exposable, Memory, SharedMemory, Span, SpanMut, Target, VolatileSlice, VolatileSliceMut,
@@ -64,4 +67,5 @@ pub mod internals {
     pub use crate::protocol::{Delivery, MemberId, fuzzing};
     pub use crate::runtime::{Driver, Host, Runtime, Spun, dialling};
     pub use crate::table::{Id, IdMap};
+    pub use crate::transport::PollScope;
 }

@@ -1,61 +1,297 @@
-//! Joins the protocol to endpoints. The [`Engine`] is a plain state machine: any thread may drive it, one at a time.
+//! One connection: joins a protocol session, or a raw link, to the transport and to memory.
+//!
+//! A [`Connection`] is handed its [`Io`] for each call, and never polls. The engine gives it the transport's events,
+//! calls [`Connection::advance`] after every change, and passes its [`Notices`] on.
 #![forbid(unsafe_code)]
 
-mod alarm;
-mod channel;
 mod closing;
-mod engine;
-mod establishing;
-mod exposures;
-mod keying;
-mod landing;
-mod lanes;
-mod listening;
-mod loans;
-mod messages;
-mod opening;
-mod options;
-mod outbox;
-mod port;
+mod framed;
+mod io;
 mod progress;
+mod rail_link;
 mod raw;
-mod raw_sending;
-mod reading;
+mod receive;
 mod remote;
-mod sending;
+mod send;
 mod stats;
-mod token;
-mod transfer_budget;
-mod transfers;
+mod status;
 mod trimming;
 mod wakeups;
 
-pub use channel::{Description, Notice, Status};
-pub use engine::{Caller, Engine};
-pub use lanes::Packed;
-pub use listening::{Admission, ListenerNews};
-pub use opening::Dial;
-pub use options::{ConnectionOptions, ManagerOptions, Protocol, SpinBudget};
-pub use outbox::Lane;
-pub use sending::{Part, Sent, Spill};
-pub use stats::{ConnectionStats, ManagerStats, RailStats};
-pub use token::Token;
-pub use transfers::{Local, Staged};
-pub use wakeups::Wakeup;
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Instant;
 
-use crate::{Error, ErrorKind};
+use framed::Framed;
+pub use io::Io;
+pub use progress::Progress;
+use progress::ProgressMeter;
+pub use rail_link::{RailLink, RailTerms};
+use raw::Raw;
+pub use remote::{Local, Staged, Token};
+use send::Sender;
+pub use send::{Interrupted, Outgoing, Overflow, Packed, PageCursor, Part, Polled, Poller, SendBuffers, SendOutcome};
+pub use stats::{ConnectionStats, RailStats};
+use status::Reported;
+pub use status::{Description, Notices, Status};
+use trimming::Usage;
 
-pub(crate) fn closed(why: &str) -> Error {
-    Error::new(ErrorKind::Closed, why)
+use crate::error::closed;
+use crate::memory::Span;
+use crate::protocol::{Ending, Frame, Inbox, RailId, Session};
+use crate::table::Id;
+use crate::transport::{CloseCause, LinkId, RawLink};
+use crate::{Address, Error, Result};
+
+pub type ConnectionId = Id;
+
+/// A page of up to this size is a request or a reply, not part of a stream.
+pub const SMALL_PAGE: usize = 8 << 10;
+
+/// How soon a connection needs the next poll.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Urgency {
+    /// Only the peer or a timer can give it more to do.
+    Idle,
+    /// Something of its own waits for a poll.
+    AwaitsPoll,
+    /// Large amounts are in flight, which show nothing until they are through.
+    Transferring,
 }
 
-fn incapable(why: &str) -> Error {
-    Error::new(ErrorKind::Capability, why)
+enum Kind {
+    /// It speaks the weftnet protocol.
+    Framed(Box<Framed>),
+    Raw(Box<Raw>),
 }
 
-pub(crate) fn random<const N: usize>() -> crate::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes)
-        .map_err(|error| Error::new(ErrorKind::Fabric, format!("no random numbers: {error}")))?;
-    Ok(bytes)
+pub struct Connection {
+    id: ConnectionId,
+    description: Description,
+    kind: Kind,
+    /// The peer's end of each rail, joined or not.
+    rail_addresses: BTreeMap<RailId, Address>,
+    sender: Sender,
+    /// The numbers of acknowledged messages that flushes wait for.
+    flush_targets: VecDeque<u64>,
+    progress: ProgressMeter,
+    usage: Usage,
+    reported: Reported,
+    is_handed_out: bool,
+    /// Every link has closed.
+    is_closed: bool,
+}
+
+impl Connection {
+    /// It has no rail until [`Self::add_rail`].
+    pub fn framed(
+        id: ConnectionId,
+        description: Description,
+        buffers: Option<SendBuffers>,
+        session: Session<Span>,
+        keeps_regions_open: bool,
+    ) -> Self {
+        Self::new(id, description, buffers, Kind::Framed(Framed::new(id, session, keeps_regions_open).into()))
+    }
+
+    pub fn raw(
+        id: ConnectionId,
+        description: Description,
+        buffers: Option<SendBuffers>,
+        link: RawLink,
+        max_message: usize,
+    ) -> Self {
+        let raw = Raw::new(link, description.window, description.receives.then_some(max_message));
+        let rail_addresses = [(0, description.remote.clone())].into();
+        Self { rail_addresses, ..Self::new(id, description, buffers, Kind::Raw(raw.into())) }
+    }
+
+    fn new(id: ConnectionId, description: Description, buffers: Option<SendBuffers>, kind: Kind) -> Self {
+        Self {
+            id,
+            description,
+            kind,
+            rail_addresses: BTreeMap::new(),
+            sender: Sender::new(buffers),
+            flush_targets: VecDeque::new(),
+            progress: ProgressMeter::default(),
+            usage: Usage::default(),
+            reported: Reported::default(),
+            is_handed_out: false,
+            is_closed: false,
+        }
+    }
+
+    pub fn description(&self) -> &Description {
+        &self.description
+    }
+
+    #[inline]
+    fn as_framed(&self) -> Option<&Framed> {
+        match &self.kind {
+            Kind::Framed(framed) => Some(framed),
+            Kind::Raw(_) => None,
+        }
+    }
+
+    #[inline]
+    fn as_framed_mut(&mut self) -> Option<&mut Framed> {
+        match &mut self.kind {
+            Kind::Framed(framed) => Some(framed),
+            Kind::Raw(_) => None,
+        }
+    }
+
+    fn inbox(&self) -> &Inbox {
+        match &self.kind {
+            Kind::Framed(framed) => framed.session.inbox(),
+            Kind::Raw(raw) => &raw.inbox,
+        }
+    }
+
+    fn link_ids(&self) -> Vec<LinkId> {
+        match &self.kind {
+            Kind::Framed(framed) => framed.links.iter().map(|rail| rail.link.id).collect(),
+            Kind::Raw(raw) => raw.link.iter().map(|raw| raw.link.id).collect(),
+        }
+    }
+
+    fn ending(&self) -> Option<&Ending> {
+        match &self.kind {
+            Kind::Framed(framed) => framed.session.ending(),
+            Kind::Raw(raw) => raw.ending.as_ref(),
+        }
+    }
+
+    /// Whether it has neither failed nor said its goodbye. Once it has, its links close.
+    pub fn is_live(&self) -> bool {
+        self.ending().is_none()
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.is_closed
+    }
+
+    /// Why it has ended, unless that was graceful.
+    pub fn failure(&self) -> Option<Error> {
+        match self.ending()? {
+            Ending::Failed(error) => Some(self.at_peer(error.clone())),
+            Ending::Graceful => None,
+        }
+    }
+
+    /// The error for a call that needs it open.
+    pub fn closed_error(&self) -> Error {
+        self.failure().unwrap_or_else(|| self.at_peer(closed("the connection is closed")))
+    }
+
+    fn at_peer(&self, error: Error) -> Error {
+        error.at(&self.description.remote)
+    }
+
+    /// Readies a link to join, or says why it cannot.
+    pub fn prepare_rail(&self, io: &mut Io, rail: RailId, link: LinkId) -> Result<()> {
+        let is_free = self.as_framed().is_some_and(|framed| framed.session.rails.stats(rail).is_none());
+        if !is_free || !self.is_live() {
+            return Err(closed("the rail came too late for its connection"));
+        }
+        self.sender.register_pool(io, link)
+    }
+
+    pub fn add_rail(&mut self, io: &Io, link: RailLink, terms: RailTerms) {
+        self.rail_addresses.insert(link.rail, link.link.remote.clone());
+        if let Some(framed) = self.as_framed_mut() {
+            framed.add_rail(link, terms, io.now);
+        }
+    }
+
+    /// For the dialler, which has opened all the rails that it will. `missing` are those that failed.
+    pub fn finish_joining(&mut self, missing: Vec<(RailId, Address)>) {
+        self.rail_addresses.extend(missing);
+        if let Some(framed) = self.as_framed_mut().filter(|framed| !framed.has_all_rails) {
+            framed.has_all_rails = true;
+            framed.session.send_control(Frame::Joined);
+        }
+    }
+
+    /// Whether the dialler has opened all the rails that it will.
+    pub fn has_all_rails(&self) -> bool {
+        self.as_framed().is_none_or(|framed| framed.has_all_rails)
+    }
+
+    /// Whether the other mesh member has picked this connection.
+    pub fn is_picked_by_peer(&self) -> bool {
+        self.as_framed().is_some_and(|framed| framed.is_picked_by_peer)
+    }
+
+    /// Tells the other mesh member that this is the connection to keep.
+    pub fn pick(&mut self) {
+        if let Some(framed) = self.as_framed_mut() {
+            framed.session.send_control(Frame::Keep);
+        }
+    }
+
+    /// It has a user from now on. Until then it answers no goodbye, which would tell the peer that its messages have a
+    /// reader.
+    pub fn hand_out(&mut self) {
+        self.is_handed_out = true;
+    }
+
+    pub fn handle_message(&mut self, link: LinkId, message: &[u8], now: Instant) {
+        match &mut self.kind {
+            Kind::Framed(framed) => framed.handle_page(link, message, now),
+            Kind::Raw(raw) => raw.handle_message(message),
+        }
+    }
+
+    pub fn handle_completion(&mut self, link: LinkId, context: u64, now: Instant) {
+        match &mut self.kind {
+            Kind::Framed(framed) => framed.handle_completion(link, context, now),
+            Kind::Raw(raw) => raw.handle_completion(context),
+        }
+    }
+
+    pub fn handle_link_closed(&mut self, link: LinkId, cause: &CloseCause) {
+        match &mut self.kind {
+            Kind::Framed(framed) => framed.handle_link_closed(link, cause),
+            Kind::Raw(raw) => raw.handle_link_closed(cause),
+        }
+    }
+
+    /// When [`Self::handle_timeout`] is next due.
+    pub fn next_timeout(&self) -> Option<Instant> {
+        self.as_framed()?.next_timeout()
+    }
+
+    pub fn handle_timeout(&mut self, io: &Io) {
+        if let Some(framed) = self.as_framed_mut() {
+            framed.handle_timeout(io);
+        }
+    }
+
+    /// Does everything that can be done now, and closes if no link is left.
+    pub fn advance(&mut self, io: &mut Io) -> Urgency {
+        let (urgency, has_links) = match &mut self.kind {
+            Kind::Framed(framed) => (framed.advance(io, self.is_handed_out), !framed.links.is_empty()),
+            Kind::Raw(raw) => {
+                raw.advance(io);
+                (Urgency::AwaitsPoll, raw.link.is_some())
+            }
+        };
+        let awaits_peer = self.as_framed().is_some() && self.sender.awaits_peer();
+        if !has_links {
+            self.tear_down(io);
+        }
+        self.count_zero_copy_completions();
+        if awaits_peer { Urgency::Transferring } else { urgency }
+    }
+
+    fn tear_down(&mut self, io: &mut Io) {
+        let error = self.closed_error();
+        tracing::debug!(%error, connection = self.id.0, "a connection closed");
+        self.is_closed = true;
+        if let Some(framed) = self.as_framed_mut() {
+            framed.tear_down(io, &error);
+        }
+        self.sender.unregister_own_pool();
+    }
 }

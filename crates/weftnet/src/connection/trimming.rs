@@ -1,8 +1,6 @@
 //! Gives the memory of idle connections back to the system. It returns by itself when they are busy again.
 
-use super::channel::{Channel, Kind};
-use super::{Caller, Engine, Notice};
-use crate::table::Id;
+use super::{Connection, Io, Kind};
 
 /// A connection that moves less than this between two surveys is idle.
 const IDLE_BYTES: u64 = 64 << 10;
@@ -16,18 +14,18 @@ pub struct Usage {
     at_trim: u64,
 }
 
-impl Channel {
-    fn bytes_moved(&mut self) -> u64 {
+impl Connection {
+    fn bytes_moved(&self) -> u64 {
         let sent = match &self.kind {
-            Kind::Messages(messages) => messages.session.outbound.charged,
+            Kind::Framed(framed) => framed.session.outbound.charged,
             Kind::Raw(raw) => raw.bytes_sent,
         };
         // Empty messages take room too.
         sent + self.inbox().bytes + 8 * self.inbox().messages
     }
 
-    /// Returns whether it is to be trimmed now.
-    fn survey(&mut self) -> bool {
+    /// Call this every few seconds. Returns whether it is to be trimmed now.
+    pub fn survey_usage(&mut self) -> bool {
         let moved = self.bytes_moved();
         let is_due = moved - self.usage.at_survey < IDLE_BYTES && moved - self.usage.at_trim >= WORTH_TRIMMING;
         self.usage.at_survey = moved;
@@ -36,33 +34,19 @@ impl Channel {
         }
         is_due && !self.is_closed
     }
-}
 
-impl Engine {
-    /// Call this every few seconds. Returns the connections to [`Self::trim`].
-    pub fn survey_idle(&mut self) -> Vec<Id> {
-        self.io.staging.trim();
-        self.io.transport.trim();
-        self.channels.iter_mut().filter_map(|(id, channel)| channel.survey().then_some(id)).collect()
+    pub fn has_open_page(&self) -> bool {
+        self.as_framed().is_some_and(|framed| framed.page.is_open())
     }
 
-    /// Only the lane's owner can give up the open page, so any other caller leaves an `IDLE` notice for it to call too.
-    pub fn trim(&mut self, id: Id, caller: Caller) {
-        let Some(channel) = self.channels.get_mut(id) else { return };
-        let has_page = channel.messages().is_some_and(|messages| messages.outbox.is_open());
-        if has_page && caller == Caller::Background {
-            return self.notify(id, Notice::IDLE);
+    /// For the page's writer, or for any thread if no page is open.
+    pub fn trim(&mut self, io: &mut Io) {
+        if let Some(framed) = self.as_framed_mut() {
+            framed.close_page();
         }
-        match &mut channel.kind {
-            Kind::Messages(messages) => {
-                messages.close_page();
-                messages.ports.iter().for_each(|port| self.io.transport.trim_receives(port.link));
-            }
-            Kind::Raw(raw) => raw.link.into_iter().for_each(|link| self.io.transport.trim_receives(link)),
+        for link in self.link_ids() {
+            io.transport.trim_receives(link);
         }
-        if let Some(buffers) = &mut channel.buffers {
-            buffers.trim();
-        }
-        self.update(id, |_| ());
+        self.sender.trim();
     }
 }

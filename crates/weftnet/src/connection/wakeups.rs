@@ -1,49 +1,45 @@
-//! Lets other threads have a connection served, when they have finished or freed something that it waits for.
+//! Lets other threads have a connection advanced, when they have finished or freed something that it waits for.
 
 use std::sync::Arc;
+use std::task::{Wake, Waker};
 
 use parking_lot::Mutex;
 
-use crate::platform::Reactor;
-use crate::table::Id;
+use super::ConnectionId;
+use crate::platform::Platform;
 
 #[derive(Clone)]
 pub struct Wakeups {
-    connections: Arc<Mutex<Vec<Id>>>,
-    reactor: Arc<Reactor>,
+    woken: Arc<Mutex<Vec<ConnectionId>>>,
+    platform: Arc<dyn Platform>,
 }
 
-/// Wakes one connection.
-#[derive(Clone)]
-pub struct Wakeup(Wakeups, Id);
+struct Wakeup {
+    all: Wakeups,
+    connection: ConnectionId,
+}
 
 impl Wakeups {
-    pub fn new(reactor: Arc<Reactor>) -> Self {
-        Self { connections: Arc::default(), reactor }
+    pub fn new(platform: Arc<dyn Platform>) -> Self {
+        Self { woken: Arc::default(), platform }
     }
 
-    pub fn of(&self, connection: Id) -> Wakeup {
-        Wakeup(self.clone(), connection)
+    pub fn waker(&self, connection: ConnectionId) -> Waker {
+        Arc::new(Wakeup { all: self.clone(), connection }).into()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.connections.lock().is_empty()
+        self.woken.lock().is_empty()
     }
 
-    pub fn take(&self) -> Vec<Id> {
-        std::mem::take(&mut self.connections.lock())
-    }
-}
-
-impl Wakeup {
-    pub fn wake(&self) {
-        self.0.connections.lock().push(self.1);
-        self.0.reactor.wake();
+    pub fn take(&self) -> Vec<ConnectionId> {
+        std::mem::take(&mut self.woken.lock())
     }
 }
 
-impl std::task::Wake for Wakeup {
+impl Wake for Wakeup {
     fn wake(self: Arc<Self>) {
-        Wakeup::wake(&self);
+        self.all.woken.lock().push(self.connection);
+        self.all.platform.wake();
     }
 }

@@ -113,9 +113,13 @@ impl Pool {
 
     /// Whether nothing has come back for a while, counting from the first call that found it empty. Its buffers are
     /// then with peers that have stopped, or with callers who keep them.
-    pub fn is_stuck(&self) -> bool {
+    pub fn is_stuck(&self, now: Instant) -> bool {
         let mut free = self.free.lock();
-        free.indices.is_empty() && free.empty_since.get_or_insert_with(Instant::now).elapsed() >= STUCK_TIME
+        if !free.indices.is_empty() {
+            return false;
+        }
+        let empty_since = *free.empty_since.get_or_insert(now);
+        now - empty_since >= STUCK_TIME
     }
 
     pub fn available(&self) -> usize {

@@ -127,10 +127,6 @@ impl Handshake {
         1 + usize::from(has_secret)
     }
 
-    pub fn is_proved(&self) -> bool {
-        self.proved
-    }
-
     /// The dialler's first step. It proves itself first, so that a stranger gets nothing to guess the secret from.
     pub fn start(&self) -> Option<Vec<u8>> {
         self.proof_page()

@@ -24,6 +24,7 @@ mod simulation;
 pub use delivery_rate::{DeliveryRate, Departure};
 pub use handshake::{Greeting, Handshake, Secret, Side, Step};
 pub use hello::{HANDSHAKE_PAGE, Hello, MAX_METADATA};
+pub use inbound::Offer;
 pub use inbox::{Delivery, Inbox};
 pub use outbound::{LARGE_MESSAGE, Payload};
 pub use rails::{PageCounts, RailId, Transmit};
@@ -41,7 +42,7 @@ pub const MAX_TAG: u64 = (1 << 53) - 1;
 
 use crate::{Error, ErrorKind};
 
-fn violation(what: &str) -> Error {
+pub fn violation(what: &str) -> Error {
     Error::new(ErrorKind::Protocol, format!("the peer broke the protocol: {what}"))
 }
 

@@ -112,6 +112,10 @@ impl<P: Payload> Rails<P> {
         }
     }
 
+    pub fn is_multiple(&self) -> bool {
+        self.is_multiple
+    }
+
     pub fn add(&mut self, id: RailId, peer_token: u64, credits: u16, granted: u16, now: Instant) {
         let losses_due = self.lost();
         self.rails.push(Rail {

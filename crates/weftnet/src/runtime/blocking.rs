@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::{Semaphore, oneshot};
 
-use crate::connection::closed;
+use crate::error::closed;
 use crate::{Error, Result};
 
 /// How long to wait for one of these threads to end, when the system has no more to give.

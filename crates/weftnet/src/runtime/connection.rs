@@ -11,7 +11,9 @@ use tokio::task::coop;
 
 use super::receiving::Reader;
 use super::waiting::{OnDrop, Subject, Waiting};
-use crate::connection::{Description, Engine, Packed, Part, Sent, Spill, Status, closed};
+use crate::connection::{self, Description, Io, Outgoing, Overflow, Packed, Part, Status};
+use crate::engine::Engine;
+use crate::error::closed;
 use crate::table::Id;
 use crate::{Address, ConnectionStats, Error, ErrorKind, RegionSlice, Result};
 
@@ -43,6 +45,11 @@ impl Inner {
         self.waiting.until(&self.signal, attempt).await
     }
 
+    /// Changes the connection, and lets it act on that.
+    pub fn update<T>(&self, change: impl FnOnce(&mut connection::Connection, &mut Io) -> T) -> Result<T> {
+        self.waiting.change(|engine| engine.update(self.id, change))?
+    }
+
     async fn take_turn(&self) -> impl Send {
         self.in_line.fetch_add(1, Relaxed);
         let leave = OnDrop(|| _ = self.in_line.fetch_sub(1, Relaxed));
@@ -60,7 +67,7 @@ impl Inner {
     }
 
     pub fn closed_error(&self, engine: &Engine) -> Error {
-        engine.failure(self.id).unwrap_or_else(|| closed("the connection is closed").at(&self.description.remote))
+        engine.connection(self.id).map_or_else(|gone| gone.at(&self.description.remote), |it| it.closed_error())
     }
 
     /// Destroys the connection once it has made no progress for a while. Dropping the result calls that off.
@@ -87,7 +94,7 @@ impl Inner {
 impl Connection {
     pub(super) fn new(waiting: &Arc<Waiting>, id: Id) -> Result<Self> {
         let signal = waiting.subscribe(Subject::Connection(id));
-        let description = waiting.driver().lock()?.describe(id)?;
+        let description = waiting.driver().lock()?.connection(id)?.description().clone();
         Ok(Self(Arc::new(Inner {
             waiting: waiting.clone(),
             id,
@@ -143,7 +150,7 @@ impl Connection {
         while let Some((first, rest)) = messages.split_first() {
             self.send_tagged(first, tag).await?;
             let is_next = in_line.load(Relaxed) == 0;
-            let packed = if is_next { waiting.driver().lock()?.pack_behind(*id, rest, tag) } else { 0 };
+            let packed = if is_next { waiting.driver().lock()?.connection_mut(*id)?.pack_corked(rest, tag) } else { 0 };
             messages = &rest[packed..];
         }
         Ok(())
@@ -154,34 +161,31 @@ impl Connection {
         let Inner { waiting, id, in_line, .. } = &*self.0;
         let packed =
             if in_line.load(Relaxed) == 0 { waiting.driver().lock()?.pack(*id, data, tag) } else { Packed::No };
-        if packed == Packed::First {
-            waiting.change(|engine| engine.kick(*id))?;
+        if packed == Packed::Uncorked {
+            waiting.change(|engine| engine.send_packed(*id))?;
         }
         Ok(packed != Packed::No)
     }
 
     async fn send_waiting(&self, data: &[u8], tag: u64) -> Result<()> {
-        const NOT_BEGUN: usize = usize::MAX;
-        let Inner { waiting, id, .. } = &*self.0;
-        let (_turn, taken, is_waiting) = (self.0.take_turn().await, AtomicUsize::new(NOT_BEGUN), AtomicUsize::new(0));
-        let _cancel = OnDrop(|| match taken.load(Relaxed) {
-            _ if is_waiting.load(Relaxed) == 0 => {}
-            NOT_BEGUN => drop(waiting.change(|engine| engine.withdraw(*id))),
-            some => drop(waiting.change(|engine| engine.send_more(*id, &[data.into()], some, Spill::All))),
-        });
-        let attempt = |engine: &mut Engine| {
-            let sent = match taken.load(Relaxed) {
-                NOT_BEGUN => engine.send(*id, &[data.into()], tag, Spill::Some),
-                some => engine.send_more(*id, &[data.into()], some, Spill::Some).map(Sent::Bytes),
-            };
-            if let Ok(Sent::Bytes(len)) = sent {
-                taken.store(len, Relaxed);
-            }
-            let outcome = sent.map(|sent| (sent == Sent::Bytes(data.len())).then_some(())).transpose();
-            is_waiting.store(outcome.is_none().into(), Relaxed);
-            outcome
+        let (inner, _turn) = (&*self.0, self.0.take_turn().await);
+        let send = |engine: &mut Engine, overflow, taken| {
+            engine.send(inner.id, Outgoing { parts: &[data.into()], tag, overflow, taken })
         };
-        self.0.until(attempt).await?
+        // While it waits, this holds how much has been taken.
+        let mut blocked = scopeguard::guard(None, |blocked: Option<Option<usize>>| match blocked {
+            None => {}
+            Some(None) => drop(inner.update(|connection, _| connection.cancel_send())),
+            Some(taken) => drop(inner.waiting.change(|engine| send(engine, Overflow::StageAll, taken))),
+        });
+        let attempt = |engine: &mut Engine| match send(engine, Overflow::StageFew, blocked.take().flatten()) {
+            Ok(taken) if taken != Some(data.len()) => {
+                *blocked = Some(taken);
+                None
+            }
+            outcome => Some(outcome.map(drop)),
+        };
+        inner.until(attempt).await?
     }
 
     /// Sends a message if there is room and no other send waits. Returns whether it did.
@@ -191,8 +195,8 @@ impl Connection {
             return Ok(true);
         }
         let Ok(_turn) = self.0.send_turn.try_lock() else { return Ok(false) };
-        Ok(self.0.waiting.change(|engine| engine.send(self.0.id, &[data.as_ref().into()], tag, Spill::All))??
-            != Sent::NoRoom)
+        let message = Outgoing { parts: &[data.as_ref().into()], tag, overflow: Overflow::StageAll, taken: None };
+        Ok(self.0.waiting.change(|engine| engine.send(self.0.id, message))??.is_some())
     }
 
     /// Sends a copied header and uncopied parts as one message, and returns when the parts are no longer used.
@@ -202,28 +206,28 @@ impl Connection {
         let turn = self.0.take_turn().await;
         let attempt = |engine: &mut Engine| {
             let parts =
-                [Part::Copied(header.into())].into_iter().chain(parts.iter().map(|part| Part::Lent(part.span())));
-            engine.send_lent(self.0.id, parts.collect(), tag).transpose()
+                [Part::Copied(header.into())].into_iter().chain(parts.iter().map(|part| Part::Uncopied(part.span())));
+            engine.send_zero_copy(self.0.id, parts.collect(), tag).transpose()
         };
         // The peer must not go on thinking that a message waits for its reader.
-        let withdraw = scopeguard::guard((), |()| drop(self.0.waiting.change(|engine| engine.withdraw(self.0.id))));
-        let loan = self.0.until(attempt).await??;
-        ScopeGuard::into_inner(withdraw);
+        let cancel = scopeguard::guard((), |()| drop(self.0.update(|connection, _| connection.cancel_send())));
+        let number = self.0.until(attempt).await??;
+        ScopeGuard::into_inner(cancel);
         drop(turn);
-        self.0.reach(|status| status.loans_returned >= loan).await
+        self.0.reach(|status| status.zero_copy_completed >= number).await
     }
 
     /// Waits until everything sent so far has reached the peer's library. Never needed to get a message moving.
     pub async fn flush(&self) -> Result<()> {
         drop(self.0.take_turn().await);
-        let sent = self.0.waiting.change(|engine| engine.flush(self.0.id))?;
+        let sent = self.0.update(|connection, _| connection.flush())?;
         self.0.reach(|status| status.acknowledged >= sent).await
     }
 
     /// Sends nothing more, and flushes. The peer may go on sending; when both have ended, the connection closes.
     pub async fn end(&self) -> Result<()> {
         let turn = self.0.take_turn().await;
-        self.0.waiting.change(|engine| engine.end(self.0.id))?;
+        self.0.update(|connection, _| connection.end())?;
         drop(turn);
         self.0.reach(|status| status.end_acknowledged).await
     }
@@ -232,7 +236,7 @@ impl Connection {
     /// 10 s, it destroys the connection and fails.
     pub async fn close(&self) -> Result<()> {
         let _deadline = self.0.destroy_if_stalled("close");
-        self.0.waiting.change(|engine| engine.stop(self.0.id))?;
+        self.0.update(|connection, _| connection.stop_reading())?;
         self.end().await.ok();
         self.closed().await
     }
@@ -246,14 +250,19 @@ impl Connection {
     /// [`messages_acknowledged`](ConnectionStats::messages_acknowledged) says where to resume.
     pub async fn closed(&self) -> Result<()> {
         let attempt = |engine: &mut Engine| {
-            engine.status(self.0.id).closed.then(|| engine.failure(self.0.id).or_else(|| engine.refusal(self.0.id)))
+            let Ok(connection) = engine.connection_mut(self.0.id) else { return Some(None) };
+            connection.is_closed().then(|| connection.failure().or_else(|| connection.refusal()))
         };
         self.0.waiting.until_idly(&self.0.signal, attempt).await?.map_or(Ok(()), Err)
     }
 
     /// Its counters.
     pub fn stats(&self) -> ConnectionStats {
-        self.0.waiting.change(|engine| engine.connection_stats(self.0.id)).flatten().unwrap_or_default()
+        self.0
+            .waiting
+            .change(|engine| engine.connection_mut(self.0.id).map(|it| it.stats()))
+            .flatten()
+            .unwrap_or_default()
     }
 }
 
@@ -263,8 +272,12 @@ impl Drop for Inner {
         let deadline = self.destroy_if_stalled("close");
         self.waiting.runtime.tasks.spawn(async move {
             let close = |engine: &mut Engine| {
-                engine.stop(id);
-                engine.end(id);
+                engine
+                    .update(id, |connection, _| {
+                        connection.stop_reading();
+                        connection.end();
+                    })
+                    .ok();
                 engine.status(id).closed.then(|| engine.release(id))
             };
             waiting.until_idly(&signal, close).await.ok();

@@ -1,7 +1,7 @@
 //! Opening listeners and connections: names, providers, rails, retries and deadlines. These futures must run on the
 //! runtime's own thread, and dropping one undoes what it has begun.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +13,12 @@ use tracing::Instrument;
 use super::Driver;
 use super::blocking::{LOOKUPS, ROUTING};
 use super::retry::{AttemptLimits, Schedule};
-use crate::connection::{Admission, ConnectionOptions, Dial, Engine, Protocol, closed, random};
+use crate::ConnectionOptions;
+use crate::Protocol;
+use crate::engine::Admission;
+use crate::engine::Dial;
+use crate::engine::Engine;
+use crate::error::closed;
 use crate::protocol::{Member, MemberId};
 use crate::table::Id;
 use crate::transport::{Candidate, Fallback, ListenPlan, UNANSWERED_TIME, candidates};
@@ -67,7 +72,7 @@ impl ConnectOptions {
     }
 
     pub(super) fn schedule(&self) -> Schedule {
-        Schedule { timeout: self.timeout, retries: self.retry, peer_timeout: self.connection.patience() }
+        Schedule { timeout: self.timeout, retries: self.retry, peer_timeout: self.connection.effective_peer_timeout() }
     }
 }
 
@@ -110,21 +115,16 @@ pub async fn listen(
     is_mesh: bool,
 ) -> Result<Listening> {
     options.check(&driver.options, addresses.len())?;
-    if options.protocol == Protocol::Raw && (is_mesh || admission.is_asked) {
+    if options.protocol == Protocol::Raw && (is_mesh || admission.asks_host) {
         return Err(Error::new(ErrorKind::Capability, "a raw listener has no handshake, so no `admit` and no mesh"));
     }
     let addresses = with_provider(driver, addresses);
     let threads = if addresses.iter().all(Address::is_ip) { &ROUTING } else { &LOOKUPS };
-    let bindings: Vec<_> = threads.run(move || addresses.iter().map(ListenPlan::resolve).collect()).await?;
-    let member = is_mesh.then(random).transpose()?;
+    let plans: Vec<_> = threads.run(move || addresses.iter().map(ListenPlan::resolve).collect()).await?;
     driver.change(|engine| {
-        let id = engine.add_listener(options.into(), admission)?;
-        let addresses: Result<Vec<_>> = bindings.into_iter().map(|binding| engine.add_sockets(id, binding)).collect();
-        let addresses = addresses.inspect_err(|_| engine.release_listener(id))?;
-        if let (Some(member), Some(first)) = (member, addresses.first()) {
-            let ip = first.host().split('%').next().and_then(|ip| ip.parse().ok()).unwrap_or([0; 4].into());
-            engine.join_mesh(id, Member { id: member, address: SocketAddr::new(ip, first.port()) });
-        }
+        let (id, addresses) = engine.listen(plans, options.into(), admission)?;
+        let member = addresses.first().filter(|_| is_mesh).map(|address| engine.join_mesh(id, address)).transpose();
+        let member = member.inspect_err(|_| engine.release_listener(id))?;
         tracing::debug!(?addresses, "listening");
         Ok(Listening { id, addresses, member })
     })
@@ -191,8 +191,11 @@ impl Dialler {
             candidate.find_route()
         }?;
         let (link, mut outcome) = self.driver.change(|engine| engine.dial(route, dial))?;
-        let undo =
-            Undo(&self.driver, Some(link), if dial.joins.is_some() { Engine::abandon } else { Engine::abandon_dial });
+        let undo = Undo(
+            &self.driver,
+            Some(link),
+            if dial.joins.is_some() { Engine::abandon_handshake } else { Engine::abandon_dial },
+        );
         let outcome = match timeout(limits.answer, &mut outcome).await {
             Ok(outcome) => outcome,
             Err(_) if self.driver.lock()?.is_unanswered(link) => return Err(too_late("the peer did not answer")),
@@ -250,8 +253,8 @@ impl Dialler {
             }
         }
         let member = self.driver.change(|engine| {
-            let member = engine.describe(id)?.member;
-            engine.seal(id, missing);
+            let member = engine.connection(id)?.description().member;
+            engine.finish_dialling(id, missing);
             Ok(member)
         })?;
         undo.keep();
@@ -278,13 +281,12 @@ impl Dialler {
                     Error::new(ErrorKind::OutOfRange, "this is the mesh member's own address").at(&self.addresses[0])
                 );
             }
-            let changed = self.driver.lock()?.mesh_peer(mesh, &peer)?.1;
+            let changed = self.driver.lock()?.mesh(mesh)?.changed.clone();
             loop {
                 let next_change = changed.notified();
-                let (is_kept, has_lost) = self
-                    .driver
-                    .lock()
-                    .and_then(|engine| Ok((engine.mesh_peer(mesh, &peer)?.0.is_some(), engine.status(id).closed)))?;
+                let (is_kept, has_lost) = self.driver.lock().and_then(|engine| {
+                    Ok((engine.mesh(mesh)?.roster.get(&peer).is_some(), engine.status(id).closed))
+                })?;
                 if is_kept {
                     return Ok(peer);
                 }
@@ -309,7 +311,7 @@ pub async fn reach_member(
     options: ConnectOptions,
     mesh: Id,
 ) -> Result<MemberId> {
-    let me = driver.lock()?.mesh_member(mesh)?;
+    let me = driver.lock()?.mesh(mesh)?.roster.me.id;
     let dialler = Dialler::new(driver, addresses, &options, Some(mesh))?;
     dialler.persist(&options, |limits| dialler.reach(mesh, me, limits)).await
 }

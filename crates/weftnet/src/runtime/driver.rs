@@ -12,10 +12,14 @@ use tokio::runtime::{Builder, Handle};
 use tokio::sync::Notify;
 
 use super::spin::Spin;
-use crate::connection::{Caller, Engine, ManagerOptions, closed};
+use crate::ManagerOptions;
+use crate::connection::Poller;
+use crate::engine::Engine;
+use crate::error::closed;
 use crate::memory::Block;
 use crate::platform::{Reactor, Readiness};
 use crate::table::Id;
+use crate::transport::{self, PollScope};
 use crate::{Error, Result};
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(2);
@@ -62,7 +66,7 @@ impl Driver {
     #[inline]
     pub fn attend(&self) -> Result<MappedMutexGuard<'_, Engine>> {
         let mut engine = self.lock()?;
-        engine.attend();
+        engine.start_busy_polling();
         Ok(engine)
     }
 
@@ -80,19 +84,19 @@ impl Driver {
         let mut spin = self.spin.lock();
         if is_fresh {
             spin.restart();
-        } else if self.lock().map(|engine| !engine.is_attended() && engine.has_notices())? && spin.skips() {
+        } else if self.lock().map(|engine| !engine.is_busy_polled() && engine.has_notices())? && spin.skips() {
             return Ok(Spun::Sparse);
         }
         loop {
             let mut engine = self.attend()?;
-            let found = engine.poll(Caller::Owner, false);
+            let found = engine.poll(Poller::Writer, PollScope::Data);
             let now = engine.now();
             if engine.has_notices() {
                 spin.goes_on(true, false, now);
                 return Ok(Spun::Notices);
             }
             if !spin.goes_on(found, engine.is_transferring(), now) {
-                return Ok(if self.rest(&mut engine, Caller::Owner) { Spun::Resting } else { Spun::Notices });
+                return Ok(if self.rest(&mut engine, Poller::Writer) { Spun::Resting } else { Spun::Notices });
             }
             drop(engine);
             if now - start >= slice {
@@ -115,22 +119,22 @@ impl Driver {
     pub fn kick(&self, connection: Id, has_slept: bool) -> Result<bool> {
         let mut spin = has_slept.then(|| self.spin.lock());
         let mut engine = self.lock()?;
-        if engine.is_attended() || !spin.as_mut().is_some_and(|spin| spin.skips()) {
-            engine.attend();
-            engine.kick(connection);
+        if engine.is_busy_polled() || !spin.as_mut().is_some_and(|spin| spin.skips()) {
+            engine.start_busy_polling();
+            engine.send_packed(connection);
             return Ok(true);
         }
-        engine.kick(connection);
-        engine.poll(Caller::Owner, false);
-        Ok(!self.rest(&mut engine, Caller::Owner))
+        engine.send_packed(connection);
+        engine.poll(Poller::Writer, PollScope::Data);
+        Ok(!self.rest(&mut engine, Poller::Writer))
     }
 
     /// Hands the engine to the background thread. Returns false if notices have turned up meanwhile.
-    pub fn rest(&self, engine: &mut Engine, caller: Caller) -> bool {
-        engine.leave();
+    pub fn rest(&self, engine: &mut Engine, poller: Poller) -> bool {
+        engine.stop_busy_polling();
         let mut is_asleep = engine.prepare_to_sleep();
         if !is_asleep {
-            engine.poll(caller, true);
+            engine.poll(poller, PollScope::All);
             is_asleep = engine.prepare_to_sleep();
         }
         if !is_asleep {
@@ -142,15 +146,15 @@ impl Driver {
     /// Returns whether it may sleep.
     fn poll_in_background(&self) -> Result<bool> {
         let mut engine = self.lock()?;
-        engine.leave();
-        let found = engine.poll(self.background_caller(), true);
+        engine.stop_busy_polling();
+        let found = engine.poll(self.background_poller(), PollScope::All);
         // The host is woken first, as it waits for nothing that follows.
         if engine.has_notices() {
             drop(engine);
             self.host.wake(self);
             engine = self.lock()?;
         }
-        if engine.is_attended() {
+        if engine.is_busy_polled() {
             return Ok(true);
         }
         Ok(!(found && engine.is_transferring()) && engine.prepare_to_sleep())
@@ -160,7 +164,7 @@ impl Driver {
         loop {
             readiness.wait().await?;
             // A queue may have woken it just before another thread began to attend.
-            if !self.reactor.clear() && self.lock()?.is_attended() {
+            if !self.reactor.clear() && self.lock()?.is_busy_polled() {
                 continue;
             }
             while !self.poll_in_background()? {
@@ -176,7 +180,7 @@ impl Driver {
             let idle = self.lock()?.survey_idle();
             for id in idle {
                 self.change(|engine| {
-                    engine.trim(id, self.background_caller());
+                    engine.trim(id, self.background_poller());
                     Ok(())
                 })?;
                 tokio::task::yield_now().await;
@@ -184,8 +188,8 @@ impl Driver {
         }
     }
 
-    fn background_caller(&self) -> Caller {
-        if self.host.writes_lanes() { Caller::Background } else { Caller::Owner }
+    fn background_poller(&self) -> Poller {
+        if self.host.writes_lanes() { Poller::Background } else { Poller::Writer }
     }
 
     async fn run(&self, readiness: Readiness) {
@@ -208,9 +212,11 @@ pub struct Runtime {
 impl Runtime {
     pub fn start(options: ManagerOptions, host: Arc<dyn Host>) -> Result<Self> {
         let options = options.checked()?;
-        let engine = Engine::new(options.clone())?;
+        let reactor = Arc::new(Reactor::new()?);
+        let transport = transport::open(&reactor, options.registration_cache_bytes);
+        let engine = Engine::new(options.clone(), transport, reactor.clone())?;
         let driver = Arc::new(Driver {
-            reactor: engine.reactor().clone(),
+            reactor,
             engine: Some(engine).into(),
             spin: Spin::new(options.spin).into(),
             host,

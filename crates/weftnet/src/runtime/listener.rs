@@ -7,7 +7,9 @@ use tokio::sync::Notify;
 
 use super::waiting::{Subject, Waiting};
 use super::{Connection, dialling};
-use crate::connection::{Admission, ListenerNews, closed};
+use crate::engine::Admission;
+use crate::engine::ListenerEvent;
+use crate::error::closed;
 use crate::{Address, ConnectionOptions, Result};
 
 type Admit = Arc<dyn Fn(&Address, &[u8]) -> bool + Send + Sync>;
@@ -56,7 +58,8 @@ impl Listener {
         is_mesh: bool,
     ) -> Result<Self> {
         let ListenOptions { connection, max_connections, admit } = options;
-        let admission = Admission { max_connections: max_connections.unwrap_or(usize::MAX), is_asked: admit.is_some() };
+        let admission =
+            Admission { max_connections: max_connections.unwrap_or(usize::MAX), asks_host: admit.is_some() };
         let owner = waiting.clone();
         let open = async move {
             let opened = dialling::listen(owner.driver(), addresses, connection, admission, is_mesh).await?;
@@ -84,21 +87,21 @@ impl Listener {
     /// The next connection. Callers that fail their handshake are logged through `tracing`.
     pub async fn accept(&self) -> Result<Connection> {
         loop {
-            let next = |engine: &mut crate::connection::Engine| {
+            let next = |engine: &mut crate::engine::Engine| {
                 let mut is_closed = self.is_closed.lock();
-                let news = engine.next_news(self.opened.id).or(is_closed.then_some(ListenerNews::Closed))?;
-                *is_closed |= matches!(news, ListenerNews::Closed);
+                let news = engine.next_listener_event(self.opened.id).or(is_closed.then_some(ListenerEvent::Closed))?;
+                *is_closed |= matches!(news, ListenerEvent::Closed);
                 Some(news)
             };
             match self.waiting.until_idly(&self.signal, next).await? {
-                ListenerNews::Connection(id) => return Connection::new(&self.waiting, id),
-                ListenerNews::Caller { ticket, remote, metadata } => {
+                ListenerEvent::Connection(id) => return Connection::new(&self.waiting, id),
+                ListenerEvent::Caller { link, remote, metadata } => {
                     let admits = || self.admit.as_ref().is_none_or(|admit| admit(&remote, &metadata));
                     let is_admitted = catch_unwind(AssertUnwindSafe(admits)).unwrap_or(false);
-                    self.waiting.change(|engine| engine.decide(ticket, is_admitted))?;
+                    self.waiting.change(|engine| engine.decide(link, is_admitted))?;
                 }
-                ListenerNews::Rejected(_) => {}
-                ListenerNews::Closed => return Err(closed("the listener is closed").at(self.address())),
+                ListenerEvent::Rejected(_) => {}
+                ListenerEvent::Closed => return Err(closed("the listener is closed").at(self.address())),
             }
         }
     }

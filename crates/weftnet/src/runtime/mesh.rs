@@ -6,7 +6,7 @@ use tokio::sync::{Mutex as Turn, mpsc};
 use tokio::time::{Instant, timeout};
 
 use super::{ConnectOptions, Connection, ListenOptions, Listener, Manager, dialling};
-use crate::connection::closed;
+use crate::error::closed;
 use crate::protocol::MemberId;
 use crate::{Address, ConnectionOptions, Error, Result, ToAddresses};
 
@@ -57,8 +57,7 @@ impl Members {
         let (driver, mesh) = (self.listener.waiting.driver(), self.listener.opened.id);
         loop {
             let has_joined = self.joined.notified();
-            let kept =
-                found.map(|member| driver.lock()?.mesh_peer(mesh, &member)).transpose()?.and_then(|(kept, _)| kept);
+            let kept = driver.lock()?.mesh(mesh).map(|mesh| found.and_then(|member| mesh.roster.get(&member)))?;
             let known = found.and_then(|member| self.peers.lock().get(&member).cloned());
             match (kept, known) {
                 (Some(kept), Some(known)) if kept == known.0.id => return Ok(known),

@@ -6,7 +6,7 @@ use tokio::sync::Mutex as Turn;
 
 use super::Connection;
 use super::waiting::OnDrop;
-use crate::connection::Engine;
+use crate::engine::Engine;
 use crate::protocol::Delivery;
 use crate::protocol::record::{Record, Tally};
 use crate::{Error, ErrorKind, Region, Result};
@@ -141,7 +141,7 @@ impl Connection {
                 .at(self.remote_address()));
         }
         let attempt = |engine: &mut Engine| {
-            if let Some((delivery, _)) = engine.take(id) {
+            if let Some(delivery) = engine.connection_mut(id).ok().and_then(|it| it.take_delivery()) {
                 engine.consume(id, delivery.charge());
                 return Some(Ok(Some(delivery)));
             }
@@ -180,15 +180,15 @@ impl Connection {
 
     /// The region is kept from its owner for as long as the peer may write it.
     async fn next_delivery_into(&self, region: &mut Region) -> Result<Option<Delivery>> {
-        let (taken, waiting, id) = (&self.0.reader.taken, &self.0.waiting, self.0.id);
-        let (index, span) = (taken.lock().count, region.target()?);
-        let len = span.len();
+        let taken = &self.0.reader.taken;
+        let (index, target) = (taken.lock().count, region.target()?);
+        let len = target.len();
         taken.lock().target = Some(std::mem::take(region));
         let _give_back = OnDrop(|| {
-            let is_free = waiting.change(|engine| engine.withdraw_target(id, index)).unwrap_or(true);
+            let is_free = self.0.update(|connection, _| connection.withdraw_target(index)).unwrap_or(true);
             *region = if is_free { taken.lock().target.take() } else { Region::new(len).ok() }.unwrap_or_default();
         });
-        waiting.change(|engine| engine.name_target(id, index, span))?;
+        self.0.update(|connection, _| connection.name_target(index, target))?;
         self.next_delivery().await
     }
 }

@@ -2,7 +2,8 @@
 
 use super::Connection;
 use super::waiting::OnDrop;
-use crate::connection::{Engine, Local, Staged};
+use crate::connection::{Local, Staged};
+use crate::engine::Engine;
 use crate::memory::{Exposable, VolatileSlice, VolatileSliceMut};
 use crate::{Access, Region, RegionSlice, Result, Token};
 
@@ -38,7 +39,7 @@ struct Open {
 
 impl Drop for Open {
     fn drop(&mut self) {
-        self.connection.0.waiting.change(|engine| engine.revoke(self.connection.0.id, &self.token)).ok();
+        self.connection.0.update(|connection, _| connection.revoke(&self.token)).ok();
     }
 }
 
@@ -53,15 +54,17 @@ impl<T> Exposure<T> {
     pub async fn revoke(self) -> T {
         let (inner, token) = (&self.open.connection.0, &self.open.token);
         let _deadline = inner.destroy_if_stalled("revoke");
-        inner.waiting.change(|engine| engine.revoke(inner.id, token)).ok();
-        inner.until(|engine| (!engine.is_exposed(inner.id, token)).then_some(())).await.ok();
+        inner.update(|connection, _| connection.revoke(token)).ok();
+        let is_exposed =
+            |engine: &Engine| engine.connection(inner.id).is_ok_and(|connection| connection.is_exposed(token));
+        inner.until(|engine| (!is_exposed(engine)).then_some(())).await.ok();
         self.memory
     }
 }
 
 impl Connection {
     fn open<T>(&self, exposable: Exposable, memory: T) -> Result<Exposure<T>> {
-        let token = self.0.waiting.change(|engine| engine.expose(self.0.id, exposable))??;
+        let token = self.0.update(|connection, io| connection.expose(io, exposable))??;
         Ok(Exposure { open: Open { connection: self.clone(), token }, memory })
     }
 
@@ -121,16 +124,17 @@ impl Connection {
         mut options: TransferOptions<'_>,
         mut copy: impl FnMut(usize, Staged<'_>),
     ) -> Result<()> {
-        let (waiting, id, total) = (&self.0.waiting, self.0.id, local.size());
-        let handle = waiting.change(|engine| engine.start_transfer(id, token, local, options.remote_offset))??;
-        let _cancel = OnDrop(|| drop(waiting.change(|engine| engine.forget_transfer(id, handle))));
+        let total = local.size();
+        let handle =
+            self.0.update(|connection, _| connection.start_transfer(token, local, options.remote_offset))??;
+        let _cancel = OnDrop(|| drop(self.0.update(|connection, _| connection.forget_transfer(handle))));
         let mut reported = 0;
         loop {
             let attempt = |engine: &mut Engine| {
-                engine.copy_staged(id, handle, &mut copy);
-                engine.take_report(id, Some(handle))
+                engine.update(self.0.id, |connection, _| connection.copy_staged(handle, &mut copy)).ok();
+                engine.connection_mut(self.0.id).map(|connection| connection.take_report(Some(handle))).transpose()
             };
-            let (_, report) = self.0.until(attempt).await?;
+            let report = self.0.until(attempt).await??;
             if let Some(on_progress) = options.on_progress.as_mut().filter(|_| report.done > reported) {
                 on_progress(report.done, total);
                 reported = report.done;

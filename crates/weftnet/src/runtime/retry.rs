@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-use crate::connection::random;
 use crate::transport::{UNANSWERED_TIME, may_try_another};
 use crate::{Error, ErrorKind, Result};
 
@@ -74,7 +73,7 @@ impl Schedule {
             }
             *last = Some(error);
             // Jitter keeps a thousand senders from coming back all at once.
-            sleep(backoff / 2 + backoff * u32::from(random::<1>()?[0]) / 512).await;
+            sleep(backoff / 2 + backoff * (getrandom::u32().unwrap_or(0) % 256) / 512).await;
             backoff = LONGEST_BACKOFF.min(backoff * 2);
         }
     }

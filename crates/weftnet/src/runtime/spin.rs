@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::connection::SpinBudget;
+use crate::options::SpinBudget;
 
 /// Polling for longer than this, the thread offers its core to others between polls.
 const ALONE: Duration = Duration::from_micros(30);

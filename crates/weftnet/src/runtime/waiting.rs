@@ -1,6 +1,7 @@
 //! How Rust's tasks wait for the engine. The newest to wait polls it; the rest are parked until they have a notice.
 
 use std::collections::HashMap;
+use std::iter;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
@@ -12,8 +13,11 @@ use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
 use super::{Driver, Host, Runtime, Spun};
+use crate::ManagerOptions;
 use crate::Result;
-use crate::connection::{Caller, Engine, ManagerOptions, closed};
+use crate::connection::Poller;
+use crate::engine::Engine;
+use crate::error::closed;
 use crate::table::Id;
 
 /// How long a task polls before it lets its executor run others.
@@ -35,8 +39,9 @@ impl Host for Signals {
 
     fn wake(&self, driver: &Driver) {
         let Ok(mut engine) = driver.lock() else { return };
-        let mut subjects: Vec<_> = engine.take_noticed_listeners().into_iter().map(Subject::Listener).collect();
-        engine.take_notices(usize::MAX, |id, _| subjects.push(Subject::Connection(id)));
+        let mut subjects: Vec<_> =
+            iter::from_fn(|| engine.take_listener_with_events()).map(Subject::Listener).collect();
+        subjects.extend(iter::from_fn(|| engine.take_notices()).map(|(id, _)| Subject::Connection(id)));
         drop(engine);
         for subject in subjects {
             let signal = self.0.lock().get(&subject).cloned();
@@ -108,14 +113,14 @@ impl Waiting {
     pub fn change<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
         let mut engine = self.driver().lock()?;
         // Once the watchdog has taken over from a poller, that one is not counted on.
-        let is_polled = self.poller.load(SeqCst) != 0 && engine.is_attended();
+        let is_polled = self.poller.load(SeqCst) != 0 && engine.is_busy_polled();
         let is_watched = self.parked.load(SeqCst) > 0 && !is_polled;
         if !is_watched {
-            engine.attend();
+            engine.start_busy_polling();
         }
         let result = change(&mut engine);
         if is_watched {
-            self.driver().rest(&mut engine, Caller::Sender);
+            self.driver().rest(&mut engine, Poller::WriterInBurst);
         }
         let has_notices = engine.has_notices();
         drop(engine);
@@ -167,7 +172,7 @@ impl Waiting {
             };
             if needs_watching
                 && !is_resting.load(SeqCst)
-                && self.driver().lock().is_ok_and(|mut engine| !self.driver().rest(&mut engine, Caller::Sender))
+                && self.driver().lock().is_ok_and(|mut engine| !self.driver().rest(&mut engine, Poller::WriterInBurst))
             {
                 self.signals.wake(self.driver());
             }

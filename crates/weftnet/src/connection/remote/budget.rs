@@ -1,4 +1,4 @@
-//! How much of a connection's reads and writes may be under way on each rail, and how large a piece is.
+//! How much of a connection's reads and writes may be under way on each rail, and how large a chunk is.
 
 use std::time::{Duration, Instant};
 
@@ -9,11 +9,11 @@ const QUEUE_TIME: Duration = Duration::from_millis(500);
 /// A budget starts here and doubles with each round trip, until the link or the window stops it.
 const FIRST_BUDGET: usize = 256 << 10;
 const LARGEST_BUDGET: usize = 32 << 20;
-/// A budget holds at least this many pieces, so that the link does not run dry while one is replaced.
-pub const PIECES_IN_A_BUDGET: usize = 4;
-const SMALLEST_PIECE: usize = 16 << 10;
-const LARGEST_PIECE: usize = 1 << 20;
-const LARGEST_PIECE_ON_RAILS: usize = 256 << 10;
+/// A budget holds at least this many chunks, so that the link does not run dry while one is replaced.
+pub const CHUNKS_IN_A_BUDGET: usize = 4;
+const SMALLEST_CHUNK: usize = 16 << 10;
+const LARGEST_CHUNK: usize = 1 << 20;
+const LARGEST_CHUNK_ON_RAILS: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
 struct RailBudget {
@@ -30,15 +30,15 @@ impl Default for Budgets {
     }
 }
 
-fn largest_piece(rails: &[RailId]) -> usize {
-    if rails.len() > 1 { LARGEST_PIECE_ON_RAILS } else { LARGEST_PIECE }
+fn largest_chunk(rails: &[RailId]) -> usize {
+    if rails.len() > 1 { LARGEST_CHUNK_ON_RAILS } else { LARGEST_CHUNK }
 }
 
 impl Budgets {
     /// In every method, `rails` are those that are up.
-    pub fn piece(&self, rails: &[RailId]) -> usize {
+    pub fn chunk_size(&self, rails: &[RailId]) -> usize {
         let smallest = rails.iter().map(|rail| self.0[*rail].budget).min().unwrap_or(0);
-        1 << (smallest / PIECES_IN_A_BUDGET).clamp(SMALLEST_PIECE, largest_piece(rails)).ilog2()
+        1 << (smallest / CHUNKS_IN_A_BUDGET).clamp(SMALLEST_CHUNK, largest_chunk(rails)).ilog2()
     }
 
     pub fn total(&self, rails: &[RailId]) -> usize {
@@ -56,21 +56,26 @@ impl Budgets {
         Departure { at: now, bytes_under_way: self.0[rail].under_way }
     }
 
-    pub fn handle_finished(&mut self, rail: RailId, len: usize, departure: Departure, now: Instant) {
+    pub fn handle_completed(&mut self, rail: RailId, len: usize, departure: Departure, now: Instant) {
         let it = &mut self.0[rail];
         it.under_way -= len;
         it.rate.handle_arrival(departure, now);
         let in_time = (it.rate.bytes_per_second() * QUEUE_TIME.as_secs_f64()) as usize;
         if in_time > 0 {
-            it.budget = (it.budget + len).min(in_time).clamp(PIECES_IN_A_BUDGET * SMALLEST_PIECE, LARGEST_BUDGET);
+            it.budget = (it.budget + len).min(in_time).clamp(CHUNKS_IN_A_BUDGET * SMALLEST_CHUNK, LARGEST_BUDGET);
         }
+    }
+
+    /// A chunk will not complete, as its rail is gone.
+    pub fn handle_lost(&mut self, rail: RailId, len: usize) {
+        self.0[rail].under_way -= len;
     }
 
     /// Keeps each rail to its share of the window.
     pub fn limit_to(&mut self, window: u64, rails: &[RailId]) {
         for &rail in rails {
             let share = self.0[rail].rate.share_of(window, rails.iter().map(|rail| self.0[*rail].rate));
-            let most = share.max(PIECES_IN_A_BUDGET * largest_piece(rails));
+            let most = share.max(CHUNKS_IN_A_BUDGET * largest_chunk(rails));
             self.0[rail].budget = self.0[rail].budget.min(most);
         }
     }
@@ -89,13 +94,13 @@ mod tests {
         for _ in 0..1000 {
             budgets.limit_to(window, &[0]);
             while let Some(rail) = budgets.choose(&[0]) {
-                let len = budgets.piece(&[0]);
+                let len = budgets.chunk_size(&[0]);
                 link_free_at = link_free_at.max(now) + Duration::from_secs_f64(len as f64 / bytes_per_second);
                 posted.push_back((link_free_at + round_trip, len, budgets.handle_posted(rail, len, now)));
             }
             let (arrival, len, departure) = posted.pop_front().unwrap();
             now = arrival;
-            budgets.handle_finished(0, len, departure, now);
+            budgets.handle_completed(0, len, departure, now);
         }
         budgets.limit_to(window, &[0]);
         budgets.total(&[0])

@@ -1,9 +1,10 @@
+//! The options of managers and connections, with their defaults and limits.
+
 use std::time::Duration;
 
-use super::incapable;
 use crate::Result;
 use crate::address::parse_provider;
-use crate::error::check_range;
+use crate::error::{check_range, incapable};
 use crate::memory::{Buffers, PoolSize};
 use crate::protocol::{MAX_MESSAGE, MAX_METADATA, Secret};
 
@@ -170,7 +171,8 @@ impl ConnectionOptions {
         Self { keeps_regions_open, ..self }
     }
 
-    pub(crate) fn patience(&self) -> Option<Duration> {
+    /// `None` if a silent peer is never given up.
+    pub(crate) fn effective_peer_timeout(&self) -> Option<Duration> {
         let longest = Duration::from_millis(u32::MAX.into());
         Some(self.peer_timeout.unwrap_or(Duration::from_secs(10)))
             .filter(|timeout| !timeout.is_zero() && *timeout <= longest)

@@ -2,23 +2,27 @@
 
 use std::collections::HashMap;
 
-use super::keying::{Keyed, Keying};
-use super::{Token, random};
-use crate::memory::{RegistrationCache, Span};
+use super::{PendingRailKeys, RailKeys, Token};
+use crate::connection::Io;
+use crate::memory::Span;
 use crate::protocol::{Exposed, ExposureId, Frame, Keys, Session};
-use crate::rma::Access;
 use crate::{Error, ErrorKind, Result};
 
 /// Each end keeps a table of the other's exposures, so both know this limit.
 pub const MAX_EXPOSURES: usize = 1 << 14;
 
+/// An exposure that the peer has been told of.
+struct Announced {
+    /// `None` if the memory could not be registered.
+    _keys: Option<RailKeys>,
+    is_revoking: bool,
+}
+
 #[derive(Default)]
 pub struct Exposures {
-    registering: Vec<(Token, Keying)>,
-    /// `None` if the memory could not be registered. The flag says that REVOKE has been sent.
-    announced: HashMap<ExposureId, (Option<Keyed>, bool)>,
-    /// Counts the revocations that are over.
-    pub revoked: u64,
+    registering: Vec<(Token, PendingRailKeys)>,
+    announced: HashMap<ExposureId, Announced>,
+    revoked: u64,
 }
 
 impl Exposures {
@@ -26,45 +30,46 @@ impl Exposures {
         self.registering.is_empty() && self.announced.is_empty()
     }
 
+    /// How many revocations are over.
+    pub fn revoked(&self) -> u64 {
+        self.revoked
+    }
+
     pub fn expose(
         &mut self,
+        io: &mut Io,
         session: &mut Session<Span>,
-        cache: &mut RegistrationCache,
-        mut keying: Keying,
-        size: usize,
-        access: Access,
-    ) -> Result<Token> {
+        token: Token,
+        mut keys: PendingRailKeys,
+    ) -> Result<()> {
         if self.registering.len() + self.announced.len() >= MAX_EXPOSURES {
             return Err(Error::new(
                 ErrorKind::OutOfRange,
                 format!("a connection has at most {MAX_EXPOSURES} exposures"),
             ));
         }
-        let token = Token { id: random()?, size: size as u64, access };
-        match keying.poll(cache) {
-            Some(keyed) => self.announce(session, token, Some(keyed?)),
-            None => self.registering.push((token, keying)),
+        match keys.poll(io) {
+            Some(registered) => self.announce(session, token, Some(registered?)),
+            None => self.registering.push((token, keys)),
         }
-        Ok(token)
+        Ok(())
     }
 
-    fn announce(&mut self, session: &mut Session<Span>, token: Token, keyed: Option<Keyed>) {
-        let keys = keyed.as_ref().map_or(Keys::default(), |keyed| keyed.keys);
-        session.send_control(Frame::Expose(Box::new(Exposed {
-            id: token.id,
-            len: token.size,
-            access: token.access,
-            keys,
-        })));
-        self.announced.insert(token.id, (keyed, false));
+    fn announce(&mut self, session: &mut Session<Span>, token: Token, keys: Option<RailKeys>) {
+        let by_rail = keys.as_ref().map_or(Keys::default(), |keys| keys.by_rail);
+        let exposed = Exposed { id: token.id, len: token.size, access: token.access, keys: by_rail };
+        session.send_control(Frame::Expose(exposed.into()));
+        self.announced.insert(token.id, Announced { _keys: keys, is_revoking: false });
     }
 
     /// Announces those whose memory has been registered since.
-    pub fn advance(&mut self, session: &mut Session<Span>, cache: &mut RegistrationCache) {
-        for (token, mut keying) in std::mem::take(&mut self.registering) {
-            match keying.poll(cache) {
-                Some(keyed) => self.announce(session, token, keyed.inspect_err(|error| tracing::warn!(%error)).ok()),
-                None => self.registering.push((token, keying)),
+    pub fn advance(&mut self, io: &mut Io, session: &mut Session<Span>) {
+        for (token, mut keys) in std::mem::take(&mut self.registering) {
+            match keys.poll(io) {
+                Some(registered) => {
+                    self.announce(session, token, registered.inspect_err(|error| tracing::warn!(%error)).ok())
+                }
+                None => self.registering.push((token, keys)),
             }
         }
     }
@@ -75,13 +80,13 @@ impl Exposures {
             self.registering.swap_remove(index);
             session.send_control(Frame::Unknown(id));
             self.revoked += 1;
-        } else if let Some((_, is_revoking @ false)) = self.announced.get_mut(&id) {
-            *is_revoking = true;
+        } else if let Some(announced) = self.announced.get_mut(&id).filter(|announced| !announced.is_revoking) {
+            announced.is_revoking = true;
             session.send_control(Frame::Revoke(id));
         }
     }
 
-    /// Whether the peer may still touch it.
+    /// Whether the peer may still use it.
     pub fn is_open(&self, id: &ExposureId) -> bool {
         self.announced.contains_key(id) || self.registering.iter().any(|(token, _)| token.id == *id)
     }
@@ -94,7 +99,7 @@ impl Exposures {
     }
 
     pub fn handle_revoked(&mut self, id: &ExposureId) {
-        if matches!(self.announced.get(id), Some((_, true))) {
+        if self.announced.get(id).is_some_and(|announced| announced.is_revoking) {
             self.announced.remove(id);
             self.revoked += 1;
         }

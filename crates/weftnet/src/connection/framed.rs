@@ -1,0 +1,225 @@
+//! A connection that speaks the weftnet protocol: its session, and the links and memory that serve it.
+
+use std::time::Instant;
+
+use super::rail_link::{PAGE_CONTEXT, RailLink, RailTerms, WRITE_CONTEXT};
+use super::receive::Placement;
+use super::remote::{Exposures, Transfers};
+use super::send::{Batching, OpenPage};
+use super::{ConnectionId, Io, SMALL_PAGE, Urgency};
+use crate::memory::Span;
+use crate::protocol::{Frame, Header, Session, violation};
+use crate::transport::{CloseCause, LinkId};
+use crate::{Error, ErrorKind, Result};
+
+pub struct Framed {
+    pub id: ConnectionId,
+    pub session: Session<Span>,
+    /// The rails whose links are open.
+    pub links: Vec<RailLink>,
+    pub page: OpenPage,
+    pub batching: Batching,
+    pub placement: Placement,
+    pub exposures: Exposures,
+    pub transfers: Transfers,
+    /// This end sends no more, and says END once its transfers are over.
+    pub is_ending: bool,
+    /// The peer's close has cost a message: it found no window, or was packed just as another thread ended the connection.
+    pub has_refused: bool,
+    pub has_all_rails: bool,
+    pub is_picked_by_peer: bool,
+    bytes_sent_at_advance: u64,
+}
+
+impl Framed {
+    pub fn new(id: ConnectionId, session: Session<Span>, keeps_regions_open: bool) -> Self {
+        Self {
+            id,
+            has_all_rails: !session.rails.is_multiple(),
+            session,
+            links: Vec::new(),
+            page: OpenPage::default(),
+            batching: Batching::default(),
+            placement: Placement::new(keeps_regions_open),
+            exposures: Exposures::default(),
+            transfers: Transfers::default(),
+            is_ending: false,
+            has_refused: false,
+            is_picked_by_peer: false,
+            bytes_sent_at_advance: 0,
+        }
+    }
+
+    pub fn add_rail(&mut self, link: RailLink, terms: RailTerms, now: Instant) {
+        self.session.rails.add(link.rail, terms.peer_cookie, terms.peer_credits, terms.own_credits, now);
+        self.session.outbound.limit_gather(link.link.capabilities.max_gather);
+        self.links.push(link);
+    }
+
+    pub fn has_remote_memory(&self) -> bool {
+        self.links.iter().all(|rail| rail.link.capabilities.has_remote_memory)
+    }
+
+    pub fn handle_page(&mut self, link: LinkId, page: &[u8], now: Instant) {
+        let Some(rail) = self.links.iter_mut().find(|rail| rail.link.id == link) else { return };
+        rail.handle_receive();
+        match Header::decode(page) {
+            Ok((header, body)) if header.token == rail.cookie => {
+                self.session.handle_page(rail.rail, &header, body, now)
+            }
+            _ => return self.session.fail(violation("a page has no valid header")),
+        }
+        self.placement.release_before(self.session.inbox().messages);
+        while let Some(frame) = self.session.poll_news() {
+            self.handle_frame(frame).unwrap_or_else(|error| self.session.fail(error));
+        }
+    }
+
+    /// The frames that the session leaves to this layer.
+    fn handle_frame(&mut self, frame: Frame) -> Result<()> {
+        match frame {
+            Frame::Joined => self.has_all_rails = true,
+            Frame::Keep => self.is_picked_by_peer = true,
+            Frame::Ask(id) => self.exposures.handle_ask(&mut self.session, id),
+            Frame::Revoked(id) => self.exposures.handle_revoked(&id),
+            Frame::Revoke(id) => self.transfers.handle_revoke(id),
+            Frame::Unknown(id) => self.transfers.handle_unknown(&id),
+            Frame::Expose(exposed) => self.transfers.handle_expose(*exposed)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub fn handle_completion(&mut self, link: LinkId, context: u64, now: Instant) {
+        match context {
+            PAGE_CONTEXT => {}
+            WRITE_CONTEXT => {
+                if let Some(rail) = self.links.iter_mut().find(|rail| rail.link.id == link) {
+                    rail.handle_write_confirmed();
+                }
+            }
+            chunk => self.transfers.handle_completion(&mut self.session, chunk, now),
+        }
+    }
+
+    pub fn handle_link_closed(&mut self, link: LinkId, cause: &CloseCause) {
+        let Some(index) = self.links.iter().position(|rail| rail.link.id == link) else { return };
+        let rail = self.links.remove(index);
+        tracing::debug!(remote = %rail.link.remote, ?cause, "a rail closed");
+        match cause {
+            CloseCause::MessageTooLarge => self.session.fail(violation("a page is too large")),
+            other => self.session.lose_rail(rail.rail, other.error_once_open()),
+        }
+    }
+
+    pub fn advance(&mut self, io: &mut Io, is_handed_out: bool) -> Urgency {
+        if self.session.ending().is_none() {
+            for rail in &mut self.links {
+                rail.post_receives(io);
+            }
+            self.placement.advance(io, self.id, &mut self.session, &self.links);
+            self.exposures.advance(io, &mut self.session);
+            self.transfers.advance(io, &mut self.session, &self.links);
+            self.is_ending |= is_handed_out && self.session.owes_end();
+            if self.is_ending && !self.session.outbound.ended {
+                self.try_end();
+            }
+            self.transmit(io);
+        }
+        for rail in &self.links {
+            if self.session.ending().is_some() || !self.session.rails.is_up(rail.rail) {
+                io.transport.close(rail.link.id);
+            }
+        }
+        self.urgency()
+    }
+
+    fn try_end(&mut self) {
+        self.page.shut();
+        self.queue_packed();
+        if self.transfers.is_idle() {
+            self.session.outbound.end();
+        }
+    }
+
+    fn urgency(&mut self) -> Urgency {
+        let newly_sent = self.session.outbound.bytes - self.bytes_sent_at_advance;
+        self.bytes_sent_at_advance = self.session.outbound.bytes;
+        if self.placement.is_placing() || !self.transfers.is_idle() {
+            return Urgency::Transferring;
+        }
+        // The provider may not have taken all of a large page.
+        let has_unsent = newly_sent > SMALL_PAGE as u64 || self.page.is_corked() || !self.session.outbound.is_drained();
+        // The peer's reads and writes are served by polling too.
+        if has_unsent || self.is_ending || !self.exposures.is_empty() { Urgency::AwaitsPoll } else { Urgency::Idle }
+    }
+
+    /// Sends what the links will take.
+    pub fn transmit(&mut self, io: &mut Io) {
+        self.queue_packed_if_next();
+        let mut ready_rails = 0;
+        for index in 0..self.links.len() {
+            let outcome = self.links[index].resume(io);
+            ready_rails |= self.handle_send_outcome(io, index, outcome);
+        }
+        while let Some(page) = self.session.poll_transmit(ready_rails, io.now) {
+            let Some(index) = self.links.iter().position(|rail| rail.rail == page.rail) else { break };
+            ready_rails &= !(1 << page.rail);
+            let outcome = self.links[index].send(io, page);
+            ready_rails |= self.handle_send_outcome(io, index, outcome);
+            self.queue_packed_if_next();
+        }
+        self.publish_limit();
+    }
+
+    /// While earlier pages wait for credits, the open one goes on filling.
+    fn queue_packed_if_next(&mut self) {
+        if !self.session.outbound.has_queued() {
+            self.queue_packed();
+        }
+    }
+
+    /// Returns the rail's bit, if it can take another page.
+    fn handle_send_outcome(&mut self, io: &mut Io, index: usize, outcome: Result<()>) -> u8 {
+        let rail = &self.links[index];
+        match outcome {
+            Ok(()) => return u8::from(rail.is_ready()) << rail.rail,
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => self.session.fail(error),
+            Err(error) => self.session.lose_rail(rail.rail, error),
+        }
+        io.transport.close(rail.link.id);
+        0
+    }
+
+    /// On a slow link a page or a write can outlast the timeout, so a rail that seems silent is asked about its bytes.
+    pub fn handle_timeout(&mut self, io: &Io) {
+        for rail in &self.links {
+            if self.session.is_suspect(rail.rail, io.now)
+                && let Some(activity) = io.transport.activity(rail.link.id)
+                && let Some(heard) = io.platform.now().checked_sub(activity.silent_for)
+            {
+                self.session.rails.hear(rail.rail, heard);
+            }
+        }
+        self.session.handle_timeout(io.now);
+    }
+
+    pub fn next_timeout(&self) -> Option<Instant> {
+        let timeouts = [self.session.next_timeout(), self.placement.next_timeout()];
+        timeouts.into_iter().flatten().min().filter(|_| self.session.ending().is_none())
+    }
+
+    /// It grows whenever a transfer moves or an exposure ends.
+    pub fn remote_changes(&self) -> u64 {
+        self.transfers.changes() + self.exposures.revoked()
+    }
+
+    /// Call this once every link has closed. The open page stays, as its writer may be using it.
+    pub fn tear_down(&mut self, io: &mut Io, error: &Error) {
+        self.page.shut();
+        self.session.drop_payloads();
+        self.transfers.fail_all(error);
+        self.placement.tear_down(io, self.id);
+        self.exposures = Exposures::default();
+    }
+}

@@ -1,0 +1,174 @@
+//! Puts one rail's pages on its link.
+
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+
+use super::Io;
+use crate::Result;
+use crate::error::incapable;
+use crate::memory::{Pool, PoolSize, Span, VolatileSliceMut};
+use crate::protocol::{CONTROL_PAGE, Payload, RailId, Transmit};
+use crate::transport::{Capabilities, Link, MAX_GATHER, PostError, environment_hint};
+
+/// The context of a page, and of a write that nothing waits for. Every context but these two is a transfer's chunk.
+pub const PAGE_CONTEXT: u64 = 0;
+/// The context of a write whose page waits for it.
+pub const WRITE_CONTEXT: u64 = u64::MAX;
+
+/// Where injects have no completion, one page in this many is posted instead. That bounds the provider's queue even if
+/// the peer returns credits without reading.
+const INJECTED_IN_A_ROW: u32 = 64;
+/// The heads of the pages that have been posted and have not completed.
+const HEADS: PoolSize = PoolSize { count: 64, size: CONTROL_PAGE };
+/// A page is a head and a payload.
+const LEAST_GATHER: usize = 2;
+/// The two pages of a handshake, and the two that may follow them at once.
+const LEAST_DEPTH: usize = 4;
+
+impl Payload for Span {
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    fn take_front(&mut self, len: usize) -> Self {
+        self.split_to(len)
+    }
+}
+
+/// What a rail's handshake has settled.
+pub struct RailTerms {
+    /// What each page to the peer must begin with.
+    pub peer_cookie: u64,
+    /// How many pages may be in flight to the peer, and from it.
+    pub peer_credits: u16,
+    pub own_credits: u16,
+}
+
+pub struct RailLink {
+    pub rail: RailId,
+    pub link: Link,
+    /// What each page from the peer must begin with.
+    pub cookie: u64,
+    /// `None` on shared receives.
+    receives: Option<Arc<Pool>>,
+    has_unposted_receives: bool,
+    heads: Arc<Pool>,
+    /// A page that the link could not take yet.
+    held: Option<Transmit<Span>>,
+    /// The held page tells of a write, which it could overtake.
+    awaits_write: bool,
+    injected_in_a_row: u32,
+}
+
+impl RailLink {
+    /// Refuses a device on which the protocol would stall.
+    pub fn check_device(capabilities: &Capabilities) -> Result<()> {
+        let Capabilities { max_gather, send_depth, receive_depth, .. } = *capabilities;
+        if max_gather >= LEAST_GATHER && send_depth.min(receive_depth) >= LEAST_DEPTH {
+            return Ok(());
+        }
+        Err(incapable(&format!(
+            "the device gathers {max_gather} buffers and queues {send_depth} sends and {receive_depth} receives, where \
+             weftnet needs {LEAST_GATHER}, {LEAST_DEPTH} and {LEAST_DEPTH}{}",
+            environment_hint()
+        )))
+    }
+
+    /// Makes its pools, and posts its receives if it has its own.
+    pub fn open(io: &mut Io, rail: RailId, link: Link, cookie: u64, receives: Option<PoolSize>) -> Result<Self> {
+        let heads = Pool::new(HEADS)?;
+        io.transport.register_pool(link.id, &heads)?;
+        let receives = receives.map(Pool::new).transpose()?;
+        if let Some(pool) = &receives {
+            io.transport.post_receives(link.id, pool)?;
+        }
+        Ok(Self {
+            rail,
+            link,
+            cookie,
+            receives,
+            has_unposted_receives: false,
+            heads,
+            held: None,
+            awaits_write: false,
+            injected_in_a_row: 0,
+        })
+    }
+
+    pub fn handle_receive(&mut self) {
+        self.has_unposted_receives = true;
+    }
+
+    pub fn post_receives(&mut self, io: &mut Io) {
+        let Some(pool) = self.receives.as_ref().filter(|_| self.has_unposted_receives) else { return };
+        self.has_unposted_receives = false;
+        let posted = io.transport.post_receives(self.link.id, pool);
+        if posted.is_err() {
+            io.transport.close(self.link.id);
+        }
+    }
+
+    pub fn handle_write_confirmed(&mut self) {
+        self.awaits_write = false;
+    }
+
+    /// Whether it can take another page.
+    pub fn is_ready(&self) -> bool {
+        self.held.is_none()
+    }
+
+    /// Tries the held page again.
+    pub fn resume(&mut self, io: &mut Io) -> Result<()> {
+        self.held.take().map_or(Ok(()), |page| self.send(io, page))
+    }
+
+    /// Posts a page, or holds it until the link can take it.
+    pub fn send(&mut self, io: &mut Io, mut page: Transmit<Span>) -> Result<()> {
+        match self.post(io, &mut page) {
+            Ok(()) => {}
+            Err(PostError::Busy) => self.held = Some(page),
+            Err(PostError::Failed(error)) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn post(&mut self, io: &mut Io, page: &mut Transmit<Span>) -> Result<(), PostError> {
+        if let Some((to, data)) = &page.write {
+            let must_wait = !self.link.capabilities.orders_sends_after_writes;
+            io.transport.write(
+                self.link.id,
+                data,
+                *to,
+                must_wait,
+                if must_wait { WRITE_CONTEXT } else { PAGE_CONTEXT },
+            )?;
+            page.write = None;
+            self.awaits_write = must_wait;
+        }
+        if self.awaits_write {
+            return Err(PostError::Busy);
+        }
+        let len = page.head.len() + page.parts.iter().map(Span::len).sum::<usize>();
+        if len <= self.link.capabilities.max_inject.min(CONTROL_PAGE) && self.injected_in_a_row < INJECTED_IN_A_ROW {
+            return self.inject(io, page);
+        }
+        let head = self.heads.take().ok_or(PostError::Busy)?.into_copy_of(page.head[..].into());
+        let parts: ArrayVec<_, MAX_GATHER> = [&head].into_iter().chain(&page.parts).collect();
+        io.transport.send(self.link.id, &parts, None, PAGE_CONTEXT)?;
+        self.injected_in_a_row = 0;
+        Ok(())
+    }
+
+    fn inject(&mut self, io: &mut Io, page: &Transmit<Span>) -> Result<(), PostError> {
+        let mut whole = [0; CONTROL_PAGE];
+        let mut len = page.head.len();
+        whole[..len].copy_from_slice(&page.head);
+        for part in &page.parts {
+            len += VolatileSliceMut::from(&mut whole[len..]).fill(part.as_volatile());
+        }
+        io.transport.inject(self.link.id, &whole[..len], PAGE_CONTEXT)?;
+        self.injected_in_a_row += 1;
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! Gathers a raw message. Its copied parts share one buffer, and if the link cannot gather so many parts, all are copied.
+
+use super::Raw;
+use crate::connection::Io;
+use crate::connection::send::{Awaited, Interrupted, Outgoing, Overflow, Part, Polled, SendBuffers, SendOutcome};
+use crate::error::closed;
+use crate::memory::{Span, SpanMut};
+use crate::transport::PostError;
+
+impl Raw {
+    pub fn send_copy(
+        &mut self,
+        io: &mut Io,
+        buffers: &mut SendBuffers,
+        message: &Outgoing<'_>,
+        polled: Polled,
+    ) -> Result<SendOutcome, Interrupted> {
+        let parts: Vec<_> = message.parts.iter().copied().map(Part::Copied).collect();
+        self.send(io, buffers, &parts, message.overflow, polled)
+    }
+
+    pub fn send(
+        &mut self,
+        io: &mut Io,
+        buffers: &mut SendBuffers,
+        parts: &[Part<'_>],
+        overflow: Overflow,
+        polled: Polled,
+    ) -> Result<SendOutcome, Interrupted> {
+        let link = self.link.as_mut().ok_or_else(|| closed("the connection is closed"))?;
+        let has_uncopied = parts.iter().any(|part| matches!(part, Part::Uncopied(span) if !span.is_empty()));
+        let is_gathered = has_uncopied && parts.len() <= link.link.capabilities.max_gather;
+        let is_copied = |part: &&Part<'_>| !is_gathered || matches!(part, Part::Copied(_));
+        let copied_len: usize = parts.iter().filter(is_copied).map(|part| part.bytes().len()).sum();
+
+        let spans = if is_gathered && copied_len == 0 {
+            gather(parts, None)
+        } else {
+            let buffer = match buffers.take_any(polled)? {
+                Some(buffer) => buffer,
+                None if overflow == Overflow::StageWithoutBuffer => SpanMut::zeroed(copied_len)?,
+                None => return Ok(SendOutcome::Blocked(Awaited::Buffer)),
+            };
+            if is_gathered { gather(parts, Some(buffer)) } else { vec![concatenate(parts, buffer)] }
+        };
+        match link.send(&mut *io.transport, &spans, None, None) {
+            Ok(()) => {
+                self.sent += 1;
+                self.bytes_sent += spans.iter().map(Span::len).sum::<usize>() as u64;
+                Ok(SendOutcome::Queued)
+            }
+            Err(PostError::Busy) => {
+                self.is_busy = true;
+                Ok(SendOutcome::Blocked(Awaited::Link))
+            }
+            Err(PostError::Failed(error)) => Err(error.into()),
+        }
+    }
+}
+
+/// A span for each part, with the copied ones in `buffer`.
+fn gather(parts: &[Part<'_>], mut buffer: Option<SpanMut>) -> Vec<Span> {
+    let mut spans = Vec::new();
+    for part in parts.iter().filter(|part| !part.bytes().is_empty()) {
+        match (part, &mut buffer) {
+            (Part::Uncopied(span), _) => spans.push(span.clone()),
+            (Part::Copied(bytes), Some(buffer)) => spans.push(buffer.split_to(bytes.len()).into_copy_of(*bytes)),
+            (Part::Copied(_), None) => {}
+        }
+    }
+    spans
+}
+
+fn concatenate(parts: &[Part<'_>], mut buffer: SpanMut) -> Span {
+    let mut len = 0;
+    for part in parts {
+        len += buffer.as_volatile_mut().skip(len).fill(part.bytes());
+    }
+    buffer.truncate(len);
+    buffer.freeze()
+}

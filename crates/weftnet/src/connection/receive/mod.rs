@@ -1,0 +1,53 @@
+//! Receiving: gives out what has arrived, takes window back, and lets the reader name places for large messages.
+
+mod placement;
+
+pub use placement::Placement;
+
+use super::{Connection, Kind};
+use crate::memory::Target;
+use crate::protocol::{Delivery, LARGE_MESSAGE};
+
+impl Connection {
+    /// The next delivery. It stays charged to the window until it is consumed. Once the inbox is empty, a `readable`
+    /// notice will follow.
+    pub fn take_delivery(&mut self) -> Option<Delivery> {
+        let delivery = match &mut self.kind {
+            Kind::Framed(framed) => framed.session.inbox_mut().pop(),
+            Kind::Raw(raw) => raw.inbox.pop(),
+        };
+        self.reported.is_readable = self.has_delivery();
+        delivery
+    }
+
+    pub fn has_delivery(&self) -> bool {
+        self.inbox().peek().is_some()
+    }
+
+    /// Gives window back. Returns whether there is something to send or post for that.
+    pub fn consume(&mut self, charge: u64) -> bool {
+        match &mut self.kind {
+            Kind::Framed(framed) => framed.session.consume(charge),
+            Kind::Raw(raw) => raw.consume(charge),
+        }
+    }
+
+    /// Names the place for the message that has `index` before it, should that one be large. Returns whether the
+    /// place may be used.
+    pub fn name_target(&mut self, index: u64, target: Target) -> bool {
+        let is_worthwhile = self.is_live() && target.len() >= LARGE_MESSAGE;
+        let Some(framed) = self.as_framed_mut().filter(|framed| is_worthwhile && framed.has_remote_memory()) else {
+            return false;
+        };
+        framed.session.start_placing();
+        framed.placement.name_target(index, target);
+        true
+    }
+
+    /// Takes a place back. Returns false if its message is on its way there, or has been put there and not yet taken.
+    pub fn withdraw_target(&mut self, index: u64) -> bool {
+        let Some(framed) = self.as_framed_mut() else { return true };
+        framed.placement.withdraw(index);
+        !framed.placement.is_granted(index) && !framed.session.inbox().holds_placed(index)
+    }
+}

@@ -1,0 +1,135 @@
+//! Answers the peer's offers of large messages: with keys to the place that the reader has named, or with none.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use crate::connection::rail_link::RailLink;
+use crate::connection::remote::{PendingRailKeys, RailKeys};
+use crate::connection::{ConnectionId, Io};
+use crate::memory::{Exposable, Span, Target};
+use crate::protocol::{Offer, Session};
+use crate::rma::Access;
+
+/// A reader that named a place for the last message gets this long to name one for the next.
+const GRACE: Duration = Duration::from_millis(5);
+
+enum Answer {
+    NotYet,
+    Place(Box<RailKeys>),
+    SendPages,
+}
+
+/// Messages are known by their index: the number of those that come before.
+#[derive(Default)]
+pub struct Placement {
+    /// A target's whole region stays open to the peer, so that later messages register nothing.
+    keeps_regions_open: bool,
+    /// A whole region could not be locked, so from then on each message is registered by itself.
+    is_short_of_memory: bool,
+    targets: BTreeMap<u64, Target>,
+    /// The target of the oldest offer, while it is being registered.
+    registering: Option<(u64, PendingRailKeys)>,
+    /// The places that the peer may be writing.
+    granted: VecDeque<(u64, Box<RailKeys>)>,
+    was_last_placed: bool,
+    grace_until: Option<Instant>,
+}
+
+impl Placement {
+    pub fn new(keeps_regions_open: bool) -> Self {
+        Self { keeps_regions_open, ..Self::default() }
+    }
+
+    pub fn name_target(&mut self, index: u64, target: Target) {
+        self.targets.insert(index, target);
+    }
+
+    /// Forgets a place that has not been granted.
+    pub fn withdraw(&mut self, index: u64) {
+        self.registering.take_if(|(registering, _)| *registering == index);
+        self.targets.remove(&index);
+    }
+
+    pub fn is_placing(&self) -> bool {
+        !self.granted.is_empty()
+    }
+
+    pub fn is_granted(&self, index: u64) -> bool {
+        self.granted.iter().any(|(granted, _)| *granted == index)
+    }
+
+    pub fn next_timeout(&self) -> Option<Instant> {
+        self.grace_until
+    }
+
+    /// Lets go of the places of the messages that have arrived. Call this before their reader can see them.
+    pub fn release_before(&mut self, arrived: u64) {
+        while self.granted.front().is_some_and(|(index, _)| *index < arrived) {
+            self.granted.pop_front();
+        }
+        while self.targets.first_key_value().is_some_and(|(index, _)| *index < arrived) {
+            self.targets.pop_first();
+        }
+    }
+
+    pub fn advance(&mut self, io: &mut Io, connection: ConnectionId, session: &mut Session<Span>, links: &[RailLink]) {
+        self.release_before(session.inbox().messages);
+        while let Some(offer) = session.offer().filter(|_| session.ending().is_none()) {
+            let keys = match self.answer(io, connection, offer, links) {
+                Answer::NotYet => return,
+                Answer::Place(keys) => Some(keys),
+                Answer::SendPages => None,
+            };
+            self.grace_until = None;
+            self.was_last_placed = keys.is_some();
+            session.answer_offer(keys.as_ref().map(|keys| keys.by_rail));
+            self.granted.extend(keys.map(|keys| (offer.index, keys)));
+        }
+    }
+
+    fn answer(&mut self, io: &mut Io, connection: ConnectionId, offer: Offer, links: &[RailLink]) -> Answer {
+        if let Some(mut target) = self.targets.remove(&offer.index) {
+            if target.len() < offer.len {
+                return Answer::SendPages;
+            }
+            target.truncate(offer.len);
+            let keeps_open = self.keeps_regions_open && !self.is_short_of_memory;
+            let memory = Exposable::Writable(target, Access::Write);
+            self.registering = Some((offer.index, PendingRailKeys::start(io, connection, links, memory, keeps_open)));
+            self.grace_until = None;
+        }
+        let Some((_, pending)) = &mut self.registering else { return self.wait_for_target(io.now) };
+        let Some(registered) = pending.poll(io) else { return Answer::NotYet };
+        self.registering = None;
+        match registered {
+            Ok(keys) => Answer::Place(keys.into()),
+            // Past the limit of locked memory, a copy is better than a failure.
+            Err(error) => {
+                tracing::debug!(%error, "receiving by copy");
+                self.is_short_of_memory = true;
+                Answer::SendPages
+            }
+        }
+    }
+
+    fn wait_for_target(&mut self, now: Instant) -> Answer {
+        if !self.was_last_placed {
+            return Answer::SendPages;
+        }
+        // The reader names the next place when it has the message that is being placed.
+        if self.is_placing() {
+            self.grace_until = None;
+            return Answer::NotYet;
+        }
+        let grace_until = *self.grace_until.get_or_insert(now + GRACE);
+        if now < grace_until { Answer::NotYet } else { Answer::SendPages }
+    }
+
+    /// Call this once every link has closed.
+    pub fn tear_down(&mut self, io: &mut Io, connection: ConnectionId) {
+        if self.keeps_regions_open {
+            io.transport.registration_cache().close_regions_open_to(connection);
+        }
+        *self = Self::default();
+    }
+}

@@ -1,0 +1,48 @@
+//! Opens memory to the peer on every rail of a connection.
+
+use crate::Result;
+use crate::connection::rail_link::RailLink;
+use crate::connection::{ConnectionId, Io};
+use crate::memory::{Exposable, KeyRequest, PendingKeys, RemoteKeys};
+use crate::protocol::{Keys, MAX_RAILS, RailId};
+use crate::rma::{DeviceId, RemoteAddress};
+
+/// The peer can reach the memory until this is dropped.
+pub struct RailKeys {
+    pub by_rail: Keys,
+    _registration: RemoteKeys,
+}
+
+pub struct PendingRailKeys {
+    devices: Vec<(RailId, DeviceId)>,
+    registration: Box<dyn PendingKeys>,
+}
+
+impl PendingRailKeys {
+    /// With `keeps_open`, a device that pins gets the whole region, and keeps it for the connection's later requests.
+    pub fn start(
+        io: &mut Io,
+        connection: ConnectionId,
+        links: &[RailLink],
+        memory: Exposable,
+        keeps_open: bool,
+    ) -> Self {
+        let devices: Vec<_> = links.iter().map(|rail| (rail.rail, rail.link.device)).collect();
+        let request =
+            KeyRequest { memory, keep_for: keeps_open.then_some(connection), waker: io.wakeups.waker(connection) };
+        let ids: Vec<_> = devices.iter().map(|(_, device)| *device).collect();
+        Self { registration: io.transport.register_for_peers(&ids, request), devices }
+    }
+
+    /// Gives the result once. Until then it gives `None`, and the connection will be advanced when there is one.
+    pub fn poll(&mut self, io: &mut Io) -> Option<Result<RailKeys>> {
+        Some(self.registration.poll(io.transport.registration_cache())?.map(|registration| {
+            // The peer may not know yet that a rail is down, so every rail gets a key, if only one that opens nothing.
+            let mut by_rail = [Some(RemoteAddress::default()); MAX_RAILS];
+            for (rail, device) in &self.devices {
+                by_rail[*rail] = registration.on(*device);
+            }
+            RailKeys { by_rail, _registration: registration }
+        }))
+    }
+}

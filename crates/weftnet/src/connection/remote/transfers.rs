@@ -1,0 +1,311 @@
+//! All of a connection's reads and writes: checks them against the peer's exposures, and spreads them over the rails.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
+
+use arrayvec::ArrayVec;
+
+use super::budget::{Budgets, CHUNKS_IN_A_BUDGET};
+use super::exposures::MAX_EXPOSURES;
+use super::transfer::{ChunkMemory, ChunkState, Transfer, denied};
+use super::{Local, Staged, Token};
+use crate::connection::Io;
+use crate::connection::rail_link::RailLink;
+use crate::memory::Span;
+use crate::protocol::{Exposed, ExposureId, Frame, Keys, MAX_RAILS, RailId, Session, violation};
+use crate::transport::PostError;
+use crate::{Error, ErrorKind, Result};
+
+const MAX_TRANSFERS: usize = 1 << 16;
+/// The oldest transfers move, and the rest wait for them.
+const MOVING_TRANSFERS: usize = 32;
+/// A staged transfer holds this many staging buffers, on several rails.
+const STAGED_CHUNKS_ON_RAILS: usize = 32;
+/// On verbs a peer cannot see its memory being used, so it is shown this often that a long transfer is moving.
+const SIGN_OF_PROGRESS: Duration = Duration::from_secs(1);
+
+/// How far a transfer is. Once it has an outcome, its memory is no longer used.
+#[derive(Clone, Debug)]
+pub struct Report {
+    pub handle: u64,
+    pub done: usize,
+    pub outcome: Option<Result<()>>,
+}
+
+/// The latest report of each transfer, until it is taken.
+#[derive(Default)]
+struct Reports {
+    latest: BTreeMap<u64, Report>,
+    changes: u64,
+}
+
+impl Reports {
+    fn put(&mut self, handle: u64, done: usize, outcome: Option<Result<()>>) {
+        self.latest.insert(handle, Report { handle, done, outcome });
+        self.changes += 1;
+    }
+}
+
+#[derive(Default)]
+pub struct Transfers {
+    /// What the peer has exposed.
+    exposed: HashMap<ExposureId, Exposed>,
+    /// Revoked by the peer, which waits for the transfers in flight.
+    revoking: Vec<ExposureId>,
+    by_handle: BTreeMap<u64, Transfer>,
+    reports: Reports,
+    chunks_completed: u64,
+    budgets: Budgets,
+    next_sign_of_progress: Option<Instant>,
+    /// The last handle or context that was given out.
+    last_number: u64,
+}
+
+/// A barrier is an ASK for an id that no exposure has, which every version of the protocol answers with UNKNOWN. The id
+/// is the transfer's handle, and 0 is nobody's.
+fn barrier(handle: u64) -> Frame {
+    Frame::Ask(u128::from(handle).to_le_bytes())
+}
+
+impl Transfers {
+    pub fn is_idle(&self) -> bool {
+        self.by_handle.is_empty() && self.revoking.is_empty()
+    }
+
+    /// It grows with each new report.
+    pub fn changes(&self) -> u64 {
+        self.reports.changes
+    }
+
+    pub fn chunks_completed(&self) -> u64 {
+        self.chunks_completed
+    }
+
+    pub fn start(&mut self, token: &Token, local: Local, remote_offset: u64) -> Result<u64> {
+        if self.by_handle.len() >= MAX_TRANSFERS {
+            return Err(Error::new(
+                ErrorKind::OutOfRange,
+                format!("a connection has at most {MAX_TRANSFERS} transfers"),
+            ));
+        }
+        let mut transfer = Transfer::new(token.id, local, remote_offset);
+        if let Some(exposed) = self.exposed.get(&token.id) {
+            transfer.authorize(exposed)?;
+        }
+        self.last_number += 1;
+        self.by_handle.insert(self.last_number, transfer);
+        Ok(self.last_number)
+    }
+
+    /// It ends with this error as soon as what is in flight has.
+    pub fn cancel(&mut self, handle: u64, error: Error) {
+        let Some(transfer) = self.by_handle.get_mut(&handle) else { return };
+        transfer.failure.get_or_insert(error);
+        if !transfer.is_posted() {
+            self.finish(handle);
+        }
+    }
+
+    pub fn forget(&mut self, handle: u64) {
+        if let Some(transfer) = self.by_handle.get_mut(&handle) {
+            transfer.is_forgotten = true;
+        }
+        self.reports.latest.remove(&handle);
+    }
+
+    pub fn copy_staged(&mut self, handle: u64, copy: impl FnMut(usize, Staged<'_>)) {
+        if let Some(transfer) = self.by_handle.get_mut(&handle).filter(|transfer| transfer.failure.is_none()) {
+            transfer.copy_staged(copy);
+        }
+    }
+
+    pub fn take_report(&mut self, handle: Option<u64>) -> Option<Report> {
+        let handle = handle.or_else(|| self.reports.latest.keys().next().copied())?;
+        self.reports.latest.remove(&handle)
+    }
+
+    fn awaiting_keys(&mut self, id: ExposureId) -> impl Iterator<Item = &mut Transfer> {
+        self.by_handle.values_mut().filter(move |transfer| transfer.exposure == id && transfer.keys.is_none())
+    }
+
+    pub fn handle_expose(&mut self, exposed: Exposed) -> Result<()> {
+        if self.exposed.len() + self.revoking.len() >= MAX_EXPOSURES {
+            return Err(violation("it has too many exposures"));
+        }
+        for transfer in self.awaiting_keys(exposed.id) {
+            if let Err(error) = transfer.authorize(&exposed) {
+                transfer.failure.get_or_insert(error);
+            }
+        }
+        self.exposed.insert(exposed.id, exposed);
+        Ok(())
+    }
+
+    pub fn handle_unknown(&mut self, id: &ExposureId) {
+        let handle = u64::try_from(u128::from_le_bytes(*id)).ok();
+        let with_handle = handle.and_then(|handle| self.by_handle.get_mut(&handle));
+        if let Some(transfer) = with_handle.filter(|transfer| transfer.barriers > 0) {
+            transfer.barriers -= 1;
+            return;
+        }
+        for transfer in self.awaiting_keys(*id) {
+            transfer.failure.get_or_insert_with(|| denied("the token has been revoked, or is another connection's"));
+        }
+    }
+
+    pub fn handle_revoke(&mut self, id: ExposureId) {
+        let known = self.exposed.remove(&id);
+        self.revoking.extend(known.map(|exposed| exposed.id));
+    }
+
+    pub fn handle_completion(&mut self, session: &mut Session<Span>, context: u64, now: Instant) {
+        for (&handle, transfer) in self.by_handle.iter_mut().take(MOVING_TRANSFERS) {
+            let (is_read, is_staged) = (transfer.is_read(), transfer.is_staged());
+            let Some(chunk) = transfer.chunks.iter_mut().find(|chunk| chunk.context == context) else { continue };
+            if let ChunkState::Posted(rail, departure) = chunk.state {
+                self.budgets.handle_completed(rail, chunk.len, departure, now);
+                self.chunks_completed += 1;
+                let (sent, received) = if is_read { (0, chunk.len) } else { (chunk.len, 0) };
+                session.rails.count(rail, sent, received, Some(now));
+            }
+            chunk.state = if is_read && is_staged { ChunkState::AwaitsCopy } else { ChunkState::Done };
+            self.reports.put(handle, transfer.bytes_done, None);
+            if self.next_sign_of_progress.is_none_or(|due| due <= now) {
+                self.next_sign_of_progress = Some(now + SIGN_OF_PROGRESS);
+                session.send_control(barrier(0));
+            }
+            return;
+        }
+    }
+
+    pub fn advance(&mut self, io: &mut Io, session: &mut Session<Span>, links: &[RailLink]) {
+        let (mut next, mut moving) = (0, 0);
+        while moving < MOVING_TRANSFERS
+            && let Some((&handle, _)) = self.by_handle.range(next..).next()
+        {
+            self.advance_one(io, handle, session, links).unwrap_or_else(|error| self.cancel(handle, error));
+            moving += usize::from(self.by_handle.contains_key(&handle));
+            next = handle + 1;
+        }
+        let is_in_use = |id| self.by_handle.values().any(|transfer| transfer.exposure == id && transfer.keys.is_some());
+        for id in self.revoking.extract_if(.., |id| !is_in_use(*id)) {
+            session.send_control(Frame::Revoked(id));
+        }
+    }
+
+    fn advance_one(&mut self, io: &mut Io, handle: u64, session: &mut Session<Span>, links: &[RailLink]) -> Result<()> {
+        let Some(transfer) = self.by_handle.get_mut(&handle) else { return Ok(()) };
+        recover_lost_chunks(transfer, &mut self.budgets, session, links);
+        let mut is_worth_reporting = transfer.retire_chunks();
+        if let Some(failure) = &transfer.failure {
+            return Err(failure.clone());
+        }
+        let Some(keys) = transfer.keys.as_deref().copied() else {
+            // A token can outrun its EXPOSE.
+            if !transfer.has_asked {
+                transfer.has_asked = true;
+                session.send_control(Frame::Ask(transfer.exposure));
+            }
+            return Ok(());
+        };
+        if transfer.is_all_done() {
+            send_barriers(transfer, handle, session);
+            if transfer.barriers == 0 {
+                self.finish(handle);
+            }
+            return Ok(());
+        }
+
+        let rails: ArrayVec<_, MAX_RAILS> =
+            links.iter().map(|link| link.rail).filter(|rail| session.rails.is_up(*rail)).collect();
+        self.budgets.limit_to(session.larger_window(), &rails);
+        let limits = links.iter().map(|rail| rail.link.capabilities.max_operation);
+        let chunk_size = limits.fold(self.budgets.chunk_size(&rails), usize::min);
+        let is_pinned = links.iter().any(|rail| rail.link.capabilities.pins_memory);
+        let most_chunks = match (transfer.is_staged(), rails.len()) {
+            // Chunks are retired in order, so a fast rail needs room to run ahead of a slow one.
+            (false, _) => (2 * self.budgets.total(&rails) / chunk_size).max(CHUNKS_IN_A_BUDGET),
+            (true, 2..) => STAGED_CHUNKS_ON_RAILS,
+            (true, _) => CHUNKS_IN_A_BUDGET,
+        };
+        while !transfer.is_all_cut() && transfer.chunks.len() < most_chunks {
+            self.last_number += 1;
+            transfer.cut_chunk(chunk_size, is_pinned, self.last_number, &io.staging)?;
+            is_worth_reporting |= transfer.is_staged();
+        }
+        if is_worth_reporting {
+            self.reports.put(handle, transfer.bytes_done, None);
+        }
+        post_chunks(io, transfer, &keys, &mut self.budgets, links, &rails)
+    }
+
+    fn finish(&mut self, handle: u64) {
+        self.reports.latest.remove(&handle);
+        let finished = self.by_handle.remove(&handle);
+        if let Some(transfer) = finished.filter(|transfer| !transfer.is_forgotten) {
+            self.reports.put(handle, transfer.bytes_done, Some(transfer.failure.map_or(Ok(()), Err)));
+        }
+    }
+
+    /// Call this once every link has closed.
+    pub fn fail_all(&mut self, error: &Error) {
+        while let Some(mut entry) = self.by_handle.first_entry() {
+            entry.get_mut().failure.get_or_insert_with(|| error.clone());
+            let handle = *entry.key();
+            self.finish(handle);
+        }
+        self.exposed = HashMap::new();
+    }
+}
+
+/// Only when both ends have closed a rail can nothing of a chunk's first try arrive late.
+fn recover_lost_chunks(transfer: &mut Transfer, budgets: &mut Budgets, session: &Session<Span>, links: &[RailLink]) {
+    for chunk in &mut transfer.chunks {
+        let ChunkState::Posted(rail, _) = chunk.state else { continue };
+        if session.rails.is_settled(rail) && !links.iter().any(|link| link.rail == rail) {
+            budgets.handle_lost(rail, chunk.len);
+            chunk.state = ChunkState::Ready;
+        }
+    }
+}
+
+/// On verbs a write completes when the peer's adapter has it. It is sure to be in memory only once a message behind it on
+/// the same rail has been received.
+fn send_barriers(transfer: &mut Transfer, handle: u64, session: &mut Session<Span>) {
+    for rail in (0..MAX_RAILS).filter(|rail| transfer.unconfirmed_rails >> rail & 1 == 1) {
+        session.rails.send_on(rail, barrier(handle));
+        transfer.barriers += 1;
+    }
+    transfer.unconfirmed_rails = 0;
+}
+
+fn post_chunks(
+    io: &mut Io,
+    transfer: &mut Transfer,
+    keys: &Keys,
+    budgets: &mut Budgets,
+    links: &[RailLink],
+    rails: &[RailId],
+) -> Result<()> {
+    let is_read = transfer.is_read();
+    for chunk in transfer.chunks.iter_mut().filter(|chunk| chunk.state == ChunkState::Ready) {
+        let chosen = budgets.choose(rails);
+        let Some(RailLink { rail, link, .. }) = links.iter().find(|link| Some(link.rail) == chosen) else { break };
+        let start = keys[*rail].ok_or_else(|| denied("the memory is not exposed on every rail"))?;
+        let at = start.plus(transfer.remote_offset + chunk.offset as u64);
+        let posted = match &chunk.memory {
+            ChunkMemory::Target(into) => io.transport.read(link.id, into, at, chunk.context),
+            ChunkMemory::Source(from) => io.transport.write(link.id, from, at, true, chunk.context),
+            ChunkMemory::Unfilled(_) => continue,
+        };
+        match posted {
+            Ok(()) => {}
+            Err(PostError::Busy) => break,
+            Err(PostError::Failed(error)) => return Err(error),
+        }
+        chunk.state = ChunkState::Posted(*rail, budgets.handle_posted(*rail, chunk.len, io.now));
+        let needs_barrier = !is_read && !link.capabilities.confirms_writes;
+        transfer.unconfirmed_rails |= u8::from(needs_barrier) << rail;
+    }
+    Ok(())
+}

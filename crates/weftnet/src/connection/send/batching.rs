@@ -1,0 +1,198 @@
+//! When the open page's records are sent, and when the page is given back.
+//!
+//! A message on its own is sent at once. In a burst the page is corked: it fills until it is full or the engine is polled.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::PageCursor;
+use crate::connection::framed::Framed;
+use crate::connection::{Connection, Io, Kind};
+use crate::memory::Memory;
+use crate::protocol::record::Record;
+use crate::protocol::{LARGE_MESSAGE, MAX_TAG};
+
+/// A message that follows another by this much is on its own, not part of a burst.
+const BURST_GAP: Duration = Duration::from_micros(20);
+/// After this many, it is a burst, and the clock is not asked again.
+const PACKED_BY_THE_CLOCK: usize = 4;
+
+/// Which thread polls the engine. That decides what may be done to open pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Poller {
+    /// The thread that writes them, between bursts. They are sent, and given back.
+    Writer,
+    /// The same thread in mid-burst. They go on filling.
+    WriterInBurst,
+    /// Any other thread. They are sent, but stay open: the writer may be using one at this moment.
+    Background,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Packed {
+    /// It needs a full send.
+    No,
+    /// It waits for [`Connection::send_packed`].
+    Uncorked,
+    /// It leaves at the next poll.
+    Corked,
+}
+
+/// What a poll has done with an open page.
+pub struct PageFlush {
+    /// Records were sent, or the page was given back.
+    pub has_changed: bool,
+    /// The writer may have relied on the cork just as it was removed. See [`PageCursor`].
+    pub needs_second_look: bool,
+}
+
+#[derive(Default)]
+pub struct Batching {
+    /// The page has been used since a poll last finished with it.
+    pub(super) is_active: bool,
+    /// When records were last sent at once, and how many Rust has packed since.
+    sent_at: Option<Instant>,
+    packed_since: usize,
+    messages_at_poll: u64,
+    /// Several messages were sent between the writer's last two polls.
+    is_bursty: bool,
+}
+
+impl Framed {
+    /// Hands the session what has been packed.
+    pub fn queue_packed(&mut self) {
+        if self.session.outbound.ended || self.session.ending().is_some() {
+            return;
+        }
+        match self.page.take_records() {
+            Ok(Some((records, tally))) => self.session.outbound.push_records(records, tally),
+            Ok(None) => {}
+            Err(error) => self.session.fail(error),
+        }
+    }
+
+    /// For the writer. Gives the open page back.
+    pub fn close_page(&mut self) {
+        self.queue_packed();
+        self.has_refused |= self.page.has_records();
+        self.page.replace(None);
+    }
+
+    /// Tells the writer how much more the peer's page size and window allow.
+    pub fn publish_limit(&self) {
+        if self.is_ending || self.session.ending().is_some() {
+            self.page.shut();
+        } else {
+            let outbound = &self.session.outbound;
+            self.page.allow(outbound.page().min(outbound.room() as usize));
+        }
+    }
+
+    /// Packs messages until the page has no room, or the peer may refuse one or want to place it. Returns how many.
+    #[inline]
+    fn pack_each(&mut self, messages: &[&[u8]], tag: u64, max_message: usize) -> usize {
+        let longest = max_message.min(LARGE_MESSAGE - 1);
+        let allowed = messages.iter().take_while(|data| data.len() <= longest && tag <= MAX_TAG);
+        self.page.write_each(allowed.map(|&data| (Record { len: data.len(), tag }, [data.into()])))
+    }
+}
+
+impl Connection {
+    /// For a writer that packs by itself: the cursor, and the memory that it points into.
+    pub fn page_cursor(&self) -> Option<(Arc<PageCursor>, Arc<Memory>)> {
+        let memory = self.sender.buffers.as_ref()?.pool().memory();
+        Some((self.as_framed()?.page.cursor().clone(), memory.clone()))
+    }
+
+    /// What JavaScript does for itself: packs a message into the open page, with no system call.
+    #[inline]
+    pub fn pack(&mut self, io: &Io, data: &[u8], tag: u64) -> Packed {
+        let Kind::Framed(framed) = &mut self.kind else { return Packed::No };
+        let batching = &mut framed.batching;
+        batching.packed_since = batching.packed_since.saturating_add(1);
+        let is_late = |sent_at| io.platform.now() - sent_at > BURST_GAP;
+        if batching.packed_since <= PACKED_BY_THE_CLOCK && batching.sent_at.is_none_or(is_late) {
+            framed.page.cursor().uncork();
+        }
+        match framed.pack_each(&[data], tag, self.description.max_message) {
+            0 => Packed::No,
+            _ if framed.page.is_corked() => Packed::Corked,
+            _ => Packed::Uncorked,
+        }
+    }
+
+    /// Packs as many as can leave with what is corked already, and returns how many.
+    pub fn pack_corked(&mut self, messages: &[&[u8]], tag: u64) -> usize {
+        let max_message = self.description.max_message;
+        let Some(framed) = self.as_framed_mut().filter(|framed| framed.page.is_corked()) else { return 0 };
+        let count = framed.pack_each(messages, tag, max_message);
+        framed.batching.packed_since = framed.batching.packed_since.saturating_add(count);
+        count
+    }
+
+    pub fn is_corked(&self) -> bool {
+        self.as_framed().is_some_and(|framed| framed.page.is_corked())
+    }
+
+    /// Sends what has been packed. Unless messages have been coming one at a time, it then corks the page.
+    pub fn send_packed(&mut self, io: &mut Io) {
+        let Some(framed) = self.as_framed_mut() else { return };
+        framed.transmit(io);
+        let (outbound, batching) = (&framed.session.outbound, &mut framed.batching);
+        if batching.is_bursty || outbound.has_queued() || outbound.messages - batching.messages_at_poll > 1 {
+            framed.page.cursor().cork();
+        }
+        batching.sent_at = Some(io.platform.now());
+        batching.packed_since = 0;
+        batching.is_active = true;
+    }
+
+    /// Whether the next poll is to call [`Self::flush_page`].
+    pub fn has_active_page(&self) -> bool {
+        self.as_framed().is_some_and(|framed| framed.batching.is_active)
+    }
+
+    /// Sends what has been packed. The writer also gives the page back, if it has nothing more to send.
+    pub fn flush_page(&mut self, io: &mut Io, poller: Poller) -> PageFlush {
+        let Some(framed) = self.as_framed_mut() else {
+            return PageFlush { has_changed: false, needs_second_look: false };
+        };
+        let was_corked = framed.page.cursor().uncork();
+        let mut has_changed = framed.page.has_records();
+        if has_changed {
+            framed.transmit(io);
+        }
+        let (outbound, batching) = (&framed.session.outbound, &mut framed.batching);
+        if poller == Poller::Writer {
+            batching.is_bursty = outbound.messages - batching.messages_at_poll > 1;
+            batching.messages_at_poll = outbound.messages;
+        }
+        batching.is_active = framed.page.is_open() && (poller == Poller::Background || outbound.has_queued());
+        if !batching.is_active {
+            has_changed |= self.retire_page();
+        }
+        PageFlush { has_changed, needs_second_look: was_corked && poller == Poller::Background }
+    }
+
+    /// For the writer, after a burst. A pool of its own keeps a page open, so that the next message finds one, unless
+    /// something waits for a buffer. Returns whether a page was given back.
+    fn retire_page(&mut self) -> bool {
+        let (Kind::Framed(framed), Some(buffers)) = (&mut self.kind, &self.sender.buffers) else { return false };
+        let keeps_one = !buffers.is_shared() && !self.sender.is_acquiring && !self.is_closed;
+        if !framed.page.is_open() || (keeps_one && framed.page.is_worth_keeping(buffers.pool().size().size)) {
+            return false;
+        }
+        framed.close_page();
+        if keeps_one {
+            framed.page.replace(buffers.take());
+        }
+        true
+    }
+
+    /// A page that is only kept ready is as good as free.
+    pub(super) fn close_idle_page(&mut self) {
+        if let Some(framed) = self.as_framed_mut().filter(|framed| !framed.batching.is_active) {
+            framed.close_page();
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! Copies a message into pages: as one record if it fits, and otherwise a page at a time.
+
+use super::{Awaited, Interrupted, Outgoing, Overflow, Polled, SendBuffers, SendOutcome, refused_by_peer};
+use crate::Result;
+use crate::connection::Io;
+use crate::connection::framed::Framed;
+use crate::memory::{Span, VolatileSlice};
+use crate::protocol::record::{Record, transfer_charge};
+
+/// A send stages this much beyond its pool, so that the message leaves even if its thread then blocks.
+const FEW_BYTES: usize = 16 << 20;
+
+impl Framed {
+    pub(super) fn send_copy(
+        &mut self,
+        io: &mut Io,
+        buffers: &mut SendBuffers,
+        message: &mut Outgoing<'_>,
+        polled: &mut Polled,
+    ) -> Result<SendOutcome, Interrupted> {
+        if message.taken.is_none() {
+            let outcome = self.begin_copy(buffers, message, polled)?;
+            if !matches!(outcome, SendOutcome::Queued) {
+                return Ok(outcome);
+            }
+            message.taken = Some(0);
+        }
+        self.copy_rest(io, buffers, message, polled)
+    }
+
+    /// Packs the message whole, or begins it as one whose bytes are to follow.
+    fn begin_copy(
+        &mut self,
+        buffers: &mut SendBuffers,
+        message: &Outgoing<'_>,
+        polled: &mut Polled,
+    ) -> Result<SendOutcome, Interrupted> {
+        let record = Record { len: message.len(), tag: message.tag };
+        let buffer_size = buffers.pool().size().size;
+        let is_offered = self.session.should_offer(record.len, false);
+        let is_record = !is_offered && record.size() <= buffer_size.min(self.session.outbound.page());
+        if is_record && self.page.has_room_for(record) {
+            self.page.write(record, message.parts);
+            return Ok(SendOutcome::Packed);
+        }
+
+        let charge = if is_record { record.size() as u64 } else { transfer_charge(record.len) };
+        if let Some(blocked) = self.wait_for_window(charge, *polled)? {
+            return Ok(SendOutcome::Blocked(blocked));
+        }
+        let has_page = self.open_page(buffers, record.size().min(buffer_size), polled)?;
+        if has_page && is_record {
+            self.pack_admitted(record, message.parts);
+            return Ok(SendOutcome::Packed);
+        }
+        if !has_page {
+            if message.overflow != Overflow::StageWithoutBuffer && !buffers.is_starved() {
+                return Ok(SendOutcome::Blocked(Awaited::Buffer));
+            }
+            // With no page it cannot be a record, and so has another charge.
+            if let Some(blocked) = self.wait_for_window(transfer_charge(record.len), *polled)? {
+                return Ok(SendOutcome::Blocked(blocked));
+            }
+        }
+        self.session.outbound.begin(record.len, record.tag, is_offered);
+        Ok(SendOutcome::Queued)
+    }
+
+    /// `None` if the window admits a message with this charge. Otherwise the peer is told that one waits.
+    pub(super) fn wait_for_window(&mut self, charge: u64, polled: Polled) -> Result<Option<Awaited>, Interrupted> {
+        self.queue_packed();
+        if self.session.outbound.admits(charge) {
+            return Ok(None);
+        }
+        if polled == Polled::NotYet {
+            return Err(Interrupted::NeedsPoll);
+        }
+        if self.session.is_peer_stopped() {
+            // No smaller message may follow, or the peer would have a gap.
+            self.is_ending = true;
+            self.has_refused = true;
+            self.page.shut();
+            return Err(refused_by_peer().into());
+        }
+        self.session.set_blocked(charge);
+        Ok(Some(Awaited::Window(charge)))
+    }
+
+    fn pack_admitted(&mut self, record: Record, parts: &[VolatileSlice<'_>]) {
+        self.page.allow(record.size());
+        self.page.write(record, parts);
+        // A record that the window lets in only because nothing else waits must travel alone.
+        if self.session.outbound.room() < record.size() as u64 {
+            self.queue_packed();
+        }
+        self.publish_limit();
+    }
+
+    /// Returns whether the open page now has this much space, with everything before it queued.
+    fn open_page(&mut self, buffers: &mut SendBuffers, space: usize, polled: &mut Polled) -> Result<bool, Interrupted> {
+        self.queue_packed();
+        if self.page.space() < space {
+            let is_in_burst = self.page.is_open() || self.session.outbound.lacking() > 0;
+            self.close_page();
+            // A poll sends the last page, and mostly gets it back while it is still in the processor's cache.
+            if is_in_burst && *polled == Polled::NotYet {
+                return Err(Interrupted::NeedsPoll);
+            }
+            let Some(buffer) = buffers.take_page(*polled)? else { return Ok(false) };
+            self.page.replace(Some(buffer));
+            *polled = Polled::NotYet;
+        }
+        self.batching.is_active = true;
+        Ok(true)
+    }
+
+    fn copy_rest(
+        &mut self,
+        io: &mut Io,
+        buffers: &mut SendBuffers,
+        message: &mut Outgoing<'_>,
+        polled: &mut Polled,
+    ) -> Result<SendOutcome, Interrupted> {
+        let mut taken = message.taken.unwrap_or(0);
+        let mut part_start = 0;
+        for part in message.parts {
+            while taken < part_start + part.len() {
+                let has_page = self.open_page(buffers, 1, polled)?;
+                let may_stage = message.overflow != Overflow::StageFew || self.session.outbound.lacking() <= FEW_BYTES;
+                if !has_page && !may_stage && !buffers.is_starved() {
+                    return Ok(SendOutcome::Blocked(Awaited::Buffer));
+                }
+                taken += self.supply_copy(io, buffers, part.skip(taken - part_start))?;
+                message.taken = Some(taken);
+                *polled = Polled::NotYet;
+            }
+            part_start += part.len();
+        }
+        Ok(SendOutcome::Queued)
+    }
+
+    /// Adds bytes to the message that has begun. It never waits: what the pool cannot take is staged.
+    pub(super) fn supply_all(
+        &mut self,
+        io: &mut Io,
+        buffers: &mut SendBuffers,
+        mut bytes: VolatileSlice<'_>,
+    ) -> Result<(), Interrupted> {
+        while !bytes.is_empty() {
+            self.open_page(buffers, 1, &mut Polled::Twice)?;
+            bytes = bytes.skip(self.supply_copy(io, buffers, bytes)?);
+        }
+        Ok(())
+    }
+
+    /// Copies the next bytes of the message that has begun, and returns how many. Each page leaves while the next fills.
+    fn supply_copy(&mut self, io: &mut Io, buffers: &mut SendBuffers, bytes: VolatileSlice<'_>) -> Result<usize> {
+        // Half a message cannot be taken back.
+        let copy = self.copy_front(io, buffers, bytes).inspect_err(|error| self.session.fail(error.clone()))?;
+        let len = copy.len();
+        self.session.outbound.supply(copy);
+        if !self.page.is_open() {
+            self.transmit(io);
+        }
+        Ok(len)
+    }
+
+    fn copy_front(&mut self, io: &Io, buffers: &mut SendBuffers, bytes: VolatileSlice<'_>) -> Result<Span> {
+        if let Some(copy) = self.page.copy_in(bytes) {
+            return Ok(copy);
+        }
+        let buffer = buffers.take_reserve().map_or_else(|| io.staging.take(bytes.len()), Ok)?;
+        Ok(buffer.into_copy_of(bytes))
+    }
+}

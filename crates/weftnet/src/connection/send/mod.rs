@@ -1,0 +1,286 @@
+//! Sending: admits a message to the peer's window, and then copies it or takes its memory.
+//!
+//! A send that would gain from a poll returns [`Interrupted::NeedsPoll`]. The engine polls and calls again, and the call
+//! starts from the top, so nothing that it has checked can have changed under it.
+
+mod batching;
+mod buffers;
+mod copying;
+mod cursor;
+mod open_page;
+mod zero_copy;
+
+/// The loom model of the cursor puts its own in their place.
+use std::sync::atomic;
+
+pub use batching::{Batching, Packed, Poller};
+pub use buffers::SendBuffers;
+pub use cursor::PageCursor;
+pub use open_page::OpenPage;
+use zero_copy::ZeroCopySends;
+
+use super::{Connection, Io, Kind};
+use crate::error::{closed, incapable};
+use crate::memory::{Span, SpanMut, VolatileSlice};
+use crate::protocol::MAX_TAG;
+use crate::transport::LinkId;
+use crate::{Error, ErrorKind, Result};
+
+/// What to do with the bytes of a message that the send pool has no room for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Overflow {
+    /// Stage them if they are few; else leave them to a later call.
+    StageFew,
+    StageAll,
+    /// Stage them all, and begin even with no buffer free: the buffers are lent out to sends that wait behind this.
+    StageWithoutBuffer,
+}
+
+/// A message to copy.
+pub struct Outgoing<'a> {
+    pub parts: &'a [VolatileSlice<'a>],
+    pub tag: u64,
+    pub overflow: Overflow,
+    /// How many bytes have been taken, once the message has begun. Nothing else may be sent before the rest.
+    pub taken: Option<usize>,
+}
+
+impl Outgoing<'_> {
+    fn len(&self) -> usize {
+        self.parts.iter().map(|part| part.len()).sum()
+    }
+}
+
+/// A part of a zero-copy message.
+pub enum Part<'a> {
+    Copied(VolatileSlice<'a>),
+    /// The send is over when this span, with every clone and part of it, has been dropped.
+    Uncopied(Span),
+}
+
+impl Part<'_> {
+    pub(super) fn bytes(&self) -> VolatileSlice<'_> {
+        match self {
+            Self::Copied(bytes) => *bytes,
+            Self::Uncopied(span) => span.as_volatile(),
+        }
+    }
+}
+
+pub enum SendOutcome {
+    /// The message is in the open page.
+    Packed,
+    /// It is on its way.
+    Queued,
+    /// It, or the rest of it, found no room. A `writable` notice will follow.
+    Blocked(Awaited),
+}
+
+/// What a send that found no room waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Awaited {
+    /// The peer's reader, to free this much of the window.
+    Window(u64),
+    Buffer,
+    /// A place in a raw link's send queue.
+    Link,
+}
+
+pub enum Interrupted {
+    /// A poll may bring room.
+    NeedsPoll,
+    Failed(Error),
+}
+
+impl From<Error> for Interrupted {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// How far the engine has polled for a send, since that last got a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Polled {
+    NotYet,
+    Once,
+    /// A second time, which took back the open pages of other connections.
+    Twice,
+}
+
+/// What sending needs, whichever protocol the connection speaks.
+pub(super) struct Sender {
+    /// `None` if this end does not send.
+    buffers: Option<SendBuffers>,
+    pub zero_copy: ZeroCopySends,
+    pub blocked_on: Option<Awaited>,
+    /// A call waits to be lent a buffer.
+    is_acquiring: bool,
+    pub stalls: u64,
+}
+
+impl Sender {
+    pub fn new(buffers: Option<SendBuffers>) -> Self {
+        Self { buffers, zero_copy: ZeroCopySends::default(), blocked_on: None, is_acquiring: false, stalls: 0 }
+    }
+
+    pub fn awaits_peer(&self) -> bool {
+        self.zero_copy.is_any_unfinished() || self.blocked_on.is_some()
+    }
+
+    pub fn register_pool(&self, io: &mut Io, link: LinkId) -> Result<()> {
+        self.buffers.as_ref().map_or(Ok(()), |buffers| io.transport.register_pool(link, buffers.pool()))
+    }
+
+    /// JavaScript may keep the pool mapped until its next garbage collection, but need not keep it locked.
+    pub fn unregister_own_pool(&self) {
+        if let Some(buffers) = self.buffers.as_ref().filter(|buffers| !buffers.is_shared()) {
+            buffers.pool().unregister();
+        }
+    }
+
+    pub fn trim(&mut self) {
+        if let Some(buffers) = &mut self.buffers {
+            buffers.trim();
+        }
+    }
+
+    fn stall(&mut self, awaited: Awaited) {
+        self.stalls += u64::from(self.blocked_on.is_none());
+        self.blocked_on = Some(awaited);
+    }
+
+    fn has_buffer(&self) -> bool {
+        self.buffers.as_ref().is_some_and(SendBuffers::has_buffer)
+    }
+}
+
+pub(super) fn refused_by_peer() -> Error {
+    closed("the peer has closed the connection, and takes no more messages")
+}
+
+impl Connection {
+    /// Says why this message can never be sent, if so.
+    fn check_send(&self, len: usize, tag: u64) -> Result<()> {
+        let (is_ending, is_peer_stopped, is_raw) = match &self.kind {
+            Kind::Framed(framed) => (framed.is_ending, framed.session.is_peer_stopped(), false),
+            Kind::Raw(raw) => (raw.is_ending, false, true),
+        };
+        if let Some(failure) = self.failure() {
+            return Err(failure);
+        }
+        let refusal = if !self.description.sends {
+            incapable("this end is receive-only, or the peer is send-only")
+        } else if is_ending && is_peer_stopped {
+            refused_by_peer()
+        } else if is_ending || !self.is_live() {
+            closed("the connection is closed for sending")
+        } else if tag > MAX_TAG {
+            return Err(Error::new(ErrorKind::OutOfRange, format!("tag must be at most {MAX_TAG}, not {tag}")));
+        } else if tag != 0 && is_raw {
+            incapable("a raw connection has no tags")
+        } else if len > self.description.max_message {
+            let limit = if is_raw { "one send buffer holds" } else { "the peer's maxMessageSize is" };
+            let cause = format!("a message of {len} bytes is too large: {limit} {}", self.description.max_message);
+            Error::new(ErrorKind::MessageSize, cause)
+        } else {
+            return Ok(());
+        };
+        Err(self.at_peer(refusal))
+    }
+
+    /// Copies a message, or goes on with one that has begun, and says in `message` how much has been taken.
+    pub fn send(
+        &mut self,
+        io: &mut Io,
+        message: &mut Outgoing<'_>,
+        polled: &mut Polled,
+    ) -> Result<SendOutcome, Interrupted> {
+        if message.taken.is_none() {
+            self.check_send(message.len(), message.tag)?;
+        }
+        let is_live = self.is_live();
+        let Some(buffers) = self.sender.buffers.as_mut().filter(|_| is_live) else {
+            return Err(self.closed_error().into());
+        };
+        let outcome = match &mut self.kind {
+            Kind::Framed(framed) => framed.send_copy(io, buffers, message, polled),
+            Kind::Raw(raw) => raw.send_copy(io, buffers, message, *polled),
+        };
+        match outcome {
+            Ok(SendOutcome::Blocked(awaited)) if message.taken.is_some() => self.sender.blocked_on = Some(awaited),
+            Ok(SendOutcome::Blocked(awaited)) => self.sender.stall(awaited),
+            Ok(_) => message.taken = Some(message.len()),
+            Err(Interrupted::Failed(error)) => return Err(self.at_peer(error).into()),
+            Err(Interrupted::NeedsPoll) => {}
+        }
+        outcome
+    }
+
+    /// No send waits for room any more.
+    pub fn cancel_send(&mut self) {
+        self.sender.blocked_on = None;
+        if let Some(framed) = self.as_framed_mut() {
+            framed.session.set_blocked(0);
+        }
+    }
+
+    /// Lends a send buffer to fill, for a zero-copy send. With none free, a `writable` notice will follow.
+    pub fn acquire_buffer(&mut self, polled: Polled) -> Result<Option<SpanMut>, Interrupted> {
+        self.check_send(0, 0)?;
+        if let Some(framed) = self.as_framed_mut() {
+            framed.close_page();
+        }
+        let Some(buffers) = &mut self.sender.buffers else { return Err(self.closed_error().into()) };
+        let mut buffer = buffers.take_any(polled)?;
+        if let Some(buffer) = &mut buffer {
+            buffer.truncate(self.description.buffer_size);
+        }
+        self.sender.is_acquiring = buffer.is_none();
+        Ok(buffer)
+    }
+
+    /// For the page's writer: the buffers that it could take now.
+    pub fn available_buffers(&mut self) -> usize {
+        self.close_idle_page();
+        self.sender.buffers.as_ref().map_or(0, SendBuffers::available)
+    }
+
+    /// For the page's writer: the fewest buffers that its pool has had since the last call.
+    pub fn take_fewest_available_buffers(&mut self) -> usize {
+        self.close_idle_page();
+        self.sender.buffers.as_ref().map_or(0, |buffers| buffers.pool().take_fewest_available())
+    }
+
+    /// Whether it waits for a buffer that other connections hold.
+    pub fn waits_for_shared_pool(&self) -> bool {
+        let wants_buffer = self.sender.is_acquiring || self.sender.blocked_on == Some(Awaited::Buffer);
+        wants_buffer && self.sender.buffers.as_ref().is_some_and(SendBuffers::waits_for_others)
+    }
+
+    /// It has been told to try again, and will say anew what it waits for.
+    pub fn forget_blocked_calls(&mut self) {
+        self.sender.blocked_on = None;
+        self.sender.is_acquiring = false;
+    }
+
+    pub(super) fn take_writable_notice(&mut self) -> bool {
+        let can_send = self.sender.blocked_on.is_some_and(|awaited| self.is_worth_retrying(awaited));
+        let is_writable = can_send || (self.sender.is_acquiring && self.sender.has_buffer());
+        if is_writable {
+            self.forget_blocked_calls();
+        }
+        is_writable
+    }
+
+    fn is_worth_retrying(&self, awaited: Awaited) -> bool {
+        match (&self.kind, awaited) {
+            // A send that can never be admitted is to fail.
+            (Kind::Framed(framed), Awaited::Window(charge)) => {
+                framed.session.outbound.admits(charge) || framed.is_ending || framed.session.is_peer_stopped()
+            }
+            (Kind::Framed(_), _) => self.sender.has_buffer(),
+            (Kind::Raw(raw), Awaited::Buffer) => self.sender.has_buffer() && !raw.is_busy,
+            (Kind::Raw(raw), _) => !raw.is_busy,
+        }
+    }
+}

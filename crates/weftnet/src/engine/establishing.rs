@@ -1,0 +1,182 @@
+//! Admits a link whose peer has been heard, and makes it a connection or a further rail of one.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::connections::{Entry, JoinTerms, Setup};
+use super::opening::{Agreed, LinkSettings};
+use super::openings::{HANDSHAKE_TIME, Pending};
+use super::timers::Timer;
+use super::{Engine, ListenerEvent, ListenerId, gone};
+use crate::connection::{Connection, ConnectionId, Description, Notices, SendBuffers};
+use crate::memory::{Buffers, PoolSize};
+use crate::protocol::record::MAX_HEADER;
+use crate::protocol::{Hello, Member, Refusal, Session, Side};
+use crate::transport::{Link, LinkId, choose_send_pool};
+use crate::{Address, ErrorKind, Result};
+
+impl Engine {
+    /// Establishes the link, unless a listener's limits or its host have a say first.
+    pub(super) fn consider(&mut self, link: LinkId) {
+        let Some(Pending { opening, joins, listener, .. }) = self.openings.get(link) else { return };
+        let (Side::Acceptor, Some(id), Some(theirs)) = (opening.side, *listener, opening.peer_hello()) else {
+            return self.establish(link).unwrap_or_else(|error| self.fail_opening(link, error));
+        };
+        let asks_host = self.listeners.get(id).is_some_and(|listener| {
+            listener.admission.asks_host && joins.is_none() && (theirs.member.is_some() || !listener.is_full())
+        });
+        if !asks_host {
+            return self.decide(link, true);
+        }
+        let caller =
+            ListenerEvent::Caller { link, remote: opening.link.remote.clone(), metadata: theirs.metadata.clone() };
+        self.timers.cancel(Timer::Opening(link));
+        self.listeners.report(id, caller);
+    }
+
+    /// Answers [`ListenerEvent::Caller`].
+    pub fn decide(&mut self, link: LinkId, is_admitted: bool) {
+        let Some(Pending { opening, joins, listener, .. }) = self.openings.get(link) else { return };
+        let Some(theirs) = opening.peer_hello() else { return };
+        self.io.read_clock();
+        if joins.is_none() && !listener.is_some_and(|listener| self.has_place_for(listener, theirs.member)) {
+            return self.refuse(link, Refusal::Full, Refusal::Full.error());
+        }
+        if !is_admitted {
+            return self.refuse(link, Refusal::NotAdmitted, Refusal::NotAdmitted.error());
+        }
+        if let Err(error) = self.establish(link) {
+            let refusal =
+                if error.kind() == ErrorKind::Closed { Refusal::NoSuchConnection } else { Refusal::NoResources };
+            self.refuse(link, refusal, error);
+        }
+    }
+
+    /// A mesh member that is here already takes no second place.
+    fn has_place_for(&self, listener: ListenerId, caller: Option<Member>) -> bool {
+        let Some(listener) = self.listeners.get(listener) else { return false };
+        let member_of = |id: &ConnectionId| Some(self.connections.get(*id)?.connection.description().member?.id);
+        let is_here = |caller: Member| listener.connections.iter().any(|id| member_of(id) == Some(caller.id));
+        !listener.is_full() || caller.is_some_and(is_here)
+    }
+
+    /// An acceptor sends its hello last, when nothing more can fail.
+    fn establish(&mut self, link: LinkId) -> Result<()> {
+        let buffers = self.prepare_link(link)?;
+        if let Some(pending) = self.openings.get_mut(link).filter(|pending| pending.opening.side == Side::Acceptor) {
+            pending.opening.send_hello(&mut self.io)?;
+        }
+        let Some(mut pending) = self.take_opening(link) else { return Ok(()) };
+        let (reply, joins) = (pending.reply.take(), pending.joins);
+        let established = match joins {
+            Some(id) => self.add_rail(id, pending),
+            None => self.add_connection(pending, buffers),
+        };
+        let id = established.inspect_err(|_| self.io.transport.close(link))?;
+        self.connections.add_link(link, id);
+        let is_unwanted = reply.map(|reply| reply.send(Ok(id))).is_some_and(|sent| sent.is_err());
+        if is_unwanted && joins.is_none() {
+            self.release(id);
+        }
+        self.advance(id);
+        Ok(())
+    }
+
+    /// Does what can fail. Returns the send buffers of a new connection.
+    fn prepare_link(&mut self, link: LinkId) -> Result<Option<SendBuffers>> {
+        let Pending { opening, joins, .. } = self.openings.get(link).ok_or_else(gone)?;
+        if let (Some(id), Some(greeting)) = (*joins, opening.greeting()) {
+            self.connections.join_terms(id).ok_or_else(gone)?;
+            let entry = self.connections.get(id).ok_or_else(gone)?;
+            entry.connection.prepare_rail(&mut self.io, greeting.rail.into(), link)?;
+            return Ok(None);
+        }
+        let LinkSettings { options, hello, .. } = &opening.settings;
+        if !opening.peer_hello().map_or(hello.sends, |theirs| hello.can_send_to(theirs)) {
+            return Ok(None);
+        }
+        let for_a_record = |size: PoolSize| PoolSize { size: size.size.next_multiple_of(8), ..size }.plus(MAX_HEADER);
+        let shared = self.sends.shared_pool.as_ref();
+        let pool = choose_send_pool(&mut *self.io.transport, &opening.link, options.send, shared, for_a_record)?;
+        Ok(pool.map(|pool| SendBuffers::new(pool, options.send == Buffers::Shared, self.io.platform.clone())))
+    }
+
+    fn add_rail(&mut self, id: ConnectionId, pending: Pending) -> Result<ConnectionId> {
+        let Some(Agreed::Rail(rail)) = pending.opening.into_agreed() else { return Err(Refusal::Malformed.error()) };
+        self.connections.get_mut(id).ok_or_else(gone)?.connection.add_rail(&self.io, rail.link, rail.terms);
+        Ok(id)
+    }
+
+    fn add_connection(
+        &mut self,
+        Pending { opening, listener, .. }: Pending,
+        buffers: Option<SendBuffers>,
+    ) -> Result<ConnectionId> {
+        let (side, settings) = (opening.side, opening.settings.clone());
+        let description = self.describe(&opening.link, &settings, opening.peer_hello());
+        let agreed = opening.into_agreed().ok_or_else(|| Refusal::Malformed.error())?;
+        let join_terms = join_terms(&agreed, &settings, side);
+        let join_cookie = join_terms.as_ref().map(|terms| terms.cookie);
+        let io = &self.io;
+        let id = self.connections.insert_with(|id| Entry {
+            connection: match agreed {
+                Agreed::Raw(raw) => Connection::raw(id, description, buffers, *raw, settings.options.max_message),
+                Agreed::Rail(rail) => {
+                    let session =
+                        Session::new(&settings.hello, &rail.theirs, rail.link.link.capabilities.max_operation);
+                    let mut connection =
+                        Connection::framed(id, description, buffers, session, settings.options.keeps_regions_open);
+                    connection.add_rail(io, rail.link, rail.terms);
+                    connection
+                }
+            },
+            listener,
+            setup: Some(Setup { deadline: Some(io.now + HANDSHAKE_TIME), is_held: side == Side::Dialler }),
+            join_terms,
+            is_released: side == Side::Acceptor,
+            notices: Notices::default(),
+        })?;
+        if let Some(cookie) = join_cookie.filter(|_| side == Side::Acceptor) {
+            self.connections.allow_joins(id, cookie);
+        }
+        if let Some(listener) = listener.and_then(|listener| self.listeners.get_mut(listener)) {
+            listener.connections.insert(id);
+        }
+        Ok(id)
+    }
+
+    /// A raw link has no hello from its peer.
+    fn describe(&self, link: &Link, settings: &LinkSettings, theirs: Option<&Hello>) -> Description {
+        let LinkSettings { options, hello: ours, .. } = settings;
+        let send_pool = link.capabilities.own_pool_size(options.send).or(self.options.shared_send);
+        let buffer_size = send_pool.map_or(0, |pool| pool.size);
+        Description {
+            local: link.local.clone(),
+            remote: link.remote.clone(),
+            peer_metadata: theirs.map(|theirs| theirs.metadata.clone()).unwrap_or_default(),
+            sends: theirs.map_or(ours.sends, |theirs| ours.can_send_to(theirs)),
+            receives: theirs.map_or(ours.receives, |theirs| theirs.can_send_to(ours)),
+            sends_from_shared_pool: options.send == Buffers::Shared,
+            max_message: theirs.map_or(buffer_size, |theirs| theirs.max_message),
+            window: options.window,
+            buffer_size,
+            member: theirs.and_then(|theirs| theirs.member).map(|member| seen_from_here(member, &link.remote)),
+        }
+    }
+}
+
+/// `None` for a connection of one rail.
+fn join_terms(agreed: &Agreed, settings: &LinkSettings, side: Side) -> Option<JoinTerms> {
+    let Agreed::Rail(rail) = agreed else { return None };
+    if settings.hello.rails.max(rail.theirs.rails) == 1 {
+        return None;
+    }
+    let acceptor = if side == Side::Acceptor { &rail.handshake.ours } else { &rail.handshake.theirs };
+    Some(JoinTerms { settings: settings.for_further_rails(rail.handshake.rail_secret()?), cookie: acceptor.token })
+}
+
+/// Where a member listens, as seen from here. A wildcard, or another host's loopback, tells only the port.
+fn seen_from_here(member: Member, remote: &Address) -> Member {
+    let (said, seen) = (member.address.ip(), remote.host().parse::<IpAddr>().ok());
+    let seen = seen.filter(|seen| said.is_unspecified() || (said.is_loopback() && !seen.is_loopback()));
+    Member { address: SocketAddr::new(seen.unwrap_or(said), member.address.port()), ..member }
+}

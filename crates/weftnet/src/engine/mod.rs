@@ -1,0 +1,230 @@
+//! Drives every connection and listener of one manager: the only code that polls the transport.
+//!
+//! The [`Engine`] is a plain state machine, which any thread may drive, one at a time. It routes the transport's events,
+//! keeps the timers, takes links through their handshakes, and collects the notices that its host waits for.
+#![forbid(unsafe_code)]
+
+mod connections;
+mod establishing;
+mod handing_out;
+mod listeners;
+mod opening;
+mod openings;
+mod polling;
+mod sending;
+mod timers;
+mod watchdog;
+mod worklist;
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use connections::Connections;
+use listeners::Listeners;
+pub use listeners::{Admission, ListenerEvent, ListenerId};
+pub use openings::Dial;
+use openings::Openings;
+use sending::SendScheduler;
+use timers::Timers;
+use watchdog::Watchdog;
+
+use crate::connection::{Connection, ConnectionId, Io, Notices, Poller, Progress, Status, Urgency};
+use crate::error::closed;
+use crate::memory::RegistrationCacheStats;
+use crate::platform::Platform;
+use crate::transport::{PollScope, Transport, TransportEvent};
+use crate::{Error, ManagerOptions, Result};
+
+/// A manager's counters.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ManagerStats {
+    /// Connections that are open.
+    pub connections: usize,
+    /// Everything that is registered with a device: pools, the cache and exposures.
+    pub registered_bytes: usize,
+    /// The cache of regions and staging buffers.
+    pub registration_cache: RegistrationCacheStats,
+}
+
+pub struct Engine {
+    io: Io,
+    options: ManagerOptions,
+    connections: Connections,
+    listeners: Listeners,
+    /// The links whose handshakes are unfinished.
+    openings: Openings,
+    sends: SendScheduler,
+    timers: Timers,
+    watchdog: Watchdog,
+    next_tick: Instant,
+    transferring_until: Instant,
+    /// Kept between polls for its capacity.
+    events: Vec<TransportEvent>,
+}
+
+impl Engine {
+    pub fn new(options: ManagerOptions, transport: Box<dyn Transport>, platform: Arc<dyn Platform>) -> Result<Self> {
+        let io = Io::new(transport, platform.clone());
+        Ok(Self {
+            connections: Connections::default(),
+            listeners: Listeners::default(),
+            openings: Openings::default(),
+            sends: SendScheduler::new(options.shared_send)?,
+            timers: Timers::default(),
+            watchdog: Watchdog::new(platform, io.now),
+            next_tick: io.now,
+            transferring_until: io.now,
+            events: Vec::new(),
+            options,
+            io,
+        })
+    }
+
+    pub fn connection(&self, id: ConnectionId) -> Result<&Connection> {
+        self.connections.get(id).map(|entry| &entry.connection).ok_or_else(gone)
+    }
+
+    /// For calls that leave the connection nothing to do, such as taking what it has ready. Others need [`Self::update`].
+    #[inline]
+    pub fn connection_mut(&mut self, id: ConnectionId) -> Result<&mut Connection> {
+        self.connections.get_mut(id).map(|entry| &mut entry.connection).ok_or_else(gone)
+    }
+
+    /// Changes a connection, and lets it act on that.
+    pub fn update<T>(&mut self, id: ConnectionId, change: impl FnOnce(&mut Connection, &mut Io) -> T) -> Result<T> {
+        let entry = self.connections.get_mut(id).ok_or_else(gone)?;
+        self.io.read_clock();
+        let result = change(&mut entry.connection, &mut self.io);
+        self.advance(id);
+        Ok(result)
+    }
+
+    /// Lets a connection do what it can, and then sees to what it has asked for.
+    fn advance(&mut self, id: ConnectionId) {
+        self.connections.dirty.remove(id);
+        let Some(entry) = self.connections.get_mut(id) else { return };
+        if !entry.connection.is_closed() {
+            let urgency = entry.connection.advance(&mut self.io);
+            let (is_closed, is_handed_out) = (entry.connection.is_closed(), entry.setup.is_none());
+            self.heed(urgency);
+            if is_closed {
+                self.handle_connection_closed(id);
+            } else if !is_handed_out {
+                self.try_hand_out(id);
+            }
+        }
+        self.collect_requests(id);
+    }
+
+    /// Sets a connection's timer, lists it where it waits, and takes its notices.
+    fn collect_requests(&mut self, id: ConnectionId) {
+        let Some(entry) = self.connections.get_mut(id) else { return };
+        if let Some(due) = entry.next_timeout() {
+            // A timer that is early finds nothing to do. That is cheaper than moving it, unless it would wake a thread.
+            self.timers.set_for_connection(id, due, self.watchdog.is_busy_polled());
+        }
+        let notices = entry.connection.take_notices();
+        self.sends.track(id, &entry.connection);
+        self.connections.notify(id, notices);
+    }
+
+    fn heed(&mut self, urgency: Urgency) {
+        if urgency != Urgency::Idle {
+            self.watchdog.shorten(self.io.now);
+        }
+        if urgency == Urgency::Transferring {
+            self.transferring_until = self.io.now + polling::TRANSFER_LASTS;
+        }
+    }
+
+    /// A connection that has been released counts as closed.
+    pub fn status(&self, id: ConnectionId) -> Status {
+        let entry = self.connections.get(id);
+        entry.map_or(Status { closed: true, ..Status::default() }, |entry| entry.connection.status())
+    }
+
+    /// Gives window back. Returns whether that had anything sent.
+    pub fn consume(&mut self, id: ConnectionId, charge: u64) -> bool {
+        let Some(entry) = self.connections.get_mut(id) else { return false };
+        let is_due = entry.connection.consume(charge);
+        if is_due {
+            self.io.read_clock();
+            self.advance(id);
+        }
+        is_due
+    }
+
+    pub fn progress(&mut self, id: ConnectionId) -> Progress {
+        self.connections.get_mut(id).map(|entry| entry.connection.measure_progress(&self.io)).unwrap_or_default()
+    }
+
+    /// For whoever frees, outside the engine, something that the connection may wait for.
+    pub fn waker(&self, id: ConnectionId) -> Waker {
+        self.io.wakeups.waker(id)
+    }
+
+    fn fail(&mut self, id: ConnectionId, error: Error) {
+        self.update(id, |connection, _| connection.fail(error)).ok();
+    }
+
+    /// Closes a connection at once. It is closed when this returns.
+    pub fn destroy(&mut self, id: ConnectionId, error: Error) {
+        self.fail(id, error);
+        self.poll(Poller::WriterInBurst, PollScope::Data);
+    }
+
+    /// Forgets a connection, destroying it if it is open.
+    pub fn release(&mut self, id: ConnectionId) {
+        let Some(entry) = self.connections.get_mut(id) else { return };
+        entry.is_released = true;
+        if entry.connection.is_closed() {
+            self.connections.remove(id);
+        } else {
+            self.fail(id, closed("the connection was dropped"));
+        }
+    }
+
+    pub fn has_notices(&self) -> bool {
+        self.connections.has_notices() || self.has_listener_events()
+    }
+
+    /// The connection that has waited longest to be looked at, and why.
+    pub fn take_notices(&mut self) -> Option<(ConnectionId, Notices)> {
+        self.connections.take_notices()
+    }
+
+    /// Call this every few seconds. Returns the connections to [`Self::trim`].
+    pub fn survey_idle(&mut self) -> Vec<ConnectionId> {
+        self.io.staging.trim();
+        self.io.transport.trim();
+        let mut idle = Vec::new();
+        for (id, entry) in self.connections.iter_mut() {
+            let is_due = entry.connection.survey_usage();
+            idle.extend(is_due.then_some(id));
+        }
+        idle
+    }
+
+    /// Only a page's writer can give it up, so any other thread leaves an `idle` notice for it to call too.
+    pub fn trim(&mut self, id: ConnectionId, poller: Poller) {
+        if poller == Poller::Background && self.connection(id).is_ok_and(Connection::has_open_page) {
+            self.connections.notify(id, Notices { idle: true, ..Notices::default() });
+        } else {
+            self.update(id, Connection::trim).ok();
+        }
+    }
+
+    pub fn stats(&mut self) -> ManagerStats {
+        ManagerStats {
+            connections: self.connections.count_open(),
+            registered_bytes: self.io.transport.registered_bytes(),
+            registration_cache: self.io.transport.registration_cache().stats(),
+        }
+    }
+}
+
+fn gone() -> Error {
+    closed("the connection is closed")
+}

@@ -1,0 +1,260 @@
+//! One link, dialled or accepted, on its way through its handshake.
+
+use std::sync::Arc;
+
+use crate::connection::{Io, RailLink, RailTerms};
+use crate::memory::{Buffers, Pool, PoolSize};
+use crate::protocol::record::MAX_HEADER;
+use crate::protocol::{
+    CONTROL_PAGE, Greeting, HANDSHAKE_PAGE, Handshake, Hello, Member, PAGE_OVERHEAD, Refusal, Secret, Side, Step,
+};
+use crate::transport::{Capabilities, CloseCause, Link, Origin, PostError, RawLink, Receives};
+use crate::{Address, ConnectionOptions, ManagerOptions, Result};
+
+const MOST_CREDITS: usize = 128;
+const CREDITS_WITHOUT_A_POOL: usize = 8;
+/// Receive buffers beyond the credits, for pages that need none.
+const SPARE_BUFFERS: usize = 2;
+/// Where the link buffers messages, the other pages wait there. Fewer buffers stay in the processor's cache.
+const POSTED_ON_A_BUFFERING_LINK: usize = 2;
+
+/// This end's side of a link: what it says in its hello, and what it receives into.
+#[derive(Clone)]
+pub struct LinkSettings {
+    pub options: Arc<ConnectionOptions>,
+    pub secret: Option<Secret>,
+    pub hello: Hello,
+    /// The manager's receive pool, if the link uses that.
+    shared_receives: Option<PoolSize>,
+}
+
+impl LinkSettings {
+    /// For a connection's first rail.
+    pub fn new(
+        options: &Arc<ConnectionOptions>,
+        manager: &ManagerOptions,
+        capabilities: &Capabilities,
+        rails: usize,
+        member: Option<Member>,
+    ) -> Self {
+        let own = capabilities.own_pool_size(options.receive);
+        let shared_receives = manager.shared_receive.filter(|_| options.receive == Buffers::Shared);
+        let page = own.or(shared_receives).map_or(0, |pool| pool.size.next_multiple_of(8) + MAX_HEADER + PAGE_OVERHEAD);
+        let hello = Hello {
+            sends: options.send != Buffers::None,
+            receives: options.receive != Buffers::None,
+            rails: rails as u8,
+            credits: own.map_or(CREDITS_WITHOUT_A_POOL, |pool| pool.count.min(MOST_CREDITS)) as u16,
+            page: page.max(CONTROL_PAGE),
+            window: options.window as u64,
+            max_message: options.max_message,
+            timeout: options.effective_peer_timeout(),
+            member,
+            metadata: options.metadata.clone(),
+        };
+        Self { options: options.clone(), secret: options.secret.clone(), hello, shared_receives }
+    }
+
+    /// For its further rails, which prove a secret that the first has derived.
+    pub fn for_further_rails(&self, secret: Secret) -> Self {
+        Self { secret: Some(secret), hello: Hello { metadata: Vec::new(), ..self.hello.clone() }, ..self.clone() }
+    }
+
+    fn own_receives(&self, capabilities: &Capabilities) -> PoolSize {
+        let for_credits = usize::from(self.hello.credits) + SPARE_BUFFERS;
+        let count = if capabilities.buffers_messages { POSTED_ON_A_BUFFERING_LINK } else { for_credits };
+        PoolSize { count, size: self.hello.page }
+    }
+}
+
+enum Stage {
+    /// A raw link, which has no handshake.
+    Raw(RawLink),
+    /// The dialler waits for the acceptor's greeting.
+    AwaitingGreeting(Greeting),
+    Handshaking(Handshake),
+    /// The peer's hello has come.
+    Heard(Handshake, Hello),
+    /// It has failed, and waits for its link to close.
+    Failed,
+}
+
+/// Where an event has left a handshake.
+pub enum Advance {
+    Waiting,
+    /// The peer has said all that it will, so the link can be judged.
+    Heard,
+    Refuse(Refusal),
+}
+
+/// A link whose two ends have agreed.
+pub enum Agreed {
+    Raw(Box<RawLink>),
+    Rail(Box<AgreedRail>),
+}
+
+pub struct AgreedRail {
+    pub link: RailLink,
+    pub terms: RailTerms,
+    pub handshake: Handshake,
+    pub theirs: Hello,
+}
+
+pub struct Opening {
+    pub link: Link,
+    pub side: Side,
+    pub settings: LinkSettings,
+    stage: Stage,
+    /// Made just before this end's hello is sent.
+    rail_link: Option<RailLink>,
+}
+
+impl Opening {
+    pub fn raw(io: &mut Io, origin: Origin, side: Side, settings: LinkSettings) -> Result<Self> {
+        let own = origin.capabilities.own_pool_size(settings.options.receive);
+        let buffers =
+            own.map_or(Buffers::None, |pool| Buffers::Own(PoolSize { count: settings.hello.credits.into(), ..pool }));
+        let raw = RawLink::open(&mut *io.transport, origin, buffers, None)?;
+        Ok(Self { link: raw.link.clone(), side, settings, stage: Stage::Raw(raw), rail_link: None })
+    }
+
+    pub fn dial(io: &mut Io, origin: Origin, settings: LinkSettings, greeting: Greeting) -> Result<Self> {
+        let link = open_link(io, origin, &settings, &greeting)?;
+        Ok(Self { link, side: Side::Dialler, settings, stage: Stage::AwaitingGreeting(greeting), rail_link: None })
+    }
+
+    pub fn accept(io: &mut Io, origin: Origin, settings: LinkSettings, handshake: Handshake) -> Result<Self> {
+        let link = open_link(io, origin, &settings, &handshake.ours)?;
+        Ok(Self { link, side: Side::Acceptor, settings, stage: Stage::Handshaking(handshake), rail_link: None })
+    }
+
+    /// This end's greeting, unless the link is raw or has failed.
+    pub fn greeting(&self) -> Option<&Greeting> {
+        match &self.stage {
+            Stage::AwaitingGreeting(greeting) => Some(greeting),
+            Stage::Handshaking(handshake) | Stage::Heard(handshake, _) => Some(&handshake.ours),
+            Stage::Raw(_) | Stage::Failed => None,
+        }
+    }
+
+    pub fn peer_hello(&self) -> Option<&Hello> {
+        if let Stage::Heard(_, theirs) = &self.stage { Some(theirs) } else { None }
+    }
+
+    /// Whether the peer has yet to answer at all.
+    pub fn is_unanswered(&self) -> bool {
+        matches!(self.stage, Stage::AwaitingGreeting(_) | Stage::Raw(_))
+    }
+
+    pub fn has_failed(&self) -> bool {
+        matches!(self.stage, Stage::Failed)
+    }
+
+    pub fn mark_failed(&mut self) {
+        self.stage = Stage::Failed;
+    }
+
+    pub fn handle_connected(&mut self, io: &mut Io, local: Address, data: &[u8]) -> Result<Advance> {
+        self.link.local = local;
+        let ours = match &self.stage {
+            Stage::Raw(_) => return Ok(Advance::Heard),
+            Stage::AwaitingGreeting(ours) => ours.clone(),
+            _ => return Ok(Advance::Waiting),
+        };
+        let theirs = Greeting::decode(data).map_err(Refusal::error)?;
+        let handshake =
+            Handshake::new(Side::Dialler, self.settings.secret.clone(), ours, theirs).map_err(Refusal::error)?;
+        let proof = handshake.start();
+        self.stage = Stage::Handshaking(handshake);
+        match proof {
+            Some(proof) => self.send_page(io, &proof)?,
+            None => self.send_hello(io)?,
+        }
+        Ok(Advance::Waiting)
+    }
+
+    pub fn handle_page(&mut self, io: &mut Io, page: &[u8]) -> Result<Advance> {
+        let step = match &mut self.stage {
+            Stage::Handshaking(handshake) => handshake.handle_page(page)?,
+            Stage::Failed => return Ok(Advance::Waiting),
+            _ => return Err(Refusal::Malformed.error()),
+        };
+        match step {
+            Step::Refuse(refusal) => return Ok(Advance::Refuse(refusal)),
+            Step::Proved(Some(proof)) => self.send_page(io, &proof)?,
+            Step::Proved(None) => self.send_hello(io)?,
+            Step::Hello(theirs) => return Ok(self.handle_hello(theirs)),
+        }
+        Ok(Advance::Waiting)
+    }
+
+    fn handle_hello(&mut self, theirs: Hello) -> Advance {
+        let ours = &self.settings.hello;
+        if !ours.can_send_to(&theirs) && !theirs.can_send_to(ours) {
+            return Advance::Refuse(Refusal::Capability);
+        }
+        if ours.member.is_some() != theirs.member.is_some() {
+            return Advance::Refuse(Refusal::Mesh);
+        }
+        if let Stage::Handshaking(handshake) = std::mem::replace(&mut self.stage, Stage::Failed) {
+            self.stage = Stage::Heard(handshake, theirs);
+        }
+        Advance::Heard
+    }
+
+    /// Posts the link's real receive buffers, and sends this end's hello. A raw link has nothing to say.
+    pub fn send_hello(&mut self, io: &mut Io) -> Result<()> {
+        let (Stage::Handshaking(handshake) | Stage::Heard(handshake, _)) = &mut self.stage else { return Ok(()) };
+        let (rail, cookie) = (handshake.ours.rail.into(), handshake.ours.token);
+        let page = handshake.hello_page(&self.settings.hello);
+        let receives =
+            self.settings.shared_receives.is_none().then(|| self.settings.own_receives(&self.link.capabilities));
+        self.rail_link = Some(RailLink::open(io, rail, self.link.clone(), cookie, receives)?);
+        self.send_page(io, &page)
+    }
+
+    /// Returns whether the peer has something to read before the link closes.
+    pub fn send_refusal(&self, io: &mut Io, refusal: Refusal) -> bool {
+        let (Stage::Handshaking(handshake) | Stage::Heard(handshake, _)) = &self.stage else { return false };
+        self.send_page(io, &handshake.refusal_page(refusal)).is_ok()
+    }
+
+    fn send_page(&self, io: &mut Io, page: &[u8]) -> Result<()> {
+        let staged = io.staging.take(page.len())?.into_copy_of(page.into());
+        io.transport.send(self.link.id, &[&staged], None, 0).map_err(|error| match error {
+            // The queue is empty, so the link is closing.
+            PostError::Busy => CloseCause::Peer.error_once_open(),
+            PostError::Failed(error) => error,
+        })
+    }
+
+    /// `None` unless both hellos have been sent, or the link is raw.
+    pub fn into_agreed(self) -> Option<Agreed> {
+        match self.stage {
+            Stage::Raw(raw) => Some(Agreed::Raw(raw.into())),
+            Stage::Heard(handshake, theirs) => {
+                let terms = RailTerms {
+                    peer_cookie: handshake.theirs.token,
+                    peer_credits: theirs.credits,
+                    own_credits: self.settings.hello.credits,
+                };
+                Some(Agreed::Rail(AgreedRail { link: self.rail_link?, terms, handshake, theirs }.into()))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Until the peer is proved, only a few small buffers are posted.
+fn open_link(io: &mut Io, origin: Origin, settings: &LinkSettings, greeting: &Greeting) -> Result<Link> {
+    RailLink::check_device(&origin.capabilities)?;
+    let receives = match settings.shared_receives {
+        Some(shared) => Receives::Shared(PoolSize { size: settings.hello.page.max(HANDSHAKE_PAGE), ..shared }),
+        None => {
+            let pages = Handshake::pages(settings.secret.is_some());
+            let first = Pool::new(PoolSize { count: pages, size: HANDSHAKE_PAGE })?;
+            Receives::Own { first, depth: pages + settings.own_receives(&origin.capabilities).count }
+        }
+    };
+    io.transport.open(origin, &receives, &greeting.encode())
+}

@@ -1,0 +1,214 @@
+//! The loop: takes the transport's events to their connections, runs the timers, and says when a thread may sleep.
+
+use std::time::{Duration, Instant};
+
+use super::Engine;
+use super::timers::Timer;
+use crate::connection::{ConnectionId, Notices, Poller, SMALL_PAGE, Urgency};
+use crate::protocol::{Header, LARGE_MESSAGE};
+use crate::transport::{LinkId, PollScope, Sleep, TransportEvent};
+use crate::{Error, ErrorKind};
+
+/// How often a busy thread also looks for links that have come or gone, and sends every half-filled page.
+pub const TICK: Duration = Duration::from_millis(1);
+/// How long after the last sign of a transfer more of it is expected.
+pub const TRANSFER_LASTS: Duration = Duration::from_millis(2);
+/// A timer this late means that the process was stopped. What came meanwhile is read before any deadline is enforced.
+const STOPPED: Duration = Duration::from_millis(50);
+const POLLS_AFTER_STOP: usize = 64;
+
+impl Engine {
+    /// Makes progress once, without blocking. Returns whether the transport had anything.
+    pub fn poll(&mut self, poller: Poller, scope: PollScope) -> bool {
+        self.io.read_clock();
+        let is_tick = self.io.now >= self.next_tick;
+        if is_tick {
+            self.next_tick = self.io.now + TICK;
+            self.watchdog.reset(self.io.now);
+        }
+        let scope = if is_tick { PollScope::All } else { scope };
+
+        self.advance_dirty();
+        if poller != Poller::WriterInBurst || is_tick {
+            self.flush_pages(poller);
+        }
+        if scope == PollScope::All {
+            for id in self.io.wakeups.take() {
+                self.advance(id);
+            }
+        }
+        let has_found = self.poll_transport(scope);
+        self.run_timers();
+        self.share_out_buffers(poller, is_tick);
+        has_found
+    }
+
+    fn poll_transport(&mut self, scope: PollScope) -> bool {
+        let mut events = std::mem::take(&mut self.events);
+        self.io.transport.poll(scope, &mut events);
+        let has_found = !events.is_empty();
+        let is_one_small_page =
+            matches!(&events[..], [TransportEvent::Received { buffer, .. }] if buffer.len() <= SMALL_PAGE);
+        for event in events.drain(..) {
+            self.handle_event(event);
+        }
+        self.events = events;
+        if has_found {
+            let has_notified = self.notify_before_advancing(is_one_small_page);
+            if !has_notified {
+                self.advance_dirty();
+            }
+        }
+        has_found
+    }
+
+    /// When a busy thread has events for just one connection, two things reach its user before the connection is advanced:
+    ///
+    /// - A request or a reply. Posting its buffer again can wait for the answer.
+    /// - The end of a zero-copy send. On tcp the next transfer blocks this thread until it is through, and this way the
+    ///   user's next offer goes first and is answered meanwhile.
+    ///
+    /// Returns whether it gave such a notice. The next poll then advances the connection.
+    fn notify_before_advancing(&mut self, is_one_small_page: bool) -> bool {
+        let Some(id) = self.connections.dirty.only().filter(|_| self.watchdog.is_busy_polled()) else { return false };
+        let Some(entry) = self.connections.get_mut(id) else { return false };
+        if is_one_small_page {
+            let is_readable = entry.connection.take_readable_notice();
+            if is_readable {
+                self.connections.notify(id, Notices { readable: true, ..Notices::default() });
+                return true;
+            }
+        }
+        let has_completions = entry.connection.count_zero_copy_completions();
+        if has_completions {
+            self.collect_requests(id);
+        }
+        has_completions
+    }
+
+    fn advance_dirty(&mut self) {
+        self.io.transport.post_shared_receives();
+        // The newest is still in the processor's cache, and none is left over.
+        while let Some(id) = self.connections.dirty.pop_newest() {
+            self.advance(id);
+        }
+    }
+
+    fn handle_event(&mut self, event: TransportEvent) {
+        match event {
+            TransportEvent::Request { socket, origin, data } => self.handle_request(socket, *origin, &data),
+            TransportEvent::CannotAccept { socket, error } => self.listeners.handle_cannot_accept(socket, error),
+            TransportEvent::SocketClosed(socket) => self.listeners.handle_socket_closed(socket),
+            TransportEvent::Connected { link, local, data } => self.handle_connected(link, local, &data),
+            TransportEvent::Received { link, buffer, .. } => self.handle_received(link, &buffer),
+            // Its connection misses a page, or loses its link.
+            TransportEvent::SharedOverflow { .. } => {}
+            TransportEvent::Completed { link, context } => {
+                if let Some(connection) = self.connections.mark_dirty(link) {
+                    connection.handle_completion(link, context, self.io.now);
+                }
+            }
+            TransportEvent::Closed { link, cause } => {
+                match self.connections.mark_dirty(link) {
+                    Some(connection) => connection.handle_link_closed(link, &cause),
+                    None => self.handle_opening_closed(link, &cause),
+                }
+                self.connections.remove_link(link);
+                self.openings.forget_cookie(link);
+            }
+        }
+    }
+
+    fn handle_received(&mut self, link: Option<LinkId>, page: &[u8]) {
+        // On shared receives, a page whose cookie names no link cannot even be blamed on anyone.
+        let by_cookie = || self.openings.link_with_cookie(Header::decode(page).ok()?.0.token);
+        let Some(link) = link.or_else(by_cookie) else { return };
+        let Some(connection) = self.connections.mark_dirty(link) else { return self.handle_opening_page(link, page) };
+        connection.handle_message(link, page, self.io.now);
+        if page.len() >= LARGE_MESSAGE {
+            self.heed(Urgency::Transferring);
+        } else if page.len() > SMALL_PAGE {
+            self.heed(Urgency::AwaitsPoll);
+        }
+    }
+
+    fn run_timers(&mut self) {
+        let Some(first) = self.timers.next().filter(|due| *due <= self.io.now) else { return };
+        if first + STOPPED <= self.io.now {
+            self.catch_up();
+        }
+        let now = self.io.now;
+        while let Some(timer) = self.timers.pop_due(now) {
+            match timer {
+                Timer::Opening(link) => self.handle_opening_timeout(link),
+                Timer::Connection(id) => self.handle_connection_timeout(id, now),
+            }
+        }
+    }
+
+    fn catch_up(&mut self) {
+        for _ in 0..POLLS_AFTER_STOP {
+            // This posts again the buffers that the last poll emptied.
+            self.advance_dirty();
+            let has_found = self.poll_transport(PollScope::All);
+            if !has_found {
+                break;
+            }
+        }
+    }
+
+    fn handle_connection_timeout(&mut self, id: ConnectionId, now: Instant) {
+        let Some(entry) = self.connections.get_mut(id) else { return };
+        if let Some(setup) = entry.setup.as_mut().filter(|setup| setup.deadline.is_some_and(|due| due <= now)) {
+            setup.deadline = None;
+            entry.connection.fail(Error::new(ErrorKind::TimedOut, "the peer did not finish its handshake in time"));
+        }
+        entry.connection.handle_timeout(&self.io);
+        self.advance(id);
+    }
+
+    /// When it last read the clock.
+    pub fn now(&self) -> Instant {
+        self.io.now
+    }
+
+    /// Whether large amounts are in flight, which show nothing until they are through.
+    pub fn is_transferring(&self) -> bool {
+        self.io.now < self.transferring_until
+    }
+
+    /// Whether a thread has said that it will go on polling.
+    pub fn is_busy_polled(&self) -> bool {
+        self.watchdog.is_busy_polled()
+    }
+
+    /// The calling thread will go on polling. Traffic wakes no other from now on, unless the polling stops.
+    #[inline]
+    pub fn start_busy_polling(&mut self) {
+        if !self.watchdog.is_busy_polled() {
+            self.io.transport.stop_watching();
+            self.watchdog.start(self.io.platform.now());
+        }
+    }
+
+    /// [`Self::prepare_to_sleep`] must follow.
+    pub fn stop_busy_polling(&mut self) {
+        self.watchdog.stop();
+    }
+
+    /// Has traffic and the next timer wake the platform's sleeper. Returns false if there is more to do first.
+    pub fn prepare_to_sleep(&mut self) -> bool {
+        if !self.connections.dirty.is_empty() || !self.io.wakeups.is_empty() {
+            return false;
+        }
+        let transport_limit = match self.io.transport.prepare_to_sleep() {
+            Sleep::NotYet => return false,
+            Sleep::AtMost(limit) => Some(limit),
+            Sleep::UntilWoken => None,
+        };
+        let now = self.io.platform.now();
+        let limits = transport_limit.into_iter().chain(self.sends.longest_sleep());
+        self.watchdog.set_timer(limits.map(|limit| now + limit).chain(self.timers.next()).min(), now);
+        true
+    }
+}

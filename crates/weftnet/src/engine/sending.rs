@@ -1,0 +1,161 @@
+//! The engine's side of sending: polls for a send that asks for it, flushes open pages, and shares out the shared pool.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::polling::TICK;
+use super::worklist::Worklist;
+use super::{Engine, gone};
+use crate::Result;
+use crate::connection::{
+    Connection, ConnectionId, Interrupted, Io, Notices, Outgoing, Packed, Part, Polled, Poller, SendOutcome,
+};
+use crate::memory::{Pool, PoolSize, STUCK_TIME, SpanMut};
+use crate::protocol::record::MAX_HEADER;
+use crate::transport::PollScope;
+
+pub struct SendScheduler {
+    pub shared_pool: Option<Arc<Pool>>,
+    /// The connections that wait for the shared pool, oldest first.
+    pool_waiters: Worklist,
+    /// The connections whose open pages the next poll flushes.
+    active_pages: Worklist,
+    /// Records may be in a page with nothing else to get them sent.
+    pages_need_look: bool,
+}
+
+impl SendScheduler {
+    pub fn new(shared_pool: Option<PoolSize>) -> Result<Self> {
+        Ok(Self {
+            shared_pool: shared_pool.map(|size| Pool::new(size.plus(MAX_HEADER))).transpose()?,
+            pool_waiters: Worklist::default(),
+            active_pages: Worklist::default(),
+            pages_need_look: false,
+        })
+    }
+
+    /// Lists a connection for what it waits for.
+    pub fn track(&mut self, id: ConnectionId, connection: &Connection) {
+        if connection.has_active_page() {
+            self.active_pages.push(id);
+        }
+        if connection.waits_for_shared_pool() {
+            self.pool_waiters.push(id);
+        }
+    }
+
+    pub fn longest_sleep(&self) -> Option<Duration> {
+        let has_waiters = !self.pool_waiters.is_empty();
+        let can_serve_waiters = has_waiters && self.shared_pool.as_ref().is_some_and(|pool| pool.available() > 0);
+        if self.pages_need_look || can_serve_waiters { Some(TICK) } else { has_waiters.then_some(STUCK_TIME) }
+    }
+}
+
+/// These calls are for the thread that writes the open pages.
+impl Engine {
+    /// Calls `attempt` until it no longer asks for a poll.
+    fn poll_while_asked<T>(
+        &mut self,
+        id: ConnectionId,
+        mut attempt: impl FnMut(&mut Connection, &mut Io, &mut Polled) -> Result<T, Interrupted>,
+    ) -> Result<T> {
+        self.io.read_clock();
+        let mut polled = Polled::NotYet;
+        loop {
+            let entry = self.connections.get_mut(id).ok_or_else(gone)?;
+            let interruption = match attempt(&mut entry.connection, &mut self.io, &mut polled) {
+                Ok(outcome) => return Ok(outcome),
+                Err(interruption) => interruption,
+            };
+            self.advance(id);
+            if let Interrupted::Failed(error) = interruption {
+                return Err(error);
+            }
+            let is_first = polled == Polled::NotYet;
+            self.poll(if is_first { Poller::WriterInBurst } else { Poller::Writer }, PollScope::Data);
+            polled = if is_first { Polled::Once } else { Polled::Twice };
+        }
+    }
+
+    /// Copies a message. Returns how many of its bytes have been taken, or `None` if it could not begin. Unless that is
+    /// all, a `writable` notice will follow.
+    pub fn send(&mut self, id: ConnectionId, mut message: Outgoing<'_>) -> Result<Option<usize>> {
+        let outcome = self.poll_while_asked(id, |connection, io, polled| connection.send(io, &mut message, polled))?;
+        match outcome {
+            // Advancing it would send the page, which is to go on filling.
+            SendOutcome::Packed if self.connection(id)?.is_corked() => self.collect_requests(id),
+            SendOutcome::Packed => self.send_packed(id),
+            SendOutcome::Queued | SendOutcome::Blocked(_) => self.advance(id),
+        }
+        Ok(message.taken)
+    }
+
+    /// See [`Connection::send_zero_copy`].
+    pub fn send_zero_copy(&mut self, id: ConnectionId, parts: Vec<Part<'_>>, tag: u64) -> Result<Option<u64>> {
+        let number =
+            self.poll_while_asked(id, |connection, io, polled| connection.send_zero_copy(io, &parts, tag, *polled))?;
+        // The send cannot complete while these hold its memory.
+        drop(parts);
+        self.advance(id);
+        Ok(number)
+    }
+
+    /// See [`Connection::acquire_buffer`].
+    pub fn acquire_buffer(&mut self, id: ConnectionId) -> Result<Option<SpanMut>> {
+        let buffer = self.poll_while_asked(id, |connection, _, polled| connection.acquire_buffer(*polled))?;
+        self.advance(id);
+        Ok(buffer)
+    }
+
+    /// See [`Connection::pack`].
+    #[inline]
+    pub fn pack(&mut self, id: ConnectionId, data: &[u8], tag: u64) -> Packed {
+        self.connections.get_mut(id).map_or(Packed::No, |entry| entry.connection.pack(&self.io, data, tag))
+    }
+
+    /// See [`Connection::send_packed`].
+    pub fn send_packed(&mut self, id: ConnectionId) {
+        self.sends.pages_need_look = true;
+        self.update(id, Connection::send_packed).ok();
+    }
+}
+
+impl Engine {
+    pub(super) fn flush_pages(&mut self, poller: Poller) {
+        self.sends.pages_need_look = false;
+        for _ in 0..self.sends.active_pages.len() {
+            let Some(id) = self.sends.active_pages.pop() else { break };
+            let Some(entry) = self.connections.get_mut(id) else { continue };
+            let flush = entry.connection.flush_page(&mut self.io, poller);
+            self.sends.pages_need_look |= flush.needs_second_look;
+            self.sends.track(id, &entry.connection);
+            if flush.has_changed {
+                self.advance(id);
+            }
+        }
+    }
+
+    /// Tells as many of the shared pool's waiters to try again as it has buffers for.
+    pub(super) fn share_out_buffers(&mut self, poller: Poller, is_tick: bool) {
+        let Some(pool) = self.sends.shared_pool.as_ref().filter(|_| !self.sends.pool_waiters.is_empty()) else {
+            return;
+        };
+        // Only the writer can take back an open page, so the background thread has it try.
+        let may_free_page = poller == Poller::Background && !self.sends.active_pages.is_empty();
+        let chances = pool.available().max(usize::from(may_free_page));
+        if is_tick && pool.is_stuck(self.io.now) {
+            // Each that is starved now has its reserve. The rest wait for their own buffers, and list themselves again.
+            for _ in 0..self.sends.pool_waiters.len() {
+                let Some(id) = self.sends.pool_waiters.pop() else { break };
+                self.collect_requests(id);
+            }
+        }
+        for _ in 0..chances {
+            let Some(id) = self.sends.pool_waiters.pop() else { break };
+            if let Some(entry) = self.connections.get_mut(id) {
+                entry.connection.forget_blocked_calls();
+                self.connections.notify(id, Notices { writable: true, ..Notices::default() });
+            }
+        }
+    }
+}
