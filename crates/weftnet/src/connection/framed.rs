@@ -64,13 +64,13 @@ impl Framed {
         let Some(rail) = self.links.iter_mut().find(|rail| rail.link.id == link) else { return };
         rail.handle_receive();
         match Header::decode(page) {
-            Ok((header, body)) if header.token == rail.cookie => {
+            Ok((header, body)) if header.cookie == rail.cookie => {
                 self.session.handle_page(rail.rail, &header, body, now)
             }
             _ => return self.session.fail(violation("a page has no valid header")),
         }
         self.placement.release_before(self.session.inbox().messages);
-        while let Some(frame) = self.session.poll_news() {
+        while let Some(frame) = self.session.poll_connection_frame() {
             self.handle_frame(frame).unwrap_or_else(|error| self.session.fail(error));
         }
     }
@@ -194,7 +194,7 @@ impl Framed {
     /// On a slow link a page or a write can outlast the timeout, so a rail that seems silent is asked about its bytes.
     pub fn handle_timeout(&mut self, io: &Io) {
         for rail in &self.links {
-            if self.session.is_suspect(rail.rail, io.now)
+            if self.session.is_silence_check_due(rail.rail, io.now)
                 && let Some(activity) = io.transport.activity(rail.link.id)
                 && let Some(heard) = io.platform.now().checked_sub(activity.silent_for)
             {

@@ -171,7 +171,7 @@ fn join_terms(agreed: &Agreed, settings: &LinkSettings, side: Side) -> Option<Jo
         return None;
     }
     let acceptor = if side == Side::Acceptor { &rail.handshake.ours } else { &rail.handshake.theirs };
-    Some(JoinTerms { settings: settings.for_further_rails(rail.handshake.rail_secret()?), cookie: acceptor.token })
+    Some(JoinTerms { settings: settings.for_further_rails(rail.handshake.rail_secret()?), cookie: acceptor.cookie })
 }
 
 /// Where a member listens, as seen from here. A wildcard, or another host's loopback, tells only the port.

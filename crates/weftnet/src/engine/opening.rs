@@ -205,7 +205,7 @@ impl Opening {
     /// Posts the link's real receive buffers, and sends this end's hello. A raw link has nothing to say.
     pub fn send_hello(&mut self, io: &mut Io) -> Result<()> {
         let (Stage::Handshaking(handshake) | Stage::Heard(handshake, _)) = &mut self.stage else { return Ok(()) };
-        let (rail, cookie) = (handshake.ours.rail.into(), handshake.ours.token);
+        let (rail, cookie) = (handshake.ours.rail.into(), handshake.ours.cookie);
         let page = handshake.hello_page(&self.settings.hello);
         let receives =
             self.settings.shared_receives.is_none().then(|| self.settings.own_receives(&self.link.capabilities));
@@ -234,7 +234,7 @@ impl Opening {
             Stage::Raw(raw) => Some(Agreed::Raw(raw.into())),
             Stage::Heard(handshake, theirs) => {
                 let terms = RailTerms {
-                    peer_cookie: handshake.theirs.token,
+                    peer_cookie: handshake.theirs.cookie,
                     peer_credits: theirs.credits,
                     own_credits: self.settings.hello.credits,
                 };

@@ -57,8 +57,8 @@ impl Openings {
     fn insert(&mut self, pending: Pending) -> LinkId {
         let link = pending.opening.link.id;
         if let Some(greeting) = pending.opening.greeting() {
-            self.links_by_cookie.insert(greeting.token, link);
-            self.cookies.insert(link, greeting.token);
+            self.links_by_cookie.insert(greeting.cookie, link);
+            self.cookies.insert(link, greeting.cookie);
         }
         self.pending.insert(link, pending);
         link

@@ -121,7 +121,7 @@ impl Engine {
 
     fn handle_received(&mut self, link: Option<LinkId>, page: &[u8]) {
         // On shared receives, a page whose cookie names no link cannot even be blamed on anyone.
-        let by_cookie = || self.openings.link_with_cookie(Header::decode(page).ok()?.0.token);
+        let by_cookie = || self.openings.link_with_cookie(Header::decode(page).ok()?.0.cookie);
         let Some(link) = link.or_else(by_cookie) else { return };
         let Some(connection) = self.connections.mark_dirty(link) else { return self.handle_opening_page(link, page) };
         connection.handle_message(link, page, self.io.now);

@@ -1,17 +1,17 @@
-//! Estimates how fast a rail delivers, from how long what was under way took to get through.
+//! Estimates how fast a rail delivers, from how long what was in flight took to get through.
 
 use std::time::{Duration, Instant};
 
-/// With less under way, the time says more about the round trip than about the rate.
+/// With less in flight, the time says more about the round trip than about the rate.
 const LEAST_SAMPLE: usize = 16 << 10;
 /// How much of the estimate each sample replaces.
 const GAIN: f64 = 0.25;
 
-/// When something was sent, and how much was under way with it.
+/// When something was sent, and how much was in flight with it then.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Departure {
-    pub at: Instant,
-    pub bytes_under_way: usize,
+pub struct InFlight {
+    pub since: Instant,
+    pub bytes_in_flight: usize,
 }
 
 /// It averages times and not rates, so that a link that slows down shows at once.
@@ -21,9 +21,9 @@ pub struct DeliveryRate {
 }
 
 impl DeliveryRate {
-    pub fn handle_arrival(&mut self, Departure { at, bytes_under_way }: Departure, now: Instant) {
-        if bytes_under_way >= LEAST_SAMPLE {
-            let sample = (now - at).max(Duration::from_micros(1)).as_secs_f64() / bytes_under_way as f64;
+    pub fn handle_arrival(&mut self, InFlight { since, bytes_in_flight }: InFlight, now: Instant) {
+        if bytes_in_flight >= LEAST_SAMPLE {
+            let sample = (now - since).max(Duration::from_micros(1)).as_secs_f64() / bytes_in_flight as f64;
             let before = self.seconds_per_byte.unwrap_or(sample);
             self.seconds_per_byte = Some(before + GAIN * (sample - before));
         }

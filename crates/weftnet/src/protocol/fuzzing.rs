@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::record::{Record, Tally, transfer_charge};
+use super::record::{Record, RecordTotals, fragmented_charge};
 use super::{Delivery, Greeting, Handshake, Header, Hello, Keys, Payload, Refusal, Secret, Session, Side, Step};
 use crate::rma::RemoteAddress;
 
@@ -80,19 +80,19 @@ pub fn session(input: &[u8]) {
         if let Ok((header, body)) = Header::decode(page) {
             session.handle_page((choice % rails).into(), &header, body, now);
         }
-        while session.poll_news().is_some() {}
+        while session.poll_connection_frame().is_some() {}
         while let Some(delivery) = session.inbox_mut().pop() {
             if let Delivery::Records(records) = &delivery {
-                assert!(Tally::of(records.len(), |offset| Record::at(records, offset)).is_some());
+                assert!(RecordTotals::of(records.len(), |offset| Record::at(records, offset)).is_some());
             }
             unread += delivery.charge();
-            assert!(unread <= WINDOW.max(transfer_charge(MAX_MESSAGE)), "the window was overrun");
+            assert!(unread <= WINDOW.max(fragmented_charge(MAX_MESSAGE)), "the window was overrun");
         }
         match choice >> 5 {
             1 => _ = session.consume(std::mem::take(&mut unread)),
             2 => session.answer_offer(None),
             3 => session.answer_offer(Some(Keys::default().map(|_| Some(RemoteAddress { address: 0, key: 0 })))),
-            4 if !session.outbound.ended && session.outbound.admits(transfer_charge(1000)) => {
+            4 if !session.outbound.ended && session.outbound.admits(fragmented_charge(1000)) => {
                 session.outbound.begin(1000, 0, choice & 4 != 0);
                 session.outbound.supply(Bytes::from_static(&[0; 1000]));
             }

@@ -38,8 +38,8 @@ pub struct Greeting {
     /// Which rail this is.
     pub rail: u8,
     /// What the other end must put in each page. On a shared receive context it is all that names the rail.
-    pub token: u64,
-    /// For a further rail, the acceptor's token of the first.
+    pub cookie: u64,
+    /// For a further rail, the acceptor's cookie of the first.
     pub joins: Option<u64>,
     nonce: [u8; 24],
 }
@@ -49,10 +49,10 @@ impl Greeting {
 
     /// `random` must be fresh and unpredictable.
     pub fn new(random: [u8; 32], has_secret: bool, rail: u8, joins: Option<u64>) -> Self {
-        let (mut token, mut nonce) = ([0; 8], [0; 24]);
-        token.copy_from_slice(&random[..8]);
+        let (mut cookie, mut nonce) = ([0; 8], [0; 24]);
+        cookie.copy_from_slice(&random[..8]);
         nonce.copy_from_slice(&random[8..]);
-        Self { versions: (VERSION, VERSION), has_secret, rail, token: u64::from_le_bytes(token), joins, nonce }
+        Self { versions: (VERSION, VERSION), has_secret, rail, cookie: u64::from_le_bytes(cookie), joins, nonce }
     }
 
     pub fn encode(&self) -> Vec<u8> {
@@ -60,7 +60,7 @@ impl Greeting {
         let flags = if self.has_secret { HAS_SECRET } else { 0 } | if self.joins.is_some() { JOINS } else { 0 };
         out.put_slice(&MAGIC);
         out.put_slice(&[self.versions.0, self.versions.1, flags, self.rail]);
-        out.put_u64_le(self.token);
+        out.put_u64_le(self.cookie);
         out.put_u64_le(self.joins.unwrap_or(0));
         out.put_slice(&self.nonce);
         out
@@ -74,14 +74,14 @@ impl Greeting {
         }
         let mut rest = || {
             let [flags, rail] = take(&mut body)?;
-            let (token, joins, nonce) = (body.try_get_u64_le()?, body.try_get_u64_le()?, take(&mut body)?);
+            let (cookie, joins, nonce) = (body.try_get_u64_le()?, body.try_get_u64_le()?, take(&mut body)?);
             require(usize::from(rail) < super::MAX_RAILS, "")?;
             let joins = (flags & JOINS != 0).then_some(joins);
             Result::Ok(Self {
                 versions: (oldest, newest),
                 has_secret: flags & HAS_SECRET != 0,
                 rail,
-                token,
+                cookie,
                 joins,
                 nonce,
             })
@@ -134,7 +134,7 @@ impl Handshake {
 
     pub fn handle_page(&mut self, page: &[u8]) -> Result<Step> {
         let (header, body) = Header::decode(page)?;
-        require(header.token == self.ours.token, "a page has the wrong token")?;
+        require(header.cookie == self.ours.cookie, "a page has the wrong cookie")?;
         match header.kind {
             kind::REFUSE => {
                 Err(Refusal::decode(body).map_or_else(|| violation("a refusal is malformed"), Refusal::error))
@@ -185,7 +185,7 @@ impl Handshake {
     }
 
     fn page(&self, kind: u8, body: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
-        let mut page = Header { token: self.theirs.token, kind, ..Header::default() }.encode().to_vec();
+        let mut page = Header { cookie: self.theirs.cookie, kind, ..Header::default() }.encode().to_vec();
         body(&mut page);
         page
     }
@@ -205,7 +205,7 @@ mod tests {
     }
 
     fn readdressed(mut page: Vec<u8>, to: &Handshake) -> Vec<u8> {
-        page[..8].copy_from_slice(&to.ours.token.to_le_bytes());
+        page[..8].copy_from_slice(&to.ours.cookie.to_le_bytes());
         page
     }
 

@@ -24,7 +24,7 @@ pub struct Hello {
     pub receives: bool,
     /// From the dialler, how many rails it will try to open.
     pub rails: u8,
-    /// The sequenced pages that may be under way to it on this rail.
+    /// The sequenced pages that may be in flight to it on this rail.
     pub credits: u16,
     /// The largest page that it can receive.
     pub page: usize,

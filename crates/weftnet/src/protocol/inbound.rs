@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use super::outbound::OPEN_TRANSFERS;
-use super::record::{Record, Tally, admits, transfer_charge};
+use super::outbound::MAX_OPEN_MESSAGES;
+use super::record::{Record, RecordTotals, admits, fragmented_charge};
 use super::{Delivery, Inbox, require, violation};
 use crate::Result;
 use crate::memory::Block;
@@ -17,22 +17,23 @@ pub struct Offer {
 }
 
 #[derive(Debug)]
-enum Sink {
+enum Destination {
     Undecided,
     Library(Block),
     Placed,
 }
 
+/// A fragmented message that is not whole yet.
 #[derive(Debug)]
-struct Transfer {
+struct IncomingMessage {
     number: u32,
     index: u64,
     tag: u64,
     len: usize,
     filled: usize,
-    sink: Sink,
-    /// Whole messages between this transfer and the next.
-    followers: Inbox,
+    destination: Destination,
+    /// Whole messages between this one and the next that is unfinished.
+    later_messages: Inbox,
 }
 
 #[derive(Debug)]
@@ -44,8 +45,8 @@ pub struct Inbound {
     pub charged: u64,
     pub consumed: u64,
     begun: u64,
-    transfers: VecDeque<Transfer>,
-    next_transfer: u32,
+    fragmented: VecDeque<IncomingMessage>,
+    next_number: u32,
     end_arrived: bool,
 }
 
@@ -58,8 +59,8 @@ impl Inbound {
             charged: 0,
             consumed: 0,
             begun: 0,
-            transfers: VecDeque::new(),
-            next_transfer: 0,
+            fragmented: VecDeque::new(),
+            next_number: 0,
             end_arrived: false,
         }
     }
@@ -75,75 +76,98 @@ impl Inbound {
     }
 
     pub fn handle_records(&mut self, records: &[u8]) -> Result<()> {
-        let tally = Tally::of(records.len(), |offset| Record::at(records, offset)).filter(|tally| tally.messages > 0);
-        let tally = tally.ok_or_else(|| violation("its records are malformed"))?;
-        self.admit(tally.messages, tally.longest, records.len() as u64)?;
-        let inbox = self.transfers.back_mut().map_or(&mut self.inbox, |transfer| &mut transfer.followers);
-        inbox.push_records(records, tally.messages, tally.bytes)
+        let totals =
+            RecordTotals::of(records.len(), |offset| Record::at(records, offset)).filter(|totals| totals.messages > 0);
+        let totals = totals.ok_or_else(|| violation("its records are malformed"))?;
+        self.admit(totals.messages, totals.longest, records.len() as u64)?;
+        let inbox = self.fragmented.back_mut().map_or(&mut self.inbox, |message| &mut message.later_messages);
+        inbox.push_records(records, totals.messages, totals.bytes)
     }
 
-    /// Opens a transfer: with its first bytes, or without them as an offer.
+    /// Opens a fragmented message: with its first bytes, or without them as an offer.
     pub fn handle_opening(&mut self, len: usize, tag: u64, first: Option<&[u8]>) -> Result<()> {
-        require(self.transfers.len() < OPEN_TRANSFERS, "too many of its messages are unfinished")?;
+        require(self.fragmented.len() < MAX_OPEN_MESSAGES, "too many of its messages are unfinished")?;
         require(first.is_some() || len > 0, "it offered an empty message")?;
-        let (number, index) = (self.next_transfer, self.begun);
-        self.admit(1, len, transfer_charge(len))?;
-        self.next_transfer = number.wrapping_add(1);
-        let sink = if first.is_some() { Sink::Library(Block::with_capacity(len)?) } else { Sink::Undecided };
-        self.transfers.push_back(Transfer { number, index, tag, len, filled: 0, sink, followers: Inbox::default() });
+        let (number, index) = (self.next_number, self.begun);
+        self.admit(1, len, fragmented_charge(len))?;
+        self.next_number = number.wrapping_add(1);
+        let destination =
+            if first.is_some() { Destination::Library(Block::with_capacity(len)?) } else { Destination::Undecided };
+        self.fragmented.push_back(IncomingMessage {
+            number,
+            index,
+            tag,
+            len,
+            filled: 0,
+            destination,
+            later_messages: Inbox::default(),
+        });
         first.map_or(Ok(()), |bytes| self.handle_progress(number, bytes.len(), Some(bytes)))
     }
 
-    /// Takes the next bytes of a transfer, or, without them, word that so many have been placed.
+    /// Takes the next bytes of a message, or, without them, word that so many have been placed.
     pub fn handle_progress(&mut self, number: u32, len: usize, bytes: Option<&[u8]>) -> Result<()> {
-        let position = self.transfers.iter().position(|transfer| transfer.number == number);
+        let position = self.fragmented.iter().position(|message| message.number == number);
         let position = position.ok_or_else(|| violation("it continued a message that is not open"))?;
-        let transfer = &mut self.transfers[position];
-        require(len <= transfer.len - transfer.filled, "a message is longer than it said")?;
-        match (&mut transfer.sink, bytes) {
-            (Sink::Library(block), Some(bytes)) => block.extend(bytes),
-            (Sink::Placed, None) => {}
+        let message = &mut self.fragmented[position];
+        require(len <= message.len - message.filled, "a message is longer than it said")?;
+        match (&mut message.destination, bytes) {
+            (Destination::Library(block), Some(bytes)) => block.extend(bytes),
+            (Destination::Placed, None) => {}
             _ => return Err(violation("it sent a message in a way that was not granted")),
         }
-        transfer.filled += len;
-        if transfer.filled == transfer.len
-            && let Some(Transfer { index, tag, len, sink, followers, .. }) = self.transfers.remove(position)
-        {
-            let before = position.checked_sub(1).and_then(|before| self.transfers.get_mut(before));
-            let inbox = before.map_or(&mut self.inbox, |transfer| &mut transfer.followers);
-            let message = if let Sink::Library(data) = sink {
-                Delivery::Message { tag, data }
-            } else {
-                Delivery::Placed { index, tag, len }
-            };
-            inbox.push_message(message, len);
-            inbox.append(followers);
+        message.filled += len;
+        if message.filled == message.len {
+            self.finish(position);
         }
         Ok(())
     }
 
+    /// A whole message waits behind any earlier one that is not.
+    fn finish(&mut self, position: usize) {
+        let Some(IncomingMessage { index, tag, len, destination, later_messages, .. }) =
+            self.fragmented.remove(position)
+        else {
+            return;
+        };
+        let before = position.checked_sub(1).and_then(|before| self.fragmented.get_mut(before));
+        let inbox = before.map_or(&mut self.inbox, |message| &mut message.later_messages);
+        let delivery = if let Destination::Library(data) = destination {
+            Delivery::Message { tag, data }
+        } else {
+            Delivery::Placed { index, tag, len }
+        };
+        inbox.push_message(delivery, len);
+        inbox.append(later_messages);
+    }
+
     pub fn handle_end(&mut self) -> Result<()> {
-        require(!std::mem::replace(&mut self.end_arrived, true), "it ended twice")
+        require(!self.end_arrived, "it ended twice")?;
+        self.end_arrived = true;
+        Ok(())
     }
 
     /// The oldest offer that has no answer.
     pub fn offer(&self) -> Option<Offer> {
-        let undecided = self.transfers.iter().find(|transfer| matches!(transfer.sink, Sink::Undecided));
-        undecided.map(|transfer| Offer { index: transfer.index, len: transfer.len })
+        let undecided = self.fragmented.iter().find(|message| matches!(message.destination, Destination::Undecided));
+        undecided.map(|message| Offer { index: message.index, len: message.len })
     }
 
-    /// Answers that offer, and returns its transfer's number.
+    /// Answers that offer, and returns its message's number.
     pub fn decide(&mut self, placed: bool) -> Result<Option<u32>> {
-        let Some(transfer) = self.transfers.iter_mut().find(|transfer| matches!(transfer.sink, Sink::Undecided)) else {
+        let Some(message) =
+            self.fragmented.iter_mut().find(|message| matches!(message.destination, Destination::Undecided))
+        else {
             return Ok(None);
         };
-        transfer.sink = if placed { Sink::Placed } else { Sink::Library(Block::with_capacity(transfer.len)?) };
-        Ok(Some(transfer.number))
+        message.destination =
+            if placed { Destination::Placed } else { Destination::Library(Block::with_capacity(message.len)?) };
+        Ok(Some(message.number))
     }
 
     pub fn drop_unfinished(&mut self) {
         self.end_arrived &= !self.is_assembling();
-        self.transfers.clear();
+        self.fragmented.clear();
     }
 
     pub fn consume(&mut self, charge: u64) {
@@ -156,7 +180,7 @@ impl Inbound {
     }
 
     pub fn is_assembling(&self) -> bool {
-        !self.transfers.is_empty()
+        !self.fragmented.is_empty()
     }
 
     /// Every message that the peer will ever send is whole.

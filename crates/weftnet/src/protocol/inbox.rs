@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::record::{Record, transfer_charge};
+use super::record::{Record, fragmented_charge};
 use crate::Result;
 use crate::memory::Block;
 
@@ -35,8 +35,8 @@ impl Delivery {
     pub fn charge(&self) -> u64 {
         match self {
             Self::Records(block) => block.len() as u64,
-            Self::Message { data, .. } => transfer_charge(data.len()),
-            Self::Placed { len, .. } => transfer_charge(*len),
+            Self::Message { data, .. } => fragmented_charge(data.len()),
+            Self::Placed { len, .. } => fragmented_charge(*len),
         }
     }
 }

@@ -21,7 +21,7 @@ mod wire;
 #[cfg(test)]
 mod simulation;
 
-pub use delivery_rate::{DeliveryRate, Departure};
+pub use delivery_rate::{DeliveryRate, InFlight};
 pub use handshake::{Greeting, Handshake, Secret, Side, Step};
 pub use hello::{HANDSHAKE_PAGE, Hello, MAX_METADATA};
 pub use inbound::Offer;

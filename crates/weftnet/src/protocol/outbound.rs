@@ -6,14 +6,14 @@ use std::collections::VecDeque;
 
 use arrayvec::ArrayVec;
 
-use super::record::{Tally, admits, transfer_charge};
+use super::record::{RecordTotals, admits, fragmented_charge};
 use super::wire::{Frame, Keys};
 use super::{require, violation};
 use crate::Result;
 
 /// From this size on, the round trip that lets the receiver choose a message's place is worth it.
 pub const LARGE_MESSAGE: usize = 128 << 10;
-pub(super) const OPEN_TRANSFERS: usize = 32;
+pub(super) const MAX_OPEN_MESSAGES: usize = 32;
 /// A page is gathered from its head and at most this many parts.
 const PARTS: usize = 3;
 
@@ -34,13 +34,13 @@ pub struct Write<P> {
 
 /// A frame and what goes with it.
 #[derive(Clone, Debug)]
-pub struct Piece<P> {
+pub struct OutgoingFrame<P> {
     pub frame: Frame,
     pub parts: ArrayVec<P, PARTS>,
     pub write: Option<Write<P>>,
 }
 
-impl<P> From<Frame> for Piece<P> {
+impl<P> From<Frame> for OutgoingFrame<P> {
     fn from(frame: Frame) -> Self {
         Self { frame, parts: ArrayVec::new(), write: None }
     }
@@ -49,7 +49,7 @@ impl<P> From<Frame> for Piece<P> {
 #[derive(Debug)]
 enum Queued<P> {
     Records(P),
-    /// The next transfer that has not been opened.
+    /// The next fragmented message that has not been opened.
     Opening {
         offered: bool,
     },
@@ -57,22 +57,23 @@ enum Queued<P> {
 }
 
 #[derive(Debug)]
-enum Way {
+enum Stage {
     Unopened,
     Offered,
     Paged,
     Placed(Box<Keys>),
 }
 
+/// A message that is not a record: it travels in frames of its own.
 #[derive(Debug)]
-struct Transfer<P> {
+struct OutgoingMessage<P> {
     number: u32,
     tag: u64,
     len: usize,
     supplied: usize,
     sent: usize,
     parts: VecDeque<P>,
-    way: Way,
+    stage: Stage,
 }
 
 #[derive(Debug)]
@@ -90,9 +91,9 @@ pub struct Outbound<P> {
     pub acknowledged: u64,
     queue: VecDeque<Queued<P>>,
     /// The first `open` have been opened.
-    transfers: VecDeque<Transfer<P>>,
+    fragmented: VecDeque<OutgoingMessage<P>>,
     open: usize,
-    next_transfer: u32,
+    next_number: u32,
     pub ended: bool,
 }
 
@@ -109,14 +110,14 @@ impl<P: Payload> Outbound<P> {
             bytes: 0,
             acknowledged: 0,
             queue: VecDeque::new(),
-            transfers: VecDeque::new(),
+            fragmented: VecDeque::new(),
             open: 0,
-            next_transfer: 0,
+            next_number: 0,
             ended: false,
         }
     }
 
-    /// Call this for each rail, before anything is sent: `most` is how many buffers its device gathers, 2 or more.
+    /// Call this for each rail. It holds for the pages that are cut from now on: `most` is how many buffers its device gathers, 2 or more.
     pub fn limit_gather(&mut self, most: usize) {
         self.parts = self.parts.min(most.saturating_sub(1));
     }
@@ -140,49 +141,50 @@ impl<P: Payload> Outbound<P> {
     }
 
     /// The records must fit a page and the window.
-    pub fn push_records(&mut self, records: P, tally: Tally) {
+    pub fn push_records(&mut self, records: P, totals: RecordTotals) {
         self.charged += records.size() as u64;
-        self.messages += tally.messages;
-        self.bytes += tally.bytes;
+        self.messages += totals.messages;
+        self.bytes += totals.bytes;
         self.queue.push_back(Queued::Records(records));
     }
 
     /// Begins a message that the window admits. Its bytes follow through [`Self::supply`].
     pub fn begin(&mut self, len: usize, tag: u64, offered: bool) {
-        self.charged += transfer_charge(len);
+        self.charged += fragmented_charge(len);
         self.messages += 1;
         self.bytes += len as u64;
-        let number = self.next_transfer;
-        self.next_transfer = number.wrapping_add(1);
-        self.transfers.push_back(Transfer {
+        let number = self.next_number;
+        self.next_number = number.wrapping_add(1);
+        self.fragmented.push_back(OutgoingMessage {
             number,
             tag,
             len,
             supplied: 0,
             sent: 0,
             parts: VecDeque::new(),
-            way: Way::Unopened,
+            stage: Stage::Unopened,
         });
         self.queue.push_back(Queued::Opening { offered: offered && len > 0 });
     }
 
     /// The bytes that the last message begun still lacks.
-    pub fn lacking(&self) -> usize {
-        self.transfers.back().map_or(0, |transfer| transfer.len - transfer.supplied)
+    pub fn unsupplied(&self) -> usize {
+        self.fragmented.back().map_or(0, |message| message.len - message.supplied)
     }
 
     pub fn supply(&mut self, mut part: P) {
-        if let Some(transfer) =
-            self.transfers.back_mut().filter(|transfer| part.size() > 0 && transfer.supplied < transfer.len)
+        if let Some(message) =
+            self.fragmented.back_mut().filter(|message| part.size() > 0 && message.supplied < message.len)
         {
-            let part = part.take_front(transfer.len - transfer.supplied);
-            transfer.supplied += part.size();
-            transfer.parts.push_back(part);
+            let part = part.take_front(message.len - message.supplied);
+            message.supplied += part.size();
+            message.parts.push_back(part);
         }
     }
 
     pub fn end(&mut self) {
-        if !std::mem::replace(&mut self.ended, true) {
+        if !self.ended {
+            self.ended = true;
             self.queue.push_back(Queued::End);
         }
     }
@@ -193,11 +195,13 @@ impl<P: Payload> Outbound<P> {
     }
 
     pub fn is_drained(&self) -> bool {
-        self.queue.is_empty() && self.transfers.is_empty()
+        self.queue.is_empty() && self.fragmented.is_empty()
     }
 
     pub(super) fn drop_payloads(&mut self) {
-        (self.queue, self.transfers, self.open) = Default::default();
+        self.queue.clear();
+        self.fragmented.clear();
+        self.open = 0;
     }
 
     pub fn handle_progress(&mut self, messages: u64, consumed: u64) -> Result<()> {
@@ -210,15 +214,15 @@ impl<P: Payload> Outbound<P> {
 
     pub fn handle_grant(&mut self, number: u32, keys: Option<Box<Keys>>) -> Result<()> {
         let is_waiting =
-            |transfer: &&mut Transfer<P>| transfer.number == number && matches!(transfer.way, Way::Offered);
-        let transfer = self.transfers.iter_mut().take(self.open).find(is_waiting);
-        transfer.ok_or_else(|| violation("it answered an offer that was not made"))?.way =
-            keys.map_or(Way::Paged, Way::Placed);
+            |message: &&mut OutgoingMessage<P>| message.number == number && matches!(message.stage, Stage::Offered);
+        let message = self.fragmented.iter_mut().take(self.open).find(is_waiting);
+        let message = message.ok_or_else(|| violation("it answered an offer that was not made"))?;
+        message.stage = keys.map_or(Stage::Paged, Stage::Placed);
         Ok(())
     }
 
     /// Offers go ahead of earlier messages' bytes, so that their answers are back in time.
-    pub fn next_piece(&mut self) -> Option<Piece<P>> {
+    pub fn next_frame(&mut self) -> Option<OutgoingFrame<P>> {
         if matches!(self.queue.front(), Some(Queued::Opening { offered: true })) {
             self.next_queued().or_else(|| self.next_continuation())
         } else {
@@ -226,17 +230,19 @@ impl<P: Payload> Outbound<P> {
         }
     }
 
-    fn next_queued(&mut self) -> Option<Piece<P>> {
-        if matches!(self.queue.front()?, Queued::Opening { .. }) && self.open == OPEN_TRANSFERS {
+    fn next_queued(&mut self) -> Option<OutgoingFrame<P>> {
+        if matches!(self.queue.front()?, Queued::Opening { .. }) && self.open == MAX_OPEN_MESSAGES {
             return None;
         }
         Some(match self.queue.pop_front()? {
-            Queued::Records(records) => Piece { parts: [records].into_iter().collect(), ..Frame::Records.into() },
+            Queued::Records(records) => {
+                OutgoingFrame { parts: [records].into_iter().collect(), ..Frame::Records.into() }
+            }
             Queued::End => Frame::End.into(),
             Queued::Opening { offered } => {
-                let transfer = self.transfers.get_mut(self.open)?;
-                let (len, tag) = (transfer.len as u32, transfer.tag);
-                transfer.way = if offered { Way::Offered } else { Way::Paged };
+                let message = self.fragmented.get_mut(self.open)?;
+                let (len, tag) = (message.len as u32, message.tag);
+                message.stage = if offered { Stage::Offered } else { Stage::Paged };
                 self.open += 1;
                 if offered {
                     Frame::Offer { len, tag }.into()
@@ -247,14 +253,15 @@ impl<P: Payload> Outbound<P> {
         })
     }
 
-    fn next_continuation(&mut self) -> Option<Piece<P>> {
-        let is_ready =
-            |transfer: &Transfer<P>| matches!(transfer.way, Way::Paged | Way::Placed(_)) && !transfer.parts.is_empty();
-        self.cut(self.transfers.iter().take(self.open).position(is_ready)?, None)
+    fn next_continuation(&mut self) -> Option<OutgoingFrame<P>> {
+        let is_ready = |message: &OutgoingMessage<P>| {
+            matches!(message.stage, Stage::Paged | Stage::Placed(_)) && !message.parts.is_empty()
+        };
+        self.cut(self.fragmented.iter().take(self.open).position(is_ready)?, None)
     }
 
-    fn cut(&mut self, position: usize, opening: Option<Frame>) -> Option<Piece<P>> {
-        let Transfer { number, len, sent, parts, way, .. } = self.transfers.get_mut(position)?;
+    fn cut(&mut self, position: usize, opening: Option<Frame>) -> Option<OutgoingFrame<P>> {
+        let OutgoingMessage { number, len, sent, parts, stage, .. } = self.fragmented.get_mut(position)?;
         let mut take = |most: usize| {
             let part = parts.front_mut().filter(|_| most > 0)?.take_front(most);
             if parts.front()?.size() == 0 {
@@ -262,26 +269,26 @@ impl<P: Payload> Outbound<P> {
             }
             Some(part)
         };
-        let mut piece = Piece::from(opening.unwrap_or(Frame::More { transfer: *number }));
+        let mut outgoing = OutgoingFrame::from(opening.unwrap_or(Frame::More { number: *number }));
         let mut taken = 0;
-        if let Way::Placed(keys) = way {
+        if let Stage::Placed(keys) = stage {
             let data = take(self.write)?;
             taken = data.size();
-            piece.frame = Frame::Placed { transfer: *number, len: taken as u32 };
-            piece.write = Some(Write { keys: keys.clone(), offset: *sent as u64, data });
+            outgoing.frame = Frame::Placed { number: *number, len: taken as u32 };
+            outgoing.write = Some(Write { keys: keys.clone(), offset: *sent as u64, data });
         } else {
-            while piece.parts.len() < self.parts
+            while outgoing.parts.len() < self.parts
                 && let Some(part) = take(self.page - taken)
             {
                 taken += part.size();
-                piece.parts.push(part);
+                outgoing.parts.push(part);
             }
         }
         *sent += taken;
         if sent == len {
-            self.transfers.remove(position);
+            self.fragmented.remove(position);
             self.open -= 1;
         }
-        Some(piece)
+        Some(outgoing)
     }
 }

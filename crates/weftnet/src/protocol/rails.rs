@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 
-use super::delivery_rate::{DeliveryRate, Departure};
-use super::outbound::{Payload, Piece, Write};
+use super::delivery_rate::{DeliveryRate, InFlight};
+use super::outbound::{OutgoingFrame, Payload, Write};
 use super::silence::Silence;
 use super::wire::{Frame, Head, Header, MAX_RAILS};
 use super::{require, violation};
@@ -16,9 +16,9 @@ use crate::rma::RemoteAddress;
 
 /// How far a page may be ahead of the oldest that has not arrived. This bounds the receiver's memory.
 const REORDER_PAGES: u64 = 256;
-/// A rail may have its share of the window under way, going by its rate: with more, a slow rail would hold up the
+/// A rail may have its share of the window in flight, going by its rate: with more, a slow rail would hold up the
 /// others. It may always have this much, so that its rate can be learnt.
-const LEAST_UNDER_WAY: usize = 384 << 10;
+const LEAST_IN_FLIGHT: usize = 384 << 10;
 
 pub type RailId = usize;
 
@@ -51,14 +51,14 @@ pub struct PageCounts {
 struct Sequenced<P> {
     sequence: u64,
     bytes: usize,
-    piece: Piece<P>,
+    piece: OutgoingFrame<P>,
 }
 
 #[derive(Debug)]
 struct Rail<P> {
     id: RailId,
     stats: RailStats,
-    peer_token: u64,
+    peer_cookie: u64,
     /// What the peer allows us, and what we allow it.
     credits: u16,
     granted: u16,
@@ -66,8 +66,8 @@ struct Rail<P> {
     delivered: u16,
     received: u16,
     reported: u16,
-    under_way: VecDeque<(Sequenced<P>, Departure)>,
-    bytes_under_way: usize,
+    in_flight: VecDeque<(Sequenced<P>, InFlight)>,
+    bytes_in_flight: usize,
     rate: DeliveryRate,
     silence: Silence,
     last_sent: Instant,
@@ -116,20 +116,20 @@ impl<P: Payload> Rails<P> {
         self.is_multiple
     }
 
-    pub fn add(&mut self, id: RailId, peer_token: u64, credits: u16, granted: u16, now: Instant) {
+    pub fn add(&mut self, id: RailId, peer_cookie: u64, credits: u16, granted: u16, now: Instant) {
         let losses_due = self.lost();
         self.rails.push(Rail {
             id,
             stats: RailStats { up: true, ..RailStats::default() },
-            peer_token,
+            peer_cookie,
             credits,
             granted,
             sent: 0,
             delivered: 0,
             received: 0,
             reported: 0,
-            under_way: VecDeque::new(),
-            bytes_under_way: 0,
+            in_flight: VecDeque::new(),
+            bytes_in_flight: 0,
             rate: DeliveryRate::default(),
             silence: Silence::since(now),
             last_sent: now,
@@ -182,8 +182,8 @@ impl<P: Payload> Rails<P> {
     }
 
     /// Whether the rail's next timeout would count against the peer.
-    pub fn is_suspect(&self, id: RailId, patience: Duration, now: Instant) -> bool {
-        self.get(id).is_some_and(|rail| rail.silence.next_timeout(patience) <= now)
+    pub fn is_silence_check_due(&self, id: RailId, timeout: Duration, now: Instant) -> bool {
+        self.get(id).is_some_and(|rail| rail.silence.next_timeout(timeout) <= now)
     }
 
     /// Bytes came by the rail at this time, though they may have finished no page.
@@ -228,7 +228,7 @@ impl<P: Payload> Rails<P> {
     }
 
     /// A page that came early, and whose turn it now is.
-    pub fn next_early(&mut self) -> Option<(u8, Vec<u8>)> {
+    pub fn next_in_order(&mut self) -> Option<(u8, Vec<u8>)> {
         let page = self.early.first_entry().filter(|entry| *entry.key() == self.expected)?.remove();
         self.expected += 1;
         Some(page)
@@ -254,39 +254,39 @@ impl<P: Payload> Rails<P> {
         let Some(rail) = self.rails.iter_mut().find(|rail| rail.id == id && !rail.settled) else { return Ok(()) };
         rail.acknowledge(pages_received, now)?;
         rail.settled = true;
-        self.again.extend(rail.under_way.drain(..).map(|(page, _)| (page.sequence, page)));
+        self.again.extend(rail.in_flight.drain(..).map(|(page, _)| (page.sequence, page)));
         Ok(())
     }
 
     pub(super) fn drop_payloads(&mut self) {
         (self.again, self.early, self.rail_bound) = Default::default();
         for rail in &mut self.rails {
-            (rail.under_way, rail.stats.up) = Default::default();
+            (rail.in_flight, rail.stats.up) = Default::default();
         }
     }
 
     /// Makes sure that the peer soon gets a fresh header. It goes on every rail, as any one may be silently dead.
-    pub fn report(&mut self) {
+    pub fn request_state(&mut self) {
         self.rails.iter_mut().for_each(|rail| rail.state_due = true);
     }
 
     /// Sends heartbeats that are due, and loses rails that have been silent.
-    pub fn handle_timeout(&mut self, heartbeat: Option<Duration>, patience: Option<Duration>, now: Instant) {
+    pub fn handle_timeout(&mut self, heartbeat: Option<Duration>, timeout: Option<Duration>, now: Instant) {
         for index in 0..self.rails.len() {
             let rail = &mut self.rails[index];
             if heartbeat.is_some_and(|interval| now >= rail.last_sent + interval) {
                 (rail.state_due, rail.last_sent) = (true, now);
             }
-            if rail.stats.up && patience.is_some_and(|patience| rail.silence.handle_timeout(patience, now)) {
+            if rail.stats.up && timeout.is_some_and(|timeout| rail.silence.handle_timeout(timeout, now)) {
                 let id = rail.id;
                 self.lose(id);
             }
         }
     }
 
-    pub fn next_timeout(&self, heartbeat: Option<Duration>, patience: Option<Duration>) -> Option<Instant> {
+    pub fn next_timeout(&self, heartbeat: Option<Duration>, timeout: Option<Duration>) -> Option<Instant> {
         let both = |rail: &Rail<P>| {
-            [heartbeat.map(|wait| rail.last_sent + wait), patience.map(|wait| rail.silence.next_timeout(wait))]
+            [heartbeat.map(|wait| rail.last_sent + wait), timeout.map(|wait| rail.silence.next_timeout(wait))]
         };
         self.live().flat_map(both).flatten().min()
     }
@@ -296,7 +296,7 @@ impl<P: Payload> Rails<P> {
         &mut self,
         usable: u8,
         mut header: Header,
-        fresh: impl FnOnce() -> Option<Piece<P>>,
+        fresh: impl FnOnce() -> Option<OutgoingFrame<P>>,
         now: Instant,
     ) -> Option<Result<Transmit<P>>> {
         let is_usable = |rail: &Rail<P>| rail.stats.up && usable >> rail.id & 1 == 1;
@@ -306,7 +306,7 @@ impl<P: Payload> Rails<P> {
             self.rails.iter().position(|rail| has_credit(rail) && (rail.id == *id || self.is_settled(*id)))
         });
         let with_room = self.rails.iter().enumerate().filter(|(_, rail)| has_credit(rail) && self.has_room(rail));
-        let least_loaded = with_room.min_by_key(|(_, rail)| rail.bytes_under_way).map(|(index, _)| index);
+        let least_loaded = with_room.min_by_key(|(_, rail)| rail.bytes_in_flight).map(|(index, _)| index);
         if let Some(index) = rail_bound.or(least_loaded)
             && let Some(page) = self.next_sequenced(rail_bound.is_some(), fresh)
         {
@@ -314,9 +314,9 @@ impl<P: Payload> Rails<P> {
             rail.sent = rail.sent.wrapping_add(1);
             header.sequence = page.sequence as u32;
             let piece = if self.is_multiple {
-                rail.bytes_under_way += page.bytes;
+                rail.bytes_in_flight += page.bytes;
                 let piece = page.piece.clone();
-                rail.under_way.push_back((page, Departure { at: now, bytes_under_way: rail.bytes_under_way }));
+                rail.in_flight.push_back((page, InFlight { since: now, bytes_in_flight: rail.bytes_in_flight }));
                 piece
             } else {
                 page.piece
@@ -335,20 +335,20 @@ impl<P: Payload> Rails<P> {
 
     fn has_room(&self, rail: &Rail<P>) -> bool {
         // The next page may be a full one, and must fit the share too.
-        rail.bytes_under_way < LEAST_UNDER_WAY
-            || rail.bytes_under_way + self.page <= rail.rate.share_of(self.window, self.live().map(|rail| rail.rate))
+        rail.bytes_in_flight < LEAST_IN_FLIGHT
+            || rail.bytes_in_flight + self.page <= rail.rate.share_of(self.window, self.live().map(|rail| rail.rate))
     }
 
     fn next_sequenced(
         &mut self,
         is_rail_bound: bool,
-        fresh: impl FnOnce() -> Option<Piece<P>>,
+        fresh: impl FnOnce() -> Option<OutgoingFrame<P>>,
     ) -> Option<Sequenced<P>> {
         if self.is_multiple {
             if let Some((_, page)) = self.again.pop_first() {
                 return Some(page);
             }
-            let oldest = self.rails.iter().flat_map(|rail| &rail.under_way).map(|(page, _)| page.sequence).min();
+            let oldest = self.rails.iter().flat_map(|rail| &rail.in_flight).map(|(page, _)| page.sequence).min();
             if oldest.is_some_and(|oldest| self.next_sequence - oldest >= REORDER_PAGES) {
                 return None;
             }
@@ -370,15 +370,15 @@ impl<P: Payload> Rail<P> {
         let newly = pages_received.wrapping_sub(self.delivered);
         require(newly <= self.sent.wrapping_sub(self.delivered), "it returned credits that were never used")?;
         self.delivered = pages_received;
-        for (page, departure) in self.under_way.drain(..self.under_way.len().min(newly.into())) {
-            self.bytes_under_way -= page.bytes;
-            self.rate.handle_arrival(departure, now);
+        for (page, in_flight) in self.in_flight.drain(..self.in_flight.len().min(newly.into())) {
+            self.bytes_in_flight -= page.bytes;
+            self.rate.handle_arrival(in_flight, now);
         }
         Ok(newly.into())
     }
 
-    fn transmit(&mut self, header: Header, piece: Piece<P>, now: Instant) -> Result<Transmit<P>> {
-        let head = piece.frame.encode(Header { token: self.peer_token, pages_received: self.received, ..header });
+    fn transmit(&mut self, header: Header, piece: OutgoingFrame<P>, now: Instant) -> Result<Transmit<P>> {
+        let head = piece.frame.encode(Header { cookie: self.peer_cookie, pages_received: self.received, ..header });
         (self.reported, self.state_due, self.last_sent) = (self.received, false, now);
         let mut write = None;
         if let Some(Write { keys, offset, data }) = piece.write {

@@ -1,4 +1,5 @@
-//! Whole messages, packed one after another. `ts/lane.ts` writes the same layout, and `ts/inbox.ts` reads it.
+//! Whole messages, packed one after another. `ts/send/page-writer.ts` writes the same layout, and
+//! `ts/receive/inbox.ts` reads it.
 
 /// In the first word, says that the tag's upper half follows.
 const WIDE_TAG: u32 = 1 << 31;
@@ -56,17 +57,17 @@ impl Record {
 
 /// What a run of records holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct RecordTotals {
     pub messages: u64,
     pub bytes: u64,
     pub longest: usize,
 }
 
-impl Tally {
+impl RecordTotals {
     /// `None` unless the records fill exactly `len` bytes.
     #[inline]
     pub fn of(len: usize, record_at: impl Fn(usize) -> Option<Record>) -> Option<Self> {
-        let (mut tally, mut offset) = (Self::default(), 0);
+        let (mut totals, mut offset) = (Self::default(), 0);
         while offset < len {
             let record = record_at(offset)?;
             let mut run = 0;
@@ -75,16 +76,16 @@ impl Tally {
                 run += 1;
                 offset += record.size();
             }
-            tally.messages += run;
-            tally.bytes += run * record.len as u64;
-            tally.longest = tally.longest.max(record.len);
+            totals.messages += run;
+            totals.bytes += run * record.len as u64;
+            totals.longest = totals.longest.max(record.len);
         }
-        (offset == len).then_some(tally)
+        (offset == len).then_some(totals)
     }
 }
 
 /// What a message that is not a record takes of the window. The minimum bounds how many can wait.
-pub fn transfer_charge(len: usize) -> u64 {
+pub fn fragmented_charge(len: usize) -> u64 {
     len.max(256) as u64
 }
 

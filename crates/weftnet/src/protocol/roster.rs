@@ -49,12 +49,9 @@ impl<C: Copy + PartialEq> Roster<C> {
             return Verdict::Wait;
         }
         // The picker has given up on any earlier connection, and a new id at a known address is a restart.
-        let mut replaces = Vec::new();
-        self.peers.retain(|id, (address, old)| {
-            let is_replaced = *id == peer.id || *address == peer.address;
-            replaces.extend(is_replaced.then_some(*old));
-            !is_replaced
-        });
+        let replaced = self.peers.iter().filter(|(id, (address, _))| **id == peer.id || *address == peer.address);
+        let replaces: Vec<_> = replaced.map(|(_, (_, old))| *old).collect();
+        self.peers.retain(|_, (_, old)| !replaces.contains(old));
         self.peers.insert(peer.id, (peer.address, connection));
         Verdict::Keep { replaces, picked }
     }

@@ -17,7 +17,7 @@ const LINGER: Duration = Duration::from_secs(5);
 const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(10);
 /// A peer that asks for answers without taking them is cut off here.
 const QUEUED_CONTROL: usize = 1 << 16;
-/// Each write is followed by a page, which is how its receiver knows that a long transfer is alive.
+/// Each write is followed by a page, which is how its receiver knows that a long message is alive.
 const WRITE_BYTES: usize = 1 << 20;
 const WRITE_BYTES_ON_RAILS: usize = 256 << 10;
 /// With larger pages, a default window would hold too few to share out over uneven rails.
@@ -31,6 +31,20 @@ pub enum Ending {
     Failed(Error),
 }
 
+/// The counters in the last header sent.
+#[derive(Debug, Default)]
+struct Reported {
+    messages_received: u64,
+    consumed: u64,
+}
+
+/// A sender that waits for window: what it had been charged, and what more it needs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Blocked {
+    charged: u64,
+    needed: u64,
+}
+
 #[derive(Debug)]
 pub struct Session<P> {
     pub outbound: Outbound<P>,
@@ -38,23 +52,22 @@ pub struct Session<P> {
     inbound: Inbound,
     control: VecDeque<Frame>,
     /// Frames about rails, the mesh and remote memory, for the layer above.
-    news: VecDeque<Frame>,
+    connection_frames: VecDeque<Frame>,
     sends: bool,
     window: u64,
     heartbeat: Option<Duration>,
-    patience: Option<Duration>,
+    timeout: Option<Duration>,
     flags: u8,
     peer_flags: u8,
-    /// The counters in the last header sent.
-    reported: (u64, u64),
+    reported: Reported,
     ack_at: Option<Instant>,
     flush_wanted: u64,
     flush_asked: u64,
     peer_flush: Option<u64>,
-    /// What the sender had been charged, and what more it needs: as wanted, as last said, and as the peer said.
-    blocked: (u64, u64),
-    blocked_said: (u64, u64),
-    peer_blocked: Option<(u64, u64)>,
+    /// As it is, as the peer was last told, and as the peer has said of itself.
+    blocked: Blocked,
+    blocked_said: Blocked,
+    peer_blocked: Option<Blocked>,
     stopped: bool,
     peer_stopped: bool,
     linger_until: Option<Instant>,
@@ -73,20 +86,20 @@ impl<P: Payload> Session<P> {
             rails: Rails::new(is_multiple, theirs.window, page),
             inbound: Inbound::new(ours.window, theirs.can_send_to(ours).then_some(ours.max_message)),
             control: VecDeque::new(),
-            news: VecDeque::new(),
+            connection_frames: VecDeque::new(),
             sends: ours.can_send_to(theirs),
             window: ours.window,
             heartbeat: theirs.timeout.map(|timeout| SHORTEST_HEARTBEAT.max(timeout / 4)),
-            patience: ours.timeout,
+            timeout: ours.timeout,
             flags: 0,
             peer_flags: 0,
-            reported: (0, 0),
+            reported: Reported::default(),
             ack_at: None,
             flush_wanted: 0,
             flush_asked: 0,
             peer_flush: None,
-            blocked: (0, 0),
-            blocked_said: (0, 0),
+            blocked: Blocked::default(),
+            blocked_said: Blocked::default(),
             peer_blocked: None,
             stopped: false,
             peer_stopped: false,
@@ -109,8 +122,8 @@ impl<P: Payload> Session<P> {
     }
 
     /// Whether the next timeout would count against the peer on this rail.
-    pub fn is_suspect(&self, rail: RailId, now: Instant) -> bool {
-        self.patience.is_some_and(|patience| self.rails.is_suspect(rail, patience, now))
+    pub fn is_silence_check_due(&self, rail: RailId, now: Instant) -> bool {
+        self.timeout.is_some_and(|timeout| self.rails.is_silence_check_due(rail, timeout, now))
     }
 
     /// Whether a message of this size should be offered before it is sent.
@@ -126,7 +139,7 @@ impl<P: Payload> Session<P> {
 
     /// Asks the peer to offer its large messages from now on.
     pub fn start_placing(&mut self) {
-        self.raise(PLACING);
+        self.set_flag(PLACING);
     }
 
     pub fn offer(&self) -> Option<Offer> {
@@ -136,9 +149,7 @@ impl<P: Payload> Session<P> {
     /// Answers the oldest offer: with the place to write it to, or with none, to have it sent in pages.
     pub fn answer_offer(&mut self, keys: Option<Keys>) {
         match self.inbound.decide(keys.is_some()) {
-            Ok(transfer) => {
-                self.control.extend(transfer.map(|transfer| Frame::Grant { transfer, keys: keys.map(Box::new) }))
-            }
+            Ok(number) => self.control.extend(number.map(|number| Frame::Grant { number, keys: keys.map(Box::new) })),
             Err(error) => self.fail(error),
         }
     }
@@ -150,20 +161,22 @@ impl<P: Payload> Session<P> {
 
     /// Tells the peer that a message with this charge waits for its reader, or with 0, that none does any more.
     pub fn set_blocked(&mut self, needed: u64) {
-        let is_overtaken = self.blocked.0 != self.outbound.charged;
-        if needed != 0 || (self.blocked.1 != 0 && !is_overtaken) {
-            self.blocked = (self.outbound.charged, needed);
+        let is_overtaken = self.blocked.charged != self.outbound.charged;
+        if needed != 0 || (self.blocked.needed != 0 && !is_overtaken) {
+            self.blocked = Blocked { charged: self.outbound.charged, needed };
         }
     }
 
     /// The peer has a message that it cannot send until more is read, and all before it are here.
     pub fn is_peer_blocked(&self) -> bool {
-        self.peer_blocked.is_some_and(|(charged, _)| charged == self.inbound.charged) && !self.inbound.is_assembling()
+        self.peer_blocked.is_some_and(|blocked| blocked.charged == self.inbound.charged)
+            && !self.inbound.is_assembling()
     }
 
     /// Tells the peer that this end is closing, and will read no more.
     pub fn stop(&mut self) {
-        if !std::mem::replace(&mut self.stopped, true) {
+        if !self.stopped {
+            self.stopped = true;
             self.control.push_back(Frame::Stop);
         }
     }
@@ -191,8 +204,8 @@ impl<P: Payload> Session<P> {
     }
 
     /// Empty this after each page.
-    pub fn poll_news(&mut self) -> Option<Frame> {
-        self.news.pop_front()
+    pub fn poll_connection_frame(&mut self) -> Option<Frame> {
+        self.connection_frames.pop_front()
     }
 
     /// Once there is one, close every rail.
@@ -220,13 +233,10 @@ impl<P: Payload> Session<P> {
         }
     }
 
-    /// The caller has checked the header's token.
+    /// The caller has checked the header's cookie.
     pub fn handle_page(&mut self, rail: RailId, header: &Header, body: &[u8], now: Instant) {
-        if self.ending.is_none()
-            && self.rails.is_up(rail)
-            && let Err(error) = self.take_page(rail, header, body, now)
-        {
-            self.fail(error);
+        if self.ending.is_none() && self.rails.is_up(rail) {
+            self.take_page(rail, header, body, now).unwrap_or_else(|error| self.fail(error));
         }
     }
 
@@ -243,23 +253,24 @@ impl<P: Payload> Session<P> {
         {
             self.rails.count(rail, 0, len as usize, None);
         }
-        if self.rails.handle_page(rail, header, body, now)? {
+        let is_next = self.rails.handle_page(rail, header, body, now)?;
+        if is_next {
             self.take_frame(header.kind, body, now)?;
-            while let Some((kind, body)) = self.rails.next_early() {
+            while let Some((kind, body)) = self.rails.next_in_order() {
                 self.take_frame(kind, &body, now)?;
             }
         }
         require(self.control.len() <= QUEUED_CONTROL, "it does not take the answers that it asks for")?;
         require(self.rails.any_up(), "it lost the rail that it was speaking on")?;
 
-        if self.inbox().messages > self.reported.0 {
+        if self.inbox().messages > self.reported.messages_received {
             self.ack_at.get_or_insert(now + ACK_DELAY);
         }
         self.report_if_awaited();
         if self.is_peer_ended() {
-            self.raise(END_SEEN);
+            self.set_flag(END_SEEN);
             if self.is_end_acknowledged() {
-                self.raise(DONE);
+                self.set_flag(DONE);
                 self.linger_until.get_or_insert(now + LINGER);
                 if self.peer_flags & DONE != 0 {
                     self.ending = Some(Ending::Graceful);
@@ -277,22 +288,24 @@ impl<P: Payload> Session<P> {
             Frame::Records => self.inbound.handle_records(payload)?,
             Frame::First { len, tag } => self.inbound.handle_opening(len as usize, tag, Some(payload))?,
             Frame::Offer { len, tag } => self.inbound.handle_opening(len as usize, tag, None)?,
-            Frame::More { transfer } => self.inbound.handle_progress(transfer, payload.len(), Some(payload))?,
-            Frame::Placed { transfer, len } => self.inbound.handle_progress(transfer, len as usize, None)?,
-            Frame::Grant { transfer, keys } => self.outbound.handle_grant(transfer, keys)?,
+            Frame::More { number } => self.inbound.handle_progress(number, payload.len(), Some(payload))?,
+            Frame::Placed { number, len } => self.inbound.handle_progress(number, len as usize, None)?,
+            Frame::Grant { number, keys } => self.outbound.handle_grant(number, keys)?,
             Frame::Flush { messages } => self.peer_flush = Some(messages),
-            Frame::Blocked { charged, needed } => self.peer_blocked = (needed != 0).then_some((charged, needed)),
+            Frame::Blocked { charged, needed } => {
+                self.peer_blocked = (needed != 0).then_some(Blocked { charged, needed })
+            }
             Frame::Stop => self.peer_stopped = true,
             Frame::End => self.inbound.handle_end()?,
-            other => self.news.push_back(other),
+            other => self.connection_frames.push_back(other),
         }
         Ok(())
     }
 
-    fn raise(&mut self, flag: u8) {
+    fn set_flag(&mut self, flag: u8) {
         if self.flags & flag == 0 {
             self.flags |= flag;
-            self.rails.report();
+            self.rails.request_state();
         }
     }
 
@@ -300,27 +313,28 @@ impl<P: Payload> Session<P> {
         let received = self.inbox().messages;
         let is_flushed = self.peer_flush.take_if(|messages| *messages <= received).is_some();
         let is_unblocked =
-            self.peer_blocked.take_if(|(charged, needed)| self.inbound.would_admit(*charged, *needed)).is_some();
-        let is_due = is_flushed || is_unblocked || self.inbound.consumed - self.reported.1 > self.window / 4;
+            self.peer_blocked.take_if(|blocked| self.inbound.would_admit(blocked.charged, blocked.needed)).is_some();
+        let is_due = is_flushed || is_unblocked || self.inbound.consumed - self.reported.consumed > self.window / 4;
         if is_due {
-            self.rails.report();
+            self.rails.request_state();
         }
         is_due
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
-        if self.ack_at.take_if(|at| *at <= now).is_some() {
-            self.rails.report();
+        if self.ack_at.is_some_and(|at| at <= now) {
+            self.ack_at = None;
+            self.rails.request_state();
         }
-        self.rails.handle_timeout(self.heartbeat, self.patience, now);
+        self.rails.handle_timeout(self.heartbeat, self.timeout, now);
         if !self.rails.any_up() || self.linger_until.is_some_and(|until| until <= now) {
-            let silence = self.patience.unwrap_or_default().as_millis();
+            let silence = self.timeout.unwrap_or_default().as_millis();
             self.fail(Error::new(ErrorKind::TimedOut, format!("the peer has been silent for {silence} ms")));
         }
     }
 
     pub fn next_timeout(&self) -> Option<Instant> {
-        [self.ack_at, self.linger_until, self.rails.next_timeout(self.heartbeat, self.patience)]
+        [self.ack_at, self.linger_until, self.rails.next_timeout(self.heartbeat, self.timeout)]
             .into_iter()
             .flatten()
             .min()
@@ -334,11 +348,11 @@ impl<P: Payload> Session<P> {
         let (messages_received, consumed) = (self.inbox().messages, self.inbound.consumed);
         let header = Header { flags: self.flags, messages_received, consumed, ..Header::default() };
         let fresh = || {
-            let piece = self.control.pop_front().map(Into::into).or_else(|| self.outbound.next_piece());
-            piece.or_else(|| {
+            let frame = self.control.pop_front().map(Into::into).or_else(|| self.outbound.next_frame());
+            frame.or_else(|| {
                 if self.blocked != self.blocked_said {
                     self.blocked_said = self.blocked;
-                    return Some(Frame::Blocked { charged: self.blocked.0, needed: self.blocked.1 }.into());
+                    return Some(Frame::Blocked { charged: self.blocked.charged, needed: self.blocked.needed }.into());
                 }
                 // A new count would replace one that the peer has yet to reach, and keep its waiter waiting.
                 let is_due =
@@ -350,7 +364,8 @@ impl<P: Payload> Session<P> {
             })
         };
         let transmit = self.rails.poll_transmit(usable, header, fresh, now)?.map_err(|error| self.fail(error)).ok()?;
-        (self.reported, self.ack_at) = ((messages_received, consumed), None);
+        self.reported = Reported { messages_received, consumed };
+        self.ack_at = None;
         Some(transmit)
     }
 }

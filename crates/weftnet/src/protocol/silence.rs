@@ -27,14 +27,15 @@ impl Silence {
         }
     }
 
-    pub fn next_timeout(&self, patience: Duration) -> Instant {
-        self.part_began + patience / PARTS
+    pub fn next_timeout(&self, timeout: Duration) -> Instant {
+        self.part_began + timeout / PARTS
     }
 
     /// Returns whether the peer has run out of time.
-    pub fn handle_timeout(&mut self, patience: Duration, now: Instant) -> bool {
-        if now >= self.next_timeout(patience) {
-            (self.parts_passed, self.part_began) = (self.parts_passed + 1, now);
+    pub fn handle_timeout(&mut self, timeout: Duration, now: Instant) -> bool {
+        if now >= self.next_timeout(timeout) {
+            self.parts_passed += 1;
+            self.part_began = now;
         }
         self.parts_passed >= PARTS
     }
@@ -44,17 +45,17 @@ impl Silence {
 mod tests {
     use super::*;
 
-    const PATIENCE: Duration = Duration::from_secs(9);
+    const TIMEOUT: Duration = Duration::from_secs(9);
 
     /// When the peer is given up, in seconds, if each timeout is handled `late`.
     fn verdict(late: impl Fn(u32) -> u64) -> u64 {
         let start = Instant::now();
         let mut silence = Silence::since(start);
         let verdict = (0..10).find_map(|turn| {
-            let due = silence.next_timeout(PATIENCE);
-            assert!(!silence.handle_timeout(PATIENCE, due - Duration::from_millis(1)));
+            let due = silence.next_timeout(TIMEOUT);
+            assert!(!silence.handle_timeout(TIMEOUT, due - Duration::from_millis(1)));
             let now = due + Duration::from_secs(late(turn));
-            silence.handle_timeout(PATIENCE, now).then_some(now)
+            silence.handle_timeout(TIMEOUT, now).then_some(now)
         });
         (verdict.unwrap() - start).as_secs()
     }

@@ -31,7 +31,7 @@ pub type ExposureId = [u8; 16];
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Header {
     /// The receiver's random name for this rail.
-    pub token: u64,
+    pub cookie: u64,
     pub kind: u8,
     pub flags: u8,
     /// Sequenced pages received on this rail.
@@ -46,7 +46,7 @@ impl Header {
     /// Returns the rest of the page too.
     pub fn decode(mut page: &[u8]) -> Result<(Self, &[u8])> {
         let header = Self {
-            token: page.try_get_u64_le()?,
+            cookie: page.try_get_u64_le()?,
             kind: page.try_get_u8()?,
             flags: page.try_get_u8()?,
             pages_received: page.try_get_u16_le()?,
@@ -59,7 +59,7 @@ impl Header {
 
     pub fn encode(&self) -> Head {
         let mut head = Head::new();
-        head.put(self.token.to_le_bytes()).put([self.kind, self.flags]).put(self.pages_received.to_le_bytes());
+        head.put(self.cookie.to_le_bytes()).put([self.kind, self.flags]).put(self.pages_received.to_le_bytes());
         head.put(self.sequence.to_le_bytes())
             .put(self.messages_received.to_le_bytes())
             .put(self.consumed.to_le_bytes());
@@ -124,7 +124,7 @@ pub struct Exposed {
     pub keys: Keys,
 }
 
-/// What follows the header once the handshake is over.
+/// What follows the header once the handshake is over. A `number` is that of a fragmented message.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Frame {
     State,
@@ -132,9 +132,9 @@ pub enum Frame {
     Records,
     First { len: u32, tag: u64 },
     Offer { len: u32, tag: u64 },
-    More { transfer: u32 },
-    Placed { transfer: u32, len: u32 },
-    Grant { transfer: u32, keys: Option<Box<Keys>> },
+    More { number: u32 },
+    Placed { number: u32, len: u32 },
+    Grant { number: u32, keys: Option<Box<Keys>> },
     Flush { messages: u64 },
     Blocked { charged: u64, needed: u64 },
     Stop,
@@ -162,11 +162,12 @@ impl Access {
     }
 }
 
-fn put_keys(head: &mut Head, keys: &Keys) {
+fn put_keys<'a>(head: &'a mut Head, keys: &Keys) -> &'a mut Head {
     head.put([keys.iter().rev().fold(0, |rails, key| rails << 1 | u8::from(key.is_some()))]);
     for key in keys.iter().flatten() {
         head.put(key.address.to_le_bytes()).put(key.key.to_le_bytes());
     }
+    head
 }
 
 fn take_keys(body: &mut &[u8]) -> Result<Keys> {
@@ -178,48 +179,52 @@ fn take_keys(body: &mut &[u8]) -> Result<Keys> {
 }
 
 impl Frame {
-    /// Sets the header's kind, and encodes both.
-    pub fn encode(&self, header: Header) -> Head {
-        const KIND_OFFSET: usize = 8;
-        let mut head = header.encode();
-        let out = &mut head;
-        let mut opening =
-            |len: &u32, tag: &u64, kind| (out.put(len.to_le_bytes()).put([0; 4]).put(tag.to_le_bytes()), kind).1;
-        let kind = match self {
+    fn kind(&self) -> u8 {
+        match self {
             Self::State => kind::STATE,
+            Self::Lost { .. } => kind::LOST,
             Self::Records => kind::RECORDS,
+            Self::First { .. } => kind::FIRST,
+            Self::Offer { .. } => kind::OFFER,
+            Self::More { .. } => kind::MORE,
+            Self::Placed { .. } => kind::PLACED,
+            Self::Grant { .. } => kind::GRANT,
+            Self::Flush { .. } => kind::FLUSH,
+            Self::Blocked { .. } => kind::BLOCKED,
             Self::Stop => kind::STOP,
             Self::End => kind::END,
             Self::Joined => kind::JOINED,
             Self::Keep => kind::KEEP,
-            Self::First { len, tag } => opening(len, tag, kind::FIRST),
-            Self::Offer { len, tag } => opening(len, tag, kind::OFFER),
-            Self::Lost { rail, pages_received } => {
-                (out.put([*rail, 0]).put(pages_received.to_le_bytes()), kind::LOST).1
+            Self::Expose(_) => kind::EXPOSE,
+            Self::Ask(_) => kind::ASK,
+            Self::Revoke(_) => kind::REVOKE,
+            Self::Revoked(_) => kind::REVOKED,
+            Self::Unknown(_) => kind::UNKNOWN,
+        }
+    }
+
+    /// Sets the header's kind, and encodes both.
+    pub fn encode(&self, header: Header) -> Head {
+        let mut head = Header { kind: self.kind(), ..header }.encode();
+        match self {
+            Self::State | Self::Records | Self::Stop | Self::End | Self::Joined | Self::Keep => &mut head,
+            Self::Lost { rail, pages_received } => head.put([*rail, 0]).put(pages_received.to_le_bytes()),
+            Self::First { len, tag } | Self::Offer { len, tag } => {
+                head.put(len.to_le_bytes()).put([0; 4]).put(tag.to_le_bytes())
             }
-            Self::More { transfer } => (out.put(transfer.to_le_bytes()).put([0; 4]), kind::MORE).1,
-            Self::Placed { transfer, len } => (out.put(transfer.to_le_bytes()).put(len.to_le_bytes()), kind::PLACED).1,
-            Self::Flush { messages } => (out.put(messages.to_le_bytes()), kind::FLUSH).1,
-            Self::Blocked { charged, needed } => {
-                (out.put(charged.to_le_bytes()).put(needed.to_le_bytes()), kind::BLOCKED).1
+            Self::More { number } => head.put(number.to_le_bytes()).put([0; 4]),
+            Self::Placed { number, len } => head.put(number.to_le_bytes()).put(len.to_le_bytes()),
+            Self::Grant { number, keys } => {
+                put_keys(head.put(number.to_le_bytes()), keys.as_deref().unwrap_or(&Keys::default()))
             }
-            Self::Ask(id) => (out.put(*id), kind::ASK).1,
-            Self::Revoke(id) => (out.put(*id), kind::REVOKE).1,
-            Self::Revoked(id) => (out.put(*id), kind::REVOKED).1,
-            Self::Unknown(id) => (out.put(*id), kind::UNKNOWN).1,
-            Self::Grant { transfer, keys } => {
-                put_keys(out.put(transfer.to_le_bytes()), keys.as_deref().unwrap_or(&Keys::default()));
-                kind::GRANT
-            }
+            Self::Flush { messages } => head.put(messages.to_le_bytes()),
+            Self::Blocked { charged, needed } => head.put(charged.to_le_bytes()).put(needed.to_le_bytes()),
             Self::Expose(exposed) => {
-                put_keys(
-                    out.put(exposed.id).put(exposed.len.to_le_bytes()).put([exposed.access.to_byte()]),
-                    &exposed.keys,
-                );
-                kind::EXPOSE
+                head.put(exposed.id).put(exposed.len.to_le_bytes()).put([exposed.access.to_byte()]);
+                put_keys(&mut head, &exposed.keys)
             }
+            Self::Ask(id) | Self::Revoke(id) | Self::Revoked(id) | Self::Unknown(id) => head.put(*id),
         };
-        head[KIND_OFFSET] = kind;
         head
     }
 
@@ -239,8 +244,8 @@ impl Frame {
                 if kind == kind::FIRST { Self::First { len, tag } } else { Self::Offer { len, tag } }
             }
             kind::LOST => Self::Lost { rail: from.try_get_u16_le()? as u8, pages_received: from.try_get_u16_le()? },
-            kind::MORE => Self::More { transfer: from.try_get_u64_le()? as u32 },
-            kind::PLACED => Self::Placed { transfer: from.try_get_u32_le()?, len: from.try_get_u32_le()? },
+            kind::MORE => Self::More { number: from.try_get_u64_le()? as u32 },
+            kind::PLACED => Self::Placed { number: from.try_get_u32_le()?, len: from.try_get_u32_le()? },
             kind::FLUSH => Self::Flush { messages: from.try_get_u64_le()? },
             kind::BLOCKED => Self::Blocked { charged: from.try_get_u64_le()?, needed: from.try_get_u64_le()? },
             kind::ASK => Self::Ask(take(from)?),
@@ -248,8 +253,8 @@ impl Frame {
             kind::REVOKED => Self::Revoked(take(from)?),
             kind::UNKNOWN => Self::Unknown(take(from)?),
             kind::GRANT => {
-                let (transfer, keys) = (from.try_get_u32_le()?, take_keys(from)?);
-                Self::Grant { transfer, keys: (keys != Keys::default()).then(|| Box::new(keys)) }
+                let (number, keys) = (from.try_get_u32_le()?, take_keys(from)?);
+                Self::Grant { number, keys: (keys != Keys::default()).then(|| Box::new(keys)) }
             }
             kind::EXPOSE => Self::Expose(Box::new(Exposed {
                 id: take(from)?,
@@ -272,7 +277,7 @@ mod tests {
     #[test]
     fn the_header_has_the_documented_layout() {
         let header =
-            Header { token: 1, kind: 0, flags: 3, pages_received: 4, sequence: 5, messages_received: 6, consumed: 7 };
+            Header { cookie: 1, kind: 0, flags: 3, pages_received: 4, sequence: 5, messages_received: 6, consumed: 7 };
         let expected = b"\x01\0\0\0\0\0\0\0\x21\x03\x04\0\x05\0\0\0\x06\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\0\
                          \x08\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0";
         assert_eq!(&Frame::First { len: 8, tag: 9 }.encode(header)[..], expected);
@@ -289,10 +294,10 @@ mod tests {
             Frame::Records,
             Frame::First { len: 1 << 31, tag: super::super::MAX_TAG },
             Frame::Offer { len: 3, tag: 4 },
-            Frame::More { transfer: u32::MAX },
-            Frame::Placed { transfer: 1, len: 2 },
-            Frame::Grant { transfer: 1, keys: None },
-            Frame::Grant { transfer: 1, keys: Some(Box::new(some_keys)) },
+            Frame::More { number: u32::MAX },
+            Frame::Placed { number: 1, len: 2 },
+            Frame::Grant { number: 1, keys: None },
+            Frame::Grant { number: 1, keys: Some(Box::new(some_keys)) },
             Frame::Flush { messages: 9 },
             Frame::Blocked { charged: 1, needed: 2 },
             Frame::Stop,

@@ -8,7 +8,7 @@ use super::Connection;
 use super::waiting::OnDrop;
 use crate::engine::Engine;
 use crate::protocol::Delivery;
-use crate::protocol::record::{Record, Tally};
+use crate::protocol::record::{Record, RecordTotals};
 use crate::{Error, ErrorKind, Region, Result};
 
 /// A message that has arrived.
@@ -86,8 +86,8 @@ impl Taken {
 
     fn rest(&mut self) -> Option<Batch> {
         let records = std::mem::take(&mut self.records).slice(std::mem::take(&mut self.offset)..);
-        let tally = Tally::of(records.len(), |offset| Record::at(&records, offset))?;
-        let count = tally.messages + u64::from(self.whole.is_some());
+        let totals = RecordTotals::of(records.len(), |offset| Record::at(&records, offset))?;
+        let count = totals.messages + u64::from(self.whole.is_some());
         self.count += count;
         (count > 0).then(|| Batch { records, whole: self.whole.take() })
     }

@@ -1,10 +1,10 @@
-//! How much of a connection's reads and writes may be under way on each rail, and how large a chunk is.
+//! How much of a connection's reads and writes may be in flight on each rail, and how large a chunk is.
 
 use std::time::{Duration, Instant};
 
-use crate::protocol::{DeliveryRate, Departure, MAX_RAILS, RailId};
+use crate::protocol::{DeliveryRate, InFlight, MAX_RAILS, RailId};
 
-/// Messages, heartbeats and a cancellation all wait behind what is under way, so that is kept to about this long.
+/// Messages, heartbeats and a cancellation all wait behind what is in flight, so that is kept to about this long.
 const QUEUE_TIME: Duration = Duration::from_millis(500);
 /// A budget starts here and doubles with each round trip, until the link or the window stops it.
 const FIRST_BUDGET: usize = 256 << 10;
@@ -17,7 +17,7 @@ const LARGEST_CHUNK_ON_RAILS: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
 struct RailBudget {
-    under_way: usize,
+    in_flight: usize,
     budget: usize,
     rate: DeliveryRate,
 }
@@ -26,7 +26,7 @@ pub struct Budgets([RailBudget; MAX_RAILS]);
 
 impl Default for Budgets {
     fn default() -> Self {
-        Self([RailBudget { under_way: 0, budget: FIRST_BUDGET, rate: DeliveryRate::default() }; MAX_RAILS])
+        Self([RailBudget { in_flight: 0, budget: FIRST_BUDGET, rate: DeliveryRate::default() }; MAX_RAILS])
     }
 }
 
@@ -45,21 +45,21 @@ impl Budgets {
         rails.iter().map(|rail| self.0[*rail].budget).sum()
     }
 
-    /// The rail with the least under way, of those that may have more.
+    /// The rail with the least in flight, of those that may have more.
     pub fn choose(&self, rails: &[RailId]) -> Option<RailId> {
-        let has_room = |rail: &RailId| self.0[*rail].under_way < self.0[*rail].budget;
-        rails.iter().copied().filter(has_room).min_by_key(|rail| self.0[*rail].under_way)
+        let has_room = |rail: &RailId| self.0[*rail].in_flight < self.0[*rail].budget;
+        rails.iter().copied().filter(has_room).min_by_key(|rail| self.0[*rail].in_flight)
     }
 
-    pub fn handle_posted(&mut self, rail: RailId, len: usize, now: Instant) -> Departure {
-        self.0[rail].under_way += len;
-        Departure { at: now, bytes_under_way: self.0[rail].under_way }
+    pub fn handle_posted(&mut self, rail: RailId, len: usize, now: Instant) -> InFlight {
+        self.0[rail].in_flight += len;
+        InFlight { since: now, bytes_in_flight: self.0[rail].in_flight }
     }
 
-    pub fn handle_completed(&mut self, rail: RailId, len: usize, departure: Departure, now: Instant) {
+    pub fn handle_completed(&mut self, rail: RailId, len: usize, in_flight: InFlight, now: Instant) {
         let it = &mut self.0[rail];
-        it.under_way -= len;
-        it.rate.handle_arrival(departure, now);
+        it.in_flight -= len;
+        it.rate.handle_arrival(in_flight, now);
         let in_time = (it.rate.bytes_per_second() * QUEUE_TIME.as_secs_f64()) as usize;
         if in_time > 0 {
             it.budget = (it.budget + len).min(in_time).clamp(CHUNKS_IN_A_BUDGET * SMALLEST_CHUNK, LARGEST_BUDGET);
@@ -68,7 +68,7 @@ impl Budgets {
 
     /// A chunk will not complete, as its rail is gone.
     pub fn handle_lost(&mut self, rail: RailId, len: usize) {
-        self.0[rail].under_way -= len;
+        self.0[rail].in_flight -= len;
     }
 
     /// Keeps each rail to its share of the window.
@@ -98,9 +98,9 @@ mod tests {
                 link_free_at = link_free_at.max(now) + Duration::from_secs_f64(len as f64 / bytes_per_second);
                 posted.push_back((link_free_at + round_trip, len, budgets.handle_posted(rail, len, now)));
             }
-            let (arrival, len, departure) = posted.pop_front().unwrap();
+            let (arrival, len, in_flight) = posted.pop_front().unwrap();
             now = arrival;
-            budgets.handle_completed(0, len, departure, now);
+            budgets.handle_completed(0, len, in_flight, now);
         }
         budgets.limit_to(window, &[0]);
         budgets.total(&[0])

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::memory::{Span, SpanMut, Staging, Target, VolatileSlice, VolatileSliceMut};
-use crate::protocol::{Departure, Exposed, ExposureId, Keys, RailId};
+use crate::protocol::{Exposed, ExposureId, InFlight, Keys, RailId};
 use crate::rma::Access;
 use crate::{Error, ErrorKind, Result};
 
@@ -44,7 +44,7 @@ pub enum ChunkState {
     /// Its staging buffer has yet to be filled, or emptied.
     AwaitsCopy,
     Ready,
-    Posted(RailId, Departure),
+    Posted(RailId, InFlight),
     Done,
 }
 

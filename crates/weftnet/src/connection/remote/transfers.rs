@@ -162,8 +162,8 @@ impl Transfers {
         for (&handle, transfer) in self.by_handle.iter_mut().take(MOVING_TRANSFERS) {
             let (is_read, is_staged) = (transfer.is_read(), transfer.is_staged());
             let Some(chunk) = transfer.chunks.iter_mut().find(|chunk| chunk.context == context) else { continue };
-            if let ChunkState::Posted(rail, departure) = chunk.state {
-                self.budgets.handle_completed(rail, chunk.len, departure, now);
+            if let ChunkState::Posted(rail, in_flight) = chunk.state {
+                self.budgets.handle_completed(rail, chunk.len, in_flight, now);
                 self.chunks_completed += 1;
                 let (sent, received) = if is_read { (0, chunk.len) } else { (chunk.len, 0) };
                 session.rails.count(rail, sent, received, Some(now));

@@ -65,7 +65,7 @@ impl Framed {
             return;
         }
         match self.page.take_records() {
-            Ok(Some((records, tally))) => self.session.outbound.push_records(records, tally),
+            Ok(Some((records, totals))) => self.session.outbound.push_records(records, totals),
             Ok(None) => {}
             Err(error) => self.session.fail(error),
         }

@@ -5,7 +5,7 @@ use crate::Result;
 use crate::connection::Io;
 use crate::connection::framed::Framed;
 use crate::memory::{Span, VolatileSlice};
-use crate::protocol::record::{Record, transfer_charge};
+use crate::protocol::record::{Record, fragmented_charge};
 
 /// A send stages this much beyond its pool, so that the message leaves even if its thread then blocks.
 const FEW_BYTES: usize = 16 << 20;
@@ -44,7 +44,7 @@ impl Framed {
             return Ok(SendOutcome::Packed);
         }
 
-        let charge = if is_record { record.size() as u64 } else { transfer_charge(record.len) };
+        let charge = if is_record { record.size() as u64 } else { fragmented_charge(record.len) };
         if let Some(blocked) = self.wait_for_window(charge, *polled)? {
             return Ok(SendOutcome::Blocked(blocked));
         }
@@ -58,7 +58,7 @@ impl Framed {
                 return Ok(SendOutcome::Blocked(Awaited::Buffer));
             }
             // With no page it cannot be a record, and so has another charge.
-            if let Some(blocked) = self.wait_for_window(transfer_charge(record.len), *polled)? {
+            if let Some(blocked) = self.wait_for_window(fragmented_charge(record.len), *polled)? {
                 return Ok(SendOutcome::Blocked(blocked));
             }
         }
@@ -100,7 +100,7 @@ impl Framed {
     fn open_page(&mut self, buffers: &mut SendBuffers, space: usize, polled: &mut Polled) -> Result<bool, Interrupted> {
         self.queue_packed();
         if self.page.space() < space {
-            let is_in_burst = self.page.is_open() || self.session.outbound.lacking() > 0;
+            let is_in_burst = self.page.is_open() || self.session.outbound.unsupplied() > 0;
             self.close_page();
             // A poll sends the last page, and mostly gets it back while it is still in the processor's cache.
             if is_in_burst && *polled == Polled::NotYet {
@@ -126,7 +126,8 @@ impl Framed {
         for part in message.parts {
             while taken < part_start + part.len() {
                 let has_page = self.open_page(buffers, 1, polled)?;
-                let may_stage = message.overflow != Overflow::StageFew || self.session.outbound.lacking() <= FEW_BYTES;
+                let may_stage =
+                    message.overflow != Overflow::StageFew || self.session.outbound.unsupplied() <= FEW_BYTES;
                 if !has_page && !may_stage && !buffers.is_starved() {
                     return Ok(SendOutcome::Blocked(Awaited::Buffer));
                 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::PageCursor;
 use crate::memory::{Span, SpanMut, VolatileSlice};
-use crate::protocol::record::{Record, Tally};
+use crate::protocol::record::{Record, RecordTotals};
 use crate::{Error, ErrorKind, Result};
 
 /// A page stays open between bursts until this much of it is used. Sparse traffic so touches little memory.
@@ -113,14 +113,15 @@ impl OpenPage {
     }
 
     /// Takes the records that have been written since the last call.
-    pub fn take_records(&mut self) -> Result<Option<(Span, Tally)>> {
+    pub fn take_records(&mut self) -> Result<Option<(Span, RecordTotals)>> {
         let published = self.cursor.published();
         let Some(rest) = self.rest.as_mut().filter(|rest| published != rest.offset()) else { return Ok(None) };
         let overwritten = || Error::new(ErrorKind::InvalidInput, "a send buffer was overwritten while in use");
         let len = published.checked_sub(rest.offset()).filter(|len| *len <= rest.len()).ok_or_else(overwritten)?;
         let bytes = rest.as_volatile();
-        let tally = Tally::of(len, |offset| Record::read(|at| bytes.read_at(offset + at))).ok_or_else(overwritten)?;
-        Ok(Some((rest.split_to(len).freeze(), tally)))
+        let totals =
+            RecordTotals::of(len, |offset| Record::read(|at| bytes.read_at(offset + at))).ok_or_else(overwritten)?;
+        Ok(Some((rest.split_to(len).freeze(), totals)))
     }
 
     /// For the writer, with every record taken. Copies in as much as fits, outside any record.

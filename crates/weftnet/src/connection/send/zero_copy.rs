@@ -8,7 +8,7 @@ use crate::connection::framed::Framed;
 use crate::connection::{Connection, Io, Kind};
 use crate::memory::{Span, WeakSpan};
 use crate::protocol::Ending;
-use crate::protocol::record::transfer_charge;
+use crate::protocol::record::fragmented_charge;
 
 /// They complete in order.
 #[derive(Default)]
@@ -55,7 +55,7 @@ impl Framed {
         polled: Polled,
     ) -> Result<SendOutcome, Interrupted> {
         let len = len_of(parts);
-        if let Some(blocked) = self.wait_for_window(transfer_charge(len), polled)? {
+        if let Some(blocked) = self.wait_for_window(fragmented_charge(len), polled)? {
             return Ok(SendOutcome::Blocked(blocked));
         }
         self.session.outbound.begin(len, tag, self.session.should_offer(len, true));

@@ -3,7 +3,7 @@ use crate::protocol::{Member, Roster, Verdict};
 
 /// What reaches one end of a connection, in this order.
 #[derive(Clone, Copy, PartialEq)]
-enum News {
+enum Event {
     HandshakeOver,
     Keep,
     Closed,
@@ -23,24 +23,24 @@ fn race(
 ) -> [(Vec<usize>, Vec<usize>); 2] {
     let members = [rosters[0].me, rosters[1].me];
     let mut pending: Vec<_> =
-        (first..first + dials).flat_map(|id| [0, 1].map(|side| (id, side, vec![News::HandshakeOver]))).collect();
+        (first..first + dials).flat_map(|id| [0, 1].map(|side| (id, side, vec![Event::HandshakeOver]))).collect();
     let mut outcome: [(Vec<usize>, Vec<usize>); 2] = Default::default();
-    while pending.iter().any(|(_, _, news)| !news.is_empty()) {
+    while pending.iter().any(|(_, _, events)| !events.is_empty()) {
         let index = random.below(pending.len());
-        let (id, side, news) = &mut pending[index];
-        let (id, side, Some(news)) = (*id, *side, (!news.is_empty()).then(|| news.remove(0))) else { continue };
-        if news == News::Closed {
+        let (id, side, events) = &mut pending[index];
+        let (id, side, Some(events)) = (*id, *side, (!events.is_empty()).then(|| events.remove(0))) else { continue };
+        if events == Event::Closed {
             assert!(
                 !outcome[side].0.contains(&id),
                 "a connection that was handed out has been closed, with its messages"
             );
             continue;
         }
-        match rosters[side].judge(members[1 - side], id, news == News::Keep) {
+        match rosters[side].judge(members[1 - side], id, events == Event::Keep) {
             Verdict::Wait => {}
-            Verdict::Duplicate => pending[index ^ 1].2.push(News::Closed),
+            Verdict::Duplicate => pending[index ^ 1].2.push(Event::Closed),
             Verdict::Keep { replaces, picked } => {
-                pending[index ^ 1].2.extend(picked.then_some(News::Keep));
+                pending[index ^ 1].2.extend(picked.then_some(Event::Keep));
                 outcome[side].0.push(id);
                 outcome[side].1.extend(replaces);
             }

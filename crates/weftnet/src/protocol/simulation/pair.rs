@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::Random;
-use crate::protocol::record::{Record, Tally, transfer_charge};
+use crate::protocol::record::{Record, RecordTotals, fragmented_charge};
 use crate::protocol::{Delivery, Ending, Header, Hello, MAX_RAILS, MAX_TAG, Payload, Session, Transmit};
 use crate::rma::RemoteAddress;
 use crate::{Error, ErrorKind};
@@ -27,7 +27,7 @@ pub struct Peer {
     pub ends: bool,
     pub places: HashMap<u64, Vec<u8>>,
     /// What the last message begun still lacks.
-    lacking: Bytes,
+    unsupplied: Bytes,
     open: [bool; MAX_RAILS],
 }
 
@@ -78,13 +78,13 @@ pub fn random_messages(random: &mut Random, count: usize) -> VecDeque<Message> {
 impl Peer {
     fn send(&mut self, random: &mut Random) {
         let outbound = &mut self.session.outbound;
-        if !self.lacking.is_empty() {
-            return outbound.supply(self.lacking.take_front(1 + random.below(1500)));
+        if !self.unsupplied.is_empty() {
+            return outbound.supply(self.unsupplied.take_front(1 + random.below(1500)));
         }
         let Some((tag, data)) = self.unsent.front().cloned() else { return };
         let record = Record { len: data.len(), tag };
         let is_record = record.size() <= outbound.page() && !random.one_in(8);
-        let charge = if is_record { record.size() as u64 } else { transfer_charge(data.len()) };
+        let charge = if is_record { record.size() as u64 } else { fragmented_charge(data.len()) };
         if !outbound.admits(charge) {
             if self.session.is_peer_stopped() {
                 self.unsent.clear();
@@ -95,10 +95,13 @@ impl Peer {
         if is_record {
             let mut bytes = [&record.header()[..record.header_size()], &data].concat();
             bytes.resize(record.size(), 0);
-            outbound.push_records(bytes.into(), Tally { messages: 1, bytes: data.len() as u64, longest: data.len() });
+            outbound.push_records(
+                bytes.into(),
+                RecordTotals { messages: 1, bytes: data.len() as u64, longest: data.len() },
+            );
         } else {
             outbound.begin(data.len(), tag, random.one_in(2));
-            self.lacking = data;
+            self.unsupplied = data;
         }
     }
 
@@ -174,7 +177,7 @@ impl Pair {
                 is_reading: true,
                 ends: false,
                 places: Default::default(),
-                lacking: Default::default(),
+                unsupplied: Default::default(),
                 open: [true; MAX_RAILS],
             }
         });
@@ -186,7 +189,7 @@ impl Pair {
         self.rails[rail] = Rail { is_silent: true, ..Rail::default() };
     }
 
-    /// The rail breaks: some of what is under way is lost, and each end hears of it in its own time.
+    /// The rail breaks: some of what is in flight is lost, and each end hears of it in its own time.
     pub fn reset(&mut self, rail: usize) {
         for packets in &mut self.rails[rail].packets {
             packets.truncate(self.random.below(packets.len() + 1));

@@ -1,19 +1,20 @@
-//! How much each rail of several keeps under way.
+//! How much each rail of several keeps in flight.
 
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use crate::protocol::outbound::Piece;
+use crate::protocol::outbound::OutgoingFrame;
 use crate::protocol::rails::Rails;
 use crate::protocol::{Frame, Header};
 
 const PAGE: usize = 64 << 10;
 
-/// The bytes that each of two like rails has under way, once their rates are known.
-fn under_way(window: usize) -> [usize; 2] {
+/// The bytes that each of two like rails has in flight, once their rates are known.
+fn in_flight(window: usize) -> [usize; 2] {
     let (mut rails, mut now) = (Rails::<Bytes>::new(true, window as u64, PAGE), Instant::now());
-    let page = || Piece { parts: [Bytes::from_static(&[0; PAGE])].into_iter().collect(), ..Frame::Records.into() };
+    let page =
+        || OutgoingFrame { parts: [Bytes::from_static(&[0; PAGE])].into_iter().collect(), ..Frame::Records.into() };
     let (mut sent, mut received) = ([0u16; 2], [0u16; 2]);
     for rail in 0..2 {
         rails.add(rail, 0, 128, 128, now);
@@ -33,7 +34,7 @@ fn under_way(window: usize) -> [usize; 2] {
 #[test]
 fn what_a_rail_has_under_way_follows_the_window() {
     for window in [2 << 20, 8 << 20] {
-        for bytes in under_way(window) {
+        for bytes in in_flight(window) {
             assert!((window / 2 - 2 * PAGE..=window / 2).contains(&bytes), "{bytes} bytes of a window of {window}");
         }
     }

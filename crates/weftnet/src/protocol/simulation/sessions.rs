@@ -3,7 +3,7 @@ use std::time::Duration;
 use super::for_each_seed;
 use super::pair::{Pair, TIMEOUT, random_messages};
 use crate::ErrorKind;
-use crate::protocol::record::transfer_charge;
+use crate::protocol::record::fragmented_charge;
 
 fn load(pair: &mut Pair, counts: [usize; 2]) {
     for (peer, count) in pair.peers.iter_mut().zip(counts) {
@@ -67,7 +67,7 @@ fn a_reader_that_stops_holds_the_sender_to_the_window_and_both_stay_alive() {
         (pair.peers[1].is_reading, pair.peers[1].ends) = (false, false);
         pair.run_for(TIMEOUT * 5);
         let [sender, reader] = &mut pair.peers;
-        assert!(sender.session.outbound.charged <= window.max(transfer_charge(3000) + 16));
+        assert!(sender.session.outbound.charged <= window.max(fragmented_charge(3000) + 16));
         assert_eq!(reader.session.is_peer_blocked(), window <= 5000);
         // What was let in has been acknowledged, with no help from the reader.
         assert_eq!(sender.session.outbound.acknowledged, sender.sent.len() as u64);
