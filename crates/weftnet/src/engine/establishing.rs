@@ -87,7 +87,7 @@ impl Engine {
         if let (Some(id), Some(greeting)) = (*joins, opening.greeting()) {
             self.connections.join_terms(id).ok_or_else(gone)?;
             let entry = self.connections.get(id).ok_or_else(gone)?;
-            entry.connection.prepare_rail(&mut self.io, greeting.rail.into(), link)?;
+            entry.connection.prepare_rail(&mut self.io, greeting.rail().into(), link)?;
             return Ok(None);
         }
         let LinkSettings { options, hello, .. } = &opening.settings;
@@ -114,7 +114,7 @@ impl Engine {
         let (side, settings) = (opening.side, opening.settings.clone());
         let description = self.describe(&opening.link, &settings, opening.peer_hello());
         let agreed = opening.into_agreed().ok_or_else(|| Refusal::Malformed.error())?;
-        let join_terms = join_terms(&agreed, &settings, side);
+        let join_terms = join_terms(&agreed, &settings);
         let join_cookie = join_terms.as_ref().map(|terms| terms.cookie);
         let io = &self.io;
         let id = self.connections.insert_with(|id| Entry {
@@ -165,13 +165,13 @@ impl Engine {
 }
 
 /// `None` for a connection of one rail.
-fn join_terms(agreed: &Agreed, settings: &LinkSettings, side: Side) -> Option<JoinTerms> {
+fn join_terms(agreed: &Agreed, settings: &LinkSettings) -> Option<JoinTerms> {
     let Agreed::Rail(rail) = agreed else { return None };
     if settings.hello.rails.max(rail.theirs.rails) == 1 {
         return None;
     }
-    let acceptor = if side == Side::Acceptor { &rail.handshake.ours } else { &rail.handshake.theirs };
-    Some(JoinTerms { settings: settings.for_further_rails(rail.handshake.rail_secret()?), cookie: acceptor.cookie })
+    let cookie = rail.handshake.greeting_of(Side::Acceptor).cookie();
+    Some(JoinTerms { settings: settings.for_further_rails(rail.handshake.rail_secret()?), cookie })
 }
 
 /// Where a member listens, as seen from here. A wildcard, or another host's loopback, tells only the port.

@@ -6,7 +6,8 @@ use crate::connection::{Io, RailLink, RailTerms};
 use crate::memory::{Buffers, Pool, PoolSize};
 use crate::protocol::record::MAX_HEADER;
 use crate::protocol::{
-    CONTROL_PAGE, Greeting, HANDSHAKE_PAGE, Handshake, Hello, Member, PAGE_OVERHEAD, Refusal, Secret, Side, Step,
+    CONTROL_PAGE, Features, Greeting, HANDSHAKE_PAGE, Handshake, Hello, Member, PAGE_OVERHEAD, Refusal, Secret, Side,
+    Step,
 };
 use crate::transport::{Capabilities, CloseCause, Link, Origin, PostError, RawLink, Receives};
 use crate::{Address, ConnectionOptions, ManagerOptions, Result};
@@ -41,6 +42,7 @@ impl LinkSettings {
         let shared_receives = manager.shared_receive.filter(|_| options.receive == Buffers::Shared);
         let page = own.or(shared_receives).map_or(0, |pool| pool.size.next_multiple_of(8) + MAX_HEADER + PAGE_OVERHEAD);
         let hello = Hello {
+            features: Features::ALL,
             sends: options.send != Buffers::None,
             receives: options.receive != Buffers::None,
             rails: rails as u8,
@@ -51,6 +53,7 @@ impl LinkSettings {
             timeout: options.effective_peer_timeout(),
             member,
             metadata: options.metadata.clone(),
+            generation: 0,
         };
         Self { options: options.clone(), secret: options.secret.clone(), hello, shared_receives }
     }
@@ -196,16 +199,17 @@ impl Opening {
         if ours.member.is_some() != theirs.member.is_some() {
             return Advance::Refuse(Refusal::Mesh);
         }
-        if let Stage::Handshaking(handshake) = std::mem::replace(&mut self.stage, Stage::Failed) {
-            self.stage = Stage::Heard(handshake, theirs);
-        }
+        self.stage = match std::mem::replace(&mut self.stage, Stage::Failed) {
+            Stage::Handshaking(handshake) => Stage::Heard(handshake, theirs),
+            other => other,
+        };
         Advance::Heard
     }
 
     /// Posts the link's real receive buffers, and sends this end's hello. A raw link has nothing to say.
     pub fn send_hello(&mut self, io: &mut Io) -> Result<()> {
         let (Stage::Handshaking(handshake) | Stage::Heard(handshake, _)) = &mut self.stage else { return Ok(()) };
-        let (rail, cookie) = (handshake.ours.rail.into(), handshake.ours.cookie);
+        let (rail, cookie) = (handshake.ours.rail().into(), handshake.ours.cookie());
         let page = handshake.hello_page(&self.settings.hello);
         let receives =
             self.settings.shared_receives.is_none().then(|| self.settings.own_receives(&self.link.capabilities));
@@ -234,7 +238,7 @@ impl Opening {
             Stage::Raw(raw) => Some(Agreed::Raw(raw.into())),
             Stage::Heard(handshake, theirs) => {
                 let terms = RailTerms {
-                    peer_cookie: handshake.theirs.cookie,
+                    peer_cookie: handshake.theirs.cookie(),
                     peer_credits: theirs.credits,
                     own_credits: self.settings.hello.credits,
                 };

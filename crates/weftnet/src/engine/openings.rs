@@ -57,8 +57,8 @@ impl Openings {
     fn insert(&mut self, pending: Pending) -> LinkId {
         let link = pending.opening.link.id;
         if let Some(greeting) = pending.opening.greeting() {
-            self.links_by_cookie.insert(greeting.cookie, link);
-            self.cookies.insert(link, greeting.cookie);
+            self.links_by_cookie.insert(greeting.cookie(), link);
+            self.cookies.insert(link, greeting.cookie());
         }
         self.pending.insert(link, pending);
         link
@@ -148,7 +148,7 @@ impl Engine {
             };
         }
         let theirs = Greeting::decode(data)?;
-        let (settings, joins) = match theirs.joins {
+        let (settings, joins) = match theirs.joins() {
             Some(cookie) => {
                 let id = self.connections.find_joinable(cookie).ok_or(Refusal::NoSuchConnection)?;
                 let terms = self.connections.join_terms(id).ok_or(Refusal::NoSuchConnection)?;
@@ -157,7 +157,7 @@ impl Engine {
             None => (first_rail(), None),
         };
         let random = self.io.platform.random().map_err(|_| Refusal::NoResources)?;
-        let ours = Greeting::new(random, settings.secret.is_some(), theirs.rail, None);
+        let ours = theirs.answer(random, settings.secret.is_some());
         let handshake = Handshake::new(Side::Acceptor, settings.secret.clone(), ours, theirs)?;
         Ok(Welcome { settings, handshake: Some(handshake), joins })
     }

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::record::{Record, RecordTotals, fragmented_charge};
-use super::{Delivery, Greeting, Handshake, Header, Hello, Keys, Payload, Refusal, Secret, Session, Side, Step};
+use super::{
+    Delivery, Features, Greeting, Handshake, Header, Hello, Keys, Payload, Refusal, Secret, Session, Side, Step,
+};
 use crate::rma::RemoteAddress;
 
 const WINDOW: u64 = 4096;
@@ -35,6 +37,8 @@ pub(super) fn hello(rails: u8) -> Hello {
         timeout,
         member,
         metadata,
+        features: Features::ALL,
+        generation: 0,
     }
 }
 
@@ -54,10 +58,12 @@ pub fn handshake(input: &[u8]) {
     let request = pieces.next().unwrap_or_default();
     Refusal::decode(request).map(Refusal::error);
     let Ok(theirs) = Greeting::decode(request) else { return };
-    let secret = theirs.has_secret.then(|| Secret(b"a secret that the fuzzer cannot guess"[..].into()));
-    let ours = Greeting::new([0; 32], secret.is_some(), 0, None);
+    let secret = theirs.has_secret().then(|| Secret(b"a secret that the fuzzer cannot guess"[..].into()));
+    let ours = theirs.answer([0; 32], secret.is_some());
     let Ok(mut handshake) = Handshake::new(Side::Acceptor, secret.clone(), ours, theirs) else { return };
     for page in pieces {
+        // In version 2 a hello is decoded only behind a MAC, which the fuzzer would never hit.
+        Hello::decode(page, 2).ok();
         match handshake.handle_page(page) {
             Ok(Step::Hello(theirs)) => {
                 assert!(secret.is_none(), "a stranger got past the secret");

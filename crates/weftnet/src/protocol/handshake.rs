@@ -1,18 +1,20 @@
-//! From a connection request to two hellos: versions and the secret.
+//! From two greetings to two hellos: proves the secret, and that nobody has changed what the ends have said.
 
 use std::fmt;
 use std::sync::Arc;
 
-use bytes::{Buf, BufMut};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use super::wire::{Header, kind, take};
-use super::{Hello, MAGIC, Refusal, VERSION, require, violation};
-use crate::{Error, Result};
+use super::wire::{Header, kind};
+use super::{Greeting, Hello, Refusal, require, violation};
+use crate::Result;
 
-const HAS_SECRET: u8 = 1;
-const JOINS: u8 = 2;
+const MAC_SIZE: usize = 32;
+const RAILS_LABEL: Label = b"rails\0\0\0";
+
+/// Keeps the uses of one secret apart.
+type Label = &'static [u8; 8];
 
 /// A key that is never printed.
 #[derive(Clone)]
@@ -30,63 +32,17 @@ pub enum Side {
     Acceptor,
 }
 
-/// The private data of a connection request, or of its acceptance.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Greeting {
-    versions: (u8, u8),
-    pub has_secret: bool,
-    /// Which rail this is.
-    pub rail: u8,
-    /// What the other end must put in each page. On a shared receive context it is all that names the rail.
-    pub cookie: u64,
-    /// For a further rail, the acceptor's cookie of the first.
-    pub joins: Option<u64>,
-    nonce: [u8; 24],
-}
-
-impl Greeting {
-    pub const SIZE: usize = 48;
-
-    /// `random` must be fresh and unpredictable.
-    pub fn new(random: [u8; 32], has_secret: bool, rail: u8, joins: Option<u64>) -> Self {
-        let (mut cookie, mut nonce) = ([0; 8], [0; 24]);
-        cookie.copy_from_slice(&random[..8]);
-        nonce.copy_from_slice(&random[8..]);
-        Self { versions: (VERSION, VERSION), has_secret, rail, cookie: u64::from_le_bytes(cookie), joins, nonce }
+impl Side {
+    fn other(self) -> Self {
+        if self == Self::Dialler { Self::Acceptor } else { Self::Dialler }
     }
 
-    pub fn encode(&self) -> Vec<u8> {
-        let mut out = Vec::with_capacity(Self::SIZE);
-        let flags = if self.has_secret { HAS_SECRET } else { 0 } | if self.joins.is_some() { JOINS } else { 0 };
-        out.put_slice(&MAGIC);
-        out.put_slice(&[self.versions.0, self.versions.1, flags, self.rail]);
-        out.put_u64_le(self.cookie);
-        out.put_u64_le(self.joins.unwrap_or(0));
-        out.put_slice(&self.nonce);
-        out
+    fn proof_label(self) -> Label {
+        if self == Self::Dialler { b"dialler\0" } else { b"acceptor" }
     }
 
-    pub fn decode(bytes: &[u8]) -> Result<Self, Refusal> {
-        let mut body = bytes.strip_prefix(&MAGIC).ok_or(Refusal::Malformed)?;
-        let [oldest, newest] = take(&mut body).map_err(|_| Refusal::Malformed)?;
-        if !(oldest..=newest).contains(&VERSION) {
-            return Err(Refusal::Version(oldest, newest));
-        }
-        let mut rest = || {
-            let [flags, rail] = take(&mut body)?;
-            let (cookie, joins, nonce) = (body.try_get_u64_le()?, body.try_get_u64_le()?, take(&mut body)?);
-            require(usize::from(rail) < super::MAX_RAILS, "")?;
-            let joins = (flags & JOINS != 0).then_some(joins);
-            Result::Ok(Self {
-                versions: (oldest, newest),
-                has_secret: flags & HAS_SECRET != 0,
-                rail,
-                cookie,
-                joins,
-                nonce,
-            })
-        };
-        rest().map_err(|_: Error| Refusal::Malformed)
+    fn hello_label(self) -> Label {
+        if self == Self::Dialler { b"hello-d\0" } else { b"hello-a\0" }
     }
 }
 
@@ -106,25 +62,32 @@ pub enum Step {
 pub struct Handshake {
     side: Side,
     secret: Option<Secret>,
-    transcript: Vec<u8>,
     pub ours: Greeting,
     pub theirs: Greeting,
-    proved: bool,
+    is_proved: bool,
+    /// The hellos that have passed, each after its length.
+    hellos: Vec<u8>,
 }
 
 impl Handshake {
     pub fn new(side: Side, secret: Option<Secret>, ours: Greeting, theirs: Greeting) -> Result<Self, Refusal> {
-        if ours.has_secret != theirs.has_secret {
+        if ours.has_secret() != theirs.has_secret() {
             return Err(Refusal::SecretOnOneEnd);
         }
-        let (dialler, acceptor) = if side == Side::Dialler { (&ours, &theirs) } else { (&theirs, &ours) };
-        let transcript = [dialler.encode(), acceptor.encode()].concat();
-        Ok(Self { side, proved: secret.is_none(), secret, transcript, ours, theirs })
+        Ok(Self { side, is_proved: secret.is_none(), secret, ours, theirs, hellos: Vec::new() })
     }
 
     /// How many pages each end receives before the session begins.
     pub fn pages(has_secret: bool) -> usize {
         1 + usize::from(has_secret)
+    }
+
+    pub fn greeting_of(&self, side: Side) -> &Greeting {
+        if side == self.side { &self.ours } else { &self.theirs }
+    }
+
+    fn version(&self) -> u8 {
+        self.ours.version().min(self.theirs.version())
     }
 
     /// The dialler's first step. It proves itself first, so that a stranger gets nothing to guess the secret from.
@@ -134,66 +97,94 @@ impl Handshake {
 
     pub fn handle_page(&mut self, page: &[u8]) -> Result<Step> {
         let (header, body) = Header::decode(page)?;
-        require(header.cookie == self.ours.cookie, "a page has the wrong cookie")?;
+        require(header.cookie == self.ours.cookie(), "a page has the wrong cookie")?;
         match header.kind {
             kind::REFUSE => {
                 Err(Refusal::decode(body).map_or_else(|| violation("a refusal is malformed"), Refusal::error))
             }
-            kind::PROOF if !self.proved => {
-                let peer = if self.side == Side::Dialler { b"acceptor" } else { b"dialler\0" };
-                // This comparison takes constant time.
-                if self.mac(peer).is_none_or(|mac| mac.verify_slice(body).is_err()) {
-                    return Ok(Step::Refuse(Refusal::WrongSecret));
-                }
-                self.proved = true;
-                Ok(Step::Proved(self.proof_page().filter(|_| self.side == Side::Acceptor)))
-            }
-            kind::HELLO if self.proved => Hello::decode(body).map(Step::Hello),
+            kind::PROOF if !self.is_proved => Ok(self.handle_proof(body)),
+            kind::HELLO if self.is_proved => self.handle_hello(body),
             _ => Err(violation("a page is out of place in the handshake")),
         }
     }
 
-    fn mac(&self, label: &[u8; 8]) -> Option<Hmac<Sha256>> {
+    fn handle_proof(&mut self, proof: &[u8]) -> Step {
+        if !self.is_valid(proof, self.side.other().proof_label(), &[]) {
+            return Step::Refuse(Refusal::WrongSecret);
+        }
+        self.is_proved = true;
+        Step::Proved(self.proof_page().filter(|_| self.side == Side::Acceptor))
+    }
+
+    fn handle_hello(&mut self, body: &[u8]) -> Result<Step> {
+        if self.version() == 1 {
+            return Hello::decode(body, 1).map(Step::Hello);
+        }
+        let (hello, mac) = body.split_last_chunk::<MAC_SIZE>().ok_or_else(|| violation("a page is cut short"))?;
+        self.record_hello(hello);
+        if !self.is_valid(mac, self.side.other().hello_label(), &self.hellos) {
+            return Ok(Step::Refuse(Refusal::Altered));
+        }
+        Hello::decode(hello, self.version()).map(Step::Hello)
+    }
+
+    fn record_hello(&mut self, hello: &[u8]) {
+        self.hellos.extend((hello.len() as u32).to_le_bytes());
+        self.hellos.extend(hello);
+    }
+
+    /// Every MAC covers both greetings, so neither the nonces nor the versions can be changed.
+    fn hmac(&self, label: Label, more: &[u8]) -> Option<Hmac<Sha256>> {
         let key = self.secret.as_ref().map_or(&[][..], |secret| &secret.0);
-        Some(
-            Hmac::<Sha256>::new_from_slice(key)
-                .ok()?
-                .chain_update(b"weftnet\0")
-                .chain_update(label)
-                .chain_update(&self.transcript),
-        )
+        let greetings = [Side::Dialler, Side::Acceptor].map(|side| self.greeting_of(side).encode()).concat();
+        let hmac = Hmac::<Sha256>::new_from_slice(key).ok()?;
+        Some(hmac.chain_update(b"weftnet\0").chain_update(label).chain_update(greetings).chain_update(more))
+    }
+
+    fn mac(&self, label: Label, more: &[u8]) -> Option<[u8; MAC_SIZE]> {
+        Some(self.hmac(label, more)?.finalize().into_bytes().into())
+    }
+
+    /// The comparison takes constant time.
+    fn is_valid(&self, mac: &[u8], label: Label, more: &[u8]) -> bool {
+        self.hmac(label, more).is_some_and(|hmac| hmac.verify_slice(mac).is_ok())
     }
 
     fn proof_page(&self) -> Option<Vec<u8>> {
         self.secret.as_ref()?;
-        let proof =
-            self.mac(if self.side == Side::Dialler { b"dialler\0" } else { b"acceptor" })?.finalize().into_bytes();
-        Some(self.page(kind::PROOF, |out| out.put_slice(&proof)))
+        Some(self.page(kind::PROOF, &self.mac(self.side.proof_label(), &[])?))
     }
 
-    /// The secret of this connection's further rails. Only its two ends know it.
+    /// The secret of this connection's further rails.
     pub fn rail_secret(&self) -> Option<Secret> {
-        Some(Secret(self.mac(b"rails\0\0\0")?.finalize().into_bytes()[..].into()))
+        Some(Secret(self.mac(RAILS_LABEL, &[])?.into()))
     }
 
-    pub fn hello_page(&self, hello: &Hello) -> Vec<u8> {
-        self.page(kind::HELLO, |out| hello.encode(out))
+    /// From version 2 on it ends with a MAC, which for the acceptor covers the dialler's hello too.
+    pub fn hello_page(&mut self, hello: &Hello) -> Vec<u8> {
+        let mut body = hello.encode(self.version());
+        if self.version() > 1 {
+            self.record_hello(&body);
+            body.extend(self.mac(self.side.hello_label(), &self.hellos).into_iter().flatten());
+        }
+        self.page(kind::HELLO, &body)
     }
 
     pub fn refusal_page(&self, refusal: Refusal) -> Vec<u8> {
-        self.page(kind::REFUSE, |out| out.put_slice(&refusal.encode()))
+        self.page(kind::REFUSE, &refusal.encode())
     }
 
-    fn page(&self, kind: u8, body: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
-        let mut page = Header { cookie: self.theirs.cookie, kind, ..Header::default() }.encode().to_vec();
-        body(&mut page);
-        page
+    fn page(&self, kind: u8, body: &[u8]) -> Vec<u8> {
+        [&Header { cookie: self.theirs.cookie(), kind, ..Header::default() }.encode(), body].concat()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::protocol::Features;
+    use crate::protocol::fuzzing::hello;
+    use crate::protocol::wire::HEADER;
 
     fn pair(secrets: [&str; 2], seeds: [u8; 2]) -> [Handshake; 2] {
         let [dialler, acceptor] = seeds.map(|seed| Greeting::new([seed; 32], true, 0, None));
@@ -205,7 +196,7 @@ mod tests {
     }
 
     fn readdressed(mut page: Vec<u8>, to: &Handshake) -> Vec<u8> {
-        page[..8].copy_from_slice(&to.ours.cookie.to_le_bytes());
+        page[..8].copy_from_slice(&to.ours.cookie().to_le_bytes());
         page
     }
 
@@ -233,19 +224,86 @@ mod tests {
     #[test]
     fn a_hello_before_the_proof_is_a_violation() {
         let [dialler, mut acceptor] = pair(["key", "key"], [1, 2]);
-        let page = dialler.page(kind::HELLO, |out| out.put_bytes(1, 48));
+        let page = dialler.page(kind::HELLO, &[1; 48]);
         assert!(acceptor.handle_page(&page).unwrap_err().to_string().contains("out of place"));
     }
 
+    /// Runs a handshake whose six messages pass through `relay`. Returns each end's view of the other's hello, or the
+    /// refusal that ended it.
+    fn relayed(offer: Greeting, mut relay: impl FnMut(usize, &mut Vec<u8>)) -> Result<[Hello; 2], Refusal> {
+        let mut pass = |index, mut bytes| {
+            relay(index, &mut bytes);
+            bytes
+        };
+        let receive = |end: &mut Handshake, page: Vec<u8>| match end.handle_page(&page) {
+            Ok(Step::Refuse(refusal)) => Err(refusal),
+            other => other.map_err(|_| Refusal::Malformed),
+        };
+        let secret = Some(Secret(b"key"[..].into()));
+        let request = Greeting::decode(&pass(0, offer.encode()))?;
+        let answer = request.answer([2; 32], true);
+        let mut dialler =
+            Handshake::new(Side::Dialler, secret.clone(), offer, Greeting::decode(&pass(1, answer.encode()))?)?;
+        let mut acceptor = Handshake::new(Side::Acceptor, secret, answer, request)?;
+        let Step::Proved(Some(proof)) = receive(&mut acceptor, pass(2, dialler.start().unwrap()))? else { panic!() };
+        receive(&mut dialler, pass(3, proof))?;
+        let Step::Hello(of_dialler) = receive(&mut acceptor, pass(4, dialler.hello_page(&hello(2))))? else { panic!() };
+        let Step::Hello(of_acceptor) = receive(&mut dialler, pass(5, acceptor.hello_page(&hello(1))))? else {
+            panic!()
+        };
+        Ok([of_dialler, of_acceptor])
+    }
+
+    fn offer() -> Greeting {
+        Greeting::new([1; 32], true, 0, None)
+    }
+
     #[test]
-    fn a_version_mismatch_names_both_versions() {
-        let mut request = Greeting::new([0; 32], false, 0, None).encode();
-        assert_eq!(request.len(), Greeting::SIZE);
-        request[4..6].copy_from_slice(&[3, 4]);
-        let refusal = Greeting::decode(&request).unwrap_err();
-        assert!(refusal.error().to_string().contains("versions 3 to 4, and this end version 1"));
-        assert_eq!(Refusal::decode(&refusal.encode()), Some(Refusal::Version(1, 1)));
-        request[4] = 1;
-        assert_eq!(Greeting::decode(&request).unwrap().encode(), request);
+    fn version_2_carries_features_and_version_1_has_none() {
+        assert_eq!(relayed(offer(), |_, _| ()), Ok([hello(2), hello(1)]));
+        assert_eq!(hello(1).features, Features::ALL);
+
+        let mut old_offer = offer().encode();
+        old_offer[5] = 1;
+        let set_every_feature = |index, bytes: &mut Vec<u8>| {
+            if index >= 4 {
+                assert_eq!((bytes.len(), &bytes[HEADER..][..8]), (HEADER + 66, &[0; 8][..]));
+                bytes[HEADER..][..8].fill(0xff);
+            }
+        };
+        let hellos = relayed(Greeting::decode(&old_offer).unwrap(), set_every_feature).unwrap();
+        assert_eq!(hellos.map(|hello| hello.features), [Features::NONE; 2]);
+    }
+
+    #[test]
+    fn nobody_on_the_path_can_strip_a_feature_or_lower_the_version() {
+        for hello in [4, 5] {
+            let strip = |index, bytes: &mut Vec<u8>| bytes[HEADER] &= !u8::from(index == hello);
+            assert_eq!(relayed(offer(), strip), Err(Refusal::Altered));
+        }
+        for greeting in [0, 1] {
+            let lower = |index, bytes: &mut Vec<u8>| {
+                if index == greeting {
+                    bytes[4..6].fill(1);
+                }
+            };
+            assert_eq!(relayed(offer(), lower), Err(Refusal::WrongSecret));
+        }
+    }
+
+    #[test]
+    fn no_bit_of_a_greeting_a_proof_or_a_hello_can_change_unnoticed() {
+        let mut lengths = Vec::new();
+        relayed(offer(), |_, bytes| lengths.push(bytes.len())).unwrap();
+        for (message, len) in lengths.into_iter().enumerate() {
+            for bit in 8 * if message < 2 { 0 } else { HEADER }..8 * len {
+                let flip = |index, bytes: &mut Vec<u8>| {
+                    if index == message {
+                        bytes[bit / 8] ^= 1 << (bit % 8);
+                    }
+                };
+                assert!(relayed(offer(), flip).is_err(), "bit {bit} of message {message}");
+            }
+        }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::{Buf, BufMut};
 
 use super::wire::{CONTROL_PAGE, HEADER, MAX_RAILS, take};
-use super::{MAX_MESSAGE, Member, MemberId, require};
+use super::{Features, MAX_MESSAGE, Member, MemberId, require};
 use crate::Result;
 
 pub const MAX_METADATA: usize = 4096;
@@ -20,6 +20,7 @@ const RECEIVES: u8 = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hello {
+    pub features: Features,
     pub sends: bool,
     pub receives: bool,
     /// From the dialler, how many rails it will try to open.
@@ -34,12 +35,14 @@ pub struct Hello {
     pub timeout: Option<Duration>,
     pub member: Option<Member>,
     pub metadata: Vec<u8>,
+    /// From the dialler, how many links this rail has had before.
+    pub generation: u32,
 }
 
 impl Hello {
-    pub(super) fn encode(&self, out: &mut Vec<u8>) {
-        // No feature bits are defined yet.
-        out.put_u64_le(0);
+    pub(super) fn encode(&self, version: u8) -> Vec<u8> {
+        let mut out = Vec::new();
+        out.put_u64_le(if version == 1 { 0 } else { self.features.0 });
         out.put_u8(if self.sends { SENDS } else { 0 } | if self.receives { RECEIVES } else { 0 });
         out.put_u8(self.rails);
         out.put_u16_le(self.credits);
@@ -51,20 +54,22 @@ impl Hello {
         let Member { id, address } =
             self.member.unwrap_or(Member { id: MemberId::default(), address: (Ipv6Addr::UNSPECIFIED, 0).into() });
         out.put_slice(&id);
-        out.put_slice(
-            &match address.ip() {
-                IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-                IpAddr::V6(ip) => ip,
-            }
-            .octets(),
-        );
+        let ip = match address.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        out.put_slice(&ip.octets());
         out.put_u16_le(address.port());
         out.put_slice(&self.metadata);
+        if version > 1 {
+            out.put_u32_le(self.generation);
+        }
+        out
     }
 
-    /// Unknown feature bits, and whatever follows the metadata, are ignored.
-    pub(super) fn decode(mut body: &[u8]) -> Result<Self> {
-        body.try_get_u64_le()?;
+    /// Unknown feature bits, and whatever follows the last field, are ignored.
+    pub(super) fn decode(mut body: &[u8], version: u8) -> Result<Self> {
+        let features = Features(body.try_get_u64_le()?);
         let (abilities, rails, credits) = (body.try_get_u8()?, body.try_get_u8()?, body.try_get_u16_le()?);
         let (page, window, max_message) = (body.try_get_u32_le()?, body.try_get_u32_le()?, body.try_get_u32_le()?);
         let (timeout, metadata) = (body.try_get_u32_le()?, body.try_get_u32_le()? as usize);
@@ -75,7 +80,9 @@ impl Hello {
         require((1..=MAX_MESSAGE).contains(&(window as usize)), "its window is out of range")?;
         require(max_message as usize <= MAX_MESSAGE, "its largest message is out of range")?;
         require(metadata <= MAX_METADATA.min(body.len()), "its metadata is too long")?;
+        let (metadata, mut rest) = body.split_at(metadata);
         Ok(Self {
+            features: if version == 1 { Features::NONE } else { features },
             sends: abilities & SENDS != 0,
             receives: abilities & RECEIVES != 0,
             rails,
@@ -86,7 +93,8 @@ impl Hello {
             timeout: (timeout != 0).then(|| Duration::from_millis(timeout.into())),
             member: (id != MemberId::default())
                 .then_some(Member { id, address: SocketAddr::new(ip.to_canonical(), port) }),
-            metadata: body[..metadata].to_vec(),
+            metadata: metadata.to_vec(),
+            generation: if version == 1 { 0 } else { rest.try_get_u32_le()? },
         })
     }
 

@@ -3,8 +3,10 @@
 #![forbid(unsafe_code)]
 
 mod delivery_rate;
+mod features;
 #[cfg(any(test, feature = "unstable-internals"))]
 pub mod fuzzing;
+mod greeting;
 mod handshake;
 mod hello;
 mod inbound;
@@ -22,7 +24,9 @@ mod wire;
 mod simulation;
 
 pub use delivery_rate::{DeliveryRate, InFlight};
-pub use handshake::{Greeting, Handshake, Secret, Side, Step};
+pub use features::Features;
+pub use greeting::Greeting;
+pub use handshake::{Handshake, Secret, Side, Step};
 pub use hello::{HANDSHAKE_PAGE, Hello, MAX_METADATA};
 pub use inbound::Offer;
 pub use inbox::{Delivery, Inbox};
@@ -34,7 +38,8 @@ pub use session::{Ending, Session};
 pub use wire::{CONTROL_PAGE, Exposed, ExposureId, Frame, Header, Keys, MAX_RAILS, PAGE_OVERHEAD};
 
 const MAGIC: [u8; 4] = *b"WEFT";
-const VERSION: u8 = 1;
+const OLDEST_VERSION: u8 = 1;
+const NEWEST_VERSION: u8 = 2;
 /// The largest message, and the largest window.
 pub const MAX_MESSAGE: usize = 1 << 31;
 /// The largest tag, which is the largest integer that JavaScript holds exactly.

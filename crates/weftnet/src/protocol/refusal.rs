@@ -1,4 +1,4 @@
-use super::{MAGIC, VERSION};
+use super::{MAGIC, NEWEST_VERSION, OLDEST_VERSION};
 use crate::{Error, ErrorKind};
 
 /// Why one end turns the other down. It is a number, so that no peer's text reaches a log.
@@ -15,11 +15,13 @@ pub enum Refusal {
     NoSuchConnection,
     Mesh,
     Malformed,
+    /// A hello does not match its MAC.
+    Altered,
     Other(u8),
 }
 
 impl Refusal {
-    const PLAIN: [Self; 9] = [
+    const PLAIN: [Self; 10] = [
         Self::SecretOnOneEnd,
         Self::WrongSecret,
         Self::NotAdmitted,
@@ -29,12 +31,13 @@ impl Refusal {
         Self::NoSuchConnection,
         Self::Mesh,
         Self::Malformed,
+        Self::Altered,
     ];
 
     pub fn encode(self) -> [u8; 7] {
         let [w, e, f, t] = MAGIC;
         let reason = Self::PLAIN.iter().position(|plain| *plain == self).map_or(1, |index| index as u8 + 2);
-        [w, e, f, t, VERSION, VERSION, reason]
+        [w, e, f, t, OLDEST_VERSION, NEWEST_VERSION, reason]
     }
 
     /// `None` if the bytes are not weftnet's.
@@ -52,7 +55,8 @@ impl Refusal {
                 } else {
                     format!("versions {oldest} to {newest}")
                 };
-                let cause = format!("the peer speaks weftnet protocol {theirs}, and this end version {VERSION}");
+                let ours = format!("version {OLDEST_VERSION} or {NEWEST_VERSION}");
+                let cause = format!("the peer speaks weftnet protocol {theirs}, and this end {ours}");
                 return Error::refusal(ErrorKind::Protocol, cause);
             }
             Self::Other(reason) => {
@@ -60,6 +64,7 @@ impl Refusal {
             }
             Self::SecretOnOneEnd => (ErrorKind::Auth, "only one end has a secret; give both the same"),
             Self::WrongSecret => (ErrorKind::Auth, "the two ends' secrets differ"),
+            Self::Altered => (ErrorKind::Auth, "the handshake was altered on its way between the two ends"),
             Self::NotAdmitted => (ErrorKind::Rejected, "the listener did not admit the caller"),
             Self::Full => (ErrorKind::Rejected, "the listener has as many connections as it allows"),
             Self::Capability => {
