@@ -2,21 +2,21 @@
 
 use std::time::Instant;
 
-use super::rail_link::{PAGE_CONTEXT, RailLink, RailTerms, WRITE_CONTEXT};
+use super::rail_link::{PAGE_CONTEXT, RailLink, WRITE_CONTEXT};
+use super::rail_set::RailSet;
 use super::receive::Placement;
 use super::remote::{Exposures, Transfers};
 use super::send::{Batching, OpenPage};
 use super::{ConnectionId, Io, SMALL_PAGE, Urgency};
 use crate::memory::Span;
-use crate::protocol::{Frame, Header, Session, violation};
+use crate::protocol::{Features, Frame, Header, RailTerms, Session, violation};
 use crate::transport::{CloseCause, LinkId};
 use crate::{Error, ErrorKind, Result};
 
 pub struct Framed {
     pub id: ConnectionId,
     pub session: Session<Span>,
-    /// The rails whose links are open.
-    pub links: Vec<RailLink>,
+    pub rails: RailSet,
     pub page: OpenPage,
     pub batching: Batching,
     pub placement: Placement,
@@ -36,8 +36,8 @@ impl Framed {
         Self {
             id,
             has_all_rails: !session.rails.is_multiple(),
-            session,
-            links: Vec::new(),
+rails: RailSet::new(session.rails.is_multiple() && session.features.contains(Features::LATE_RAILS)),
+session,
             page: OpenPage::default(),
             batching: Batching::default(),
             placement: Placement::new(keeps_regions_open),
@@ -51,17 +51,19 @@ impl Framed {
     }
 
     pub fn add_rail(&mut self, link: RailLink, terms: RailTerms, now: Instant) {
-        self.session.rails.add(link.rail, terms.peer_cookie, terms.peer_credits, terms.own_credits, now);
+        // Afterwards nothing would show that these were posted on an earlier link.
+        self.transfers.recover_lost_chunks(&self.session, &self.rails);
+        self.session.rails.add(link.rail, terms, now);
         self.session.outbound.limit_gather(link.link.capabilities.max_gather);
-        self.links.push(link);
+        self.rails.add(link);
     }
 
     pub fn has_remote_memory(&self) -> bool {
-        self.links.iter().all(|rail| rail.link.capabilities.has_remote_memory)
+        self.rails.limits().has_remote_memory
     }
 
     pub fn handle_page(&mut self, link: LinkId, page: &[u8], now: Instant) {
-        let Some(rail) = self.links.iter_mut().find(|rail| rail.link.id == link) else { return };
+        let Some(rail) = self.rails.find_mut(link) else { return };
         rail.handle_receive();
         match Header::decode(page) {
             Ok((header, body)) if header.cookie == rail.cookie => {
@@ -94,7 +96,7 @@ impl Framed {
         match context {
             PAGE_CONTEXT => {}
             WRITE_CONTEXT => {
-                if let Some(rail) = self.links.iter_mut().find(|rail| rail.link.id == link) {
+                if let Some(rail) = self.rails.find_mut(link) {
                     rail.handle_write_confirmed();
                 }
             }
@@ -103,8 +105,7 @@ impl Framed {
     }
 
     pub fn handle_link_closed(&mut self, link: LinkId, cause: &CloseCause) {
-        let Some(index) = self.links.iter().position(|rail| rail.link.id == link) else { return };
-        let rail = self.links.remove(index);
+let Some(rail) = self.rails.remove(link) else { return };
         tracing::debug!(remote = %rail.link.remote, ?cause, "a rail closed");
         match cause {
             CloseCause::MessageTooLarge => self.session.fail(violation("a page is too large")),
@@ -114,19 +115,19 @@ impl Framed {
 
     pub fn advance(&mut self, io: &mut Io, is_handed_out: bool) -> Urgency {
         if self.session.ending().is_none() {
-            for rail in &mut self.links {
+            for rail in &mut self.rails.links {
                 rail.post_receives(io);
             }
-            self.placement.advance(io, self.id, &mut self.session, &self.links);
+            self.placement.advance(io, self.id, &mut self.session, &self.rails);
             self.exposures.advance(io, &mut self.session);
-            self.transfers.advance(io, &mut self.session, &self.links);
+            self.transfers.advance(io, &mut self.session, &self.rails);
             self.is_ending |= is_handed_out && self.session.owes_end();
             if self.is_ending && !self.session.outbound.ended {
                 self.try_end();
             }
             self.transmit(io);
         }
-        for rail in &self.links {
+        for rail in &self.rails.links {
             if self.session.ending().is_some() || !self.session.rails.is_up(rail.rail) {
                 io.transport.close(rail.link.id);
             }
@@ -158,14 +159,14 @@ impl Framed {
     pub fn transmit(&mut self, io: &mut Io) {
         self.queue_packed_if_next();
         let mut ready_rails = 0;
-        for index in 0..self.links.len() {
-            let outcome = self.links[index].resume(io);
+        for index in 0..self.rails.links.len() {
+            let outcome = self.rails.links[index].resume(io);
             ready_rails |= self.handle_send_outcome(io, index, outcome);
         }
         while let Some(page) = self.session.poll_transmit(ready_rails, io.now) {
-            let Some(index) = self.links.iter().position(|rail| rail.rail == page.rail) else { break };
+            let Some(index) = self.rails.links.iter().position(|rail| rail.rail == page.rail) else { break };
             ready_rails &= !(1 << page.rail);
-            let outcome = self.links[index].send(io, page);
+            let outcome = self.rails.links[index].send(io, page);
             ready_rails |= self.handle_send_outcome(io, index, outcome);
             self.queue_packed_if_next();
         }
@@ -181,7 +182,7 @@ impl Framed {
 
     /// Returns the rail's bit, if it can take another page.
     fn handle_send_outcome(&mut self, io: &mut Io, index: usize, outcome: Result<()>) -> u8 {
-        let rail = &self.links[index];
+        let rail = &self.rails.links[index];
         match outcome {
             Ok(()) => return u8::from(rail.is_ready()) << rail.rail,
             Err(error) if error.kind() == ErrorKind::OutOfMemory => self.session.fail(error),
@@ -193,7 +194,7 @@ impl Framed {
 
     /// On a slow link a page or a write can outlast the timeout, so a rail that seems silent is asked about its bytes.
     pub fn handle_timeout(&mut self, io: &Io) {
-        for rail in &self.links {
+        for rail in &self.rails.links {
             if self.session.is_silence_check_due(rail.rail, io.now)
                 && let Some(activity) = io.transport.activity(rail.link.id)
                 && let Some(heard) = io.platform.now().checked_sub(activity.silent_for)

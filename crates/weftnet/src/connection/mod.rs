@@ -9,6 +9,7 @@ mod framed;
 mod io;
 mod progress;
 mod rail_link;
+mod rail_set;
 mod raw;
 mod receive;
 mod remote;
@@ -25,7 +26,7 @@ use framed::Framed;
 pub use io::Io;
 pub use progress::Progress;
 use progress::ProgressMeter;
-pub use rail_link::{RailLink, RailTerms};
+pub use rail_link::RailLink;
 use raw::Raw;
 pub use remote::{Local, Staged, Token};
 use send::Sender;
@@ -37,9 +38,9 @@ use trimming::Usage;
 
 use crate::error::closed;
 use crate::memory::Span;
-use crate::protocol::{Ending, Frame, Inbox, RailId, Session};
+use crate::protocol::{Ending, Frame, Inbox, RailId, RailTerms, Session};
 use crate::table::Id;
-use crate::transport::{CloseCause, LinkId, RawLink};
+use crate::transport::{CloseCause, Link, LinkId, RawLink};
 use crate::{Address, Error, Result};
 
 pub type ConnectionId = Id;
@@ -150,7 +151,7 @@ impl Connection {
 
     fn link_ids(&self) -> Vec<LinkId> {
         match &self.kind {
-            Kind::Framed(framed) => framed.links.iter().map(|rail| rail.link.id).collect(),
+            Kind::Framed(framed) => framed.rails.links.iter().map(|rail| rail.link.id).collect(),
             Kind::Raw(raw) => raw.link.iter().map(|raw| raw.link.id).collect(),
         }
     }
@@ -188,13 +189,22 @@ impl Connection {
         error.at(&self.description.remote)
     }
 
+    /// Whether rails may join after it has been handed out.
+    pub fn takes_late_rails(&self) -> bool {
+        self.as_framed().is_some_and(|framed| framed.rails.takes_late_rails)
+    }
+
+    /// The generation that may join as this rail now, if any.
+    pub fn next_generation(&self, rail: RailId) -> Option<u32> {
+        self.as_framed().filter(|_| self.is_live())?.session.rails.next_generation(rail)
+    }
+
     /// Readies a link to join, or says why it cannot.
-    pub fn prepare_rail(&self, io: &mut Io, rail: RailId, link: LinkId) -> Result<()> {
-        let is_free = self.as_framed().is_some_and(|framed| framed.session.rails.stats(rail).is_none());
-        if !is_free || !self.is_live() {
-            return Err(closed("the rail came too late for its connection"));
-        }
-        self.sender.register_pool(io, link)
+    pub fn prepare_rail(&self, io: &mut Io, rail: RailId, generation: u32, link: &Link) -> Result<()> {
+        let framed = self.as_framed().filter(|_| self.next_generation(rail) == Some(generation));
+        let framed = framed.ok_or_else(|| closed("the connection has no place for the rail"))?;
+        framed.rails.check(rail, link, self.is_handed_out)?;
+        self.sender.register_pool(io, link.id)
     }
 
     pub fn add_rail(&mut self, io: &Io, link: RailLink, terms: RailTerms) {
@@ -271,7 +281,7 @@ impl Connection {
     /// Does everything that can be done now, and closes if no link is left.
     pub fn advance(&mut self, io: &mut Io) -> Urgency {
         let (urgency, has_links) = match &mut self.kind {
-            Kind::Framed(framed) => (framed.advance(io, self.is_handed_out), !framed.links.is_empty()),
+            Kind::Framed(framed) => (framed.advance(io, self.is_handed_out), !framed.rails.links.is_empty()),
             Kind::Raw(raw) => {
                 raw.advance(io);
                 (Urgency::AwaitsPoll, raw.link.is_some())

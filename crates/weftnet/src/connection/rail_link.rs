@@ -36,15 +36,6 @@ impl Payload for Span {
     }
 }
 
-/// What a rail's handshake has settled.
-pub struct RailTerms {
-    /// What each page to the peer must begin with.
-    pub peer_cookie: u64,
-    /// How many pages may be in flight to the peer, and from it.
-    pub peer_credits: u16,
-    pub own_credits: u16,
-}
-
 pub struct RailLink {
     pub rail: RailId,
     pub link: Link,

@@ -57,12 +57,10 @@ impl Connection {
             let Some(framed) = self.as_framed() else {
                 return RailStats { remote_address, up: !self.is_closed, bytes_sent, bytes_received };
             };
-            let stats = framed.session.rails.stats(*rail).unwrap_or_default();
+            let (up, bytes) = (framed.session.rails.is_up(*rail), framed.session.rails.bytes(*rail));
             RailStats {
                 remote_address,
-                up: stats.up,
-                bytes_sent: stats.bytes_sent,
-                bytes_received: stats.bytes_received,
+                up, bytes_sent: bytes.sent, bytes_received: bytes.received,
             }
         });
         ConnectionStats {

@@ -84,10 +84,10 @@ impl Engine {
     /// Does what can fail. Returns the send buffers of a new connection.
     fn prepare_link(&mut self, link: LinkId) -> Result<Option<SendBuffers>> {
         let Pending { opening, joins, .. } = self.openings.get(link).ok_or_else(gone)?;
-        if let (Some(id), Some(greeting)) = (*joins, opening.greeting()) {
+        if let (Some(id), Some((rail, generation))) = (*joins, opening.rail()) {
             self.connections.join_terms(id).ok_or_else(gone)?;
             let entry = self.connections.get(id).ok_or_else(gone)?;
-            entry.connection.prepare_rail(&mut self.io, greeting.rail().into(), link)?;
+            entry.connection.prepare_rail(&mut self.io, rail, generation, &opening.link)?;
             return Ok(None);
         }
         let LinkSettings { options, hello, .. } = &opening.settings;

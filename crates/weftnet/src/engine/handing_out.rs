@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::connections::Setup;
 use super::timers::Timer;
 use super::{Engine, ListenerEvent};
-use crate::connection::{ConnectionId, Notices};
+use crate::connection::{Connection, ConnectionId, Notices};
 use crate::protocol::{RailId, Verdict};
 use crate::{Address, Error, ErrorKind};
 
@@ -65,7 +65,9 @@ impl Engine {
     }
 
     fn hand_out(&mut self, id: ConnectionId) {
-        self.connections.end_joins(id);
+        if !self.connection(id).is_ok_and(Connection::takes_late_rails) {
+            self.connections.end_joins(id);
+        }
         let Some(entry) = self.connections.get_mut(id) else { return };
         entry.setup = None;
         entry.is_released = false;

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::connection::{Io, RailLink, RailTerms};
+use crate::connection::{Io, RailLink};
 use crate::memory::{Buffers, Pool, PoolSize};
 use crate::protocol::record::MAX_HEADER;
 use crate::protocol::{
-    CONTROL_PAGE, Features, Greeting, HANDSHAKE_PAGE, Handshake, Hello, Member, PAGE_OVERHEAD, Refusal, Secret, Side,
+    CONTROL_PAGE, Features, Greeting, HANDSHAKE_PAGE, Handshake, Hello, Member, PAGE_OVERHEAD, RailId, RailTerms, Refusal, Secret, Side,
     Step,
 };
 use crate::transport::{Capabilities, CloseCause, Link, Origin, PostError, RawLink, Receives};
@@ -144,6 +144,13 @@ impl Opening {
         if let Stage::Heard(_, theirs) = &self.stage { Some(theirs) } else { None }
     }
 
+    /// The rail that the dialler wants this link to be, and its generation, once the peer has been heard.
+    pub fn rail(&self) -> Option<(RailId, u32)> {
+        let Stage::Heard(handshake, theirs) = &self.stage else { return None };
+        let of_dialler = if self.side == Side::Dialler { &self.settings.hello } else { theirs };
+        Some((handshake.greeting_of(Side::Dialler).rail().into(), of_dialler.generation))
+    }
+
     /// Whether the peer has yet to answer at all.
     pub fn is_unanswered(&self) -> bool {
         matches!(self.stage, Stage::AwaitingGreeting(_) | Stage::Raw(_))
@@ -196,6 +203,10 @@ impl Opening {
         if !ours.can_send_to(&theirs) && !theirs.can_send_to(ours) {
             return Advance::Refuse(Refusal::Capability);
         }
+        let is_first_rail = !matches!(&self.stage, Stage::Handshaking(handshake) if handshake.is_of_further_rail());
+        if is_first_rail && theirs.generation != 0 {
+            return Advance::Refuse(Refusal::NoSuchConnection);
+        }
         if ours.member.is_some() != theirs.member.is_some() {
             return Advance::Refuse(Refusal::Mesh);
         }
@@ -234,10 +245,11 @@ impl Opening {
 
     /// `None` unless both hellos have been sent, or the link is raw.
     pub fn into_agreed(self) -> Option<Agreed> {
+        let generation = self.rail().map_or(0, |(_, generation)| generation);
         match self.stage {
             Stage::Raw(raw) => Some(Agreed::Raw(raw.into())),
             Stage::Heard(handshake, theirs) => {
-                let terms = RailTerms {
+                let terms = RailTerms { generation,
                     peer_cookie: handshake.theirs.cookie(),
                     peer_credits: theirs.credits,
                     own_credits: self.settings.hello.credits,

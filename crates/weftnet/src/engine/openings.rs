@@ -29,7 +29,7 @@ pub struct Dial {
     pub rail: RailId,
     /// How many rails the connection is to have.
     pub rails: usize,
-    /// The connection that this is a further rail of.
+    /// The connection that this is a further rail of. With late rails, it may be in use, and the rail one that was lost.
     pub joins: Option<ConnectionId>,
     /// The listener of the mesh member that dials.
     pub mesh: Option<ListenerId>,
@@ -98,7 +98,10 @@ impl Engine {
         let (settings, joined_cookie) = match dial.joins {
             Some(id) => {
                 let terms = self.connections.join_terms(id).ok_or_else(gone)?;
-                (terms.settings.clone(), Some(terms.cookie))
+let generation = self.connection(id)?.next_generation(dial.rail);
+let mut settings = terms.settings.clone();
+settings.hello.generation = generation.ok_or_else(|| closed("the connection has no place for the rail"))?;
+(settings, Some(terms.cookie))
             }
             None => {
                 let member = dial.mesh.and_then(|mesh| self.listeners.get(mesh)?.member());

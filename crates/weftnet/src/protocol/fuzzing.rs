@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::record::{Record, RecordTotals, fragmented_charge};
 use super::{
-    Delivery, Features, Greeting, Handshake, Header, Hello, Keys, Payload, Refusal, Secret, Session, Side, Step,
+    Delivery, Features, Greeting, Handshake, Header, Hello, Keys, Payload, RailTerms, Refusal, Secret, Session, Side, Step,
 };
 use crate::rma::RemoteAddress;
 
@@ -40,6 +40,10 @@ pub(super) fn hello(rails: u8) -> Hello {
         features: Features::ALL,
         generation: 0,
     }
+}
+
+pub(super) fn terms(peer_credits: u16, own_credits: u16) -> RailTerms {
+RailTerms { peer_credits, own_credits, ..RailTerms::default() }
 }
 
 /// Cuts the input into pieces, each after a byte of its length.
@@ -80,7 +84,9 @@ pub fn session(input: &[u8]) {
     let Some((&setup, input)) = input.split_first() else { return };
     let (rails, mut now) = (setup % 3 + 1, Instant::now());
     let mut session = Session::<Bytes>::new(&hello(rails), &hello(rails), usize::MAX);
-    (0..rails).for_each(|rail| session.rails.add(rail.into(), 0, 4, 4, now));
+    for rail in 0..rails {
+session.rails.add(rail.into(), terms(4, 4), now);
+}
     let mut unread = 0;
     for (&choice, page) in pieces(input).filter_map(<[u8]>::split_first) {
         if let Ok((header, body)) = Header::decode(page) {

@@ -86,6 +86,10 @@ impl Handshake {
         if side == self.side { &self.ours } else { &self.theirs }
     }
 
+    pub fn is_of_further_rail(&self) -> bool {
+        self.greeting_of(Side::Dialler).joins().is_some()
+    }
+
     fn version(&self) -> u8 {
         self.ours.version().min(self.theirs.version())
     }

@@ -31,7 +31,7 @@ pub use hello::{HANDSHAKE_PAGE, Hello, MAX_METADATA};
 pub use inbound::Offer;
 pub use inbox::{Delivery, Inbox};
 pub use outbound::{LARGE_MESSAGE, Payload};
-pub use rails::{PageCounts, RailId, Transmit};
+pub use rails::{PageCounts, RailId, RailTerms, Transmit};
 pub use refusal::Refusal;
 pub use roster::{Member, MemberId, Roster, Verdict};
 pub use session::{Ending, Session};

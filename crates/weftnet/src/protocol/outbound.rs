@@ -15,7 +15,7 @@ use crate::Result;
 pub const LARGE_MESSAGE: usize = 128 << 10;
 pub(super) const MAX_OPEN_MESSAGES: usize = 32;
 /// A page is gathered from its head and at most this many parts.
-const PARTS: usize = 3;
+pub const PARTS: usize = 3;
 
 /// Bytes that the protocol cuts up but never reads.
 pub trait Payload: Clone {
@@ -38,6 +38,12 @@ pub struct OutgoingFrame<P> {
     pub frame: Frame,
     pub parts: ArrayVec<P, PARTS>,
     pub write: Option<Write<P>>,
+}
+
+impl<P: Payload> OutgoingFrame<P> {
+    pub fn payload_size(&self) -> usize {
+        self.parts.iter().chain(self.write.as_ref().map(|write| &write.data)).map(P::size).sum()
+    }
 }
 
 impl<P> From<Frame> for OutgoingFrame<P> {

@@ -7,7 +7,7 @@ use super::inbound::{Inbound, Offer};
 use super::outbound::{LARGE_MESSAGE, Outbound, Payload};
 use super::rails::{RailId, Rails, Transmit};
 use super::wire::{DONE, END_SEEN, Frame, Header, Keys, PAGE_OVERHEAD, PLACING, kind};
-use super::{Hello, Inbox, require};
+use super::{Features, Hello, Inbox, require};
 use crate::{Error, ErrorKind, Result};
 
 /// How long an acknowledgement waits for a page to ride on.
@@ -47,6 +47,8 @@ struct Blocked {
 
 #[derive(Debug)]
 pub struct Session<P> {
+    /// Those that both ends have offered.
+    pub features: Features,
     pub outbound: Outbound<P>,
     pub rails: Rails<P>,
     inbound: Inbound,
@@ -82,6 +84,7 @@ impl<P: Payload> Session<P> {
         let page = page.min(largest_operation).saturating_sub(PAGE_OVERHEAD) / 8 * 8;
         let write = if is_multiple { WRITE_BYTES_ON_RAILS } else { WRITE_BYTES }.min(largest_operation);
         Self {
+features: ours.features & theirs.features,
             outbound: Outbound::new(theirs.window, page, write),
             rails: Rails::new(is_multiple, theirs.window, page),
             inbound: Inbound::new(ours.window, theirs.can_send_to(ours).then_some(ours.max_message)),
@@ -284,7 +287,10 @@ impl<P: Payload> Session<P> {
         let (frame, payload) = Frame::decode(kind, body)?;
         match frame {
             Frame::State => {}
-            Frame::Lost { rail, pages_received } => self.rails.handle_lost(rail.into(), pages_received, now)?,
+            Frame::Lost { rail, generation, pages_received } => {
+require(generation == 0 || self.features.contains(Features::LATE_RAILS), "it lost a rail that does not exist")?;
+self.rails.handle_lost(rail.into(), generation, pages_received, now)?;
+}
             Frame::Records => self.inbound.handle_records(payload)?,
             Frame::First { len, tag } => self.inbound.handle_opening(len as usize, tag, Some(payload))?,
             Frame::Offer { len, tag } => self.inbound.handle_opening(len as usize, tag, None)?,
@@ -340,8 +346,8 @@ impl<P: Payload> Session<P> {
             .min()
     }
 
-    /// The next page to send. `usable` has a bit for each rail that can take one.
-    pub fn poll_transmit(&mut self, usable: u8, now: Instant) -> Option<Transmit<P>> {
+    /// The next page to send. `ready` has a bit for each rail that can take one.
+    pub fn poll_transmit(&mut self, ready: u8, now: Instant) -> Option<Transmit<P>> {
         if self.ending.is_some() {
             return None;
         }
@@ -363,7 +369,7 @@ impl<P: Payload> Session<P> {
                 })
             })
         };
-        let transmit = self.rails.poll_transmit(usable, header, fresh, now)?.map_err(|error| self.fail(error)).ok()?;
+        let transmit = self.rails.poll_transmit(ready, header, fresh, now)?.map_err(|error| self.fail(error)).ok()?;
         self.reported = Reported { messages_received, consumed };
         self.ack_at = None;
         Some(transmit)

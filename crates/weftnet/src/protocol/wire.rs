@@ -21,6 +21,9 @@ pub const DONE: u8 = 2;
 /// The sender's reader names places for large messages, so they should be offered first.
 pub const PLACING: u8 = 4;
 
+/// In LOST. A first generation goes without, as peers that lack late rails expect.
+const HAS_GENERATION: u8 = 1;
+
 /// A header and a frame, encoded.
 pub type Head = ArrayVec<u8, CONTROL_PAGE>;
 /// Where the same memory is, by rail.
@@ -128,7 +131,7 @@ pub struct Exposed {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Frame {
     State,
-    Lost { rail: u8, pages_received: u16 },
+    Lost { rail: u8, generation: u32, pages_received: u16 },
     Records,
     First { len: u32, tag: u64 },
     Offer { len: u32, tag: u64 },
@@ -208,7 +211,10 @@ impl Frame {
         let mut head = Header { kind: self.kind(), ..header }.encode();
         match self {
             Self::State | Self::Records | Self::Stop | Self::End | Self::Joined | Self::Keep => &mut head,
-            Self::Lost { rail, pages_received } => head.put([*rail, 0]).put(pages_received.to_le_bytes()),
+            Self::Lost { rail, generation, pages_received } => {
+head.put([*rail, if *generation == 0 { 0 } else { HAS_GENERATION }]).put(pages_received.to_le_bytes());
+if *generation == 0 { &mut head } else { head.put(generation.to_le_bytes()) }
+}
             Self::First { len, tag } | Self::Offer { len, tag } => {
                 head.put(len.to_le_bytes()).put([0; 4]).put(tag.to_le_bytes())
             }
@@ -243,7 +249,11 @@ impl Frame {
                 require(tag <= super::MAX_TAG, "a tag is too large")?;
                 if kind == kind::FIRST { Self::First { len, tag } } else { Self::Offer { len, tag } }
             }
-            kind::LOST => Self::Lost { rail: from.try_get_u16_le()? as u8, pages_received: from.try_get_u16_le()? },
+            kind::LOST => {
+let (rail, flags, pages_received) = (from.try_get_u8()?, from.try_get_u8()?, from.try_get_u16_le()?);
+let generation = if flags & HAS_GENERATION == 0 { 0 } else { from.try_get_u32_le()? };
+Self::Lost { rail, generation, pages_received }
+}
             kind::MORE => Self::More { number: from.try_get_u64_le()? as u32 },
             kind::PLACED => Self::Placed { number: from.try_get_u32_le()?, len: from.try_get_u32_le()? },
             kind::FLUSH => Self::Flush { messages: from.try_get_u64_le()? },
@@ -290,7 +300,8 @@ mod tests {
         some_keys[2] = keys[0];
         for frame in [
             Frame::State,
-            Frame::Lost { rail: 7, pages_received: 65535 },
+            Frame::Lost { rail: 7, generation: 0, pages_received: 65535 },
+Frame::Lost { rail: 7, generation: 1, pages_received: 65535 },
             Frame::Records,
             Frame::First { len: 1 << 31, tag: super::super::MAX_TAG },
             Frame::Offer { len: 3, tag: 4 },

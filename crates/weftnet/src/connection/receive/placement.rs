@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use crate::connection::rail_link::RailLink;
+use crate::connection::rail_set::RailSet;
 use crate::connection::remote::{PendingRailKeys, RailKeys};
 use crate::connection::{ConnectionId, Io};
 use crate::memory::{Exposable, Span, Target};
@@ -72,10 +72,10 @@ impl Placement {
         }
     }
 
-    pub fn advance(&mut self, io: &mut Io, connection: ConnectionId, session: &mut Session<Span>, links: &[RailLink]) {
+    pub fn advance(&mut self, io: &mut Io, connection: ConnectionId, session: &mut Session<Span>, rails: &RailSet) {
         self.release_before(session.inbox().messages);
         while let Some(offer) = session.offer().filter(|_| session.ending().is_none()) {
-            let keys = match self.answer(io, connection, offer, links) {
+            let keys = match self.answer(io, connection, offer, rails) {
                 Answer::NotYet => return,
                 Answer::Place(keys) => Some(keys),
                 Answer::SendPages => None,
@@ -87,7 +87,7 @@ impl Placement {
         }
     }
 
-    fn answer(&mut self, io: &mut Io, connection: ConnectionId, offer: Offer, links: &[RailLink]) -> Answer {
+    fn answer(&mut self, io: &mut Io, connection: ConnectionId, offer: Offer, rails: &RailSet) -> Answer {
         if let Some(mut target) = self.targets.remove(&offer.index) {
             if target.len() < offer.len {
                 return Answer::SendPages;
@@ -95,7 +95,7 @@ impl Placement {
             target.truncate(offer.len);
             let keeps_open = self.keeps_regions_open && !self.is_short_of_memory;
             let memory = Exposable::Writable(target, Access::Write);
-            self.registering = Some((offer.index, PendingRailKeys::start(io, connection, links, memory, keeps_open)));
+            self.registering = Some((offer.index, PendingRailKeys::start(io, connection, rails, memory, keeps_open)));
             self.grace_until = None;
         }
         let Some((_, pending)) = &mut self.registering else { return self.wait_for_target(io.now) };

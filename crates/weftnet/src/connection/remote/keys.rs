@@ -1,7 +1,7 @@
 //! Opens memory to the peer on every rail of a connection.
 
 use crate::Result;
-use crate::connection::rail_link::RailLink;
+use crate::connection::rail_set::RailSet;
 use crate::connection::{ConnectionId, Io};
 use crate::memory::{Exposable, KeyRequest, PendingKeys, RemoteKeys};
 use crate::protocol::{Keys, MAX_RAILS, RailId};
@@ -15,6 +15,8 @@ pub struct RailKeys {
 
 pub struct PendingRailKeys {
     devices: Vec<(RailId, DeviceId)>,
+    /// The key of a rail that has never joined here.
+    absent: Option<RemoteAddress>,
     registration: Box<dyn PendingKeys>,
 }
 
@@ -23,22 +25,24 @@ impl PendingRailKeys {
     pub fn start(
         io: &mut Io,
         connection: ConnectionId,
-        links: &[RailLink],
+        rails: &RailSet,
         memory: Exposable,
         keeps_open: bool,
     ) -> Self {
-        let devices: Vec<_> = links.iter().map(|rail| (rail.rail, rail.link.device)).collect();
+        let devices: Vec<_> = rails.devices().iter().map(|(rail, device)| (*rail, *device)).collect();
         let request =
             KeyRequest { memory, keep_for: keeps_open.then_some(connection), waker: io.wakeups.waker(connection) };
         let ids: Vec<_> = devices.iter().map(|(_, device)| *device).collect();
-        Self { registration: io.transport.register_for_peers(&ids, request), devices }
+        // The peer may have a rail that never joined here, and be about to lose it. Unless it knows of late rails, it needs a
+// key for that too, if only one that opens nothing.
+let absent = (!rails.takes_late_rails).then(RemoteAddress::default);
+Self { registration: io.transport.register_for_peers(&ids, request), devices, absent }
     }
 
     /// Gives the result once. Until then it gives `None`, and the connection will be advanced when there is one.
     pub fn poll(&mut self, io: &mut Io) -> Option<Result<RailKeys>> {
         Some(self.registration.poll(io.transport.registration_cache())?.map(|registration| {
-            // The peer may not know yet that a rail is down, so every rail gets a key, if only one that opens nothing.
-            let mut by_rail = [Some(RemoteAddress::default()); MAX_RAILS];
+let mut by_rail = [self.absent; MAX_RAILS];
             for (rail, device) in &self.devices {
                 by_rail[*rail] = registration.on(*device);
             }

@@ -35,7 +35,7 @@ impl Connection {
     pub fn expose(&mut self, io: &mut Io, memory: Exposable) -> Result<Token> {
         self.with_remote_memory(|framed| {
             let token = Token { id: io.platform.random()?, size: memory.span().len() as u64, access: memory.access() };
-            let keys = PendingRailKeys::start(io, framed.id, &framed.links, memory, false);
+            let keys = PendingRailKeys::start(io, framed.id, &framed.rails, memory, false);
             framed.exposures.expose(io, &mut framed.session, token, keys)?;
             Ok(token)
         })

@@ -11,6 +11,7 @@ use super::transfer::{ChunkMemory, ChunkState, Transfer, denied};
 use super::{Local, Staged, Token};
 use crate::connection::Io;
 use crate::connection::rail_link::RailLink;
+use crate::connection::rail_set::RailSet;
 use crate::memory::Span;
 use crate::protocol::{Exposed, ExposureId, Frame, Keys, MAX_RAILS, RailId, Session, violation};
 use crate::transport::PostError;
@@ -178,12 +179,13 @@ impl Transfers {
         }
     }
 
-    pub fn advance(&mut self, io: &mut Io, session: &mut Session<Span>, links: &[RailLink]) {
+    pub fn advance(&mut self, io: &mut Io, session: &mut Session<Span>, rail_set: &RailSet) {
+        self.recover_lost_chunks(session, rail_set);
         let (mut next, mut moving) = (0, 0);
         while moving < MOVING_TRANSFERS
             && let Some((&handle, _)) = self.by_handle.range(next..).next()
         {
-            self.advance_one(io, handle, session, links).unwrap_or_else(|error| self.cancel(handle, error));
+            self.advance_one(io, handle, session, rail_set).unwrap_or_else(|error| self.cancel(handle, error));
             moving += usize::from(self.by_handle.contains_key(&handle));
             next = handle + 1;
         }
@@ -193,9 +195,19 @@ impl Transfers {
         }
     }
 
-    fn advance_one(&mut self, io: &mut Io, handle: u64, session: &mut Session<Span>, links: &[RailLink]) -> Result<()> {
+    /// Only when both ends have closed a rail can nothing of a chunk's first try arrive late.
+    pub fn recover_lost_chunks(&mut self, session: &Session<Span>, rail_set: &RailSet) {
+        for chunk in self.by_handle.values_mut().take(MOVING_TRANSFERS).flat_map(|transfer| &mut transfer.chunks) {
+            let ChunkState::Posted(rail, _) = chunk.state else { continue };
+            if session.rails.is_settled(rail) && !rail_set.has_link(rail) {
+                self.budgets.handle_lost(rail, chunk.len);
+                chunk.state = ChunkState::Ready;
+            }
+        }
+    }
+
+    fn advance_one(&mut self, io: &mut Io, handle: u64, session: &mut Session<Span>, rail_set: &RailSet) -> Result<()> {
         let Some(transfer) = self.by_handle.get_mut(&handle) else { return Ok(()) };
-        recover_lost_chunks(transfer, &mut self.budgets, session, links);
         let mut is_worth_reporting = transfer.retire_chunks();
         if let Some(failure) = &transfer.failure {
             return Err(failure.clone());
@@ -216,12 +228,15 @@ impl Transfers {
             return Ok(());
         }
 
-        let rails: ArrayVec<_, MAX_RAILS> =
-            links.iter().map(|link| link.rail).filter(|rail| session.rails.is_up(*rail)).collect();
+        // A rail that first joined after the memory was exposed has no key to it.
+        let is_usable = |rail: &RailId| session.rails.is_up(*rail) && keys[*rail].is_some();
+        let rails: ArrayVec<_, MAX_RAILS> = rail_set.links.iter().map(|link| link.rail).filter(is_usable).collect();
+        if rails.is_empty() {
+            return Err(denied("the memory is exposed on no rail that is left"));
+        }
         self.budgets.limit_to(session.larger_window(), &rails);
-        let limits = links.iter().map(|rail| rail.link.capabilities.max_operation);
-        let chunk_size = limits.fold(self.budgets.chunk_size(&rails), usize::min);
-        let is_pinned = links.iter().any(|rail| rail.link.capabilities.pins_memory);
+        let chunk_size = self.budgets.chunk_size(&rails).min(rail_set.limits().max_operation);
+        let is_pinned = rail_set.limits().pins_memory;
         let most_chunks = match (transfer.is_staged(), rails.len()) {
             // Chunks are retired in order, so a fast rail needs room to run ahead of a slow one.
             (false, _) => (2 * self.budgets.total(&rails) / chunk_size).max(CHUNKS_IN_A_BUDGET),
@@ -236,7 +251,7 @@ impl Transfers {
         if is_worth_reporting {
             self.reports.put(handle, transfer.bytes_done, None);
         }
-        post_chunks(io, transfer, &keys, &mut self.budgets, links, &rails)
+        post_chunks(io, transfer, &keys, &mut self.budgets, &rail_set.links, &rails)
     }
 
     fn finish(&mut self, handle: u64) {
@@ -255,17 +270,6 @@ impl Transfers {
             self.finish(handle);
         }
         self.exposed = HashMap::new();
-    }
-}
-
-/// Only when both ends have closed a rail can nothing of a chunk's first try arrive late.
-fn recover_lost_chunks(transfer: &mut Transfer, budgets: &mut Budgets, session: &Session<Span>, links: &[RailLink]) {
-    for chunk in &mut transfer.chunks {
-        let ChunkState::Posted(rail, _) = chunk.state else { continue };
-        if session.rails.is_settled(rail) && !links.iter().any(|link| link.rail == rail) {
-            budgets.handle_lost(rail, chunk.len);
-            chunk.state = ChunkState::Ready;
-        }
     }
 }
 
@@ -291,7 +295,7 @@ fn post_chunks(
     for chunk in transfer.chunks.iter_mut().filter(|chunk| chunk.state == ChunkState::Ready) {
         let chosen = budgets.choose(rails);
         let Some(RailLink { rail, link, .. }) = links.iter().find(|link| Some(link.rail) == chosen) else { break };
-        let start = keys[*rail].ok_or_else(|| denied("the memory is not exposed on every rail"))?;
+        let Some(start) = keys[*rail] else { break };
         let at = start.plus(transfer.remote_offset + chunk.offset as u64);
         let posted = match &chunk.memory {
             ChunkMemory::Target(into) => io.transport.read(link.id, into, at, chunk.context),

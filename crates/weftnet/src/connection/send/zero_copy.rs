@@ -69,7 +69,7 @@ impl Framed {
     }
 
     fn supply_uncopied(&mut self, mut span: Span) {
-        let is_pinned = self.links.iter().any(|rail| rail.link.capabilities.pins_memory);
+        let is_pinned = self.rails.limits().pins_memory;
         while !span.is_empty() {
             let len = if is_pinned { span.len_in_one_granule() } else { span.len() };
             self.session.outbound.supply(span.split_to(len));

@@ -43,7 +43,7 @@ proptest! {
 /// Sends frames in sequence to a new session, and returns why it failed.
 fn violation(header: Header, frames: &[(Frame, &[u8])]) -> String {
     let (mut session, now) = (Session::<Bytes>::new(&hello(1), &hello(1), usize::MAX), Instant::now());
-    session.rails.add(0, 0, 4, 4, now);
+    session.rails.add(0, fuzzing::terms(4, 4), now);
     for (sequence, (frame, payload)) in frames.iter().enumerate() {
         let page =
             [&frame.encode(Header { sequence: header.sequence + sequence as u32, ..header })[..], payload].concat();
@@ -85,7 +85,7 @@ fn every_length_and_number_in_a_frame_is_checked() {
         (&[(first(9), b""), (Frame::Placed { number: 0, len: 9 }, b"")], "not granted"),
         (&[(Frame::Grant { number: 0, keys: None }, b"")], "not made"),
         (&[(Frame::End, b""), (first(0), b"")], "after its end"),
-        (&[(Frame::Lost { rail: 1, pages_received: 0 }, b"")], "does not exist"),
+        (&[(Frame::Lost { rail: 1, generation: 0, pages_received: 0 }, b"")], "does not exist"),
         (&[(Frame::Stop, b"x")], "left over"),
     ];
     for (frames, words) in cases {

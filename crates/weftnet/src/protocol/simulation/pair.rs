@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::Random;
+use crate::protocol::fuzzing::terms;
 use crate::protocol::record::{Record, RecordTotals, fragmented_charge};
 use crate::protocol::{Delivery, Ending, Header, Hello, MAX_RAILS, MAX_TAG, Payload, Session, Transmit};
 use crate::rma::RemoteAddress;
@@ -167,7 +168,7 @@ impl Pair {
         let peers = [0, 1].map(|side| {
             let (ours, theirs) = (&hellos[side], &hellos[1 - side]);
             let mut session = Session::new(ours, theirs, largest_operation);
-            (0..rails).for_each(|rail| session.rails.add(rail, 0, theirs.credits, ours.credits, now));
+            (0..rails).for_each(|rail| session.rails.add(rail, terms(theirs.credits, ours.credits), now));
             Peer {
                 session,
                 hello: ours.clone(),

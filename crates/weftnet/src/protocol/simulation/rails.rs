@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
+use crate::protocol::fuzzing::terms;
 use crate::protocol::outbound::OutgoingFrame;
 use crate::protocol::rails::Rails;
 use crate::protocol::{Frame, Header};
@@ -17,7 +18,7 @@ fn in_flight(window: usize) -> [usize; 2] {
         || OutgoingFrame { parts: [Bytes::from_static(&[0; PAGE])].into_iter().collect(), ..Frame::Records.into() };
     let (mut sent, mut received) = ([0u16; 2], [0u16; 2]);
     for rail in 0..2 {
-        rails.add(rail, 0, 128, 128, now);
+        rails.add(rail, terms(128, 128), now);
     }
     for _ in 0..10 {
         (received, now) = (sent, now + Duration::from_millis(10));

@@ -1,0 +1,156 @@
+//! One rail: its credits, its pages in flight, and whether it is still there.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use super::{RailId, Sequenced, Transmit};
+use crate::Result;
+use crate::protocol::delivery_rate::{DeliveryRate, InFlight};
+use crate::protocol::outbound::{OutgoingFrame, Payload};
+use crate::protocol::require;
+use crate::protocol::silence::Silence;
+use crate::protocol::wire::{Frame, Header};
+
+/// What a rail's handshake has settled.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RailTerms {
+    /// How many links the rail has had before this one.
+    pub generation: u32,
+    /// What each page to the peer must begin with.
+    pub peer_cookie: u64,
+    /// How many pages may be in flight to the peer, and from it.
+    pub peer_credits: u16,
+    pub own_credits: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RailState {
+    Up,
+    /// This end has given it up.
+    Lost,
+    /// So has the peer, which has said how much it had received. Nothing more can arrive by it.
+    Settled,
+}
+
+/// The bytes of all the links that a rail has had.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RailBytes {
+    pub sent: u64,
+    pub received: u64,
+}
+
+#[derive(Debug)]
+pub struct Rail<P> {
+    pub id: RailId,
+    pub terms: RailTerms,
+    pub state: RailState,
+    pub bytes: RailBytes,
+    /// These four count sequenced pages, modulo 2^16.
+    sent: u16,
+    delivered: u16,
+    received: u16,
+    reported: u16,
+    /// With several rails, the pages that may have to be sent again.
+    in_flight: VecDeque<(Sequenced<P>, InFlight)>,
+    pub bytes_in_flight: usize,
+    pub rate: DeliveryRate,
+    pub silence: Silence,
+    pub last_sent: Instant,
+    /// The peer is to get a header by it, even if nothing else is going.
+    pub is_state_due: bool,
+    /// A bit for each lost rail that the peer has yet to be told of on this one.
+    pub losses_due: u8,
+}
+
+impl<P: Payload> Rail<P> {
+    pub fn new(id: RailId, terms: RailTerms, now: Instant) -> Self {
+        Self {
+            id,
+            terms,
+            state: RailState::Up,
+            bytes: RailBytes::default(),
+            sent: 0,
+            delivered: 0,
+            received: 0,
+            reported: 0,
+            in_flight: VecDeque::new(),
+            bytes_in_flight: 0,
+            rate: DeliveryRate::default(),
+            silence: Silence::since(now),
+            last_sent: now,
+            is_state_due: false,
+            losses_due: 0,
+        }
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.state == RailState::Up
+    }
+
+    /// `ready` has a bit for each rail whose link can take a page.
+    pub fn is_usable(&self, ready: u8) -> bool {
+        self.is_up() && ready >> self.id & 1 == 1
+    }
+
+    pub fn has_credit(&self) -> bool {
+        self.sent.wrapping_sub(self.delivered) < self.terms.peer_credits
+    }
+
+    /// A place that was granted before this rail first joined has no key for it.
+    pub fn can_carry(&self, frame: &OutgoingFrame<P>) -> bool {
+        frame.write.as_ref().is_none_or(|write| write.keys[self.id].is_some())
+    }
+
+    pub fn oldest_in_flight(&self) -> Option<u64> {
+        self.in_flight.iter().map(|(page, _)| page.sequence).min()
+    }
+
+    /// Counts a sequenced page from the peer, which is told once half its credits are used.
+    pub fn handle_sequenced_page(&mut self) {
+        self.received = self.received.wrapping_add(1);
+        self.is_state_due |= self.received.wrapping_sub(self.reported) >= self.terms.own_credits.div_ceil(2);
+    }
+
+    /// Returns how many pages have newly arrived.
+    pub fn acknowledge(&mut self, pages_received: u16, now: Instant) -> Result<u64> {
+        let newly = pages_received.wrapping_sub(self.delivered);
+        require(newly <= self.sent.wrapping_sub(self.delivered), "it returned credits that were never used")?;
+        self.delivered = pages_received;
+        for (page, in_flight) in self.in_flight.drain(..self.in_flight.len().min(newly.into())) {
+            self.bytes_in_flight -= page.bytes;
+            self.rate.handle_arrival(in_flight, now);
+        }
+        Ok(newly.into())
+    }
+
+    pub fn take_in_flight(&mut self) -> impl Iterator<Item = Sequenced<P>> {
+        self.bytes_in_flight = 0;
+        self.in_flight.drain(..).map(|(page, _)| page)
+    }
+
+    pub fn lost_frame(&self) -> Frame {
+        Frame::Lost { rail: self.id as u8, generation: self.terms.generation, pages_received: self.received }
+    }
+
+    /// With `keeps_page`, the page stays until the peer has it.
+    pub fn transmit_sequenced(&mut self, header: Header, page: Sequenced<P>, keeps_page: bool, now: Instant) -> Transmit<P> {
+        self.sent = self.sent.wrapping_add(1);
+        if keeps_page {
+            self.bytes_in_flight += page.bytes;
+            self.in_flight.push_back((page.clone(), InFlight { since: now, bytes_in_flight: self.bytes_in_flight }));
+        }
+        self.transmit(Header { sequence: page.sequence as u32, ..header }, page.frame, now)
+    }
+
+    /// It must be able to carry the frame.
+    pub fn transmit(&mut self, header: Header, outgoing: OutgoingFrame<P>, now: Instant) -> Transmit<P> {
+        let header = Header { cookie: self.terms.peer_cookie, pages_received: self.received, ..header };
+        let head = outgoing.frame.encode(header);
+        self.reported = self.received;
+        self.is_state_due = false;
+        self.last_sent = now;
+        self.bytes.sent += (head.len() + outgoing.payload_size()) as u64;
+        let write = outgoing.write.and_then(|write| Some((write.keys[self.id]?.plus(write.offset), write.data)));
+        Transmit { rail: self.id, head, parts: outgoing.parts, write }
+    }
+}
