@@ -36,8 +36,8 @@ impl Framed {
         Self {
             id,
             has_all_rails: !session.rails.is_multiple(),
-rails: RailSet::new(session.rails.is_multiple() && session.features.contains(Features::LATE_RAILS)),
-session,
+            rails: RailSet::new(session.rails.is_multiple() && session.features.contains(Features::LATE_RAILS)),
+            session,
             page: OpenPage::default(),
             batching: Batching::default(),
             placement: Placement::new(keeps_regions_open),
@@ -105,7 +105,7 @@ session,
     }
 
     pub fn handle_link_closed(&mut self, link: LinkId, cause: &CloseCause) {
-let Some(rail) = self.rails.remove(link) else { return };
+        let Some(rail) = self.rails.remove(link) else { return };
         tracing::debug!(remote = %rail.link.remote, ?cause, "a rail closed");
         match cause {
             CloseCause::MessageTooLarge => self.session.fail(violation("a page is too large")),

@@ -30,7 +30,8 @@ pub struct Limits {
 }
 
 impl Limits {
-    const NONE: Self = Self { max_operation: usize::MAX, max_gather: usize::MAX, has_remote_memory: true, pins_memory: false };
+    const NONE: Self =
+        Self { max_operation: usize::MAX, max_gather: usize::MAX, has_remote_memory: true, pins_memory: false };
 
     fn with(self, rail: &Capabilities) -> Self {
         Self {

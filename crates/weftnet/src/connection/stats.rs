@@ -58,10 +58,7 @@ impl Connection {
                 return RailStats { remote_address, up: !self.is_closed, bytes_sent, bytes_received };
             };
             let (up, bytes) = (framed.session.rails.is_up(*rail), framed.session.rails.bytes(*rail));
-            RailStats {
-                remote_address,
-                up, bytes_sent: bytes.sent, bytes_received: bytes.received,
-            }
+            RailStats { remote_address, up, bytes_sent: bytes.sent, bytes_received: bytes.received }
         });
         ConnectionStats {
             messages_sent,

@@ -6,8 +6,8 @@ use crate::connection::{Io, RailLink};
 use crate::memory::{Buffers, Pool, PoolSize};
 use crate::protocol::record::MAX_HEADER;
 use crate::protocol::{
-    CONTROL_PAGE, Features, Greeting, HANDSHAKE_PAGE, Handshake, Hello, Member, PAGE_OVERHEAD, RailId, RailTerms, Refusal, Secret, Side,
-    Step,
+    CONTROL_PAGE, Features, Greeting, HANDSHAKE_PAGE, Handshake, Hello, Member, PAGE_OVERHEAD, RailId, RailTerms,
+    Refusal, Secret, Side, Step,
 };
 use crate::transport::{Capabilities, CloseCause, Link, Origin, PostError, RawLink, Receives};
 use crate::{Address, ConnectionOptions, ManagerOptions, Result};
@@ -249,7 +249,8 @@ impl Opening {
         match self.stage {
             Stage::Raw(raw) => Some(Agreed::Raw(raw.into())),
             Stage::Heard(handshake, theirs) => {
-                let terms = RailTerms { generation,
+                let terms = RailTerms {
+                    generation,
                     peer_cookie: handshake.theirs.cookie(),
                     peer_credits: theirs.credits,
                     own_credits: self.settings.hello.credits,

@@ -98,10 +98,11 @@ impl Engine {
         let (settings, joined_cookie) = match dial.joins {
             Some(id) => {
                 let terms = self.connections.join_terms(id).ok_or_else(gone)?;
-let generation = self.connection(id)?.next_generation(dial.rail);
-let mut settings = terms.settings.clone();
-settings.hello.generation = generation.ok_or_else(|| closed("the connection has no place for the rail"))?;
-(settings, Some(terms.cookie))
+                let generation = self.connection(id)?.next_generation(dial.rail);
+                let mut settings = terms.settings.clone();
+                settings.hello.generation =
+                    generation.ok_or_else(|| closed("the connection has no place for the rail"))?;
+                (settings, Some(terms.cookie))
             }
             None => {
                 let member = dial.mesh.and_then(|mesh| self.listeners.get(mesh)?.member());

@@ -7,7 +7,8 @@ use bytes::Bytes;
 
 use super::record::{Record, RecordTotals, fragmented_charge};
 use super::{
-    Delivery, Features, Greeting, Handshake, Header, Hello, Keys, Payload, RailTerms, Refusal, Secret, Session, Side, Step,
+    Delivery, Features, Greeting, Handshake, Header, Hello, Keys, Payload, RailTerms, Refusal, Secret, Session, Side,
+    Step,
 };
 use crate::rma::RemoteAddress;
 
@@ -43,7 +44,7 @@ pub(super) fn hello(rails: u8) -> Hello {
 }
 
 pub(super) fn terms(peer_credits: u16, own_credits: u16) -> RailTerms {
-RailTerms { peer_credits, own_credits, ..RailTerms::default() }
+    RailTerms { peer_credits, own_credits, ..RailTerms::default() }
 }
 
 /// Cuts the input into pieces, each after a byte of its length.
@@ -85,8 +86,8 @@ pub fn session(input: &[u8]) {
     let (rails, mut now) = (setup % 3 + 1, Instant::now());
     let mut session = Session::<Bytes>::new(&hello(rails), &hello(rails), usize::MAX);
     for rail in 0..rails {
-session.rails.add(rail.into(), terms(4, 4), now);
-}
+        session.rails.add(rail.into(), terms(4, 4), now);
+    }
     let mut unread = 0;
     for (&choice, page) in pieces(input).filter_map(<[u8]>::split_first) {
         if let Ok((header, body)) = Header::decode(page) {

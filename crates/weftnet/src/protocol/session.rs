@@ -84,7 +84,7 @@ impl<P: Payload> Session<P> {
         let page = page.min(largest_operation).saturating_sub(PAGE_OVERHEAD) / 8 * 8;
         let write = if is_multiple { WRITE_BYTES_ON_RAILS } else { WRITE_BYTES }.min(largest_operation);
         Self {
-features: ours.features & theirs.features,
+            features: ours.features & theirs.features,
             outbound: Outbound::new(theirs.window, page, write),
             rails: Rails::new(is_multiple, theirs.window, page),
             inbound: Inbound::new(ours.window, theirs.can_send_to(ours).then_some(ours.max_message)),
@@ -288,9 +288,12 @@ features: ours.features & theirs.features,
         match frame {
             Frame::State => {}
             Frame::Lost { rail, generation, pages_received } => {
-require(generation == 0 || self.features.contains(Features::LATE_RAILS), "it lost a rail that does not exist")?;
-self.rails.handle_lost(rail.into(), generation, pages_received, now)?;
-}
+                require(
+                    generation == 0 || self.features.contains(Features::LATE_RAILS),
+                    "it lost a rail that does not exist",
+                )?;
+                self.rails.handle_lost(rail.into(), generation, pages_received, now)?;
+            }
             Frame::Records => self.inbound.handle_records(payload)?,
             Frame::First { len, tag } => self.inbound.handle_opening(len as usize, tag, Some(payload))?,
             Frame::Offer { len, tag } => self.inbound.handle_opening(len as usize, tag, None)?,

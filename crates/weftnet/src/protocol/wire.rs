@@ -212,9 +212,9 @@ impl Frame {
         match self {
             Self::State | Self::Records | Self::Stop | Self::End | Self::Joined | Self::Keep => &mut head,
             Self::Lost { rail, generation, pages_received } => {
-head.put([*rail, if *generation == 0 { 0 } else { HAS_GENERATION }]).put(pages_received.to_le_bytes());
-if *generation == 0 { &mut head } else { head.put(generation.to_le_bytes()) }
-}
+                head.put([*rail, if *generation == 0 { 0 } else { HAS_GENERATION }]).put(pages_received.to_le_bytes());
+                if *generation == 0 { &mut head } else { head.put(generation.to_le_bytes()) }
+            }
             Self::First { len, tag } | Self::Offer { len, tag } => {
                 head.put(len.to_le_bytes()).put([0; 4]).put(tag.to_le_bytes())
             }
@@ -250,10 +250,10 @@ if *generation == 0 { &mut head } else { head.put(generation.to_le_bytes()) }
                 if kind == kind::FIRST { Self::First { len, tag } } else { Self::Offer { len, tag } }
             }
             kind::LOST => {
-let (rail, flags, pages_received) = (from.try_get_u8()?, from.try_get_u8()?, from.try_get_u16_le()?);
-let generation = if flags & HAS_GENERATION == 0 { 0 } else { from.try_get_u32_le()? };
-Self::Lost { rail, generation, pages_received }
-}
+                let (rail, flags, pages_received) = (from.try_get_u8()?, from.try_get_u8()?, from.try_get_u16_le()?);
+                let generation = if flags & HAS_GENERATION == 0 { 0 } else { from.try_get_u32_le()? };
+                Self::Lost { rail, generation, pages_received }
+            }
             kind::MORE => Self::More { number: from.try_get_u64_le()? as u32 },
             kind::PLACED => Self::Placed { number: from.try_get_u32_le()?, len: from.try_get_u32_le()? },
             kind::FLUSH => Self::Flush { messages: from.try_get_u64_le()? },
@@ -301,7 +301,7 @@ mod tests {
         for frame in [
             Frame::State,
             Frame::Lost { rail: 7, generation: 0, pages_received: 65535 },
-Frame::Lost { rail: 7, generation: 1, pages_received: 65535 },
+            Frame::Lost { rail: 7, generation: 1, pages_received: 65535 },
             Frame::Records,
             Frame::First { len: 1 << 31, tag: super::super::MAX_TAG },
             Frame::Offer { len: 3, tag: 4 },

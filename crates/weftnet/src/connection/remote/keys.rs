@@ -22,27 +22,21 @@ pub struct PendingRailKeys {
 
 impl PendingRailKeys {
     /// With `keeps_open`, a device that pins gets the whole region, and keeps it for the connection's later requests.
-    pub fn start(
-        io: &mut Io,
-        connection: ConnectionId,
-        rails: &RailSet,
-        memory: Exposable,
-        keeps_open: bool,
-    ) -> Self {
+    pub fn start(io: &mut Io, connection: ConnectionId, rails: &RailSet, memory: Exposable, keeps_open: bool) -> Self {
         let devices: Vec<_> = rails.devices().iter().map(|(rail, device)| (*rail, *device)).collect();
         let request =
             KeyRequest { memory, keep_for: keeps_open.then_some(connection), waker: io.wakeups.waker(connection) };
         let ids: Vec<_> = devices.iter().map(|(_, device)| *device).collect();
         // The peer may have a rail that never joined here, and be about to lose it. Unless it knows of late rails, it needs a
-// key for that too, if only one that opens nothing.
-let absent = (!rails.takes_late_rails).then(RemoteAddress::default);
-Self { registration: io.transport.register_for_peers(&ids, request), devices, absent }
+        // key for that too, if only one that opens nothing.
+        let absent = (!rails.takes_late_rails).then(RemoteAddress::default);
+        Self { registration: io.transport.register_for_peers(&ids, request), devices, absent }
     }
 
     /// Gives the result once. Until then it gives `None`, and the connection will be advanced when there is one.
     pub fn poll(&mut self, io: &mut Io) -> Option<Result<RailKeys>> {
         Some(self.registration.poll(io.transport.registration_cache())?.map(|registration| {
-let mut by_rail = [self.absent; MAX_RAILS];
+            let mut by_rail = [self.absent; MAX_RAILS];
             for (rail, device) in &self.devices {
                 by_rail[*rail] = registration.on(*device);
             }

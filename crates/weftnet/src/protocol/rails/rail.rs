@@ -133,7 +133,13 @@ impl<P: Payload> Rail<P> {
     }
 
     /// With `keeps_page`, the page stays until the peer has it.
-    pub fn transmit_sequenced(&mut self, header: Header, page: Sequenced<P>, keeps_page: bool, now: Instant) -> Transmit<P> {
+    pub fn transmit_sequenced(
+        &mut self,
+        header: Header,
+        page: Sequenced<P>,
+        keeps_page: bool,
+        now: Instant,
+    ) -> Transmit<P> {
         self.sent = self.sent.wrapping_add(1);
         if keeps_page {
             self.bytes_in_flight += page.bytes;

@@ -39,7 +39,11 @@ impl<P: Payload> Rails<P> {
     }
 
     /// Returns the rail's index too.
-    fn next_new(&mut self, ready: u8, fresh: impl FnOnce() -> Option<OutgoingFrame<P>>) -> Option<(usize, Sequenced<P>)> {
+    fn next_new(
+        &mut self,
+        ready: u8,
+        fresh: impl FnOnce() -> Option<OutgoingFrame<P>>,
+    ) -> Option<(usize, Sequenced<P>)> {
         let oldest = self.rails.iter().filter_map(Rail::oldest_in_flight).min();
         if oldest.is_some_and(|oldest| self.next_sequence - oldest >= REORDER_PAGES) {
             return None;
