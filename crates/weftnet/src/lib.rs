@@ -38,6 +38,8 @@ mod platform;
 mod protocol;
 mod rma;
 mod runtime;
+#[cfg(test)]
+mod seeded;
 mod table;
 mod transport;
 

@@ -12,6 +12,8 @@ mod opening;
 mod openings;
 mod polling;
 mod sending;
+#[cfg(test)]
+mod simulation;
 mod timers;
 mod watchdog;
 mod worklist;

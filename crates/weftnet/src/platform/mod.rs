@@ -2,6 +2,8 @@
 #![forbid(unsafe_code)]
 
 mod reactor;
+#[cfg(test)]
+pub mod simulated;
 
 use std::time::{Duration, Instant};
 

@@ -13,6 +13,8 @@ mod link;
 mod pools;
 mod raw;
 mod resolve;
+#[cfg(test)]
+pub mod simulated;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-use super::{Random, for_each_seed};
+use crate::seeded::{Random, for_each_seed};
 use crate::protocol::{Member, Roster, Verdict};
 
 /// What reaches one end of a connection, in this order.
@@ -51,7 +51,7 @@ fn race(
 
 #[test]
 fn members_that_dial_at_once_keep_the_same_one_connection_and_a_restart_replaces_it() {
-    for_each_seed(10_000, |mut random| {
+    for_each_seed(0..10_000, |mut random| {
         let [mut a, mut b, mut restarted] = [1, 2, 2].map(|port| Roster::new(member(&mut random, port)));
         let dials = 1 + random.below(4);
         let [at_a, at_b] = race(&mut random, [&mut a, &mut b], 0, dials);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::Random;
+use crate::seeded::Random;
 use crate::protocol::fuzzing::terms;
 use crate::protocol::record::{Record, RecordTotals, fragmented_charge};
 use crate::protocol::{Delivery, Ending, Header, Hello, MAX_RAILS, MAX_TAG, Payload, Session, Transmit};

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::for_each_seed;
+use crate::seeded::for_each_seed;
 use super::pair::{Pair, TIMEOUT, random_messages};
 use crate::ErrorKind;
 use crate::protocol::record::fragmented_charge;
@@ -14,7 +14,7 @@ fn load(pair: &mut Pair, counts: [usize; 2]) {
 
 #[test]
 fn everything_arrives_whole_and_in_order_both_ways() {
-    for_each_seed(1000, |random| {
+    for_each_seed(0..1000, |random| {
         let mut pair = Pair::new(random, 1);
         load(&mut pair, [40, 25]);
         assert_eq!(pair.finish(), [None, None]);
@@ -24,7 +24,7 @@ fn everything_arrives_whole_and_in_order_both_ways() {
 
 #[test]
 fn delay_and_lost_rails_lose_repeat_and_reorder_nothing() {
-    for_each_seed(10_000, |mut random| {
+    for_each_seed(0..10_000, |mut random| {
         let rails = 2 + random.below(3);
         let mut pair = Pair::new(random, rails);
         load(&mut pair, [14, 8]);
@@ -45,7 +45,7 @@ fn delay_and_lost_rails_lose_repeat_and_reorder_nothing() {
 
 #[test]
 fn losing_every_rail_leaves_a_prefix_and_is_reported_in_time() {
-    for_each_seed(1000, |mut random| {
+    for_each_seed(0..1000, |mut random| {
         let (rails, wait, is_silent) = (1 + random.below(2), random.below(80), random.one_in(2));
         let mut pair = Pair::new(random, rails);
         load(&mut pair, [30, 30]);
@@ -60,7 +60,7 @@ fn losing_every_rail_leaves_a_prefix_and_is_reported_in_time() {
 
 #[test]
 fn a_reader_that_stops_holds_the_sender_to_the_window_and_both_stay_alive() {
-    for_each_seed(300, |random| {
+    for_each_seed(0..300, |random| {
         let mut pair = Pair::new(random, 1);
         let window = pair.peers[1].hello.window;
         load(&mut pair, [if window > 5000 { 0 } else { 200 }, 0]);
@@ -78,7 +78,7 @@ fn a_reader_that_stops_holds_the_sender_to_the_window_and_both_stay_alive() {
 
 #[test]
 fn a_close_delivers_everything_without_reading_what_comes_back() {
-    for_each_seed(1000, |mut random| {
+    for_each_seed(0..1000, |mut random| {
         let rails = 1 + random.below(2);
         let mut pair = Pair::new(random, rails);
         load(&mut pair, [20, 200]);
@@ -91,7 +91,7 @@ fn a_close_delivers_everything_without_reading_what_comes_back() {
 
 #[test]
 fn both_may_close_at_once_with_neither_reading() {
-    for_each_seed(1000, |random| {
+    for_each_seed(0..1000, |random| {
         let mut pair = Pair::new(random, 1);
         load(&mut pair, [30, 30]);
         for peer in &mut pair.peers {

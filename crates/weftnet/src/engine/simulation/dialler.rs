@@ -1,0 +1,142 @@
+//! Opens one connection, rail by rail, as `driver/dialling.rs` does. Afterwards it dials the rails that are down.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use tokio::sync::oneshot;
+
+use super::scenario::Scenario;
+use crate::Result;
+use crate::connection::ConnectionId;
+use crate::engine::{Dial, Engine};
+use crate::protocol::RailId;
+use crate::seeded::{Random, cover};
+use crate::transport::LinkId;
+use crate::transport::simulated::{SharedNetwork, address_of, route_to};
+
+/// How long a link has for its handshake.
+const HANDSHAKE_TIME: Duration = Duration::from_millis(300);
+
+struct Attempt {
+    link: LinkId,
+    outcome: oneshot::Receiver<Result<ConnectionId>>,
+    deadline: Instant,
+    generation: u32,
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    NotBegun,
+    FirstRail,
+    FurtherRails(ConnectionId),
+    Open(ConnectionId),
+}
+
+pub struct Dialler {
+    network: SharedNetwork,
+    pub peer: usize,
+    pub number: usize,
+    dial: Dial,
+    stage: Stage,
+    attempts: BTreeMap<RailId, Attempt>,
+    joined: Vec<RailId>,
+    /// When it next begins a dial, or looks for rails that are down.
+    next_try: Option<Instant>,
+    looks_left: usize,
+}
+
+impl Dialler {
+    pub fn new(network: SharedNetwork, (peer, number): (usize, usize), dial: Dial, begins_at: Instant) -> Self {
+        let (attempts, joined) = Default::default();
+        Self { network, peer, number, dial, stage: Stage::NotBegun, attempts, joined, next_try: Some(begins_at), looks_left: 12 }
+    }
+
+    pub fn is_open(&self) -> bool {
+        matches!(self.stage, Stage::Open(_))
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.next_try.is_none() && self.attempts.is_empty()
+    }
+
+    pub fn next_due(&self, now: Instant) -> Option<Instant> {
+        let of_attempt = |attempt: &Attempt| if attempt.outcome.is_empty() { attempt.deadline } else { now };
+        self.attempts.values().map(of_attempt).min().or(self.next_try)
+    }
+
+    /// Returns the connection when it has just opened.
+    pub fn advance(&mut self, engine: &mut Engine, scenario: &Scenario, random: &mut Random) -> Option<ConnectionId> {
+        let now = self.now();
+        self.collect_outcomes(engine, scenario, random);
+        if !self.attempts.is_empty() {
+            return None;
+        }
+        match self.stage {
+            Stage::NotBegun if self.next_try.is_some_and(|due| due <= now) => {
+                (self.stage, self.next_try) = (Stage::FirstRail, None);
+                self.dial_rail(engine, random.below(scenario.rails), None);
+            }
+            Stage::FirstRail => self.begin_again(),
+            Stage::FurtherRails(id) if !self.joined.contains(&scenario.sound_rail) => {
+                engine.release(id);
+                self.begin_again();
+            }
+            Stage::FurtherRails(id) => {
+                let missing = (0..scenario.rails).filter(|rail| !self.joined.contains(rail));
+                engine.finish_dialling(id, missing.map(|rail| (rail, address_of(self.peer, rail))).collect());
+                (self.stage, self.next_try) = (Stage::Open(id), Some(now + random.micros(2000)));
+                return Some(id);
+            }
+            Stage::Open(id) if self.next_try.is_some_and(|due| due <= now) => {
+                self.looks_left -= 1;
+                let longest = random.pick(&[3000, 30_000, 700_000]);
+                self.next_try = (self.looks_left > 0).then(|| now + random.micros(longest));
+                (0..scenario.rails).for_each(|rail| self.dial_rail(engine, rail, Some(id)));
+            }
+            Stage::NotBegun | Stage::Open(_) => {}
+        }
+        None
+    }
+
+    fn now(&self) -> Instant {
+        self.network.lock().clock.now()
+    }
+
+    fn begin_again(&mut self) {
+        cover("a dial is repeated");
+        self.joined.clear();
+        (self.stage, self.next_try) = (Stage::NotBegun, Some(self.now()));
+    }
+
+    /// The engine refuses a rail that is up, or not yet given up by both ends.
+    fn dial_rail(&mut self, engine: &mut Engine, rail: RailId, joins: Option<ConnectionId>) {
+        let generation = joins.and_then(|id| engine.connection(id).ok()?.next_generation(rail)).unwrap_or(0);
+        let dialled = engine.dial(route_to(&self.network, self.peer, rail), &Dial { rail, joins, ..self.dial.clone() });
+        if let Ok((link, outcome)) = dialled {
+            self.attempts.insert(rail, Attempt { link, outcome, deadline: self.now() + HANDSHAKE_TIME, generation });
+        }
+    }
+
+    fn collect_outcomes(&mut self, engine: &mut Engine, scenario: &Scenario, random: &mut Random) {
+        let now = self.now();
+        for (rail, mut attempt) in std::mem::take(&mut self.attempts) {
+            match (attempt.outcome.try_recv(), self.stage) {
+                (Ok(Ok(id)), Stage::FirstRail) => {
+                    (self.stage, self.joined) = (Stage::FurtherRails(id), vec![rail]);
+                    for further in (0..scenario.rails).filter(|further| *further != rail) {
+                        let is_left_for_later = further != scenario.sound_rail && random.one_in(4);
+                        if !is_left_for_later {
+                            self.dial_rail(engine, further, Some(id));
+                        }
+                    }
+                }
+                (Ok(Ok(_)), Stage::Open(_)) if attempt.generation == 0 => cover("a rail joins late"),
+                (Ok(Ok(_)), Stage::Open(_)) => cover("a rail is replaced"),
+                (Ok(Ok(_)), _) => self.joined.push(rail),
+                (Ok(Err(_)), _) => {}
+                (Err(_), _) if attempt.deadline <= now => engine.abandon_handshake(attempt.link),
+                (Err(_), _) => _ = self.attempts.insert(rail, attempt),
+            }
+        }
+    }
+}

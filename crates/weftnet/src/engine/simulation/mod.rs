@@ -1,0 +1,84 @@
+//! Whole engines on a simulated network. Everything follows from the seed, which a failure names.
+//!
+//! A [`Scenario`](scenario::Scenario) picks the fabric, the options and the faults. Each host then plays its two threads,
+//! and a user of each connection sends, reads, uses remote memory and closes. Users act only on the notices that they
+//! are promised, so a wake-up that is missed shows as a hang.
+//!
+//! `WEFTNET_SEEDS=0..10000` runs other seeds than the first few hundred.
+
+mod dialler;
+mod host;
+mod ledger;
+mod reader;
+mod remote;
+mod scenario;
+mod sender;
+mod user;
+mod world;
+
+use std::ops::Range;
+
+use world::World;
+
+use crate::seeded::{Random, for_each_seed, take_coverage};
+
+const QUICK_SEEDS: Range<u64> = 0..400;
+
+/// The quick seeds reach each of these.
+const SITUATIONS: &[&str] = &[
+    "a caller is admitted by its host",
+    "a connection fails",
+    "a connection is trimmed",
+    "a dial is repeated",
+    "a lent buffer is sent",
+    "a link breaks",
+    "a mesh is complete",
+    "a message is packed",
+    "a message is placed",
+    "a rail is replaced",
+    "a rail joins late",
+    "a raw connection closes",
+    "a read succeeds",
+    "a registration fails",
+    "a registration is slow",
+    "a revocation ends",
+    "a send is cancelled",
+    "a send is refused",
+    "a send overtakes a write",
+    "a send queue is full",
+    "a send waits",
+    "a target cannot be withdrawn",
+    "a target is withdrawn",
+    "a transfer is cancelled",
+    "a transfer is denied",
+    "a write completes before it is in memory",
+    "a write succeeds",
+    "a zero-copy send completes",
+    "the watchdog takes over",
+];
+
+fn chosen_seeds() -> Option<Range<u64>> {
+    let text = std::env::var("WEFTNET_SEEDS").ok()?;
+    let parse = |(start, end): (&str, &str)| Some(start.parse().ok()?..end.parse().ok()?);
+    let seeds = text.split_once("..").and_then(parse).filter(|seeds: &Range<u64>| !seeds.is_empty());
+    Some(seeds.expect("WEFTNET_SEEDS must be a range, such as 0..10000"))
+}
+
+#[test]
+fn nothing_is_lost_leaked_or_left_waiting() {
+    let chosen = chosen_seeds();
+    for_each_seed(chosen.clone().unwrap_or(QUICK_SEEDS), |random| _ = World::new(random).run());
+    let coverage = take_coverage();
+    println!("{coverage:#?}");
+    if chosen.is_none() {
+        assert_eq!(Vec::from_iter(coverage.into_keys()), SITUATIONS);
+    }
+}
+
+#[test]
+fn a_seed_always_runs_the_same_way() {
+    for_each_seed(0..30, |Random(seed)| {
+        let run = || (World::new(Random(seed)).run(), take_coverage());
+        assert_eq!(run(), run());
+    });
+}

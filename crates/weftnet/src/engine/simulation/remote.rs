@@ -1,0 +1,169 @@
+//! A user's remote memory. It exposes some to its peer, and reads or writes each piece of the peer's once.
+//!
+//! Tokens pass through the ledger, so they outrun the frames that announce them.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use super::ledger::{SharedDirection, UserMemory, pick_bytes};
+use super::user::Handle;
+use crate::connection::{Local, Staged};
+use crate::memory::{Exposable, VolatileSlice};
+use crate::seeded::cover;
+use crate::{Access, Error, ErrorKind, Token};
+
+pub struct Exposure {
+    token: Token,
+    memory: UserMemory,
+    /// What a read is to find, or a write to leave.
+    bytes: &'static [u8],
+    is_revoked: Cell<bool>,
+    /// Its revocation is over, and its owner has overwritten it.
+    is_reused: Cell<bool>,
+}
+
+struct Transfer {
+    exposure: Rc<Exposure>,
+    offset: usize,
+    local: UserMemory,
+    is_cancelled: bool,
+}
+
+pub struct RemoteMemory {
+    outbound: SharedDirection,
+    inbound: SharedDirection,
+    exposures_left: usize,
+    transfers_left: usize,
+    exposed: Vec<Rc<Exposure>>,
+    transfers: BTreeMap<u64, Transfer>,
+    /// A `remote_memory` notice has yet to be followed up.
+    pub has_notice: bool,
+}
+
+impl RemoteMemory {
+    pub fn new(outbound: SharedDirection, inbound: SharedDirection, count: usize) -> Self {
+        let (exposed, transfers) = Default::default();
+        Self { outbound, inbound, exposures_left: count, transfers_left: count, exposed, transfers, has_notice: false }
+    }
+
+    pub fn has_begun_all(&self) -> bool {
+        self.exposures_left == 0 && self.transfers_left == 0
+    }
+
+    /// Whether every transfer has had its outcome, and every revocation its end.
+    pub fn is_settled(&self) -> bool {
+        self.transfers.is_empty() && !self.exposed.iter().any(|exposure| exposure.is_revoked.get())
+    }
+
+    pub fn can_act(&self) -> bool {
+        self.has_notice || self.exposures_left > 0 || !self.inbound.borrow().exposures.is_empty()
+    }
+
+    pub fn act(&mut self, handle: &mut Handle<'_>) {
+        let offered = self.inbound.borrow_mut().exposures.pop_front();
+        if let Some(exposure) = offered {
+            self.transfers_left -= 1;
+            exposure.into_iter().for_each(|exposure| self.start_transfer(handle, exposure));
+        } else if self.has_notice {
+            self.follow_up(handle);
+        } else if self.exposures_left > 0 {
+            self.expose(handle);
+        }
+    }
+
+    fn expose(&mut self, handle: &mut Handle<'_>) {
+        let most = handle.random.pick(&[100, 100_000, 1_500_000]);
+        let len = 1 + handle.random.below(most);
+        let (bytes, access) = (pick_bytes(handle.random, len), handle.random.pick(&[Access::Read, Access::Write]));
+        let memory = if access == Access::Read { UserMemory::holding(bytes) } else { UserMemory::zeroed(len) };
+        let token = handle.update(|connection, io| connection.expose(io, Exposable::Writable(memory.target(), access)));
+        let exposure = token.inspect_err(|error| check_failure(handle, error)).ok().map(|token| {
+            Rc::new(Exposure { token, memory, bytes, is_revoked: false.into(), is_reused: false.into() })
+        });
+        self.exposed.extend(exposure.clone());
+        self.outbound.borrow_mut().exposures.push_back(exposure);
+        self.exposures_left -= 1;
+    }
+
+    fn start_transfer(&mut self, handle: &mut Handle<'_>, exposure: Rc<Exposure>) {
+        let offset = handle.random.below(exposure.bytes.len());
+        let (bytes, is_read) = (&exposure.bytes[offset..], exposure.token.access() == Access::Read);
+        let local = if is_read { UserMemory::zeroed(bytes.len()) } else { UserMemory::holding(bytes) };
+        let way = match (is_read, handle.random.one_in(2)) {
+            (true, true) => Local::StagedRead(bytes.len()),
+            (true, false) => Local::ReadInto(local.target()),
+            (false, true) => Local::StagedWrite(bytes.len()),
+            (false, false) => Local::WriteFrom(local.target().freeze()),
+        };
+        match handle.update(|connection, _| connection.start_transfer(&exposure.token, way, offset as u64)) {
+            Ok(number) => _ = self.transfers.insert(number, Transfer { exposure, offset, local, is_cancelled: false }),
+            Err(error) => check_failure(handle, &error),
+        }
+    }
+
+    /// Revokes an exposure or cancels a transfer, whatever is in flight.
+    pub fn interrupt(&mut self, handle: &mut Handle<'_>) {
+        if handle.random.one_in(3) {
+            if let Some((&number, transfer)) = self.transfers.iter_mut().next() {
+                transfer.is_cancelled = true;
+                handle.update(|connection, _| connection.cancel_transfer(number));
+            }
+        } else if let Some(exposure) = self.exposed.iter().find(|exposure| !exposure.is_revoked.get()) {
+            exposure.is_revoked.set(true);
+            handle.update(|connection, _| connection.revoke(&exposure.token));
+        }
+    }
+
+    pub fn follow_up(&mut self, handle: &mut Handle<'_>) {
+        self.has_notice = false;
+        let is_over = |exposure: &mut Rc<Exposure>| exposure.is_revoked.get() && !handle.connection().is_exposed(&exposure.token);
+        for exposure in self.exposed.extract_if(.., is_over) {
+            cover("a revocation ends");
+            exposure.is_reused.set(true);
+            exposure.memory.reuse();
+        }
+        while let Some(report) = handle.connection().take_report(None) {
+            if let Some(outcome) = report.outcome {
+                self.transfers.remove(&report.handle).unwrap().check(handle, outcome);
+                continue;
+            }
+            let local = self.transfers[&report.handle].local.target();
+            let copy = |offset, staged: Staged<'_>| match staged {
+                Staged::ToFill(mut buffer) => _ = buffer.fill(VolatileSlice::skip(local.as_volatile(), offset)),
+                Staged::ToEmpty(bytes) => assert!(local.simulate_write(offset, bytes)),
+            };
+            handle.update(|connection, _| connection.copy_staged(report.handle, copy));
+        }
+    }
+}
+
+impl Transfer {
+    fn check(self, handle: &mut Handle<'_>, outcome: crate::Result<()>) {
+        let Exposure { token, memory, bytes, is_revoked, is_reused } = &*self.exposure;
+        match outcome {
+            Ok(()) if token.access() == Access::Read => {
+                cover("a read succeeds");
+                assert!(self.local.to_vec() == bytes[self.offset..], "a read gave the wrong bytes");
+            }
+            Ok(()) => {
+                cover("a write succeeds");
+                let is_there = is_reused.get() || memory.to_vec()[self.offset..] == bytes[self.offset..];
+                assert!(is_there, "a write succeeded, and its bytes are not in the peer's memory");
+            }
+            Err(error) if error.kind() == ErrorKind::Closed && self.is_cancelled => cover("a transfer is cancelled"),
+            Err(error) if error.kind() == ErrorKind::RemoteAccess && is_revoked.get() => cover("a transfer is denied"),
+            Err(error) => check_failure(handle, &error),
+        }
+    }
+}
+
+fn check_failure(handle: &mut Handle<'_>, error: &Error) {
+    let is_expected = match error.kind() {
+        ErrorKind::OutOfMemory => handle.scenario.profile.fails_registrations,
+        // The peer's close ends the connection, whatever this end had yet to begin.
+        ErrorKind::Closed => !handle.connection().is_live(),
+        _ => handle.scenario.is_fatal,
+    };
+    assert!(is_expected, "remote memory failed: {error}");
+}

@@ -1,0 +1,168 @@
+//! A user's sending, in every way that there is.
+
+use std::collections::VecDeque;
+
+use super::ledger::{Message, SharedDirection, UserMemory, pick_bytes};
+use super::user::Handle;
+use crate::connection::{Outgoing, Overflow, Packed, Part, Status};
+use crate::memory::Span;
+use crate::protocol::{LARGE_MESSAGE, MAX_TAG};
+use crate::seeded::{Random, cover};
+use crate::{ErrorKind, Result};
+
+enum Way {
+    Pack,
+    /// In two parts, the first of this length.
+    Copy { split: usize, overflow: Overflow },
+    /// After a copied header of this length.
+    ZeroCopy { header: usize },
+    /// From a buffer of the pool, once it has one.
+    Lent(Option<Span>),
+}
+
+struct Send {
+    message: Message,
+    way: Way,
+    taken: Option<usize>,
+}
+
+pub struct Sender {
+    direction: SharedDirection,
+    messages_left: usize,
+    current: Option<Send>,
+    /// It does nothing until a `writable` notice.
+    pub is_blocked: bool,
+    /// The numbers of the zero-copy sends that are unfinished, with their memory.
+    zero_copy: VecDeque<(u64, UserMemory)>,
+    /// It sends nothing until this many messages are acknowledged.
+    flush_target: Option<u64>,
+}
+
+impl Sender {
+    pub fn new(direction: SharedDirection, random: &mut Random) -> Self {
+        let messages_left = random.pick(&[0, 3, 20, 60]);
+        direction.borrow_mut().is_all_sent = messages_left == 0;
+        Self { direction, messages_left, current: None, is_blocked: false, zero_copy: VecDeque::new(), flush_target: None }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.messages_left == 0
+    }
+
+    pub fn can_act(&self) -> bool {
+        !self.is_done() && !self.is_blocked && self.flush_target.is_none()
+    }
+
+    pub fn has_unfinished_zero_copy(&self) -> bool {
+        !self.zero_copy.is_empty()
+    }
+
+    /// Lets go of a buffer that it may hold.
+    pub fn drop_current(&mut self) {
+        self.current = None;
+    }
+
+    pub fn handle_status(&mut self, status: Status) {
+        self.direction.borrow_mut().acknowledged = status.acknowledged;
+        self.flush_target.take_if(|target| *target <= status.acknowledged);
+        while let Some((_, memory)) = self.zero_copy.front().filter(|(number, _)| *number <= status.zero_copy_completed) {
+            cover("a zero-copy send completes");
+            memory.reuse();
+            self.zero_copy.pop_front();
+        }
+    }
+
+    pub fn act(&mut self, handle: &mut Handle<'_>) {
+        let mut send = self.current.take().unwrap_or_else(|| pick_send(handle));
+        let had_begun = send.taken.is_some();
+        let outcome = self.attempt(handle, &mut send);
+        if send.taken.is_some() && !had_begun {
+            self.direction.borrow_mut().sent.push(send.message);
+        }
+        if let Err(error) = outcome {
+            let is_refused = error.kind() == ErrorKind::Closed && self.direction.borrow().is_unwanted;
+            assert!(is_refused || handle.scenario.is_fatal, "a send failed: {error}");
+            cover("a send is refused");
+            self.messages_left = 0;
+        } else if send.taken == Some(send.message.bytes.len()) {
+            self.messages_left -= 1;
+            if handle.random.one_in(15) {
+                self.flush_target = Some(handle.update(|connection, _| connection.flush()));
+                self.handle_status(handle.engine.status(handle.id));
+            }
+        } else if send.taken.is_none() && handle.random.one_in(6) {
+            cover("a send is cancelled");
+            drop(send);
+            handle.update(|connection, _| connection.cancel_send());
+        } else {
+            cover("a send waits");
+            (self.current, self.is_blocked) = (Some(send), true);
+        }
+        self.direction.borrow_mut().is_all_sent = self.is_done();
+    }
+
+    /// Sets `send.taken` as far as it gets.
+    fn attempt(&mut self, Handle { engine, id, .. }: &mut Handle<'_>, send: &mut Send) -> Result<()> {
+        let Message { bytes, tag } = send.message;
+        if let Way::Pack = send.way {
+            match engine.pack(*id, bytes, tag) {
+                Packed::No => send.way = Way::Copy { split: 0, overflow: Overflow::StageFew },
+                Packed::Uncorked => engine.send_packed(*id),
+                Packed::Corked => {}
+            }
+        }
+        let is_sent = match &mut send.way {
+            Way::Pack => {
+                cover("a message is packed");
+                true
+            }
+            &mut Way::Copy { split, overflow } => {
+                let parts = [bytes[..split].into(), bytes[split..].into()];
+                send.taken = engine.send(*id, Outgoing { parts: &parts, tag, overflow, taken: send.taken })?;
+                return Ok(());
+            }
+            &mut Way::ZeroCopy { header } => {
+                let memory = UserMemory::holding(&bytes[header..]);
+                let parts = vec![Part::Copied(bytes[..header].into()), Part::Uncopied(memory.target().freeze())];
+                let number = engine.send_zero_copy(*id, parts, tag)?;
+                self.zero_copy.extend(number.map(|number| (number, memory)));
+                number.is_some()
+            }
+            Way::Lent(filled) => {
+                if filled.is_none() {
+                    *filled = engine.acquire_buffer(*id)?.map(|buffer| buffer.into_copy_of(bytes.into()));
+                }
+                let Some(span) = filled.clone() else { return Ok(()) };
+                if engine.send_zero_copy(*id, vec![Part::Uncopied(span)], tag)?.is_none() {
+                    return Ok(());
+                }
+                cover("a lent buffer is sent");
+                // The engine is to see that the buffer has been let go.
+                *filled = None;
+                engine.update(*id, |_, _| ())?;
+                true
+            }
+        };
+        send.taken = is_sent.then_some(bytes.len());
+        Ok(())
+    }
+}
+
+fn pick_send(handle: &mut Handle<'_>) -> Send {
+    let description = handle.connection().description().clone();
+    let (random, scenario, is_raw) = (&mut *handle.random, handle.scenario, handle.is_raw);
+    let sizes = [random.below(9), random.below(100), random.below(3000), random.below(70_000), LARGE_MESSAGE + random.below(170_000)];
+    let mut len = random.pick(&sizes) % scenario.largest_message.min(description.max_message);
+    if is_raw {
+        len = len.min(scenario.profile.capabilities.max_operation);
+    }
+    let overflow = random.pick(&[Overflow::StageFew, Overflow::StageAll, Overflow::StageWithoutBuffer]);
+    let way = match random.below(8) {
+        0..3 => Way::Pack,
+        3..5 => Way::Copy { split: random.below(len + 1), overflow },
+        5 if len <= description.buffer_size => Way::Lent(None),
+        _ => Way::ZeroCopy { header: random.below(len.min(40) + 1) },
+    };
+    let tag = if is_raw { 0 } else { random.pick(&[0, 0, 7, MAX_TAG]) };
+    Send { message: Message { bytes: pick_bytes(random, len), tag }, way, taken: None }
+}

@@ -1,0 +1,86 @@
+//! Turns what has arrived at a link's end into events, and serves the peer's reads and writes.
+
+use super::end::{Completion, Packet};
+use super::{Network, address_of};
+use crate::rma::DeviceId;
+use crate::seeded::cover;
+use crate::transport::{CloseCause, LinkId, TransportEvent};
+
+impl Network {
+    pub(super) fn poll_link(&mut self, link: LinkId, events: &mut Vec<TransportEvent>) {
+        let now = self.clock.now();
+        let end = self.ends.get_mut(&link).unwrap();
+        while let Some(Completion { number, bytes }) = end.completions.pop_due(now) {
+            let operation = end.operations.remove(&number).unwrap();
+            if let Some(target) = operation.target {
+                assert!(target.simulate_write(0, bytes[..].into()));
+            }
+            events.push(TransportEvent::Completed { link, context: operation.context });
+        }
+        let mut cause = end.is_closing.then_some(CloseCause::Local);
+        while let Some(packet) = self.take_packet(link) {
+            if let Err(own_cause) = self.handle_packet(link, packet, events) {
+                cause.get_or_insert(own_cause);
+                break;
+            }
+        }
+        if let Some(cause) = cause {
+            self.place_writes(link);
+            self.close(link);
+            self.ends.remove(&link);
+            events.push(TransportEvent::Closed { link, cause });
+        }
+    }
+
+    fn take_packet(&mut self, link: LinkId) -> Option<Packet> {
+        let end = self.ends.get_mut(&link)?;
+        end.next_packet_due(!self.adapters[end.host].shared_receives.is_empty())?;
+        end.packets.pop_due(self.clock.now())
+    }
+
+    /// An error closes the link.
+    fn handle_packet(&mut self, link: LinkId, packet: Packet, events: &mut Vec<TransportEvent>) -> Result<(), CloseCause> {
+        if !matches!(packet, Packet::Write { .. }) {
+            self.place_writes(link);
+        }
+        let end = self.ends.get_mut(&link).unwrap();
+        let (peer, device) = (end.peer, DeviceId(end.rail as u64));
+        let (confirmed, bytes) = match packet {
+            Packet::Close(cause) => return Err(cause),
+            Packet::Accept(data) => {
+                events.push(TransportEvent::Connected { link, local: address_of(end.host, end.rail), data });
+                return Ok(());
+            }
+            Packet::Message { bytes, remote_data, confirm } => {
+                let own_link = end.receives.is_some().then_some(link);
+                let receives = end.receives.as_mut().unwrap_or(&mut self.adapters[end.host].shared_receives);
+                let mut buffer = receives.pop_front().unwrap();
+                buffer.get_mut(..bytes.len()).ok_or(CloseCause::MessageTooLarge)?.copy_from_slice(&bytes);
+                buffer.truncate(bytes.len());
+                events.push(TransportEvent::Received { link: own_link, buffer, remote_data });
+                (confirm, Vec::new())
+            }
+            Packet::Write { to, bytes, confirm } => {
+                end.unplaced_writes.push((to, bytes));
+                if self.profile.capabilities.confirms_writes {
+                    self.place_writes(link);
+                } else {
+                    cover("a write completes before it is in memory");
+                }
+                (confirm, Vec::new())
+            }
+            Packet::Read { from, len, number } => (Some(number), self.keys.read(device, from, len)),
+        };
+        if let Some(number) = confirmed {
+            self.complete(peer, Completion { number, bytes });
+        }
+        Ok(())
+    }
+
+    fn place_writes(&mut self, link: LinkId) {
+        let end = self.ends.get_mut(&link).unwrap();
+        for (to, bytes) in end.unplaced_writes.drain(..) {
+            self.keys.write(DeviceId(end.rail as u64), to, &bytes);
+        }
+    }
+}

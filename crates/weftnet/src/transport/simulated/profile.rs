@@ -1,0 +1,65 @@
+//! The kinds of fabric that can be simulated.
+
+use crate::seeded::Random;
+use crate::transport::{Capabilities, MAX_GATHER};
+
+#[derive(Clone, Debug)]
+pub struct Profile {
+    pub capabilities: Capabilities,
+    /// A send completes when it has left, as on a socket. Otherwise it completes when the peer has taken it.
+    pub completes_early: bool,
+    /// For each rail, the most microseconds that a packet takes.
+    pub delays: [usize; 3],
+    /// Some registrations for a peer find no memory to lock.
+    pub fails_registrations: bool,
+}
+
+const LIKE_TCP: Capabilities = Capabilities {
+    max_operation: usize::MAX,
+    max_gather: MAX_GATHER,
+    max_inject: 128,
+    send_depth: 256,
+    receive_depth: 256,
+    remote_data_bytes: 8,
+    completes_injects: true,
+    buffers_messages: true,
+    pins_memory: false,
+    has_remote_memory: true,
+    orders_sends_after_writes: true,
+    confirms_writes: true,
+};
+
+const LIKE_VERBS: Capabilities = Capabilities {
+    max_operation: 1 << 30,
+    remote_data_bytes: 4,
+    completes_injects: false,
+    buffers_messages: false,
+    pins_memory: true,
+    confirms_writes: false,
+    ..LIKE_TCP
+};
+
+/// As on a fabric that routes each packet by itself.
+const UNORDERED_WRITES: Capabilities =
+    Capabilities { orders_sends_after_writes: false, confirms_writes: true, ..LIKE_VERBS };
+
+const MESSAGES_ONLY: Capabilities = Capabilities { has_remote_memory: false, max_inject: 0, ..LIKE_TCP };
+
+impl Profile {
+    pub fn pick(random: &mut Random) -> Self {
+        let usual = random.pick(&[LIKE_TCP, LIKE_TCP, LIKE_VERBS, LIKE_VERBS, UNORDERED_WRITES, MESSAGES_ONLY]);
+        let capabilities = Capabilities {
+            max_operation: random.pick(&[usual.max_operation, usual.max_operation, 40_000]),
+            max_gather: random.pick(&[usual.max_gather, 2]),
+            send_depth: random.pick(&[usual.send_depth, 4]),
+            receive_depth: random.pick(&[usual.receive_depth, usual.receive_depth, 4]),
+            ..usual
+        };
+        Self {
+            completes_early: capabilities.buffers_messages,
+            delays: [(); 3].map(|()| random.pick(&[2, 50, 3000])),
+            fails_registrations: capabilities.pins_memory && random.one_in(4),
+            capabilities,
+        }
+    }
+}
