@@ -1,11 +1,12 @@
 //! Opens one connection, rail by rail, as `driver/dialling.rs` does. Afterwards it dials the rails that are down.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
-use super::scenario::Scenario;
+use super::scenario::{MOST_CONNECTIONS, Scenario};
 use crate::Result;
 use crate::connection::ConnectionId;
 use crate::engine::{Dial, Engine};
@@ -48,7 +49,17 @@ pub struct Dialler {
 impl Dialler {
     pub fn new(network: SharedNetwork, (peer, number): (usize, usize), dial: Dial, begins_at: Instant) -> Self {
         let (attempts, joined) = Default::default();
-        Self { network, peer, number, dial, stage: Stage::NotBegun, attempts, joined, next_try: Some(begins_at), looks_left: 12 }
+        Self {
+            network,
+            peer,
+            number,
+            dial,
+            stage: Stage::NotBegun,
+            attempts,
+            joined,
+            next_try: Some(begins_at),
+            looks_left: 12,
+        }
     }
 
     pub fn is_open(&self) -> bool {
@@ -105,6 +116,12 @@ impl Dialler {
     fn begin_again(&mut self) {
         cover("a dial is repeated");
         self.joined.clear();
+        // The peer may have handed out the connection that was given up, so the next one has another number.
+        if self.dial.mesh.is_none() {
+            self.number += MOST_CONNECTIONS;
+            let host = self.dial.options.metadata[0];
+            self.dial.options = Arc::new((*self.dial.options).clone().metadata([host, self.number as u8]));
+        }
         (self.stage, self.next_try) = (Stage::NotBegun, Some(self.now()));
     }
 

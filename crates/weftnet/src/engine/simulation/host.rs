@@ -37,10 +37,12 @@ impl Host {
     pub fn new(index: usize, scenario: &Scenario, network: &SharedNetwork, mut random: Random) -> Self {
         let platform = Arc::new(SimulatedPlatform::new(network.lock().clock.clone(), random.fork()));
         let (manager, options) = scenario.options[index].clone();
-        let mut engine = Engine::new(manager, Box::new(Simulated::new(network.clone(), index)), platform.clone()).unwrap();
+        let mut engine =
+            Engine::new(manager, Box::new(Simulated::new(network.clone(), index)), platform.clone()).unwrap();
         // The metadata says who an end is.
         let options_for = |number: usize| Arc::new(options.clone().metadata([index as u8, number as u8]));
-        let admission = Admission { max_connections: usize::MAX, asks_host: scenario.shape != Shape::Raw && random.one_in(4) };
+        let admission =
+            Admission { max_connections: usize::MAX, asks_host: scenario.shape != Shape::Raw && random.one_in(4) };
         let plans = (0..scenario.rails).map(plan_listening).collect();
         let (listener, addresses) = engine.listen(plans, options_for(0), admission).unwrap();
         let mesh = scenario.is_mesh().then_some(listener);
@@ -70,7 +72,8 @@ impl Host {
     }
 
     pub fn is_finished(&self) -> bool {
-        self.diallers.iter().all(|dialler| dialler.is_open() && dialler.is_finished()) && self.users.values().all(User::is_finished)
+        self.diallers.iter().all(|dialler| dialler.is_open() && dialler.is_finished())
+            && self.users.values().all(User::is_finished)
     }
 
     pub fn connections_handed_out(&self) -> usize {
@@ -103,8 +106,8 @@ impl Host {
         for index in 0..self.diallers.len() {
             let dialler = &mut self.diallers[index];
             if dialler.next_due(now).is_some_and(|due| due <= now) {
-                let (peer, number) = (dialler.peer, dialler.number);
                 let opened = dialler.advance(&mut self.engine, scenario, &mut self.random);
+                let (peer, number) = (dialler.peer, dialler.number);
                 self.platform.wake();
                 // A mesh's connections come as its listener's events.
                 if let Some(id) = opened.filter(|_| !scenario.is_mesh()) {
@@ -208,7 +211,8 @@ impl Host {
     }
 
     fn add_user(&mut self, id: ConnectionId, peer: usize, number: usize, scenario: &Scenario, ledger: &mut Ledger) {
-        let (outbound, inbound) = (ledger.direction(self.index, peer, number), ledger.direction(peer, self.index, number));
+        let (outbound, inbound) =
+            (ledger.direction(self.index, peer, number), ledger.direction(peer, self.index, number));
         self.users.insert(id, User::new(outbound, inbound, scenario, &mut self.random));
     }
 

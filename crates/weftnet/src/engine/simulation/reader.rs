@@ -30,7 +30,8 @@ impl Reader {
         let index = self.next_index() + handle.random.pick(&[0, 0, 1, 2]);
         if !self.targets.contains_key(&index) {
             let memory = UserMemory::zeroed(handle.random.pick(&[LARGE_MESSAGE + 50_000, 400_000, 400_000]));
-            let is_named = self.names_targets && handle.update(|connection, _| connection.name_target(index, memory.target()));
+            let is_named =
+                self.names_targets && handle.update(|connection, _| connection.name_target(index, memory.target()));
             self.targets.extend(is_named.then_some((index, memory)));
         } else if handle.random.one_in(4) {
             let is_free = handle.update(|connection, _| connection.withdraw_target(index));

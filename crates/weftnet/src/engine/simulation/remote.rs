@@ -78,9 +78,10 @@ impl RemoteMemory {
         let (bytes, access) = (pick_bytes(handle.random, len), handle.random.pick(&[Access::Read, Access::Write]));
         let memory = if access == Access::Read { UserMemory::holding(bytes) } else { UserMemory::zeroed(len) };
         let token = handle.update(|connection, io| connection.expose(io, Exposable::Writable(memory.target(), access)));
-        let exposure = token.inspect_err(|error| check_failure(handle, error)).ok().map(|token| {
-            Rc::new(Exposure { token, memory, bytes, is_revoked: false.into(), is_reused: false.into() })
-        });
+        let exposure = token
+            .inspect_err(|error| check_failure(handle, error))
+            .ok()
+            .map(|token| Rc::new(Exposure { token, memory, bytes, is_revoked: false.into(), is_reused: false.into() }));
         self.exposed.extend(exposure.clone());
         self.outbound.borrow_mut().exposures.push_back(exposure);
         self.exposures_left -= 1;
@@ -117,7 +118,8 @@ impl RemoteMemory {
 
     pub fn follow_up(&mut self, handle: &mut Handle<'_>) {
         self.has_notice = false;
-        let is_over = |exposure: &mut Rc<Exposure>| exposure.is_revoked.get() && !handle.connection().is_exposed(&exposure.token);
+        let is_over =
+            |exposure: &mut Rc<Exposure>| exposure.is_revoked.get() && !handle.connection().is_exposed(&exposure.token);
         for exposure in self.exposed.extract_if(.., is_over) {
             cover("a revocation ends");
             exposure.is_reused.set(true);

@@ -6,6 +6,9 @@ use crate::seeded::Random;
 use crate::transport::simulated::Profile;
 use crate::{Buffers, ConnectionOptions, ManagerOptions, PoolSize, Protocol};
 
+/// Between two hosts.
+pub const MOST_CONNECTIONS: usize = 3;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
     /// Host 1 opens this many connections to host 0.
@@ -42,7 +45,8 @@ pub struct Scenario {
 
 impl Scenario {
     pub fn pick(random: &mut Random) -> Self {
-        let shapes = [Shape::Client(1), Shape::Client(1), Shape::Client(1), Shape::Client(3), Shape::Raw];
+        let shapes =
+            [Shape::Client(1), Shape::Client(1), Shape::Client(1), Shape::Client(MOST_CONNECTIONS), Shape::Raw];
         let shape = if random.one_in(6) { Shape::Mesh(2 + random.below(2)) } else { random.pick(&shapes) };
         let profile = Profile::pick(random);
         let rails = if shape == Shape::Raw { 1 } else { 1 + random.below(3) };
@@ -51,7 +55,11 @@ impl Scenario {
         let mut faults = Vec::new();
         for _ in 0..random.below(6) {
             let longest = random.pick(&[300, 20_000, 100_000, 2_000_000]);
-            faults.push(Fault { after: random.micros(longest), rail: random.below(rails), is_silent: random.one_in(3) });
+            faults.push(Fault {
+                after: random.micros(longest),
+                rail: random.below(rails),
+                is_silent: random.one_in(3),
+            });
         }
         faults.retain(|fault| is_fatal || fault.rail != sound_rail);
         faults.sort_by_key(|fault| std::cmp::Reverse(fault.after));
@@ -65,8 +73,17 @@ impl Scenario {
         let largest_message = random.pick(&[3000, 300_000, 300_000]);
         let has_remote_memory = profile.capabilities.has_remote_memory && shape != Shape::Raw;
         let exposures = if has_remote_memory { random.below(4) } else { 0 };
-        let mut scenario =
-            Self { shape, profile, rails, sound_rail, faults, is_fatal, options: Vec::new(), largest_message, exposures };
+        let mut scenario = Self {
+            shape,
+            profile,
+            rails,
+            sound_rail,
+            faults,
+            is_fatal,
+            options: Vec::new(),
+            largest_message,
+            exposures,
+        };
         scenario.options = (0..scenario.hosts()).map(|_| scenario.pick_options(random, common.clone())).collect();
         scenario
     }

@@ -13,9 +13,14 @@ use crate::{ErrorKind, Result};
 enum Way {
     Pack,
     /// In two parts, the first of this length.
-    Copy { split: usize, overflow: Overflow },
+    Copy {
+        split: usize,
+        overflow: Overflow,
+    },
     /// After a copied header of this length.
-    ZeroCopy { header: usize },
+    ZeroCopy {
+        header: usize,
+    },
     /// From a buffer of the pool, once it has one.
     Lent(Option<Span>),
 }
@@ -42,7 +47,14 @@ impl Sender {
     pub fn new(direction: SharedDirection, random: &mut Random) -> Self {
         let messages_left = random.pick(&[0, 3, 20, 60]);
         direction.borrow_mut().is_all_sent = messages_left == 0;
-        Self { direction, messages_left, current: None, is_blocked: false, zero_copy: VecDeque::new(), flush_target: None }
+        Self {
+            direction,
+            messages_left,
+            current: None,
+            is_blocked: false,
+            zero_copy: VecDeque::new(),
+            flush_target: None,
+        }
     }
 
     pub fn is_done(&self) -> bool {
@@ -65,7 +77,8 @@ impl Sender {
     pub fn handle_status(&mut self, status: Status) {
         self.direction.borrow_mut().acknowledged = status.acknowledged;
         self.flush_target.take_if(|target| *target <= status.acknowledged);
-        while let Some((_, memory)) = self.zero_copy.front().filter(|(number, _)| *number <= status.zero_copy_completed) {
+        while let Some((_, memory)) = self.zero_copy.front().filter(|(number, _)| *number <= status.zero_copy_completed)
+        {
             cover("a zero-copy send completes");
             memory.reuse();
             self.zero_copy.pop_front();
@@ -151,7 +164,13 @@ impl Sender {
 fn pick_send(handle: &mut Handle<'_>) -> Send {
     let description = handle.connection().description().clone();
     let (random, scenario, is_raw) = (&mut *handle.random, handle.scenario, handle.is_raw);
-    let sizes = [random.below(9), random.below(100), random.below(3000), random.below(70_000), LARGE_MESSAGE + random.below(170_000)];
+    let sizes = [
+        random.below(9),
+        random.below(100),
+        random.below(3000),
+        random.below(70_000),
+        LARGE_MESSAGE + random.below(170_000),
+    ];
     let mut len = random.pick(&sizes) % scenario.largest_message.min(description.max_message);
     if is_raw {
         len = len.min(scenario.profile.capabilities.max_operation);

@@ -12,6 +12,8 @@ use crate::transport::simulated::{Network, SharedNetwork};
 
 /// Heartbeats go on for ever, so a run that takes this long has hung.
 const TIME_LIMIT: Duration = Duration::from_secs(300);
+/// A run that takes this many steps is going round at one instant.
+const STEP_LIMIT: usize = 3_000_000;
 /// A mesh's connections stay open for this long. A dial that was still under way would otherwise make a second one.
 const MESH_TIME: Duration = Duration::from_secs(15);
 
@@ -22,6 +24,7 @@ pub struct World {
     network: SharedNetwork,
     hosts: Vec<Host>,
     ledger: Ledger,
+    steps: usize,
 }
 
 impl World {
@@ -30,7 +33,7 @@ impl World {
         let network = Network::new(scenario.profile.clone(), scenario.hosts(), clock.clone(), random.fork());
         let network = Arc::new(network.into());
         let hosts = (0..scenario.hosts()).map(|index| Host::new(index, &scenario, &network, random.fork())).collect();
-        Self { scenario, start: clock.now(), clock, network, hosts, ledger: Ledger::default() }
+        Self { scenario, start: clock.now(), clock, network, hosts, ledger: Ledger::default(), steps: 0 }
     }
 
     /// Returns how long it took on the virtual clock.
@@ -70,7 +73,8 @@ impl World {
         let fault = self.scenario.faults.last().map(|fault| self.start + fault.after);
         let others = [fault, self.network.lock().next_registration(), (!may_end).then(|| self.ends_allowed_from())];
         let Some(next) = others.into_iter().flatten().chain(of_hosts).min() else { return false };
-        assert!(next - self.start < TIME_LIMIT, "the run does not end");
+        self.steps += 1;
+        assert!(next - self.start < TIME_LIMIT && self.steps < STEP_LIMIT, "the run does not end");
         self.clock.advance_to(next);
 
         if let Some(fault) = self.scenario.faults.pop_if(|fault| self.start + fault.after <= next) {

@@ -1,5 +1,5 @@
-use crate::seeded::{Random, for_each_seed};
 use crate::protocol::{Member, Roster, Verdict};
+use crate::seeded::{Random, for_each_seed};
 
 /// What reaches one end of a connection, in this order.
 #[derive(Clone, Copy, PartialEq)]

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use crate::seeded::Random;
 use crate::protocol::fuzzing::terms;
 use crate::protocol::record::{Record, RecordTotals, fragmented_charge};
 use crate::protocol::{Delivery, Ending, Header, Hello, MAX_RAILS, MAX_TAG, Payload, Session, Transmit};
 use crate::rma::RemoteAddress;
+use crate::seeded::Random;
 use crate::{Error, ErrorKind};
 
 pub const TIMEOUT: Duration = Duration::from_millis(400);

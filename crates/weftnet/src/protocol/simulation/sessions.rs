@@ -1,9 +1,9 @@
 use std::time::Duration;
 
-use crate::seeded::for_each_seed;
 use super::pair::{Pair, TIMEOUT, random_messages};
 use crate::ErrorKind;
 use crate::protocol::record::fragmented_charge;
+use crate::seeded::for_each_seed;
 
 fn load(pair: &mut Pair, counts: [usize; 2]) {
     for (peer, count) in pair.peers.iter_mut().zip(counts) {

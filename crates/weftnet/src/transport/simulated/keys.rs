@@ -6,10 +6,10 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use crate::Result;
 use crate::memory::{Exposable, PendingKeys, RegistrationCache, RemoteKeys};
 use crate::platform::simulated::Clock;
 use crate::rma::{Access, DeviceId, RemoteAddress};
-use crate::Result;
 
 #[derive(Default)]
 struct Table {

@@ -131,7 +131,8 @@ impl Transport for Simulated {
         match receives {
             Receives::Own { first, depth } => {
                 let end = network.ends.get_mut(&id).unwrap();
-                (end.receives, end.receive_depth) = (Some(VecDeque::new()), origin.capabilities.receive_depth.min(*depth));
+                (end.receives, end.receive_depth) =
+                    (Some(VecDeque::new()), origin.capabilities.receive_depth.min(*depth));
                 drop(network);
                 self.post_receives(id, first)?;
             }
@@ -182,7 +183,12 @@ impl Transport for Simulated {
         let capabilities = self.network.lock().profile.capabilities;
         assert!(bytes.len() <= capabilities.max_inject);
         if capabilities.completes_injects {
-            return self.send_message(link, bytes.into(), None, Operation { context, _sources: Vec::new(), target: None });
+            return self.send_message(
+                link,
+                bytes.into(),
+                None,
+                Operation { context, _sources: Vec::new(), target: None },
+            );
         }
         let mut network = self.network.lock();
         network.ends.get(&link).filter(|end| !end.is_closing).ok_or(PostError::Busy)?;
@@ -198,7 +204,14 @@ impl Transport for Simulated {
         Ok(())
     }
 
-    fn write(&mut self, link: LinkId, from: &Span, to: RemoteAddress, confirm: bool, context: u64) -> Result<(), PostError> {
+    fn write(
+        &mut self,
+        link: LinkId,
+        from: &Span,
+        to: RemoteAddress,
+        confirm: bool,
+        context: u64,
+    ) -> Result<(), PostError> {
         self.check_remote_access(from.len());
         let mut network = self.network.lock();
         let number = network.post(link, Operation { context, _sources: vec![from.clone()], target: None })?;

@@ -86,7 +86,8 @@ impl Network {
         if matches!(packet, Packet::Write { .. }) && !self.profile.capabilities.orders_sends_after_writes {
             return end.packets.insert(due + self.random.micros(4 * self.profile.delays[rail]), packet);
         }
-        let is_later_write = |(other, packet): &(Instant, Packet)| *other > due && matches!(packet, Packet::Write { .. });
+        let is_later_write =
+            |(other, packet): &(Instant, Packet)| *other > due && matches!(packet, Packet::Write { .. });
         if matches!(packet, Packet::Message { .. }) && end.packets.0.iter().any(is_later_write) {
             cover("a send overtakes a write");
         }
@@ -133,7 +134,9 @@ impl Network {
     pub(super) fn close(&mut self, link: LinkId) {
         let Some(end) = self.ends.get_mut(&link).filter(|end| !end.is_closing) else { return };
         end.is_closing = true;
-        let (Some(peer), rail, has_unfinished) = (end.peer.take(), end.rail, !end.operations.is_empty()) else { return };
+        let (Some(peer), rail, has_unfinished) = (end.peer.take(), end.rail, !end.operations.is_empty()) else {
+            return;
+        };
         let last_arrival = self.arrival_on(rail);
         if let Some(peer) = self.ends.get_mut(&peer).filter(|_| has_unfinished && !self.profile.completes_early) {
             peer.packets.drop_later_than(last_arrival);

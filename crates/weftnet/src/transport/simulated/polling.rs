@@ -1,5 +1,7 @@
 //! Turns what has arrived at a link's end into events, and serves the peer's reads and writes.
 
+use std::time::Instant;
+
 use super::end::{Completion, Packet};
 use super::{Network, address_of};
 use crate::rma::DeviceId;
@@ -8,16 +10,8 @@ use crate::transport::{CloseCause, LinkId, TransportEvent};
 
 impl Network {
     pub(super) fn poll_link(&mut self, link: LinkId, events: &mut Vec<TransportEvent>) {
-        let now = self.clock.now();
-        let end = self.ends.get_mut(&link).unwrap();
-        while let Some(Completion { number, bytes }) = end.completions.pop_due(now) {
-            let operation = end.operations.remove(&number).unwrap();
-            if let Some(target) = operation.target {
-                assert!(target.simulate_write(0, bytes[..].into()));
-            }
-            events.push(TransportEvent::Completed { link, context: operation.context });
-        }
-        let mut cause = end.is_closing.then_some(CloseCause::Local);
+        self.take_completions(link, self.clock.now(), events);
+        let mut cause = self.ends[&link].is_closing.then_some(CloseCause::Local);
         while let Some(packet) = self.take_packet(link) {
             if let Err(own_cause) = self.handle_packet(link, packet, events) {
                 cause.get_or_insert(own_cause);
@@ -25,10 +19,25 @@ impl Network {
             }
         }
         if let Some(cause) = cause {
+            if let (CloseCause::Peer, Some((last, _))) = (&cause, self.ends[&link].completions.0.back()) {
+                // The peer confirmed these before it closed.
+                self.take_completions(link, *last, events);
+            }
             self.place_writes(link);
             self.close(link);
             self.ends.remove(&link);
             events.push(TransportEvent::Closed { link, cause });
+        }
+    }
+
+    fn take_completions(&mut self, link: LinkId, until: Instant, events: &mut Vec<TransportEvent>) {
+        let end = self.ends.get_mut(&link).unwrap();
+        while let Some(Completion { number, bytes }) = end.completions.pop_due(until) {
+            let operation = end.operations.remove(&number).unwrap();
+            if let Some(target) = operation.target {
+                assert!(target.simulate_write(0, bytes[..].into()));
+            }
+            events.push(TransportEvent::Completed { link, context: operation.context });
         }
     }
 
@@ -39,7 +48,12 @@ impl Network {
     }
 
     /// An error closes the link.
-    fn handle_packet(&mut self, link: LinkId, packet: Packet, events: &mut Vec<TransportEvent>) -> Result<(), CloseCause> {
+    fn handle_packet(
+        &mut self,
+        link: LinkId,
+        packet: Packet,
+        events: &mut Vec<TransportEvent>,
+    ) -> Result<(), CloseCause> {
         if !matches!(packet, Packet::Write { .. }) {
             self.place_writes(link);
         }
