@@ -1,5 +1,6 @@
 //! Remote memory: exposes this end's to the peer, and reads and writes the peer's.
 
+mod barriers;
 mod budget;
 mod exposures;
 mod keys;

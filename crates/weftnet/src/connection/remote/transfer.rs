@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::barriers::Barriers;
 use crate::memory::{Span, SpanMut, Staging, Target, VolatileSlice, VolatileSliceMut};
 use crate::protocol::{Exposed, ExposureId, InFlight, Keys, RailId};
 use crate::rma::Access;
@@ -74,10 +75,7 @@ pub struct Transfer {
     pub bytes_done: usize,
     pub chunks: VecDeque<Chunk>,
     pub failure: Option<Error>,
-    /// A bit for each rail whose writes may have completed before they were in the peer's memory.
-    pub unconfirmed_rails: u8,
-    /// The barriers that it has sent, and that have no answer yet.
-    pub barriers: u8,
+    pub barriers: Barriers,
 }
 
 pub fn denied(why: impl Into<String>) -> Error {
@@ -98,8 +96,7 @@ impl Transfer {
             bytes_done: 0,
             chunks: VecDeque::new(),
             failure: None,
-            unconfirmed_rails: 0,
-            barriers: 0,
+            barriers: Barriers::default(),
         }
     }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 
+use super::barriers::{Barriers, barrier, handle_in};
 use super::budget::{Budgets, CHUNKS_IN_A_BUDGET};
 use super::exposures::MAX_EXPOSURES;
 use super::transfer::{ChunkMemory, ChunkState, Transfer, denied};
@@ -54,18 +55,14 @@ pub struct Transfers {
     /// Revoked by the peer, which waits for the transfers in flight.
     revoking: Vec<ExposureId>,
     by_handle: BTreeMap<u64, Transfer>,
+    /// Writes that ended early, by handle. Their exposures count as in use until their barriers have passed.
+    unconfirmed: BTreeMap<u64, (ExposureId, Barriers)>,
     reports: Reports,
     chunks_completed: u64,
     budgets: Budgets,
     next_sign_of_progress: Option<Instant>,
     /// The last handle or context that was given out.
     last_number: u64,
-}
-
-/// A barrier is an ASK for an id that no exposure has, which every version of the protocol answers with UNKNOWN. The id
-/// is the transfer's handle, and 0 is nobody's.
-fn barrier(handle: u64) -> Frame {
-    Frame::Ask(u128::from(handle).to_le_bytes())
 }
 
 impl Transfers {
@@ -83,7 +80,7 @@ impl Transfers {
     }
 
     pub fn start(&mut self, token: &Token, local: Local, remote_offset: u64) -> Result<u64> {
-        if self.by_handle.len() >= MAX_TRANSFERS {
+        if self.by_handle.len() + self.unconfirmed.len() >= MAX_TRANSFERS {
             return Err(Error::new(
                 ErrorKind::OutOfRange,
                 format!("a connection has at most {MAX_TRANSFERS} transfers"),
@@ -143,15 +140,18 @@ impl Transfers {
     }
 
     pub fn handle_unknown(&mut self, id: &ExposureId) {
-        let handle = u64::try_from(u128::from_le_bytes(*id)).ok();
-        let with_handle = handle.and_then(|handle| self.by_handle.get_mut(&handle));
-        if let Some(transfer) = with_handle.filter(|transfer| transfer.barriers > 0) {
-            transfer.barriers -= 1;
-            return;
+        let barriers = handle_in(id).and_then(|handle| self.barriers_of(handle));
+        if let Some(barriers) = barriers.filter(|barriers| barriers.awaits_answer()) {
+            return barriers.handle_answer();
         }
         for transfer in self.awaiting_keys(*id) {
             transfer.failure.get_or_insert_with(|| denied("the token has been revoked, or is another connection's"));
         }
+    }
+
+    fn barriers_of(&mut self, handle: u64) -> Option<&mut Barriers> {
+        let of_running = self.by_handle.get_mut(&handle).map(|transfer| &mut transfer.barriers);
+        of_running.or(self.unconfirmed.get_mut(&handle).map(|(_, barriers)| barriers))
     }
 
     pub fn handle_revoke(&mut self, id: ExposureId) {
@@ -189,7 +189,14 @@ impl Transfers {
             moving += usize::from(self.by_handle.contains_key(&handle));
             next = handle + 1;
         }
-        let is_in_use = |id| self.by_handle.values().any(|transfer| transfer.exposure == id && transfer.keys.is_some());
+        for (&handle, (_, barriers)) in &mut self.unconfirmed {
+            barriers.send(handle, session);
+        }
+        self.unconfirmed.retain(|_, (_, barriers)| !barriers.have_passed());
+        let is_in_use = |id| {
+            self.by_handle.values().any(|transfer| transfer.exposure == id && transfer.keys.is_some())
+                || self.unconfirmed.values().any(|(exposure, _)| *exposure == id)
+        };
         for id in self.revoking.extract_if(.., |id| !is_in_use(*id)) {
             session.send_control(Frame::Revoked(id));
         }
@@ -221,8 +228,8 @@ impl Transfers {
             return Ok(());
         };
         if transfer.is_all_done() {
-            send_barriers(transfer, handle, session);
-            if transfer.barriers == 0 {
+            transfer.barriers.send(handle, session);
+            if transfer.barriers.have_passed() {
                 self.finish(handle);
             }
             return Ok(());
@@ -256,8 +263,11 @@ impl Transfers {
 
     fn finish(&mut self, handle: u64) {
         self.reports.latest.remove(&handle);
-        let finished = self.by_handle.remove(&handle);
-        if let Some(transfer) = finished.filter(|transfer| !transfer.is_forgotten) {
+        let Some(transfer) = self.by_handle.remove(&handle) else { return };
+        if !transfer.barriers.have_passed() {
+            self.unconfirmed.insert(handle, (transfer.exposure, transfer.barriers));
+        }
+        if !transfer.is_forgotten {
             self.reports.put(handle, transfer.bytes_done, Some(transfer.failure.map_or(Ok(()), Err)));
         }
     }
@@ -269,18 +279,9 @@ impl Transfers {
             let handle = *entry.key();
             self.finish(handle);
         }
+        self.unconfirmed.clear();
         self.exposed = HashMap::new();
     }
-}
-
-/// On verbs a write completes when the peer's adapter has it. It is sure to be in memory only once a message behind it on
-/// the same rail has been received.
-fn send_barriers(transfer: &mut Transfer, handle: u64, session: &mut Session<Span>) {
-    for rail in (0..MAX_RAILS).filter(|rail| transfer.unconfirmed_rails >> rail & 1 == 1) {
-        session.rails.send_on(rail, barrier(handle));
-        transfer.barriers += 1;
-    }
-    transfer.unconfirmed_rails = 0;
 }
 
 fn post_chunks(
@@ -308,8 +309,9 @@ fn post_chunks(
             Err(PostError::Failed(error)) => return Err(error),
         }
         chunk.state = ChunkState::Posted(*rail, budgets.handle_posted(*rail, chunk.len, io.now));
-        let needs_barrier = !is_read && !link.capabilities.confirms_writes;
-        transfer.unconfirmed_rails |= u8::from(needs_barrier) << rail;
+        if !is_read && !link.capabilities.confirms_writes {
+            transfer.barriers.require_on(*rail);
+        }
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Whole engines on a simulated network. Everything follows from the seed, which a failure names.
 //!
-//! A [`Scenario`](scenario::Scenario) picks the fabric, the options and the faults. Each host then plays its two threads,
+//! A [`Scenario`] picks the fabric, the options and the faults. Each host then plays its two threads,
 //! and a user of each connection sends, reads, uses remote memory and closes. Users act only on the notices that they
 //! are promised, so a wake-up that is missed shows as a hang.
 //!
@@ -18,6 +18,7 @@ mod world;
 
 use std::ops::Range;
 
+use scenario::Scenario;
 use world::World;
 
 use crate::seeded::{Random, for_each_seed, take_coverage};
@@ -73,6 +74,19 @@ fn nothing_is_lost_leaked_or_left_waiting() {
     if chosen.is_none() {
         assert_eq!(Vec::from_iter(coverage.into_keys()), SITUATIONS);
     }
+}
+
+/// One rail is slow, so what is said on the others outruns the writes on it.
+#[test]
+fn memory_is_revoked_only_after_a_cancelled_write_has_reached_it() {
+    for_each_seed(0..200, |mut random| {
+        let mut scenario = Scenario::pick(&mut random);
+        while scenario.rails < 3 || scenario.profile.capabilities.confirms_writes {
+            scenario = Scenario::pick(&mut random);
+        }
+        (scenario.profile.delays, scenario.exposures) = ([3000, 2, 2], 10);
+        World::with(scenario, random).run();
+    });
 }
 
 #[test]

@@ -29,7 +29,11 @@ pub struct World {
 
 impl World {
     pub fn new(mut random: Random) -> Self {
-        let (scenario, clock) = (Scenario::pick(&mut random), Clock::new());
+        Self::with(Scenario::pick(&mut random), random)
+    }
+
+    pub fn with(scenario: Scenario, mut random: Random) -> Self {
+        let clock = Clock::new();
         let network = Network::new(scenario.profile.clone(), scenario.hosts(), clock.clone(), random.fork());
         let network = Arc::new(network.into());
         let hosts = (0..scenario.hosts()).map(|index| Host::new(index, &scenario, &network, random.fork())).collect();
