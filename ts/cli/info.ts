@@ -1,7 +1,7 @@
 // `weftnet info`
 import { existsSync, readdirSync, readFileSync } from 'node:fs'
 import { fabricInfo } from '../index'
-import { native } from '../native'
+import { native } from '../runtime/native'
 import { printable } from './terminal'
 
 const namesIn = (directory: string): string[] => (existsSync(directory) ? readdirSync(directory) : [])

@@ -1,5 +1,5 @@
 // `weftnet perf`: round trips of 64 bytes, then a one-way stream.
-import { nameOf } from '../address'
+import { nameOf } from '../common/address'
 import { allocate, type Connection } from '../index'
 import { dial, listenAt, type Place } from './place'
 import { formatBytes, printable } from './terminal'

@@ -1,5 +1,5 @@
 // Where a command listens or dials.
-import { nameOf } from '../address'
+import { nameOf } from '../common/address'
 import { type Connection, connect, type Listener, listen, type WeftError } from '../index'
 import { printable } from './terminal'
 

@@ -1,16 +1,16 @@
 // One connection's remote memory: what it exposes, and its reads and writes of the peer's.
 import { AsyncResource } from 'node:async_hooks'
-import type { Progress, TransferReport } from './binding'
-import { callback, deadlineOf, integer, optional, optionsOf, viewOf, wrongType } from './checks'
-import { nothing, timedOut, watch } from './deadline'
-import type { Driver } from './driver'
-import { errorAt, errorOf, typeError } from './errors'
-import { Hold } from './hold'
-import { native } from './native'
-import { markObserved, type Settlers, settlers } from './observed'
+import type { Progress, TransferReport } from '../binding'
+import { callback, deadlineOf, integer, optional, optionsOf, viewOf, wrongType } from '../common/checks'
+import { nothing, timedOut, watch } from '../common/deadline'
+import { errorAt, errorOf, typeError } from '../common/errors'
+import { markObserved, type Settlers, settlers } from '../common/promises'
+import type { Address, Deadline, TransferOptions } from '../common/types'
+import type { Driver } from '../runtime/driver'
+import { Hold } from '../runtime/keep-alive'
+import { native } from '../runtime/native'
+import { STALL_MS, watchForStall, watchOrStall } from '../runtime/stall'
 import { regionOf } from './region'
-import { STALL_MS, watchForStall, watchOrStall } from './stall'
-import type { Address, Deadline, TransferOptions } from './types'
 
 /**
  * A cancelled transfer that does not move for this long is stuck, and only destroying the connection frees its memory.

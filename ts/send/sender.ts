@@ -1,17 +1,18 @@
 // Keeps every way of sending in call order, and holds what waits for room.
-import { Acquirers } from './acquirers'
-import type { Description, PoolBuffer } from './binding'
-import { sizeOf } from './checks'
-import { nothing, timedOut, watch } from './deadline'
-import type { Driver } from './driver'
-import { errorAt, errorOf, typeError, WeftError } from './errors'
-import { Hold } from './hold'
-import { Lane } from './lane'
-import type { Status } from './mailbox'
-import { RESOLVED, type Settlers, sendSettlers, settlers } from './observed'
-import { type Place, Queue } from './queue'
-import { regionOf } from './region'
-import type { Address, Deadline } from './types'
+
+import type { Description, PoolBuffer } from '../binding'
+import { sizeOf } from '../common/checks'
+import { nothing, timedOut, watch } from '../common/deadline'
+import { errorAt, errorOf, typeError, WeftError } from '../common/errors'
+import { RESOLVED, type Settlers, sendSettlers, settlers } from '../common/promises'
+import { type Place, Queue } from '../common/queue'
+import type { Address, Deadline } from '../common/types'
+import { regionOf } from '../memory/region'
+import type { Driver } from '../runtime/driver'
+import { Hold } from '../runtime/keep-alive'
+import type { Status } from '../runtime/status'
+import { Acquirers } from './buffer-waiters'
+import { Lane } from './page-writer'
 
 /** How the addon treats bytes that the pool has no room for. See `Spill` in `sending.rs`. */
 const SPILL_SOME = 0

@@ -1,11 +1,5 @@
-import { deadlineOf, wrongType } from './checks'
-import type { Connection } from './connection'
-import { nothing } from './deadline'
-import { Listener } from './listener'
-import { native } from './native'
-import { Owner } from './owner'
-import { allocateRegion, type Region, registerRegion } from './region'
-import { managerSettings } from './settings'
+import { deadlineOf, wrongType } from '../common/checks'
+import { nothing } from '../common/deadline'
 import type {
   AddressLike,
   ConnectOptions,
@@ -14,7 +8,13 @@ import type {
   ListenOptions,
   ManagerOptions,
   ManagerStats,
-} from './types'
+} from '../common/types'
+import { allocateRegion, type Region, registerRegion } from '../memory/region'
+import { native } from '../runtime/native'
+import type { Connection } from './connection'
+import { Listener } from './listener'
+import { Owner } from './manager-state'
+import { managerSettings } from './settings'
 
 /** Owns devices, shared pools and a background thread, all started on first use. No object of it crosses threads. */
 export class ConnectionManager implements AsyncDisposable {

@@ -1,5 +1,5 @@
+import type { Message } from '../common/types'
 import type { Receiver } from './receiver'
-import type { Message } from './types'
 import type { Waiter } from './waiters'
 
 const DONE: IteratorReturnResult<undefined> = { value: undefined, done: true }

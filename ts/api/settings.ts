@@ -1,6 +1,6 @@
 // Checks the options of managers, listeners and connections, and gives them the shape that the addon takes.
 import { types } from 'node:util'
-import type { ConnectionSettings, DialSettings, ListenSettings, ManagerSettings } from './binding'
+import type { ConnectionSettings, DialSettings, ListenSettings, ManagerSettings } from '../binding'
 import {
   amount,
   callback,
@@ -13,9 +13,9 @@ import {
   refuseUnknown,
   text,
   wrongType,
-} from './checks'
-import { typeError } from './errors'
-import type { PoolSize } from './types'
+} from '../common/checks'
+import { typeError } from '../common/errors'
+import type { PoolSize } from '../common/types'
 
 const CONNECTION = [
   'protocol',

@@ -1,10 +1,10 @@
 // Deadlines that count only the time in which a connection does not move, so that a slow link does not trip them.
-import type { Progress } from './binding'
-import { watch } from './deadline'
+import type { Progress } from '../binding'
+import { watch } from '../common/deadline'
+import { errorAt } from '../common/errors'
+import { after } from '../common/timers'
+import type { Address, Deadline } from '../common/types'
 import type { Driver } from './driver'
-import { errorAt } from './errors'
-import { after } from './timers'
-import type { Address, Deadline } from './types'
 
 /** How long a call that is given no `timeoutMs` may go without progress. */
 export const STALL_MS = 10_000

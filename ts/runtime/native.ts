@@ -1,8 +1,8 @@
 // Finds the compiled addon: the one built in this checkout, or else the platform package's.
 import { existsSync } from 'node:fs'
 import { dirname, join } from 'node:path'
-import type * as Binding from './binding'
-import { errorOf } from './errors'
+import type * as Binding from '../binding'
+import { errorOf } from '../common/errors'
 
 const PLATFORMS = ['linux-x64', 'linux-arm64']
 
@@ -12,7 +12,7 @@ function load(): [typeof Binding, string] {
     throw new Error(`weftnet runs on ${PLATFORMS.join(' and ')} with glibc, and this is ${platform}`)
   }
   try {
-    const built = join(__dirname, '..', `weftnet.${platform}-gnu.node`)
+    const built = join(__dirname, '..', '..', `weftnet.${platform}-gnu.node`)
     const addon = existsSync(built) ? built : require.resolve(`weftnet-${platform}-gnu`)
     return [require(addon), join(dirname(addon), 'lib', 'libfabric.so.1')]
   } catch (cause) {

@@ -1,9 +1,9 @@
 import { constants } from 'node:buffer'
 import { types } from 'node:util'
-import type { RegionMemory } from './binding'
-import { integer, wrongType } from './checks'
-import { typeError } from './errors'
-import { native } from './native'
+import type { RegionMemory } from '../binding'
+import { integer, wrongType } from '../common/checks'
+import { typeError } from '../common/errors'
+import { native } from '../runtime/native'
 
 /** Memory that connections use without copying. */
 export interface Region extends Disposable {

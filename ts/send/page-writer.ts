@@ -1,8 +1,8 @@
 // Packs records straight into the open send page. See `Lane` in `outbox.rs`, and `record.rs` for the layout.
-import type { Description } from './binding'
-import type { Driver } from './driver'
-import { LARGE_MESSAGE } from './landings'
-import { RESOLVED } from './observed'
+import type { Description } from '../binding'
+import { RESOLVED } from '../common/promises'
+import { LARGE_MESSAGE } from '../receive/placement'
+import type { Driver } from '../runtime/driver'
 
 const CURSOR = 0
 const LIMIT = 1

@@ -1,7 +1,7 @@
-import type { PoolBuffer } from './binding'
-import { integer } from './checks'
-import { typeError } from './errors'
-import { rejectedSend } from './observed'
+import type { PoolBuffer } from '../binding'
+import { integer } from '../common/checks'
+import { typeError } from '../common/errors'
+import { rejectedSend } from '../common/promises'
 import type { Sender } from './sender'
 
 /** A buffer of the send pool, to fill in place. Any I/O into it must be over before it is sent or released. */

@@ -1,11 +1,11 @@
 // What a manager keeps: its driver, started on first use, and everything that it has opened.
-import type { ManagerSettings, Outcome } from './binding'
-import { addressesOf, deadlineAmong } from './checks'
+import type { ManagerSettings, Outcome } from '../binding'
+import { addressesOf, deadlineAmong } from '../common/checks'
+import type { ConnectOptions, Deadline, ManagerStats } from '../common/types'
+import { Driver, managerClosed } from '../runtime/driver'
 import { Connection } from './connection'
-import { Driver, managerClosed } from './driver'
-import { closeAll, type Lifetime } from './lifetime'
+import { closeAll, type Lifetime } from './connection-state'
 import { connectionSettings, dialSettings } from './settings'
-import type { ConnectOptions, Deadline, ManagerStats } from './types'
 
 export class Owner {
   readonly connections = new Set<Connection>()

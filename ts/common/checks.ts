@@ -1,6 +1,6 @@
 // Checks what callers pass, and names what is wrong. Limits that depend on the engine are checked there.
 import { inspect, types } from 'node:util'
-import type { AddressParts } from './binding'
+import type { AddressParts } from '../binding'
 import { rangeError, typeError } from './errors'
 import type { Deadline } from './types'
 

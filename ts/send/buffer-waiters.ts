@@ -1,11 +1,11 @@
 // The `acquireBuffer` calls that wait for a send buffer, oldest first.
-import type { PoolBuffer } from './binding'
-import { nothing, timedOut, watch } from './deadline'
-import type { Driver } from './driver'
-import { Hold } from './hold'
-import { type Settlers, settlers } from './observed'
-import { type Place, Queue } from './queue'
-import type { Address, Deadline } from './types'
+import type { PoolBuffer } from '../binding'
+import { nothing, timedOut, watch } from '../common/deadline'
+import { type Settlers, settlers } from '../common/promises'
+import { type Place, Queue } from '../common/queue'
+import type { Address, Deadline } from '../common/types'
+import type { Driver } from '../runtime/driver'
+import { Hold } from '../runtime/keep-alive'
 
 type Acquirer = Settlers<PoolBuffer> & { stopWatching: () => void }
 

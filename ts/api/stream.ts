@@ -1,8 +1,8 @@
 import { Duplex } from 'node:stream'
+import { nothing } from '../common/deadline'
+import type { Message } from '../common/types'
 import type { Connection } from './connection'
-import { nothing } from './deadline'
-import type { Lifetime } from './lifetime'
-import type { Message } from './types'
+import type { Lifetime } from './connection-state'
 
 const HIGH_WATER_MARK = 1 << 20
 

@@ -1,4 +1,4 @@
-import { type Place, Queue, QueuesByTag } from './queue'
+import { type Place, Queue, QueuesByTag } from '../common/queue'
 
 /** A pending `receive`, `receiveMany`, `receiveInto`, or step of an iterator. */
 export interface Waiter {

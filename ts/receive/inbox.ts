@@ -1,8 +1,9 @@
 // Takes deliveries from the engine, cuts them into messages, and gives window back as they are read.
-import type { Driver } from './driver'
-import { throwLater } from './errors'
-import { BATCH, CHARGE, HAS_MORE, KIND, LENGTH, NOTHING, PLACED, RECORD, TAG } from './mailbox'
-import { Queue } from './queue'
+
+import { throwLater } from '../common/errors'
+import { Queue } from '../common/queue'
+import type { Driver } from '../runtime/driver'
+import { BATCH, CHARGE, HAS_MORE, KIND, LENGTH, NOTHING, PLACED, RECORD, TAG } from '../runtime/status'
 import { copyOf, Slab } from './slab'
 
 const NO_MEMORY = new ArrayBuffer(0)

@@ -1,6 +1,7 @@
 // Tells the engine where coming messages may land, for the `receiveInto` calls at the head of the queue.
-import type { Driver } from './driver'
-import { regionOf } from './region'
+
+import { regionOf } from '../memory/region'
+import type { Driver } from '../runtime/driver'
 import type { Waiter, Waiters } from './waiters'
 
 /** `LARGE_MESSAGE` in `outbound.rs`. Smaller messages are copied, and others may be offered a place. */

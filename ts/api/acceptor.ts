@@ -1,17 +1,17 @@
 // What a listener and a mesh share: the engine's listener, its callers and its connections.
 import { AsyncResource } from 'node:async_hooks'
-import { named } from './address'
-import type { Caller, ConnectionSettings, News, Outcome } from './binding'
-import { addressesOf } from './checks'
+import type { Caller, ConnectionSettings, News, Outcome } from '../binding'
+import { named } from '../common/address'
+import { addressesOf } from '../common/checks'
+import { errorAt, errorOf, type WeftError } from '../common/errors'
+import { settlers, warnUnlessObserved } from '../common/promises'
+import type { Address, Deadline, ListenOptions } from '../common/types'
+import type { Driver } from '../runtime/driver'
+import { Hold } from '../runtime/keep-alive'
 import { Connection } from './connection'
-import type { Driver } from './driver'
-import { errorAt, errorOf, type WeftError } from './errors'
-import { Hold } from './hold'
-import { closeAll, type Lifetime } from './lifetime'
-import { settlers, warnUnlessObserved } from './observed'
-import type { Owner } from './owner'
+import { closeAll, type Lifetime } from './connection-state'
+import type { Owner } from './manager-state'
 import { connectionSettings, listenSettings } from './settings'
-import type { Address, Deadline, ListenOptions } from './types'
 
 export interface Host {
   connection(connection: Connection, life: Lifetime): void

@@ -1,5 +1,5 @@
+import type { Failure } from '../binding'
 import { named, nameOf } from './address'
-import type { Failure } from './binding'
 import type { Address } from './types'
 
 /** A {@link WeftError}'s code. `docs/reliability.md` says what each means. */

@@ -1,5 +1,5 @@
 // Decides when a wait for one tag, behind a window that other tags have filled, can never end.
-import { after, type Cancel, now } from './timers'
+import { after, type Cancel, now } from '../common/timers'
 
 /** How long the window must stand still when no other reader has been seen. */
 const ALONE_MS = 250

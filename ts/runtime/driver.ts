@@ -1,14 +1,14 @@
 // The JavaScript thread's turns at one engine. While traffic lasts it polls in each pass of the event loop; after that,
 // the background thread wakes it.
 import { performance } from 'node:perf_hooks'
-import type { Core, ManagerSettings, Outcome } from './binding'
-import { nothing } from './deadline'
-import { errorOf, WeftError } from './errors'
-import { HAS_NEWS, IS_RESTING, NOTICES, type Status, statusIn } from './mailbox'
+import type { Core, ManagerSettings, Outcome } from '../binding'
+import { nothing } from '../common/deadline'
+import { errorOf, WeftError } from '../common/errors'
+import { RESOLVED, type Settlers, settlers } from '../common/promises'
+import { Queue } from '../common/queue'
+import { type Cancel, keepAlive, nextPass, now } from '../common/timers'
 import { native } from './native'
-import { RESOLVED, type Settlers, settlers } from './observed'
-import { Queue } from './queue'
-import { type Cancel, keepAlive, nextPass, now } from './timers'
+import { HAS_NEWS, IS_RESTING, NOTICES, type Status, statusIn } from './status'
 
 /** A loop of resolved promises never reaches a timer, so after this long it is made to wait for a turn. */
 const LONGEST_RUN_MS = 4
