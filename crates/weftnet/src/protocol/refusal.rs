@@ -50,12 +50,7 @@ impl Refusal {
     pub fn error(self) -> Error {
         let (kind, cause) = match self {
             Self::Version(oldest, newest) => {
-                let theirs = if oldest == newest {
-                    format!("version {oldest}")
-                } else {
-                    format!("versions {oldest} to {newest}")
-                };
-                let ours = format!("version {OLDEST_VERSION} or {NEWEST_VERSION}");
+                let (theirs, ours) = (name_versions(oldest, newest), name_versions(OLDEST_VERSION, NEWEST_VERSION));
                 let cause = format!("the peer speaks weftnet protocol {theirs}, and this end {ours}");
                 return Error::refusal(ErrorKind::Protocol, cause);
             }
@@ -80,6 +75,14 @@ impl Refusal {
             }
         };
         Error::refusal(kind, cause)
+    }
+}
+
+fn name_versions(oldest: u8, newest: u8) -> String {
+    match newest.wrapping_sub(oldest) {
+        0 => format!("version {oldest}"),
+        1 => format!("version {oldest} or {newest}"),
+        _ => format!("versions {oldest} to {newest}"),
     }
 }
 

@@ -239,11 +239,11 @@ impl<P: Payload> Session<P> {
     /// The caller has checked the header's cookie.
     pub fn handle_page(&mut self, rail: RailId, header: &Header, body: &[u8], now: Instant) {
         if self.ending.is_none() && self.rails.is_up(rail) {
-            self.take_page(rail, header, body, now).unwrap_or_else(|error| self.fail(error));
+            self.try_handle_page(rail, header, body, now).unwrap_or_else(|error| self.fail(error));
         }
     }
 
-    fn take_page(&mut self, rail: RailId, header: &Header, body: &[u8], now: Instant) -> Result<()> {
+    fn try_handle_page(&mut self, rail: RailId, header: &Header, body: &[u8], now: Instant) -> Result<()> {
         self.outbound.handle_progress(header.messages_received, header.consumed)?;
         if header.flags & END_SEEN != 0 {
             let is_whole =
@@ -258,9 +258,9 @@ impl<P: Payload> Session<P> {
         }
         let is_next = self.rails.handle_page(rail, header, body, now)?;
         if is_next {
-            self.take_frame(header.kind, body, now)?;
+            self.handle_frame(header.kind, body, now)?;
             while let Some((kind, body)) = self.rails.next_in_order() {
-                self.take_frame(kind, &body, now)?;
+                self.handle_frame(kind, &body, now)?;
             }
         }
         require(self.control.len() <= QUEUED_CONTROL, "it does not take the answers that it asks for")?;
@@ -283,7 +283,7 @@ impl<P: Payload> Session<P> {
         Ok(())
     }
 
-    fn take_frame(&mut self, kind: u8, body: &[u8], now: Instant) -> Result<()> {
+    fn handle_frame(&mut self, kind: u8, body: &[u8], now: Instant) -> Result<()> {
         let (frame, payload) = Frame::decode(kind, body)?;
         match frame {
             Frame::State => {}
