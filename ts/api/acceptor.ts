@@ -1,20 +1,20 @@
 // What a listener and a mesh share: the engine's listener, its callers and its connections.
 import { AsyncResource } from 'node:async_hooks'
-import type { Caller, ConnectionSettings, News, Outcome } from '../binding'
+import type { Caller, ConnectionSettings, ListenerEvent, Outcome } from '../binding'
 import { named } from '../common/address'
 import { addressesOf } from '../common/checks'
 import { errorAt, errorOf, type WeftError } from '../common/errors'
-import { settlers, warnUnlessObserved } from '../common/promises'
+import { deferred, warnUnlessObserved } from '../common/promises'
 import type { Address, Deadline, ListenOptions } from '../common/types'
 import type { Driver } from '../runtime/driver'
-import { Hold } from '../runtime/keep-alive'
+import { KeepAlive } from '../runtime/keep-alive'
 import { Connection } from './connection'
-import { closeAll, type Lifetime } from './connection-state'
-import type { Owner } from './manager-state'
+import { type ConnectionState, closeAll } from './connection-state'
+import type { ManagerState } from './manager-state'
 import { connectionSettings, listenSettings } from './settings'
 
-export interface Host {
-  connection(connection: Connection, life: Lifetime): void
+export interface AcceptHandler {
+  connection(connection: Connection, state: ConnectionState): void
   /** Returns whether anything listens for it. */
   rejection(error: WeftError): boolean
 }
@@ -28,18 +28,18 @@ export class Acceptor {
   /** That of the call that opened it. Its events, and its connections, start from there. */
   readonly context = new AsyncResource('WeftnetListener')
   isStopped = false
-  readonly #owner: Owner
+  readonly #manager: ManagerState
   readonly #admit: ListenOptions['admit']
-  readonly #lives = new Set<Lifetime>()
-  readonly #hold: Hold
-  readonly #portsFree = settlers<void>()
+  readonly #states = new Set<ConnectionState>()
+  readonly #keepAlive: KeepAlive
+  readonly #portsFree = deferred<void>()
   /** Why `admit` turned a caller down, if it threw. */
   readonly #admitErrors = new Map<string, unknown>()
-  #host: Host | undefined
-  #willTakeNews = false
+  #handler: AcceptHandler | undefined
+  #willTakeEvents = false
 
   static async open(
-    owner: Owner,
+    manager: ManagerState,
     address: unknown,
     options: ListenOptions | undefined,
     isMesh: boolean,
@@ -50,67 +50,61 @@ export class Acceptor {
       listenSettings(options, isMesh),
     ]
     const admit = options?.admit?.bind(options)
-    const { driver } = owner
-    return new Acceptor(
-      owner,
-      await owner.run((ticket) => driver.core.listen(ticket, addresses, settings, listening)),
-      settings,
-      admit,
-    )
+    const outcome = await manager.run((core, task) => core.listen(task, addresses, settings, listening))
+    return new Acceptor(manager, outcome, settings, admit)
   }
 
   private constructor(
-    owner: Owner,
+    manager: ManagerState,
     { id, addresses, member }: Outcome,
     settings: ConnectionSettings,
     admit: ListenOptions['admit'],
   ) {
-    this.#owner = owner
-    this.driver = owner.driver
-    this.id = id
+    this.#manager = manager
+    this.driver = manager.driver
+    this.id = id as number
     this.addresses = addresses.map(named)
     this.member = member
     this.settings = settings
     this.#admit = admit
-    this.#hold = new Hold(this.driver)
+    this.#keepAlive = new KeepAlive(this.driver)
   }
 
-  start(host: Host): void {
-    this.#host = host
-    this.driver.listeners.set(this.id, () => this.#takeNews())
-    this.driver.track()
+  start(handler: AcceptHandler): void {
+    this.#handler = handler
+    this.driver.addListener(this.id, () => this.#takeEvents())
     this.setRef(true)
-    this.#takeNewsSoon()
+    this.#takeEventsSoon()
   }
 
   setRef(wantsRef: boolean): void {
-    if (!this.isStopped) this.#hold.set(wantsRef)
+    if (!this.isStopped) this.#keepAlive.set(wantsRef)
   }
 
   /**
-   * Under a storm of callers there is always more, so it stops when the event loop is owed a pass. A mesh does not: its
+   * Under a storm of callers there is always more, so it stops when it should yield to the event loop. A mesh does not: its
    * dials end only after their connections have been seen.
    */
-  #takeNews(takesAll = this.member !== undefined): void {
+  #takeEvents(takesAll = this.member !== undefined): void {
     const { core } = this.driver
-    for (let news = core.nextNews(this.id); news; news = core.nextNews(this.id)) {
-      this.context.runInAsyncScope(this.#handleNews, this, news)
-      if (takesAll || !this.driver.isOverdue()) continue
-      this.#takeNewsSoon()
+    for (let event = core.nextListenerEvent(this.id); event; event = core.nextListenerEvent(this.id)) {
+      this.context.runInAsyncScope(this.#handleEvent, this, event)
+      if (takesAll || !this.driver.shouldYield()) continue
+      this.#takeEventsSoon()
       return
     }
   }
 
-  #takeNewsSoon(): void {
-    if (this.#willTakeNews) return
-    this.#willTakeNews = true
+  #takeEventsSoon(): void {
+    if (this.#willTakeEvents) return
+    this.#willTakeEvents = true
     this.driver.soon(() => {
-      this.#willTakeNews = false
-      this.#takeNews()
+      this.#willTakeEvents = false
+      this.#takeEvents()
     })
   }
 
-  #handleNews({ caller, rejection, connection }: News): void {
+  #handleEvent({ caller, rejection, connection }: ListenerEvent): void {
     if (caller) void this.#decide(caller)
     else if (rejection) this.#report(this.#explain(errorOf(rejection) as WeftError))
     else if (connection) this.#adopt(connection)
@@ -119,11 +113,11 @@ export class Acceptor {
 
   /** A caller's failure is the caller's business, but this process must hear that it has run out of something. */
   #report(error: WeftError): void {
-    const isHeard = this.#host?.rejection(error) === true
+    const isHeard = this.#handler?.rejection(error) === true
     if (error.code === 'EMFILE' || error.code === 'ENOMEM') warnUnlessObserved(error, () => isHeard)
   }
 
-  async #decide({ ticket, remoteAddress, metadata }: Caller): Promise<void> {
+  async #decide({ link, remoteAddress, metadata }: Caller): Promise<void> {
     let isAdmitted = false
     try {
       isAdmitted = (await this.#admit?.({ remoteAddress: named(remoteAddress), metadata })) === true
@@ -131,8 +125,7 @@ export class Acceptor {
       this.#admitErrors.set(JSON.stringify(remoteAddress), error)
       this.driver.soon(() => this.driver.soon(() => this.#admitErrors.delete(JSON.stringify(remoteAddress))))
     }
-    this.driver.core.decide(ticket, isAdmitted)
-    this.driver.poke()
+    this.driver.update((core) => core.decide(link, isAdmitted))
   }
 
   #explain(error: WeftError): WeftError {
@@ -144,32 +137,29 @@ export class Acceptor {
   }
 
   #adopt(id: number): void {
-    const [connection, life] = Connection.open(this.driver, id)
-    this.#owner.adopt(connection, life)
-    this.#lives.add(life)
-    life.onClosed.push(() => this.#lives.delete(life))
-    this.#host?.connection(connection, life)
+    const [connection, state] = Connection.open(this.driver, id)
+    this.#manager.adopt(connection, state)
+    this.#states.add(state)
+    state.onClosed.push(() => this.#states.delete(state))
+    this.#handler?.connection(connection, state)
   }
 
   #handleClosed(): void {
-    this.driver.core.releaseListener(this.id)
-    this.driver.listeners.delete(this.id)
-    this.driver.track()
-    this.#hold.set(false)
+    this.driver.releaseListener(this.id)
+    this.#keepAlive.set(false)
     this.#portsFree.resolve()
   }
 
   /** Resolves when the ports are free and, unless they are kept, the connections have closed. */
   async close(deadline: Deadline, keepsConnections: boolean): Promise<void> {
     if (!this.isStopped) {
-      this.#hold.set(true)
+      this.#keepAlive.set(true)
       this.isStopped = true
-      this.driver.core.stopListening(this.id)
-      this.driver.poke()
-      this.#takeNews(true)
+      this.driver.update((core) => core.stopListening(this.id))
+      this.#takeEvents(true)
     }
     try {
-      if (!keepsConnections) await closeAll(this.#lives, deadline)
+      if (!keepsConnections) await closeAll(this.#states, deadline)
     } finally {
       await this.#portsFree.promise
     }

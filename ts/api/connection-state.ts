@@ -1,21 +1,21 @@
 // A connection from its opening to its close: passes on the engine's notices, and decides how it ended.
 import { AsyncResource } from 'node:async_hooks'
 import type { EventEmitter } from 'node:events'
-import type { Description } from '../binding'
-import { nothing, timedOut, watch } from '../common/deadline'
+import { type Description, Notice } from '../binding'
+import { nothing, timedOut, watchDeadline } from '../common/deadline'
 import { emitIn } from '../common/emitters'
 import { errorAt, errorOf, WeftError } from '../common/errors'
-import { markObserved, sendSettlers, settlers, warnUnlessObserved } from '../common/promises'
+import { deferred, deferredSend, markObserved, warnUnlessObserved } from '../common/promises'
 import type { CloseInfo, ConnectionStats, Deadline } from '../common/types'
 import { RemoteMemory } from '../memory/remote'
 import { Receiver } from '../receive/receiver'
-import type { Driver, Subject } from '../runtime/driver'
-import { Hold } from '../runtime/keep-alive'
-import { watchOrStall } from '../runtime/stall'
-import { IDLE, READABLE, REMOTE, STATUS, type Status, WRITABLE } from '../runtime/status'
+import type { ConnectionHandler, Driver } from '../runtime/driver'
+import { KeepAlive } from '../runtime/keep-alive'
+import { watchDeadlineOrStall } from '../runtime/stall'
+import type { Status } from '../runtime/status'
 import { Sender } from '../send/sender'
 
-export class Lifetime implements Subject {
+export class ConnectionState implements ConnectionHandler {
   readonly description: Description
   readonly sender: Sender
   readonly receiver: Receiver
@@ -30,9 +30,9 @@ export class Lifetime implements Subject {
   readonly #emitter: EventEmitter
   /** That of the call that dialled it or that opened its listener. */
   readonly #context = new AsyncResource('WeftnetConnection')
-  readonly #closed = settlers<CloseInfo>()
-  readonly #ended = settlers<void>()
-  readonly #hold: Hold
+  readonly #closed = deferred<CloseInfo>()
+  readonly #ended = deferred<void>()
+  readonly #keepAlive: KeepAlive
   #remote: RemoteMemory | undefined
   #lastStats: ConnectionStats | undefined
   #wantsRef = true
@@ -48,14 +48,13 @@ export class Lifetime implements Subject {
     this.#driver = driver
     this.#id = id
     this.#emitter = emitter
-    this.#hold = new Hold(driver)
+    this.#keepAlive = new KeepAlive(driver)
     this.description = driver.core.describe(id)
     this.sender = new Sender(driver, id, this.description, (reason) => this.destroy(reason))
     this.receiver = new Receiver(driver, id, this.description, emitter, this.#context, (reason) => this.destroy(reason))
-    driver.connections.set(id, this)
-    driver.track()
+    driver.addConnection(id, this)
     // Notices that came before this have gone unheard.
-    driver.soon(() => this.notice(READABLE | STATUS))
+    driver.soon(() => this.handleNotices(Notice.Readable | Notice.Status))
   }
 
   /** Until a user has it, it emits nothing and does not keep the process alive. */
@@ -67,20 +66,15 @@ export class Lifetime implements Subject {
 
   setRef(wantsRef: boolean): void {
     this.#wantsRef = wantsRef
-    this.#hold.set(wantsRef && this.#isHandedOut && !this.info)
+    this.#keepAlive.set(wantsRef && this.#isHandedOut && !this.info)
   }
 
-  notice(bits: number): void {
-    if (bits & READABLE && !this.info) this.receiver.handleReadable()
-    if (bits & WRITABLE && !this.info) this.sender.pump()
-    if (bits & STATUS && !this.info) this.#handleStatus(this.#driver.status(this.#id))
-    if (bits & REMOTE && !this.info) this.#remote?.handleNotice()
-    if (bits & IDLE && !this.info) this.#trim()
-  }
-
-  #trim(): void {
-    this.#driver.core.trim(this.#id)
-    this.#driver.poke()
+  handleNotices(bits: number): void {
+    if (bits & Notice.Readable && !this.info) this.receiver.handleReadable()
+    if (bits & Notice.Writable && !this.info) this.sender.sendQueued()
+    if (bits & Notice.Status && !this.info) this.#handleStatus(this.#driver.status(this.#id))
+    if (bits & Notice.RemoteMemory && !this.info) this.#remote?.handleNotice()
+    if (bits & Notice.Idle && !this.info) this.#driver.update((core) => core.trim(this.#id))
   }
 
   #handleStatus(status: Status): void {
@@ -120,10 +114,7 @@ export class Lifetime implements Subject {
     this.receiver.end(closedWith, !failure || own?.hasReason === false)
     this.sender.close(closedWith, !error)
     this.#remote?.handleNotice(closedWith)
-    core.release(this.#id)
-    this.#driver.connections.delete(this.#id)
-    this.#driver.track()
-    this.#driver.poke()
+    this.#driver.releaseConnection(this.#id)
     this.setRef(this.#wantsRef)
     this.#ended.resolve()
     for (const onClosed of this.onClosed) onClosed(this.info)
@@ -144,7 +135,7 @@ export class Lifetime implements Subject {
       this.#closed.resolve(info)
       if (this.#isClosingHere && this.receiver.onDrained) announce()
     }
-    this.receiver.pumpSoon()
+    this.receiver.dispatchSoon()
   }
 
   #hasObserver(): boolean {
@@ -169,12 +160,12 @@ export class Lifetime implements Subject {
     deadline.signal?.throwIfAborted()
     if (!this.info) this.sender.end()
     if (!this.info && !this.#isEndAcknowledged) {
-      const late = settlers<void>()
-      const stopWatching = watch(deadline, this.description.remoteAddress, 'end', late.reject)
-      this.#driver.hold()
+      const late = deferred<void>()
+      const stopWatching = watchDeadline(deadline, this.description.remoteAddress, 'end', late.reject)
+      this.#driver.ref()
       await Promise.race([this.#ended.promise, late.promise]).finally(() => {
         stopWatching()
-        this.#driver.release()
+        this.#driver.unref()
       })
     }
     const refusal = this.sender.findRefusal()
@@ -184,7 +175,7 @@ export class Lifetime implements Subject {
 
   /** Like a send, it need not be awaited. */
   close(deadline: Deadline): Promise<void> {
-    const { promise, resolve, reject } = sendSettlers()
+    const { promise, resolve, reject } = deferredSend()
     // Cleanup code may close what it has destroyed. But a close that is tried again must not look like a success.
     const isGivenUp = this.#destroyed !== undefined && !this.#hasCloseExpired
     const settle = ({ error }: CloseInfo) => (error && !isGivenUp ? reject(error) : resolve())
@@ -198,32 +189,31 @@ export class Lifetime implements Subject {
       reject(reason)
       this.destroy(reason)
     }
-    const stopWatching = this.#watchOrStall(deadline, 'close', expire)
-    this.#driver.hold()
+    const stopWatching = this.#watchDeadlineOrStall(deadline, 'close', expire)
+    this.#driver.ref()
     this.onClosed.push((info) => {
       stopWatching()
-      this.#driver.release()
+      this.#driver.unref()
       // A close that something else cuts short has not delivered everything.
       if (info.error) reject(info.error)
       else if (this.#isHandedOut) void this.#closed.promise.then(() => resolve())
       else resolve()
     })
-    this.#driver.core.stopReading(this.#id)
+    this.#driver.update((core) => core.stopReading(this.#id))
     this.sender.end()
-    this.#driver.poke()
     if (deadline.timeoutMs === 0) expire(timedOut(this.description.remoteAddress, 'close', 0))
     return promise
   }
 
-  #watchOrStall(deadline: Deadline, doing: string, expire: (reason: unknown) => void): () => void {
-    return watchOrStall(this.#driver, this.#id, deadline, this.description.remoteAddress, doing, expire)
+  #watchDeadlineOrStall(deadline: Deadline, verb: string, expire: (reason: unknown) => void): () => void {
+    return watchDeadlineOrStall(this.#driver, this.#id, deadline, this.description.remoteAddress, verb, expire)
   }
 
   #beginClosing(): void {
     if (!this.#isClosingHere && !this.info) this.isPeerCutShort = !this.#driver.status(this.#id).peerEnded
     this.#isClosingHere = true
     if (this.receiver.isInListener) this.receiver.setPaused(true)
-    if (this.info) this.receiver.pumpSoon()
+    if (this.info) this.receiver.dispatchSoon()
   }
 
   destroy(reason: unknown): void {
@@ -235,7 +225,7 @@ export class Lifetime implements Subject {
         ? reason
         : errorAt(this.description.remoteAddress, 'ERR_CLOSED', why, reason === undefined ? {} : { cause: reason })
     this.#destroyed = { error, hasReason: reason !== undefined }
-    this.#driver.core.destroy(this.#id)
+    this.#driver.update((core) => core.destroy(this.#id))
     this.#handleStatus(this.#driver.status(this.#id))
   }
 
@@ -245,7 +235,7 @@ export class Lifetime implements Subject {
     if (messagesSent <= Math.max(messagesAcknowledged, this.#sentBeforeExit)) return
     this.#sentBeforeExit = messagesSent
     const stall = new AbortController()
-    const stopWatching = this.#watchOrStall({}, 'flush', (reason) => stall.abort(reason))
+    const stopWatching = this.#watchDeadlineOrStall({}, 'flush', (reason) => stall.abort(reason))
     this.sender
       .flush({ signal: stall.signal })
       .catch((error) => warnUnlessObserved(error, () => false))
@@ -261,7 +251,7 @@ export class Lifetime implements Subject {
   }
 
   availableBuffers(fewest: boolean): number {
-    return this.info ? 0 : this.#driver.core.availableBuffers(this.#id, fewest)
+    return this.info ? 0 : this.#driver.update((core) => core.availableBuffers(this.#id, fewest))
   }
 
   stats(): ConnectionStats {
@@ -270,11 +260,11 @@ export class Lifetime implements Subject {
 }
 
 /** Closes connections together. Only the deadline fails it: each connection reports its own failure. */
-export async function closeAll(lives: Iterable<Lifetime>, deadline: Deadline): Promise<void> {
+export async function closeAll(states: Iterable<ConnectionState>, deadline: Deadline): Promise<void> {
   const isLate = (error: unknown) =>
     (deadline.signal?.aborted && error === deadline.signal.reason) || (error as WeftError).code === 'ETIMEDOUT'
-  const closing = [...lives].map((life) =>
-    life.close(deadline).then(nothing, (error: unknown) => isLate(error) && { error }),
+  const closing = [...states].map((state) =>
+    state.close(deadline).then(nothing, (error: unknown) => isLate(error) && { error }),
   )
   const late = (await Promise.all(closing)).find((outcome) => outcome)
   if (late) throw late.error

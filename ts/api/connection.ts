@@ -7,11 +7,11 @@ import { afterAdding, afterRemoving } from '../common/emitters'
 import { markObserved, rejectedSend } from '../common/promises'
 import type { Address, CloseInfo, ConnectionStats, Data, Deadline, Message, TransferOptions } from '../common/types'
 import type { Access, Exposure } from '../memory/remote'
-import { Messages } from '../receive/iterator'
+import { MessageIterator } from '../receive/iterator'
 import type { Driver } from '../runtime/driver'
-import type { Lane } from '../send/page-writer'
+import type { PageWriter } from '../send/page-writer'
 import { lendBuffer, type SendBuffer } from '../send/send-buffer'
-import { Lifetime } from './connection-state'
+import { ConnectionState } from './connection-state'
 import { streamOf } from './stream'
 
 const NO_DEADLINE: Deadline = {}
@@ -41,15 +41,15 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
   readonly peerMetadata: Buffer
   /** What both ends' options allow this end to do. */
   readonly capabilities: { send: boolean; receive: boolean }
-  readonly #life: Lifetime
-  readonly #lane: Lane
+  readonly #state: ConnectionState
+  readonly #pageWriter: PageWriter
   #stream: Duplex | undefined
 
   private constructor(driver: Driver, id: number) {
     super()
-    this.#life = new Lifetime(driver, id, this as EventEmitter)
-    this.#lane = this.#life.sender.lane
-    const { localAddress, remoteAddress, peerMetadata, sends, receives } = this.#life.description
+    this.#state = new ConnectionState(driver, id, this as EventEmitter)
+    this.#pageWriter = this.#state.sender.pageWriter
+    const { localAddress, remoteAddress, peerMetadata, sends, receives } = this.#state.description
     this.localAddress = named(localAddress)
     this.remoteAddress = named(remoteAddress)
     this.peerMetadata = peerMetadata
@@ -57,14 +57,14 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
   }
 
   /** @internal */
-  static open(driver: Driver, id: number): [Connection, Lifetime] {
+  static open(driver: Driver, id: number): [Connection, ConnectionState] {
     const connection = new Connection(driver, id)
-    return [connection, connection.#life]
+    return [connection, connection.#state]
   }
 
   static {
-    afterAdding(Connection.prototype, 'message', (connection) => connection.#life.receiver.handleListeners())
-    afterRemoving(Connection.prototype, 'message', (connection) => connection.#life.receiver.handleListeners())
+    afterAdding(Connection.prototype, 'message', (connection) => connection.#state.receiver.handleListeners())
+    afterRemoving(Connection.prototype, 'message', (connection) => connection.#state.receiver.handleListeners())
     afterAdding(Connection.prototype, 'data', () =>
       process.emitWarning("a Connection never emits 'data': listen for 'message', or use stream()", 'WeftWarning'),
     )
@@ -77,7 +77,8 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
    */
   send(data: Data, tagOrOptions: number | (Deadline & { tag?: number | undefined }) = 0): Promise<void> {
     const isSimple = data instanceof Bytes && typeof tagOrOptions === 'number' && tagOrOptions >>> 0 === tagOrOptions
-    return isSimple && this.#lane.write(data, tagOrOptions) ? this.#lane.written : this.#send(data, tagOrOptions)
+    const isPacked = isSimple ? this.#pageWriter.write(data, tagOrOptions) : false
+    return isPacked ? this.#pageWriter.written : this.#send(data, tagOrOptions)
   }
 
   #send(data: Data, tagOrOptions: unknown): Promise<void> {
@@ -86,31 +87,29 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
       const tag = integer('tag', hasOptions ? (optionsOf(tagOrOptions).tag ?? 0) : tagOrOptions)
       const deadline = hasOptions ? deadlineOf(tagOrOptions, 'tag') : NO_DEADLINE
       const bytes = dataOf(data)
-      if (!deadline.signal?.aborted && this.#packs(bytes, tag)) return this.#lane.written
-      return this.#life.sender.send(bytes, tag, deadline)
+      const isPacked = deadline.signal?.aborted ? false : this.#pageWriter.tryWrite(bytes, tag)
+      return isPacked ? this.#pageWriter.written : this.#state.sender.send(bytes, tag, deadline)
     } catch (error) {
       return rejectedSend(error)
     }
   }
 
-  #packs(bytes: Uint8Array | Uint8Array[], tag: number): boolean {
-    return !Array.isArray(bytes) && tag >>> 0 === tag && this.#lane.write(bytes, tag)
-  }
-
   /**
    * The fastest way to send. `false`: no room, or earlier sends wait, and nothing was sent. Throws where `send` would
-   * reject. After 32 MiB in one turn of the event loop it says `false` once, so that falling back on `await send`
+   * reject. After 32 MiB in one iteration of the event loop it says `false` once, so that falling back on `await send`
    * lets timers fire.
    */
   trySend(data: Data, tag = 0): boolean {
     const isSimple = data instanceof Bytes && typeof tag === 'number' && tag >>> 0 === tag
-    return (isSimple && this.#lane.write(data, tag)) || this.#trySend(data, tag)
+    const isPacked = isSimple ? this.#pageWriter.write(data, tag) : false
+    return isPacked ? true : this.#trySend(data, tag)
   }
 
   #trySend(data: Data, tag: number): boolean {
     const bytes = dataOf(data)
     try {
-      return this.#packs(bytes, integer('tag', tag)) || this.#life.sender.trySend(bytes, tag)
+      const isPacked = this.#pageWriter.tryWrite(bytes, integer('tag', tag))
+      return isPacked ? true : this.#state.sender.trySend(bytes, tag)
     } catch (error) {
       throw markObserved(error)
     }
@@ -118,7 +117,7 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
 
   /** Bytes of `send` calls that are waiting for room. */
   get queuedBytes(): number {
-    return this.#life.sender.queuedBytes
+    return this.#state.sender.queuedBytes
   }
 
   /**
@@ -132,7 +131,7 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
     try {
       const given = optionsOf(options)
       refuseUnknown(given, ['tag', 'key'])
-      return this.#life.sender.sendZeroCopy(
+      return this.#state.sender.sendZeroCopy(
         viewsOf(data),
         optional(given, 'tag', integer) ?? 0,
         optional(given, 'key', integer),
@@ -144,23 +143,23 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
 
   /** Lends a send buffer to fill in place. */
   async acquireBuffer(options?: Deadline): Promise<SendBuffer> {
-    const { sender } = this.#life
+    const { sender } = this.#state
     return lendBuffer(await sender.acquire(deadlineOf(options)), sender)
   }
 
   /** How many buffers `acquireBuffer` could lend now. */
   get availableBuffers(): number {
-    return this.#life.availableBuffers(false)
+    return this.#state.availableBuffers(false)
   }
 
   /** The fewest buffers available since the last call: for sizing pools. */
   takeMinAvailableBuffers(): number {
-    return this.#life.availableBuffers(true)
+    return this.#state.availableBuffers(true)
   }
 
   /** Resolves when everything sent so far has reached the peer's library. Never needed to get a message moving. */
   async flush(options?: Deadline): Promise<void> {
-    return this.#life.flush(deadlineOf(options))
+    return this.#state.flush(deadlineOf(options))
   }
 
   /**
@@ -168,8 +167,8 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
    * or with ERR_WOULD_DEADLOCK when other tags fill the window and nothing else is reading.
    */
   receive(options?: Deadline & { tag?: number | undefined }): Promise<Message> {
-    const { receiver } = this.#life
-    const message = options === undefined && receiver.takeAtHand()
+    const { receiver } = this.#state
+    const message = options === undefined ? receiver.takeAtHand() : undefined
     if (message) return Promise.resolve(message)
     return new Promise((resolve, fail) => {
       const take = (data: Uint8Array, tag: number) => resolve({ data: data as Buffer, tag })
@@ -179,7 +178,7 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
 
   /** Everything that waits, at least one message. */
   receiveMany(options?: Deadline): Promise<Message[]> {
-    const { receiver } = this.#life
+    const { receiver } = this.#state
     return new Promise((resolve, fail) => {
       const take = (data: Uint8Array, tag: number) => {
         const messages = [{ data: data as Buffer, tag }]
@@ -193,24 +192,24 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
   /**
    * The next message, placed in `target`: uncopied if it has 128 KiB or more, `target` is a Region's and the call was
    * already pending. Several may be. One that does not fit rejects with EMSGSIZE and stays unread. A deadline withdraws
-   * the call only before its message has begun to land.
+   * the call only before its message has begun to arrive in `target`.
    */
   receiveInto(target: ArrayBufferView, options?: Deadline): Promise<{ byteLength: number; tag: number }> {
     return new Promise((resolve, fail) => {
       const take = (data: Uint8Array, tag: number) => resolve({ byteLength: data.length, tag })
-      this.#life.receiver.wait({ target: viewOf('target', target), take, fail }, deadlineOf(options))
+      this.#state.receiver.wait({ target: viewOf('target', target), take, fail }, deadlineOf(options))
     })
   }
 
   /** Stops 'message' events at once. So does a `close` or `destroy` from inside a 'message' listener. */
   pause(): this {
-    this.#life.receiver.setPaused(true)
+    this.#state.receiver.setPaused(true)
     return this
   }
 
   /** Lets 'message' events flow again. */
   resume(): this {
-    this.#life.receiver.setPaused(false)
+    this.#state.receiver.setPaused(false)
     return this
   }
 
@@ -219,13 +218,13 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
    * ends have ended, so `close()` it after a transfer that goes one way.
    */
   stream(): Duplex {
-    this.#stream ??= streamOf(this, this.#life)
+    this.#stream ??= streamOf(this, this.#state)
     return this.#stream
   }
 
   /** Lets the peer read or write this view of a Region with no JavaScript running here. */
   expose(view: ArrayBufferView, access: Access): Exposure {
-    return this.#life.remoteMemory().expose(view, access)
+    return this.#state.remoteMemory().expose(view, access)
   }
 
   /**
@@ -234,17 +233,17 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
    * is not a Region's is staged through a copy.
    */
   async read(token: Uint8Array, target: ArrayBufferView, options?: TransferOptions): Promise<void> {
-    return this.#life.remoteMemory().transfer(false, token, target, options)
+    return this.#state.remoteMemory().transfer(false, token, target, options)
   }
 
   /** Once it resolves, the bytes are in the peer's memory. */
   async write(token: Uint8Array, source: ArrayBufferView, options?: TransferOptions): Promise<void> {
-    return this.#life.remoteMemory().transfer(true, token, source, options)
+    return this.#state.remoteMemory().transfer(true, token, source, options)
   }
 
   /** Sends nothing more and flushes; the peer's iteration ends, and it may go on sending. When both have ended, it closes. */
   async end(options?: Deadline): Promise<void> {
-    return this.#life.end(deadlineOf(options))
+    return this.#state.end(deadlineOf(options))
   }
 
   /**
@@ -255,7 +254,7 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
    */
   close(options?: Deadline): Promise<void> {
     try {
-      return this.#life.close(deadlineOf(options))
+      return this.#state.close(deadlineOf(options))
     } catch (error) {
       return Promise.reject(error)
     }
@@ -263,24 +262,24 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
 
   /** Closes at once. What is pending rejects with ERR_CLOSED, whose `cause` is `reason`, and the peer sees ECONNRESET. */
   destroy(reason?: Error): void {
-    this.#life.destroy(reason)
+    this.#state.destroy(reason)
   }
 
   /** Never rejects. */
   get closed(): Promise<CloseInfo> {
-    return this.#life.observe()
+    return this.#state.observe()
   }
 
   /** Its counters, which stay readable after the close. */
   stats(): ConnectionStats {
-    const stats = this.#life.stats()
+    const stats = this.#state.stats()
     for (const rail of stats.rails) named(rail.remoteAddress)
     return stats
   }
 
   /** Lets the open connection keep the process alive, as it does by default. */
   ref(): this {
-    this.#life.setRef(true)
+    this.#state.setRef(true)
     return this
   }
 
@@ -289,13 +288,13 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
    * peer reads those messages, and then sees ECONNRESET.
    */
   unref(): this {
-    this.#life.setRef(false)
+    this.#state.setRef(false)
     return this
   }
 
   /** Ends when the peer ends or either end closes, and throws on a failure. `break` leaves the connection open. */
   [Symbol.asyncIterator](): AsyncIterableIterator<Message> {
-    return new Messages(this.#life.receiver)
+    return new MessageIterator(this.#state.receiver)
   }
 
   /** `close()`, without throwing. */

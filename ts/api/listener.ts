@@ -1,15 +1,15 @@
 import { EventEmitter } from 'node:events'
 import { deadlineOf, optionsOf, wrongType } from '../common/checks'
-import { nothing, timedOut, watch } from '../common/deadline'
+import { nothing, timedOut, watchDeadline } from '../common/deadline'
 import { afterAdding, emitIn } from '../common/emitters'
 import { errorAt, type WeftError } from '../common/errors'
-import { type Settlers, settlers } from '../common/promises'
+import { type Deferred, deferred } from '../common/promises'
 import { Queue } from '../common/queue'
 import type { Address, Deadline, ListenOptions } from '../common/types'
 import { Acceptor } from './acceptor'
 import type { Connection } from './connection'
-import type { Lifetime } from './connection-state'
-import type { Owner } from './manager-state'
+import type { ConnectionState } from './connection-state'
+import type { ManagerState } from './manager-state'
 
 /** The events of a {@link Listener}, with their arguments. */
 export interface ListenerEvents {
@@ -25,22 +25,22 @@ export class Listener extends EventEmitter<ListenerEvents> implements AsyncItera
   readonly address: Address
   /** The address of each rail. */
   readonly addresses: readonly Address[]
-  readonly #owner: Owner
+  readonly #manager: ManagerState
   readonly #acceptor: Acceptor
-  readonly #backlog = new Queue<[Connection, Lifetime]>()
-  readonly #waiters = new Queue<Settlers<Connection>>()
+  readonly #backlog = new Queue<[Connection, ConnectionState]>()
+  readonly #waiters = new Queue<Deferred<Connection>>()
   #hasAnnouncedClose = false
 
-  private constructor(owner: Owner, acceptor: Acceptor) {
+  private constructor(manager: ManagerState, acceptor: Acceptor) {
     super()
-    this.#owner = owner
+    this.#manager = manager
     this.#acceptor = acceptor
     this.addresses = acceptor.addresses
     this.address = acceptor.addresses[0]
-    owner.servers.add(this)
+    manager.servers.add(this)
     acceptor.start({
-      connection: (connection, life) => {
-        this.#backlog.push([connection, life])
+      connection: (connection, state) => {
+        this.#backlog.push([connection, state])
         this.#handOut()
       },
       rejection: (error) => {
@@ -52,8 +52,8 @@ export class Listener extends EventEmitter<ListenerEvents> implements AsyncItera
   }
 
   /** @internal */
-  static async open(owner: Owner, address: unknown, options: ListenOptions | undefined): Promise<Listener> {
-    return new Listener(owner, await Acceptor.open(owner, address, options, false))
+  static async open(manager: ManagerState, address: unknown, options: ListenOptions | undefined): Promise<Listener> {
+    return new Listener(manager, await Acceptor.open(manager, address, options, false))
   }
 
   static {
@@ -62,8 +62,8 @@ export class Listener extends EventEmitter<ListenerEvents> implements AsyncItera
 
   #handOut(emits = true): void {
     while (this.#backlog.first && (this.#waiters.size > 0 || (emits && this.listenerCount('connection') > 0))) {
-      const [connection, life] = this.#backlog.shift() as [Connection, Lifetime]
-      life.handOut()
+      const [connection, state] = this.#backlog.shift() as [Connection, ConnectionState]
+      state.handOut()
       const waiter = this.#waiters.shift()
       if (waiter) waiter.resolve(connection)
       else emitIn(this.#acceptor.context, this, 'connection', connection)
@@ -78,15 +78,15 @@ export class Listener extends EventEmitter<ListenerEvents> implements AsyncItera
   async accept(options?: Deadline): Promise<Connection> {
     const deadline = deadlineOf(options)
     deadline.signal?.throwIfAborted()
-    const waiter = settlers<Connection>()
-    const place = this.#waiters.push(waiter)
+    const waiter = deferred<Connection>()
+    const entry = this.#waiters.push(waiter)
     const expire = (reason: unknown) => {
-      this.#waiters.remove(place)
+      this.#waiters.remove(entry)
       waiter.reject(reason)
     }
     this.#handOut(false)
-    if (place.isQueued && deadline.timeoutMs === 0) expire(timedOut(this.address, 'accept', 0))
-    return waiter.promise.finally(watch(deadline, this.address, 'accept', expire))
+    if (entry.isQueued && deadline.timeoutMs === 0) expire(timedOut(this.address, 'accept', 0))
+    return waiter.promise.finally(watchDeadline(deadline, this.address, 'accept', expire))
   }
 
   /** Stops listening and gracefully closes the connections that it accepted, unless `keepConnections`. */
@@ -98,7 +98,7 @@ export class Listener extends EventEmitter<ListenerEvents> implements AsyncItera
     try {
       await closing
     } finally {
-      this.#owner.servers.delete(this)
+      this.#manager.servers.delete(this)
       if (!this.#hasAnnouncedClose) {
         this.#hasAnnouncedClose = true
         emitIn(this.#acceptor.context, this, 'close')

@@ -1,17 +1,19 @@
 // What a manager keeps: its driver, started on first use, and everything that it has opened.
 import type { ManagerSettings, Outcome } from '../binding'
 import { addressesOf, deadlineAmong } from '../common/checks'
+import { managerClosed } from '../common/errors'
 import type { ConnectOptions, Deadline, ManagerStats } from '../common/types'
-import { Driver, managerClosed } from '../runtime/driver'
+import { Driver } from '../runtime/driver'
+import type { StartTask } from '../runtime/tasks'
 import { Connection } from './connection'
-import { closeAll, type Lifetime } from './connection-state'
+import { type ConnectionState, closeAll } from './connection-state'
 import { connectionSettings, dialSettings } from './settings'
 
-export class Owner {
+export class ManagerState {
   readonly connections = new Set<Connection>()
   /** Its listeners and meshes. */
   readonly servers = new Set<{ close(options?: Deadline): Promise<void> }>()
-  readonly #lives = new Set<Lifetime>()
+  readonly #states = new Set<ConnectionState>()
   readonly #settings: ManagerSettings
   #driver: Driver | undefined
   #isClosed = false
@@ -30,20 +32,20 @@ export class Owner {
     return this.#driver
   }
 
-  async run(start: (ticket: number) => void, signal?: AbortSignal): Promise<Outcome> {
+  async run(start: StartTask, signal?: AbortSignal): Promise<Outcome> {
     const { driver } = this
-    const outcome = await driver.run(start, signal)
+    const outcome = await driver.tasks.run(start, signal)
     if (!this.#isClosed) return outcome
-    driver.discard(outcome)
+    driver.tasks.discard(outcome)
     throw managerClosed()
   }
 
-  adopt(connection: Connection, life: Lifetime): void {
+  adopt(connection: Connection, state: ConnectionState): void {
     this.connections.add(connection)
-    this.#lives.add(life)
-    life.onClosed.push(() => {
+    this.#states.add(state)
+    state.onClosed.push(() => {
       this.connections.delete(connection)
-      this.#lives.delete(life)
+      this.#states.delete(state)
     })
   }
 
@@ -51,12 +53,12 @@ export class Owner {
     const [addresses, settings, dialling] = [addressesOf(address), connectionSettings(options), dialSettings(options)]
     const { driver } = this
     const { id } = await this.run(
-      (ticket) => driver.core.connect(ticket, addresses, settings, dialling),
+      (core, task) => core.connect(task, addresses, settings, dialling),
       deadlineAmong(options).signal,
     )
-    const [connection, life] = Connection.open(driver, id)
-    this.adopt(connection, life)
-    life.handOut()
+    const [connection, state] = Connection.open(driver, id as number)
+    this.adopt(connection, state)
+    state.handOut()
     return connection
   }
 
@@ -67,10 +69,10 @@ export class Owner {
 
   async close(deadline: Deadline): Promise<void> {
     this.#isClosed = true
-    this.#driver?.cancelTasks()
+    this.#driver?.tasks.cancelAll(managerClosed)
     const closing = [...this.servers].map((server) => server.close(deadline))
-    const outcomes = await Promise.allSettled([...closing, closeAll(this.#lives, deadline)])
-    this.#driver?.core.stop()
+    const outcomes = await Promise.allSettled([...closing, closeAll(this.#states, deadline)])
+    this.#driver?.stop()
     const failed = outcomes.find((outcome) => outcome.status === 'rejected')
     if (failed) throw failed.reason
   }

@@ -13,60 +13,60 @@ import { allocateRegion, type Region, registerRegion } from '../memory/region'
 import { native } from '../runtime/native'
 import type { Connection } from './connection'
 import { Listener } from './listener'
-import { Owner } from './manager-state'
+import { ManagerState } from './manager-state'
 import { managerSettings } from './settings'
 
 /** Owns devices, shared pools and a background thread, all started on first use. No object of it crosses threads. */
 export class ConnectionManager implements AsyncDisposable {
-  readonly #owner: Owner
+  readonly #state: ManagerState
 
   constructor(options?: ManagerOptions) {
     const settings = managerSettings(options)
     native.checkManagerSettings(settings)
-    this.#owner = new Owner(settings)
+    this.#state = new ManagerState(settings)
   }
 
   /** @internal */
-  static ownerOf(manager: unknown = defaultManager()): Owner {
-    if (manager instanceof ConnectionManager) return manager.#owner
+  static stateOf(manager: unknown = defaultManager()): ManagerState {
+    if (manager instanceof ConnectionManager) return manager.#state
     throw wrongType('manager', 'a ConnectionManager', manager)
   }
 
   /** Several addresses are the rails of one listener. */
   listen(address: AddressLike | readonly AddressLike[], options?: ListenOptions): Promise<Listener> {
-    return Listener.open(this.#owner, address, options)
+    return Listener.open(this.#state, address, options)
   }
 
-  /** Always a new connection. Several addresses are its rails: traffic is spread over them, and it lives while any does. */
+  /** Always a new connection. Several addresses are its rails: traffic is spread over them, and it states while any does. */
   connect(address: AddressLike | readonly AddressLike[], options?: ConnectOptions): Promise<Connection> {
-    return this.#owner.connect(address, options)
+    return this.#state.connect(address, options)
   }
 
   /** Zeroed, page-aligned memory that every connection of this manager can use without copying. */
   allocate(byteLength: number): Region {
-    this.#owner.checkOpen()
+    this.#state.checkOpen()
     return allocateRegion(byteLength)
   }
 
   /** The same for the caller's own memory, which workers can fill. It must not be growable. */
   register(memory: SharedArrayBuffer): Region {
-    this.#owner.checkOpen()
+    this.#state.checkOpen()
     return registerRegion(memory)
   }
 
   /** Its open connections, dialled and accepted. */
   get connections(): ReadonlySet<Connection> {
-    return this.#owner.connections
+    return this.#state.connections
   }
 
   /** Its counters. */
   stats(): ManagerStats {
-    return this.#owner.stats()
+    return this.#state.stats()
   }
 
   /** Closes every listener and connection gracefully. Regions stay readable. */
   async close(options?: Deadline): Promise<void> {
-    return this.#owner.close(deadlineOf(options))
+    return this.#state.close(deadlineOf(options))
   }
 
   /** `close()`, without throwing. */

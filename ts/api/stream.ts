@@ -2,13 +2,13 @@ import { Duplex } from 'node:stream'
 import { nothing } from '../common/deadline'
 import type { Message } from '../common/types'
 import type { Connection } from './connection'
-import type { Lifetime } from './connection-state'
+import type { ConnectionState } from './connection-state'
 
 const HIGH_WATER_MARK = 1 << 20
 
 /** The connection's messages as bytes. Chunks are cut to what the peer accepts, so boundaries mean nothing. */
-export function streamOf(connection: Connection, life: Lifetime): Duplex {
-  const { maxMessageSize } = life.description
+export function streamOf(connection: Connection, state: ConnectionState): Duplex {
+  const { maxMessageSize } = state.description
   const { send: writable, receive: readable } = connection.capabilities
   const piece = Math.max(1, Math.min(maxMessageSize, HIGH_WATER_MARK))
   const messages: AsyncIterator<Message> = connection[Symbol.asyncIterator]()
@@ -22,7 +22,7 @@ export function streamOf(connection: Connection, life: Lifetime): Duplex {
     // Pushing nothing would not ask for more.
     while (!next.done && next.value.data.length === 0) next = await messages.next()
     // Like a socket that is closed under its reader, it does not end: `pipeline` sees a premature close.
-    if (next.done && life.isPeerCutShort) return void stream.destroy()
+    if (next.done && state.isPeerCutShort) return void stream.destroy()
     stream.push(next.done ? null : next.value.data)
   }
 

@@ -3,7 +3,7 @@
 import { fstatSync } from 'node:fs'
 import { pipeline } from 'node:stream/promises'
 import type { Connection } from '../index'
-import { dial, listenAt, type Place, UsageError } from './place'
+import { dial, listenAt, type PeerOptions, UsageError } from './connecting'
 import { showProgress } from './terminal'
 
 const COMMAND = 'weftnet cat'
@@ -30,20 +30,20 @@ async function receive(connection: Connection): Promise<void> {
   await connection.send('', END)
 }
 
-async function acceptOne(place: Place): Promise<Connection> {
-  const listener = await listenAt(place, COMMAND, 1)
+async function acceptOne(peerOptions: PeerOptions): Promise<Connection> {
+  const listener = await listenAt(peerOptions, COMMAND, 1)
   const connection = await listener.accept()
   await listener.close({ keepConnections: true })
   return connection
 }
 
-export async function cat(place: Place): Promise<void> {
+export async function cat(peerOptions: PeerOptions): Promise<void> {
   // Node would give an empty stream.
-  if (!place.listens && fstatSync(0).isDirectory())
+  if (!peerOptions.listens && fstatSync(0).isDirectory())
     throw new UsageError('standard input is a directory: pipe it through `tar c`')
-  const connection = await (place.listens ? acceptOne(place) : dial(place, COMMAND))
+  const connection = await (peerOptions.listens ? acceptOne(peerOptions) : dial(peerOptions, COMMAND))
   void connection.closed
-  const endProgress = showProgress(() => connection.stats()[place.listens ? 'bytesReceived' : 'bytesSent'])
-  await (place.listens ? receive : send)(connection).finally(endProgress)
+  const endProgress = showProgress(() => connection.stats()[peerOptions.listens ? 'bytesReceived' : 'bytesSent'])
+  await (peerOptions.listens ? receive : send)(connection).finally(endProgress)
   await connection.close()
 }

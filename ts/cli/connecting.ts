@@ -5,7 +5,7 @@ import { printable } from './terminal'
 
 export class UsageError extends Error {}
 
-export interface Place {
+export interface PeerOptions {
   addresses: string[]
   secret: string | Buffer | undefined
   listens: boolean
@@ -13,7 +13,7 @@ export interface Place {
 }
 
 /** Only one final newline is dropped from a file, since a secret of random bytes may end in any other. */
-function secretHint(secret: Place['secret']): string {
+function secretHint(secret: PeerOptions['secret']): string {
   const text = Buffer.from(secret ?? '').toString('latin1')
   if (/^(\xff\xfe|\xfe\xff)/.test(text)) return '; the secret here is saved as UTF-16'
   if (text.startsWith('\xef\xbb\xbf')) return '; the secret here begins with a byte order mark, which counts'
@@ -22,7 +22,7 @@ function secretHint(secret: Place['secret']): string {
   return "; look for a stray space or blank line in the other end's"
 }
 
-function explain(error: WeftError, command: string, secret: Place['secret']): WeftError {
+function explain(error: WeftError, command: string, secret: PeerOptions['secret']): WeftError {
   if (error.code === 'ERR_AUTH' && error.message.includes('differ')) error.message += secretHint(secret)
   if (error.code === 'ERR_REJECTED') error.message += `; both ends must run \`${command}\`, one caller at a time`
   return error
@@ -30,7 +30,7 @@ function explain(error: WeftError, command: string, secret: Place['secret']): We
 
 /** Each command names itself in its metadata, so that `cat` and `perf` cannot be paired by mistake. */
 export async function listenAt(
-  { addresses, secret }: Place,
+  { addresses, secret }: PeerOptions,
   command: string,
   maxConnections: number,
 ): Promise<Listener> {
@@ -46,7 +46,7 @@ export async function listenAt(
   return listener
 }
 
-export function dial({ addresses, secret, retries }: Place, command: string): Promise<Connection> {
+export function dial({ addresses, secret, retries }: PeerOptions, command: string): Promise<Connection> {
   return connect(addresses, { secret, retry: retries, metadata: command }).catch((error: WeftError) => {
     throw explain(error, command, secret)
   })

@@ -3,9 +3,9 @@
 import { existsSync, readFileSync, statSync } from 'node:fs'
 import { parseArgs } from 'node:util'
 import { cat } from './cat'
+import { type PeerOptions, UsageError } from './connecting'
 import { info } from './info'
 import { perf } from './perf'
-import { type Place, UsageError } from './place'
 import { printable } from './terminal'
 
 const HELP = `Usage:
@@ -83,9 +83,14 @@ async function main(): Promise<void> {
   const file = values['secret-file']
   const secret = file === undefined ? process.env.WEFTNET_SECRET : readSecret(file)
   if (secret?.length === 0) throw new UsageError(`the secret in ${file ?? '$WEFTNET_SECRET'} is empty`)
-  const place: Place = { addresses, secret, listens: values.listen === true, retries: values.retry === true }
-  if (command === 'cat') return cat(place)
-  return perf(place, {
+  const peerOptions: PeerOptions = {
+    addresses,
+    secret,
+    listens: values.listen === true,
+    retries: values.retry === true,
+  }
+  if (command === 'cat') return cat(peerOptions)
+  return perf(peerOptions, {
     size: sizeOf(values.size ?? '1M'),
     seconds: secondsOf(values.seconds ?? '5'),
     asJson: values.json === true,

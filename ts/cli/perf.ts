@@ -1,7 +1,7 @@
 // `weftnet perf`: round trips of 64 bytes, then a one-way stream.
 import { nameOf } from '../common/address'
 import { allocate, type Connection } from '../index'
-import { dial, listenAt, type Place } from './place'
+import { dial, listenAt, type PeerOptions } from './connecting'
 import { formatBytes, printable } from './terminal'
 
 const COMMAND = 'weftnet perf'
@@ -29,8 +29,8 @@ async function answer(connection: Connection): Promise<void> {
   console.error(`${name}: received ${formatBytes(connection.stats().bytesReceived)}`)
 }
 
-async function serve(place: Place, once: boolean): Promise<void> {
-  const listener = await listenAt(place, COMMAND, 1)
+async function serve(peerOptions: PeerOptions, once: boolean): Promise<void> {
+  const listener = await listenAt(peerOptions, COMMAND, 1)
   for await (const connection of listener) {
     if (once) return answer(connection).finally(() => listener.close())
     await answer(connection).catch((error: Error) => console.error(`weftnet: ${printable(error.message)}`))
@@ -102,9 +102,9 @@ async function measureBandwidth(connection: Connection, { size, seconds }: Setti
   }
 }
 
-export async function perf(place: Place, settings: Settings): Promise<void> {
-  if (place.listens) return serve(place, settings.once)
-  const connection = await dial(place, COMMAND)
+export async function perf(peerOptions: PeerOptions, settings: Settings): Promise<void> {
+  if (peerOptions.listens) return serve(peerOptions, settings.once)
+  const connection = await dial(peerOptions, COMMAND)
   const { remoteAddress } = connection
   const say = settings.asJson ? () => {} : console.log
   say(`connected to ${nameOf(remoteAddress)} over ${remoteAddress.provider}`)

@@ -5,15 +5,15 @@ import type { Address, Deadline } from './types'
 
 export function nothing(): void {}
 
-export function timedOut(address: Address, doing: string, timeoutMs: number | undefined): Error {
-  return errorAt(address, 'ETIMEDOUT', `could not ${doing} in ${timeoutMs} ms`)
+export function timedOut(address: Address, verb: string, timeoutMs: number | undefined): Error {
+  return errorAt(address, 'ETIMEDOUT', `could not ${verb} in ${timeoutMs} ms`)
 }
 
 /** Calls `expire` once, with the error to reject with, unless the returned function is called first. */
-export function watch(
+export function watchDeadline(
   { timeoutMs, signal }: Deadline,
   address: Address,
-  doing: string,
+  verb: string,
   expire: (reason: unknown) => void,
 ): () => void {
   if (signal === undefined && (timeoutMs === undefined || timeoutMs === Infinity)) return nothing
@@ -28,7 +28,7 @@ export function watch(
     expire(reason)
   }
   const wait = (left: number) => {
-    const next = () => (left > LONGEST_TIMER ? wait(left - LONGEST_TIMER) : fire(timedOut(address, doing, timeoutMs)))
+    const next = () => (left > LONGEST_TIMER ? wait(left - LONGEST_TIMER) : fire(timedOut(address, verb, timeoutMs)))
     cancel = after(Math.min(left, LONGEST_TIMER), next)
   }
   if (timeoutMs !== undefined && timeoutMs !== Infinity) wait(timeoutMs)

@@ -12,7 +12,7 @@ export function emitSafely(emitter: object, event: string, ...values: unknown[])
 }
 
 /**
- * The same, in the async context of what the event belongs to. One turn serves every connection, so its own context is
+ * The same, in the async context of what the event belongs to. One poll serves every connection, so its own context is
  * that of whichever call came first.
  */
 export function emitIn(context: AsyncResource, emitter: object, event: string, ...values: unknown[]): void {

@@ -56,6 +56,11 @@ export function errorAt(address: Address, code: ErrorCode, why: string, options?
 }
 
 /** @internal */
+export function managerClosed(): WeftError {
+  return new WeftError('the manager is closed', { code: 'ERR_CLOSED' })
+}
+
+/** @internal */
 export function typeError(message: string): TypeError {
   return Object.assign(new TypeError(message), { code: 'ERR_INVALID_ARG_VALUE' })
 }

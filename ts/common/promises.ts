@@ -1,6 +1,6 @@
-// A failure that nobody looks at becomes a process warning: never an unhandled rejection, and never silence.
+// The promises of calls. A failure that nobody looks at becomes a process warning: never an unhandled rejection, and never silence.
 import { nothing } from './deadline'
-import { nextPass, now } from './timers'
+import { nextIteration, now } from './timers'
 
 export const RESOLVED = Promise.resolve()
 
@@ -15,7 +15,7 @@ export function markObserved<T>(error: T): T {
 }
 
 export function warnUnlessObserved(error: unknown, isObserved: () => boolean): void {
-  nextPass(() => {
+  nextIteration(() => {
     if (!(error instanceof Error) || observed.has(error) || isObserved()) return
     markObserved(error)
     if (error.message === lastWarning.message && now() < lastWarning.at + REPEAT_MS) return
@@ -46,16 +46,16 @@ class WatchedPromise<T> extends Promise<T> {
   }
 }
 
-export interface Settlers<T> {
+export interface Deferred<T> {
   promise: Promise<T>
   resolve(value: T): void
   reject(error: unknown): void
 }
 
-export function settlers<T>(
+export function deferred<T>(
   Kind: new (start: (resolve: (value: T) => void, reject: (error: unknown) => void) => void) => Promise<T> = Promise,
-): Settlers<T> {
-  const made = {} as Settlers<T>
+): Deferred<T> {
+  const made = {} as Deferred<T>
   made.promise = new Kind((resolve, reject) => {
     made.resolve = resolve
     made.reject = reject
@@ -64,8 +64,8 @@ export function settlers<T>(
 }
 
 /** For a send, which its caller need not await. */
-export function sendSettlers(): Settlers<void> {
-  const { promise, resolve, reject } = settlers<void>(WatchedPromise)
+export function deferredSend(): Deferred<void> {
+  const { promise, resolve, reject } = deferred<void>(WatchedPromise)
   const isWatched = () => (promise as WatchedPromise<void>).isWatched
   return {
     promise,
@@ -80,7 +80,7 @@ export function sendSettlers(): Settlers<void> {
 }
 
 export function rejectedSend(error: unknown): Promise<void> {
-  const { promise, reject } = sendSettlers()
+  const { promise, reject } = deferredSend()
   reject(error)
   return promise
 }

@@ -1,34 +1,34 @@
-export interface Place<T> {
+export interface QueueEntry<T> {
   readonly value: T
-  previous: Place<T> | undefined
-  next: Place<T> | undefined
+  previous: QueueEntry<T> | undefined
+  next: QueueEntry<T> | undefined
   isQueued: boolean
 }
 
 /** First in, first out, and anything can leave early in constant time. */
 export class Queue<T> {
-  first: Place<T> | undefined
-  #last: Place<T> | undefined
+  first: QueueEntry<T> | undefined
+  #last: QueueEntry<T> | undefined
   size = 0
 
-  push(value: T): Place<T> {
-    const place = { value, previous: this.#last, next: undefined, isQueued: true }
-    if (this.#last) this.#last.next = place
-    else this.first = place
-    this.#last = place
+  push(value: T): QueueEntry<T> {
+    const entry = { value, previous: this.#last, next: undefined, isQueued: true }
+    if (this.#last) this.#last.next = entry
+    else this.first = entry
+    this.#last = entry
     this.size++
-    return place
+    return entry
   }
 
-  remove(place: Place<T> | undefined): void {
-    if (!place?.isQueued) return
-    const { previous, next } = place
+  remove(entry: QueueEntry<T> | undefined): void {
+    if (!entry?.isQueued) return
+    const { previous, next } = entry
     if (previous) previous.next = next
     else this.first = next
     if (next) next.previous = previous
     else this.#last = previous
-    place.isQueued = false
-    place.previous = place.next = undefined
+    entry.isQueued = false
+    entry.previous = entry.next = undefined
     this.size--
   }
 
@@ -51,15 +51,15 @@ export class QueuesByTag<T> {
     return this.queues.get(tag)?.first?.value
   }
 
-  push(tag: number, value: T): Place<T> {
+  push(tag: number, value: T): QueueEntry<T> {
     const queue = this.queues.get(tag) ?? new Queue<T>()
     this.queues.set(tag, queue)
     return queue.push(value)
   }
 
-  remove(tag: number, place: Place<T> | undefined): void {
+  remove(tag: number, entry: QueueEntry<T> | undefined): void {
     const queue = this.queues.get(tag)
-    queue?.remove(place)
+    queue?.remove(entry)
     if (queue?.size === 0) this.queues.delete(tag)
   }
 }

@@ -34,7 +34,7 @@ function realClock(): Clock | undefined {
 }
 
 /** For when this package was loaded under a mock. It is built on what mocks leave alone. */
-const STAND_IN: Clock = {
+const UNMOCKED: Clock = {
   soon: (action) => void scheduler.yield().then(action),
   after(ms, action, keepsAlive) {
     const [signal, port] = [AbortSignal.timeout(Math.ceil(ms)), keepsAlive ? new MessageChannel().port1 : undefined]
@@ -55,13 +55,13 @@ let real = realClock()
 
 function clock(): Clock {
   real ??= realClock()
-  return real ?? STAND_IN
+  return real ?? UNMOCKED
 }
 
 export const now: () => number = performance.now.bind(performance)
 
-/** Runs `action` in the event loop's next pass. */
-export function nextPass(action: () => void, keepsAlive = true): void {
+/** Runs `action` in the event loop's next iteration. */
+export function nextIteration(action: () => void, keepsAlive = true): void {
   clock().soon(action, keepsAlive)
 }
 
@@ -74,7 +74,7 @@ export function after(ms: number, action: () => void, keepsAlive = true): Cancel
 const atLoad = new AsyncResource('WeftnetKeepAlive')
 
 /** Keeps the process alive until it is called off. */
-export function keepAlive(): Cancel {
+export function keepProcessAlive(): Cancel {
   let cancel: Cancel
   const renew = () => {
     cancel = after(LONGEST_TIMER, renew)

@@ -158,7 +158,7 @@ export interface TransferOptions extends Deadline {
 /** A connection's counters. */
 export interface ConnectionStats {
   messagesSent: number
-  /** Messages that have arrived whole, read or not. */
+  /** MessageIterator that have arrived whole, read or not. */
   messagesReceived: number
   messagesAcknowledged: number
   bytesSent: number

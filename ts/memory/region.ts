@@ -39,7 +39,8 @@ function track(buffer: ArrayBufferLike, open: () => RegionMemory): Region {
   const free = () => {
     if (isFreed) return
     isFreed = true
-    if (--state.users > 0) return
+    state.users--
+    if (state.users > 0) return
     regions.delete(buffer)
     for (const revoke of state.exposures) revoke()
     state.memory.free()
@@ -51,7 +52,7 @@ function track(buffer: ArrayBufferLike, open: () => RegionMemory): Region {
 export function allocateRegion(byteLength: number): Region {
   const memory = native.RegionMemory.allocate(integer('byteLength', byteLength, constants.MAX_LENGTH))
   // Node keeps external memory out of transfer lists by itself. Marking it too would abort Node 26 at exit.
-  return track(memory.lend(), () => memory)
+  return track(memory.arrayBuffer(), () => memory)
 }
 
 /** @internal */

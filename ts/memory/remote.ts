@@ -1,22 +1,16 @@
 // One connection's remote memory: what it exposes, and its reads and writes of the peer's.
 import { AsyncResource } from 'node:async_hooks'
-import type { Progress, TransferReport } from '../binding'
+import type { TransferReport } from '../binding'
 import { callback, deadlineOf, integer, optional, optionsOf, viewOf, wrongType } from '../common/checks'
-import { nothing, timedOut, watch } from '../common/deadline'
-import { errorAt, errorOf, typeError } from '../common/errors'
-import { markObserved, type Settlers, settlers } from '../common/promises'
+import { nothing, timedOut, watchDeadline } from '../common/deadline'
+import { errorOf, typeError } from '../common/errors'
+import { type Deferred, deferred, markObserved } from '../common/promises'
 import type { Address, Deadline, TransferOptions } from '../common/types'
 import type { Driver } from '../runtime/driver'
-import { Hold } from '../runtime/keep-alive'
+import { KeepAlive } from '../runtime/keep-alive'
 import { native } from '../runtime/native'
-import { STALL_MS, watchForStall, watchOrStall } from '../runtime/stall'
+import { runStallWatch, watchDeadlineOrStall } from '../runtime/stall'
 import { regionOf } from './region'
-
-/**
- * A cancelled transfer that does not move for this long is stuck, and only destroying the connection frees its memory.
- * A congested link pauses for many round trips while it resends.
- */
-const stuckMs = ({ roundTripMs }: Progress): number => Math.min(STALL_MS, 1000 + 40 * roundTripMs)
 
 /** What a peer may do to exposed memory. */
 export type Access = 'read' | 'write' | 'readwrite'
@@ -38,7 +32,7 @@ export function describeToken(token: Uint8Array): { byteLength: number; access: 
   return { byteLength, access: reads && writes ? 'readwrite' : reads ? 'read' : 'write' }
 }
 
-interface Transfer extends Settlers<void> {
+interface Transfer extends Deferred<void> {
   readonly view: Uint8Array
   readonly size: number
   readonly isStaged: boolean
@@ -54,7 +48,7 @@ export class RemoteMemory {
   readonly #id: number
   readonly #address: Address
   readonly #destroy: (reason: unknown) => void
-  readonly #hold: Hold
+  readonly #keepAlive: KeepAlive
   readonly #transfers = new Map<number, Transfer>()
   /** Each exposure's way to say that the peer has lost it, and the tokens of those that are being revoked. */
   readonly #exposed = new Set<() => void>()
@@ -66,7 +60,7 @@ export class RemoteMemory {
     this.#id = id
     this.#address = address
     this.#destroy = destroy
-    this.#hold = new Hold(driver)
+    this.#keepAlive = new KeepAlive(driver)
   }
 
   expose(memory: ArrayBufferView, access: Access): Exposure {
@@ -75,9 +69,9 @@ export class RemoteMemory {
       throw wrongType('access', "'read', 'write' or 'readwrite'", access)
     const region = regionOf(view)
     if (!region) throw typeError('view must be of a Region that has not been freed: see `allocate` and `register`')
-    this.#driver.poke()
-    const token = this.#driver.core.expose(this.#id, region.memory, view, access !== 'write', access !== 'read')
-    const gone = settlers<void>()
+    const [reads, writes] = [access !== 'write', access !== 'read']
+    const token = this.#driver.update((core) => core.expose(this.#id, region.memory, view, reads, writes))
+    const gone = deferred<void>()
     const forget = () => {
       this.#exposed.delete(forget)
       this.#revoking.delete(token)
@@ -94,7 +88,9 @@ export class RemoteMemory {
         failure = { reason }
         this.#destroy(reason)
       }
-      await gone.promise.finally(watchOrStall(this.#driver, this.#id, deadline, this.#address, 'revoke', expire))
+      await gone.promise.finally(
+        watchDeadlineOrStall(this.#driver, this.#id, deadline, this.#address, 'revoke', expire),
+      )
       if (failure) throw failure.reason
     }
     const revokeQuietly = () => revoke().catch(nothing)
@@ -104,11 +100,12 @@ export class RemoteMemory {
   }
 
   #checkRevoked(token: Uint8Array, forget: () => void): void {
-    if (this.#driver.core.revoke(this.#id, token)) {
+    const isOver = this.#driver.update((core) => core.revoke(this.#id, token))
+    if (isOver) {
       this.#revoked++
       forget()
     }
-    this.#update()
+    this.#updateKeepAlive()
   }
 
   /** Revocations mostly end in order, so the search stops once it has found as many as have ended. */
@@ -134,20 +131,15 @@ export class RemoteMemory {
     const onProgress = given?.onProgress
     callback('onProgress', onProgress)
     deadline.signal?.throwIfAborted()
-    const doing = isWrite ? 'write' : 'read'
-    if (deadline.timeoutMs === 0) throw timedOut(this.#address, doing, 0)
+    const verb = isWrite ? 'write' : 'read'
+    if (deadline.timeoutMs === 0) throw timedOut(this.#address, verb, 0)
     const region = regionOf(view)
-    const handle = this.#driver.core.startTransfer(
-      this.#id,
-      viewOf('token', token),
-      isWrite,
-      remoteOffset,
-      view,
-      region?.memory,
+    const handle = this.#driver.update((core) =>
+      core.startTransfer(this.#id, viewOf('token', token), isWrite, remoteOffset, view, region?.memory),
     )
-    const stopWatching = watch(deadline, this.#address, doing, (reason) => this.#cancel(handle, reason))
+    const stopWatching = watchDeadline(deadline, this.#address, verb, (reason) => this.#cancel(handle, reason))
     const transfer = {
-      ...settlers<void>(),
+      ...deferred<void>(),
       view,
       size: view.length,
       isStaged: !region,
@@ -157,22 +149,21 @@ export class RemoteMemory {
     }
     this.#transfers.set(handle, transfer)
     if (!region) this.#copy(handle, transfer)
-    this.#update()
+    this.#updateKeepAlive()
     return transfer.promise
   }
 
   #copy(handle: number, { view, size }: Transfer): void {
-    if (view.length === size) this.#driver.core.copyStaged(this.#id, handle, view)
+    if (view.length === size) this.#driver.update((core) => core.copyStaged(this.#id, handle, view))
     else this.#cancel(handle, typeError('the memory was detached or resized during its transfer'))
   }
 
   #cancel(handle: number, reason: unknown): void {
     const transfer = this.#transfers.get(handle)
     if (!transfer || transfer.cancelled) return
-    const giveUp = () => this.#destroy(errorAt(this.#address, 'ETIMEDOUT', 'a cancelled transfer was stuck'))
-    transfer.cancelled = { reason, stopWatching: watchForStall(this.#driver, this.#id, stuckMs, giveUp) }
-    this.#driver.core.cancelTransfer(this.#id, handle)
-    this.#driver.poke()
+    const stopWatching = runStallWatch(this.#driver.core.watchForStall(this.#id), this.#address, this.#destroy)
+    transfer.cancelled = { reason, stopWatching }
+    this.#driver.update((core) => core.cancelTransfer(this.#id, handle))
   }
 
   handleNotice(closedWith?: Error): void {
@@ -181,7 +172,7 @@ export class RemoteMemory {
       this.#handleReport(report, closedWith)
     this.#forgetRevoked()
     if (closedWith) for (const forget of this.#exposed) forget()
-    this.#update()
+    this.#updateKeepAlive()
   }
 
   #handleReport({ handle, done, isOver, failure }: TransferReport, closedWith: Error | undefined): void {
@@ -204,8 +195,7 @@ export class RemoteMemory {
     else transfer.resolve()
   }
 
-  #update(): void {
-    this.#hold.set(this.#transfers.size + this.#revoking.size > 0)
-    this.#driver.poke()
+  #updateKeepAlive(): void {
+    this.#keepAlive.set(this.#transfers.size + this.#revoking.size > 0)
   }
 }

@@ -140,7 +140,8 @@ export class Backlog {
     }
     log.remove(entry)
     this.#cellsInUse -= cellsFor(message.data.length)
-    if (--this.size === 0 && log.tags.length > FIRST_CELLS) this.#log = EMPTY
+    this.size--
+    if (this.size === 0 && log.tags.length > FIRST_CELLS) this.#log = EMPTY
     return message
   }
 

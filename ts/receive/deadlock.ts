@@ -44,7 +44,7 @@ export class DeadlockWatch {
     this.#lastTagRead = tag
   }
 
-  get #patienceMs(): number {
+  get #limitMs(): number {
     const tag = this.#lastTagRead
     const hasReader = this.#readersAway > 0 || tag === ANY_TAG || (tag !== undefined && this.#hasUnread(tag))
     return hasReader ? Math.max(WITH_READER_MS, PAUSES * this.#longestPauseMs) : ALONE_MS
@@ -63,7 +63,7 @@ export class DeadlockWatch {
         this.#longestPauseMs = Math.max(this.#longestPauseMs, stillMs)
         this.start()
       } else if (this.#isStuck()) {
-        if (stillMs >= this.#patienceMs) this.#onDeadlock()
+        if (stillMs >= this.#limitMs) this.#onDeadlock()
         else this.#check(seen, since)
       }
     }

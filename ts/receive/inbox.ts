@@ -1,9 +1,9 @@
 // Takes deliveries from the engine, cuts them into messages, and gives window back as they are read.
 
+import { DeliveryKind, Slot } from '../binding'
 import { throwLater } from '../common/errors'
 import { Queue } from '../common/queue'
 import type { Driver } from '../runtime/driver'
-import { BATCH, CHARGE, HAS_MORE, KIND, LENGTH, NOTHING, PLACED, RECORD, TAG } from '../runtime/status'
 import { copyOf, Slab } from './slab'
 
 const NO_MEMORY = new ArrayBuffer(0)
@@ -22,7 +22,7 @@ export interface HasSoleListener {
 }
 
 interface Delivery {
-  kind: number
+  kind: DeliveryKind
   memory: ArrayBufferLike
   offset: number
   length: number
@@ -57,19 +57,19 @@ export class Inbox {
   #countBeforeShared = 0
   #countBeforeSlab = 0
   /** Each message gets an ArrayBuffer of its own: the reader detaches them, or the addon keeps nothing any more. */
-  #isolates = false
+  #copiesEach = false
   /** Or else a message that came alone. */
   #whole: Delivery | undefined
   /** What the engine still had when the connection closed. */
-  readonly #left = new Queue<Delivery>()
+  readonly #leftAtClose = new Queue<Delivery>()
   #isClosed = false
   /** Window that has been read, and not yet given back. */
   #read = 0
-  readonly #readAtOnce: number
+  readonly #giveBackAt: number
   #willGiveBack = false
 
   constructor(driver: Driver, id: number, window: number) {
-    this.#readAtOnce = window >>> 3
+    this.#giveBackAt = window >>> 3
     this.#driver = driver
     this.#id = id
   }
@@ -80,25 +80,29 @@ export class Inbox {
   }
 
   get isEmpty(): boolean {
-    return !this.isInBatch && !this.#whole && !this.isReadable && this.#left.size === 0
+    return !this.isInBatch && !this.#whole && !this.isReadable && this.#leftAtClose.size === 0
   }
 
-  /** Returns whether there is a message for `next`. */
-  fetch(): boolean {
-    if (this.#at < this.#end || this.#whole) return true
+  /** Whether there is a message for `next`. */
+  get hasNext(): boolean {
+    return this.#at < this.#end || this.#whole !== undefined
+  }
+
+  /** Takes a delivery from the engine, unless a message is at hand. */
+  fetch(): void {
+    if (this.hasNext) return
     this.#checkShared()
-    const delivery = this.#left.size > 0 ? this.#left.shift() : this.#take()
-    if (delivery?.kind !== RECORD && delivery?.kind !== BATCH) {
+    const delivery = this.#leftAtClose.size > 0 ? this.#leftAtClose.shift() : this.#take()
+    if (delivery?.kind !== DeliveryKind.Record && delivery?.kind !== DeliveryKind.Batch) {
       this.#whole = delivery
-      return delivery !== undefined
+      return
     }
     this.#cutFrom(delivery.memory, delivery.offset, delivery.offset + delivery.length)
-    this.#keptFrom = delivery.kind === BATCH && !this.#isClosed ? delivery.offset | 0 : -1
+    this.#keptFrom = delivery.kind === DeliveryKind.Batch && !this.#isClosed ? delivery.offset | 0 : -1
     if (this.#keptFrom >= 0 && delivery.memory !== this.#slab.memory) {
       this.#shared = delivery.memory
       this.#countBeforeShared = this.count
     }
-    return true
   }
 
   #cutFrom(memory: ArrayBufferLike, at: number, end: number): void {
@@ -111,10 +115,10 @@ export class Inbox {
   /** Goes on from a copy of the batch that no reader has seen. */
   #cutFromCopy(): void {
     const copy = new Uint8Array(this.#end - this.#keptFrom)
-    this.#driver.hot.forgetBatch(this.#id, copy)
+    this.#driver.fastCalls.forgetBatch(this.#id, copy)
     this.#cutFrom(copy.buffer, this.#at - this.#keptFrom, copy.length)
     this.#keptFrom = -1
-    this.#isolates = true
+    this.#copiesEach = true
   }
 
   /** Node 20 cannot forbid detaching an ArrayBuffer, as a web byte stream does. So it is noticed afterwards. */
@@ -128,11 +132,11 @@ export class Inbox {
   }
 
   #handleDetached(messagesGiven: number): void {
-    if (!this.#isolates && messagesGiven > 1) {
+    if (!this.#copiesEach && messagesGiven > 1) {
       const why = "a received message's ArrayBuffer was detached, which emptied the earlier messages that shared it"
       process.emitWarning(`${why}; copy a message before you transfer it`, 'WeftWarning')
     }
-    this.#isolates = true
+    this.#copiesEach = true
   }
 
   /** The message that has been fetched. A placed one has no data, only a length. */
@@ -158,7 +162,7 @@ export class Inbox {
     this.charge = this.#at - at
     const data = new FastBuffer(this.#memory, start, length)
     this.#forgetIfCut()
-    return this.#isolates ? copyOf(data) : data
+    return this.#copiesEach ? copyOf(data) : data
   }
 
   #nextWhole({ kind, memory, offset, length, tag, charge }: Delivery): Buffer | undefined {
@@ -166,23 +170,25 @@ export class Inbox {
     this.length = length
     this.tag = tag
     this.charge = charge
-    if (kind === PLACED) return undefined
+    if (kind === DeliveryKind.Placed) return undefined
     const data = new FastBuffer(memory, offset, length)
-    return this.#isolates && length < memory.byteLength ? copyOf(data) : data
+    return this.#copiesEach && length < memory.byteLength ? copyOf(data) : data
   }
 
   /**
-   * The hot path: calls the listener with the rest of the batch, until `interrupt`, a tag wider than 32 bits or
-   * a detach. Returns whether it called at all. V8 makes Buffers a third slower inside a `try`, so no caller may have one around this.
+   * The hot path: calls the listener with the rest of the batch, until `interrupt`, a tag wider than 32 bits or a
+   * detach. Returns whether it called at all. V8 makes Buffers a third slower inside a `try`, so no caller may have one
+   * around this.
    */
   callEach(target: HasSoleListener): boolean {
     const words = this.#words
     const memory = this.#memory
     const first = this.#at
     let at = first
-    this.#stopAt = this.#isolates ? 0 : this.#end
+    this.#stopAt = this.#copiesEach ? 0 : this.#end
     while (at < this.#stopAt) {
       const length = words[at >> 2]
+      // A negative length marks a wide tag, and detached memory gives undefined.
       if (!(length >= 0)) break
       const data = new FastBuffer(memory, at + 8, length)
       const tag = words[(at >> 2) + 1] >>> 0
@@ -206,7 +212,7 @@ export class Inbox {
   /** Kept until the next batch, the memory of a thousand connections would outlive every quick collection. */
   #forgetIfCut(): void {
     if (this.#at < this.#end) return
-    if (this.#keptFrom >= 0) this.#driver.hot.forgetBatch(this.#id, undefined)
+    if (this.#keptFrom >= 0) this.#driver.fastCalls.forgetBatch(this.#id, undefined)
     this.#keptFrom = -1
     if (this.#memory === this.#slab.memory) return
     this.#memory = NO_MEMORY
@@ -215,33 +221,33 @@ export class Inbox {
 
   #take(): Delivery | undefined {
     if (!this.isReadable) return undefined
-    const { hot, mailbox } = this.#driver
+    const { fastCalls, results } = this.#driver
     const slab = this.#slab
     const offset = slab.reserve()
     if (offset === 0) this.#countBeforeSlab = this.count
-    const memory = hot.take(this.#id, slab.bytes, offset)
-    const kind = mailbox[KIND]
-    this.isReadable = kind !== NOTHING && mailbox[HAS_MORE] !== 0
-    if (kind === NOTHING) return undefined
-    const length = mailbox[LENGTH]
+    const memory = fastCalls.takeDelivery(this.#id, slab.bytes, offset)
+    const kind = results[Slot.DeliveryKind]
+    this.isReadable = kind !== DeliveryKind.Nothing && results[Slot.HasMoreDeliveries] !== 0
+    if (kind === DeliveryKind.Nothing) return undefined
+    const length = results[Slot.DeliveryLength]
     // V8 asks whether young buffers are worth a quick collection only as it allocates one itself. Without this, it would
     // wait for 64 MB of ours and then collect the whole heap.
     if (memory) new ArrayBuffer(1)
-    else if (kind !== PLACED) slab.keep(length)
+    else if (kind !== DeliveryKind.Placed) slab.keep(length)
     return {
       kind,
       memory: memory ?? slab.memory,
       offset: memory ? 0 : offset,
       length,
-      tag: mailbox[TAG],
-      charge: mailbox[CHARGE],
+      tag: results[Slot.DeliveryTag],
+      charge: results[Slot.DeliveryCharge],
     }
   }
 
   /** Notes that a message has been read. The engine hears of it when enough have been, or when things are quiet. */
   consume(charge: number): void {
     this.#read += charge
-    if (this.#read > this.#readAtOnce || (this.isPeerBlocked && !this.isInBatch)) this.giveBack()
+    if (this.#read > this.#giveBackAt || (this.isPeerBlocked && !this.isInBatch)) this.giveBack()
     if (!this.#willGiveBack) {
       this.#willGiveBack = true
       this.#driver.whenIdle(this.#atIdle)
@@ -255,7 +261,7 @@ export class Inbox {
   }
 
   giveBack(): void {
-    if (this.#read > 0 && !this.#isClosed && this.#driver.hot.consume(this.#id, this.#read)) this.#driver.poke()
+    if (this.#read > 0 && !this.#isClosed) this.#driver.consume(this.#id, this.#read)
     this.#read = 0
   }
 
@@ -265,8 +271,8 @@ export class Inbox {
     if (this.#keptFrom >= 0) this.#cutFromCopy()
     // No reader has seen the slab that comes next.
     this.#slab.discard()
-    this.#isClosed = this.#isolates = this.isReadable = true
-    for (let delivery = this.#take(); delivery; delivery = this.#take()) this.#left.push(delivery)
-    this.#driver.hot.forgetBatch(this.#id, undefined)
+    this.#isClosed = this.#copiesEach = this.isReadable = true
+    for (let delivery = this.#take(); delivery; delivery = this.#take()) this.#leftAtClose.push(delivery)
+    this.#driver.fastCalls.forgetBatch(this.#id, undefined)
   }
 }

@@ -6,7 +6,7 @@ const DONE: IteratorReturnResult<undefined> = { value: undefined, done: true }
 const NO_DEADLINE = {}
 
 /** Not a generator, which would cost three promises a message. */
-export class Messages implements AsyncIterableIterator<Message> {
+export class MessageIterator implements AsyncIterableIterator<Message> {
   readonly #receiver: Receiver
   readonly #pending = new Set<Waiter>()
   #state: 'new' | 'open' | 'done' = 'new'
@@ -47,7 +47,7 @@ export class Messages implements AsyncIterableIterator<Message> {
   #stop(): void {
     if (this.#state === 'open') {
       this.#receiver.iterators--
-      this.#receiver.pumpSoon()
+      this.#receiver.dispatchSoon()
     }
     this.#state = 'done'
   }

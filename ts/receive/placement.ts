@@ -1,19 +1,18 @@
-// Tells the engine where coming messages may land, for the `receiveInto` calls at the head of the queue.
-
+// Names the memory of the `receiveInto` calls at the head of the queue as targets, so that the peer can write their
+// messages straight into it.
+import { Size } from '../binding'
 import { regionOf } from '../memory/region'
 import type { Driver } from '../runtime/driver'
 import type { Waiter, Waiters } from './waiters'
 
-/** `LARGE_MESSAGE` in `outbound.rs`. Smaller messages are copied, and others may be offered a place. */
-export const LARGE_MESSAGE = 128 << 10
-const MOST_NAMED = 16
+const MOST_TARGETS = 16
 
-export class Landings {
-  /** By the number of messages that come before each. */
+export class Placement {
+  /** The calls whose targets have been named, by the number of messages that come before each. */
   readonly named = new Map<number, Waiter>()
-  /** The queue has changed under places that could not be taken back. Their messages must be copied out again. */
+  /** The queue has changed under targets that could not be taken back. Their messages must be copied out again. */
   isStale = false
-  /** The engine has forgotten the connection, and with it which messages have landed. */
+  /** The engine has forgotten the connection, and with it which messages have been placed. */
   isClosed = false
   readonly #driver: Driver
   readonly #id: number
@@ -24,40 +23,41 @@ export class Landings {
   }
 
   /** `next` counts the messages before the one that the oldest waiter will get. */
-  plan(waiters: Waiters, next: number): void {
+  nameTargets(waiters: Waiters, next: number): void {
     if (waiters.hasTagged) return
-    let index = next
-    for (
-      let place = waiters.untagged.first;
-      place && !place.value.wantsAll && index < next + MOST_NAMED;
-      place = place.next, index++
-    ) {
-      const { target } = place.value
-      const region = target && target.length >= LARGE_MESSAGE && !this.named.has(index) && regionOf(target)
-      if (region && this.#driver.core.nameTarget(this.#id, index, region.memory, target)) {
-        this.named.set(index, place.value)
-        this.#driver.poke()
-      }
+    let entry = waiters.untagged.first
+    for (let index = next; index < next + MOST_TARGETS && entry && !entry.value.wantsAll; index++) {
+      if (!this.named.has(index)) this.#nameTarget(index, entry.value)
+      entry = entry.next
     }
   }
 
-  /** The waiter whose place was named for this message, if any. */
-  arrived(index: number): Waiter | undefined {
+  #nameTarget(index: number, waiter: Waiter): void {
+    const { target } = waiter
+    const region = target && target.length >= Size.LargeMessage && regionOf(target)
+    if (!region) return
+    const isNamed = this.#driver.update((core) => core.nameTarget(this.#id, index, region.memory, target))
+    if (isNamed) this.named.set(index, waiter)
+  }
+
+  /** Returns the waiter whose target was named for this message, if any. */
+  handleArrival(index: number): Waiter | undefined {
     const waiter = this.named.get(index)
     this.named.delete(index)
     this.isStale &&= this.named.size > 0
     return waiter
   }
 
-  /** Takes back every place whose message has not begun to land. */
+  /** Takes back every target that the peer has not been told of. */
   withdraw(): void {
-    for (const index of this.named.keys())
-      if (!this.isClosed && this.#driver.core.withdrawTarget(this.#id, index)) this.named.delete(index)
+    for (const index of this.isClosed ? [] : this.named.keys()) {
+      const isFree = this.#driver.update((core) => core.withdrawTarget(this.#id, index))
+      if (isFree) this.named.delete(index)
+    }
     this.isStale = this.named.size > 0
-    this.#driver.poke()
   }
 
-  isLanding(waiter: Waiter): boolean {
+  isNamed(waiter: Waiter): boolean {
     return [...this.named.values()].includes(waiter)
   }
 }

@@ -2,7 +2,7 @@
 import type { AsyncResource } from 'node:async_hooks'
 import { EventEmitter } from 'node:events'
 import type { Description } from '../binding'
-import { timedOut, watch } from '../common/deadline'
+import { timedOut, watchDeadline } from '../common/deadline'
 import { emitIn, emitSafely } from '../common/emitters'
 import { errorAt, typeError } from '../common/errors'
 import { markObserved } from '../common/promises'
@@ -11,11 +11,15 @@ import type { Driver } from '../runtime/driver'
 import { Backlog, type Unread } from './backlog'
 import { ANY_TAG, DeadlockWatch } from './deadlock'
 import { type HasSoleListener, Inbox, SOLE_LISTENER } from './inbox'
-import { Landings } from './placement'
+import { Placement } from './placement'
 import { copyOf } from './slab'
 import { type Waiter, Waiters } from './waiters'
 
 const PLAIN_EMIT = EventEmitter.prototype.emit
+
+function fits(length: number, { target }: Waiter): boolean {
+  return !target || length <= target.length
+}
 
 export class Receiver {
   /** Open iterators. They count as readers between their steps too. */
@@ -33,7 +37,7 @@ export class Receiver {
   readonly #inbox: Inbox
   readonly #backlog = new Backlog()
   readonly #waiters = new Waiters()
-  readonly #landings: Landings
+  readonly #placement: Placement
   /** Once no more messages will come: what a call for one fails with, and whether that is a proper end. */
   #end: { error: Error; isProper: boolean } | undefined
   /** How many there are. `listenerCount` would look them up by name for each message. */
@@ -41,8 +45,8 @@ export class Receiver {
   /** The `emit` that does nothing but call listeners, so that a sole one may be called without it. */
   readonly #plainEmit = EventEmitter.captureRejections ? undefined : PLAIN_EMIT
   #isPaused = false
-  #isPumping = false
-  #willPump = false
+  #isDispatching = false
+  #willDispatch = false
   readonly #deadlock = new DeadlockWatch(
     () => this.#takenFromBacklog + this.#inbox.count,
     () => this.#isStuck(),
@@ -65,7 +69,7 @@ export class Receiver {
     this.#address = remoteAddress
     this.#emitter = Object.defineProperty(emitter, SOLE_LISTENER, { writable: true }) as EventEmitter & HasSoleListener
     this.#inbox = new Inbox(driver, id, window)
-    this.#landings = new Landings(driver, id)
+    this.#placement = new Placement(driver, id)
     if (!receives) {
       this.#end = {
         error: errorAt(remoteAddress, 'ERR_CAPABILITY', 'this end is send-only, or the peer is receive-only'),
@@ -77,7 +81,7 @@ export class Receiver {
   /** The next message, if it is at hand and no earlier call wants it. */
   takeAtHand(): Message | undefined {
     const inbox = this.#inbox
-    if (!inbox.isInBatch || this.#waiters.size + this.#backlog.size + this.#landings.named.size > 0) return undefined
+    if (!inbox.isInBatch || this.#waiters.size + this.#backlog.size + this.#placement.named.size > 0) return undefined
     const data = inbox.next() as Buffer
     inbox.consume(inbox.charge)
     this.#deadlock.handleCall()
@@ -89,49 +93,47 @@ export class Receiver {
     deadline.signal?.throwIfAborted()
     this.#inbox.interrupt()
     this.#waiters.add(waiter)
-    // The engine's notice may be waiting for this thread's next turn.
+    // The engine's notice may be waiting for this thread's next poll.
     this.#inbox.isReadable ||= deadline.timeoutMs === 0 || waiter.wantsAll === true
     this.#deadlock.handleCall()
     if (this.#isNextForBacklog(waiter)) this.#giveFromBacklog(waiter.tag, waiter)
-    else this.pump(deadline.timeoutMs === 0, true)
-    if (!waiter.place?.isQueued) return
+    else this.dispatch(deadline.timeoutMs === 0, true)
+    if (!waiter.entry?.isQueued) return
     if (deadline.timeoutMs === 0) this.withdraw(waiter, timedOut(this.#address, 'receive', 0))
-    else waiter.stopWatching = watch(deadline, this.#address, 'receive', (reason) => this.withdraw(waiter, reason))
+    else
+      waiter.stopWatching = watchDeadline(deadline, this.#address, 'receive', (reason) => this.withdraw(waiter, reason))
   }
 
-  /** A call whose message has begun to land in its memory is past withdrawing. */
+  /** A call whose message may be arriving in its memory is past withdrawing. */
   withdraw(waiter: Waiter, reason: unknown): void {
-    if (!waiter.place?.isQueued) return
-    this.#landings.withdraw()
-    if (this.#landings.isLanding(waiter)) return
+    if (!waiter.entry?.isQueued) return
+    this.#placement.withdraw()
+    if (this.#placement.isNamed(waiter)) return
     this.#waiters.remove(waiter)
     waiter.fail(reason)
-    this.pumpSoon()
+    this.dispatchSoon()
   }
 
   handleReadable(): void {
     const inbox = this.#inbox
     inbox.isReadable = true
-    // Most turns bring one batch for the listeners, and need nothing of `pump`.
-    if (
-      this.#waiters.size + this.#backlog.size === 0 &&
-      !this.#end &&
-      !this.#isPumping &&
-      this.#hasListeners &&
-      inbox.fetch()
-    ) {
-      this.#isPumping = true
+    // Most polls bring one batch for the listeners, and need nothing of `dispatch`.
+    const isForListeners =
+      this.#waiters.size + this.#backlog.size === 0 && !this.#end && !this.#isDispatching && this.#hasListeners
+    if (isForListeners) inbox.fetch()
+    if (isForListeners && inbox.hasNext) {
+      this.#isDispatching = true
       this.#emitBatch()
-      this.#isPumping = false
+      this.#isDispatching = false
       if (inbox.isEmpty && this.#waiters.size === 0) return
     }
-    this.pump()
+    this.dispatch()
   }
 
   setPaused(isPaused: boolean): void {
     this.#isPaused = isPaused
     this.#inbox.interrupt()
-    if (!isPaused) this.pumpSoon()
+    if (!isPaused) this.dispatchSoon()
   }
 
   handleListeners(): void {
@@ -139,16 +141,16 @@ export class Receiver {
     const listeners = this.#emitter.rawListeners('message') as HasSoleListener[typeof SOLE_LISTENER][]
     this.#listeners = listeners.length
     this.#emitter[SOLE_LISTENER] = listeners[0]
-    this.pumpSoon()
+    this.dispatchSoon()
   }
 
   /** Listeners are never called from inside the call that adds or resumes them. */
-  pumpSoon(): void {
-    if (this.#willPump) return
-    this.#willPump = true
+  dispatchSoon(): void {
+    if (this.#willDispatch) return
+    this.#willDispatch = true
     this.#driver.soon(() => {
-      this.#willPump = false
-      this.pump()
+      this.#willDispatch = false
+      this.dispatch()
     })
   }
 
@@ -156,33 +158,41 @@ export class Receiver {
     return !this.#isPaused && this.iterators === 0 && this.#listeners > 0
   }
 
-  /** Hands out what there is demand for. Inside a user's call, `isInCall` keeps listeners for later. */
-  pump(isUrgent = false, isInCall = false): void {
-    if (this.#isPumping) return
-    this.#isPumping = true
+  /**
+   * Hands out what there is demand for. Unless it `isUrgent`, it yields to the event loop in between. Inside a user's
+   * call, `isInCall` keeps listeners for later.
+   */
+  dispatch(isUrgent = false, isInCall = false): void {
+    if (this.#isDispatching) return
+    this.#isDispatching = true
     const inbox = this.#inbox
     const waiters = this.#waiters
     let hasYielded = false
     for (let batches = isInCall ? 1 : 0; ; ) {
       const emits = !isInCall && this.#hasListeners
-      const tag = this.#landings.isStale ? undefined : this.#backlog.oldestTag
+      const tag = this.#placement.isStale ? undefined : this.#backlog.oldestTag
       if (tag !== undefined && (waiters.untagged.size > 0 || emits)) {
         this.#giveFromBacklog(tag, waiters.oldestFor(tag))
         // Tagged calls that stood behind the last untagged one may have their messages waiting.
         if (waiters.untagged.size === 0 && waiters.hasTagged) this.#serveTagged()
         continue
       }
-      if (waiters.size === 0 && !emits && !this.#landings.isStale) break
-      hasYielded = !inbox.isInBatch && !inbox.isEmpty && !isUrgent && batches++ > 0 && this.#driver.isOverdue()
-      if (hasYielded || !inbox.fetch()) break
-      if (waiters.size + this.#landings.named.size === 0) this.#emitBatch()
+      if (waiters.size === 0 && !emits && !this.#placement.isStale) break
+      if (!inbox.isInBatch && !inbox.isEmpty && !isUrgent) {
+        hasYielded = batches > 0 && this.#driver.shouldYield()
+        if (hasYielded) break
+        batches++
+      }
+      inbox.fetch()
+      if (!inbox.hasNext) break
+      if (waiters.size + this.#placement.named.size === 0) this.#emitBatch()
       else this.#route(emits)
     }
-    this.#isPumping = false
-    // A call that has to wait for the event loop is pending all the same, so its message may land meanwhile.
-    if (hasYielded) this.#planLandings()
-    if (hasYielded || (isInCall && this.#hasListeners && this.hasUnread)) this.pumpSoon()
-    else this.#settle()
+    this.#isDispatching = false
+    // A call that has to wait for the event loop is pending all the same, so its message may be placed meanwhile.
+    if (hasYielded) this.#nameTargets()
+    if (hasYielded || (isInCall && this.#hasListeners && this.hasUnread)) this.dispatchSoon()
+    else this.#handleStillWaiting()
     if (this.onIdle && !isInCall && !hasYielded) {
       if (!this.hasUnread || this.iterators > 0 || this.#listeners === 0) this.onDrained?.()
       this.onIdle()
@@ -200,7 +210,8 @@ export class Receiver {
     this.isInListener = true
     do {
       const isDirect = inbox.isInBatch && this.#listeners === 1 && emitter.emit === this.#plainEmit
-      if (isDirect && inbox.callEach(emitter)) continue
+      const hasCalled = isDirect ? inbox.callEach(emitter) : false
+      if (hasCalled) continue
       const data = inbox.next()
       inbox.consume(inbox.charge)
       emitSafely(emitter, 'message', data, inbox.tag)
@@ -216,8 +227,8 @@ export class Receiver {
   #route(emits: boolean): void {
     const data = this.#inbox.next()
     const { tag, charge, length, count } = this.#inbox
-    const wasStale = this.#landings.isStale
-    const owner = this.#landings.arrived(count - 1)
+    const wasStale = this.#placement.isStale
+    const owner = this.#placement.handleArrival(count - 1)
     if (!data && owner?.target?.length === 0) {
       this.#handleLostTarget(owner, charge)
       return
@@ -232,17 +243,19 @@ export class Receiver {
       return
     }
     const message = { data: data ?? copyOf(placed ?? new Uint8Array()), tag, charge }
-    if (!wasStale && (waiter || emits) && this.#ensureRoom(waiter, message.data.length)) {
+    if (waiter && !fits(message.data.length, waiter)) {
+      this.#failTooSmall(waiter, message.data.length)
+    } else if (!wasStale && (waiter || emits)) {
       this.#give(message, waiter)
       return
     }
     this.#backlog.push(message)
-    if ((waiter || wasStale) && !this.#landings.isStale) this.#serveTagged()
+    if ((waiter || wasStale) && !this.#placement.isStale) this.#serveTagged()
   }
 
   /** The message is in memory that JavaScript can no longer see. A connection with a gap must not go on. */
   #handleLostTarget(waiter: Waiter, charge: number): void {
-    const error = typeError('the target was detached while its message was landing')
+    const error = typeError('the target was detached while its message was arriving')
     this.#inbox.consume(charge)
     this.#waiters.remove(waiter)
     waiter.fail(error)
@@ -261,23 +274,21 @@ export class Receiver {
 
   #giveFromBacklog(tag: number, waiter: Waiter | undefined): void {
     this.#takenFromBacklog++
-    if (this.#ensureRoom(waiter, this.#backlog.lengthOf(tag))) this.#give(this.#backlog.take(tag), waiter)
-    else this.#serveTagged()
+    const length = this.#backlog.lengthOf(tag)
+    if (waiter && !fits(length, waiter)) {
+      this.#failTooSmall(waiter, length)
+      this.#serveTagged()
+    } else {
+      this.#give(this.#backlog.take(tag), waiter)
+    }
   }
 
-  /** Fails a waiter whose memory is too small, and returns false: then the message stays unread. */
-  #ensureRoom(waiter: Waiter | undefined, length: number): boolean {
-    if (!waiter?.target || length <= waiter.target.length) return true
+  /** The message stays unread. */
+  #failTooSmall(waiter: Waiter, length: number): void {
     this.#waiters.remove(waiter)
-    this.#landings.withdraw()
-    waiter.fail(
-      errorAt(
-        this.#address,
-        'EMSGSIZE',
-        `the next message has ${length} bytes, and the target ${waiter.target.length}`,
-      ),
-    )
-    return false
+    this.#placement.withdraw()
+    const why = `the next message has ${length} bytes, and the target ${waiter.target?.length}`
+    waiter.fail(errorAt(this.#address, 'EMSGSIZE', why))
   }
 
   /** With no waiter, it goes to the listeners. */
@@ -309,7 +320,9 @@ export class Receiver {
     }
     // Window is given back only at the end, or a fast sender would keep this going.
     let charge = 0
-    while (this.#landings.named.size === 0 && inbox.fetch()) {
+    while (this.#placement.named.size === 0) {
+      inbox.fetch()
+      if (!inbox.hasNext) break
       messages.push({ data: inbox.next() as Buffer, tag: inbox.tag })
       charge += inbox.charge
     }
@@ -325,14 +338,14 @@ export class Receiver {
   }
 
   /** Deals with the calls that are still waiting, when there is nothing to give them. */
-  #settle(): void {
+  #handleStillWaiting(): void {
     const waiters = this.#waiters
     if (this.#end && this.#inbox.isEmpty) {
-      if (this.#landings.isStale) {
-        this.#landings.named.clear()
-        this.#landings.isStale = false
+      if (this.#placement.isStale) {
+        this.#placement.named.clear()
+        this.#placement.isStale = false
         this.#serveTagged()
-        this.pump()
+        this.dispatch()
       }
       const { error, isProper } = this.#end
       for (const waiter of waiters.size > 0 ? waiters.all() : []) {
@@ -341,14 +354,14 @@ export class Receiver {
         else waiter.fail(markObserved(error))
       }
     } else {
-      this.#planLandings()
+      this.#nameTargets()
     }
     if (this.#inbox.isPeerBlocked) this.#deadlock.start()
   }
 
-  #planLandings(): void {
-    if (this.#waiters.untagged.size > 0 && !this.#end && !this.#landings.isStale)
-      this.#landings.plan(this.#waiters, this.#inbox.count)
+  #nameTargets(): void {
+    if (this.#waiters.untagged.size > 0 && !this.#end && !this.#placement.isStale)
+      this.#placement.nameTargets(this.#waiters, this.#inbox.count)
   }
 
   #isStuck(): boolean {
@@ -372,7 +385,7 @@ export class Receiver {
     this.#inbox.isPeerBlocked = isBlocked
     if (!isBlocked) return
     this.#inbox.giveBack()
-    this.pump()
+    this.dispatch()
   }
 
   /** No message will come beyond those that have arrived. The first reason stands. */
@@ -385,6 +398,6 @@ export class Receiver {
   /** Call this before the engine forgets the connection. */
   close(): void {
     this.#inbox.close()
-    this.#landings.isClosed = true
+    this.#placement.isClosed = true
   }
 }

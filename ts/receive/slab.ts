@@ -1,8 +1,7 @@
 import { markAsUntransferable } from 'node:worker_threads'
+import { Size } from '../binding'
 
 const SLAB_BYTES = 16 << 10
-/** `SMALL_DELIVERY` in `hot.rs`. */
-const SMALL_DELIVERY = 4096
 
 const NO_BYTES = new Uint8Array(0)
 
@@ -32,7 +31,7 @@ export class Slab {
 
   /** Returns an offset with room for any small delivery. It is a multiple of 8. */
   reserve(): number {
-    if (this.#used + SMALL_DELIVERY > this.bytes.length) this.#renew()
+    if (this.#used + Size.SmallDelivery > this.bytes.length) this.#renew()
     return this.#used
   }
 

@@ -1,4 +1,4 @@
-import { type Place, Queue, QueuesByTag } from '../common/queue'
+import { Queue, type QueueEntry, QueuesByTag } from '../common/queue'
 
 /** A pending `receive`, `receiveMany`, `receiveInto`, or step of an iterator. */
 export interface Waiter {
@@ -11,7 +11,7 @@ export interface Waiter {
   /** What it does in place of `fail` when the messages have come to a proper end. */
   finish?(): void
   age?: number
-  place?: Place<Waiter>
+  entry?: QueueEntry<Waiter>
   stopWatching?(): void
 }
 
@@ -27,14 +27,14 @@ export class Waiters {
 
   add(waiter: Waiter): void {
     waiter.age = this.#nextAge++
-    waiter.place = waiter.tag === undefined ? this.untagged.push(waiter) : this.#tagged.push(waiter.tag, waiter)
+    waiter.entry = waiter.tag === undefined ? this.untagged.push(waiter) : this.#tagged.push(waiter.tag, waiter)
     this.size++
   }
 
   remove(waiter: Waiter): void {
-    if (!waiter.place?.isQueued) return
-    if (waiter.tag === undefined) this.untagged.remove(waiter.place)
-    else this.#tagged.remove(waiter.tag, waiter.place)
+    if (!waiter.entry?.isQueued) return
+    if (waiter.tag === undefined) this.untagged.remove(waiter.entry)
+    else this.#tagged.remove(waiter.tag, waiter.entry)
     waiter.stopWatching?.()
     this.size--
   }
@@ -49,7 +49,7 @@ export class Waiters {
   all(): Waiter[] {
     const all = []
     for (const queue of [this.untagged, ...this.#tagged.queues.values()]) {
-      for (let place = queue.first; place; place = place.next) all.push(place.value)
+      for (let entry = queue.first; entry; entry = entry.next) all.push(entry.value)
     }
     return all
   }

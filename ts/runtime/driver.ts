@@ -1,41 +1,47 @@
-// The JavaScript thread's turns at one engine. While traffic lasts it polls in each pass of the event loop; after that,
-// the background thread wakes it.
+// Polls one engine from the JavaScript thread. While traffic lasts it does so in each iteration of the event loop. After
+// that the background thread takes over, and wakes this one when there are notices.
 import { performance } from 'node:perf_hooks'
-import type { Core, ManagerSettings, Outcome } from '../binding'
+import { type Core, type ManagerSettings, type Overflow, Slot } from '../binding'
 import { nothing } from '../common/deadline'
-import { errorOf, WeftError } from '../common/errors'
-import { RESOLVED, type Settlers, settlers } from '../common/promises'
+import { RESOLVED } from '../common/promises'
 import { Queue } from '../common/queue'
-import { type Cancel, keepAlive, nextPass, now } from '../common/timers'
+import { type Cancel, keepProcessAlive, nextIteration, now } from '../common/timers'
+import { setInUse } from './exit'
 import { native } from './native'
-import { HAS_NEWS, IS_RESTING, NOTICES, type Status, statusIn } from './status'
+import { readStatus, type Status } from './status'
+import { Tasks } from './tasks'
 
-/** A loop of resolved promises never reaches a timer, so after this long it is made to wait for a turn. */
+/** A loop of resolved promises never reaches a timer, so after this long it is made to wait for the event loop. */
 const LONGEST_RUN_MS = 4
-/** While traffic lasts, turns follow each other for this long before the event loop has its next pass. */
-const PASS_MS = 0.1
+/** While traffic lasts, polls follow each other for this long before the event loop has its next iteration. */
+const ITERATION_MS = 0.1
 
 const { nodeTiming } = performance
 
-export interface Subject {
-  notice(bits: number): void
+type FastCalls = ReturnType<Core['fastCalls']>
+
+/** The addon's calls that need no poll afterwards. The others can be reached only through `Driver.update`. */
+type CoreQueries = Pick<
+  Core,
+  | 'describe'
+  | 'failure'
+  | 'memberAt'
+  | 'memoryStats'
+  | 'nextListenerEvent'
+  | 'pageCursor'
+  | 'refusal'
+  | 'revocationsEnded'
+  | 'sendPool'
+  | 'setBacklog'
+  | 'stats'
+  | 'takeReport'
+  | 'watchForStall'
+>
+
+export interface ConnectionHandler {
+  /** `bits` are the addon's `Notice`s. */
+  handleNotices(bits: number): void
   beforeExit(): void
-}
-
-/** Drivers with anything open. The rest may be collected, which stops their threads. */
-const busy = new Set<Driver>()
-let watchesExit = false
-
-function watchExit(): void {
-  if (watchesExit) return
-  watchesExit = true
-  process.on('beforeExit', () => {
-    for (const driver of busy) for (const subject of driver.connections.values()) subject.beforeExit()
-  })
-  // `process.exit()` runs no cleanup hook, and libfabric's destructor must not meet a running thread.
-  process.on('exit', () => {
-    for (const driver of busy) driver.core.stop()
-  })
 }
 
 /** Made outside the class, so that the addon's reference to it does not keep the driver alive. */
@@ -44,211 +50,222 @@ function waker(driver: WeakRef<Driver>): () => void {
 }
 
 export class Driver {
-  readonly core: Core
-  readonly hot: ReturnType<Core['hot']>
-  readonly mailbox: Float64Array
-  readonly connections = new Map<number, Subject>()
-  readonly listeners = new Map<number, () => void>()
-  /** The shared send pool, lent once for all connections. */
-  sharedPages: ArrayBuffer | undefined
-  /** Counts the passes of the event loop in which it has had turns. */
-  passes = 0
-  readonly #tasks = new Map<number, Settlers<Outcome>>()
-  #nextTicket = 0
+  readonly core: CoreQueries
+  readonly fastCalls: Pick<FastCalls, 'takeDelivery' | 'forgetBatch'>
+  /** What the last fast call has left, by `Slot`. */
+  readonly results: Float64Array
+  readonly tasks: Tasks
+  /** The shared send pool, which is viewed once for all connections. */
+  sharedSendPool: ArrayBuffer | undefined
+  /** Counts the iterations of the event loop in which it has polled. */
+  iterations = 0
+  readonly #core: Core
+  readonly #fastCalls: FastCalls
+  readonly #connections = new Map<number, ConnectionHandler>()
+  readonly #listeners = new Map<number, () => void>()
   readonly #whenIdle = new Queue<() => void>()
   #isScheduled = false
-  #isFresh = false
-  #isHurried = false
-  #isInTurn = false
-  #passBegan = 0
+  /** JavaScript has sent or read since the last poll. */
+  #hasActed = false
+  /** Something waits for the next iteration, so the next poll must not spin. */
+  #pollsOnce = false
+  #isDispatching = false
+  #iterationBegan = 0
   #runningSince = 0
   #idleTime = 0
-  #holds = 0
+  #refs = 0
   #letExit: Cancel = nothing
 
   constructor(settings: ManagerSettings) {
-    this.core = new native.Core(settings, waker(new WeakRef(this)))
-    this.hot = this.core.hot()
-    this.mailbox = new Float64Array(this.hot.mailbox)
-    watchExit()
+    this.core = this.#core = new native.Core(settings, waker(new WeakRef(this)))
+    this.fastCalls = this.#fastCalls = this.#core.fastCalls()
+    this.results = new Float64Array(this.#fastCalls.results)
+    this.tasks = new Tasks(this.#core, this)
+  }
+
+  /** Makes a call that may give the engine something to do, and has a poll follow. */
+  update<T>(change: (core: Core) => T): T {
+    this.#pollSoon()
+    return change(this.#core)
+  }
+
+  /** Copies a message. Returns how many bytes were taken, or `Taken.NoRoom`. */
+  send(connection: number, data: Uint8Array, tag: number, overflow: Overflow): number {
+    try {
+      return this.#fastCalls.send(connection, data, tag, overflow)
+    } finally {
+      this.#pollSoon()
+    }
+  }
+
+  /** Sends what a connection's open page holds. */
+  sendPacked(connection: number): void {
+    const hasSlept = this.#noteSleep()
+    const mustPoll = this.#fastCalls.sendPacked(connection, hasSlept)
+    if (mustPoll) this.#pollSoon()
+  }
+
+  /** Gives window back to a connection's peer. */
+  consume(connection: number, charge: number): void {
+    const hasSent = this.#fastCalls.consume(connection, charge)
+    if (hasSent) this.#pollSoon()
   }
 
   status(connection: number): Status {
-    this.hot.status(connection)
-    return statusIn(this.mailbox)
+    this.#fastCalls.status(connection)
+    return readStatus(this.results)
   }
 
-  /** Call this after anything that may have done I/O. */
-  poke(): void {
-    this.#isFresh = true
-    this.#schedule()
-  }
-
-  /** Runs `action` when polling next stops, or at the next turn that finds nothing. */
+  /** Runs `action` when polling next stops, or after the next poll that finds nothing. */
   whenIdle(action: () => void): void {
     this.#whenIdle.push(action)
-    if (!this.#isInTurn) this.poke()
+    if (!this.#isDispatching) this.#pollSoon()
   }
 
-  /** Runs `action` in the event loop's next pass, after a turn that does not linger. */
+  /** Runs `action` in the event loop's next iteration, after a poll that does not spin. */
   soon(action: () => void): void {
-    this.#isHurried = true
-    this.poke()
-    nextPass(action)
+    this.#pollsOnce = true
+    this.#pollSoon()
+    nextIteration(action)
   }
 
-  /** Whether JavaScript has kept the event loop waiting too long. */
-  isOverdue(): boolean {
+  /** Whether JavaScript has kept the event loop waiting too long, counted from the iteration's first call of this. */
+  shouldYield(): boolean {
     const time = now()
     this.#runningSince ||= time
     return time - this.#runningSince > LONGEST_RUN_MS
   }
 
   /**
-   * Takes a turn at once only if the event loop has slept since the last wake-up. Node makes up to a thousand such calls
-   * in a row, and no timer or finalizer runs meanwhile.
+   * For the background thread. It polls at once only if the event loop has slept since the last wake-up: Node makes up to
+   * a thousand such calls in a row, and no timer or finalizer runs meanwhile.
    */
   wake(): void {
-    if (this.#hasSlept()) this.#turn()
+    const hasSlept = this.#noteSleep()
+    if (hasSlept) this.#poll()
     else this.#schedule()
   }
 
-  /** Sends what a connection's lane holds. */
-  kick(connection: number): void {
-    if (this.hot.kick(connection, this.#hasSlept())) this.poke()
-  }
-
-  /** Whether no turn is due, and the event loop has slept since this was last asked. That counts as a pass. */
-  #hasSlept(): boolean {
+  /** Returns whether no poll is scheduled, and the event loop has slept since the last call. That counts as an iteration. */
+  #noteSleep(): boolean {
     if (this.#isScheduled) return false
     const before = this.#idleTime
     this.#idleTime = nodeTiming.idleTime
-    if (this.#idleTime !== before) this.#countPass()
+    if (this.#idleTime !== before) this.#countIteration()
     return this.#idleTime !== before
   }
 
-  /** Has a turn taken in the event loop's next pass. */
+  #pollSoon(): void {
+    this.#hasActed = true
+    this.#schedule()
+  }
+
+  /** Has it poll in the event loop's next iteration. */
   #schedule(): void {
     if (this.#isScheduled) return
     this.#isScheduled = true
-    nextPass(this.#beginPass, this.#holds > 0)
-    // The event loop would sleep before it ran an immediate that does not hold it.
-    if (this.#holds === 0) this.core.wake()
+    nextIteration(this.#beginIteration, this.#refs > 0)
+    // The event loop would sleep before it ran an immediate that does not keep it alive.
+    if (this.#refs === 0) this.#core.wake()
   }
 
-  #countPass(): void {
-    this.passes++
+  #countIteration(): void {
+    this.iterations++
     this.#runningSince = 0
   }
 
-  readonly #beginPass = (): void => {
+  readonly #beginIteration = (): void => {
     this.#isScheduled = false
-    this.#countPass()
-    this.#passBegan = now()
-    void RESOLVED.then(this.#turn)
+    this.#countIteration()
+    this.#iterationBegan = now()
+    void RESOLVED.then(this.#poll)
   }
 
-  /** A tick comes after every promise that the last turn settled, and all that those led to. */
-  readonly #afterPromises = (): void => process.nextTick(this.#turnAgain)
+  /** A tick comes after every promise that the last poll settled, and all that those led to. */
+  readonly #pollAfterPromises = (): void => process.nextTick(this.#pollAgain)
 
-  readonly #turnAgain = (): void => {
-    if (this.#hasTimeForTurn()) void RESOLVED.then(this.#turn)
+  readonly #pollAgain = (): void => {
+    if (this.#hasTimeToPoll()) void RESOLVED.then(this.#poll)
   }
 
-  #hasTimeForTurn(): boolean {
-    return !this.#isHurried && now() - this.#passBegan < PASS_MS
+  #hasTimeToPoll(): boolean {
+    return !this.#pollsOnce && now() - this.#iterationBegan < ITERATION_MS
   }
 
   /** It runs as a microtask, so that whoever awaits a message runs straight after it. */
-  readonly #turn = (): void => {
-    const count = this.hot.spin(this.#isFresh, this.#isHurried)
-    this.#isHurried = false
-    this.#isFresh = false
-    const { mailbox } = this
-    const hasNews = mailbox[HAS_NEWS] !== 0
-    const isResting = mailbox[IS_RESTING] !== 0
-    this.#isInTurn = true
-    for (let at = NOTICES; at < NOTICES + 2 * count; at += 2) this.connections.get(mailbox[at])?.notice(mailbox[at + 1])
-    if (hasNews) this.#takeNews()
-    this.#isInTurn = false
-    if (count === 0 || isResting) for (let left = this.#whenIdle.size; left > 0; left--) this.#whenIdle.shift()?.()
-    if (isResting) return
+  readonly #poll = (): void => {
+    const count = this.#fastCalls.busyPoll(this.#hasActed, this.#pollsOnce)
+    this.#pollsOnce = false
+    this.#hasActed = false
+    const { results } = this
+    const hasEvents = results[Slot.HasEvents] !== 0
+    const hasHandedOver = results[Slot.HasHandedOver] !== 0
+    this.#isDispatching = true
+    for (let at = Slot.FirstNotice; at < Slot.FirstNotice + 2 * count; at += 2) {
+      this.#connections.get(results[at])?.handleNotices(results[at + 1])
+    }
+    if (hasEvents) this.#dispatchEvents()
+    this.#isDispatching = false
+    if (count === 0 || hasHandedOver) {
+      for (let left = this.#whenIdle.size; left > 0; left--) this.#whenIdle.shift()?.()
+    }
+    if (hasHandedOver) return
     this.#schedule()
-    if (count > 0 && this.#hasTimeForTurn()) void RESOLVED.then(this.#afterPromises)
+    if (count > 0 && this.#hasTimeToPoll()) void RESOLVED.then(this.#pollAfterPromises)
   }
 
-  #takeNews(): void {
+  #dispatchEvents(): void {
     // A mesh's dial ends only after its connection has been reported, and must be seen in that order.
-    const outcomes = this.core.takeOutcomes()
-    for (const id of this.core.takeNoticedListeners()) this.listeners.get(id)?.()
-    for (const outcome of outcomes) {
-      const task = this.#tasks.get(outcome.ticket)
-      if (!task) this.discard(outcome)
-      else if (outcome.failure) task.reject(errorOf(outcome.failure))
-      else task.resolve(outcome)
-      if (task) this.#forget(outcome.ticket)
-    }
+    const outcomes = this.#core.takeOutcomes()
+    for (const id of this.#core.takeListenersWithEvents()) this.#listeners.get(id)?.()
+    for (const outcome of outcomes) this.tasks.settle(outcome)
   }
 
-  /** Gives up what a task opened. */
-  discard({ id, addresses }: Outcome): void {
-    if (addresses.length > 0) this.core.releaseListener(id)
-    else this.core.release(id)
-    this.poke()
+  addConnection(id: number, handler: ConnectionHandler): void {
+    this.#connections.set(id, handler)
+    this.checkInUse()
   }
 
-  /** Runs a task on the background thread. */
-  async run(start: (ticket: number) => void, signal?: AbortSignal): Promise<Outcome> {
-    signal?.throwIfAborted()
-    const ticket = this.#nextTicket++ >>> 0
-    start(ticket)
-    const task = settlers<Outcome>()
-    const abort = () => this.#cancel(ticket, signal?.reason)
-    this.#tasks.set(ticket, task)
-    this.hold()
-    this.track()
-    signal?.addEventListener('abort', abort)
-    try {
-      return await task.promise
-    } finally {
-      signal?.removeEventListener('abort', abort)
-    }
+  /** The engine forgets it too. */
+  releaseConnection(id: number): void {
+    this.update((core) => core.release(id))
+    this.#connections.delete(id)
+    this.checkInUse()
   }
 
-  #cancel(ticket: number, reason: unknown): void {
-    const task = this.#tasks.get(ticket)
-    if (!task) return
-    this.core.cancel(ticket)
-    task.reject(reason)
-    this.#forget(ticket)
+  addListener(id: number, handleEvents: () => void): void {
+    this.#listeners.set(id, handleEvents)
+    this.checkInUse()
   }
 
-  cancelTasks(): void {
-    for (const ticket of this.#tasks.keys()) this.#cancel(ticket, managerClosed())
+  /** The engine forgets it too. */
+  releaseListener(id: number): void {
+    this.update((core) => core.releaseListener(id))
+    this.#listeners.delete(id)
+    this.checkInUse()
   }
 
-  #forget(ticket: number): void {
-    this.#tasks.delete(ticket)
-    this.release()
-    this.track()
+  checkInUse(): void {
+    setInUse(this, this.#connections.size + this.#listeners.size + this.tasks.size > 0)
   }
 
-  /** Call this when connections or listeners have come or gone. */
-  track(): void {
-    if (this.connections.size + this.listeners.size + this.#tasks.size > 0) busy.add(this)
-    else busy.delete(this)
+  /** Keeps the process alive until `unref`. */
+  ref(): void {
+    this.#refs++
+    if (this.#refs === 1) this.#letExit = keepProcessAlive()
   }
 
-  /** Keeps the process alive until `release`. */
-  hold(): void {
-    if (this.#holds++ === 0) this.#letExit = keepAlive()
+  unref(): void {
+    this.#refs--
+    if (this.#refs === 0) this.#letExit()
   }
 
-  release(): void {
-    if (--this.#holds === 0) this.#letExit()
+  beforeExit(): void {
+    for (const handler of this.#connections.values()) handler.beforeExit()
   }
-}
 
-export function managerClosed(): WeftError {
-  return new WeftError('the manager is closed', { code: 'ERR_CLOSED' })
+  /** Sends what has been packed, then closes everything and ends the background thread. */
+  stop(): void {
+    this.#core.stop()
+  }
 }

@@ -1,18 +1,18 @@
 import type { Driver } from './driver'
 
 /** One reason to keep the process alive, which can be given and taken back any number of times. */
-export class Hold {
+export class KeepAlive {
   readonly #driver: Driver
-  #isHeld = false
+  #isOn = false
 
   constructor(driver: Driver) {
     this.#driver = driver
   }
 
-  set(isHeld: boolean): void {
-    if (isHeld === this.#isHeld) return
-    this.#isHeld = isHeld
-    if (isHeld) this.#driver.hold()
-    else this.#driver.release()
+  set(isOn: boolean): void {
+    if (isOn === this.#isOn) return
+    this.#isOn = isOn
+    if (isOn) this.#driver.ref()
+    else this.#driver.unref()
   }
 }

@@ -1,46 +1,22 @@
-// Where the addon leaves the results of its hottest calls, so that it need not build objects. See `hot.rs`.
+import { Slot } from '../binding'
 
-export const HAS_NEWS = 0
-export const IS_RESTING = 1
-/** The last delivery taken. */
-export const KIND = 2
-export const LENGTH = 3
-export const TAG = 4
-export const CHARGE = 5
-export const HAS_MORE = 6
-/** The last status asked for. */
-const STATUS_FIELDS = 7
-/** Pairs of a connection's id and its notice bits. */
-export const NOTICES = 13
-
-export const NOTHING = 0
-export const RECORD = 1
-export const PLACED = 3
-export const BATCH = 4
-
-export const READABLE = 1
-export const WRITABLE = 2
-export const STATUS = 4
-export const REMOTE = 8
-export const IDLE = 16
-
-/** See `Status` in `channel.rs`. */
+/** What a connection's calls wait for. The crate's `Status` describes each field. */
 export interface Status {
   acknowledged: number
-  loansReturned: number
+  zeroCopyCompleted: number
   peerEnded: boolean
   peerBlocked: boolean
   endAcknowledged: boolean
   closed: boolean
 }
 
-export function statusIn(mailbox: Float64Array): Status {
+export function readStatus(results: Float64Array): Status {
   return {
-    acknowledged: mailbox[STATUS_FIELDS],
-    loansReturned: mailbox[STATUS_FIELDS + 1],
-    peerEnded: mailbox[STATUS_FIELDS + 2] !== 0,
-    peerBlocked: mailbox[STATUS_FIELDS + 3] !== 0,
-    endAcknowledged: mailbox[STATUS_FIELDS + 4] !== 0,
-    closed: mailbox[STATUS_FIELDS + 5] !== 0,
+    acknowledged: results[Slot.Acknowledged],
+    zeroCopyCompleted: results[Slot.ZeroCopyCompleted],
+    peerEnded: results[Slot.PeerEnded] !== 0,
+    peerBlocked: results[Slot.PeerBlocked] !== 0,
+    endAcknowledged: results[Slot.EndAcknowledged] !== 0,
+    closed: results[Slot.Closed] !== 0,
   }
 }

@@ -1,26 +1,26 @@
 // The `acquireBuffer` calls that wait for a send buffer, oldest first.
 import type { PoolBuffer } from '../binding'
-import { nothing, timedOut, watch } from '../common/deadline'
-import { type Settlers, settlers } from '../common/promises'
-import { type Place, Queue } from '../common/queue'
+import { nothing, timedOut, watchDeadline } from '../common/deadline'
+import { type Deferred, deferred } from '../common/promises'
+import { Queue, type QueueEntry } from '../common/queue'
 import type { Address, Deadline } from '../common/types'
 import type { Driver } from '../runtime/driver'
-import { Hold } from '../runtime/keep-alive'
+import { KeepAlive } from '../runtime/keep-alive'
 
-type Acquirer = Settlers<PoolBuffer> & { stopWatching: () => void }
+type BufferWaiter = Deferred<PoolBuffer> & { stopWatching: () => void }
 
-export class Acquirers {
+export class BufferWaiters {
   readonly #driver: Driver
   readonly #id: number
   readonly #address: Address
-  readonly #hold: Hold
-  readonly #queue = new Queue<Acquirer>()
+  readonly #keepAlive: KeepAlive
+  readonly #queue = new Queue<BufferWaiter>()
 
   constructor(driver: Driver, id: number, address: Address) {
     this.#driver = driver
     this.#id = id
     this.#address = address
-    this.#hold = new Hold(driver)
+    this.#keepAlive = new KeepAlive(driver)
   }
 
   get size(): number {
@@ -29,39 +29,38 @@ export class Acquirers {
 
   wait(deadline: Deadline): Promise<PoolBuffer> {
     deadline.signal?.throwIfAborted()
-    const acquirer = { ...settlers<PoolBuffer>(), stopWatching: nothing }
-    const place = this.#queue.push(acquirer)
-    const expire = (reason: unknown) => this.#leave(place).reject(reason)
+    const waiter = { ...deferred<PoolBuffer>(), stopWatching: nothing }
+    const entry = this.#queue.push(waiter)
+    const expire = (reason: unknown) => this.#leave(entry).reject(reason)
     this.serve()
-    if (place.isQueued && deadline.timeoutMs === 0) expire(timedOut(this.#address, 'acquire a buffer', 0))
-    else if (place.isQueued) acquirer.stopWatching = watch(deadline, this.#address, 'acquire a buffer', expire)
-    this.#hold.set(this.size > 0)
-    this.#driver.poke()
-    return acquirer.promise
+    if (entry.isQueued && deadline.timeoutMs === 0) expire(timedOut(this.#address, 'acquire a buffer', 0))
+    else if (entry.isQueued) waiter.stopWatching = watchDeadline(deadline, this.#address, 'acquire a buffer', expire)
+    this.#keepAlive.set(this.size > 0)
+    return waiter.promise
   }
 
   serve(): void {
-    for (let place = this.#queue.first; place; place = this.#queue.first) {
+    for (let entry = this.#queue.first; entry; entry = this.#queue.first) {
       try {
-        const buffer = this.#driver.core.acquire(this.#id)
+        const buffer = this.#driver.update((core) => core.acquire(this.#id))
         if (!buffer) return
-        const { resolve } = this.#leave(place)
-        if (this.#driver.isOverdue()) this.#driver.soon(() => resolve(buffer))
+        const { resolve } = this.#leave(entry)
+        if (this.#driver.shouldYield()) this.#driver.soon(() => resolve(buffer))
         else resolve(buffer)
       } catch (error) {
-        this.#leave(place).reject(error)
+        this.#leave(entry).reject(error)
       }
     }
   }
 
   fail(error: Error): void {
-    for (let place = this.#queue.first; place; place = this.#queue.first) this.#leave(place).reject(error)
+    for (let entry = this.#queue.first; entry; entry = this.#queue.first) this.#leave(entry).reject(error)
   }
 
-  #leave(place: Place<Acquirer>): Acquirer {
-    this.#queue.remove(place)
-    place.value.stopWatching()
-    this.#hold.set(this.size > 0)
-    return place.value
+  #leave(entry: QueueEntry<BufferWaiter>): BufferWaiter {
+    this.#queue.remove(entry)
+    entry.value.stopWatching()
+    this.#keepAlive.set(this.size > 0)
+    return entry.value
   }
 }

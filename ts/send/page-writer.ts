@@ -1,56 +1,53 @@
-// Packs records straight into the open send page. See `Lane` in `outbox.rs`, and `record.rs` for the layout.
-import type { Description } from '../binding'
+// Packs records straight into a connection's open page. The crate's `connection/send/cursor.rs` says how they are handed
+// over, and `protocol/record.rs` has their layout.
+import { CursorWord, type Description, Size } from '../binding'
 import { RESOLVED } from '../common/promises'
-import { LARGE_MESSAGE } from '../receive/placement'
 import type { Driver } from '../runtime/driver'
 
-const CURSOR = 0
-const LIMIT = 1
-const ARMED = 2
 /** x86 keeps stores in order by itself, and `Atomics.store` would cost a third of a small send. */
 const ORDERS_STORES = process.arch === 'x64'
 /** V8 would look `set` up afresh for each message. */
 const copy = Uint8Array.prototype.set
 const NO_MEMORY = new ArrayBuffer(16)
 /**
- * V8 counts memory that it is lent, touched or not, and collects the whole heap for every 64 MB. So a connection sees
+ * V8 counts external memory, touched or not, and collects the whole heap for every 64 MB. So a connection sees
  * only the start of its pool, where sparse messages go, until this many have had to go through the addon instead.
  */
 const FIRST_VIEW_BYTES = 16 << 10
 const MISSES_BEFORE_FULL_VIEW = 512
 
-export class Lane {
-  /** What a `send` that was written here returns. It is pending while the event loop is owed a pass. */
+export class PageWriter {
+  /** What a `send` that was written here returns. It is pending while JavaScript should yield to the event loop. */
   written: Promise<void> = RESOLVED
   readonly #driver: Driver
   readonly #id: number
-  readonly #longestMessage: number
-  #state: Int32Array
+  readonly #maxLengthWhenOpen: number
+  #cursor: Int32Array
   #bytes: Uint8Array = new Uint8Array(NO_MEMORY)
   #words: Int32Array = new Int32Array(NO_MEMORY)
   /** How much of the pool those show. */
   #viewed = 0
   #misses = 0
   /** Negative while it is closed. */
-  #longest = -1
+  #maxLength = -1
 
   constructor(driver: Driver, id: number, { maxMessageSize, sendsFromSharedPool }: Description) {
     this.#driver = driver
     this.#id = id
-    this.#longestMessage = Math.min(maxMessageSize, LARGE_MESSAGE - 1)
-    const state = driver.core.lane(id)
-    this.#state = new Int32Array(state ?? NO_MEMORY)
-    if (state && sendsFromSharedPool) {
-      driver.sharedPages ??= this.#lend(Infinity)
-      this.#view(driver.sharedPages)
-    } else if (state) {
-      this.#view(this.#lend(FIRST_VIEW_BYTES))
+    this.#maxLengthWhenOpen = Math.min(maxMessageSize, Size.LargeMessage - 1)
+    const cursor = driver.core.pageCursor(id)
+    this.#cursor = new Int32Array(cursor ?? NO_MEMORY)
+    if (cursor && sendsFromSharedPool) {
+      driver.sharedSendPool ??= this.#poolMemory(Infinity)
+      this.#view(driver.sharedSendPool)
+    } else if (cursor) {
+      this.#view(this.#poolMemory(FIRST_VIEW_BYTES))
     }
     this.setOpen(true)
   }
 
-  #lend(bytes: number): ArrayBuffer {
-    return this.#driver.core.pages(this.#id, bytes) ?? new ArrayBuffer(0)
+  #poolMemory(bytes: number): ArrayBuffer {
+    return this.#driver.core.sendPool(this.#id, bytes) ?? new ArrayBuffer(0)
   }
 
   #view(pages: ArrayBuffer): void {
@@ -60,23 +57,30 @@ export class Lane {
   }
 
   #miss(): false {
-    if (++this.#misses === MISSES_BEFORE_FULL_VIEW) this.#view(this.#lend(Infinity))
+    this.#misses++
+    if (this.#misses === MISSES_BEFORE_FULL_VIEW) this.#view(this.#poolMemory(Infinity))
     return false
   }
 
   /** It is closed while messages must not overtake ones that wait. */
   setOpen(isOpen: boolean): void {
-    this.#longest = isOpen ? this.#longestMessage : -1
+    this.#maxLength = isOpen ? this.#maxLengthWhenOpen : -1
+  }
+
+  /** `write`, for any message. */
+  tryWrite(data: Uint8Array | Uint8Array[], tag: number): boolean {
+    if (Array.isArray(data) || tag >>> 0 !== tag) return false
+    return this.write(data, tag)
   }
 
   /** The tag must fit 32 bits. Returns false if the message has to go through the addon. */
   write(data: Uint8Array, tag: number): boolean {
     const { length } = data
-    if (length > this.#longest) return false
-    const state = this.#state
-    const at = state[CURSOR]
+    if (length > this.#maxLength) return false
+    const cursor = this.#cursor
+    const at = cursor[CursorWord.Position]
     const end = at + 8 + ((length + 7) & ~7)
-    if (end > state[LIMIT]) return false
+    if (end > cursor[CursorWord.Limit]) return false
     if (end > this.#viewed) return this.#miss()
     const words = this.#words
     if ((length & 7) !== 0) {
@@ -88,19 +92,19 @@ export class Lane {
     words[(at >> 2) + 1] = tag
     // An empty view may be a detached one, which `set` refuses.
     if (length > 0) copy.call(this.#bytes, data, at + 8)
-    if (ORDERS_STORES) state[CURSOR] = end
-    else Atomics.store(state, CURSOR, end)
-    if (state[ARMED] === 0) this.#kick()
+    if (ORDERS_STORES) cursor[CursorWord.Position] = end
+    else Atomics.store(cursor, CursorWord.Position, end)
+    if (cursor[CursorWord.Corked] === 0) this.#sendPacked()
     return true
   }
 
-  #kick(): void {
-    this.#driver.kick(this.#id)
+  #sendPacked(): void {
+    this.#driver.sendPacked(this.#id)
     // A slow producer may never fill a page, and so never take the long way, which yields.
-    if (this.written === RESOLVED && this.#driver.isOverdue()) this.#awaitPass()
+    if (this.written === RESOLVED && this.#driver.shouldYield()) this.#awaitIteration()
   }
 
-  #awaitPass(): void {
+  #awaitIteration(): void {
     this.written = new Promise((resolve) => {
       this.#driver.soon(() => {
         this.written = RESOLVED
@@ -111,7 +115,7 @@ export class Lane {
 
   /** Lets the pool be collected. */
   close(): void {
-    this.#state = new Int32Array(NO_MEMORY)
+    this.#cursor = new Int32Array(NO_MEMORY)
     this.#view(NO_MEMORY)
   }
 }

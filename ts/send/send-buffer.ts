@@ -16,22 +16,25 @@ export interface SendBuffer extends Disposable {
 
 /** @internal */
 export function lendBuffer(buffer: PoolBuffer, sender: Sender): SendBuffer {
-  const memory = buffer.lend()
+  const memory = buffer.arrayBuffer()
   const { byteLength: size } = memory
   let isLent = true
   const takeBack = () => {
     isLent = false
-    return buffer.seal(memory)
+    return buffer.detach(memory)
   }
   const release = () => {
-    if (isLent && takeBack()) sender.releaseBuffer(buffer)
+    if (!isLent) return
+    const isBack = takeBack()
+    if (isBack) sender.releaseBuffer(buffer)
   }
   const send = (byteLength: number, tag = 0) => {
     try {
       if (!isLent) throw typeError('the buffer has been sent or released already')
       integer('byteLength', byteLength, size)
       integer('tag', tag)
-      if (!takeBack()) throw typeError("the buffer's memory has been transferred away")
+      const isBack = takeBack()
+      if (!isBack) throw typeError("the buffer's memory has been transferred away")
       return sender.sendBuffer(buffer, byteLength, tag)
     } catch (error) {
       return rejectedSend(error)

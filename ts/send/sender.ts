@@ -1,33 +1,26 @@
 // Keeps every way of sending in call order, and holds what waits for room.
 
-import type { Description, PoolBuffer } from '../binding'
+import { type Description, Overflow, type PoolBuffer, Taken } from '../binding'
 import { sizeOf } from '../common/checks'
-import { nothing, timedOut, watch } from '../common/deadline'
+import { nothing, timedOut, watchDeadline } from '../common/deadline'
 import { errorAt, errorOf, typeError, WeftError } from '../common/errors'
-import { RESOLVED, type Settlers, sendSettlers, settlers } from '../common/promises'
-import { type Place, Queue } from '../common/queue'
+import { type Deferred, deferred, deferredSend, RESOLVED } from '../common/promises'
+import { Queue, type QueueEntry } from '../common/queue'
 import type { Address, Deadline } from '../common/types'
 import { regionOf } from '../memory/region'
 import type { Driver } from '../runtime/driver'
-import { Hold } from '../runtime/keep-alive'
+import { KeepAlive } from '../runtime/keep-alive'
 import type { Status } from '../runtime/status'
-import { Acquirers } from './buffer-waiters'
-import { Lane } from './page-writer'
+import { BufferWaiters } from './buffer-waiters'
+import { BurstLimit } from './burst-limit'
+import { PageWriter } from './page-writer'
 
-/** How the addon treats bytes that the pool has no room for. See `Spill` in `sending.rs`. */
-const SPILL_SOME = 0
-const SPILL_ALL = 1
-const SPILL_ALWAYS = 2
-const NO_ROOM = -1
 const MOST_WAITING = 2 ** 22
-/** A peer that keeps up never slows `trySend`, so after this much in one pass it says no once, and timers can fire. */
-const BYTES_IN_A_PASS = 32 << 20
-const CALLS_PER_CHECK = 16
 
 /** A call that takes its place in the order of sends. */
-interface Step {
-  settlers: Settlers<void>
-  /** Returns whether its turn is over. */
+interface QueuedCall {
+  deferred: Deferred<void>
+  /** Returns whether the engine has taken all of it. */
   attempt(): boolean
   /** What it adds to `queuedBytes`. */
   bytes: number
@@ -35,19 +28,19 @@ interface Step {
   /** Part of it has left, so it can no longer be withdrawn. */
   hasBegun?: boolean
   /** A flush or an end: no message is lost if it fails. */
-  isMark?: boolean
+  isControl?: boolean
   /** Runs when it leaves the queue, whichever way. */
   done: () => void
 }
 
-/** A call whose turn is over, and which waits for a counter. */
-interface Awaited {
-  step: Step
+/** A call that the engine has taken, and that waits for one of the status's counters to reach `count`. */
+interface PendingCall {
+  call: QueuedCall
   count: number
 }
 
 export class Sender {
-  readonly lane: Lane
+  readonly pageWriter: PageWriter
   queuedBytes = 0
   /** Set once a send has been turned down for good. Later ones get the same error, so that none overtakes it. */
   refusal: Error | undefined
@@ -58,24 +51,23 @@ export class Sender {
   readonly #id: number
   readonly #address: Address
   readonly #destroy: (reason: Error) => void
-  readonly #hold: Hold
-  readonly #steps = new Queue<Step>()
-  readonly #loans = new Queue<Awaited>()
-  readonly #flushes = new Queue<Awaited>()
-  readonly #acquirers: Acquirers
+  readonly #keepAlive: KeepAlive
+  readonly #queue = new Queue<QueuedCall>()
+  readonly #zeroCopySends = new Queue<PendingCall>()
+  readonly #flushes = new Queue<PendingCall>()
+  readonly #bufferWaiters: BufferWaiters
+  readonly #burstLimit: BurstLimit
   #queuedBuffers = 0
-  #pass = -1
-  #callsInPass = 0
-  #sentAtPass: number | undefined
 
   constructor(driver: Driver, id: number, description: Description, destroy: (reason: Error) => void) {
     this.#driver = driver
     this.#id = id
     this.#address = description.remoteAddress
     this.#destroy = destroy
-    this.#hold = new Hold(driver)
-    this.#acquirers = new Acquirers(driver, id, this.#address)
-    this.lane = new Lane(driver, id, description)
+    this.#keepAlive = new KeepAlive(driver)
+    this.#bufferWaiters = new BufferWaiters(driver, id, this.#address)
+    this.#burstLimit = new BurstLimit(driver, id)
+    this.pageWriter = new PageWriter(driver, id, description)
   }
 
   #checkOpen(): void {
@@ -83,78 +75,68 @@ export class Sender {
     if (error) throw error
   }
 
-  /** Returns how many bytes were taken, or NO_ROOM. */
-  #offer(data: Uint8Array | Uint8Array[], tag: number, spill: number, taken = NO_ROOM): number {
-    try {
-      if (!Array.isArray(data) && taken === NO_ROOM) return this.#driver.hot.send(this.#id, data, tag, spill)
-      return this.#driver.core.sendParts(this.#id, Array.isArray(data) ? data : [data], tag, spill, taken)
-    } finally {
-      this.#driver.poke()
-    }
+  /** Returns how many bytes have been taken in all, or `Taken.NoRoom`. */
+  #copy(data: Uint8Array | Uint8Array[], tag: number, overflow: Overflow, taken: number = Taken.NoRoom): number {
+    if (!Array.isArray(data) && taken === Taken.NoRoom) return this.#driver.send(this.#id, data, tag, overflow)
+    const parts = Array.isArray(data) ? data : [data]
+    return this.#driver.update((core) => core.sendParts(this.#id, parts, tag, overflow, taken))
   }
 
   trySend(data: Uint8Array | Uint8Array[], tag: number): boolean {
     this.#checkOpen()
-    return this.#steps.size === 0 && !this.#hasHoggedPass() && this.#offer(data, tag, SPILL_ALL) !== NO_ROOM
-  }
-
-  #hasHoggedPass(): boolean {
-    if (this.#pass !== this.#driver.passes) {
-      this.#pass = this.#driver.passes
-      this.#callsInPass = 0
-      this.#sentAtPass = undefined
-    }
-    if (++this.#callsInPass % CALLS_PER_CHECK !== 0) return false
-    const { bytesSent } = this.#driver.core.stats(this.#id)
-    this.#sentAtPass ??= bytesSent
-    if (!this.#driver.isOverdue() || bytesSent - this.#sentAtPass < BYTES_IN_A_PASS) return false
-    this.#sentAtPass = bytesSent
-    return true
+    if (this.#queue.size > 0) return false
+    const isAllowed = this.#burstLimit.countCall()
+    if (!isAllowed) return false
+    const taken = this.#copy(data, tag, Overflow.StageAll)
+    return taken !== Taken.NoRoom
   }
 
   send(data: Uint8Array | Uint8Array[], tag: number, deadline: Deadline): Promise<void> {
     this.#checkOpen()
     deadline.signal?.throwIfAborted()
     const size = sizeOf(data)
-    let taken = this.#steps.size === 0 ? this.#offer(data, tag, SPILL_SOME) : NO_ROOM
+    let taken = this.#queue.size === 0 ? this.#copy(data, tag, Overflow.StageFew) : Taken.NoRoom
     if (taken === size)
-      return this.#driver.isOverdue() ? new Promise<void>((resolve) => this.#driver.soon(resolve)) : RESOLVED
+      return this.#driver.shouldYield() ? new Promise<void>((resolve) => this.#driver.soon(resolve)) : RESOLVED
     const attempt = () => {
       if (sizeOf(data) !== size) {
         const error = typeError('the data was detached or resized while its send was waiting')
-        if (!step.hasBegun) throw error
+        if (!call.hasBegun) throw error
         this.#destroy(error)
         return false
       }
+      const isPacked = taken === Taken.NoRoom ? this.#packNext(data, tag) : false
       // A lent buffer that waits behind this send may be the last of its pool.
-      if (taken === NO_ROOM && this.#packs(data, tag)) taken = size
-      else taken = this.#offer(data, tag, this.#queuedBuffers > 0 ? SPILL_ALWAYS : SPILL_SOME, taken)
-      step.hasBegun = taken !== NO_ROOM
-      if (taken === size) step.settlers.resolve()
+      const overflow = this.#queuedBuffers > 0 ? Overflow.StageWithoutBuffer : Overflow.StageFew
+      taken = isPacked ? size : this.#copy(data, tag, overflow, taken)
+      call.hasBegun = taken !== Taken.NoRoom
+      if (taken === size) call.deferred.resolve()
       return taken === size
     }
-    const step: Step = { settlers: sendSettlers(), attempt, bytes: size, hasBegun: taken !== NO_ROOM, done: nothing }
-    return this.#enqueue(step, deadline).value.settlers.promise
+    const call: QueuedCall = {
+      deferred: deferredSend(),
+      attempt,
+      bytes: size,
+      hasBegun: taken !== Taken.NoRoom,
+      done: nothing,
+    }
+    return this.#enqueue(call, deadline).value.deferred.promise
   }
 
-  #packs(data: Uint8Array | Uint8Array[], tag: number): boolean {
-    if (Array.isArray(data) || tag >>> 0 !== tag) return false
-    this.lane.setOpen(true)
-    const isPacked = this.lane.write(data, tag)
-    this.lane.setOpen(false)
+  /** For the first call in the queue. The page writer is closed to all others. */
+  #packNext(data: Uint8Array | Uint8Array[], tag: number): boolean {
+    this.pageWriter.setOpen(true)
+    const isPacked = this.pageWriter.tryWrite(data, tag)
+    this.pageWriter.setOpen(false)
     return isPacked
   }
 
   sendZeroCopy(parts: Uint8Array[], tag: number, key: number | undefined): Promise<void> {
     const size = sizeOf(parts)
-    return this.#lend(key, nothing, () => {
+    return this.#sendUncopied(key, nothing, () => {
       if (sizeOf(parts) !== size) throw typeError('the data was detached or resized while its send was waiting')
-      return this.#driver.core.sendLent(
-        this.#id,
-        parts.map((part) => regionOf(part)?.memory),
-        parts,
-        tag,
-      )
+      const regions = parts.map((part) => regionOf(part)?.memory)
+      return this.#driver.update((core) => core.sendZeroCopy(this.#id, regions, parts, tag))
     })
   }
 
@@ -164,20 +146,22 @@ export class Sender {
       this.#queuedBuffers--
       this.releaseBuffer(buffer)
     }
-    const sent = this.#lend(undefined, done, () => this.#driver.core.sendBuffer(this.#id, buffer, byteLength, tag))
-    this.pump()
+    const post = () => this.#driver.update((core) => core.sendBuffer(this.#id, buffer, byteLength, tag))
+    const sent = this.#sendUncopied(undefined, done, post)
+    this.sendQueued()
     return sent
   }
 
-  #lend(key: number | undefined, done: () => void, offer: () => number | null): Promise<void> {
+  /** `post` returns the number of the send, or null if there is no room. */
+  #sendUncopied(key: number | undefined, done: () => void, post: () => number | null): Promise<void> {
     const attempt = () => {
-      const count = offer()
-      if (count !== null) this.#loans.push({ step, count })
+      const count = post()
+      if (count !== null) this.#zeroCopySends.push({ call, count })
       return count !== null
     }
-    const step: Step = { settlers: sendSettlers(), attempt, bytes: 0, key, done }
+    const call: QueuedCall = { deferred: deferredSend(), attempt, bytes: 0, key, done }
     const error = this.refusal ?? this.closedWith
-    if (!error) return this.#start(step).value.settlers.promise
+    if (!error) return this.#start(call).value.deferred.promise
     done()
     throw error
   }
@@ -185,21 +169,21 @@ export class Sender {
   /** Resolves when the peer has everything that was sent before this call. */
   flush(deadline: Deadline): Promise<void> {
     deadline.signal?.throwIfAborted()
-    let place: Place<Awaited> | undefined
+    let entry: QueueEntry<PendingCall> | undefined
     const attempt = () => {
-      place = this.#flushes.push({ step, count: this.#driver.core.flush(this.#id) })
+      entry = this.#flushes.push({ call, count: this.#driver.update((core) => core.flush(this.#id)) })
       return true
     }
-    const step: Step = { settlers: settlers(), attempt, bytes: 0, isMark: true, done: nothing }
-    const queued = this.#start(step)
+    const call: QueuedCall = { deferred: deferred(), attempt, bytes: 0, isControl: true, done: nothing }
+    const queued = this.#start(call)
     const expire = (reason: unknown) => {
       this.#leave(queued)
-      this.#flushes.remove(place)
-      step.settlers.reject(reason)
-      this.#updateHold()
+      this.#flushes.remove(entry)
+      call.deferred.reject(reason)
+      this.#updateKeepAlive()
     }
-    if (deadline.timeoutMs === 0 && (!place || place.isQueued)) expire(timedOut(this.#address, 'flush', 0))
-    return step.settlers.promise.finally(watch(deadline, this.#address, 'flush', expire))
+    if (deadline.timeoutMs === 0 && (!entry || entry.isQueued)) expire(timedOut(this.#address, 'flush', 0))
+    return call.deferred.promise.finally(watchDeadline(deadline, this.#address, 'flush', expire))
   }
 
   /** Sends nothing after what has been asked for so far. */
@@ -207,99 +191,104 @@ export class Sender {
     if (this.closedWith) return
     this.closedWith = errorAt(this.#address, 'ERR_CLOSED', 'the connection is closed for sending')
     const attempt = () => {
-      this.#driver.core.end(this.#id)
+      this.#driver.update((core) => core.end(this.#id))
       return true
     }
     this.#start({
-      settlers: { promise: RESOLVED, resolve: nothing, reject: nothing },
+      deferred: { promise: RESOLVED, resolve: nothing, reject: nothing },
       attempt,
       bytes: 0,
-      isMark: true,
+      isControl: true,
       done: nothing,
     })
   }
 
-  #start(step: Step): Place<Step> {
-    const isNext = this.#steps.size === 0
-    const place = this.#enqueue(step, {})
-    if (isNext) this.pump()
-    return place
+  #start(call: QueuedCall): QueueEntry<QueuedCall> {
+    const isNext = this.#queue.size === 0
+    const entry = this.#enqueue(call, {})
+    if (isNext) this.sendQueued()
+    return entry
   }
 
-  #enqueue(step: Step, deadline: Deadline): Place<Step> {
-    if (this.#steps.size >= MOST_WAITING && !step.isMark) {
+  #enqueue(call: QueuedCall, deadline: Deadline): QueueEntry<QueuedCall> {
+    if (this.#queue.size >= MOST_WAITING && !call.isControl) {
       this.refusal = errorAt(this.#address, 'ENOMEM', `${MOST_WAITING} sends are waiting for room; await some of them`)
-      step.done()
+      call.done()
       throw this.refusal
     }
-    const place = this.#steps.push(step)
-    this.queuedBytes += step.bytes
-    this.lane.setOpen(false)
-    this.#hold.set(true)
+    const entry = this.#queue.push(call)
+    this.queuedBytes += call.bytes
+    this.pageWriter.setOpen(false)
+    this.#keepAlive.set(true)
     const withdraw = (reason: unknown) => {
-      if (step.hasBegun) return
-      const wasNext = place === this.#steps.first
-      this.#leave(place)
-      step.settlers.reject(reason)
-      if (wasNext) this.#driver.core.withdraw(this.#id)
-      this.pump()
+      if (call.hasBegun) return
+      const wasNext = entry === this.#queue.first
+      this.#leave(entry)
+      call.deferred.reject(reason)
+      if (wasNext) this.#driver.update((core) => core.cancelSend(this.#id))
+      this.sendQueued()
     }
     if (deadline.timeoutMs === 0) withdraw(timedOut(this.#address, 'send', 0))
-    else if (deadline.signal || deadline.timeoutMs) step.done = watch(deadline, this.#address, 'send', withdraw)
-    return place
+    else if (deadline.signal || deadline.timeoutMs) call.done = watchDeadline(deadline, this.#address, 'send', withdraw)
+    return entry
   }
 
-  #leave(place: Place<Step>): void {
-    if (!place.isQueued) return
-    this.#steps.remove(place)
-    this.queuedBytes -= place.value.bytes
-    place.value.done()
+  #leave(entry: QueueEntry<QueuedCall>): void {
+    if (!entry.isQueued) return
+    this.#queue.remove(entry)
+    this.queuedBytes -= entry.value.bytes
+    entry.value.done()
   }
 
-  /** Gives each waiting call its turn, as far as there is room. */
-  pump(): void {
-    for (let place = this.#steps.first; place; place = this.#steps.first) {
-      try {
-        if (!place.value.attempt()) break
-      } catch (error) {
-        if (!this.#handleRefusal(place.value, error)) break
-      }
-      this.#leave(place)
+  /** Gives the engine the waiting calls in order, as far as it has room. */
+  sendQueued(): void {
+    for (let entry = this.#queue.first; entry; entry = this.#queue.first) {
+      const isOver = this.#attempt(entry.value)
+      if (!isOver) break
+      this.#leave(entry)
     }
-    this.#acquirers.serve()
-    this.lane.setOpen(this.#steps.size === 0 && !this.refusal && !this.closedWith)
-    if (this.#loans.size + this.#flushes.size > 0) this.handleStatus(this.#driver.status(this.#id))
-    this.#updateHold()
-    this.#driver.poke()
+    this.#bufferWaiters.serve()
+    this.pageWriter.setOpen(this.#queue.size === 0 && !this.refusal && !this.closedWith)
+    if (this.#zeroCopySends.size + this.#flushes.size > 0) this.handleStatus(this.#driver.status(this.#id))
+    this.#updateKeepAlive()
   }
 
-  /** Returns false if the connection has failed. Then the step waits for the close, which rejects all in order. */
-  #handleRefusal(step: Step, error: unknown): boolean {
+  /** Returns whether the call can leave the queue. */
+  #attempt(call: QueuedCall): boolean {
+    try {
+      return call.attempt()
+    } catch (error) {
+      return this.#handleRefusal(call, error)
+    }
+  }
+
+  /** Returns false if the connection has failed. Then the call waits for the close, which rejects all in order. */
+  #handleRefusal(call: QueuedCall, error: unknown): boolean {
     const code = error instanceof WeftError ? error.code : undefined
     if (code === 'ERR_CLOSED') {
       this.refusal ??= error as Error
-      if (step.key !== undefined) this.pendingKeys.push(step.key)
+      if (call.key !== undefined) this.pendingKeys.push(call.key)
     } else if (this.#driver.core.failure(this.#id)) {
       return false
     }
-    step.settlers.reject(code === 'ERR_CLOSED' ? this.refusal : error)
+    call.deferred.reject(code === 'ERR_CLOSED' ? this.refusal : error)
     return true
   }
 
-  handleStatus({ loansReturned, acknowledged }: Status): void {
-    while (this.#loans.first && this.#loans.first.value.count <= loansReturned) {
-      const { resolve } = (this.#loans.shift() as Awaited).step.settlers
+  handleStatus({ zeroCopyCompleted, acknowledged }: Status): void {
+    while (this.#zeroCopySends.first && this.#zeroCopySends.first.value.count <= zeroCopyCompleted) {
+      const { resolve } = (this.#zeroCopySends.shift() as PendingCall).call.deferred
       // tcp can complete a send inside the call, and a loop of such sends would never yield.
-      if (this.#driver.isOverdue()) this.#driver.soon(resolve)
+      if (this.#driver.shouldYield()) this.#driver.soon(resolve)
       else resolve()
     }
     while (this.#flushes.first && this.#flushes.first.value.count <= acknowledged) {
-      const { resolve, reject } = (this.#flushes.shift() as Awaited).step.settlers
+      const { resolve, reject } = (this.#flushes.shift() as PendingCall).call.deferred
       const refusal = this.findRefusal()
       if (refusal) reject(refusal)
       else resolve()
     }
-    this.#updateHold()
+    this.#updateKeepAlive()
   }
 
   /** The error, if a message has been turned down for good. */
@@ -309,25 +298,24 @@ export class Sender {
     return this.refusal
   }
 
-  #updateHold(): void {
-    this.#hold.set(this.#steps.size + this.#loans.size + this.#flushes.size > 0)
+  #updateKeepAlive(): void {
+    this.#keepAlive.set(this.#queue.size + this.#zeroCopySends.size + this.#flushes.size > 0)
   }
 
   acquire(deadline: Deadline): Promise<PoolBuffer> {
     this.#checkOpen()
-    return this.#acquirers.wait(deadline)
+    return this.#bufferWaiters.wait(deadline)
   }
 
   releaseBuffer(buffer: PoolBuffer): void {
-    buffer.release()
+    this.#driver.update(() => buffer.release())
     // The engine cannot see a buffer come back by itself.
-    if (this.#steps.size + this.#acquirers.size > 0) this.#driver.soon(() => this.pump())
-    else this.#driver.poke()
+    if (this.#queue.size + this.#bufferWaiters.size > 0) this.#driver.soon(() => this.sendQueued())
   }
 
   /** Whether a message is still to be sent. */
   hasUnsent(): boolean {
-    for (let place = this.#steps.first; place; place = place.next) if (!place.value.isMark) return true
+    for (let entry = this.#queue.first; entry; entry = entry.next) if (!entry.value.isControl) return true
     return false
   }
 
@@ -335,20 +323,20 @@ export class Sender {
   close(error: Error, isClean: boolean): void {
     this.closedWith = error
     const refusedKeys = this.pendingKeys.splice(0)
-    const fail = ({ key, settlers, isMark }: Step) => {
+    const fail = ({ key, deferred, isControl }: QueuedCall) => {
       if (key !== undefined) this.pendingKeys.push(key)
-      if (isMark && isClean) settlers.resolve()
-      else settlers.reject(error)
+      if (isControl && isClean) deferred.resolve()
+      else deferred.reject(error)
     }
-    for (const { step } of this.#loans.drain()) fail(step)
+    for (const { call } of this.#zeroCopySends.drain()) fail(call)
     for (const key of refusedKeys) this.pendingKeys.push(key)
-    for (const { step } of this.#flushes.drain()) fail(step)
-    for (let place = this.#steps.first; place; place = this.#steps.first) {
-      this.#leave(place)
-      fail(place.value)
+    for (const { call } of this.#flushes.drain()) fail(call)
+    for (let entry = this.#queue.first; entry; entry = this.#queue.first) {
+      this.#leave(entry)
+      fail(entry.value)
     }
-    this.#acquirers.fail(error)
-    this.lane.close()
-    this.#updateHold()
+    this.#bufferWaiters.fail(error)
+    this.pageWriter.close()
+    this.#updateKeepAlive()
   }
 }

@@ -1,4 +1,4 @@
-//! Raw Node-API: borrowed views, lent memory, references and the cleanup hook.
+//! Raw Node-API: borrowed views, external buffers, references and the cleanup hook.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use napi::bindgen_prelude::{FromNapiValue, ToNapiValue};
 use napi::{Env, Error, Result, Status, check_status, sys};
 use parking_lot::Mutex;
-use weftnet::internals::{Memory, Runtime, VolatileSlice, VolatileSliceMut};
+use weftnet::internals::{BackgroundThread, Memory, VolatileSlice, VolatileSliceMut};
 
 /// A `Uint8Array` argument. A reference does not pin its memory, so it is good only until JavaScript next runs.
 pub struct View {
@@ -60,9 +60,9 @@ impl View {
 }
 
 /// An `ArrayBuffer` on its way to JavaScript, or back.
-pub struct Lent(sys::napi_value);
+pub struct ExternalBuffer(sys::napi_value);
 
-impl Lent {
+impl ExternalBuffer {
     /// # Safety
     ///
     /// The bytes stay valid until `owner` is dropped, which happens once JavaScript can no longer reach them.
@@ -106,13 +106,13 @@ impl Lent {
     }
 }
 
-impl ToNapiValue for Lent {
-    unsafe fn to_napi_value(_: sys::napi_env, lent: Self) -> Result<sys::napi_value> {
-        Ok(lent.0)
+impl ToNapiValue for ExternalBuffer {
+    unsafe fn to_napi_value(_: sys::napi_env, buffer: Self) -> Result<sys::napi_value> {
+        Ok(buffer.0)
     }
 }
 
-impl FromNapiValue for Lent {
+impl FromNapiValue for ExternalBuffer {
     unsafe fn from_napi_value(_: sys::napi_env, value: sys::napi_value) -> Result<Self> {
         Ok(Self(value))
     }
@@ -147,20 +147,20 @@ impl Drop for Pin {
     }
 }
 
-/// Stops a runtime when its environment ends. Calling a thread-safe function while a worker ends can crash Node.
-pub struct StopWithEnvironment(sys::napi_env, *mut Weak<Runtime>);
+/// Stops a background thread when its environment ends. Calling a thread-safe function while a worker ends can crash Node.
+pub struct StopWithEnvironment(sys::napi_env, *mut Weak<BackgroundThread>);
 
-unsafe extern "C" fn stop(runtime: *mut c_void) {
+unsafe extern "C" fn stop(background: *mut c_void) {
     // SAFETY: the box lives until the hook is removed.
-    if let Some(runtime) = unsafe { &*runtime.cast::<Weak<Runtime>>() }.upgrade() {
-        runtime.stop();
+    if let Some(background) = unsafe { &*background.cast::<Weak<BackgroundThread>>() }.upgrade() {
+        background.stop();
     }
 }
 
 impl StopWithEnvironment {
     /// Hooks run newest first, so make this after the thread-safe function.
-    pub fn new(env: &Env, runtime: &Arc<Runtime>) -> Result<Self> {
-        let hook = Self(env.raw(), Box::into_raw(Box::new(Arc::downgrade(runtime))));
+    pub fn new(env: &Env, background: &Arc<BackgroundThread>) -> Result<Self> {
+        let hook = Self(env.raw(), Box::into_raw(Box::new(Arc::downgrade(background))));
         // SAFETY: the argument is a box of its own, which `drop` frees after removing the hook.
         check_status!(unsafe { sys::napi_add_env_cleanup_hook(hook.0, Some(stop), hook.1.cast()) })?;
         Ok(hook)

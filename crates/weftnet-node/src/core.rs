@@ -1,4 +1,4 @@
-//! One manager's runtime, and how it wakes the JavaScript thread.
+//! One manager's background thread, and how it wakes the JavaScript thread.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -7,29 +7,30 @@ use napi::bindgen_prelude::Function;
 use napi::threadsafe_function::{ThreadsafeFunction, ThreadsafeFunctionCallMode};
 use napi::{Env, Result, Status};
 use napi_derive::napi;
-use weftnet::internals::{Connection, Driver, Engine, Host, Io, PollScope, Poller, Runtime, load};
+use weftnet::internals::{BackgroundThread, Connection, Driver, Engine, Host, Io, PollScope, Poller, load};
 
 use crate::boundary::{StopWithEnvironment, Unpinned};
-use crate::opening::Tasks;
 use crate::settings::ManagerSettings;
+use crate::tasks::Tasks;
 use crate::values::{OrThrow, id};
 
 /// An empty call into JavaScript. At most one is queued, and JavaScript then pulls whatever there is.
-pub struct Waker {
+pub struct JsWaker {
     function: ThreadsafeFunction<(), (), (), Status, false, true>,
     is_queued: Arc<AtomicBool>,
 }
 
-impl Waker {
+impl JsWaker {
     pub fn call(&self) {
-        if !self.is_queued.swap(true, Ordering::SeqCst) {
+        let was_queued = self.is_queued.swap(true, Ordering::SeqCst);
+        if !was_queued {
             self.function.call((), ThreadsafeFunctionCallMode::NonBlocking);
         }
     }
 }
 
-impl Host for Waker {
-    fn writes_lanes(&self) -> bool {
+impl Host for JsWaker {
+    fn packs_without_lock(&self) -> bool {
         true
     }
 
@@ -55,8 +56,8 @@ pub struct MemoryStats {
 #[napi]
 pub struct Core {
     _hook: StopWithEnvironment,
-    pub(crate) runtime: Arc<Runtime>,
-    waker: Arc<Waker>,
+    pub(crate) background: Arc<BackgroundThread>,
+    waker: Arc<JsWaker>,
     pub(crate) tasks: Arc<Tasks>,
     pub(crate) unpinned: Unpinned,
 }
@@ -73,19 +74,19 @@ impl Core {
             queued.store(false, Ordering::SeqCst);
             Ok(())
         })?;
-        let waker = Arc::new(Waker { function, is_queued });
-        let runtime = Arc::new(Runtime::start(settings.into(), waker.clone()).or_throw(&env)?);
-        let (_hook, tasks) = (StopWithEnvironment::new(&env, &runtime)?, Arc::new(Tasks::new(waker.clone())));
-        Ok(Self { _hook, runtime, waker, tasks, unpinned: Unpinned::default() })
+        let waker = Arc::new(JsWaker { function, is_queued });
+        let background = Arc::new(BackgroundThread::start(settings.into(), waker.clone()).or_throw(&env)?);
+        let (_hook, tasks) = (StopWithEnvironment::new(&env, &background)?, Arc::new(Tasks::new(waker.clone())));
+        Ok(Self { _hook, background, waker, tasks, unpinned: Unpinned::default() })
     }
 
-    /// For calls that may do I/O. JavaScript takes a turn soon after.
-    pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> weftnet::Result<T> {
-        Ok(change(&mut *self.runtime.driver.attend()?))
+    /// For calls that may do I/O. JavaScript makes them through `Driver.update`, which polls soon after.
+    pub(crate) fn update_engine<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> weftnet::Result<T> {
+        Ok(change(&mut *self.background.driver.lock_for_polling()?))
     }
 
-    pub(crate) fn inspect<T>(&self, read: impl FnOnce(&mut Engine) -> T) -> weftnet::Result<T> {
-        Ok(read(&mut *self.runtime.driver.lock()?))
+    pub(crate) fn query_engine<T>(&self, read: impl FnOnce(&mut Engine) -> T) -> weftnet::Result<T> {
+        Ok(read(&mut *self.background.driver.lock()?))
     }
 
     pub(crate) fn update<T>(
@@ -93,11 +94,11 @@ impl Core {
         connection: f64,
         change: impl FnOnce(&mut Connection, &mut Io) -> T,
     ) -> weftnet::Result<T> {
-        self.change(|engine| engine.update(id(connection), change))?
+        self.update_engine(|engine| engine.update(id(connection), change))?
     }
 
     pub(crate) fn query<T>(&self, connection: f64, read: impl FnOnce(&mut Connection) -> T) -> weftnet::Result<T> {
-        self.inspect(|engine| engine.connection_mut(id(connection)).map(read))?
+        self.query_engine(|engine| engine.connection_mut(id(connection)).map(read))?
     }
 
     /// Cuts the event loop's next sleep short, without keeping the process alive.
@@ -108,7 +109,7 @@ impl Core {
 
     #[napi(catch_unwind)]
     pub fn memory_stats(&self) -> MemoryStats {
-        let stats = self.inspect(Engine::stats).unwrap_or_default();
+        let stats = self.query_engine(Engine::stats).unwrap_or_default();
         let cache = stats.registration_cache;
         let [searches, hits, deletes, bytes] =
             [cache.searches, cache.hits, cache.deletes, cache.bytes as u64].map(|count| count as f64);
@@ -121,8 +122,8 @@ impl Core {
     /// Sends what has been packed, then closes everything and joins the threads.
     #[napi(catch_unwind)]
     pub fn stop(&self, env: Env) {
-        self.inspect(|engine| engine.poll(Poller::Writer, PollScope::Data)).ok();
-        self.runtime.stop();
+        self.query_engine(|engine| engine.poll(Poller::Writer, PollScope::Data)).ok();
+        self.background.stop();
         self.unpinned.delete(&env);
     }
 }

@@ -6,10 +6,14 @@
 mod boundary;
 mod connections;
 mod core;
-mod hot;
+mod dialling;
+mod fast_calls;
 mod info;
+mod layout;
+mod listeners;
 mod memory;
-mod opening;
 mod remote;
 mod settings;
+mod stall;
+mod tasks;
 mod values;

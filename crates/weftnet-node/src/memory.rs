@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use weftnet::internals::{Engine, Part, SharedMemory, SpanMut, Target};
 use weftnet::{Error, ErrorKind};
 
-use crate::boundary::{Lent, View};
+use crate::boundary::{ExternalBuffer, View};
 use crate::core::Core;
 use crate::values::{OrThrow, id};
 
@@ -40,15 +40,15 @@ impl RegionMemory {
     }
 
     #[napi(catch_unwind, ts_return_type = "ArrayBuffer")]
-    pub fn lend(&self, env: Env) -> Result<Lent> {
+    pub fn array_buffer(&self, env: Env) -> Result<ExternalBuffer> {
         let memory = self
             .memory
             .as_ref()
             .filter(|_| !self.is_shared)
-            .ok_or_else(|| invalid("the region has no memory to lend"))
+            .ok_or_else(|| invalid("the region has no memory of its own"))
             .or_throw(&env)?;
         // SAFETY: it is our own mapping, and Rust never borrows shared memory.
-        unsafe { Lent::of(&env, memory.memory().clone(), usize::MAX) }
+        unsafe { ExternalBuffer::of(&env, memory.memory().clone(), usize::MAX) }
     }
 
     #[napi(catch_unwind)]
@@ -59,16 +59,17 @@ impl RegionMemory {
     }
 }
 
-/// Holds a buffer out of its pool.
-struct Held {
+/// A buffer that is out of its pool.
+struct CheckedOut {
     span: Mutex<Option<Target>>,
     waker: Waker,
 }
 
-impl Drop for Held {
+impl Drop for CheckedOut {
     /// The garbage collector has found a buffer that was never given back, and a call may be waiting for one.
     fn drop(&mut self) {
-        if self.span.get_mut().take().map(drop).is_some() {
+        if let Some(span) = self.span.get_mut().take() {
+            drop(span);
             self.waker.wake_by_ref();
         }
     }
@@ -77,33 +78,36 @@ impl Drop for Held {
 /// A buffer of a send pool. If JavaScript moves its memory elsewhere, it stays out of the pool until that is collected.
 #[napi]
 pub struct PoolBuffer {
-    held: Arc<Held>,
-    is_sealed: bool,
+    checked_out: Arc<CheckedOut>,
+    is_detached: bool,
 }
 
 #[napi]
 impl PoolBuffer {
     #[napi(catch_unwind, ts_return_type = "ArrayBuffer")]
-    pub fn lend(&self, env: Env) -> Result<Lent> {
-        let place = self.held.span.lock().as_ref().map(|span| (span.memory().clone(), span.offset(), span.len()));
+    pub fn array_buffer(&self, env: Env) -> Result<ExternalBuffer> {
+        let place =
+            self.checked_out.span.lock().as_ref().map(|span| (span.memory().clone(), span.offset(), span.len()));
         let (memory, offset, len) = place.ok_or_else(|| invalid("the buffer has been given back")).or_throw(&env)?;
         // SAFETY: the span is within the mapping, which the `Arc` keeps.
-        unsafe { Lent::new(&env, memory.start().wrapping_add(offset), len, (memory, self.held.clone())) }
+        unsafe {
+            ExternalBuffer::new(&env, memory.start().wrapping_add(offset), len, (memory, self.checked_out.clone()))
+        }
     }
 
     /// Takes the memory away from JavaScript. Returns false if it has been moved out of reach.
     #[napi(catch_unwind)]
-    pub fn seal(&mut self, env: Env, #[napi(ts_arg_type = "ArrayBuffer")] lent: Lent) -> bool {
-        self.is_sealed = lent.detach(&env);
-        if !self.is_sealed {
-            self.held = Arc::new(Held { span: None.into(), waker: self.held.waker.clone() });
+    pub fn detach(&mut self, env: Env, #[napi(ts_arg_type = "ArrayBuffer")] array_buffer: ExternalBuffer) -> bool {
+        self.is_detached = array_buffer.detach(&env);
+        if !self.is_detached {
+            self.checked_out = Arc::new(CheckedOut { span: None.into(), waker: self.checked_out.waker.clone() });
         }
-        self.is_sealed
+        self.is_detached
     }
 
     #[napi(catch_unwind)]
     pub fn release(&self) {
-        self.held.span.lock().take_if(|_| self.is_sealed);
+        self.checked_out.span.lock().take_if(|_| self.is_detached);
     }
 }
 
@@ -120,9 +124,9 @@ impl Core {
         span().ok_or_else(|| invalid("the view is not of a Region that is still in use"))
     }
 
-    /// Returns the loan's number, or nothing if there is no room. Parts without a region are copied.
+    /// Returns the send's number, for `Slot.ZeroCopyCompleted`, or nothing if there is no room. Parts without a region are copied.
     #[napi(catch_unwind)]
-    pub fn send_lent(
+    pub fn send_zero_copy(
         &self,
         env: Env,
         connection: f64,
@@ -135,8 +139,8 @@ impl Core {
             // SAFETY: the engine copies the bytes, and runs no JavaScript.
             None => Ok(Part::Copied(unsafe { view.bytes() })),
         });
-        let send = |parts| self.change(|engine| engine.send_zero_copy(id(connection), parts, tag as u64))?;
-        Ok(parts.collect::<weftnet::Result<_>>().and_then(send).or_throw(&env)?.map(|loan| loan as f64))
+        let send = |parts| self.update_engine(|engine| engine.send_zero_copy(id(connection), parts, tag as u64))?;
+        Ok(parts.collect::<weftnet::Result<_>>().and_then(send).or_throw(&env)?.map(|number| number as f64))
     }
 
     #[napi(catch_unwind)]
@@ -145,13 +149,13 @@ impl Core {
             let span = engine.acquire_buffer(id(connection))?;
             Ok(span
                 .map(SpanMut::into_target)
-                .map(|span| Held { span: Some(span).into(), waker: engine.waker(id(connection)) }))
+                .map(|span| CheckedOut { span: Some(span).into(), waker: engine.waker(id(connection)) }))
         };
-        let held = self.change(acquire).flatten().or_throw(&env)?;
-        Ok(held.map(|held| PoolBuffer { held: Arc::new(held), is_sealed: false }))
+        let checked_out = self.update_engine(acquire).flatten().or_throw(&env)?;
+        Ok(checked_out.map(|checked_out| PoolBuffer { checked_out: Arc::new(checked_out), is_detached: false }))
     }
 
-    /// Returns as `sendLent` does. The buffer must be sealed.
+    /// Returns as `sendZeroCopy` does. The buffer must be detached.
     #[napi(catch_unwind)]
     pub fn send_buffer(
         &self,
@@ -162,35 +166,34 @@ impl Core {
         tag: f64,
     ) -> Result<Option<f64>> {
         let span = buffer
-            .held
+            .checked_out
             .span
             .lock()
             .clone()
-            .filter(|_| buffer.is_sealed)
+            .filter(|_| buffer.is_detached)
             .map(|mut span| span.split_to(len as usize).freeze());
         let send = |span| {
-            let mut engine = self.runtime.driver.attend()?;
-            let loan = engine.send_zero_copy(id(connection), vec![Part::Uncopied(span)], tag as u64)?;
-            if loan.is_some() {
+            let mut engine = self.background.driver.lock_for_polling()?;
+            let number = engine.send_zero_copy(id(connection), vec![Part::Uncopied(span)], tag as u64)?;
+            if number.is_some() {
                 // An injected message has no completion, so nothing else would show that the buffer is back.
                 buffer.release();
                 engine.update(id(connection), |_, _| ())?;
             }
-            Ok(loan)
+            Ok(number)
         };
         Ok(span
             .ok_or_else(|| invalid("the buffer has been given back"))
             .and_then(send)
             .or_throw(&env)?
-            .map(|loan| loan as f64))
+            .map(|number| number as f64))
     }
 
     #[napi(catch_unwind)]
     pub fn available_buffers(&self, connection: f64, fewest: bool) -> u32 {
-        self.update(
-            connection,
-            |it, _| if fewest { it.take_fewest_available_buffers() } else { it.available_buffers() },
-        )
+        self.update(connection, |connection, _| {
+            if fewest { connection.take_fewest_available_buffers() } else { connection.available_buffers() }
+        })
         .unwrap_or(0) as u32
     }
 
@@ -203,12 +206,12 @@ impl Core {
         region: &RegionMemory,
         #[napi(ts_arg_type = "Uint8Array")] view: View,
     ) -> bool {
-        let name = |span| self.update(connection, |it, _| it.name_target(index as u64, span));
+        let name = |span| self.update(connection, |connection, _| connection.name_target(index as u64, span));
         self.target(&env, region, &view).and_then(name).unwrap_or(false)
     }
 
     #[napi(catch_unwind)]
     pub fn withdraw_target(&self, connection: f64, index: f64) -> bool {
-        self.update(connection, |it, _| it.withdraw_target(index as u64)).unwrap_or(true)
+        self.update(connection, |connection, _| connection.withdraw_target(index as u64)).unwrap_or(true)
     }
 }

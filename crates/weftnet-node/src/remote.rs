@@ -62,7 +62,9 @@ impl Core {
         } else {
             Access::Read
         };
-        let expose = |target| self.update(connection, |it, io| it.expose(io, Exposable::Writable(target, access)))?;
+        let expose = |target| {
+            self.update(connection, |connection, io| connection.expose(io, Exposable::Writable(target, access)))?
+        };
         Ok(self.target(&env, region, &view).and_then(expose).or_throw(&env)?.to_bytes().to_vec().into())
     }
 
@@ -70,16 +72,16 @@ impl Core {
     #[napi(catch_unwind)]
     pub fn revoke(&self, connection: f64, #[napi(ts_arg_type = "Uint8Array")] token: View) -> bool {
         let Ok(token) = parse_token(&token) else { return true };
-        self.update(connection, |it, _| {
-            it.revoke(&token);
-            !it.is_exposed(&token)
+        self.update(connection, |connection, _| {
+            connection.revoke(&token);
+            !connection.is_exposed(&token)
         })
         .unwrap_or(true)
     }
 
     #[napi(catch_unwind)]
     pub fn revocations_ended(&self, connection: f64) -> f64 {
-        self.query(connection, |it| it.revocations_ended()).unwrap_or(0) as f64
+        self.query(connection, |connection| connection.revocations_ended()).unwrap_or(0) as f64
     }
 
     /// Without a region, the view's bytes go through `copyStaged`.
@@ -104,7 +106,7 @@ impl Core {
                 (None, true) => Local::StagedWrite(view.len),
                 (None, false) => Local::StagedRead(view.len),
             };
-            self.update(connection, |it, _| it.start_transfer(&token, local, remote_offset as u64))?
+            self.update(connection, |connection, _| connection.start_transfer(&token, local, remote_offset as u64))?
         };
         Ok(start().or_throw(&env)? as f64)
     }
@@ -118,17 +120,17 @@ impl Core {
                 Staged::ToEmpty(bytes) => view.bytes_mut().skip(offset).fill(bytes),
             };
         };
-        self.update(connection, |it, _| it.copy_staged(handle as u64, copy)).ok();
+        self.update(connection, |connection, _| connection.copy_staged(handle as u64, copy)).ok();
     }
 
     #[napi(catch_unwind)]
     pub fn cancel_transfer(&self, connection: f64, handle: f64) {
-        self.update(connection, |it, _| it.cancel_transfer(handle as u64)).ok();
+        self.update(connection, |connection, _| connection.cancel_transfer(handle as u64)).ok();
     }
 
     #[napi(catch_unwind)]
     pub fn take_report(&self, connection: f64) -> Option<TransferReport> {
-        let report = self.query(connection, |it| it.take_report(None)).ok()??;
+        let report = self.query(connection, |connection| connection.take_report(None)).ok()??;
         let (is_over, failure) =
             (report.outcome.is_some(), report.outcome.and_then(|outcome| outcome.err()).map(Failure::from));
         Some(TransferReport { handle: report.handle as f64, done: report.done as f64, is_over, failure })

@@ -98,7 +98,7 @@ pub struct DialSettings {
 }
 
 impl DialSettings {
-    pub fn and(self, connection: ConnectionSettings) -> ConnectOptions {
+    pub fn into_options(self, connection: ConnectionSettings) -> ConnectOptions {
         let options = ConnectOptions::from(ConnectionOptions::from(connection));
         let options = with(options, self.timeout_ms.map(milliseconds), ConnectOptions::timeout);
         let options = with(options, self.retry, ConnectOptions::retry);

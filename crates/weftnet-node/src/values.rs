@@ -3,11 +3,15 @@
 use napi::bindgen_prelude::{Either, FunctionRef, Unknown};
 use napi::{Env, Result};
 use napi_derive::napi;
-use weftnet::internals::Id;
+use weftnet::internals::{Id, MemberId};
 
 /// Ids have 48 bits, so they cross as numbers.
 pub fn id(number: f64) -> Id {
     Id(number as u64)
+}
+
+pub fn member_name(member: MemberId) -> String {
+    format!("{:032x}", u128::from_be_bytes(member))
 }
 
 #[napi(object)]

@@ -27,7 +27,9 @@
 #![cfg_attr(not(feature = "unstable-internals"), deny(missing_docs), allow(dead_code, unused_imports))]
 
 mod address;
+mod api;
 mod connection;
+mod driver;
 pub mod endpoint;
 mod engine;
 mod error;
@@ -37,37 +39,38 @@ mod options;
 mod platform;
 mod protocol;
 mod rma;
-mod runtime;
 #[cfg(test)]
 mod seeded;
 mod table;
 mod transport;
 
 pub use address::{Address, ToAddresses};
+pub use api::{
+    Batch, Connection, Exposure, ListenOptions, Listener, Manager, Mesh, Message, TransferOptions, connect, listen,
+};
 pub use connection::{ConnectionStats, RailStats, Token};
+pub use driver::ConnectOptions;
 pub use engine::ManagerStats;
 pub use error::{Error, ErrorKind, Result};
 pub use fabric::{FabricInfo, LibrarySource, ProviderInfo, fabric_info};
 pub use memory::{Buffers, PoolSize, Region, RegionSlice, RegistrationCacheStats};
 pub use options::{ConnectionOptions, ManagerOptions, Protocol};
 pub use rma::Access;
-pub use runtime::{
-    Batch, ConnectOptions, Connection, Exposure, ListenOptions, Listener, Manager, Mesh, Message, TransferOptions,
-    connect, listen,
-};
 
 /// What the Node bindings and the fuzz targets need. It may change in any release.
 #[cfg(feature = "unstable-internals")]
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::connection::{Connection, Io, Local, Notices, Outgoing, Overflow, PageCursor, Part, Poller, Staged};
+    pub use crate::connection::{
+        Connection, Io, Local, Notices, Outgoing, Overflow, PageCursor, Part, Poller, Staged, StallSubject, StallWatch,
+    };
+    pub use crate::driver::{BackgroundThread, Driver, Host, PollOutcome};
     pub use crate::engine::{Admission, Engine, ListenerEvent};
     pub use crate::fabric::{carry, load};
     pub use crate::memory::{
         Block, Exposable, Memory, SharedMemory, Span, SpanMut, Target, VolatileSlice, VolatileSliceMut,
     };
-    pub use crate::protocol::{Delivery, MemberId, fuzzing};
-    pub use crate::runtime::{Driver, Host, Runtime, Spun, dialling};
+    pub use crate::protocol::{Delivery, LARGE_MESSAGE, MemberId, fuzzing};
     pub use crate::table::{Id, IdMap};
     pub use crate::transport::PollScope;
 }

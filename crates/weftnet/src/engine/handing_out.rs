@@ -100,8 +100,7 @@ impl Engine {
         let Some(listener) = self.listeners.get_mut(listener_id) else { return };
         listener.connections.remove(&id);
         if let (Some(mesh), Some(member)) = (&mut listener.mesh, entry.connection.description().member) {
-            mesh.roster.remove(&member.id, id);
-            mesh.changed.notify_waiters();
+            mesh.handle_connection_closed(&member.id, id);
         } else if entry.setup.is_some() {
             self.listeners.report(listener_id, ListenerEvent::Rejected(entry.connection.closed_error()));
         }

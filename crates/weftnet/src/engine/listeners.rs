@@ -3,13 +3,12 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use tokio::sync::Notify;
-
 use super::Engine;
+use super::mesh::Membership;
 use super::worklist::Worklist;
 use crate::connection::ConnectionId;
 use crate::error::closed;
-use crate::protocol::{Greeting, Member, MemberId, Roster};
+use crate::protocol::{Greeting, Member};
 use crate::table::{Id, Table};
 use crate::transport::{LinkId, ListenPlan, SocketId};
 use crate::{Address, ConnectionOptions, Error, Protocol, Result};
@@ -42,13 +41,6 @@ pub enum ListenerEvent {
     Rejected(Error),
     /// Every port is free again.
     Closed,
-}
-
-/// What makes a listener a mesh member.
-pub struct Membership {
-    pub roster: Roster<ConnectionId>,
-    /// Told when the roster changes, a connection that might have joined it closes, or the mesh does.
-    pub changed: Arc<Notify>,
 }
 
 pub struct Listener {
@@ -158,23 +150,6 @@ impl Engine {
             addresses.push(address);
         }
         Ok((id, addresses))
-    }
-
-    /// Makes a listener a mesh member that others find at this address. Call this before the engine is next polled.
-    pub fn join_mesh(&mut self, id: ListenerId, address: &Address) -> Result<MemberId> {
-        let ip = address.host().split('%').next().and_then(|ip| ip.parse().ok()).unwrap_or([0; 4].into());
-        let me = Member { id: self.io.platform.random()?, address: std::net::SocketAddr::new(ip, address.port()) };
-        let listener = self.listeners.get_mut(id).ok_or_else(|| closed("the listener is closed"))?;
-        listener.mesh = Some(Membership { roster: Roster::new(me), changed: Arc::default() });
-        Ok(me.id)
-    }
-
-    /// An error once the mesh is closed.
-    pub fn mesh(&self, id: ListenerId) -> Result<&Membership> {
-        self.listeners
-            .get_open(id)
-            .and_then(|listener| listener.mesh.as_ref())
-            .ok_or_else(|| closed("the mesh is closed"))
     }
 
     pub fn has_listener_events(&self) -> bool {

@@ -8,6 +8,7 @@ mod connections;
 mod establishing;
 mod handing_out;
 mod listeners;
+mod mesh;
 mod opening;
 mod openings;
 mod polling;

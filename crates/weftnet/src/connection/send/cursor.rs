@@ -8,6 +8,8 @@
 //! thread removes it and misses the record. That thread therefore looks once more, a moment later.
 //! `tests/page_cursor.rs` checks all of this with loom.
 
+use std::mem::offset_of;
+
 use super::atomic::{AtomicU32, Ordering};
 
 /// Positions count from the start of the send pool.
@@ -20,6 +22,11 @@ pub struct PageCursor {
 }
 
 impl PageCursor {
+    /// Where JavaScript finds each word.
+    pub const POSITION_OFFSET: usize = offset_of!(Self, position);
+    pub const LIMIT_OFFSET: usize = offset_of!(Self, limit);
+    pub const CORKED_OFFSET: usize = offset_of!(Self, corked);
+
     /// For the writer: where the next record goes, and where it must end by.
     #[inline]
     pub fn room(&self) -> (usize, usize) {

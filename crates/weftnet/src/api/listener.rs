@@ -5,10 +5,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::waiting::{Subject, Waiting};
-use super::{Connection, dialling};
-use crate::engine::Admission;
-use crate::engine::ListenerEvent;
+use super::Connection;
+use super::runtime::{Runtime, Subject};
+use crate::driver::Listening;
+use crate::engine::{Admission, Engine, ListenerEvent};
 use crate::error::closed;
 use crate::{Address, ConnectionOptions, Result};
 
@@ -43,8 +43,8 @@ impl ListenOptions {
 
 /// Takes callers. Dropping it stops listening, and leaves open the connections that have been accepted.
 pub struct Listener {
-    pub(super) waiting: Arc<Waiting>,
-    pub(super) opened: dialling::Listening,
+    pub(super) runtime: Arc<Runtime>,
+    pub(super) opened: Listening,
     signal: Arc<Notify>,
     admit: Option<Admit>,
     is_closed: Mutex<bool>,
@@ -52,7 +52,7 @@ pub struct Listener {
 
 impl Listener {
     pub(super) async fn open(
-        waiting: &Arc<Waiting>,
+        runtime: &Arc<Runtime>,
         addresses: Vec<Address>,
         options: ListenOptions,
         is_mesh: bool,
@@ -60,18 +60,18 @@ impl Listener {
         let ListenOptions { connection, max_connections, admit } = options;
         let admission =
             Admission { max_connections: max_connections.unwrap_or(usize::MAX), asks_host: admit.is_some() };
-        let owner = waiting.clone();
+        let owner = runtime.clone();
         let open = async move {
-            let opened = dialling::listen(owner.driver(), addresses, connection, admission, is_mesh).await?;
+            let opened = owner.driver().listen(addresses, connection, admission, is_mesh).await?;
             Ok(Self {
                 signal: owner.subscribe(Subject::Listener(opened.id)),
-                waiting: owner,
+                runtime: owner,
                 opened,
                 admit,
                 is_closed: false.into(),
             })
         };
-        waiting.in_background(open).await
+        runtime.in_background(open).await
     }
 
     /// Where it listens, with the port that was picked. The provider is `auto` if it takes both verbs and tcp callers.
@@ -87,18 +87,18 @@ impl Listener {
     /// The next connection. Callers that fail their handshake are logged through `tracing`.
     pub async fn accept(&self) -> Result<Connection> {
         loop {
-            let next = |engine: &mut crate::engine::Engine| {
+            let next = |engine: &mut Engine| {
                 let mut is_closed = self.is_closed.lock();
-                let news = engine.next_listener_event(self.opened.id).or(is_closed.then_some(ListenerEvent::Closed))?;
-                *is_closed |= matches!(news, ListenerEvent::Closed);
-                Some(news)
+                let event = engine.next_listener_event(self.opened.id).or(is_closed.then_some(ListenerEvent::Closed))?;
+                *is_closed |= matches!(event, ListenerEvent::Closed);
+                Some(event)
             };
-            match self.waiting.until_idly(&self.signal, next).await? {
-                ListenerEvent::Connection(id) => return Connection::new(&self.waiting, id),
+            match self.runtime.until_without_polling(&self.signal, next).await? {
+                ListenerEvent::Connection(id) => return Connection::new(&self.runtime, id),
                 ListenerEvent::Caller { link, remote, metadata } => {
                     let admits = || self.admit.as_ref().is_none_or(|admit| admit(&remote, &metadata));
                     let is_admitted = catch_unwind(AssertUnwindSafe(admits)).unwrap_or(false);
-                    self.waiting.change(|engine| engine.decide(link, is_admitted))?;
+                    self.runtime.update(|engine| engine.decide(link, is_admitted))?;
                 }
                 ListenerEvent::Rejected(_) => {}
                 ListenerEvent::Closed => return Err(closed("the listener is closed").at(self.address())),
@@ -108,15 +108,15 @@ impl Listener {
 
     /// Stops listening, and returns when the port is free. Connections that nobody has accepted are closed.
     pub async fn close(&self) {
-        self.waiting.change(|engine| engine.stop_listening(self.opened.id)).ok();
+        self.runtime.update(|engine| engine.stop_listening(self.opened.id)).ok();
         while self.accept().await.is_ok() {}
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.waiting.unsubscribe(Subject::Listener(self.opened.id));
-        self.waiting.change(|engine| engine.release_listener(self.opened.id)).ok();
+        self.runtime.unsubscribe(Subject::Listener(self.opened.id));
+        self.runtime.update(|engine| engine.release_listener(self.opened.id)).ok();
     }
 }
 

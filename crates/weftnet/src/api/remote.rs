@@ -1,7 +1,6 @@
 //! A connection's remote memory.
 
 use super::Connection;
-use super::waiting::OnDrop;
 use crate::connection::{Local, Staged};
 use crate::engine::Engine;
 use crate::memory::{Exposable, VolatileSlice, VolatileSliceMut};
@@ -26,7 +25,7 @@ impl<'a> TransferOptions<'a> {
     }
 }
 
-/// Memory that the peer may use. Dropping it revokes it without waiting.
+/// Memory that the peer may use. Dropping it revokes it without runtime.
 pub struct Exposure<T> {
     open: Open,
     memory: T,
@@ -91,9 +90,9 @@ impl Connection {
     /// Fills a region from the peer's memory, with no copy. Dropping the future cancels the rest, and leaves `target` empty.
     pub async fn read_zero_copy(&self, token: &Token, target: &mut Region, options: TransferOptions<'_>) -> Result<()> {
         let local = Local::ReadInto(target.target()?);
-        let lent = std::mem::take(target);
+        let in_use = std::mem::take(target);
         let outcome = self.transfer(token, local, options, |_, _| ()).await;
-        *target = lent;
+        *target = in_use;
         outcome
     }
 
@@ -127,7 +126,8 @@ impl Connection {
         let total = local.size();
         let handle =
             self.0.update(|connection, _| connection.start_transfer(token, local, options.remote_offset))??;
-        let _cancel = OnDrop(|| drop(self.0.update(|connection, _| connection.forget_transfer(handle))));
+        let _cancel =
+            scopeguard::guard((), |()| drop(self.0.update(|connection, _| connection.forget_transfer(handle))));
         let mut reported = 0;
         loop {
             let attempt = |engine: &mut Engine| {

@@ -2,27 +2,22 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::{Mutex as Turn, mpsc};
-use tokio::time::{Instant, timeout};
+use tokio::sync::{Notify, mpsc};
+use tokio::time::Instant;
 
-use super::{ConnectOptions, Connection, ListenOptions, Listener, Manager, dialling};
+use super::{Connection, ListenOptions, Listener, Manager};
 use crate::error::closed;
 use crate::protocol::MemberId;
-use crate::{Address, ConnectionOptions, Error, Result, ToAddresses};
+use crate::{Address, ConnectOptions, ConnectionOptions, Result, ToAddresses};
 
 /// Connections that [`Mesh::accept`] has yet to give out. Past this, it misses the newest; `peer` and `peers` have all.
 const UNACCEPTED: usize = 4096;
-
-/// Who was found at an address. Its lock makes concurrent calls share one attempt.
-type Found = Arc<Turn<Option<MemberId>>>;
 
 struct Members {
     listener: Listener,
     options: ConnectionOptions,
     peers: Mutex<HashMap<MemberId, Connection>>,
-    /// By the addresses, and whether the call retries: one that does not must not wait behind one that does.
-    found: Mutex<HashMap<(Vec<Address>, bool), Found>>,
-    joined: tokio::sync::Notify,
+    joined: Notify,
 }
 
 /// Equal processes, each listening, with exactly one connection per pair whoever dials first.
@@ -43,45 +38,35 @@ struct Members {
 /// ```
 pub struct Mesh {
     members: Arc<Members>,
-    unaccepted: Turn<mpsc::Receiver<(u128, Connection)>>,
+    unaccepted: tokio::sync::Mutex<mpsc::Receiver<(u128, Connection)>>,
     admitting: tokio::task::AbortHandle,
 }
 
 impl Members {
     async fn peer(self: Arc<Self>, addresses: Vec<Address>, options: ConnectOptions) -> Result<Connection> {
-        let (schedule, began) = (options.schedule(), Instant::now());
-        let late = || addresses.first().into_iter().fold(schedule.deadline_error(None), Error::at);
-        let left = || schedule.timeout.saturating_sub(began.elapsed());
-        let found = self.found_at(&addresses, schedule.retries);
-        let mut found = timeout(left(), found.lock()).await.map_err(|_| late())?;
-        let (driver, mesh) = (self.listener.waiting.driver(), self.listener.opened.id);
+        let (driver, mesh) = (self.listener.runtime.driver(), self.listener.opened.id);
+        let (timeout, began) = (options.schedule().timeout, Instant::now());
+        let mut options = options;
         loop {
-            let has_joined = self.joined.notified();
-            let kept = driver.lock()?.mesh(mesh).map(|mesh| found.and_then(|member| mesh.roster.get(&member)))?;
-            let known = found.and_then(|member| self.peers.lock().get(&member).cloned());
-            match (kept, known) {
-                (Some(kept), Some(known)) if kept == known.0.id => return Ok(known),
-                (Some(_), _) => timeout(left(), has_joined).await.map_err(|_| late())?,
-                (None, _) => {
-                    let options = options.clone().timeout(left());
-                    *found = Some(dialling::reach_member(driver, addresses.clone(), options, mesh).await?);
-                }
+            let member = driver.reach_member(mesh, addresses.clone(), options.clone()).await?;
+            if let Some(connection) = self.connection_to(member).await? {
+                return Ok(connection);
             }
+            options = options.timeout(timeout.saturating_sub(began.elapsed()));
         }
     }
 
-    fn found_at(&self, addresses: &[Address], retries: bool) -> Found {
-        let (mut all, key) = (self.found.lock(), (addresses.to_vec(), retries));
-        if let Some(found) = all.get(&key) {
-            return found.clone();
+    /// Waits until the connection that the engine has kept has been accepted here. `None` if it has closed already.
+    async fn connection_to(&self, member: MemberId) -> Result<Option<Connection>> {
+        loop {
+            let has_joined = self.joined.notified();
+            let kept = self.listener.runtime.driver().lock()?.mesh(self.listener.opened.id)?.roster.get(&member);
+            let accepted = self.peers.lock().get(&member).filter(|peer| Some(peer.0.id) == kept).cloned();
+            if accepted.is_some() || kept.is_none() {
+                return Ok(accepted);
+            }
+            has_joined.await;
         }
-        let peers = self.peers.lock();
-        let is_connected =
-            |found: &Found| found.try_lock().is_ok_and(|id| id.is_some_and(|id| peers.contains_key(&id)));
-        all.retain(|_, found| Arc::strong_count(found) > 1 || is_connected(found));
-        // A call of the other kind may have found the member already.
-        let known = all.get(&(addresses.to_vec(), !retries)).and_then(|other| *other.try_lock().ok()?);
-        all.entry(key).or_insert_with(|| Arc::new(Turn::new(known))).clone()
     }
 }
 
@@ -95,15 +80,10 @@ impl Mesh {
         let options = options.into();
         let connection = options.connection.clone();
         let listener = Listener::open(&manager.0, address.to_addresses()?, options, true).await?;
-        let members = Arc::new(Members {
-            listener,
-            options: connection,
-            peers: Default::default(),
-            found: Default::default(),
-            joined: Default::default(),
-        });
+        let members =
+            Arc::new(Members { listener, options: connection, peers: Default::default(), joined: Default::default() });
         let (announce, unaccepted) = mpsc::channel(UNACCEPTED);
-        let admitting = manager.0.runtime.tasks.spawn(take_connections(members.clone(), announce)).abort_handle();
+        let admitting = manager.0.background.tasks.spawn(take_connections(members.clone(), announce)).abort_handle();
         Ok(Self { members, unaccepted: unaccepted.into(), admitting })
     }
 
@@ -133,7 +113,7 @@ impl Mesh {
     pub async fn peer(&self, address: impl ToAddresses, options: ConnectOptions) -> Result<Connection> {
         let (members, addresses) = (self.members.clone(), address.to_addresses()?);
         let options = options.with_connection(members.options.clone());
-        self.members.listener.waiting.in_background(members.peer(addresses, options)).await
+        self.members.listener.runtime.in_background(members.peer(addresses, options)).await
     }
 
     /// Stops listening, and closes every connection gracefully.
@@ -143,7 +123,7 @@ impl Mesh {
         let peers: Vec<_> = peers.lock().drain().map(|(_, peer)| peer).filter(is_open).collect();
         let closing: Vec<_> = peers
             .into_iter()
-            .map(|peer| listener.waiting.runtime.tasks.spawn(async move { peer.close().await }))
+            .map(|peer| listener.runtime.background.tasks.spawn(async move { peer.close().await }))
             .collect();
         let mut outcome = Ok(());
         for task in closing {
@@ -160,7 +140,7 @@ impl Drop for Mesh {
 }
 
 fn is_open(peer: &Connection) -> bool {
-    peer.0.waiting.driver().lock().is_ok_and(|engine| !engine.status(peer.0.id).closed)
+    peer.0.runtime.driver().lock().is_ok_and(|engine| !engine.status(peer.0.id).closed)
 }
 
 async fn take_connections(members: Arc<Members>, announce: mpsc::Sender<(u128, Connection)>) {

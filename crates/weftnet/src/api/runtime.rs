@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::iter;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::task::{Context, Waker};
 use std::time::Duration;
 
@@ -12,13 +12,12 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
-use super::{Driver, Host, Runtime, Spun};
-use crate::ManagerOptions;
-use crate::Result;
 use crate::connection::Poller;
+use crate::driver::{BackgroundThread, Driver, Host, PollOutcome};
 use crate::engine::Engine;
 use crate::error::closed;
 use crate::table::Id;
+use crate::{ManagerOptions, Result};
 
 /// How long a task polls before it lets its executor run others.
 const SLICE: Duration = Duration::from_micros(50);
@@ -33,7 +32,7 @@ pub enum Subject {
 struct Signals(Mutex<HashMap<Subject, Arc<Notify>>>);
 
 impl Host for Signals {
-    fn writes_lanes(&self) -> bool {
+    fn packs_without_lock(&self) -> bool {
         false
     }
 
@@ -52,8 +51,9 @@ impl Host for Signals {
     }
 }
 
-pub struct Waiting {
-    pub runtime: Runtime,
+/// What a manager and all that it has opened share.
+pub struct Runtime {
+    pub background: BackgroundThread,
     signals: Arc<Signals>,
     /// The number of the wait that polls, or 0. A later wait takes over, since an earlier one's future may be kept and
     /// never polled again.
@@ -63,20 +63,11 @@ pub struct Waiting {
     parked: AtomicUsize,
 }
 
-/// Runs its closure when dropped, which is also when a future is cancelled.
-pub struct OnDrop<F: FnMut()>(pub F);
-
-impl<F: FnMut()> Drop for OnDrop<F> {
-    fn drop(&mut self) {
-        (self.0)();
-    }
-}
-
-impl Waiting {
+impl Runtime {
     pub fn start(options: ManagerOptions) -> Result<Arc<Self>> {
         let signals = Arc::new(Signals::default());
         Ok(Arc::new(Self {
-            runtime: Runtime::start(options, signals.clone())?,
+            background: BackgroundThread::start(options, signals.clone())?,
             signals,
             poller: 0.into(),
             waits: 0.into(),
@@ -86,7 +77,7 @@ impl Waiting {
 
     #[inline]
     pub fn driver(&self) -> &Arc<Driver> {
-        &self.runtime.driver
+        &self.background.driver
     }
 
     pub fn subscribe(&self, subject: Subject) -> Arc<Notify> {
@@ -103,24 +94,23 @@ impl Waiting {
         &self,
         future: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
-        let task: JoinHandle<_> = self.runtime.tasks.spawn(future);
-        let abort = task.abort_handle();
-        let _cancel = OnDrop(|| abort.abort());
+        let task: JoinHandle<_> = self.background.tasks.spawn(future);
+        let _cancel = scopeguard::guard(task.abort_handle(), |task| task.abort());
         task.await.map_err(|_| closed("the manager is closed"))?
     }
 
     /// Makes a call that may do I/O, and sees that someone follows it up.
-    pub fn change<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
+    pub fn update<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
         let mut engine = self.driver().lock()?;
         // Once the watchdog has taken over from a poller, that one is not counted on.
         let is_polled = self.poller.load(SeqCst) != 0 && engine.is_busy_polled();
-        let is_watched = self.parked.load(SeqCst) > 0 && !is_polled;
-        if !is_watched {
+        let is_left_to_background = self.parked.load(SeqCst) > 0 && !is_polled;
+        if !is_left_to_background {
             engine.start_busy_polling();
         }
         let result = change(&mut engine);
-        if is_watched {
-            self.driver().rest(&mut engine, Poller::WriterInBurst);
+        if is_left_to_background {
+            self.driver().hand_over(&mut engine, Poller::WriterInBurst);
         }
         let has_notices = engine.has_notices();
         drop(engine);
@@ -131,10 +121,15 @@ impl Waiting {
     }
 
     /// Tries `attempt` after each notice, without polling: for what is rare, and can wait for the watchdog.
-    pub async fn until_idly<T>(&self, signal: &Notify, mut attempt: impl FnMut(&mut Engine) -> Option<T>) -> Result<T> {
+    pub async fn until_without_polling<T>(
+        &self,
+        signal: &Notify,
+        mut attempt: impl FnMut(&mut Engine) -> Option<T>,
+    ) -> Result<T> {
         loop {
             let notified = signal.notified();
-            if let Some(result) = self.change(&mut attempt)? {
+            let attempted = self.update(&mut attempt)?;
+            if let Some(result) = attempted {
                 return Ok(result);
             }
             notified.await;
@@ -146,14 +141,16 @@ impl Waiting {
         tokio::task::coop::consume_budget().await;
         loop {
             let mut notified = pin!(signal.notified());
-            if let Some(result) = self.change(&mut attempt)? {
+            let attempted = self.update(&mut attempt)?;
+            if let Some(result) = attempted {
                 return Ok(result);
             }
             let mut is_notified = || notified.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready();
             // Counted first, so that a poller that leaves now hands over to the background thread.
             self.parked.fetch_add(1, SeqCst);
-            let _unpark = OnDrop(|| _ = self.parked.fetch_sub(1, SeqCst));
-            if !self.poll_until(&mut is_notified).await? {
+            scopeguard::defer!(self.parked.fetch_sub(1, SeqCst););
+            let was_notified = self.poll_until(&mut is_notified).await?;
+            if !was_notified {
                 notified.await;
             }
         }
@@ -161,39 +158,46 @@ impl Waiting {
 
     /// Returns false if polling stopped paying first, or another wait took it over.
     async fn poll_until(&self, is_notified: &mut impl FnMut() -> bool) -> Result<bool> {
-        let is_resting = AtomicBool::new(false);
         let wait = self.waits.fetch_add(1, SeqCst) + 1;
         self.poller.store(wait, SeqCst);
-        let _leave = OnDrop(|| {
-            let needs_watching = match self.poller.compare_exchange(wait, 0, SeqCst, SeqCst) {
-                Ok(_) => self.parked.load(SeqCst) > 1,
-                // The wait that took over has left, perhaps before this one's last poll.
-                Err(poller) => poller == 0,
-            };
-            if needs_watching
-                && !is_resting.load(SeqCst)
-                && self.driver().lock().is_ok_and(|mut engine| !self.driver().rest(&mut engine, Poller::WriterInBurst))
-            {
-                self.signals.wake(self.driver());
-            }
-        });
-        let mut is_fresh = true;
+        let mut has_handed_over = scopeguard::guard(false, |has_handed_over| self.stop_polling(wait, has_handed_over));
+        let mut has_acted = true;
         loop {
-            match self.driver().spin(SLICE, std::mem::take(&mut is_fresh))? {
-                Spun::Notices | Spun::Sparse => self.signals.wake(self.driver()),
-                Spun::Busy => {}
-                Spun::Resting => {
-                    is_resting.store(true, SeqCst);
+            match self.driver().busy_poll(SLICE, has_acted)? {
+                PollOutcome::Notices | PollOutcome::BackgroundNotices => self.signals.wake(self.driver()),
+                PollOutcome::OutOfTime => {}
+                PollOutcome::HandedOver => {
+                    *has_handed_over = true;
                     return Ok(false);
                 }
             }
             if is_notified() {
                 return Ok(true);
             }
+            has_acted = false;
             tokio::task::yield_now().await;
             if self.poller.load(SeqCst) != wait {
                 return Ok(is_notified());
             }
+        }
+    }
+
+    /// Hands the engine to the background thread, if tasks are parked and no wait is left to poll for them.
+    fn stop_polling(&self, wait: u64, has_handed_over: bool) {
+        let leaves_others_waiting = match self.poller.compare_exchange(wait, 0, SeqCst, SeqCst) {
+            Ok(_) => self.parked.load(SeqCst) > 1,
+            // The wait that took over has left, perhaps before this one's last poll.
+            Err(poller) => poller == 0,
+        };
+        if has_handed_over || !leaves_others_waiting {
+            return;
+        }
+        let Ok(mut engine) = self.driver().lock() else { return };
+        self.driver().hand_over(&mut engine, Poller::WriterInBurst);
+        let has_notices = engine.has_notices();
+        drop(engine);
+        if has_notices {
+            self.signals.wake(self.driver());
         }
     }
 }

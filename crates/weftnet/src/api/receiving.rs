@@ -2,10 +2,8 @@
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::sync::Mutex as Turn;
 
 use super::Connection;
-use super::waiting::OnDrop;
 use crate::engine::Engine;
 use crate::protocol::Delivery;
 use crate::protocol::record::{Record, RecordTotals};
@@ -51,15 +49,15 @@ struct Taken {
     whole: Option<Message>,
     /// Every message that has been read.
     count: u64,
-    /// Where the next message may land.
+    /// Where the next message may be placed.
     target: Option<Region>,
 }
 
 #[derive(Default)]
 pub struct Reader {
     taken: Mutex<Taken>,
-    /// Held while taking from the engine, so that a named place goes to the call that named it.
-    turn: Turn<()>,
+    /// Held while taking from the engine, so that a placed message goes to the call that named its target.
+    order: tokio::sync::Mutex<()>,
 }
 
 impl Taken {
@@ -111,8 +109,9 @@ impl Connection {
     #[inline]
     pub async fn recv(&self) -> Result<Option<Message>> {
         tokio::task::coop::consume_budget().await;
-        if let Some(message) = self.0.reader.taken.lock().next() {
-            return Ok(Some(message));
+        let at_hand = self.0.reader.taken.lock().next();
+        if at_hand.is_some() {
+            return Ok(at_hand);
         }
         Box::pin(self.recv_waiting(Taken::next)).await
     }
@@ -124,9 +123,10 @@ impl Connection {
     }
 
     async fn recv_waiting<T>(&self, read: impl Fn(&mut Taken) -> Option<T>) -> Result<Option<T>> {
-        let _turn = self.0.reader.turn.lock().await;
-        if let Some(at_hand) = read(&mut self.0.reader.taken.lock()) {
-            return Ok(Some(at_hand));
+        let _place = self.0.reader.order.lock().await;
+        let at_hand = read(&mut self.0.reader.taken.lock());
+        if at_hand.is_some() {
+            return Ok(at_hand);
         }
         let Some(delivery) = self.next_delivery().await? else { return Ok(None) };
         let mut taken = self.0.reader.taken.lock();
@@ -155,21 +155,24 @@ impl Connection {
     /// does. A message of 128 KiB or more that comes while this waits is not copied. One that does not fit is an error,
     /// and stays unread.
     ///
-    /// Dropping the future loses nothing, but if the message has begun to land, the next call gets it from there, and
+    /// Dropping the future loses nothing, but if the message has begun to arrive in the region, the next call gets it from there, and
     /// `region` is replaced by a zeroed one of the same size.
     pub async fn recv_into(&self, region: &mut Region) -> Result<Option<(usize, u64)>> {
-        let _turn = self.0.reader.turn.lock().await;
+        let _place = self.0.reader.order.lock().await;
         region.check_writable()?;
         let taken = &self.0.reader.taken;
         loop {
-            if let Some(result) = copy_next(&mut taken.lock(), region) {
+            let copied = copy_next(&mut taken.lock(), region);
+            if let Some(result) = copied {
                 return result.map(Some).map_err(|error| error.at(self.remote_address()));
             }
-            let is_lent = taken.lock().target.is_none();
-            let delivery = if is_lent { self.next_delivery_into(region).await } else { self.next_delivery().await };
+            // A call that was dropped may have left its region as the target.
+            let is_own_target = taken.lock().target.is_none();
+            let delivery =
+                if is_own_target { self.next_delivery_into(region).await } else { self.next_delivery().await };
             match delivery? {
                 None => return Ok(None),
-                Some(Delivery::Placed { tag, len, .. }) if is_lent => {
+                Some(Delivery::Placed { tag, len, .. }) if is_own_target => {
                     taken.lock().count += 1;
                     return Ok(Some((len, tag)));
                 }
@@ -184,7 +187,7 @@ impl Connection {
         let (index, target) = (taken.lock().count, region.target()?);
         let len = target.len();
         taken.lock().target = Some(std::mem::take(region));
-        let _give_back = OnDrop(|| {
+        let _give_back = scopeguard::guard((), |()| {
             let is_free = self.0.update(|connection, _| connection.withdraw_target(index)).unwrap_or(true);
             *region = if is_free { taken.lock().target.take() } else { Region::new(len).ok() }.unwrap_or_default();
         });

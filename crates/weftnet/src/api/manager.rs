@@ -2,27 +2,27 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::waiting::Waiting;
-use super::{ConnectOptions, Connection, ListenOptions, Listener, dialling};
-use crate::{ManagerOptions, ManagerStats, Result, ToAddresses};
+use super::runtime::Runtime;
+use super::{Connection, ListenOptions, Listener};
+use crate::{ConnectOptions, ManagerOptions, ManagerStats, Result, ToAddresses};
 
 /// Owns devices, shared pools and a background thread, which last while it or anything that it opened does. Clones
 /// are handles to the same manager.
 #[derive(Clone)]
-pub struct Manager(pub(super) Arc<Waiting>);
+pub struct Manager(pub(super) Arc<Runtime>);
 
 impl Manager {
     /// Loads libfabric, if this is the first use, and starts the background thread.
     pub fn new(options: ManagerOptions) -> Result<Self> {
         crate::transport::load()?;
-        Waiting::start(options).map(Self)
+        Runtime::start(options).map(Self)
     }
 
     fn shared() -> Result<Self> {
-        static SHARED: Mutex<Weak<Waiting>> = Mutex::new(Weak::new());
+        static SHARED: Mutex<Weak<Runtime>> = Mutex::new(Weak::new());
         let mut shared = SHARED.lock();
         let manager =
-            shared.upgrade().map_or_else(|| Self::new(ManagerOptions::default()), |waiting| Ok(Self(waiting)))?;
+            shared.upgrade().map_or_else(|| Self::new(ManagerOptions::default()), |runtime| Ok(Self(runtime)))?;
         *shared = Arc::downgrade(&manager.0);
         Ok(manager)
     }
@@ -34,11 +34,11 @@ impl Manager {
 
     /// Opens a new connection. Several addresses are its rails: traffic is spread over them, and it lives while any does.
     pub async fn connect(&self, address: impl ToAddresses, options: impl Into<ConnectOptions>) -> Result<Connection> {
-        let (waiting, addresses, options) = (self.0.clone(), address.to_addresses()?, options.into());
+        let (runtime, addresses, options) = (self.0.clone(), address.to_addresses()?, options.into());
         self.0
-            .in_background(async move {
-                Connection::new(&waiting, dialling::connect(waiting.driver(), addresses, options).await?)
-            })
+            .in_background(
+                async move { Connection::new(&runtime, runtime.driver().connect(addresses, options).await?) },
+            )
             .await
     }
 

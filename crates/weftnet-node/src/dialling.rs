@@ -1,0 +1,49 @@
+//! Connecting to listeners, and to mesh members.
+
+use napi::{Env, Result};
+use napi_derive::napi;
+
+use crate::core::Core;
+use crate::settings::{ConnectionSettings, DialSettings};
+use crate::tasks::Outcome;
+use crate::values::{AddressLike, OrThrow, addresses, id, member_name};
+
+#[napi]
+impl Core {
+    /// With a mesh's listener, the outcome has a member in place of a connection.
+    #[napi(catch_unwind)]
+    pub fn connect(
+        &self,
+        env: Env,
+        task: u32,
+        #[napi(ts_arg_type = "Array<string | AddressParts>")] to: Vec<AddressLike>,
+        connection: ConnectionSettings,
+        settings: DialSettings,
+        mesh: Option<f64>,
+    ) -> Result<()> {
+        let driver = self.background.driver.clone();
+        let (to, options) = (addresses(to).or_throw(&env)?, settings.into_options(connection));
+        self.spawn(task, async move {
+            let mut outcome = Outcome::default();
+            match mesh {
+                Some(mesh) => outcome.member = Some(member_name(driver.reach_member(id(mesh), to, options).await?)),
+                None => outcome.id = Some(driver.connect(to, options).await?.0 as f64),
+            }
+            Ok(outcome)
+        });
+        Ok(())
+    }
+
+    /// The member that an earlier `connect` found there, while it is connected.
+    #[napi(catch_unwind)]
+    pub fn member_at(
+        &self,
+        env: Env,
+        mesh: f64,
+        #[napi(ts_arg_type = "Array<string | AddressParts>")] at: Vec<AddressLike>,
+    ) -> Result<Option<String>> {
+        let at = addresses(at).or_throw(&env)?;
+        let member = self.query_engine(|engine| engine.mesh(id(mesh)).ok()?.member_at(&at));
+        Ok(member.ok().flatten().map(member_name))
+    }
+}

@@ -1,0 +1,98 @@
+//! The handle to a connection. Its sending, receiving, remote memory and closing have a file each.
+
+use std::fmt;
+use std::sync::Arc;
+
+use tokio::sync::Notify;
+
+use super::receiving::Reader;
+use super::runtime::{Runtime, Subject};
+use super::sending::SendOrder;
+use crate::connection::{self, ConnectionId, Description, Io, Status};
+use crate::engine::Engine;
+use crate::{Address, ConnectionStats, Error, Result};
+
+pub(super) struct Inner {
+    pub runtime: Arc<Runtime>,
+    pub id: ConnectionId,
+    pub signal: Arc<Notify>,
+    pub description: Description,
+    pub send_order: SendOrder,
+    pub reader: Reader,
+}
+
+/// Whole messages, in order, once each. Clones are handles to the same connection.
+///
+/// Dropping the last handle closes it gracefully in the background, for which the process must go on living. Call
+/// [`close`](Self::close) to wait for that. For a deadline on any call, drop its future: each says what that does.
+#[derive(Clone)]
+pub struct Connection(pub(super) Arc<Inner>);
+
+impl Inner {
+    pub async fn until<T>(&self, attempt: impl FnMut(&mut Engine) -> Option<T>) -> Result<T> {
+        self.runtime.until(&self.signal, attempt).await
+    }
+
+    /// Changes the connection, and lets it act on that.
+    pub fn update<T>(&self, change: impl FnOnce(&mut connection::Connection, &mut Io) -> T) -> Result<T> {
+        self.runtime.update(|engine| engine.update(self.id, change))?
+    }
+
+    /// Waits until `is_reached` holds, or fails with the reason that it never will.
+    pub async fn reach(&self, is_reached: impl Fn(Status) -> bool) -> Result<()> {
+        let attempt = |engine: &mut Engine| {
+            let status = engine.status(self.id);
+            if is_reached(status) { Some(Ok(())) } else { status.closed.then(|| Err(self.closed_error(engine))) }
+        };
+        self.until(attempt).await?
+    }
+
+    pub fn closed_error(&self, engine: &Engine) -> Error {
+        engine.connection(self.id).map_or_else(|gone| gone.at(&self.description.remote), |it| it.closed_error())
+    }
+}
+
+impl Connection {
+    pub(super) fn new(runtime: &Arc<Runtime>, id: ConnectionId) -> Result<Self> {
+        let signal = runtime.subscribe(Subject::Connection(id));
+        let description = runtime.driver().lock()?.connection(id)?.description().clone();
+        Ok(Self(Arc::new(Inner {
+            runtime: runtime.clone(),
+            id,
+            signal,
+            description,
+            send_order: SendOrder::default(),
+            reader: Reader::default(),
+        })))
+    }
+
+    /// This end's address.
+    pub fn local_address(&self) -> &Address {
+        &self.0.description.local
+    }
+
+    /// The peer's address, with the provider that was chosen.
+    pub fn remote_address(&self) -> &Address {
+        &self.0.description.remote
+    }
+
+    /// The peer's [`metadata`](crate::ConnectionOptions::metadata).
+    pub fn peer_metadata(&self) -> &[u8] {
+        &self.0.description.peer_metadata
+    }
+
+    /// Its counters.
+    pub fn stats(&self) -> ConnectionStats {
+        self.0
+            .runtime
+            .update(|engine| engine.connection_mut(self.0.id).map(|it| it.stats()))
+            .flatten()
+            .unwrap_or_default()
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "Connection({})", self.remote_address())
+    }
+}

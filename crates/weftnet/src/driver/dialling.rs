@@ -1,0 +1,178 @@
+//! Opens connections: names, providers, rails, retries and deadlines. These futures must run on the background thread,
+//! and dropping one undoes what it has begun.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use scopeguard::ScopeGuard;
+use tokio::sync::Mutex;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tracing::Instrument;
+
+use super::blocking::{LOOKUPS, ROUTING};
+use super::retry::AttemptLimits;
+use super::{ConnectOptions, Driver};
+use crate::connection::ConnectionId;
+use crate::engine::{Dial, Engine, ListenerId};
+use crate::error::closed;
+use crate::protocol::Member;
+use crate::transport::{Candidate, Fallback, UNANSWERED_TIME, candidates};
+use crate::{Address, ConnectionOptions, Error, ErrorKind, Result};
+
+/// How long further rails have to join, once the first is open.
+const JOIN_TIME: Duration = Duration::from_secs(3);
+
+impl Driver {
+    /// Whoever gets the connection must release it.
+    pub async fn connect(self: &Arc<Self>, addresses: Vec<Address>, options: ConnectOptions) -> Result<ConnectionId> {
+        let dialler = Dialler::new(self, addresses, &options, None)?;
+        let (id, _) = dialler.retry(&options, |limits| dialler.open(limits)).await?;
+        Ok(id)
+    }
+}
+
+/// One dial, with all that it needs.
+#[derive(Clone)]
+pub struct Dialler {
+    pub driver: Arc<Driver>,
+    pub addresses: Vec<Address>,
+    options: Arc<ConnectionOptions>,
+    local_host: Option<String>,
+    mesh: Option<ListenerId>,
+    /// For each rail, the lookups that earlier attempts gave up waiting for.
+    lookups: Arc<[Mutex<Lookups>]>,
+}
+
+type Lookups = JoinSet<Result<Vec<Candidate>>>;
+
+fn timed_out(what: &str) -> Error {
+    Error::new(ErrorKind::TimedOut, what)
+}
+
+impl Dialler {
+    pub fn new(
+        driver: &Arc<Driver>,
+        addresses: Vec<Address>,
+        options: &ConnectOptions,
+        mesh: Option<ListenerId>,
+    ) -> Result<Self> {
+        options.connection.check(&driver.options, addresses.len())?;
+        if let Some(host) = &options.local_host {
+            Address::new(host, 0, None).map_err(|error| Error::new(error.kind(), format!("localHost: {error}")))?;
+        }
+        if let Some(address) = addresses.iter().find(|address| address.port() == 0) {
+            return Err(Error::new(ErrorKind::OutOfRange, "port 0 cannot be dialled; use the listener's own address")
+                .at(address));
+        }
+        let (addresses, local_host) = (driver.with_provider(addresses), options.local_host.clone());
+        let lookups = addresses.iter().map(|_| Mutex::default()).collect();
+        let options = options.connection.clone().into();
+        Ok(Self { driver: driver.clone(), addresses, options, local_host, mesh, lookups })
+    }
+
+    /// Each attempt asks afresh, and takes the first answer to come. So a slow name server still gets one in.
+    async fn look_up(&self, rail: usize, limit: Duration) -> Result<Vec<Candidate>> {
+        let (address, local_host) = (self.addresses[rail].clone(), self.local_host.clone());
+        if address.is_ip() && local_host.as_deref().is_none_or(|host| host.parse::<IpAddr>().is_ok()) {
+            return candidates(&address, local_host.as_deref());
+        }
+        let mut lookups = self.lookups[rail].lock().await;
+        lookups.spawn(LOOKUPS.run(move || candidates(&address, local_host.as_deref())));
+        let Ok(Some(Ok(found))) = timeout(limit, lookups.join_next()).await else {
+            return Err(timed_out("the name server did not answer"));
+        };
+        if found.is_ok() {
+            *lookups = Lookups::new();
+        }
+        found
+    }
+
+    async fn dial(&self, candidate: Candidate, dial: &Dial, limits: AttemptLimits) -> Result<ConnectionId> {
+        let route = if candidate.may_block() {
+            ROUTING.run(move || candidate.find_route()).await
+        } else {
+            candidate.find_route()
+        }?;
+        let (link, mut outcome) = self.driver.update(|engine| engine.dial(route, dial))??;
+        let abandon = if dial.joins.is_some() { Engine::abandon_handshake } else { Engine::abandon_dial };
+        let undo = scopeguard::guard(link, |link| _ = self.driver.update(|engine| abandon(engine, link)));
+        let outcome = match timeout(limits.answer, &mut outcome).await {
+            Ok(outcome) => outcome,
+            Err(_) if self.driver.lock()?.is_unanswered(link) => return Err(timed_out("the peer did not answer")),
+            Err(_) => timeout(limits.handshake, outcome)
+                .await
+                .map_err(|_| timed_out("the peer did not finish its handshake"))?,
+        };
+        ScopeGuard::into_inner(undo);
+        outcome.map_err(|_| closed("the manager is closed"))?
+    }
+
+    /// Tries each IP address and provider of one rail. `has_another` says that a later rail could take its place.
+    async fn open_rail(
+        &self,
+        rail: usize,
+        joins: Option<ConnectionId>,
+        has_another: bool,
+        limits: AttemptLimits,
+    ) -> Result<ConnectionId> {
+        let dial = Dial { options: self.options.clone(), rail, rails: self.addresses.len(), joins, mesh: self.mesh };
+        let hurried = AttemptLimits { answer: UNANSWERED_TIME, ..limits };
+        let limits = if has_another { hurried } else { limits };
+        let all = self.look_up(rail, limits.answer).await.map_err(|error| error.at(&self.addresses[rail]))?;
+        let mut ways = Fallback::new(all);
+        loop {
+            let candidate = ways.next_way().map_err(|error| error.instead_at(&self.addresses[rail]))?;
+            match self.dial(candidate.clone(), &dial, if ways.has_another() { hurried } else { limits }).await {
+                Ok(id) => return Ok(id),
+                Err(error) => {
+                    tracing::debug!(%error, ?candidate, "no way through");
+                    ways.handle_failure(error);
+                }
+            }
+        }
+    }
+
+    /// The first rail that opens makes the connection, and the others join it.
+    pub async fn open(&self, limits: AttemptLimits) -> Result<(ConnectionId, Option<Member>)> {
+        let mut rails = Fallback::new(0..self.addresses.len());
+        let (first, id) = loop {
+            let rail = rails.next_way()?;
+            match self.open_rail(rail, None, rails.has_another(), limits).await {
+                Ok(id) => break (rail, id),
+                Err(error) => rails.handle_failure(error),
+            }
+        };
+        let undo = scopeguard::guard(id, |id| _ = self.driver.update(|engine| engine.release(id)));
+        let mut missing: Vec<_> =
+            self.addresses.iter().cloned().enumerate().filter(|(rail, _)| *rail != first).collect();
+        let mut joins = JoinSet::new();
+        for &(rail, _) in &missing {
+            let dialler = self.clone();
+            joins.spawn(async move {
+                (rail, timeout(JOIN_TIME, dialler.open_rail(rail, Some(id), false, AttemptLimits::NONE)).await)
+            });
+        }
+        while let Some(Ok((rail, outcome))) = joins.join_next().await {
+            match outcome {
+                Ok(Ok(_)) => missing.retain(|(other, _)| *other != rail),
+                failure => tracing::warn!(address = %self.addresses[rail], ?failure, "a rail did not join"),
+            }
+        }
+        let member = self.driver.lock()?.connection(id)?.description().member;
+        self.driver.update(|engine| engine.finish_dialling(id, missing))?;
+        ScopeGuard::into_inner(undo);
+        Ok((id, member))
+    }
+
+    /// Repeats `attempt` if asked to, all within the deadline.
+    pub async fn retry<T, F: Future<Output = Result<T>>>(
+        &self,
+        options: &ConnectOptions,
+        attempt: impl Fn(AttemptLimits) -> F,
+    ) -> Result<T> {
+        let span = tracing::debug_span!("connect", address = %self.addresses[0]);
+        options.schedule().run(attempt).instrument(span).await.map_err(|error| error.at(&self.addresses[0]))
+    }
+}

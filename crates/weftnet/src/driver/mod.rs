@@ -1,0 +1,166 @@
+//! Decides which thread drives the engine, and runs what needs a task: listening and dialling. Node and the Rust API
+//! share all of it.
+//!
+//! While traffic lasts, the user's own thread busy-polls the engine, and the background thread sleeps until the
+//! watchdog says that the polling has stopped. Otherwise the background thread sleeps on the transport, and wakes the
+//! [`Host`] when there are notices.
+#![forbid(unsafe_code)]
+
+mod background;
+mod blocking;
+mod connect_options;
+mod dialling;
+mod listening;
+mod mesh;
+mod retry;
+mod spin;
+
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+pub use background::BackgroundThread;
+pub use connect_options::ConnectOptions;
+pub use listening::Listening;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use spin::{SpinPolicy, Wait};
+
+use crate::connection::{ConnectionId, Poller};
+use crate::engine::Engine;
+use crate::error::closed;
+use crate::platform::Reactor;
+use crate::transport::PollScope;
+use crate::{ManagerOptions, Result};
+
+/// What the engine works for: Node's event loop, or Rust's tasks.
+pub trait Host: Send + Sync + 'static {
+    /// Whether it writes to open pages without the engine's lock, so that no other thread may replace one.
+    fn packs_without_lock(&self) -> bool;
+    /// The engine has notices. This is called on the background thread, with no lock held.
+    fn wake(&self, driver: &Driver);
+}
+
+/// How a call of [`Driver::busy_poll`] ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PollOutcome {
+    /// There are notices to take. Call again afterwards.
+    Notices,
+    /// There are notices to take, which the background thread found. It goes on, as traffic is too sparse to poll for.
+    BackgroundNotices,
+    /// Its time is up. Call again soon.
+    OutOfTime,
+    /// The background thread has taken over.
+    HandedOver,
+}
+
+pub struct Driver {
+    /// `None` once it has stopped.
+    engine: Mutex<Option<Engine>>,
+    reactor: Arc<Reactor>,
+    spin: Mutex<SpinPolicy>,
+    host: Arc<dyn Host>,
+    mesh_dials: mesh::SharedDials,
+    options: ManagerOptions,
+}
+
+impl Driver {
+    /// For calls that do no I/O.
+    #[inline]
+    pub fn lock(&self) -> Result<MappedMutexGuard<'_, Engine>> {
+        MutexGuard::try_map(self.engine.lock(), Option::as_mut).map_err(|_| closed("the manager is closed"))
+    }
+
+    /// For a thread that will call [`Self::busy_poll`] soon. If it does not, the watchdog makes up for it.
+    #[inline]
+    pub fn lock_for_polling(&self) -> Result<MappedMutexGuard<'_, Engine>> {
+        let mut engine = self.lock()?;
+        engine.start_busy_polling();
+        Ok(engine)
+    }
+
+    /// For the background thread's own tasks. That thread polls afterwards.
+    pub fn update<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
+        let result = change(&mut *self.lock()?);
+        self.reactor.wake();
+        Ok(result)
+    }
+
+    /// Polls for at most `slice`, and less if there are notices or polling does not pay. `has_acted` says that the
+    /// caller has sent or read since its last call.
+    pub fn busy_poll(&self, slice: Duration, has_acted: bool) -> Result<PollOutcome> {
+        let start = Instant::now();
+        let mut spin = self.spin.lock();
+        if has_acted {
+            spin.restart();
+        } else if spin.is_backing_off() && self.has_background_notices()? {
+            spin.skip();
+            return Ok(PollOutcome::BackgroundNotices);
+        }
+        loop {
+            let mut engine = self.lock_for_polling()?;
+            let has_found = engine.poll(Poller::Writer, PollScope::Data);
+            let now = engine.now();
+            if engine.has_notices() {
+                spin.handle_traffic();
+                return Ok(PollOutcome::Notices);
+            }
+            if has_found {
+                spin.handle_traffic();
+            } else if let Wait::Sleep = spin.handle_empty_poll(engine.is_transferring(), now) {
+                self.hand_over(&mut engine, Poller::Writer);
+                return Ok(if engine.has_notices() { PollOutcome::Notices } else { PollOutcome::HandedOver });
+            }
+            drop(engine);
+            if now - start >= slice {
+                return Ok(PollOutcome::OutOfTime);
+            }
+            if spin.should_yield(now) {
+                yield_core(&mut spin);
+            }
+        }
+    }
+
+    fn has_background_notices(&self) -> Result<bool> {
+        self.lock().map(|engine| !engine.is_busy_polled() && engine.has_notices())
+    }
+
+    /// Sends what an open page holds. Returns whether the caller must [`busy_poll`](Self::busy_poll) soon. One that
+    /// `has_slept` since its last send need not, if polling has not been paying.
+    pub fn send_packed(&self, connection: ConnectionId, has_slept: bool) -> Result<bool> {
+        let spin = has_slept.then(|| self.spin.lock());
+        let mut engine = self.lock()?;
+        let Some(mut spin) = spin.filter(|spin| spin.is_backing_off() && !engine.is_busy_polled()) else {
+            engine.start_busy_polling();
+            engine.send_packed(connection);
+            return Ok(true);
+        };
+        spin.skip();
+        engine.send_packed(connection);
+        engine.poll(Poller::Writer, PollScope::Data);
+        self.hand_over(&mut engine, Poller::Writer);
+        Ok(engine.has_notices())
+    }
+
+    /// Hands the engine to the background thread. Notices that turn up meanwhile are still the caller's to take.
+    pub fn hand_over(&self, engine: &mut Engine, poller: Poller) {
+        engine.stop_busy_polling();
+        let mut may_sleep = engine.prepare_to_sleep();
+        if !may_sleep {
+            engine.poll(poller, PollScope::All);
+            may_sleep = engine.prepare_to_sleep();
+        }
+        if !may_sleep {
+            self.reactor.wake();
+        }
+    }
+}
+
+fn yield_core(spin: &mut SpinPolicy) {
+    let before = Instant::now();
+    if spin.should_change_core() {
+        thread::sleep(Duration::from_micros(1))
+    } else {
+        thread::yield_now()
+    }
+    spin.handle_yield(before.elapsed());
+}

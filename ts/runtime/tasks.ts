@@ -1,0 +1,74 @@
+// Promises for what runs on the background thread: listening and dialling.
+import type { Core, Outcome } from '../binding'
+import { errorOf } from '../common/errors'
+import { type Deferred, deferred } from '../common/promises'
+import type { Driver } from './driver'
+
+/** Has the addon start a task with this number. */
+export type StartTask = (core: Pick<Core, 'listen' | 'connect'>, task: number) => void
+
+export class Tasks {
+  readonly #core: Core
+  readonly #driver: Driver
+  readonly #running = new Map<number, Deferred<Outcome>>()
+  #nextNumber = 0
+
+  constructor(core: Core, driver: Driver) {
+    this.#core = core
+    this.#driver = driver
+  }
+
+  get size(): number {
+    return this.#running.size
+  }
+
+  async run(start: StartTask, signal?: AbortSignal): Promise<Outcome> {
+    signal?.throwIfAborted()
+    const task = this.#nextNumber
+    this.#nextNumber = (task + 1) >>> 0
+    start(this.#core, task)
+    const result = deferred<Outcome>()
+    const abort = () => this.#cancel(task, signal?.reason)
+    this.#running.set(task, result)
+    this.#driver.ref()
+    this.#driver.checkInUse()
+    signal?.addEventListener('abort', abort)
+    try {
+      return await result.promise
+    } finally {
+      signal?.removeEventListener('abort', abort)
+    }
+  }
+
+  settle(outcome: Outcome): void {
+    const result = this.#remove(outcome.task)
+    if (!result) this.discard(outcome)
+    else if (outcome.failure) result.reject(errorOf(outcome.failure))
+    else result.resolve(outcome)
+  }
+
+  /** Gives up what a task has opened. */
+  discard({ id, addresses }: Outcome): void {
+    if (id === undefined) return
+    if (addresses.length > 0) this.#driver.releaseListener(id)
+    else this.#driver.releaseConnection(id)
+  }
+
+  cancelAll(reason: () => Error): void {
+    for (const task of this.#running.keys()) this.#cancel(task, reason())
+  }
+
+  #cancel(task: number, reason: unknown): void {
+    this.#core.cancelTask(task)
+    this.#remove(task)?.reject(reason)
+  }
+
+  #remove(task: number): Deferred<Outcome> | undefined {
+    const result = this.#running.get(task)
+    if (!result) return undefined
+    this.#running.delete(task)
+    this.#driver.unref()
+    this.#driver.checkInUse()
+    return result
+  }
+}
