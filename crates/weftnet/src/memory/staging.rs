@@ -37,7 +37,8 @@ impl Staging {
 
     /// Frees the buffers that it keeps, if none has been asked for since the last call.
     pub fn trim(&self) {
-        if !self.used_lately.swap(false, Ordering::Relaxed) {
+        let was_used = self.used_lately.swap(false, Ordering::Relaxed);
+        if !was_used {
             let kept = std::mem::take(&mut *self.free.lock());
             drop(kept);
         }

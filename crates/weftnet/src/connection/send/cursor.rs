@@ -6,7 +6,7 @@
 //!
 //! The writer uses no fence between moving `position` and reading `corked`. So it may see the cork just as another
 //! thread removes it and misses the record. That thread therefore looks once more, a moment later.
-//! `tests/page_cursor.rs` checks all of this with loom.
+//! `cursor_model.rs` checks all of this with loom.
 
 use std::mem::offset_of;
 

@@ -7,6 +7,8 @@ mod batching;
 mod buffers;
 mod copying;
 mod cursor;
+#[cfg(test)]
+mod cursor_model;
 mod open_page;
 mod zero_copy;
 
