@@ -75,3 +75,27 @@ test('peer retries, has a deadline, and refuses what is no other member', async 
   t.is((await once(late, 'connection'))[1], mesh.id)
   t.is(connection, mesh.peers.get(late.id))
 })
+
+test('calls for one member share a dial, and its failure', async (t) => {
+  let callers = 0
+  const admit = () => {
+    callers++
+    return sleep(100, callers > 1)
+  }
+  const [mesh, other] = [await member(t), await Mesh.listen(freePort, { manager: manager(t), admit })]
+  const several = () => Array.from({ length: 5 }, () => mesh.peer(other.address))
+  t.deepEqual(await Promise.all(several().map(codeOf)), Array(5).fill('ERR_REJECTED'))
+  t.deepEqual(new Set(await Promise.all(several())), new Set([mesh.peers.get(other.id)]))
+  t.is(await mesh.peer(other.address, { timeoutMs: 0 }), mesh.peers.get(other.id))
+  t.is(callers, 2)
+})
+
+test('a dial that is retrying says why it is late, and ends with its mesh', async (t) => {
+  const [mesh, gone] = [await member(t), await member(t)]
+  await gone.close()
+  const endless = codeOf(mesh.peer(gone.address, { retry: true, timeoutMs: Infinity }))
+  const late = mesh.peer(gone.address, { retry: true, timeoutMs: 2000 })
+  await t.throwsAsync(late, { code: 'ETIMEDOUT', message: /the last try gave: .*refused/ })
+  await mesh.close()
+  t.is(await endless, 'ERR_CLOSED')
+})
