@@ -37,7 +37,7 @@ export class ConnectionManager implements AsyncDisposable {
     return Listener.open(this.#state, address, options)
   }
 
-  /** Always a new connection. Several addresses are its rails: traffic is spread over them, and it states while any does. */
+  /** Always a new connection. Several addresses are its rails: traffic is spread over them, and it lives while any does. */
   connect(address: AddressLike | readonly AddressLike[], options?: ConnectOptions): Promise<Connection> {
     return this.#state.connect(address, options)
   }

@@ -25,7 +25,7 @@ impl<'a> TransferOptions<'a> {
     }
 }
 
-/// Memory that the peer may use. Dropping it revokes it without runtime.
+/// Memory that the peer may use. Dropping it revokes it without waiting.
 pub struct Exposure<T> {
     open: Open,
     memory: T,

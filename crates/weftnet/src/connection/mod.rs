@@ -198,7 +198,8 @@ impl Connection {
 
     /// The generation that may join as this rail now, if any.
     pub fn next_generation(&self, rail: RailId) -> Option<u32> {
-        self.as_framed().filter(|_| self.is_live())?.session.rails.next_generation(rail)
+        let next = self.as_framed().filter(|_| self.is_live())?.session.rails.next_generation(rail);
+        next.filter(|generation| *generation == 0 || self.takes_late_rails())
     }
 
     /// Readies a link to join, or says why it cannot.

@@ -52,11 +52,6 @@ impl RailSet {
         self.limits
     }
 
-    /// Those of the rails that are down too.
-    pub fn devices(&self) -> &BTreeMap<RailId, DeviceId> {
-        &self.devices
-    }
-
     pub fn has_link(&self, rail: RailId) -> bool {
         self.links.iter().any(|link| link.rail == rail)
     }

@@ -25,6 +25,8 @@ pub struct JoinTerms {
     pub settings: LinkSettings,
     /// The acceptor's cookie of the first rail, by which they name the connection.
     pub cookie: u64,
+    /// How many the dialler has named. Their numbers are below this.
+    pub rails: usize,
 }
 
 pub struct Entry {

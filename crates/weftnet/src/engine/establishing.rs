@@ -37,16 +37,21 @@ impl Engine {
     pub fn decide(&mut self, link: LinkId, is_admitted: bool) {
         let Some(Pending { opening, joins, listener, .. }) = self.openings.get(link) else { return };
         let Some(theirs) = opening.peer_hello() else { return };
+        let is_further_rail = joins.is_some();
         self.io.read_clock();
-        if joins.is_none() && !listener.is_some_and(|listener| self.has_place_for(listener, theirs.member)) {
+        if !is_further_rail && !listener.is_some_and(|listener| self.has_place_for(listener, theirs.member)) {
             return self.refuse(link, Refusal::Full, Refusal::Full.error());
         }
         if !is_admitted {
             return self.refuse(link, Refusal::NotAdmitted, Refusal::NotAdmitted.error());
         }
-        if let Err(error) = self.establish(link) {
-            let refusal =
-                if error.kind() == ErrorKind::Closed { Refusal::NoSuchConnection } else { Refusal::NoResources };
+        let established = self.establish(link);
+        if let Err(error) = established {
+            let refusal = match error.kind() {
+                ErrorKind::Closed => Refusal::NoSuchConnection,
+                ErrorKind::Capability if is_further_rail => Refusal::UnfitRail,
+                _ => Refusal::NoResources,
+            };
             self.refuse(link, refusal, error);
         }
     }
@@ -73,9 +78,12 @@ impl Engine {
         };
         let id = established.inspect_err(|_| self.io.transport.close(link))?;
         self.connections.add_link(link, id);
-        let is_unwanted = reply.map(|reply| reply.send(Ok(id))).is_some_and(|sent| sent.is_err());
-        if is_unwanted && joins.is_none() {
-            self.release(id);
+        if let Some(reply) = reply {
+            let sent = reply.send(Ok(id));
+            if sent.is_err() && joins.is_none() {
+                // Its dialler has given up.
+                self.release(id);
+            }
         }
         self.advance(id);
         Ok(())
@@ -85,7 +93,7 @@ impl Engine {
     fn prepare_link(&mut self, link: LinkId) -> Result<Option<SendBuffers>> {
         let Pending { opening, joins, .. } = self.openings.get(link).ok_or_else(gone)?;
         if let (Some(id), Some((rail, generation))) = (*joins, opening.rail()) {
-            self.connections.join_terms(id).ok_or_else(gone)?;
+            self.connections.join_terms(id).filter(|terms| rail < terms.rails).ok_or_else(gone)?;
             let entry = self.connections.get(id).ok_or_else(gone)?;
             entry.connection.prepare_rail(&mut self.io, rail, generation, &opening.link)?;
             return Ok(None);
@@ -167,11 +175,12 @@ impl Engine {
 /// `None` for a connection of one rail.
 fn join_terms(agreed: &Agreed, settings: &LinkSettings) -> Option<JoinTerms> {
     let Agreed::Rail(rail) = agreed else { return None };
-    if settings.hello.rails.max(rail.theirs.rails) == 1 {
+    let rails = settings.hello.rails.max(rail.theirs.rails).into();
+    if rails == 1 {
         return None;
     }
     let cookie = rail.handshake.greeting_of(Side::Acceptor).cookie();
-    Some(JoinTerms { settings: settings.for_further_rails(rail.handshake.rail_secret()?), cookie })
+    Some(JoinTerms { settings: settings.for_further_rails(rail.handshake.rail_secret()?), cookie, rails })
 }
 
 /// Where a member listens, as seen from here. A wildcard, or another host's loopback, tells only the port.

@@ -231,6 +231,10 @@ impl Opening {
     /// Returns whether the peer has something to read before the link closes.
     pub fn send_refusal(&self, io: &mut Io, refusal: Refusal) -> bool {
         let (Stage::Handshaking(handshake) | Stage::Heard(handshake, _)) = &self.stage else { return false };
+        // Once it has this end's hello, the peer may be using the link as a rail, where a refusal would be a violation.
+        if self.rail_link.is_some() && self.side == Side::Dialler {
+            return false;
+        }
         self.send_page(io, &handshake.refusal_page(refusal)).is_ok()
     }
 

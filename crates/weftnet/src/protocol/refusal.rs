@@ -17,11 +17,13 @@ pub enum Refusal {
     Malformed,
     /// A hello does not match its MAC.
     Altered,
+    /// A further rail is on another device than before, or can do less than the others.
+    UnfitRail,
     Other(u8),
 }
 
 impl Refusal {
-    const PLAIN: [Self; 10] = [
+    const PLAIN: [Self; 11] = [
         Self::SecretOnOneEnd,
         Self::WrongSecret,
         Self::NotAdmitted,
@@ -32,6 +34,7 @@ impl Refusal {
         Self::Mesh,
         Self::Malformed,
         Self::Altered,
+        Self::UnfitRail,
     ];
 
     pub fn encode(self) -> [u8; 7] {
@@ -69,6 +72,9 @@ impl Refusal {
                 (ErrorKind::Rejected, "the listener has no memory or descriptors for another connection")
             }
             Self::NoSuchConnection => (ErrorKind::Rejected, "the rail belongs to no connection of this listener"),
+            Self::UnfitRail => {
+                (ErrorKind::Capability, "the rail's device at the listener cannot serve this connection")
+            }
             Self::Mesh => (ErrorKind::Rejected, "only one end is a mesh member"),
             Self::Malformed => {
                 (ErrorKind::Protocol, "the other end does not speak the weftnet protocol; is it `protocol: 'raw'`?")

@@ -1,4 +1,4 @@
-//! Opens memory to the peer on every rail of a connection.
+//! Opens memory to the peer on every rail of a connection that is up. A lost rail's device may have failed.
 
 use crate::Result;
 use crate::connection::rail_set::RailSet;
@@ -15,7 +15,7 @@ pub struct RailKeys {
 
 pub struct PendingRailKeys {
     devices: Vec<(RailId, DeviceId)>,
-    /// The key of a rail that has never joined here.
+    /// The key of a rail that is not up here.
     absent: Option<RemoteAddress>,
     registration: Box<dyn PendingKeys>,
 }
@@ -23,11 +23,11 @@ pub struct PendingRailKeys {
 impl PendingRailKeys {
     /// With `keeps_open`, a device that pins gets the whole region, and keeps it for the connection's later requests.
     pub fn start(io: &mut Io, connection: ConnectionId, rails: &RailSet, memory: Exposable, keeps_open: bool) -> Self {
-        let devices: Vec<_> = rails.devices().iter().map(|(rail, device)| (*rail, *device)).collect();
+        let devices: Vec<_> = rails.links.iter().map(|rail| (rail.rail, rail.link.device)).collect();
         let request =
             KeyRequest { memory, keep_for: keeps_open.then_some(connection), waker: io.wakeups.waker(connection) };
         let ids: Vec<_> = devices.iter().map(|(_, device)| *device).collect();
-        // The peer may have a rail that never joined here, and be about to lose it. Unless it knows of late rails, it needs a
+        // The peer may have a rail that is not up here, and be about to lose it. Unless it knows of late rails, it needs a
         // key for that too, if only one that opens nothing.
         let absent = (!rails.takes_late_rails).then(RemoteAddress::default);
         Self { registration: io.transport.register_for_peers(&ids, request), devices, absent }

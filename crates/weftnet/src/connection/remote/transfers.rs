@@ -181,6 +181,7 @@ impl Transfers {
 
     pub fn advance(&mut self, io: &mut Io, session: &mut Session<Span>, rail_set: &RailSet) {
         self.recover_lost_chunks(session, rail_set);
+        self.unconfirmed.retain(|_, (_, barriers)| !barriers.have_passed());
         let (mut next, mut moving) = (0, 0);
         while moving < MOVING_TRANSFERS
             && let Some((&handle, _)) = self.by_handle.range(next..).next()
@@ -192,7 +193,6 @@ impl Transfers {
         for (&handle, (_, barriers)) in &mut self.unconfirmed {
             barriers.send(handle, session);
         }
-        self.unconfirmed.retain(|_, (_, barriers)| !barriers.have_passed());
         let is_in_use = |id| {
             self.by_handle.values().any(|transfer| transfer.exposure == id && transfer.keys.is_some())
                 || self.unconfirmed.values().any(|(exposure, _)| *exposure == id)
@@ -235,7 +235,7 @@ impl Transfers {
             return Ok(());
         }
 
-        // A rail that first joined after the memory was exposed has no key to it.
+        // A rail that was not up when the memory was exposed has no key to it.
         let is_usable = |rail: &RailId| session.rails.is_up(*rail) && keys[*rail].is_some();
         let rails: ArrayVec<_, MAX_RAILS> = rail_set.links.iter().map(|link| link.rail).filter(is_usable).collect();
         if rails.is_empty() {
@@ -257,6 +257,10 @@ impl Transfers {
         }
         if is_worth_reporting {
             self.reports.put(handle, transfer.bytes_done, None);
+        }
+        // The bytes of a write that has been reported as cancelled must not come after those of a later one.
+        if self.unconfirmed.values().any(|(exposure, _)| *exposure == transfer.exposure) {
+            return Ok(());
         }
         post_chunks(io, transfer, &keys, &mut self.budgets, &rail_set.links, &rails)
     }

@@ -21,7 +21,7 @@ const LIKE_TCP: Capabilities = Capabilities {
     send_depth: 256,
     receive_depth: 256,
     remote_data_bytes: 8,
-    completes_injects: true,
+    completes_injects: false,
     buffers_messages: true,
     pins_memory: false,
     has_remote_memory: true,
@@ -32,7 +32,7 @@ const LIKE_TCP: Capabilities = Capabilities {
 const LIKE_VERBS: Capabilities = Capabilities {
     max_operation: 1 << 30,
     remote_data_bytes: 4,
-    completes_injects: false,
+    completes_injects: true,
     buffers_messages: false,
     pins_memory: true,
     confirms_writes: false,
