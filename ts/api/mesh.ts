@@ -6,6 +6,7 @@ import { errorAt } from '../common/errors'
 import { markObserved } from '../common/promises'
 import { now } from '../common/timers'
 import type { Address, AddressLike, CloseInfo, Deadline, ListenOptions } from '../common/types'
+import { native } from '../runtime/native'
 import { Acceptor } from './acceptor'
 import type { Connection } from './connection'
 import type { ConnectionState } from './connection-state'
@@ -93,7 +94,7 @@ export class Mesh extends EventEmitter<MeshEvents> implements AsyncDisposable {
     options?: Deadline & { retry?: boolean | undefined },
   ): Promise<Connection> {
     const addresses = addressesOf(address)
-    const { timeoutMs, signal } = deadlineOf(options, 'retry')
+    const { timeoutMs = native.DIAL_TIMEOUT_MS, signal } = deadlineOf(options, 'retry')
     const dialling = dialSettings(options)
     signal?.throwIfAborted()
     const { driver, id, settings } = this.#acceptor
@@ -109,7 +110,7 @@ export class Mesh extends EventEmitter<MeshEvents> implements AsyncDisposable {
         signal,
       )
       member = outcome.member as string
-      if (timeoutMs !== undefined) dialling.timeoutMs = Math.max(0, timeoutMs - (now() - began))
+      dialling.timeoutMs = Math.max(0, timeoutMs - (now() - began))
     }
   }
 

@@ -9,6 +9,9 @@ use crate::tasks::Outcome;
 use crate::values::{AddressLike, OrThrow, addresses, id, member_name};
 
 #[napi]
+pub const DIAL_TIMEOUT_MS: u32 = weftnet::internals::DIAL_TIMEOUT.as_millis() as u32;
+
+#[napi]
 impl Core {
     /// With a mesh's listener, the outcome has a member in place of a connection.
     #[napi(catch_unwind)]

@@ -64,7 +64,7 @@ pub mod internals {
     pub use crate::connection::{
         Connection, Io, Local, Notices, Outgoing, Overflow, PageCursor, Part, Poller, Staged, StallSubject, StallWatch,
     };
-    pub use crate::driver::{BackgroundThread, Driver, Host, PollOutcome};
+    pub use crate::driver::{BackgroundThread, DIAL_TIMEOUT, Driver, Host, PollOutcome};
     pub use crate::engine::{Admission, Engine, ListenerEvent};
     pub use crate::fabric::{carry, load};
     pub use crate::memory::{

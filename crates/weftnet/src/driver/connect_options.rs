@@ -3,6 +3,9 @@ use std::time::Duration;
 use super::retry::Schedule;
 use crate::ConnectionOptions;
 
+/// The default for [`ConnectOptions::timeout`].
+pub const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+
 /// Settings for dialling.
 #[derive(Clone, Debug)]
 pub struct ConnectOptions {
@@ -20,7 +23,7 @@ impl Default for ConnectOptions {
 
 impl From<ConnectionOptions> for ConnectOptions {
     fn from(connection: ConnectionOptions) -> Self {
-        Self { connection, timeout: Duration::from_secs(10), retry: false, local_host: None }
+        Self { connection, timeout: DIAL_TIMEOUT, retry: false, local_host: None }
     }
 }
 

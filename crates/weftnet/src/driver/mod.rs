@@ -20,7 +20,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 pub use background::BackgroundThread;
-pub use connect_options::ConnectOptions;
+pub use connect_options::{ConnectOptions, DIAL_TIMEOUT};
 pub use listening::Listening;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use spin::{SpinPolicy, Wait};
