@@ -7,13 +7,14 @@ use std::sync::{Arc, Weak};
 use napi::bindgen_prelude::{FromNapiValue, ToNapiValue};
 use napi::{Env, Error, Result, Status, check_status, sys};
 use parking_lot::Mutex;
+use weftnet::Token;
 use weftnet::internals::{BackgroundThread, Memory, VolatileSlice, VolatileSliceMut};
 
 /// A `Uint8Array` argument. A reference does not pin its memory, so it is good only until JavaScript next runs.
 pub struct View {
     value: sys::napi_value,
-    pub start: *mut u8,
-    pub len: usize,
+    start: *mut u8,
+    len: usize,
     buffer: sys::napi_value,
 }
 
@@ -33,6 +34,14 @@ impl FromNapiValue for View {
 }
 
 impl View {
+    pub fn start(&self) -> *mut u8 {
+        self.start
+    }
+
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
     pub fn is_shared(&self, env: &Env) -> bool {
         let mut is_plain = true;
         // SAFETY: the value is live.
@@ -56,6 +65,18 @@ impl View {
     pub unsafe fn bytes_mut(&mut self) -> VolatileSliceMut<'_> {
         // SAFETY: as in `bytes`.
         unsafe { VolatileSliceMut::from_raw_parts(self.start, self.len) }
+    }
+}
+
+/// A `Uint8Array` argument that should be a token. It is parsed before any JavaScript can run.
+pub struct TokenArgument(pub weftnet::Result<Token>);
+
+impl FromNapiValue for TokenArgument {
+    unsafe fn from_napi_value(env: sys::napi_env, value: sys::napi_value) -> Result<Self> {
+        // SAFETY: the caller gives a live environment and value, and the bytes are copied at once.
+        let (bytes, len) =
+            unsafe { View::from_napi_value(env, value).map(|view| (view.bytes().read_at::<32>(0), view.len)) }?;
+        Ok(Self(Token::from_bytes(bytes.as_ref().filter(|bytes| bytes.len() == len).map_or(&[], |bytes| bytes))))
     }
 }
 
@@ -95,14 +116,16 @@ impl ExternalBuffer {
         unsafe { Self::new(env, memory.start(), memory.size().min(most), memory) }
     }
 
-    /// Returns false if something else has detached it already, and so may have taken the memory along.
-    pub fn detach(&self, env: &Env) -> bool {
-        let mut is_detached = true;
-        // SAFETY: the value is live, and both calls check its type.
-        unsafe {
-            sys::napi_is_detached_arraybuffer(env.raw(), self.0, &mut is_detached);
-            !is_detached && sys::napi_detach_arraybuffer(env.raw(), self.0) == sys::Status::napi_ok
+    /// Returns whether it has detached the memory at `start`. Something else may have done so first, and taken it along.
+    pub fn detach(&self, env: &Env, start: *mut u8) -> bool {
+        let (mut data, mut len) = (ptr::null_mut(), 0);
+        // SAFETY: the value is live, and the call checks its type.
+        unsafe { sys::napi_get_arraybuffer_info(env.raw(), self.0, &mut data, &mut len) };
+        if len == 0 || data.cast() != start {
+            return false;
         }
+        // SAFETY: as above.
+        unsafe { sys::napi_detach_arraybuffer(env.raw(), self.0) == sys::Status::napi_ok }
     }
 }
 

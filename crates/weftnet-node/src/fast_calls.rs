@@ -106,7 +106,7 @@ impl FastCalls {
         self.put(Slot::DeliveryCharge, charge);
         self.put(Slot::HasMoreDeliveries, has_more);
         let Some(mut block) = block else { return Ok(Either::B(())) };
-        if len <= Size::SmallDelivery as usize && offset as usize + len <= slab.len {
+        if len <= Size::SmallDelivery as usize && offset as usize + len <= slab.size() {
             // SAFETY: no JavaScript has run in this call.
             unsafe { slab.bytes_mut() }.write_at(offset as usize, block[..].into());
             if is_batch {

@@ -36,7 +36,7 @@ impl RegionMemory {
     pub fn register(#[napi(ts_arg_type = "Uint8Array")] whole: View) -> Self {
         // SAFETY: `Core::target` makes targets only from a live shared view within these bounds, and pins that view. A
         // SharedArrayBuffer can neither move nor shrink.
-        Self { memory: Some(unsafe { SharedMemory::foreign(whole.start, whole.len) }), is_shared: true }
+        Self { memory: Some(unsafe { SharedMemory::foreign(whole.start(), whole.size()) }), is_shared: true }
     }
 
     #[napi(catch_unwind, ts_return_type = "ArrayBuffer")]
@@ -98,7 +98,8 @@ impl PoolBuffer {
     /// Takes the memory away from JavaScript. Returns false if it has been moved out of reach.
     #[napi(catch_unwind)]
     pub fn detach(&mut self, env: Env, #[napi(ts_arg_type = "ArrayBuffer")] array_buffer: ExternalBuffer) -> bool {
-        self.is_detached = array_buffer.detach(&env);
+        let start = self.checked_out.span.lock().as_ref().map(|span| span.memory().start().wrapping_add(span.offset()));
+        self.is_detached = start.map(|start| array_buffer.detach(&env, start)).unwrap_or(false);
         if !self.is_detached {
             self.checked_out = Arc::new(CheckedOut { span: None.into(), waker: self.checked_out.waker.clone() });
         }
@@ -117,9 +118,9 @@ impl Core {
         let span = || {
             let shared = region.memory.as_ref().filter(|_| region.is_shared == view.is_shared(env))?;
             let offset =
-                if view.len == 0 { 0 } else { view.start.addr().checked_sub(shared.memory().start().addr())? };
+                if view.size() == 0 { 0 } else { view.start().addr().checked_sub(shared.memory().start().addr())? };
             let pin = if region.is_shared { Some(Box::new(self.unpinned.pin(env, view).ok()?) as _) } else { None };
-            shared.target(offset, view.len, pin)
+            shared.target(offset, view.size(), pin)
         };
         span().ok_or_else(|| invalid("the view is not of a Region that is still in use"))
     }

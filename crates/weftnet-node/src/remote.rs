@@ -1,22 +1,14 @@
 //! Exposures, and reads and writes of the peer's memory.
 
-use crate::boundary::View;
+use crate::boundary::{TokenArgument, View};
 use crate::core::Core;
 use crate::memory::RegionMemory;
 use crate::values::{Failure, OrThrow};
 use napi::bindgen_prelude::Buffer;
 use napi::{Env, Result};
 use napi_derive::napi;
+use weftnet::Access;
 use weftnet::internals::{Exposable, Local, Staged};
-use weftnet::{Access, Token};
-
-/// Call this first, before anything that runs JavaScript.
-fn parse_token(token: &View) -> weftnet::Result<Token> {
-    // SAFETY: every export reads its token first, and the bytes are copied at once.
-    let bytes = unsafe { token.bytes() };
-    let bytes = bytes.read_at::<32>(0).filter(|_| token.len == 32);
-    Token::from_bytes(bytes.as_ref().map_or(&[], |bytes| bytes))
-}
 
 #[napi(object)]
 pub struct TokenInfo {
@@ -26,8 +18,8 @@ pub struct TokenInfo {
 }
 
 #[napi(catch_unwind)]
-pub fn describe_token(env: Env, #[napi(ts_arg_type = "Uint8Array")] token: View) -> Result<TokenInfo> {
-    let token = parse_token(&token).or_throw(&env)?;
+pub fn describe_token(env: Env, #[napi(ts_arg_type = "Uint8Array")] token: TokenArgument) -> Result<TokenInfo> {
+    let token = token.0.or_throw(&env)?;
     Ok(TokenInfo {
         byte_length: token.size() as f64,
         reads: token.access() != Access::Write,
@@ -70,8 +62,8 @@ impl Core {
 
     /// Begins to revoke, if it has not, and returns whether that is over.
     #[napi(catch_unwind)]
-    pub fn revoke(&self, connection: f64, #[napi(ts_arg_type = "Uint8Array")] token: View) -> bool {
-        let Ok(token) = parse_token(&token) else { return true };
+    pub fn revoke(&self, connection: f64, #[napi(ts_arg_type = "Uint8Array")] token: TokenArgument) -> bool {
+        let Ok(token) = token.0 else { return true };
         self.update(connection, |connection, _| {
             connection.revoke(&token);
             !connection.is_exposed(&token)
@@ -91,20 +83,20 @@ impl Core {
         &self,
         env: Env,
         connection: f64,
-        #[napi(ts_arg_type = "Uint8Array")] token: View,
+        #[napi(ts_arg_type = "Uint8Array")] token: TokenArgument,
         is_write: bool,
         remote_offset: f64,
         #[napi(ts_arg_type = "Uint8Array")] view: View,
         region: Option<&RegionMemory>,
     ) -> Result<f64> {
         let start = || {
-            let token = parse_token(&token)?;
+            let token = token.0?;
             let target = region.map(|region| self.target(&env, region, &view)).transpose()?;
             let local = match (target, is_write) {
                 (Some(target), true) => Local::WriteFrom(target.freeze()),
                 (Some(target), false) => Local::ReadInto(target),
-                (None, true) => Local::StagedWrite(view.len),
-                (None, false) => Local::StagedRead(view.len),
+                (None, true) => Local::StagedWrite(view.size()),
+                (None, false) => Local::StagedRead(view.size()),
             };
             self.update(connection, |connection, _| connection.start_transfer(&token, local, remote_offset as u64))?
         };

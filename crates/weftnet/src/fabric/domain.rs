@@ -73,7 +73,12 @@ impl Domain {
     }
 
     /// Registers memory for peers. None can reach it until it is given the key from [`Registration::remote_address`].
-    pub fn register_for_peers(
+    ///
+    /// # Safety
+    ///
+    /// The key is given out only for a range that stays mapped, and that Rust does not borrow against the access, while the
+    /// peer is allowed to use it.
+    pub unsafe fn register_for_peers(
         self: &Arc<Self>,
         memory: &impl Registrable,
         access: Access,

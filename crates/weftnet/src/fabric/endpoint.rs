@@ -50,14 +50,17 @@ impl<R: Buffer, W: WritableBuffer> Endpoint<R, W> {
         let fid = unsafe {
             Fid::open("fi_endpoint", |out| call!((*domain).ops, endpoint(domain, info.ptr(), out, id.0 as *mut c_void)))
         }?;
-        fid.bind(&events.fid, 0)?;
-        fid.bind(&completions.fid, sys::FI_SEND | sys::FI_RECV)?;
-        if let Some(shared) = &shared {
-            fid.bind(&shared.queue.lock().fid, 0)?;
+        // SAFETY: the endpoint holds all three until it has closed.
+        unsafe {
+            fid.bind(&events.fid, 0)?;
+            fid.bind(&completions.fid, sys::FI_SEND | sys::FI_RECV)?;
+            if let Some(shared) = &shared {
+                fid.bind(&shared.queue.lock().fid, 0)?;
+            }
         }
         // SAFETY: the endpoint is open, and this command takes no argument.
         must("fi_enable", unsafe { call!((*fid.fid()).ops, control(fid.fid(), sys::FI_ENABLE as i32, null_mut())) })?;
-        let queue = ManuallyDrop::new(OperationQueue::new(fid, id));
+        let queue = ManuallyDrop::new(OperationQueue::new(fid, id, completions.domain.id));
         Ok(Self { queue, shut_down: false, socket: None, expected_answer: None, completions, events, _shared: shared })
     }
 
@@ -69,6 +72,10 @@ impl<R: Buffer, W: WritableBuffer> Endpoint<R, W> {
         data: &[u8],
         prepare: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<Self> {
+        // SAFETY: the info is complete. One with a handle is a caller's, which only `accept` may use.
+        if !unsafe { (*info.ptr()).handle }.is_null() {
+            return Err(Errno(libc::EINVAL).during("fi_connect"));
+        }
         let likely_socket = Socket::next(&bindings.events).ok();
         let mut endpoint = Self::open(info, id, bindings)?;
         prepare(&mut endpoint)?;
@@ -94,7 +101,7 @@ impl<R: Buffer, W: WritableBuffer> Endpoint<R, W> {
         data: &[u8],
         prepare: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<Self> {
-        let mut endpoint = Self::open(&request.info, id, bindings)?;
+        let mut endpoint = Self::open(request.info(), id, bindings)?;
         prepare(&mut endpoint)?;
         let raw = endpoint.queue.fid.ptr();
         // SAFETY: the endpoint is open, and the provider copies the data. tcp does not check its length, so we do.
@@ -102,7 +109,7 @@ impl<R: Buffer, W: WritableBuffer> Endpoint<R, W> {
             unsafe { call!((*raw).cm, accept(raw, data.as_ptr().cast(), data.len().min(Request::MAX_DATA))) };
         must("fi_accept", accepted)?;
         if let (true, Some(local), Some(remote)) =
-            (endpoint.completions.domain.limits.is_tcp, endpoint.local_address(), request.info.destination())
+            (endpoint.completions.domain.limits.is_tcp, endpoint.local_address(), request.info().destination())
         {
             endpoint.socket = Socket::between(request.socket, local, remote);
         }
@@ -166,7 +173,7 @@ impl<R: Buffer, W: WritableBuffer> Endpoint<R, W> {
     }
 
     /// Gives back what a completed operation held.
-    pub fn finish(&mut self, completion: &Completion) -> Option<Posted<R, W>> {
+    pub fn finish(&mut self, completion: Completion) -> Option<Posted<R, W>> {
         self.queue.finish(completion)
     }
 }

@@ -108,8 +108,11 @@ impl<T> Fid<T> {
         self.ptr().cast()
     }
 
-    fn bind<U>(&self, other: &Fid<U>, flags: u32) -> Result<()> {
-        // SAFETY: both objects are open. Callers keep `other` alive for as long as `self`.
+    /// # Safety
+    ///
+    /// `other` stays open for as long as `self`.
+    unsafe fn bind<U>(&self, other: &Fid<U>, flags: u32) -> Result<()> {
+        // SAFETY: both objects are open.
         must("fi_bind", unsafe { call!((*self.fid()).ops, bind(self.fid(), other.fid(), flags.into())) })
     }
 }

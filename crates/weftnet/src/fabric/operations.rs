@@ -12,7 +12,7 @@ use slab::Slab;
 use super::queues::SLOT_BITS;
 use super::{Buffer, Completion, Domain, Errno, Fid, Registered, WritableBuffer, check};
 use crate::Result;
-use crate::rma::RemoteAddress;
+use crate::rma::{DeviceId, RemoteAddress};
 use crate::table::Id;
 
 /// The most buffers that one operation gathers.
@@ -51,20 +51,25 @@ struct Vectors {
 }
 
 impl Vectors {
-    fn of<R: Buffer, W: Buffer>(operation: &Operation<R, W>) -> Self {
+    fn of<R: Buffer, W: Buffer>(operation: &Operation<R, W>, device: DeviceId) -> Result<Self, Errno> {
         let mut vectors = Self::default();
         match operation {
-            Operation::Send { parts, .. } => parts.iter().for_each(|part| vectors.push(part)),
-            Operation::Receive(into) | Operation::Read { into, .. } => vectors.push(into),
-            Operation::Write { from, .. } => vectors.push(from),
+            Operation::Send { parts, .. } => parts.iter().try_for_each(|part| vectors.push(part, device))?,
+            Operation::Receive(into) | Operation::Read { into, .. } => vectors.push(into, device)?,
+            Operation::Write { from, .. } => vectors.push(from, device)?,
         }
-        vectors
+        Ok(vectors)
     }
 
-    fn push(&mut self, part: &Registered<impl Buffer>) {
+    /// A provider would use another device's descriptor without checking it.
+    fn push(&mut self, part: &Registered<impl Buffer>, device: DeviceId) -> Result<(), Errno> {
+        if part.registration.device() != device {
+            return Err(Errno(libc::EINVAL));
+        }
         let (start, iov_len) = part.buffer.raw();
         self.ranges.push(sys::iovec { iov_base: start.cast(), iov_len });
         self.descriptors.push(part.registration.descriptor());
+        Ok(())
     }
 }
 
@@ -73,11 +78,12 @@ pub(super) struct OperationQueue<R, W> {
     pub fid: Fid<sys::fid_ep>,
     posted: Slab<Posted<R, W>>,
     id: Id,
+    device: DeviceId,
 }
 
 impl<R, W> OperationQueue<R, W> {
-    pub fn new(fid: Fid<sys::fid_ep>, id: Id) -> Self {
-        Self { fid, posted: Slab::new(), id }
+    pub fn new(fid: Fid<sys::fid_ep>, id: Id, device: DeviceId) -> Self {
+        Self { fid, posted: Slab::new(), id, device }
     }
 
     pub fn operations(&self) -> impl Iterator<Item = &Operation<R, W>> {
@@ -92,7 +98,7 @@ impl<R, W> OperationQueue<R, W> {
     }
 
     /// Gives back what a completed operation held.
-    pub fn finish(&mut self, completion: &Completion) -> Option<Posted<R, W>> {
+    pub fn finish(&mut self, completion: Completion) -> Option<Posted<R, W>> {
         if completion.owner() != self.id {
             return None;
         }
@@ -122,7 +128,7 @@ impl<R, W> OperationQueue<R, W> {
 impl<R: Buffer, W: WritableBuffer> OperationQueue<R, W> {
     pub fn post(&mut self, posted: Posted<R, W>) -> Result<(), Errno> {
         let context = self.next_completion_context()?;
-        let Vectors { ranges, mut descriptors } = Vectors::of(&posted.operation);
+        let Vectors { ranges, mut descriptors } = Vectors::of(&posted.operation, self.device)?;
         // verbs reads the first descriptor whatever the count.
         if ranges.is_empty() {
             return Err(Errno(libc::EINVAL));
@@ -178,7 +184,7 @@ impl<W: WritableBuffer> SharedReceiveContext<W> {
         // SAFETY: the domain is open and outlives the context.
         let fid =
             unsafe { Fid::open("fi_srx_context", |out| call!((*raw).ops, srx_ctx(raw, &mut attr, out, null_mut()))) }?;
-        Ok(Arc::new(Self { queue: OperationQueue::new(fid, id).into(), _domain: domain.clone() }))
+        Ok(Arc::new(Self { queue: OperationQueue::new(fid, id, domain.id).into(), _domain: domain.clone() }))
     }
 
     pub fn receive(&self, buffer: Registered<W>) -> Result<(), Errno> {
@@ -186,7 +192,7 @@ impl<W: WritableBuffer> SharedReceiveContext<W> {
     }
 
     /// Gives back the buffer of a completed receive.
-    pub fn finish(&self, completion: &Completion) -> Option<W> {
+    pub fn finish(&self, completion: Completion) -> Option<W> {
         match self.queue.lock().finish(completion)?.operation {
             Operation::Receive(into) => Some(into.buffer),
             _ => None,

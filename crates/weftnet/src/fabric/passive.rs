@@ -34,7 +34,8 @@ impl PassiveEndpoint {
         let raw = fabric.0.ptr();
         // SAFETY: the fabric is open and, held by the queue, outlives the endpoint. The info is complete.
         let fid = unsafe { Fid::open("bind", |out| call!((*raw).ops, passive_ep(raw, info.ptr(), out, null_mut()))) }?;
-        fid.bind(&events.fid, 0)?;
+        // SAFETY: the queue is a later field, and so closes after the endpoint.
+        unsafe { fid.bind(&events.fid, 0) }?;
         // SAFETY: the endpoint is open and bound to a queue.
         must("listen", unsafe { call!((*fid.ptr()).cm, listen(fid.ptr())) })?;
         // SAFETY: the endpoint is open, and `read_address` gives room of the length that it states.
@@ -85,7 +86,8 @@ impl AsFd for PassiveEndpoint {
 
 /// A caller. Dropping it turns the caller down.
 pub struct Request {
-    pub info: Info,
+    /// It holds the provider's handle of the request.
+    info: Info,
     pub data: Vec<u8>,
     /// On tcp, what is probably its socket.
     pub(super) socket: Option<Socket>,
@@ -95,6 +97,14 @@ pub struct Request {
 impl Request {
     /// The private data that every provider can carry; verbs sets the limit.
     pub const MAX_DATA: usize = 55;
+
+    pub fn info(&self) -> &Info {
+        &self.info
+    }
+
+    pub fn set_depths(&mut self, send: usize, receive: Option<usize>) {
+        self.info.set_depths(send, receive);
+    }
 
     pub fn reject(mut self, data: &[u8]) {
         self.answer_no(data);
@@ -107,7 +117,8 @@ impl Request {
     fn answer_no(&mut self, data: &[u8]) {
         let Some(listener) = self.listener.take() else { return };
         let (raw, length) = (listener.fid.ptr(), data.len().min(Self::MAX_DATA));
-        // SAFETY: the listener is open, and the handle has been neither accepted nor rejected.
+        // SAFETY: the listener is open, and the handle has been neither accepted nor rejected. Since 1.17 both
+        // providers allow this after an endpoint that was opened for it has closed.
         unsafe { call!((*raw).cm, reject(raw, (*self.info.ptr()).handle, data.as_ptr().cast(), length)) };
     }
 }

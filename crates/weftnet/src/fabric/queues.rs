@@ -27,7 +27,7 @@ fn wait_descriptor<T>(queue: &Fid<T>) -> Result<RawFd> {
     Ok(descriptor)
 }
 
-/// The end of an operation. Only a queue makes one, which is what lets it release the operation's buffers.
+/// The end of an operation. Only a queue makes one, and it is used up in releasing the operation's buffers.
 #[derive(Debug)]
 pub struct Completion {
     context: u64,

@@ -39,6 +39,10 @@ impl Memory {
         Arc::new(Self { start, len, registrations: Arc::default(), is_foreign: true })
     }
 
+    pub(super) fn is_foreign(&self) -> bool {
+        self.is_foreign
+    }
+
     pub fn size(&self) -> usize {
         self.len
     }

@@ -41,6 +41,9 @@ impl PoolSize {
     }
 }
 
+/// Each buffer starts a cache line.
+const ALIGNMENT: usize = 64;
+
 /// Counts the buffers that one user of a pool holds.
 #[derive(Clone, Default)]
 pub struct Quota(Arc<()>);
@@ -68,8 +71,10 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(size: PoolSize) -> Result<Arc<Self>> {
+        let bytes = size.size.checked_next_multiple_of(ALIGNMENT).and_then(|stride| stride.checked_mul(size.count));
+        let memory = Memory::zeroed(bytes.unwrap_or(usize::MAX))?;
         let free = Free { indices: (0..size.count as u32).rev().collect(), fewest: size.count, empty_since: None };
-        Ok(Arc::new(Self { memory: Memory::zeroed(size.count * stride(size))?, size, free: free.into() }))
+        Ok(Arc::new(Self { memory, size, free: free.into() }))
     }
 
     pub fn size(&self) -> PoolSize {
@@ -162,7 +167,7 @@ impl Drop for Pool {
 }
 
 fn stride(size: PoolSize) -> usize {
-    size.size.next_multiple_of(64)
+    size.size.next_multiple_of(ALIGNMENT)
 }
 
 #[cfg(test)]

@@ -47,7 +47,8 @@ impl Region {
 
     /// The bytes to write, unless a slice or an unfinished send still has them.
     pub fn get_mut(&mut self) -> Option<&mut [u8]> {
-        // SAFETY: no slice, span or target of it exists, and none can be made while it is borrowed.
+        // SAFETY: no slice, span or target of it exists, and none can be made while it is borrowed. With
+        // `keep_regions_open`, the peer is trusted to write only what it has been granted.
         self.is_unshared().then(|| unsafe { std::slice::from_raw_parts_mut(self.memory.start(), self.memory.size()) })
     }
 

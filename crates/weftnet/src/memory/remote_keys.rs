@@ -1,4 +1,5 @@
 //! Registers memory for a peer to read or write, on each device that a connection uses.
+#![allow(unsafe_code)]
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, sync_channel};
@@ -86,7 +87,9 @@ enum JobState {
 
 impl Job {
     fn run(&self) -> Result<Registrations> {
-        self.extents.iter().map(|(domain, extent)| domain.register_for_peers(extent, self.access)).collect()
+        // SAFETY: keys leave only in `RemoteKeys`, which holds the `Exposable` that allows this access. Where one is kept
+        // open for longer, its user has chosen to trust the peer with the whole region.
+        self.extents.iter().map(|(domain, extent)| unsafe { domain.register_for_peers(extent, self.access) }).collect()
     }
 
     fn is_slow(&self) -> bool {

@@ -18,7 +18,7 @@ impl SharedMemory {
     ///
     /// # Safety
     ///
-    /// Rust holds no reference to the bytes. Each call of [`Self::target`] gives a pin that keeps them all mapped.
+    /// Rust holds no reference to the bytes. The guard that is given to [`Self::target`] keeps them all mapped.
     pub unsafe fn foreign(start: *mut u8, len: usize) -> Self {
         // SAFETY: the caller's promise.
         Self(unsafe { Memory::foreign(start, len) })
@@ -28,9 +28,9 @@ impl SharedMemory {
         &self.0
     }
 
-    /// A range of it, or `None` if that is out of bounds. The pin is kept while the target or a part of it is.
+    /// A range of it, or `None` if that is out of bounds, or foreign and unguarded. The guard is kept while the target or a part of it is.
     pub fn target(&self, offset: usize, len: usize, pin: Option<Pin>) -> Option<Target> {
-        if offset.checked_add(len)? > self.0.size() {
+        if offset.checked_add(len)? > self.0.size() || (self.0.is_foreign() && pin.is_none()) {
             return None;
         }
         let owner = pin.map_or(Owner::Nobody, |_pin| Owner::Foreign { _pin });

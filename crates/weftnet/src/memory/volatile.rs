@@ -1,5 +1,8 @@
 //! Borrowed bytes that another thread or a device may change at any moment, such as a `SharedArrayBuffer`'s. A Rust
 //! reference to them would be unsound, so they can only be copied.
+//!
+//! Rust has no atomic `memcpy`, so the copies are plain ones. A racing writer can tear them. Each value
+//! that is acted on is read once, from the copy.
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;

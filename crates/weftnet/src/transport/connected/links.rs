@@ -63,8 +63,8 @@ impl Links {
             Receives::Own { first, depth } => (Some(first), (*depth).clamp(1, capabilities.receive_depth), None),
             Receives::Shared(size) => (None, 0, Some(device.shared_context(*size, cache)?)),
         };
-        let info = route.info_mut();
-        info.set_depths(capabilities.send_depth, first.map(|_| receive_depth));
+        route.set_depths(capabilities.send_depth, first.map(|_| receive_depth));
+        let info = route.info();
         let (provider, source) = (info.provider(), info.source().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into()));
         let queue = device.reserve(capabilities.send_depth + receive_depth)?;
         let bindings =
@@ -192,17 +192,17 @@ impl Links {
             }
             for completion in completions.drain(..) {
                 if completion.owner() == SHARED_CONTEXT {
-                    self.handle_shared_completion(devices, device, &completion, events);
+                    self.handle_shared_completion(devices, device, completion, events);
                 } else {
-                    self.handle_completion(&completion, events);
+                    self.handle_completion(completion, events);
                 }
             }
         }
         self.completions = completions;
     }
 
-    fn handle_completion(&mut self, completion: &Completion, events: &mut Vec<TransportEvent>) {
-        let id = completion.owner();
+    fn handle_completion(&mut self, completion: Completion, events: &mut Vec<TransportEvent>) {
+        let (id, outcome, remote_data) = (completion.owner(), completion.outcome, completion.remote_data);
         // Closing an endpoint leaves cancelled entries behind, and they name a link that is gone.
         let Some(link) = self.all.get_mut(id) else { return };
         let Some(posted) = link.endpoint.finish(completion) else { return };
@@ -212,7 +212,7 @@ impl Links {
         } else {
             link.sends -= 1;
         }
-        match (completion.outcome, posted.operation) {
+        match (outcome, posted.operation) {
             (Err(errno), _) if errno.kind() == ErrorKind::Reset => self.begin_closing(id, CloseCause::Peer),
             (Err(errno), _) if is_receive && is_truncation(errno, &link.domain.limits) => {
                 self.begin_closing(id, CloseCause::MessageTooLarge);
@@ -223,7 +223,7 @@ impl Links {
             (Ok(len), Operation::Receive(into)) => {
                 // On verbs an acceptor's first message can come before its event. It proves the link all the same.
                 self.mark_connected(id, Vec::new(), events);
-                events.extend(received(Some(id), into.buffer, len, completion));
+                events.extend(received(Some(id), into.buffer, len, remote_data));
             }
             (Ok(_), _) => events.push(TransportEvent::Completed { link: id, context: posted.context }),
         }
@@ -233,12 +233,13 @@ impl Links {
         &mut self,
         devices: &mut [Device],
         device: usize,
-        completion: &Completion,
+        completion: Completion,
         events: &mut Vec<TransportEvent>,
     ) {
+        let (outcome, remote_data) = (completion.outcome, completion.remote_data);
         let Some(buffer) = devices[device].shared.as_mut().and_then(|shared| shared.finish(completion)) else { return };
-        match completion.outcome {
-            Ok(len) => events.extend(received(None, buffer, len, completion)),
+        match outcome {
+            Ok(len) => events.extend(received(None, buffer, len, remote_data)),
             Err(errno) if is_truncation(errno, &devices[device].domain.limits) => {
                 self.handle_shared_truncation(devices, device, events);
             }
@@ -270,9 +271,9 @@ impl Links {
     }
 }
 
-fn received(link: Option<LinkId>, mut buffer: Target, len: usize, completion: &Completion) -> Option<TransportEvent> {
+fn received(link: Option<LinkId>, mut buffer: Target, len: usize, remote_data: Option<u64>) -> Option<TransportEvent> {
     buffer.truncate(len);
-    Some(TransportEvent::Received { link, buffer: buffer.into_mut()?, remote_data: completion.remote_data })
+    Some(TransportEvent::Received { link, buffer: buffer.into_mut()?, remote_data })
 }
 
 fn failed(errno: Errno, rejection: Vec<u8>) -> CloseCause {

@@ -163,8 +163,8 @@ impl Transport for Connected {
     }
 
     fn open(&mut self, origin: Origin, receives: &Receives, data: &[u8]) -> Result<Link> {
-        let mut route = *origin.details.downcast::<Route>().map_err(|_| foreign_address())?;
-        let index = self.device_for(route.info_mut())?;
+        let route = *origin.details.downcast::<Route>().map_err(|_| foreign_address())?;
+        let index = self.device_for(route.info())?;
         let device = &mut self.devices[index];
         self.links.open(device, &mut self.cache, (route, origin.remote), receives, data)
     }

@@ -15,13 +15,22 @@ pub enum Route {
 }
 
 impl Route {
-    pub fn info_mut(&mut self) -> &mut Info {
-        let (Self::Dial(info) | Self::Accept(Request { info, .. })) = self;
-        info
+    pub fn info(&self) -> &Info {
+        match self {
+            Self::Dial(info) => info,
+            Self::Accept(request) => request.info(),
+        }
     }
 
-    pub fn into_origin(mut self) -> Result<Origin> {
-        let info = self.info_mut();
+    pub fn set_depths(&mut self, send: usize, receive: Option<usize>) {
+        match self {
+            Self::Dial(info) => info.set_depths(send, receive),
+            Self::Accept(request) => request.set_depths(send, receive),
+        }
+    }
+
+    pub fn into_origin(self) -> Result<Origin> {
+        let info = self.info();
         let remote = info.destination().ok_or_else(|| Errno(libc::EAFNOSUPPORT).during("fi_getinfo"))?;
         let (remote, capabilities) = (Address::of_socket(remote, &info.provider()), capabilities_of(&info.limits()));
         Ok(Origin { remote, capabilities, details: Box::new(self) })

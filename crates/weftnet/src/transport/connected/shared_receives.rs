@@ -44,7 +44,7 @@ impl SharedReceives {
         self.pool.size().size
     }
 
-    pub fn finish(&mut self, completion: &Completion) -> Option<Target> {
+    pub fn finish(&mut self, completion: Completion) -> Option<Target> {
         let buffer = self.context.finish(completion)?;
         self.posted -= 1;
         self.taken_since = None;
