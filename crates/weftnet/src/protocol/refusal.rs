@@ -53,9 +53,7 @@ impl Refusal {
     pub fn error(self) -> Error {
         let (kind, cause) = match self {
             Self::Version(oldest, newest) => {
-                let (theirs, ours) = (name_versions(oldest, newest), name_versions(OLDEST_VERSION, NEWEST_VERSION));
-                let cause = format!("the peer speaks weftnet protocol {theirs}, and this end {ours}");
-                return Error::refusal(ErrorKind::Protocol, cause);
+                return Error::refusal(ErrorKind::Protocol, version_mismatch(oldest, newest));
             }
             Self::Other(reason) => {
                 return Error::refusal(ErrorKind::Rejected, format!("the peer refused, for reason {reason}"));
@@ -84,12 +82,15 @@ impl Refusal {
     }
 }
 
-fn name_versions(oldest: u8, newest: u8) -> String {
-    match newest.wrapping_sub(oldest) {
-        0 => format!("version {oldest}"),
-        1 => format!("version {oldest} or {newest}"),
-        _ => format!("versions {oldest} to {newest}"),
+fn version_mismatch(oldest: u8, newest: u8) -> String {
+    let ours = format!("version {OLDEST_VERSION} or {NEWEST_VERSION}");
+    if (oldest, newest) == (OLDEST_VERSION, NEWEST_VERSION) {
+        return format!(
+            "the peer refused weftnet protocol {ours}, and yet speaks {ours}: the greeting was altered on its way"
+        );
     }
+    let theirs = if oldest == newest { format!("version {oldest}") } else { format!("versions {oldest} to {newest}") };
+    format!("the peer speaks weftnet protocol {theirs}, and this end {ours}")
 }
 
 #[cfg(test)]
