@@ -96,12 +96,12 @@ export class ConnectionState implements ConnectionHandler {
     const { core } = this.#driver
     const { remoteAddress } = this.description
     const failure = core.failure(this.#id)
-    const refusal = this.sender.hasUnsent()
+    const sendError = this.sender.hasUnsent()
       ? errorAt(remoteAddress, 'ERR_CLOSED', 'the peer has closed the connection, and takes no more messages')
       : undefined
     // A destroy that came after a failure, or after a goodbye, changes nothing.
     const own = failure?.code === 'ERR_CLOSED' ? this.#destroyed : undefined
-    const error = (own?.error ?? (failure && errorOf(failure)) ?? this.sender.findRefusal() ?? refusal) as
+    const error = (own?.error ?? (failure && errorOf(failure)) ?? this.sender.checkSendError() ?? sendError) as
       | WeftError
       | undefined
     const closedWith = error ?? errorAt(remoteAddress, 'ERR_CLOSED', 'the connection is closed')
@@ -168,8 +168,8 @@ export class ConnectionState implements ConnectionHandler {
         this.#driver.unref()
       })
     }
-    const refusal = this.sender.findRefusal()
-    if (refusal) throw markObserved(refusal)
+    const sendError = this.sender.checkSendError()
+    if (sendError) throw markObserved(sendError)
     if (!this.#isEndAcknowledged) this.#throwIfFailed()
   }
 

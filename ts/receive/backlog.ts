@@ -1,4 +1,4 @@
-// Messages that have been cut from the inbox and passed over: they had another tag, or did not fit.
+// Messages that have been cut from a delivery and passed over: they had another tag, or did not fit.
 //
 // A window holds half a million empty messages, and an object for each would take thirty times the window from the
 // heap. So they are copied into one log outside it, in order, and chained by tag through a hash table.

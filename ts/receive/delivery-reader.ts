@@ -1,4 +1,4 @@
-// Takes deliveries from the engine, cuts them into messages, and gives window back as they are read.
+// Takes deliveries from the engine's inbox, cuts them into messages, and gives window back as they are read.
 
 import { DeliveryKind, Slot } from '../binding'
 import { throwLater } from '../common/errors'
@@ -30,7 +30,7 @@ interface Delivery {
   charge: number
 }
 
-export class Inbox {
+export class DeliveryReader {
   /** Of the message that `next` last gave. */
   length = 0
   tag = 0
@@ -50,21 +50,21 @@ export class Inbox {
   #at = 0
   #end = 0
   #stopAt = 0
-  /** Where they start, if the addon keeps them too. */
-  #keptFrom = -1
+  /** Where the records start in `#memory`, if the addon keeps them as a batch. Otherwise -1. */
+  #batchStart = -1
   /** The last memory that several messages were cut from, and `count` before the first of them. */
   #shared: ArrayBufferLike | undefined
   #countBeforeShared = 0
   #countBeforeSlab = 0
   /** Each message gets an ArrayBuffer of its own: the reader detaches them, or the addon keeps nothing any more. */
   #copiesEach = false
-  /** Or else a message that came alone. */
+  /** A message that has been fetched, and is not a record. */
   #whole: Delivery | undefined
   /** What the engine still had when the connection closed. */
   readonly #leftAtClose = new Queue<Delivery>()
   #isClosed = false
   /** Window that has been read, and not yet given back. */
-  #read = 0
+  #unreportedCharge = 0
   readonly #giveBackAt: number
   #willGiveBack = false
 
@@ -98,8 +98,8 @@ export class Inbox {
       return
     }
     this.#cutFrom(delivery.memory, delivery.offset, delivery.offset + delivery.length)
-    this.#keptFrom = delivery.kind === DeliveryKind.Batch && !this.#isClosed ? delivery.offset | 0 : -1
-    if (this.#keptFrom >= 0 && delivery.memory !== this.#slab.memory) {
+    this.#batchStart = delivery.kind === DeliveryKind.Batch && !this.#isClosed ? delivery.offset | 0 : -1
+    if (this.#batchStart >= 0 && delivery.memory !== this.#slab.memory) {
       this.#shared = delivery.memory
       this.#countBeforeShared = this.count
     }
@@ -114,10 +114,10 @@ export class Inbox {
 
   /** Goes on from a copy of the batch that no reader has seen. */
   #cutFromCopy(): void {
-    const copy = new Uint8Array(this.#end - this.#keptFrom)
+    const copy = new Uint8Array(this.#end - this.#batchStart)
     this.#driver.fastCalls.forgetBatch(this.#id, copy)
-    this.#cutFrom(copy.buffer, this.#at - this.#keptFrom, copy.length)
-    this.#keptFrom = -1
+    this.#cutFrom(copy.buffer, this.#at - this.#batchStart, copy.length)
+    this.#batchStart = -1
     this.#copiesEach = true
   }
 
@@ -142,7 +142,7 @@ export class Inbox {
   /** The message that has been fetched. A placed one has no data, only a length. */
   next(): Buffer | undefined {
     this.interrupt()
-    if (this.#keptFrom >= 0 && this.#words.length === 0) {
+    if (this.#batchStart >= 0 && this.#words.length === 0) {
       this.#checkShared()
       this.#cutFromCopy()
     }
@@ -161,7 +161,7 @@ export class Inbox {
     this.#at = start + ((length + 7) & ~7)
     this.charge = this.#at - at
     const data = new FastBuffer(this.#memory, start, length)
-    this.#forgetIfCut()
+    this.#releaseIfExhausted()
     return this.#copiesEach ? copyOf(data) : data
   }
 
@@ -200,7 +200,7 @@ export class Inbox {
         throwLater(error)
       }
     }
-    this.#forgetIfCut()
+    this.#releaseIfExhausted()
     this.consume(at - first)
     return at > first
   }
@@ -209,11 +209,11 @@ export class Inbox {
     this.#stopAt = 0
   }
 
-  /** Kept until the next batch, the memory of a thousand connections would outlive every quick collection. */
-  #forgetIfCut(): void {
+  /** If each of a thousand connections kept its last batch, only a full garbage collection would free them. */
+  #releaseIfExhausted(): void {
     if (this.#at < this.#end) return
-    if (this.#keptFrom >= 0) this.#driver.fastCalls.forgetBatch(this.#id, undefined)
-    this.#keptFrom = -1
+    if (this.#batchStart >= 0) this.#driver.fastCalls.forgetBatch(this.#id, undefined)
+    this.#batchStart = -1
     if (this.#memory === this.#slab.memory) return
     this.#memory = NO_MEMORY
     this.#words = NO_WORDS
@@ -246,8 +246,8 @@ export class Inbox {
 
   /** Notes that a message has been read. The engine hears of it when enough have been, or when things are quiet. */
   consume(charge: number): void {
-    this.#read += charge
-    if (this.#read > this.#giveBackAt || (this.isPeerBlocked && !this.isInBatch)) this.giveBack()
+    this.#unreportedCharge += charge
+    if (this.#unreportedCharge > this.#giveBackAt || (this.isPeerBlocked && !this.isInBatch)) this.giveBack()
     if (!this.#willGiveBack) {
       this.#willGiveBack = true
       this.#driver.whenIdle(this.#atIdle)
@@ -261,14 +261,14 @@ export class Inbox {
   }
 
   giveBack(): void {
-    if (this.#read > 0 && !this.#isClosed) this.#driver.consume(this.#id, this.#read)
-    this.#read = 0
+    if (this.#unreportedCharge > 0 && !this.#isClosed) this.#driver.consume(this.#id, this.#unreportedCharge)
+    this.#unreportedCharge = 0
   }
 
   /** Takes all that is left, so that the engine can forget the connection. */
   close(): void {
     this.#checkShared()
-    if (this.#keptFrom >= 0) this.#cutFromCopy()
+    if (this.#batchStart >= 0) this.#cutFromCopy()
     // No reader has seen the slab that comes next.
     this.#slab.discard()
     this.#isClosed = this.#copiesEach = this.isReadable = true

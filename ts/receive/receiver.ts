@@ -10,7 +10,7 @@ import type { Address, Deadline, Message } from '../common/types'
 import type { Driver } from '../runtime/driver'
 import { Backlog, type Unread } from './backlog'
 import { ANY_TAG, DeadlockWatch } from './deadlock'
-import { type HasSoleListener, Inbox, SOLE_LISTENER } from './inbox'
+import { DeliveryReader, type HasSoleListener, SOLE_LISTENER } from './delivery-reader'
 import { Placement } from './placement'
 import { copyOf } from './slab'
 import { type Waiter, Waiters } from './waiters'
@@ -34,7 +34,7 @@ export class Receiver {
   readonly #emitter: EventEmitter & HasSoleListener
   readonly #context: AsyncResource
   readonly #destroy: (reason: Error) => void
-  readonly #inbox: Inbox
+  readonly #deliveries: DeliveryReader
   readonly #backlog = new Backlog()
   readonly #waiters = new Waiters()
   readonly #placement: Placement
@@ -48,7 +48,7 @@ export class Receiver {
   #isDispatching = false
   #willDispatch = false
   readonly #deadlock = new DeadlockWatch(
-    () => this.#takenFromBacklog + this.#inbox.count,
+    () => this.#takenFromBacklog + this.#deliveries.count,
     () => this.#isStuck(),
     (tag) => this.#backlog.has(tag),
     () => this.#failDeadlocked(),
@@ -68,7 +68,7 @@ export class Receiver {
     this.#context = context
     this.#address = remoteAddress
     this.#emitter = Object.defineProperty(emitter, SOLE_LISTENER, { writable: true }) as EventEmitter & HasSoleListener
-    this.#inbox = new Inbox(driver, id, window)
+    this.#deliveries = new DeliveryReader(driver, id, window)
     this.#placement = new Placement(driver, id)
     if (!receives) {
       this.#end = {
@@ -80,21 +80,22 @@ export class Receiver {
 
   /** The next message, if it is at hand and no earlier call wants it. */
   takeAtHand(): Message | undefined {
-    const inbox = this.#inbox
-    if (!inbox.isInBatch || this.#waiters.size + this.#backlog.size + this.#placement.named.size > 0) return undefined
-    const data = inbox.next() as Buffer
-    inbox.consume(inbox.charge)
+    const deliveries = this.#deliveries
+    if (!deliveries.isInBatch || this.#waiters.size + this.#backlog.size + this.#placement.named.size > 0)
+      return undefined
+    const data = deliveries.next() as Buffer
+    deliveries.consume(deliveries.charge)
     this.#deadlock.handleCall()
     this.#deadlock.handleRead(ANY_TAG)
-    return { data, tag: inbox.tag }
+    return { data, tag: deliveries.tag }
   }
 
   wait(waiter: Waiter, deadline: Deadline): void {
     deadline.signal?.throwIfAborted()
-    this.#inbox.interrupt()
+    this.#deliveries.interrupt()
     this.#waiters.add(waiter)
     // The engine's notice may be waiting for this thread's next poll.
-    this.#inbox.isReadable ||= deadline.timeoutMs === 0 || waiter.wantsAll === true
+    this.#deliveries.isReadable ||= deadline.timeoutMs === 0 || waiter.wantsAll === true
     this.#deadlock.handleCall()
     if (this.#isNextForBacklog(waiter)) this.#giveFromBacklog(waiter.tag, waiter)
     else this.dispatch(deadline.timeoutMs === 0, true)
@@ -115,29 +116,29 @@ export class Receiver {
   }
 
   handleReadable(): void {
-    const inbox = this.#inbox
-    inbox.isReadable = true
+    const deliveries = this.#deliveries
+    deliveries.isReadable = true
     // Most polls bring one batch for the listeners, and need nothing of `dispatch`.
     const isForListeners =
-      this.#waiters.size + this.#backlog.size === 0 && !this.#end && !this.#isDispatching && this.#hasListeners
-    if (isForListeners) inbox.fetch()
-    if (isForListeners && inbox.hasNext) {
+      this.#waiters.size + this.#backlog.size === 0 && !this.#end && !this.#isDispatching && this.#canEmit
+    if (isForListeners) deliveries.fetch()
+    if (isForListeners && deliveries.hasNext) {
       this.#isDispatching = true
       this.#emitBatch()
       this.#isDispatching = false
-      if (inbox.isEmpty && this.#waiters.size === 0) return
+      if (deliveries.isEmpty && this.#waiters.size === 0) return
     }
     this.dispatch()
   }
 
   setPaused(isPaused: boolean): void {
     this.#isPaused = isPaused
-    this.#inbox.interrupt()
+    this.#deliveries.interrupt()
     if (!isPaused) this.dispatchSoon()
   }
 
   handleListeners(): void {
-    this.#inbox.interrupt()
+    this.#deliveries.interrupt()
     const listeners = this.#emitter.rawListeners('message') as HasSoleListener[typeof SOLE_LISTENER][]
     this.#listeners = listeners.length
     this.#emitter[SOLE_LISTENER] = listeners[0]
@@ -154,7 +155,7 @@ export class Receiver {
     })
   }
 
-  get #hasListeners(): boolean {
+  get #canEmit(): boolean {
     return !this.#isPaused && this.iterators === 0 && this.#listeners > 0
   }
 
@@ -165,11 +166,11 @@ export class Receiver {
   dispatch(isUrgent = false, isInCall = false): void {
     if (this.#isDispatching) return
     this.#isDispatching = true
-    const inbox = this.#inbox
+    const deliveries = this.#deliveries
     const waiters = this.#waiters
     let hasYielded = false
     for (let batches = isInCall ? 1 : 0; ; ) {
-      const emits = !isInCall && this.#hasListeners
+      const emits = !isInCall && this.#canEmit
       const tag = this.#placement.isStale ? undefined : this.#backlog.oldestTag
       if (tag !== undefined && (waiters.untagged.size > 0 || emits)) {
         this.#giveFromBacklog(tag, waiters.oldestFor(tag))
@@ -178,20 +179,20 @@ export class Receiver {
         continue
       }
       if (waiters.size === 0 && !emits && !this.#placement.isStale) break
-      if (!inbox.isInBatch && !inbox.isEmpty && !isUrgent) {
+      if (!deliveries.isInBatch && !deliveries.isEmpty && !isUrgent) {
         hasYielded = batches > 0 && this.#driver.shouldYield()
         if (hasYielded) break
         batches++
       }
-      inbox.fetch()
-      if (!inbox.hasNext) break
+      deliveries.fetch()
+      if (!deliveries.hasNext) break
       if (waiters.size + this.#placement.named.size === 0) this.#emitBatch()
       else this.#route(emits)
     }
     this.#isDispatching = false
     // A call that has to wait for the event loop is pending all the same, so its message may be placed meanwhile.
     if (hasYielded) this.#nameTargets()
-    if (hasYielded || (isInCall && this.#hasListeners && this.hasUnread)) this.dispatchSoon()
+    if (hasYielded || (isInCall && this.#canEmit && this.hasUnread)) this.dispatchSoon()
     else this.#handleStillWaiting()
     if (this.onIdle && !isInCall && !hasYielded) {
       if (!this.hasUnread || this.iterators > 0 || this.#listeners === 0) this.onDrained?.()
@@ -199,34 +200,34 @@ export class Receiver {
     }
   }
 
-  /** The inbox has fetched a message, and nobody but the listeners wants any. */
+  /** A message has been fetched, and nobody but the listeners wants any. */
   #emitBatch(): void {
     this.#context.runInAsyncScope(this.#emitEach, this)
   }
 
   #emitEach(): void {
-    const inbox = this.#inbox
+    const deliveries = this.#deliveries
     const emitter = this.#emitter
     this.isInListener = true
     do {
-      const isDirect = inbox.isInBatch && this.#listeners === 1 && emitter.emit === this.#plainEmit
-      const hasCalled = isDirect ? inbox.callEach(emitter) : false
+      const isDirect = deliveries.isInBatch && this.#listeners === 1 && emitter.emit === this.#plainEmit
+      const hasCalled = isDirect ? deliveries.callEach(emitter) : false
       if (hasCalled) continue
-      const data = inbox.next()
-      inbox.consume(inbox.charge)
-      emitSafely(emitter, 'message', data, inbox.tag)
-    } while (this.#emitsOn)
+      const data = deliveries.next()
+      deliveries.consume(deliveries.charge)
+      emitSafely(emitter, 'message', data, deliveries.tag)
+    } while (this.#canKeepEmitting)
     this.isInListener = false
   }
 
-  get #emitsOn(): boolean {
-    return this.#inbox.isInBatch && this.#waiters.size === 0 && this.#hasListeners
+  get #canKeepEmitting(): boolean {
+    return this.#deliveries.isInBatch && this.#waiters.size === 0 && this.#canEmit
   }
 
-  /** Finds the inbox's next message a reader. */
+  /** Finds the message that has been fetched a reader. */
   #route(emits: boolean): void {
-    const data = this.#inbox.next()
-    const { tag, charge, length, count } = this.#inbox
+    const data = this.#deliveries.next()
+    const { tag, charge, length, count } = this.#deliveries
     const wasStale = this.#placement.isStale
     const owner = this.#placement.handleArrival(count - 1)
     if (!data && owner?.target?.length === 0) {
@@ -237,7 +238,7 @@ export class Receiver {
     const waiter = wasStale ? undefined : this.#waiters.oldestFor(tag)
     if (placed && waiter && waiter === owner) {
       this.#waiters.remove(waiter)
-      this.#inbox.consume(charge)
+      this.#deliveries.consume(charge)
       this.#deadlock.handleRead(ANY_TAG)
       waiter.take(placed, tag)
       return
@@ -256,7 +257,7 @@ export class Receiver {
   /** The message is in memory that JavaScript can no longer see. A connection with a gap must not go on. */
   #handleLostTarget(waiter: Waiter, charge: number): void {
     const error = typeError('the target was detached while its message was arriving')
-    this.#inbox.consume(charge)
+    this.#deliveries.consume(charge)
     this.#waiters.remove(waiter)
     waiter.fail(error)
     this.#destroy(error)
@@ -293,7 +294,7 @@ export class Receiver {
 
   /** With no waiter, it goes to the listeners. */
   #give({ data, tag, charge }: Unread, waiter: Waiter | undefined): void {
-    this.#inbox.consume(charge)
+    this.#deliveries.consume(charge)
     if (!waiter) {
       this.#emit(data, tag)
       return
@@ -312,21 +313,21 @@ export class Receiver {
 
   /** Everything that waits, for a `receiveMany` that has got its first message. */
   takeRest(messages: Message[]): void {
-    const inbox = this.#inbox
+    const deliveries = this.#deliveries
     for (let tag = this.#backlog.oldestTag; tag !== undefined; tag = this.#backlog.oldestTag) {
       const { data, charge } = this.#backlog.take(tag)
-      inbox.consume(charge)
+      deliveries.consume(charge)
       messages.push({ data, tag })
     }
     // Window is given back only at the end, or a fast sender would keep this going.
     let charge = 0
     while (this.#placement.named.size === 0) {
-      inbox.fetch()
-      if (!inbox.hasNext) break
-      messages.push({ data: inbox.next() as Buffer, tag: inbox.tag })
-      charge += inbox.charge
+      deliveries.fetch()
+      if (!deliveries.hasNext) break
+      messages.push({ data: deliveries.next() as Buffer, tag: deliveries.tag })
+      charge += deliveries.charge
     }
-    inbox.consume(charge)
+    deliveries.consume(charge)
   }
 
   get willReportFailure(): boolean {
@@ -334,13 +335,13 @@ export class Receiver {
   }
 
   get hasUnread(): boolean {
-    return this.#backlog.size > 0 || !this.#inbox.isEmpty
+    return this.#backlog.size > 0 || !this.#deliveries.isEmpty
   }
 
   /** Deals with the calls that are still waiting, when there is nothing to give them. */
   #handleStillWaiting(): void {
     const waiters = this.#waiters
-    if (this.#end && this.#inbox.isEmpty) {
+    if (this.#end && this.#deliveries.isEmpty) {
       if (this.#placement.isStale) {
         this.#placement.named.clear()
         this.#placement.isStale = false
@@ -356,21 +357,21 @@ export class Receiver {
     } else {
       this.#nameTargets()
     }
-    if (this.#inbox.isPeerBlocked) this.#deadlock.start()
+    if (this.#deliveries.isPeerBlocked) this.#deadlock.start()
   }
 
   #nameTargets(): void {
     if (this.#waiters.untagged.size > 0 && !this.#end && !this.#placement.isStale)
-      this.#placement.nameTargets(this.#waiters, this.#inbox.count)
+      this.#placement.nameTargets(this.#waiters, this.#deliveries.count)
   }
 
   #isStuck(): boolean {
     return (
-      this.#inbox.isPeerBlocked &&
+      this.#deliveries.isPeerBlocked &&
       this.#waiters.hasTagged &&
       this.#waiters.untagged.size + this.iterators === 0 &&
       this.#backlog.size > 0 &&
-      !this.#hasListeners
+      !this.#canEmit
     )
   }
 
@@ -382,9 +383,9 @@ export class Receiver {
   }
 
   setPeerBlocked(isBlocked: boolean): void {
-    this.#inbox.isPeerBlocked = isBlocked
+    this.#deliveries.isPeerBlocked = isBlocked
     if (!isBlocked) return
-    this.#inbox.giveBack()
+    this.#deliveries.giveBack()
     this.dispatch()
   }
 
@@ -392,12 +393,12 @@ export class Receiver {
   end(error: Error, isProper: boolean): void {
     this.#end ??= { error, isProper }
     this.#deadlock.stop()
-    this.#inbox.isPeerBlocked = false
+    this.#deliveries.isPeerBlocked = false
   }
 
   /** Call this before the engine forgets the connection. */
   close(): void {
-    this.#inbox.close()
+    this.#deliveries.close()
     this.#placement.isClosed = true
   }
 }

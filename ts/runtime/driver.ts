@@ -29,7 +29,7 @@ type CoreQueries = Pick<
   | 'memoryStats'
   | 'nextListenerEvent'
   | 'pageCursor'
-  | 'refusal'
+  | 'checkLostSend'
   | 'revocationsEnded'
   | 'sendPool'
   | 'setBacklog'
@@ -199,17 +199,17 @@ export class Driver {
     this.#hasActed = false
     const { results } = this
     const hasEvents = results[Slot.HasEvents] !== 0
-    const hasHandedOver = results[Slot.HasHandedOver] !== 0
+    const isLeftToBackground = results[Slot.IsLeftToBackground] !== 0
     this.#isDispatching = true
     for (let at = Slot.FirstNotice; at < Slot.FirstNotice + 2 * count; at += 2) {
       this.#connections.get(results[at])?.handleNotices(results[at + 1])
     }
     if (hasEvents) this.#dispatchEvents()
     this.#isDispatching = false
-    if (count === 0 || hasHandedOver) {
+    if (count === 0 || isLeftToBackground) {
       for (let left = this.#whenIdle.size; left > 0; left--) this.#whenIdle.shift()?.()
     }
-    if (hasHandedOver) return
+    if (isLeftToBackground) return
     this.#schedule()
     if (count > 0 && this.#hasTimeToPoll()) void RESOLVED.then(this.#pollAfterPromises)
   }

@@ -21,20 +21,20 @@ export class PageWriter {
   written: Promise<void> = RESOLVED
   readonly #driver: Driver
   readonly #id: number
-  readonly #maxLengthWhenOpen: number
+  readonly #maxLengthWhenEnabled: number
   #cursor: Int32Array
   #bytes: Uint8Array = new Uint8Array(NO_MEMORY)
   #words: Int32Array = new Int32Array(NO_MEMORY)
   /** How much of the pool those show. */
   #viewed = 0
   #misses = 0
-  /** Negative while it is closed. */
+  /** Negative while it is disabled. */
   #maxLength = -1
 
   constructor(driver: Driver, id: number, { maxMessageSize, sendsFromSharedPool }: Description) {
     this.#driver = driver
     this.#id = id
-    this.#maxLengthWhenOpen = Math.min(maxMessageSize, Size.LargeMessage - 1)
+    this.#maxLengthWhenEnabled = Math.min(maxMessageSize, Size.LargeMessage - 1)
     const cursor = driver.core.pageCursor(id)
     this.#cursor = new Int32Array(cursor ?? NO_MEMORY)
     if (cursor && sendsFromSharedPool) {
@@ -43,7 +43,7 @@ export class PageWriter {
     } else if (cursor) {
       this.#view(this.#poolMemory(FIRST_VIEW_BYTES))
     }
-    this.setOpen(true)
+    this.setEnabled(true)
   }
 
   #poolMemory(bytes: number): ArrayBuffer {
@@ -62,9 +62,9 @@ export class PageWriter {
     return false
   }
 
-  /** It is closed while messages must not overtake ones that wait. */
-  setOpen(isOpen: boolean): void {
-    this.#maxLength = isOpen ? this.#maxLengthWhenOpen : -1
+  /** It is disabled while messages must not overtake ones that wait. */
+  setEnabled(isEnabled: boolean): void {
+    this.#maxLength = isEnabled ? this.#maxLengthWhenEnabled : -1
   }
 
   /** `write`, for any message. */

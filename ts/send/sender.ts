@@ -43,7 +43,7 @@ export class Sender {
   readonly pageWriter: PageWriter
   queuedBytes = 0
   /** Set once a send has been turned down for good. Later ones get the same error, so that none overtakes it. */
-  refusal: Error | undefined
+  sendError: Error | undefined
   /** Set once this end has said that it sends no more. */
   closedWith: Error | undefined
   readonly pendingKeys: number[] = []
@@ -71,7 +71,7 @@ export class Sender {
   }
 
   #checkOpen(): void {
-    const error = this.refusal ?? this.closedWith
+    const error = this.sendError ?? this.closedWith
     if (error) throw error
   }
 
@@ -95,7 +95,7 @@ export class Sender {
     this.#checkOpen()
     deadline.signal?.throwIfAborted()
     const size = sizeOf(data)
-    let taken = this.#queue.size === 0 ? this.#copy(data, tag, Overflow.StageFew) : Taken.NoRoom
+    let taken = this.#queue.size === 0 ? this.#copy(data, tag, Overflow.StageUpToLimit) : Taken.NoRoom
     if (taken === size)
       return this.#driver.shouldYield() ? new Promise<void>((resolve) => this.#driver.soon(resolve)) : RESOLVED
     const attempt = () => {
@@ -107,7 +107,7 @@ export class Sender {
       }
       const isPacked = taken === Taken.NoRoom ? this.#packNext(data, tag) : false
       // A lent buffer that waits behind this send may be the last of its pool.
-      const overflow = this.#queuedBuffers > 0 ? Overflow.StageWithoutBuffer : Overflow.StageFew
+      const overflow = this.#queuedBuffers > 0 ? Overflow.StageWithoutBuffer : Overflow.StageUpToLimit
       taken = isPacked ? size : this.#copy(data, tag, overflow, taken)
       call.hasBegun = taken !== Taken.NoRoom
       if (taken === size) call.deferred.resolve()
@@ -123,11 +123,11 @@ export class Sender {
     return this.#enqueue(call, deadline).value.deferred.promise
   }
 
-  /** For the first call in the queue. The page writer is closed to all others. */
+  /** For the first call in the queue. The page writer is disabled for all others. */
   #packNext(data: Uint8Array | Uint8Array[], tag: number): boolean {
-    this.pageWriter.setOpen(true)
+    this.pageWriter.setEnabled(true)
     const isPacked = this.pageWriter.tryWrite(data, tag)
-    this.pageWriter.setOpen(false)
+    this.pageWriter.setEnabled(false)
     return isPacked
   }
 
@@ -160,7 +160,7 @@ export class Sender {
       return count !== null
     }
     const call: QueuedCall = { deferred: deferredSend(), attempt, bytes: 0, key, done }
-    const error = this.refusal ?? this.closedWith
+    const error = this.sendError ?? this.closedWith
     if (!error) return this.#start(call).value.deferred.promise
     done()
     throw error
@@ -212,13 +212,17 @@ export class Sender {
 
   #enqueue(call: QueuedCall, deadline: Deadline): QueueEntry<QueuedCall> {
     if (this.#queue.size >= MOST_WAITING && !call.isControl) {
-      this.refusal = errorAt(this.#address, 'ENOMEM', `${MOST_WAITING} sends are waiting for room; await some of them`)
+      this.sendError = errorAt(
+        this.#address,
+        'ENOMEM',
+        `${MOST_WAITING} sends are waiting for room; await some of them`,
+      )
       call.done()
-      throw this.refusal
+      throw this.sendError
     }
     const entry = this.#queue.push(call)
     this.queuedBytes += call.bytes
-    this.pageWriter.setOpen(false)
+    this.pageWriter.setEnabled(false)
     this.#keepAlive.set(true)
     const withdraw = (reason: unknown) => {
       if (call.hasBegun) return
@@ -248,7 +252,7 @@ export class Sender {
       this.#leave(entry)
     }
     this.#bufferWaiters.serve()
-    this.pageWriter.setOpen(this.#queue.size === 0 && !this.refusal && !this.closedWith)
+    this.pageWriter.setEnabled(this.#queue.size === 0 && !this.sendError && !this.closedWith)
     if (this.#zeroCopySends.size + this.#flushes.size > 0) this.handleStatus(this.#driver.status(this.#id))
     this.#updateKeepAlive()
   }
@@ -258,20 +262,20 @@ export class Sender {
     try {
       return call.attempt()
     } catch (error) {
-      return this.#handleRefusal(call, error)
+      return this.#handleSendError(call, error)
     }
   }
 
   /** Returns false if the connection has failed. Then the call waits for the close, which rejects all in order. */
-  #handleRefusal(call: QueuedCall, error: unknown): boolean {
+  #handleSendError(call: QueuedCall, error: unknown): boolean {
     const code = error instanceof WeftError ? error.code : undefined
     if (code === 'ERR_CLOSED') {
-      this.refusal ??= error as Error
+      this.sendError ??= error as Error
       if (call.key !== undefined) this.pendingKeys.push(call.key)
     } else if (this.#driver.core.failure(this.#id)) {
       return false
     }
-    call.deferred.reject(code === 'ERR_CLOSED' ? this.refusal : error)
+    call.deferred.reject(code === 'ERR_CLOSED' ? this.sendError : error)
     return true
   }
 
@@ -284,18 +288,18 @@ export class Sender {
     }
     while (this.#flushes.first && this.#flushes.first.value.count <= acknowledged) {
       const { resolve, reject } = (this.#flushes.shift() as PendingCall).call.deferred
-      const refusal = this.findRefusal()
-      if (refusal) reject(refusal)
+      const sendError = this.checkSendError()
+      if (sendError) reject(sendError)
       else resolve()
     }
     this.#updateKeepAlive()
   }
 
   /** The error, if a message has been turned down for good. */
-  findRefusal(): Error | undefined {
-    const refusal = this.refusal ? undefined : this.#driver.core.refusal(this.#id)
-    if (refusal) this.refusal = errorOf(refusal)
-    return this.refusal
+  checkSendError(): Error | undefined {
+    const sendError = this.sendError ? undefined : this.#driver.core.checkLostSend(this.#id)
+    if (sendError) this.sendError = errorOf(sendError)
+    return this.sendError
   }
 
   #updateKeepAlive(): void {

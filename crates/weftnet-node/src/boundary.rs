@@ -143,28 +143,28 @@ impl FromNapiValue for ExternalBuffer {
 
 /// References that other threads have finished with. Only the JavaScript thread may delete them.
 #[derive(Clone, Default)]
-pub struct Unpinned(Arc<Mutex<Vec<usize>>>);
+pub struct DeadReferences(Arc<Mutex<Vec<usize>>>);
 
 /// Keeps a view, and so its `SharedArrayBuffer`, from being collected.
-pub struct Pin(usize, Unpinned);
+pub struct Reference(usize, DeadReferences);
 
-impl Unpinned {
-    pub fn pin(&self, env: &Env, view: &View) -> Result<Pin> {
+impl DeadReferences {
+    pub fn new_reference(&self, env: &Env, view: &View) -> Result<Reference> {
         let mut reference = ptr::null_mut();
         // SAFETY: the value is live.
         check_status!(unsafe { sys::napi_create_reference(env.raw(), view.value, 1, &mut reference) })?;
-        Ok(Pin(reference as usize, self.clone()))
+        Ok(Reference(reference as usize, self.clone()))
     }
 
     pub fn delete(&self, env: &Env) {
         for reference in self.0.lock().drain(..) {
-            // SAFETY: `pin` made it in this environment, and it is listed once.
+            // SAFETY: `new_reference` made it in this environment, and it is listed once.
             unsafe { sys::napi_delete_reference(env.raw(), reference as sys::napi_ref) };
         }
     }
 }
 
-impl Drop for Pin {
+impl Drop for Reference {
     fn drop(&mut self) {
         self.1.0.lock().push(self.0);
     }

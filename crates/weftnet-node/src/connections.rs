@@ -5,7 +5,7 @@ use std::sync::Arc;
 use napi::bindgen_prelude::Buffer;
 use napi::{Env, Result};
 use napi_derive::napi;
-use weftnet::internals::{Connection, Outgoing, PageCursor, Poller};
+use weftnet::internals::{Connection, Outgoing, PageCursor, PagePolicy};
 use weftnet::{Error, ErrorKind};
 
 use crate::boundary::{ExternalBuffer, View};
@@ -113,7 +113,7 @@ impl Core {
 
     #[napi(catch_unwind)]
     pub fn trim(&self, connection: f64) {
-        self.update_engine(|engine| engine.trim(id(connection), Poller::Writer)).ok();
+        self.update_engine(|engine| engine.trim(id(connection), PagePolicy::Release)).ok();
     }
 
     #[napi(catch_unwind)]
@@ -122,8 +122,8 @@ impl Core {
     }
 
     #[napi(catch_unwind)]
-    pub fn refusal(&self, connection: f64) -> Option<Failure> {
-        self.query(connection, Connection::refusal).ok()?.map(Failure::from)
+    pub fn check_lost_send(&self, connection: f64) -> Option<Failure> {
+        self.query(connection, Connection::check_lost_send).ok()?.map(Failure::from)
     }
 
     #[napi(catch_unwind)]
@@ -172,6 +172,6 @@ impl Core {
 
     #[napi(catch_unwind)]
     pub fn release(&self, connection: f64) {
-        self.query_engine(|engine| engine.release(id(connection))).ok();
+        self.lock_engine(|engine| engine.release(id(connection))).ok();
     }
 }

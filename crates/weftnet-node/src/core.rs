@@ -7,9 +7,9 @@ use napi::bindgen_prelude::Function;
 use napi::threadsafe_function::{ThreadsafeFunction, ThreadsafeFunctionCallMode};
 use napi::{Env, Result, Status};
 use napi_derive::napi;
-use weftnet::internals::{BackgroundThread, Connection, Driver, Engine, Host, Io, PollScope, Poller, load};
+use weftnet::internals::{BackgroundThread, Connection, Driver, Engine, Host, Io, PagePolicy, PollScope, load};
 
-use crate::boundary::{StopWithEnvironment, Unpinned};
+use crate::boundary::{DeadReferences, StopWithEnvironment};
 use crate::settings::ManagerSettings;
 use crate::tasks::Tasks;
 use crate::values::{OrThrow, id};
@@ -59,7 +59,7 @@ pub struct Core {
     pub(crate) background: Arc<BackgroundThread>,
     waker: Arc<JsWaker>,
     pub(crate) tasks: Arc<Tasks>,
-    pub(crate) unpinned: Unpinned,
+    pub(crate) dead_references: DeadReferences,
 }
 
 #[napi]
@@ -77,7 +77,7 @@ impl Core {
         let waker = Arc::new(JsWaker { function, is_queued });
         let background = Arc::new(BackgroundThread::start(settings.into(), waker.clone()).or_throw(&env)?);
         let (_hook, tasks) = (StopWithEnvironment::new(&env, &background)?, Arc::new(Tasks::new(waker.clone())));
-        Ok(Self { _hook, background, waker, tasks, unpinned: Unpinned::default() })
+        Ok(Self { _hook, background, waker, tasks, dead_references: DeadReferences::default() })
     }
 
     /// For calls that may do I/O. JavaScript makes them through `Driver.update`, which polls soon after.
@@ -85,7 +85,8 @@ impl Core {
         Ok(change(&mut *self.background.driver.lock_for_polling()?))
     }
 
-    pub(crate) fn query_engine<T>(&self, read: impl FnOnce(&mut Engine) -> T) -> weftnet::Result<T> {
+    /// For calls that need no poll afterwards.
+    pub(crate) fn lock_engine<T>(&self, read: impl FnOnce(&mut Engine) -> T) -> weftnet::Result<T> {
         Ok(read(&mut *self.background.driver.lock()?))
     }
 
@@ -98,7 +99,7 @@ impl Core {
     }
 
     pub(crate) fn query<T>(&self, connection: f64, read: impl FnOnce(&mut Connection) -> T) -> weftnet::Result<T> {
-        self.query_engine(|engine| engine.connection_mut(id(connection)).map(read))?
+        self.lock_engine(|engine| engine.connection_mut(id(connection)).map(read))?
     }
 
     /// Cuts the event loop's next sleep short, without keeping the process alive.
@@ -109,7 +110,7 @@ impl Core {
 
     #[napi(catch_unwind)]
     pub fn memory_stats(&self) -> MemoryStats {
-        let stats = self.query_engine(Engine::stats).unwrap_or_default();
+        let stats = self.lock_engine(Engine::stats).unwrap_or_default();
         let cache = stats.registration_cache;
         let [searches, hits, deletes, bytes] =
             [cache.searches, cache.hits, cache.deletes, cache.bytes as u64].map(|count| count as f64);
@@ -122,8 +123,8 @@ impl Core {
     /// Sends what has been packed, then closes everything and joins the threads.
     #[napi(catch_unwind)]
     pub fn stop(&self, env: Env) {
-        self.query_engine(|engine| engine.poll(Poller::Writer, PollScope::Data)).ok();
+        self.lock_engine(|engine| engine.poll(PagePolicy::Release, PollScope::Data)).ok();
         self.background.stop();
-        self.unpinned.delete(&env);
+        self.dead_references.delete(&env);
     }
 }

@@ -46,7 +46,7 @@ impl Core {
         #[napi(ts_arg_type = "Array<string | AddressParts>")] at: Vec<AddressLike>,
     ) -> Result<Option<String>> {
         let at = addresses(at).or_throw(&env)?;
-        let member = self.query_engine(|engine| engine.mesh(id(mesh)).ok()?.member_at(&at));
+        let member = self.lock_engine(|engine| engine.mesh(id(mesh)).ok()?.member_at(&at));
         Ok(member.ok().flatten().map(member_name))
     }
 }

@@ -11,7 +11,7 @@ use napi_derive::napi;
 use parking_lot::Mutex;
 use weftnet::internals::{Block, Delivery, Driver, IdMap, Outgoing, PollOutcome};
 
-use crate::boundary::{ExternalBuffer, Unpinned, View};
+use crate::boundary::{DeadReferences, ExternalBuffer, View};
 use crate::core::Core;
 use crate::layout::{DeliveryKind, Overflow, Size, Slot, bytes_taken, notice_bits};
 use crate::tasks::Tasks;
@@ -24,7 +24,7 @@ const MOST_NOTICES: usize = 256;
 struct FastCalls {
     driver: Arc<Driver>,
     tasks: Arc<Tasks>,
-    unpinned: Unpinned,
+    dead_references: DeadReferences,
     /// By connection, the batch that JavaScript is cutting up. A reader can detach one message's ArrayBuffer, and with
     /// it those that have yet to be cut.
     batches: Mutex<IdMap<Arc<Block>>>,
@@ -44,9 +44,9 @@ impl FastCalls {
     /// Polls for a moment, or only once. Returns how many notices it has put in the results.
     fn busy_poll(&self, call: FunctionCallContext<'_>) -> Result<i32> {
         let (has_acted, polls_once): (bool, bool) = (call.get(0)?, call.get(1)?);
-        self.unpinned.delete(call.env);
+        self.dead_references.delete(call.env);
         let slice = if polls_once || self.tasks.has_outcomes() { Duration::ZERO } else { SLICE };
-        let outcome = self.driver.busy_poll(slice, has_acted).unwrap_or(PollOutcome::HandedOver);
+        let outcome = self.driver.busy_poll(slice, has_acted).unwrap_or(PollOutcome::LeftToBackground);
         let (mut count, mut has_events) = (0, self.tasks.has_outcomes());
         if matches!(outcome, PollOutcome::Notices | PollOutcome::BackgroundNotices)
             && let Ok(mut engine) = self.driver.lock()
@@ -61,7 +61,7 @@ impl FastCalls {
         }
         let must_poll_again = matches!(outcome, PollOutcome::Notices | PollOutcome::OutOfTime) || count == MOST_NOTICES;
         self.put(Slot::HasEvents, has_events);
-        self.put(Slot::HasHandedOver, !must_poll_again);
+        self.put(Slot::IsLeftToBackground, !must_poll_again);
         Ok(count as i32)
     }
 
@@ -188,11 +188,12 @@ impl Core {
         }"
     )]
     pub fn fast_calls<'env>(&self, env: &'env Env) -> Result<Object<'env>> {
-        let (driver, tasks, unpinned) = (self.background.driver.clone(), self.tasks.clone(), self.unpinned.clone());
+        let (driver, tasks, dead_references) =
+            (self.background.driver.clone(), self.tasks.clone(), self.dead_references.clone());
         let calls = Arc::new(FastCalls {
             driver,
             tasks,
-            unpinned,
+            dead_references,
             batches: Mutex::default(),
             results: std::array::from_fn(|_| AtomicU64::new(0)),
         });

@@ -9,7 +9,7 @@ pub enum Slot {
     /// After `busyPoll`: a listener has events, or a task has ended.
     HasEvents,
     /// After `busyPoll`: it need not be called again until the background thread wakes this one.
-    HasHandedOver,
+    IsLeftToBackground,
     /// After `takeDelivery`.
     DeliveryKind,
     DeliveryLength,
@@ -63,7 +63,7 @@ pub fn notice_bits(Notices { readable, writable, status, remote_memory, idle }: 
 #[napi]
 #[allow(clippy::enum_variant_names)]
 pub enum Overflow {
-    StageFew,
+    StageUpToLimit,
     StageAll,
     StageWithoutBuffer,
 }
@@ -71,7 +71,7 @@ pub enum Overflow {
 impl From<Overflow> for internals::Overflow {
     fn from(overflow: Overflow) -> Self {
         match overflow {
-            Overflow::StageFew => Self::StageFew,
+            Overflow::StageUpToLimit => Self::StageUpToLimit,
             Overflow::StageAll => Self::StageAll,
             Overflow::StageWithoutBuffer => Self::StageWithoutBuffer,
         }

@@ -65,12 +65,12 @@ impl Core {
         let take_all = |engine: &mut Engine| {
             std::iter::from_fn(|| engine.take_listener_with_events()).map(|id| id.0 as f64).collect()
         };
-        self.query_engine(take_all).unwrap_or_default()
+        self.lock_engine(take_all).unwrap_or_default()
     }
 
     #[napi(catch_unwind)]
     pub fn next_listener_event(&self, listener: f64) -> Option<ListenerEvent> {
-        Some(match self.query_engine(|engine| engine.next_listener_event(id(listener))).ok()?? {
+        Some(match self.lock_engine(|engine| engine.next_listener_event(id(listener))).ok()?? {
             internals::ListenerEvent::Caller { link, remote, metadata } => {
                 let caller =
                     Caller { link: link.0 as f64, remote_address: (&remote).into(), metadata: metadata.into() };
@@ -93,7 +93,7 @@ impl Core {
 
     #[napi(catch_unwind)]
     pub fn set_backlog(&self, listener: f64, connections: u32) {
-        self.query_engine(|engine| engine.set_host_backlog(id(listener), connections as usize)).ok();
+        self.lock_engine(|engine| engine.set_host_backlog(id(listener), connections as usize)).ok();
     }
 
     #[napi(catch_unwind)]

@@ -7,7 +7,7 @@ use napi::bindgen_prelude::ClassInstance;
 use napi::{Env, Result};
 use napi_derive::napi;
 use parking_lot::Mutex;
-use weftnet::internals::{Engine, Part, SharedMemory, SpanMut, Target};
+use weftnet::internals::{Engine, JsMemory, Part, SpanMut, Target};
 use weftnet::{Error, ErrorKind};
 
 use crate::boundary::{ExternalBuffer, View};
@@ -21,7 +21,7 @@ fn invalid(why: &str) -> Error {
 /// Memory that Rust owns, or a `SharedArrayBuffer`'s: the two kinds that nothing in JavaScript can unmap.
 #[napi]
 pub struct RegionMemory {
-    memory: Option<SharedMemory>,
+    memory: Option<JsMemory>,
     is_shared: bool,
 }
 
@@ -29,14 +29,14 @@ pub struct RegionMemory {
 impl RegionMemory {
     #[napi(factory, catch_unwind)]
     pub fn allocate(env: Env, len: f64) -> Result<Self> {
-        Ok(Self { memory: Some(SharedMemory::zeroed(len as usize).or_throw(&env)?), is_shared: false })
+        Ok(Self { memory: Some(JsMemory::zeroed(len as usize).or_throw(&env)?), is_shared: false })
     }
 
     #[napi(factory, catch_unwind)]
     pub fn register(#[napi(ts_arg_type = "Uint8Array")] whole: View) -> Self {
-        // SAFETY: `Core::target` makes targets only from a live shared view within these bounds, and pins that view. A
+        // SAFETY: `Core::target` makes targets only from a live shared view within these bounds, and keeps a reference to that view. A
         // SharedArrayBuffer can neither move nor shrink.
-        Self { memory: Some(unsafe { SharedMemory::foreign(whole.start(), whole.size()) }), is_shared: true }
+        Self { memory: Some(unsafe { JsMemory::foreign(whole.start(), whole.size()) }), is_shared: true }
     }
 
     #[napi(catch_unwind, ts_return_type = "ArrayBuffer")]
@@ -119,8 +119,12 @@ impl Core {
             let shared = region.memory.as_ref().filter(|_| region.is_shared == view.is_shared(env))?;
             let offset =
                 if view.size() == 0 { 0 } else { view.start().addr().checked_sub(shared.memory().start().addr())? };
-            let pin = if region.is_shared { Some(Box::new(self.unpinned.pin(env, view).ok()?) as _) } else { None };
-            shared.target(offset, view.size(), pin)
+            let reference = if region.is_shared {
+                Some(Box::new(self.dead_references.new_reference(env, view).ok()?) as _)
+            } else {
+                None
+            };
+            shared.target(offset, view.size(), reference)
         };
         span().ok_or_else(|| invalid("the view is not of a Region that is still in use"))
     }

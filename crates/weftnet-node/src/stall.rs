@@ -33,7 +33,7 @@ impl Core {
     /// For the call with this verb, or without one, for a cancelled transfer.
     #[napi(catch_unwind)]
     pub fn watch_for_stall(&self, connection: f64, verb: Option<String>) -> StallWatch {
-        let progress = self.query_engine(|engine| engine.progress(id(connection))).unwrap_or_default();
+        let progress = self.lock_engine(|engine| engine.progress(id(connection))).unwrap_or_default();
         let watch =
             internals::StallWatch::new(verb.map_or(StallSubject::CancelledTransfer, StallSubject::Call), progress);
         StallWatch { driver: self.background.driver.clone(), connection: id(connection), watch }

@@ -84,7 +84,7 @@ pub fn install(
     carried: Option<String>,
 ) -> Result<()> {
     if let Some(path) = carried {
-        weftnet::internals::carry(path.into());
+        weftnet::internals::set_carried_library(path.into());
     }
     env.set_instance_data(make_error, (), |_| ())
 }

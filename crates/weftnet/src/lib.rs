@@ -62,15 +62,16 @@ pub use rma::Access;
 #[doc(hidden)]
 pub mod internals {
     pub use crate::connection::{
-        Connection, Io, Local, Notices, Outgoing, Overflow, PageCursor, Part, Poller, Staged, StallSubject, StallWatch,
+        Connection, Io, Local, Notices, Outgoing, Overflow, PageCursor, PagePolicy, Part, Staged, StallSubject,
+        StallWatch,
     };
     pub use crate::driver::{BackgroundThread, DIAL_TIMEOUT, Driver, Host, PollOutcome};
     pub use crate::engine::{Admission, Engine, ListenerEvent};
-    pub use crate::fabric::{carry, load};
+    pub use crate::fabric::set_carried_library;
     pub use crate::memory::{
-        Block, Exposable, Memory, SharedMemory, Span, SpanMut, Target, VolatileSlice, VolatileSliceMut,
+        Block, Exposable, JsMemory, Memory, Span, SpanMut, Target, VolatileSlice, VolatileSliceMut,
     };
     pub use crate::protocol::{Delivery, LARGE_MESSAGE, MemberId, fuzzing};
     pub use crate::table::{Id, IdMap};
-    pub use crate::transport::PollScope;
+    pub use crate::transport::{PollScope, load};
 }

@@ -8,7 +8,7 @@ use crate::error::{check_range, incapable};
 use crate::memory::{Buffers, PoolSize};
 use crate::protocol::{MAX_MESSAGE, MAX_METADATA, Secret};
 
-/// The longest that a thread polls for nothing.
+/// How long a thread goes on polling while it finds nothing.
 #[derive(Clone, Copy, Debug)]
 pub struct SpinBudget {
     pub usual: Duration,

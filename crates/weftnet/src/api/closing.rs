@@ -12,9 +12,9 @@ use crate::error::closed;
 impl Connection {
     /// Sends nothing more, and flushes. The peer may go on sending; when both have ended, the connection closes.
     pub async fn end(&self) -> Result<()> {
-        let place = self.0.send_order.enter().await;
+        let order = self.0.send_order.enter().await;
         self.0.update(|connection, _| connection.end())?;
-        drop(place);
+        drop(order);
         self.0.reach(|status| status.end_acknowledged).await
     }
 
@@ -29,7 +29,7 @@ impl Connection {
 
     /// Closes at once. The peer sees a reset.
     pub fn destroy(&self) {
-        self.0.runtime.update(|engine| engine.destroy(self.0.id, closed("the connection was destroyed"))).ok();
+        self.0.runtime.with_engine(|engine| engine.destroy(self.0.id, closed("the connection was destroyed"))).ok();
     }
 
     /// Waits until it has closed. An error unless that was graceful; then
@@ -37,7 +37,7 @@ impl Connection {
     pub async fn closed(&self) -> Result<()> {
         let attempt = |engine: &mut Engine| {
             let Ok(connection) = engine.connection_mut(self.0.id) else { return Some(None) };
-            connection.is_closed().then(|| connection.failure().or_else(|| connection.refusal()))
+            connection.is_closed().then(|| connection.failure().or_else(|| connection.check_lost_send()))
         };
         self.0.runtime.until_without_polling(&self.0.signal, attempt).await?.map_or(Ok(()), Err)
     }
@@ -58,7 +58,7 @@ async fn watch_for_stall(driver: &Driver, id: ConnectionId, verb: &str) -> Resul
         tokio::time::sleep(StallWatch::CHECK_INTERVAL).await;
         let checked = watch.check(driver.lock()?.progress(id));
         if let Err(error) = checked {
-            return driver.update(|engine| engine.destroy(id, error));
+            return driver.with_engine_then_wake(|engine| engine.destroy(id, error));
         }
     }
 }

@@ -35,7 +35,7 @@ impl Inner {
 
     /// Changes the connection, and lets it act on that.
     pub fn update<T>(&self, change: impl FnOnce(&mut connection::Connection, &mut Io) -> T) -> Result<T> {
-        self.runtime.update(|engine| engine.update(self.id, change))?
+        self.runtime.with_engine(|engine| engine.update(self.id, change))?
     }
 
     /// Waits until `is_reached` holds, or fails with the reason that it never will.
@@ -85,7 +85,7 @@ impl Connection {
     pub fn stats(&self) -> ConnectionStats {
         self.0
             .runtime
-            .update(|engine| engine.connection_mut(self.0.id).map(|it| it.stats()))
+            .with_engine(|engine| engine.connection_mut(self.0.id).map(|it| it.stats()))
             .flatten()
             .unwrap_or_default()
     }

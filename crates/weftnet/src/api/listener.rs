@@ -98,7 +98,7 @@ impl Listener {
                 ListenerEvent::Caller { link, remote, metadata } => {
                     let admits = || self.admit.as_ref().is_none_or(|admit| admit(&remote, &metadata));
                     let is_admitted = catch_unwind(AssertUnwindSafe(admits)).unwrap_or(false);
-                    self.runtime.update(|engine| engine.decide(link, is_admitted))?;
+                    self.runtime.with_engine(|engine| engine.decide(link, is_admitted))?;
                 }
                 ListenerEvent::Rejected(_) => {}
                 ListenerEvent::Closed => return Err(closed("the listener is closed").at(self.address())),
@@ -108,7 +108,7 @@ impl Listener {
 
     /// Stops listening, and returns when the port is free. Connections that nobody has accepted are closed.
     pub async fn close(&self) {
-        self.runtime.update(|engine| engine.stop_listening(self.opened.id)).ok();
+        self.runtime.with_engine(|engine| engine.stop_listening(self.opened.id)).ok();
         while self.accept().await.is_ok() {}
     }
 }
@@ -116,7 +116,7 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         self.runtime.unsubscribe(Subject::Listener(self.opened.id));
-        self.runtime.update(|engine| engine.release_listener(self.opened.id)).ok();
+        self.runtime.with_engine(|engine| engine.release_listener(self.opened.id)).ok();
     }
 }
 

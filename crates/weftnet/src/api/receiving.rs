@@ -123,7 +123,7 @@ impl Connection {
     }
 
     async fn recv_waiting<T>(&self, read: impl Fn(&mut Taken) -> Option<T>) -> Result<Option<T>> {
-        let _place = self.0.reader.order.lock().await;
+        let _order = self.0.reader.order.lock().await;
         let at_hand = read(&mut self.0.reader.taken.lock());
         if at_hand.is_some() {
             return Ok(at_hand);
@@ -158,7 +158,7 @@ impl Connection {
     /// Dropping the future loses nothing, but if the message has begun to arrive in the region, the next call gets it from there, and
     /// `region` is replaced by a zeroed one of the same size.
     pub async fn recv_into(&self, region: &mut Region) -> Result<Option<(usize, u64)>> {
-        let _place = self.0.reader.order.lock().await;
+        let _order = self.0.reader.order.lock().await;
         region.check_writable()?;
         let taken = &self.0.reader.taken;
         loop {

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
-use crate::connection::Poller;
+use crate::connection::PagePolicy;
 use crate::driver::{BackgroundThread, Driver, Host, PollOutcome};
 use crate::engine::Engine;
 use crate::error::closed;
@@ -100,7 +100,7 @@ impl Runtime {
     }
 
     /// Makes a call that may do I/O, and sees that someone follows it up.
-    pub fn update<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
+    pub fn with_engine<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
         let mut engine = self.driver().lock()?;
         // Once the watchdog has taken over from a poller, that one is not counted on.
         let is_polled = self.poller.load(SeqCst) != 0 && engine.is_busy_polled();
@@ -110,7 +110,7 @@ impl Runtime {
         }
         let result = change(&mut engine);
         if is_left_to_background {
-            self.driver().hand_over(&mut engine, Poller::WriterInBurst);
+            self.driver().leave_to_background(&mut engine, PagePolicy::KeepFilling);
         }
         let has_notices = engine.has_notices();
         drop(engine);
@@ -128,7 +128,7 @@ impl Runtime {
     ) -> Result<T> {
         loop {
             let notified = signal.notified();
-            let attempted = self.update(&mut attempt)?;
+            let attempted = self.with_engine(&mut attempt)?;
             if let Some(result) = attempted {
                 return Ok(result);
             }
@@ -141,7 +141,7 @@ impl Runtime {
         tokio::task::coop::consume_budget().await;
         loop {
             let mut notified = pin!(signal.notified());
-            let attempted = self.update(&mut attempt)?;
+            let attempted = self.with_engine(&mut attempt)?;
             if let Some(result) = attempted {
                 return Ok(result);
             }
@@ -160,14 +160,15 @@ impl Runtime {
     async fn poll_until(&self, is_notified: &mut impl FnMut() -> bool) -> Result<bool> {
         let wait = self.waits.fetch_add(1, SeqCst) + 1;
         self.poller.store(wait, SeqCst);
-        let mut has_handed_over = scopeguard::guard(false, |has_handed_over| self.stop_polling(wait, has_handed_over));
+        let mut is_left_to_background =
+            scopeguard::guard(false, |is_left_to_background| self.stop_polling(wait, is_left_to_background));
         let mut has_acted = true;
         loop {
             match self.driver().busy_poll(SLICE, has_acted)? {
                 PollOutcome::Notices | PollOutcome::BackgroundNotices => self.signals.wake(self.driver()),
                 PollOutcome::OutOfTime => {}
-                PollOutcome::HandedOver => {
-                    *has_handed_over = true;
+                PollOutcome::LeftToBackground => {
+                    *is_left_to_background = true;
                     return Ok(false);
                 }
             }
@@ -183,17 +184,17 @@ impl Runtime {
     }
 
     /// Hands the engine to the background thread, if tasks are parked and no wait is left to poll for them.
-    fn stop_polling(&self, wait: u64, has_handed_over: bool) {
+    fn stop_polling(&self, wait: u64, is_left_to_background: bool) {
         let leaves_others_waiting = match self.poller.compare_exchange(wait, 0, SeqCst, SeqCst) {
             Ok(_) => self.parked.load(SeqCst) > 1,
             // The wait that took over has left, perhaps before this one's last poll.
             Err(poller) => poller == 0,
         };
-        if has_handed_over || !leaves_others_waiting {
+        if is_left_to_background || !leaves_others_waiting {
             return;
         }
         let Ok(mut engine) = self.driver().lock() else { return };
-        self.driver().hand_over(&mut engine, Poller::WriterInBurst);
+        self.driver().leave_to_background(&mut engine, PagePolicy::KeepFilling);
         let has_notices = engine.has_notices();
         drop(engine);
         if has_notices {

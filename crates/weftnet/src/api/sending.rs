@@ -78,13 +78,13 @@ impl Connection {
         let Inner { runtime, id, send_order, .. } = &*self.0;
         let packed = if send_order.is_empty() { runtime.driver().lock()?.pack(*id, data, tag) } else { Packed::No };
         if packed == Packed::Uncorked {
-            runtime.update(|engine| engine.send_packed(*id))?;
+            runtime.with_engine(|engine| engine.send_packed(*id))?;
         }
         Ok(packed != Packed::No)
     }
 
     async fn send_waiting(&self, data: &[u8], tag: u64) -> Result<()> {
-        let (inner, _place) = (&*self.0, self.0.send_order.enter().await);
+        let (inner, _order) = (&*self.0, self.0.send_order.enter().await);
         let send = |engine: &mut Engine, overflow, taken| {
             engine.send(inner.id, Outgoing { parts: &[data.into()], tag, overflow, taken })
         };
@@ -92,9 +92,9 @@ impl Connection {
         let mut blocked = scopeguard::guard(None, |blocked: Option<Option<usize>>| match blocked {
             None => {}
             Some(None) => drop(inner.update(|connection, _| connection.cancel_send())),
-            Some(taken) => drop(inner.runtime.update(|engine| send(engine, Overflow::StageAll, taken))),
+            Some(taken) => drop(inner.runtime.with_engine(|engine| send(engine, Overflow::StageAll, taken))),
         });
-        let attempt = |engine: &mut Engine| match send(engine, Overflow::StageFew, blocked.take().flatten()) {
+        let attempt = |engine: &mut Engine| match send(engine, Overflow::StageUpToLimit, blocked.take().flatten()) {
             Ok(taken) if taken != Some(data.len()) => {
                 *blocked = Some(taken);
                 None
@@ -111,16 +111,16 @@ impl Connection {
         if is_packed {
             return Ok(true);
         }
-        let Ok(_place) = self.0.send_order.lock.try_lock() else { return Ok(false) };
+        let Ok(_order) = self.0.send_order.lock.try_lock() else { return Ok(false) };
         let message = Outgoing { parts: &[data.as_ref().into()], tag, overflow: Overflow::StageAll, taken: None };
-        Ok(self.0.runtime.update(|engine| engine.send(self.0.id, message))??.is_some())
+        Ok(self.0.runtime.with_engine(|engine| engine.send(self.0.id, message))??.is_some())
     }
 
     /// Sends a copied header and uncopied parts as one message, and returns when the parts are no longer used.
     ///
     /// If the future is dropped, the message is either sent whole or not at all. Its regions cannot be written until then.
     pub async fn send_zero_copy(&self, header: &[u8], parts: &[RegionSlice], tag: u64) -> Result<()> {
-        let place = self.0.send_order.enter().await;
+        let order = self.0.send_order.enter().await;
         let attempt = |engine: &mut Engine| {
             let parts =
                 [Part::Copied(header.into())].into_iter().chain(parts.iter().map(|part| Part::Uncopied(part.span())));
@@ -130,7 +130,7 @@ impl Connection {
         let cancel = scopeguard::guard((), |()| drop(self.0.update(|connection, _| connection.cancel_send())));
         let number = self.0.until(attempt).await??;
         ScopeGuard::into_inner(cancel);
-        drop(place);
+        drop(order);
         self.0.reach(|status| status.zero_copy_completed >= number).await
     }
 

@@ -21,8 +21,8 @@ impl Connection {
     /// Sends nothing more. A raw connection, which cannot say so, closes once its sends are complete.
     pub fn end(&mut self) {
         match &mut self.kind {
-            Kind::Framed(framed) => framed.is_ending = true,
-            Kind::Raw(raw) => raw.is_ending = true,
+            Kind::Framed(framed) => framed.is_send_closed = true,
+            Kind::Raw(raw) => raw.is_send_closed = true,
         }
     }
 
@@ -41,12 +41,13 @@ impl Connection {
         }
     }
 
-    /// For the page's writer: an error if the peer's close has cost this end a message.
-    pub fn refusal(&mut self) -> Option<Error> {
-        let framed = self.as_framed_mut().filter(|framed| framed.is_ending)?;
+    /// For the page's writer. Gives the page back once nothing more can be sent, and returns an error if the peer's close
+    /// has cost this end a message.
+    pub fn check_lost_send(&mut self) -> Option<Error> {
+        let framed = self.as_framed_mut().filter(|framed| framed.is_send_closed)?;
         if framed.session.outbound.ended {
-            framed.close_page();
+            framed.release_page();
         }
-        framed.has_refused.then(|| self.at_peer(refused_by_peer()))
+        framed.has_lost_send.then(|| self.at_peer(refused_by_peer()))
     }
 }

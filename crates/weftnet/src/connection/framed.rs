@@ -23,9 +23,9 @@ pub struct Framed {
     pub exposures: Exposures,
     pub transfers: Transfers,
     /// This end sends no more, and says END once its transfers are over.
-    pub is_ending: bool,
+    pub is_send_closed: bool,
     /// The peer's close has cost a message: it found no window, or was packed just as another thread ended the connection.
-    pub has_refused: bool,
+    pub has_lost_send: bool,
     pub has_all_rails: bool,
     pub is_picked_by_peer: bool,
     bytes_sent_at_advance: u64,
@@ -43,8 +43,8 @@ impl Framed {
             placement: Placement::new(keeps_regions_open),
             exposures: Exposures::default(),
             transfers: Transfers::default(),
-            is_ending: false,
-            has_refused: false,
+            is_send_closed: false,
+            has_lost_send: false,
             is_picked_by_peer: false,
             bytes_sent_at_advance: 0,
         }
@@ -87,7 +87,7 @@ impl Framed {
             Frame::Revoke(id) => self.transfers.handle_revoke(id),
             Frame::Unknown(id) => self.transfers.handle_unknown(&id),
             Frame::Expose(exposed) => self.transfers.handle_expose(*exposed)?,
-            _ => {}
+            _ => return Err(violation("it sent a frame that nothing here handles")),
         }
         Ok(())
     }
@@ -121,8 +121,8 @@ impl Framed {
             self.placement.advance(io, self.id, &mut self.session, &self.rails);
             self.exposures.advance(io, &mut self.session);
             self.transfers.advance(io, &mut self.session, &self.rails);
-            self.is_ending |= is_handed_out && self.session.owes_end();
-            if self.is_ending && !self.session.outbound.ended {
+            self.is_send_closed |= is_handed_out && self.session.owes_end();
+            if self.is_send_closed && !self.session.outbound.ended {
                 self.try_end();
             }
             self.transmit(io);
@@ -136,7 +136,7 @@ impl Framed {
     }
 
     fn try_end(&mut self) {
-        self.page.shut();
+        self.page.block_writes();
         self.queue_packed();
         if self.transfers.is_idle() {
             self.session.outbound.end();
@@ -152,7 +152,11 @@ impl Framed {
         // The provider may not have taken all of a large page.
         let has_unsent = newly_sent > SMALL_PAGE as u64 || self.page.is_corked() || !self.session.outbound.is_drained();
         // The peer's reads and writes are served by polling too.
-        if has_unsent || self.is_ending || !self.exposures.is_empty() { Urgency::AwaitsPoll } else { Urgency::Idle }
+        if has_unsent || self.is_send_closed || !self.exposures.is_empty() {
+            Urgency::AwaitsPoll
+        } else {
+            Urgency::Idle
+        }
     }
 
     /// Sends what the links will take.
@@ -217,7 +221,7 @@ impl Framed {
 
     /// Call this once every link has closed. The open page stays, as its writer may be using it.
     pub fn tear_down(&mut self, io: &mut Io, error: &Error) {
-        self.page.shut();
+        self.page.block_writes();
         self.session.drop_payloads();
         self.transfers.fail_all(error);
         self.placement.tear_down(io, self.id);

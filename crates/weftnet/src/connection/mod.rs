@@ -31,7 +31,9 @@ pub use rail_link::RailLink;
 use raw::Raw;
 pub use remote::{Local, Staged, Token};
 use send::Sender;
-pub use send::{Interrupted, Outgoing, Overflow, Packed, PageCursor, Part, Polled, Poller, SendBuffers, SendOutcome};
+pub use send::{
+    Interrupted, Outgoing, Overflow, Packed, PageCursor, PagePolicy, Part, Polled, SendBuffers, SendOutcome,
+};
 pub use stall::{StallSubject, StallWatch};
 pub use stats::{ConnectionStats, RailStats};
 use status::Reported;
@@ -205,7 +207,7 @@ impl Connection {
     /// Readies a link to join, or says why it cannot.
     pub fn prepare_rail(&self, io: &mut Io, rail: RailId, generation: u32, link: &Link) -> Result<()> {
         let framed = self.as_framed().filter(|_| self.next_generation(rail) == Some(generation));
-        let framed = framed.ok_or_else(|| closed("the connection has no place for the rail"))?;
+        let framed = framed.ok_or_else(|| closed("the connection cannot take the rail"))?;
         framed.rails.check(rail, link, self.is_handed_out)?;
         self.sender.register_pool(io, link.id)
     }

@@ -63,7 +63,7 @@ impl RailSet {
     /// Says why a link cannot become this rail. `is_late` says that the connection is in use already.
     pub fn check(&self, rail: RailId, link: &Link, is_late: bool) -> Result<()> {
         if self.has_link(rail) || (is_late && !self.takes_late_rails) {
-            return Err(closed("the connection has no place for the rail"));
+            return Err(closed("the connection cannot take the rail"));
         }
         if self.devices.get(&rail).is_some_and(|device| *device != link.device) {
             return Err(incapable("a rail cannot come back on another device"));

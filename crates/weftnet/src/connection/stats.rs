@@ -46,6 +46,7 @@ impl Connection {
         }
     }
 
+    /// It first hands the session what has been packed, so that the counters include that.
     pub fn stats(&mut self) -> ConnectionStats {
         if let Some(framed) = self.as_framed_mut() {
             framed.queue_packed();

@@ -42,7 +42,7 @@ impl Connection {
     /// For the page's writer, or for any thread if no page is open.
     pub fn trim(&mut self, io: &mut Io) {
         if let Some(framed) = self.as_framed_mut() {
-            framed.close_page();
+            framed.release_page();
         }
         for link in self.link_ids() {
             io.transport.trim_receives(link);

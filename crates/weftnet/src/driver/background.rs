@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 
 use super::spin::SpinPolicy;
 use super::{Driver, Host};
-use crate::connection::Poller;
+use crate::connection::PagePolicy;
 use crate::engine::Engine;
 use crate::memory::Block;
 use crate::platform::{Reactor, Readiness};
@@ -105,7 +105,7 @@ async fn poll_when_woken(driver: &Driver, readiness: Readiness) -> Result<()> {
 fn poll(driver: &Driver) -> Result<bool> {
     let mut engine = driver.lock()?;
     engine.stop_busy_polling();
-    let has_found = engine.poll(poller(driver), PollScope::All);
+    let has_found = engine.poll(page_policy(driver), PollScope::All);
     // The host is woken first, as it waits for nothing that follows.
     if engine.has_notices() {
         drop(engine);
@@ -127,12 +127,12 @@ async fn trim_idle(driver: &Driver) -> Result<()> {
         Block::trim();
         let idle = driver.lock()?.survey_idle();
         for id in idle {
-            driver.update(|engine| engine.trim(id, poller(driver)))?;
+            driver.with_engine_then_wake(|engine| engine.trim(id, page_policy(driver)))?;
             tokio::task::yield_now().await;
         }
     }
 }
 
-fn poller(driver: &Driver) -> Poller {
-    if driver.host.packs_without_lock() { Poller::Background } else { Poller::Writer }
+fn page_policy(driver: &Driver) -> PagePolicy {
+    if driver.host.packs_without_lock() { PagePolicy::SendOnly } else { PagePolicy::Release }
 }

@@ -11,7 +11,7 @@ use crate::{Error, Result};
 /// How long to wait for one of these threads to end, when the system has no more to give.
 const THREAD_WAIT: Duration = Duration::from_millis(5);
 
-/// The threads for one kind of call. A call cannot be interrupted, so it keeps its thread after its caller has left.
+/// Limits the threads that one kind of blocking call may have. A call cannot be interrupted, so it keeps its thread after its caller has left.
 pub struct Threads {
     most: usize,
     free: Semaphore,

@@ -95,9 +95,10 @@ impl Dialler {
         } else {
             candidate.find_route()
         }?;
-        let (link, mut outcome) = self.driver.update(|engine| engine.dial(route, dial))??;
+        let (link, mut outcome) = self.driver.with_engine_then_wake(|engine| engine.dial(route, dial))??;
         let abandon = if dial.joins.is_some() { Engine::abandon_handshake } else { Engine::abandon_dial };
-        let undo = scopeguard::guard(link, |link| _ = self.driver.update(|engine| abandon(engine, link)));
+        let undo =
+            scopeguard::guard(link, |link| _ = self.driver.with_engine_then_wake(|engine| abandon(engine, link)));
         let outcome = match timeout(limits.answer, &mut outcome).await {
             Ok(outcome) => outcome,
             Err(_) if self.driver.lock()?.is_unanswered(link) => return Err(timed_out("the peer did not answer")),
@@ -144,7 +145,7 @@ impl Dialler {
                 Err(error) => rails.handle_failure(error),
             }
         };
-        let undo = scopeguard::guard(id, |id| _ = self.driver.update(|engine| engine.release(id)));
+        let undo = scopeguard::guard(id, |id| _ = self.driver.with_engine_then_wake(|engine| engine.release(id)));
         let mut missing: Vec<_> =
             self.addresses.iter().cloned().enumerate().filter(|(rail, _)| *rail != first).collect();
         let mut joins = JoinSet::new();
@@ -161,7 +162,7 @@ impl Dialler {
             }
         }
         let member = self.driver.lock()?.connection(id)?.description().member;
-        self.driver.update(|engine| engine.finish_dialling(id, missing))?;
+        self.driver.with_engine_then_wake(|engine| engine.finish_dialling(id, missing))?;
         ScopeGuard::into_inner(undo);
         Ok((id, member))
     }

@@ -33,7 +33,7 @@ impl Driver {
         let addresses = self.with_provider(addresses);
         let threads = if addresses.iter().all(Address::is_ip) { &ROUTING } else { &LOOKUPS };
         let plans: Vec<_> = threads.run(move || addresses.iter().map(ListenPlan::resolve).collect()).await?;
-        self.update(|engine| {
+        self.with_engine_then_wake(|engine| {
             let (id, addresses) = engine.listen(plans, options.into(), admission)?;
             let member = match addresses.first().filter(|_| is_mesh) {
                 Some(address) => Some(engine.join_mesh(id, address).inspect_err(|_| engine.release_listener(id))?),

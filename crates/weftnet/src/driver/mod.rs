@@ -25,7 +25,7 @@ pub use listening::Listening;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use spin::{SpinPolicy, Wait};
 
-use crate::connection::{ConnectionId, Poller};
+use crate::connection::{ConnectionId, PagePolicy};
 use crate::engine::Engine;
 use crate::error::closed;
 use crate::platform::Reactor;
@@ -50,7 +50,7 @@ pub enum PollOutcome {
     /// Its time is up. Call again soon.
     OutOfTime,
     /// The background thread has taken over.
-    HandedOver,
+    LeftToBackground,
 }
 
 pub struct Driver {
@@ -79,7 +79,7 @@ impl Driver {
     }
 
     /// For the background thread's own tasks. That thread polls afterwards.
-    pub fn update<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
+    pub fn with_engine_then_wake<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
         let result = change(&mut *self.lock()?);
         self.reactor.wake();
         Ok(result)
@@ -98,17 +98,21 @@ impl Driver {
         }
         loop {
             let mut engine = self.lock_for_polling()?;
-            let has_found = engine.poll(Poller::Writer, PollScope::Data);
+            let has_found = engine.poll(PagePolicy::Release, PollScope::Data);
             let now = engine.now();
             if engine.has_notices() {
                 spin.handle_traffic();
                 return Ok(PollOutcome::Notices);
             }
-            if has_found {
+            let wait = if has_found {
                 spin.handle_traffic();
-            } else if let Wait::Sleep = spin.handle_empty_poll(engine.is_transferring(), now) {
-                self.hand_over(&mut engine, Poller::Writer);
-                return Ok(if engine.has_notices() { PollOutcome::Notices } else { PollOutcome::HandedOver });
+                Wait::Poll
+            } else {
+                spin.handle_empty_poll(engine.is_transferring(), now)
+            };
+            if wait == Wait::Sleep {
+                self.leave_to_background(&mut engine, PagePolicy::Release);
+                return Ok(if engine.has_notices() { PollOutcome::Notices } else { PollOutcome::LeftToBackground });
             }
             drop(engine);
             if now - start >= slice {
@@ -136,17 +140,17 @@ impl Driver {
         };
         spin.skip();
         engine.send_packed(connection);
-        engine.poll(Poller::Writer, PollScope::Data);
-        self.hand_over(&mut engine, Poller::Writer);
+        engine.poll(PagePolicy::Release, PollScope::Data);
+        self.leave_to_background(&mut engine, PagePolicy::Release);
         Ok(engine.has_notices())
     }
 
     /// Hands the engine to the background thread. Notices that turn up meanwhile are still the caller's to take.
-    pub fn hand_over(&self, engine: &mut Engine, poller: Poller) {
+    pub fn leave_to_background(&self, engine: &mut Engine, page_policy: PagePolicy) {
         engine.stop_busy_polling();
         let mut may_sleep = engine.prepare_to_sleep();
         if !may_sleep {
-            engine.poll(poller, PollScope::All);
+            engine.poll(page_policy, PollScope::All);
             may_sleep = engine.prepare_to_sleep();
         }
         if !may_sleep {

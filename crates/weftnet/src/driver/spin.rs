@@ -37,7 +37,7 @@ pub struct SpinPolicy {
     has_waited: bool,
     penalty: u32,
     spins_to_skip: u32,
-    /// Misses at the greatest penalty, since the usual budget last cleared it.
+    /// How often a spin has missed at the greatest penalty. It is reset when hits outside a probe bring that to 0.
     misses: u32,
     probe_spins_left: u32,
     /// How many yields have let another thread run, since [`QUICK_YIELDS`] in a row last did not.

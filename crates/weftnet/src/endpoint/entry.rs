@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::{Config, Parameters};
 use crate::memory::{Pool, PoolSize, Quota};
-use crate::transport::{Fallback, Link, Origin, RawLink, SocketId, Transport, UNANSWERED_TIME, choose_send_pool};
+use crate::transport::{Fallback, Link, LinkRequest, RawLink, SocketId, Transport, UNANSWERED_TIME, choose_send_pool};
 use crate::{Address, Result};
 
 pub struct SharedPools {
@@ -35,11 +35,11 @@ pub struct Resources {
 impl Resources {
     pub fn open(
         transport: &mut dyn Transport,
-        origin: Origin,
+        request: LinkRequest,
         parameters: &Parameters,
         shared: &SharedPools,
     ) -> Result<Self> {
-        let raw = RawLink::open(transport, origin, parameters.receive, shared.receive)?;
+        let raw = RawLink::open(transport, request, parameters.receive, shared.receive)?;
         let mut choose = |buffers, shared: &Option<Arc<Pool>>| {
             let chosen = choose_send_pool(transport, &raw.link, buffers, shared.as_ref(), identity);
             chosen.inspect_err(|_| transport.close(raw.link.id))
@@ -52,13 +52,13 @@ impl Resources {
 
 /// A dial that has yet to connect.
 pub struct Dialling {
-    pub routes: Fallback<Origin>,
+    pub routes: Fallback<LinkRequest>,
     route_began: Instant,
     deadline: Option<Instant>,
 }
 
 impl Dialling {
-    pub fn new(routes: Fallback<Origin>, timeout: Duration) -> Self {
+    pub fn new(routes: Fallback<LinkRequest>, timeout: Duration) -> Self {
         let now = Instant::now();
         Self { routes, route_began: now, deadline: now.checked_add(timeout) }
     }

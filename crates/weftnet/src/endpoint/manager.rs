@@ -13,7 +13,7 @@ use super::{ActiveEndpoint, Config, Event, Parameters};
 use crate::address::parse_provider;
 use crate::platform::{Reactor, Readiness};
 use crate::table::Id;
-use crate::transport::{Candidate, ListenPlan, Origin, PollScope, candidates};
+use crate::transport::{Candidate, LinkRequest, ListenPlan, PollScope, candidates};
 use crate::{Address, Result};
 
 /// A loop that never waits reads connection events at one poll in this many.
@@ -171,7 +171,7 @@ impl ConnectionManager {
 }
 
 /// The routes that exist, or if none does, why the last does not. This blocks, so it is called with no lock.
-fn find_routes(candidates: &[Candidate]) -> Result<Vec<Origin>> {
+fn find_routes(candidates: &[Candidate]) -> Result<Vec<LinkRequest>> {
     let (found, failed): (Vec<_>, Vec<_>) = candidates.iter().map(Candidate::find_route).partition(Result::is_ok);
     if found.is_empty() { failed.into_iter().rev().collect() } else { found.into_iter().collect() }
 }

@@ -11,7 +11,7 @@ use crate::memory::{Buffers, SpanMut};
 use crate::platform::Reactor;
 use crate::table::{Id, Table};
 use crate::transport::{
-    self, CloseCause, Fallback, LinkId, Origin, PollScope, Sleep, SocketId, Transport, TransportEvent,
+    self, CloseCause, Fallback, LinkId, LinkRequest, PollScope, Sleep, SocketId, Transport, TransportEvent,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -72,7 +72,7 @@ impl State {
         Ok(id)
     }
 
-    pub fn connect(&mut self, routes: Vec<Origin>, parameters: Parameters) -> Result<Id> {
+    pub fn connect(&mut self, routes: Vec<LinkRequest>, parameters: Parameters) -> Result<Id> {
         let mut dialling = Dialling::new(Fallback::new(routes), parameters.connect_timeout);
         let resources = dialling.dial_next(&mut *self.transport, &parameters, &self.shared_pools)?;
         let id = self.add(Entry::dialled(resources, parameters, dialling))?;
@@ -80,8 +80,8 @@ impl State {
         Ok(id)
     }
 
-    fn accept(&mut self, origin: Origin, listener: SocketId, parameters: Parameters) -> Result<Id> {
-        let resources = Resources::open(&mut *self.transport, origin, &parameters, &self.shared_pools)?;
+    fn accept(&mut self, request: LinkRequest, listener: SocketId, parameters: Parameters) -> Result<Id> {
+        let resources = Resources::open(&mut *self.transport, request, &parameters, &self.shared_pools)?;
         self.add(Entry::accepted(resources, parameters, listener))
     }
 
@@ -150,9 +150,9 @@ impl State {
 
     fn handle(&mut self, event: TransportEvent) -> Option<QueuedEvent> {
         match event {
-            TransportEvent::Request { socket, origin, .. } => {
+            TransportEvent::Request { socket, request, .. } => {
                 let (listener, parameters) = self.sockets.get(&socket)?.clone();
-                let accepted = self.accept(*origin, listener, parameters);
+                let accepted = self.accept(*request, listener, parameters);
                 accepted.err().map(|error| QueuedEvent::Failed(None, error))
             }
             TransportEvent::CannotAccept { error, .. } => Some(QueuedEvent::Failed(None, error)),

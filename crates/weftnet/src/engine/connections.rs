@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use super::ListenerId;
-use super::opening::LinkSettings;
+use super::link_handshake::LinkSettings;
 use super::worklist::Worklist;
 use crate::Result;
 use crate::connection::{Connection, ConnectionId, Notices};
@@ -36,7 +36,7 @@ pub struct Entry {
     pub setup: Option<Setup>,
     pub join_terms: Option<JoinTerms>,
     /// Nobody holds it, so it goes as soon as it has closed.
-    pub is_released: bool,
+    pub is_unowned: bool,
     pub notices: Notices,
 }
 

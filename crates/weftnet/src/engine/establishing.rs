@@ -3,8 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::connections::{Entry, JoinTerms, Setup};
-use super::opening::{Agreed, LinkSettings};
-use super::openings::{HANDSHAKE_TIME, Pending};
+use super::handshakes::{HANDSHAKE_TIME, Pending};
+use super::link_handshake::{Agreed, LinkSettings};
 use super::timers::Timer;
 use super::{Engine, ListenerEvent, ListenerId, gone};
 use crate::connection::{Connection, ConnectionId, Description, Notices, SendBuffers};
@@ -16,10 +16,11 @@ use crate::{Address, ErrorKind, Result};
 
 impl Engine {
     /// Establishes the link, unless a listener's limits or its host have a say first.
-    pub(super) fn consider(&mut self, link: LinkId) {
-        let Some(Pending { opening, joins, listener, .. }) = self.openings.get(link) else { return };
-        let (Side::Acceptor, Some(id), Some(theirs)) = (opening.side, *listener, opening.peer_hello()) else {
-            return self.establish(link).unwrap_or_else(|error| self.fail_opening(link, error));
+    pub(super) fn admit_or_ask_host(&mut self, link: LinkId) {
+        let Some(Pending { link_handshake, joins, listener, .. }) = self.handshakes.get(link) else { return };
+        let (Side::Acceptor, Some(id), Some(theirs)) = (link_handshake.side, *listener, link_handshake.peer_hello())
+        else {
+            return self.establish(link).unwrap_or_else(|error| self.fail_handshake(link, error));
         };
         let asks_host = self.listeners.get(id).is_some_and(|listener| {
             listener.admission.asks_host && joins.is_none() && (theirs.member.is_some() || !listener.is_full())
@@ -27,19 +28,22 @@ impl Engine {
         if !asks_host {
             return self.decide(link, true);
         }
-        let caller =
-            ListenerEvent::Caller { link, remote: opening.link.remote.clone(), metadata: theirs.metadata.clone() };
-        self.timers.cancel(Timer::Opening(link));
+        let caller = ListenerEvent::Caller {
+            link,
+            remote: link_handshake.link.remote.clone(),
+            metadata: theirs.metadata.clone(),
+        };
+        self.timers.cancel(Timer::Handshake(link));
         self.listeners.report(id, caller);
     }
 
     /// Answers [`ListenerEvent::Caller`].
     pub fn decide(&mut self, link: LinkId, is_admitted: bool) {
-        let Some(Pending { opening, joins, listener, .. }) = self.openings.get(link) else { return };
-        let Some(theirs) = opening.peer_hello() else { return };
+        let Some(Pending { link_handshake, joins, listener, .. }) = self.handshakes.get(link) else { return };
+        let Some(theirs) = link_handshake.peer_hello() else { return };
         let is_further_rail = joins.is_some();
         self.io.read_clock();
-        if !is_further_rail && !listener.is_some_and(|listener| self.has_place_for(listener, theirs.member)) {
+        if !is_further_rail && !listener.is_some_and(|listener| self.has_room_for(listener, theirs.member)) {
             return self.refuse(link, Refusal::Full, Refusal::Full.error());
         }
         if !is_admitted {
@@ -56,8 +60,8 @@ impl Engine {
         }
     }
 
-    /// A mesh member that is here already takes no second place.
-    fn has_place_for(&self, listener: ListenerId, caller: Option<Member>) -> bool {
+    /// A mesh member that is here already is not counted twice.
+    fn has_room_for(&self, listener: ListenerId, caller: Option<Member>) -> bool {
         let Some(listener) = self.listeners.get(listener) else { return false };
         let member_of = |id: &ConnectionId| Some(self.connections.get(*id)?.connection.description().member?.id);
         let is_here = |caller: Member| listener.connections.iter().any(|id| member_of(id) == Some(caller.id));
@@ -67,10 +71,12 @@ impl Engine {
     /// An acceptor sends its hello last, when nothing more can fail.
     fn establish(&mut self, link: LinkId) -> Result<()> {
         let buffers = self.prepare_link(link)?;
-        if let Some(pending) = self.openings.get_mut(link).filter(|pending| pending.opening.side == Side::Acceptor) {
-            pending.opening.send_hello(&mut self.io)?;
+        if let Some(pending) =
+            self.handshakes.get_mut(link).filter(|pending| pending.link_handshake.side == Side::Acceptor)
+        {
+            pending.link_handshake.send_hello(&mut self.io)?;
         }
-        let Some(mut pending) = self.take_opening(link) else { return Ok(()) };
+        let Some(mut pending) = self.take_handshake(link) else { return Ok(()) };
         let (reply, joins) = (pending.reply.take(), pending.joins);
         let established = match joins {
             Some(id) => self.add_rail(id, pending),
@@ -91,37 +97,39 @@ impl Engine {
 
     /// Does what can fail. Returns the send buffers of a new connection.
     fn prepare_link(&mut self, link: LinkId) -> Result<Option<SendBuffers>> {
-        let Pending { opening, joins, .. } = self.openings.get(link).ok_or_else(gone)?;
-        if let (Some(id), Some((rail, generation))) = (*joins, opening.rail()) {
+        let Pending { link_handshake, joins, .. } = self.handshakes.get(link).ok_or_else(gone)?;
+        if let (Some(id), Some((rail, generation))) = (*joins, link_handshake.rail()) {
             self.connections.join_terms(id).filter(|terms| rail < terms.rails).ok_or_else(gone)?;
             let entry = self.connections.get(id).ok_or_else(gone)?;
-            entry.connection.prepare_rail(&mut self.io, rail, generation, &opening.link)?;
+            entry.connection.prepare_rail(&mut self.io, rail, generation, &link_handshake.link)?;
             return Ok(None);
         }
-        let LinkSettings { options, hello, .. } = &opening.settings;
-        if !opening.peer_hello().map_or(hello.sends, |theirs| hello.can_send_to(theirs)) {
+        let LinkSettings { options, hello, .. } = &link_handshake.settings;
+        if !link_handshake.peer_hello().map_or(hello.sends, |theirs| hello.can_send_to(theirs)) {
             return Ok(None);
         }
         let for_a_record = |size: PoolSize| PoolSize { size: size.size.next_multiple_of(8), ..size }.plus(MAX_HEADER);
         let shared = self.sends.shared_pool.as_ref();
-        let pool = choose_send_pool(&mut *self.io.transport, &opening.link, options.send, shared, for_a_record)?;
+        let pool = choose_send_pool(&mut *self.io.transport, &link_handshake.link, options.send, shared, for_a_record)?;
         Ok(pool.map(|pool| SendBuffers::new(pool, options.send == Buffers::Shared, self.io.platform.clone())))
     }
 
     fn add_rail(&mut self, id: ConnectionId, pending: Pending) -> Result<ConnectionId> {
-        let Some(Agreed::Rail(rail)) = pending.opening.into_agreed() else { return Err(Refusal::Malformed.error()) };
+        let Some(Agreed::Rail(rail)) = pending.link_handshake.into_agreed() else {
+            return Err(Refusal::Malformed.error());
+        };
         self.connections.get_mut(id).ok_or_else(gone)?.connection.add_rail(&self.io, rail.link, rail.terms);
         Ok(id)
     }
 
     fn add_connection(
         &mut self,
-        Pending { opening, listener, .. }: Pending,
+        Pending { link_handshake, listener, .. }: Pending,
         buffers: Option<SendBuffers>,
     ) -> Result<ConnectionId> {
-        let (side, settings) = (opening.side, opening.settings.clone());
-        let description = self.describe(&opening.link, &settings, opening.peer_hello());
-        let agreed = opening.into_agreed().ok_or_else(|| Refusal::Malformed.error())?;
+        let (side, settings) = (link_handshake.side, link_handshake.settings.clone());
+        let description = self.describe(&link_handshake.link, &settings, link_handshake.peer_hello());
+        let agreed = link_handshake.into_agreed().ok_or_else(|| Refusal::Malformed.error())?;
         let join_terms = join_terms(&agreed, &settings);
         let join_cookie = join_terms.as_ref().map(|terms| terms.cookie);
         let io = &self.io;
@@ -140,7 +148,7 @@ impl Engine {
             listener,
             setup: Some(Setup { deadline: Some(io.now + HANDSHAKE_TIME), is_held: side == Side::Dialler }),
             join_terms,
-            is_released: side == Side::Acceptor,
+            is_unowned: side == Side::Acceptor,
             notices: Notices::default(),
         })?;
         if let Some(cookie) = join_cookie.filter(|_| side == Side::Acceptor) {

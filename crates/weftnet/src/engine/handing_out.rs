@@ -26,7 +26,7 @@ impl Engine {
         if entry.connection.is_closed() {
             return self.release(id);
         }
-        entry.is_released = true;
+        entry.is_unowned = true;
         if let Some(setup) = &mut entry.setup {
             setup.is_held = false;
         }
@@ -70,7 +70,7 @@ impl Engine {
         }
         let Some(entry) = self.connections.get_mut(id) else { return };
         entry.setup = None;
-        entry.is_released = false;
+        entry.is_unowned = false;
         entry.connection.hand_out();
         if let Some(listener) = entry.listener {
             self.listeners.report(listener, ListenerEvent::Connection(id));
@@ -89,7 +89,7 @@ impl Engine {
         if let Some(setup) = &mut entry.setup {
             setup.deadline = None;
         }
-        if entry.is_released {
+        if entry.is_unowned {
             self.connections.remove(id);
         }
     }

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use super::opening::{Advance, LinkSettings, Opening};
+use super::link_handshake::{HandshakeProgress, LinkHandshake, LinkSettings};
 use super::timers::Timer;
 use super::{Engine, ListenerEvent, ListenerId, gone};
 use crate::connection::ConnectionId;
 use crate::error::closed;
 use crate::protocol::{Greeting, Handshake, RailId, Refusal, Side};
 use crate::table::IdMap;
-use crate::transport::{CloseCause, LinkId, Origin, SocketId};
+use crate::transport::{CloseCause, LinkId, LinkRequest, SocketId};
 use crate::{Address, ConnectionOptions, Error, ErrorKind, Protocol, Result};
 
 /// How long a caller has for its handshake, and how many may be at it for each listener.
@@ -37,7 +37,7 @@ pub struct Dial {
 
 /// A handshake, and whom it is for.
 pub struct Pending {
-    pub opening: Opening,
+    pub link_handshake: LinkHandshake,
     pub joins: Option<ConnectionId>,
     /// The listener that accepted it, or the mesh that dials it.
     pub listener: Option<ListenerId>,
@@ -46,17 +46,17 @@ pub struct Pending {
 }
 
 #[derive(Default)]
-pub struct Openings {
+pub struct Handshakes {
     pending: IdMap<Pending>,
     /// On shared receives, only its cookie says which link a page came by. So these last as long as the links do.
     links_by_cookie: HashMap<u64, LinkId>,
     cookies: IdMap<u64>,
 }
 
-impl Openings {
+impl Handshakes {
     fn insert(&mut self, pending: Pending) -> LinkId {
-        let link = pending.opening.link.id;
-        if let Some(greeting) = pending.opening.greeting() {
+        let link = pending.link_handshake.link.id;
+        if let Some(greeting) = pending.link_handshake.greeting() {
             self.links_by_cookie.insert(greeting.cookie(), link);
             self.cookies.insert(link, greeting.cookie());
         }
@@ -84,7 +84,7 @@ impl Openings {
 }
 
 /// How a caller is to be answered.
-struct Welcome {
+struct AcceptPlan {
     settings: LinkSettings,
     /// `None` on a raw listener.
     handshake: Option<Handshake>,
@@ -94,43 +94,50 @@ struct Welcome {
 impl Engine {
     /// Returns the link, and where its outcome will come. On success that is the connection, which needs
     /// [`Self::finish_dialling`] or [`Self::release`].
-    pub fn dial(&mut self, origin: Origin, dial: &Dial) -> Result<(LinkId, oneshot::Receiver<Result<ConnectionId>>)> {
+    pub fn dial(
+        &mut self,
+        request: LinkRequest,
+        dial: &Dial,
+    ) -> Result<(LinkId, oneshot::Receiver<Result<ConnectionId>>)> {
         let (settings, joined_cookie) = match dial.joins {
             Some(id) => {
                 let terms = self.connections.join_terms(id).ok_or_else(gone)?;
                 let generation = self.connection(id)?.next_generation(dial.rail);
                 let mut settings = terms.settings.clone();
-                settings.hello.generation =
-                    generation.ok_or_else(|| closed("the connection has no place for the rail"))?;
+                settings.hello.generation = generation.ok_or_else(|| closed("the connection cannot take the rail"))?;
                 (settings, Some(terms.cookie))
             }
             None => {
                 let member = dial.mesh.and_then(|mesh| self.listeners.get(mesh)?.member());
-                (LinkSettings::new(&dial.options, &self.options, &origin.capabilities, dial.rails, member), None)
+                (LinkSettings::new(&dial.options, &self.options, &request.capabilities, dial.rails, member), None)
             }
         };
-        let opening = if settings.options.protocol == Protocol::Raw {
-            Opening::raw(&mut self.io, origin, Side::Dialler, settings)?
+        let link_handshake = if settings.options.protocol == Protocol::Raw {
+            LinkHandshake::raw(&mut self.io, request, Side::Dialler, settings)?
         } else {
             let greeting =
                 Greeting::new(self.io.platform.random()?, settings.secret.is_some(), dial.rail as u8, joined_cookie);
-            Opening::dial(&mut self.io, origin, settings, greeting)?
+            LinkHandshake::dial(&mut self.io, request, settings, greeting)?
         };
         let (reply, outcome) = oneshot::channel();
-        let link =
-            self.openings.insert(Pending { opening, joins: dial.joins, listener: dial.mesh, reply: Some(reply) });
+        let link = self.handshakes.insert(Pending {
+            link_handshake,
+            joins: dial.joins,
+            listener: dial.mesh,
+            reply: Some(reply),
+        });
         Ok((link, outcome))
     }
 
-    pub(super) fn handle_request(&mut self, socket: SocketId, origin: Origin, data: &[u8]) {
+    pub(super) fn handle_request(&mut self, socket: SocketId, request: LinkRequest, data: &[u8]) {
         let Some(listener) = self.listeners.owner_of(socket).filter(|id| self.listeners.get_open(*id).is_some()) else {
             return;
         };
-        let remote = origin.remote.clone();
-        let accepted = match self.welcome(listener, &origin, data) {
-            Ok(welcome) => self.accept(listener, origin, welcome),
+        let remote = request.remote.clone();
+        let accepted = match self.plan_accept(listener, &request, data) {
+            Ok(plan) => self.accept(listener, request, plan),
             Err(refusal) => {
-                self.io.transport.reject(origin, &refusal.encode());
+                self.io.transport.reject(request, &refusal.encode());
                 Err(refusal.error())
             }
         };
@@ -139,14 +146,14 @@ impl Engine {
         }
     }
 
-    fn welcome(&self, listener: ListenerId, origin: &Origin, data: &[u8]) -> Result<Welcome, Refusal> {
+    fn plan_accept(&self, listener: ListenerId, request: &LinkRequest, data: &[u8]) -> Result<AcceptPlan, Refusal> {
         let listener = self.listeners.get(listener).ok_or(Refusal::NoResources)?;
         let first_rail =
-            || LinkSettings::new(&listener.options, &self.options, &origin.capabilities, 1, listener.member());
+            || LinkSettings::new(&listener.options, &self.options, &request.capabilities, 1, listener.member());
         if listener.options.protocol == Protocol::Raw {
             let has_room = !listener.is_full() && listener.handshakes.len() < listener.admission.max_connections;
             return if has_room {
-                Ok(Welcome { settings: first_rail(), handshake: None, joins: None })
+                Ok(AcceptPlan { settings: first_rail(), handshake: None, joins: None })
             } else {
                 Err(Refusal::Full)
             };
@@ -163,86 +170,88 @@ impl Engine {
         let random = self.io.platform.random().map_err(|_| Refusal::NoResources)?;
         let ours = theirs.answer(random, settings.secret.is_some());
         let handshake = Handshake::new(Side::Acceptor, settings.secret.clone(), ours, theirs)?;
-        Ok(Welcome { settings, handshake: Some(handshake), joins })
+        Ok(AcceptPlan { settings, handshake: Some(handshake), joins })
     }
 
     fn accept(
         &mut self,
         id: ListenerId,
-        origin: Origin,
-        Welcome { settings, handshake, joins }: Welcome,
+        request: LinkRequest,
+        AcceptPlan { settings, handshake, joins }: AcceptPlan,
     ) -> Result<()> {
         // The oldest makes way, so that callers who stall cannot keep the rest out.
         let crowded = self.listeners.get(id).filter(|listener| listener.handshakes.len() >= HANDSHAKES);
         if let Some(&oldest) = crowded.and_then(|listener| listener.handshakes.front()) {
-            self.fail_opening(oldest, Error::new(ErrorKind::Rejected, "too many handshakes are unfinished"));
+            self.fail_handshake(oldest, Error::new(ErrorKind::Rejected, "too many handshakes are unfinished"));
         }
-        let opening = match handshake {
-            Some(handshake) => Opening::accept(&mut self.io, origin, settings, handshake)?,
-            None => Opening::raw(&mut self.io, origin, Side::Acceptor, settings)?,
+        let link_handshake = match handshake {
+            Some(handshake) => LinkHandshake::accept(&mut self.io, request, settings, handshake)?,
+            None => LinkHandshake::raw(&mut self.io, request, Side::Acceptor, settings)?,
         };
-        let link = self.openings.insert(Pending { opening, joins, listener: Some(id), reply: None });
+        let link = self.handshakes.insert(Pending { link_handshake, joins, listener: Some(id), reply: None });
         if let Some(listener) = self.listeners.get_mut(id) {
             listener.handshakes.push_back(link);
         }
-        self.timers.set(Timer::Opening(link), self.io.now + HANDSHAKE_TIME);
+        self.timers.set(Timer::Handshake(link), self.io.now + HANDSHAKE_TIME);
         Ok(())
     }
 
     pub(super) fn handle_connected(&mut self, link: LinkId, local: Address, data: &[u8]) {
-        let Some(pending) = self.openings.get_mut(link) else { return };
-        let advance = pending.opening.handle_connected(&mut self.io, local, data);
-        self.follow_up(link, advance);
+        let Some(pending) = self.handshakes.get_mut(link) else { return };
+        let progress = pending.link_handshake.handle_connected(&mut self.io, local, data);
+        self.handle_progress(link, progress);
     }
 
-    pub(super) fn handle_opening_page(&mut self, link: LinkId, page: &[u8]) {
-        let Some(pending) = self.openings.get_mut(link) else { return };
-        let advance = pending.opening.handle_page(&mut self.io, page);
-        self.follow_up(link, advance);
+    pub(super) fn handle_handshake_page(&mut self, link: LinkId, page: &[u8]) {
+        let Some(pending) = self.handshakes.get_mut(link) else { return };
+        let progress = pending.link_handshake.handle_page(&mut self.io, page);
+        self.handle_progress(link, progress);
     }
 
-    fn follow_up(&mut self, link: LinkId, advance: Result<Advance>) {
-        match advance {
-            Ok(Advance::Waiting) => {}
-            Ok(Advance::Heard) => self.consider(link),
-            Ok(Advance::Refuse(refusal)) => self.refuse(link, refusal, refusal.error()),
-            Err(error) => self.fail_opening(link, error),
+    fn handle_progress(&mut self, link: LinkId, progress: Result<HandshakeProgress>) {
+        match progress {
+            Ok(HandshakeProgress::Waiting) => {}
+            Ok(HandshakeProgress::Heard) => self.admit_or_ask_host(link),
+            Ok(HandshakeProgress::Refuse(refusal)) => self.refuse(link, refusal, refusal.error()),
+            Err(error) => self.fail_handshake(link, error),
         }
     }
 
-    pub(super) fn handle_opening_timeout(&mut self, link: LinkId) {
-        self.fail_opening(link, Error::new(ErrorKind::TimedOut, "the caller did not finish its handshake in time"));
+    pub(super) fn handle_handshake_timeout(&mut self, link: LinkId) {
+        self.fail_handshake(link, Error::new(ErrorKind::TimedOut, "the caller did not finish its handshake in time"));
     }
 
-    pub(super) fn handle_opening_closed(&mut self, link: LinkId, cause: &CloseCause) {
+    pub(super) fn handle_handshake_closed(&mut self, link: LinkId, cause: &CloseCause) {
         let refusal = if let CloseCause::Failed { rejection, .. } = cause { Refusal::decode(rejection) } else { None };
         self.report_failure(link, refusal.map_or_else(|| cause.error_while_connecting(), Refusal::error));
-        self.take_opening(link);
+        self.take_handshake(link);
     }
 
     /// Tells the peer the refusal, and this end the error. The link stays open for a moment, or the peer might never read it.
     pub(super) fn refuse(&mut self, link: LinkId, refusal: Refusal, error: Error) {
-        let Some(pending) = self.openings.get(link) else { return };
-        let is_sent = pending.opening.send_refusal(&mut self.io, refusal);
+        let Some(pending) = self.handshakes.get(link) else { return };
+        let is_sent = pending.link_handshake.send_refusal(&mut self.io, refusal);
         if is_sent {
             self.report_failure(link, error);
-            self.timers.set(Timer::Opening(link), self.io.now + REFUSAL_TIME);
+            self.timers.set(Timer::Handshake(link), self.io.now + REFUSAL_TIME);
         } else {
-            self.fail_opening(link, error);
+            self.fail_handshake(link, error);
         }
     }
 
-    pub(super) fn fail_opening(&mut self, link: LinkId, error: Error) {
+    pub(super) fn fail_handshake(&mut self, link: LinkId, error: Error) {
         self.report_failure(link, error);
-        self.leave_handshakes(link);
+        self.unlist_handshake(link);
         self.io.transport.close(link);
     }
 
     /// Only a handshake's first failure is reported.
     fn report_failure(&mut self, link: LinkId, error: Error) {
-        let Some(pending) = self.openings.get_mut(link).filter(|pending| !pending.opening.has_failed()) else { return };
-        pending.opening.mark_failed();
-        let error = error.at(&pending.opening.link.remote);
+        let Some(pending) = self.handshakes.get_mut(link).filter(|pending| !pending.link_handshake.has_failed()) else {
+            return;
+        };
+        pending.link_handshake.mark_failed();
+        let error = error.at(&pending.link_handshake.link.remote);
         match (pending.reply.take(), pending.listener) {
             (Some(reply), _) => drop(reply.send(Err(error))),
             (None, Some(listener)) => self.listeners.report(listener, ListenerEvent::Rejected(error)),
@@ -250,27 +259,28 @@ impl Engine {
         }
     }
 
-    pub(super) fn take_opening(&mut self, link: LinkId) -> Option<Pending> {
-        self.timers.cancel(Timer::Opening(link));
-        self.leave_handshakes(link);
-        self.openings.pending.remove(&link)
+    pub(super) fn take_handshake(&mut self, link: LinkId) -> Option<Pending> {
+        self.timers.cancel(Timer::Handshake(link));
+        self.unlist_handshake(link);
+        self.handshakes.pending.remove(&link)
     }
 
-    fn leave_handshakes(&mut self, link: LinkId) {
-        if let Some(listener) = self.openings.get(link).and_then(|pending| self.listeners.get_mut(pending.listener?)) {
+    fn unlist_handshake(&mut self, link: LinkId) {
+        if let Some(listener) = self.handshakes.get(link).and_then(|pending| self.listeners.get_mut(pending.listener?))
+        {
             listener.handshakes.retain(|other| *other != link);
         }
     }
 
     /// Whether the peer has yet to answer a dialled link at all.
     pub fn is_unanswered(&self, link: LinkId) -> bool {
-        self.openings.get(link).is_some_and(|pending| pending.opening.is_unanswered())
+        self.handshakes.get(link).is_some_and(|pending| pending.link_handshake.is_unanswered())
     }
 
     /// Gives up a link whose handshake is unfinished. Any other is left alone.
     pub fn abandon_handshake(&mut self, link: LinkId) {
-        if self.openings.get(link).is_some() {
-            self.fail_opening(link, closed("the handshake was abandoned"));
+        if self.handshakes.get(link).is_some() {
+            self.fail_handshake(link, closed("the handshake was abandoned"));
         }
     }
 

@@ -9,7 +9,7 @@ use crate::protocol::{
     CONTROL_PAGE, Features, Greeting, HANDSHAKE_PAGE, Handshake, Hello, Member, PAGE_OVERHEAD, RailId, RailTerms,
     Refusal, Secret, Side, Step,
 };
-use crate::transport::{Capabilities, CloseCause, Link, Origin, PostError, RawLink, Receives};
+use crate::transport::{Capabilities, CloseCause, Link, LinkRequest, PostError, RawLink, Receives};
 use crate::{Address, ConnectionOptions, ManagerOptions, Result};
 
 const MOST_CREDITS: usize = 128;
@@ -47,7 +47,7 @@ impl LinkSettings {
             receives: options.receive != Buffers::None,
             rails: rails as u8,
             credits: own.map_or(CREDITS_WITHOUT_A_POOL, |pool| pool.count.min(MOST_CREDITS)) as u16,
-            page: page.max(CONTROL_PAGE),
+            max_page: page.max(CONTROL_PAGE),
             window: options.window as u64,
             max_message: options.max_message,
             timeout: options.effective_peer_timeout(),
@@ -66,11 +66,11 @@ impl LinkSettings {
     fn own_receives(&self, capabilities: &Capabilities) -> PoolSize {
         let for_credits = usize::from(self.hello.credits) + SPARE_BUFFERS;
         let count = if capabilities.buffers_messages { POSTED_ON_A_BUFFERING_LINK } else { for_credits };
-        PoolSize { count, size: self.hello.page }
+        PoolSize { count, size: self.hello.max_page }
     }
 }
 
-enum Stage {
+enum State {
     /// A raw link, which has no handshake.
     Raw(RawLink),
     /// The dialler waits for the acceptor's greeting.
@@ -83,7 +83,7 @@ enum Stage {
 }
 
 /// Where an event has left a handshake.
-pub enum Advance {
+pub enum HandshakeProgress {
     Waiting,
     /// The peer has said all that it will, so the link can be judged.
     Heard,
@@ -103,123 +103,123 @@ pub struct AgreedRail {
     pub theirs: Hello,
 }
 
-pub struct Opening {
+pub struct LinkHandshake {
     pub link: Link,
     pub side: Side,
     pub settings: LinkSettings,
-    stage: Stage,
+    state: State,
     /// Made just before this end's hello is sent.
     rail_link: Option<RailLink>,
 }
 
-impl Opening {
-    pub fn raw(io: &mut Io, origin: Origin, side: Side, settings: LinkSettings) -> Result<Self> {
-        let own = origin.capabilities.own_pool_size(settings.options.receive);
+impl LinkHandshake {
+    pub fn raw(io: &mut Io, request: LinkRequest, side: Side, settings: LinkSettings) -> Result<Self> {
+        let own = request.capabilities.own_pool_size(settings.options.receive);
         let buffers =
             own.map_or(Buffers::None, |pool| Buffers::Own(PoolSize { count: settings.hello.credits.into(), ..pool }));
-        let raw = RawLink::open(&mut *io.transport, origin, buffers, None)?;
-        Ok(Self { link: raw.link.clone(), side, settings, stage: Stage::Raw(raw), rail_link: None })
+        let raw = RawLink::open(&mut *io.transport, request, buffers, None)?;
+        Ok(Self { link: raw.link.clone(), side, settings, state: State::Raw(raw), rail_link: None })
     }
 
-    pub fn dial(io: &mut Io, origin: Origin, settings: LinkSettings, greeting: Greeting) -> Result<Self> {
-        let link = open_link(io, origin, &settings, &greeting)?;
-        Ok(Self { link, side: Side::Dialler, settings, stage: Stage::AwaitingGreeting(greeting), rail_link: None })
+    pub fn dial(io: &mut Io, request: LinkRequest, settings: LinkSettings, greeting: Greeting) -> Result<Self> {
+        let link = open_link(io, request, &settings, &greeting)?;
+        Ok(Self { link, side: Side::Dialler, settings, state: State::AwaitingGreeting(greeting), rail_link: None })
     }
 
-    pub fn accept(io: &mut Io, origin: Origin, settings: LinkSettings, handshake: Handshake) -> Result<Self> {
-        let link = open_link(io, origin, &settings, &handshake.ours)?;
-        Ok(Self { link, side: Side::Acceptor, settings, stage: Stage::Handshaking(handshake), rail_link: None })
+    pub fn accept(io: &mut Io, request: LinkRequest, settings: LinkSettings, handshake: Handshake) -> Result<Self> {
+        let link = open_link(io, request, &settings, &handshake.ours)?;
+        Ok(Self { link, side: Side::Acceptor, settings, state: State::Handshaking(handshake), rail_link: None })
     }
 
     /// This end's greeting, unless the link is raw or has failed.
     pub fn greeting(&self) -> Option<&Greeting> {
-        match &self.stage {
-            Stage::AwaitingGreeting(greeting) => Some(greeting),
-            Stage::Handshaking(handshake) | Stage::Heard(handshake, _) => Some(&handshake.ours),
-            Stage::Raw(_) | Stage::Failed => None,
+        match &self.state {
+            State::AwaitingGreeting(greeting) => Some(greeting),
+            State::Handshaking(handshake) | State::Heard(handshake, _) => Some(&handshake.ours),
+            State::Raw(_) | State::Failed => None,
         }
     }
 
     pub fn peer_hello(&self) -> Option<&Hello> {
-        if let Stage::Heard(_, theirs) = &self.stage { Some(theirs) } else { None }
+        if let State::Heard(_, theirs) = &self.state { Some(theirs) } else { None }
     }
 
     /// The rail that the dialler wants this link to be, and its generation, once the peer has been heard.
     pub fn rail(&self) -> Option<(RailId, u32)> {
-        let Stage::Heard(handshake, theirs) = &self.stage else { return None };
+        let State::Heard(handshake, theirs) = &self.state else { return None };
         let of_dialler = if self.side == Side::Dialler { &self.settings.hello } else { theirs };
         Some((handshake.greeting_of(Side::Dialler).rail().into(), of_dialler.generation))
     }
 
     /// Whether the peer has yet to answer at all.
     pub fn is_unanswered(&self) -> bool {
-        matches!(self.stage, Stage::AwaitingGreeting(_) | Stage::Raw(_))
+        matches!(self.state, State::AwaitingGreeting(_) | State::Raw(_))
     }
 
     pub fn has_failed(&self) -> bool {
-        matches!(self.stage, Stage::Failed)
+        matches!(self.state, State::Failed)
     }
 
     pub fn mark_failed(&mut self) {
-        self.stage = Stage::Failed;
+        self.state = State::Failed;
     }
 
-    pub fn handle_connected(&mut self, io: &mut Io, local: Address, data: &[u8]) -> Result<Advance> {
+    pub fn handle_connected(&mut self, io: &mut Io, local: Address, data: &[u8]) -> Result<HandshakeProgress> {
         self.link.local = local;
-        let ours = match &self.stage {
-            Stage::Raw(_) => return Ok(Advance::Heard),
-            Stage::AwaitingGreeting(ours) => ours.clone(),
-            _ => return Ok(Advance::Waiting),
+        let ours = match &self.state {
+            State::Raw(_) => return Ok(HandshakeProgress::Heard),
+            State::AwaitingGreeting(ours) => ours.clone(),
+            _ => return Ok(HandshakeProgress::Waiting),
         };
         let theirs = Greeting::decode(data).map_err(Refusal::error)?;
         let handshake =
             Handshake::new(Side::Dialler, self.settings.secret.clone(), ours, theirs).map_err(Refusal::error)?;
         let proof = handshake.start();
-        self.stage = Stage::Handshaking(handshake);
+        self.state = State::Handshaking(handshake);
         match proof {
             Some(proof) => self.send_page(io, &proof)?,
             None => self.send_hello(io)?,
         }
-        Ok(Advance::Waiting)
+        Ok(HandshakeProgress::Waiting)
     }
 
-    pub fn handle_page(&mut self, io: &mut Io, page: &[u8]) -> Result<Advance> {
-        let step = match &mut self.stage {
-            Stage::Handshaking(handshake) => handshake.handle_page(page)?,
-            Stage::Failed => return Ok(Advance::Waiting),
+    pub fn handle_page(&mut self, io: &mut Io, page: &[u8]) -> Result<HandshakeProgress> {
+        let step = match &mut self.state {
+            State::Handshaking(handshake) => handshake.handle_page(page)?,
+            State::Failed => return Ok(HandshakeProgress::Waiting),
             _ => return Err(Refusal::Malformed.error()),
         };
         match step {
-            Step::Refuse(refusal) => return Ok(Advance::Refuse(refusal)),
+            Step::Refuse(refusal) => return Ok(HandshakeProgress::Refuse(refusal)),
             Step::Proved(Some(proof)) => self.send_page(io, &proof)?,
             Step::Proved(None) => self.send_hello(io)?,
             Step::Hello(theirs) => return Ok(self.handle_hello(theirs)),
         }
-        Ok(Advance::Waiting)
+        Ok(HandshakeProgress::Waiting)
     }
 
-    fn handle_hello(&mut self, theirs: Hello) -> Advance {
+    fn handle_hello(&mut self, theirs: Hello) -> HandshakeProgress {
         let ours = &self.settings.hello;
         if !ours.can_send_to(&theirs) && !theirs.can_send_to(ours) {
-            return Advance::Refuse(Refusal::Capability);
+            return HandshakeProgress::Refuse(Refusal::Capability);
         }
-        let is_first_rail = !matches!(&self.stage, Stage::Handshaking(handshake) if handshake.is_of_further_rail());
+        let is_first_rail = !matches!(&self.state, State::Handshaking(handshake) if handshake.is_of_further_rail());
         if is_first_rail && theirs.generation != 0 {
-            return Advance::Refuse(Refusal::NoSuchConnection);
+            return HandshakeProgress::Refuse(Refusal::NoSuchConnection);
         }
         if ours.member.is_some() != theirs.member.is_some() {
-            return Advance::Refuse(Refusal::Mesh);
+            return HandshakeProgress::Refuse(Refusal::Mesh);
         }
-        self.stage = match std::mem::replace(&mut self.stage, Stage::Failed) {
-            Stage::Handshaking(handshake) => Stage::Heard(handshake, theirs),
+        self.state = match std::mem::replace(&mut self.state, State::Failed) {
+            State::Handshaking(handshake) => State::Heard(handshake, theirs),
             other => other,
         };
-        Advance::Heard
+        HandshakeProgress::Heard
     }
 
     /// Posts the link's real receive buffers, and sends this end's hello. A raw link has nothing to say.
     pub fn send_hello(&mut self, io: &mut Io) -> Result<()> {
-        let (Stage::Handshaking(handshake) | Stage::Heard(handshake, _)) = &mut self.stage else { return Ok(()) };
+        let (State::Handshaking(handshake) | State::Heard(handshake, _)) = &mut self.state else { return Ok(()) };
         let (rail, cookie) = (handshake.ours.rail().into(), handshake.ours.cookie());
         let page = handshake.hello_page(&self.settings.hello);
         let receives =
@@ -230,7 +230,7 @@ impl Opening {
 
     /// Returns whether the peer has something to read before the link closes.
     pub fn send_refusal(&self, io: &mut Io, refusal: Refusal) -> bool {
-        let (Stage::Handshaking(handshake) | Stage::Heard(handshake, _)) = &self.stage else { return false };
+        let (State::Handshaking(handshake) | State::Heard(handshake, _)) = &self.state else { return false };
         // Once it has this end's hello, the peer may be using the link as a rail, where a refusal would be a violation.
         if self.rail_link.is_some() && self.side == Side::Dialler {
             return false;
@@ -250,9 +250,9 @@ impl Opening {
     /// `None` unless both hellos have been sent, or the link is raw.
     pub fn into_agreed(self) -> Option<Agreed> {
         let generation = self.rail().map_or(0, |(_, generation)| generation);
-        match self.stage {
-            Stage::Raw(raw) => Some(Agreed::Raw(raw.into())),
-            Stage::Heard(handshake, theirs) => {
+        match self.state {
+            State::Raw(raw) => Some(Agreed::Raw(raw.into())),
+            State::Heard(handshake, theirs) => {
                 let terms = RailTerms {
                     generation,
                     peer_cookie: handshake.theirs.cookie(),
@@ -267,15 +267,15 @@ impl Opening {
 }
 
 /// Until the peer is proved, only a few small buffers are posted.
-fn open_link(io: &mut Io, origin: Origin, settings: &LinkSettings, greeting: &Greeting) -> Result<Link> {
-    RailLink::check_device(&origin.capabilities)?;
+fn open_link(io: &mut Io, request: LinkRequest, settings: &LinkSettings, greeting: &Greeting) -> Result<Link> {
+    RailLink::check_device(&request.capabilities)?;
     let receives = match settings.shared_receives {
-        Some(shared) => Receives::Shared(PoolSize { size: settings.hello.page.max(HANDSHAKE_PAGE), ..shared }),
+        Some(shared) => Receives::Shared(PoolSize { size: settings.hello.max_page.max(HANDSHAKE_PAGE), ..shared }),
         None => {
             let pages = Handshake::pages(settings.secret.is_some());
             let first = Pool::new(PoolSize { count: pages, size: HANDSHAKE_PAGE })?;
-            Receives::Own { first, depth: pages + settings.own_receives(&origin.capabilities).count }
+            Receives::Own { first, depth: pages + settings.own_receives(&request.capabilities).count }
         }
     };
-    io.transport.open(origin, &receives, &greeting.encode())
+    io.transport.open(request, &receives, &greeting.encode())
 }

@@ -7,10 +7,10 @@
 mod connections;
 mod establishing;
 mod handing_out;
+mod handshakes;
+mod link_handshake;
 mod listeners;
 mod mesh;
-mod opening;
-mod openings;
 mod polling;
 mod sending;
 #[cfg(test)]
@@ -24,15 +24,15 @@ use std::task::Waker;
 use std::time::Instant;
 
 use connections::Connections;
+pub use handshakes::Dial;
+use handshakes::Handshakes;
 use listeners::Listeners;
 pub use listeners::{Admission, ListenerEvent, ListenerId};
-pub use openings::Dial;
-use openings::Openings;
 use sending::SendScheduler;
 use timers::Timers;
 use watchdog::Watchdog;
 
-use crate::connection::{Connection, ConnectionId, Io, Notices, Poller, Progress, Status, Urgency};
+use crate::connection::{Connection, ConnectionId, Io, Notices, PagePolicy, Progress, Status, Urgency};
 use crate::error::closed;
 use crate::memory::RegistrationCacheStats;
 use crate::platform::Platform;
@@ -57,7 +57,7 @@ pub struct Engine {
     connections: Connections,
     listeners: Listeners,
     /// The links whose handshakes are unfinished.
-    openings: Openings,
+    handshakes: Handshakes,
     sends: SendScheduler,
     timers: Timers,
     watchdog: Watchdog,
@@ -73,7 +73,7 @@ impl Engine {
         Ok(Self {
             connections: Connections::default(),
             listeners: Listeners::default(),
-            openings: Openings::default(),
+            handshakes: Handshakes::default(),
             sends: SendScheduler::new(options.shared_send)?,
             timers: Timers::default(),
             watchdog: Watchdog::new(platform, io.now),
@@ -111,18 +111,18 @@ impl Engine {
         if !entry.connection.is_closed() {
             let urgency = entry.connection.advance(&mut self.io);
             let (is_closed, is_handed_out) = (entry.connection.is_closed(), entry.setup.is_none());
-            self.heed(urgency);
+            self.apply_urgency(urgency);
             if is_closed {
                 self.handle_connection_closed(id);
             } else if !is_handed_out {
                 self.try_hand_out(id);
             }
         }
-        self.collect_requests(id);
+        self.sync_timer_and_notices(id);
     }
 
     /// Sets a connection's timer, lists it where it waits, and takes its notices.
-    fn collect_requests(&mut self, id: ConnectionId) {
+    fn sync_timer_and_notices(&mut self, id: ConnectionId) {
         let Some(entry) = self.connections.get_mut(id) else { return };
         if let Some(due) = entry.next_timeout() {
             // A timer that is early finds nothing to do. That is cheaper than moving it, unless it would wake a thread.
@@ -133,7 +133,7 @@ impl Engine {
         self.connections.notify(id, notices);
     }
 
-    fn heed(&mut self, urgency: Urgency) {
+    fn apply_urgency(&mut self, urgency: Urgency) {
         if urgency != Urgency::Idle {
             self.watchdog.shorten(self.io.now);
         }
@@ -175,13 +175,13 @@ impl Engine {
     /// Closes a connection at once. It is closed when this returns.
     pub fn destroy(&mut self, id: ConnectionId, error: Error) {
         self.fail(id, error);
-        self.poll(Poller::WriterInBurst, PollScope::Data);
+        self.poll(PagePolicy::KeepFilling, PollScope::Data);
     }
 
     /// Forgets a connection, destroying it if it is open.
     pub fn release(&mut self, id: ConnectionId) {
         let Some(entry) = self.connections.get_mut(id) else { return };
-        entry.is_released = true;
+        entry.is_unowned = true;
         if entry.connection.is_closed() {
             self.connections.remove(id);
         } else {
@@ -211,8 +211,8 @@ impl Engine {
     }
 
     /// Only a page's writer can give it up, so any other thread leaves an `idle` notice for it to call too.
-    pub fn trim(&mut self, id: ConnectionId, poller: Poller) {
-        if poller == Poller::Background && self.connection(id).is_ok_and(Connection::has_open_page) {
+    pub fn trim(&mut self, id: ConnectionId, page_policy: PagePolicy) {
+        if page_policy == PagePolicy::SendOnly && self.connection(id).is_ok_and(Connection::has_open_page) {
             self.connections.notify(id, Notices { idle: true, ..Notices::default() });
         } else {
             self.update(id, Connection::trim).ok();

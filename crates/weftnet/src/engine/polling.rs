@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Engine;
 use super::timers::Timer;
-use crate::connection::{ConnectionId, Notices, Poller, SMALL_PAGE, Urgency};
+use crate::connection::{ConnectionId, Notices, PagePolicy, SMALL_PAGE, Urgency};
 use crate::protocol::{Header, LARGE_MESSAGE};
 use crate::transport::{LinkId, PollScope, Sleep, TransportEvent};
 use crate::{Error, ErrorKind};
@@ -19,7 +19,7 @@ const POLLS_AFTER_STOP: usize = 64;
 
 impl Engine {
     /// Makes progress once, without blocking. Returns whether the transport had anything.
-    pub fn poll(&mut self, poller: Poller, scope: PollScope) -> bool {
+    pub fn poll(&mut self, page_policy: PagePolicy, scope: PollScope) -> bool {
         self.io.read_clock();
         let is_tick = self.io.now >= self.next_tick;
         if is_tick {
@@ -29,8 +29,8 @@ impl Engine {
         let scope = if is_tick { PollScope::All } else { scope };
 
         self.advance_dirty();
-        if poller != Poller::WriterInBurst || is_tick {
-            self.flush_pages(poller);
+        if page_policy != PagePolicy::KeepFilling || is_tick {
+            self.flush_pages(page_policy);
         }
         if scope == PollScope::All {
             for id in self.io.wakeups.take() {
@@ -39,7 +39,7 @@ impl Engine {
         }
         let has_found = self.poll_transport(scope);
         self.run_timers();
-        self.share_out_buffers(poller, is_tick);
+        self.share_out_buffers(page_policy, is_tick);
         has_found
     }
 
@@ -81,7 +81,7 @@ impl Engine {
         }
         let has_completions = entry.connection.count_zero_copy_completions();
         if has_completions {
-            self.collect_requests(id);
+            self.sync_timer_and_notices(id);
         }
         has_completions
     }
@@ -96,7 +96,7 @@ impl Engine {
 
     fn handle_event(&mut self, event: TransportEvent) {
         match event {
-            TransportEvent::Request { socket, origin, data } => self.handle_request(socket, *origin, &data),
+            TransportEvent::Request { socket, request, data } => self.handle_request(socket, *request, &data),
             TransportEvent::CannotAccept { socket, error } => self.listeners.handle_cannot_accept(socket, error),
             TransportEvent::SocketClosed(socket) => self.listeners.handle_socket_closed(socket),
             TransportEvent::Connected { link, local, data } => self.handle_connected(link, local, &data),
@@ -104,31 +104,34 @@ impl Engine {
             // Its connection misses a page, or loses its link.
             TransportEvent::SharedOverflow { .. } => {}
             TransportEvent::Completed { link, context } => {
-                if let Some(connection) = self.connections.mark_dirty(link) {
+                let connection = self.connections.mark_dirty(link);
+                if let Some(connection) = connection {
                     connection.handle_completion(link, context, self.io.now);
                 }
             }
             TransportEvent::Closed { link, cause } => {
-                match self.connections.mark_dirty(link) {
+                let connection = self.connections.mark_dirty(link);
+                match connection {
                     Some(connection) => connection.handle_link_closed(link, &cause),
-                    None => self.handle_opening_closed(link, &cause),
+                    None => self.handle_handshake_closed(link, &cause),
                 }
                 self.connections.remove_link(link);
-                self.openings.forget_cookie(link);
+                self.handshakes.forget_cookie(link);
             }
         }
     }
 
     fn handle_received(&mut self, link: Option<LinkId>, page: &[u8]) {
         // On shared receives, a page whose cookie names no link cannot even be blamed on anyone.
-        let by_cookie = || self.openings.link_with_cookie(Header::decode(page).ok()?.0.cookie);
+        let by_cookie = || self.handshakes.link_with_cookie(Header::decode(page).ok()?.0.cookie);
         let Some(link) = link.or_else(by_cookie) else { return };
-        let Some(connection) = self.connections.mark_dirty(link) else { return self.handle_opening_page(link, page) };
+        let connection = self.connections.mark_dirty(link);
+        let Some(connection) = connection else { return self.handle_handshake_page(link, page) };
         connection.handle_message(link, page, self.io.now);
         if page.len() >= LARGE_MESSAGE {
-            self.heed(Urgency::Transferring);
+            self.apply_urgency(Urgency::Transferring);
         } else if page.len() > SMALL_PAGE {
-            self.heed(Urgency::AwaitsPoll);
+            self.apply_urgency(Urgency::AwaitsPoll);
         }
     }
 
@@ -140,7 +143,7 @@ impl Engine {
         let now = self.io.now;
         while let Some(timer) = self.timers.pop_due(now) {
             match timer {
-                Timer::Opening(link) => self.handle_opening_timeout(link),
+                Timer::Handshake(link) => self.handle_handshake_timeout(link),
                 Timer::Connection(id) => self.handle_connection_timeout(id, now),
             }
         }

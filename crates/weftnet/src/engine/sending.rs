@@ -8,7 +8,7 @@ use super::worklist::Worklist;
 use super::{Engine, gone};
 use crate::Result;
 use crate::connection::{
-    Connection, ConnectionId, Interrupted, Io, Notices, Outgoing, Packed, Part, Polled, Poller, SendOutcome,
+    Connection, ConnectionId, Interrupted, Io, Notices, Outgoing, Packed, PagePolicy, Part, Polled, SendOutcome,
 };
 use crate::memory::{Pool, PoolSize, STUCK_TIME, SpanMut};
 use crate::protocol::record::MAX_HEADER;
@@ -72,8 +72,8 @@ impl Engine {
                 return Err(error);
             }
             let is_first = polled == Polled::NotYet;
-            self.poll(if is_first { Poller::WriterInBurst } else { Poller::Writer }, PollScope::Data);
-            polled = if is_first { Polled::Once } else { Polled::Twice };
+            self.poll(if is_first { PagePolicy::KeepFilling } else { PagePolicy::Release }, PollScope::Data);
+            polled = if is_first { Polled::Once } else { Polled::Enough };
         }
     }
 
@@ -83,7 +83,7 @@ impl Engine {
         let outcome = self.poll_while_asked(id, |connection, io, polled| connection.send(io, &mut message, polled))?;
         match outcome {
             // Advancing it would send the page, which is to go on filling.
-            SendOutcome::Packed if self.connection(id)?.is_corked() => self.collect_requests(id),
+            SendOutcome::Packed if self.connection(id)?.is_corked() => self.sync_timer_and_notices(id),
             SendOutcome::Packed => self.send_packed(id),
             SendOutcome::Queued | SendOutcome::Blocked(_) => self.advance(id),
         }
@@ -121,12 +121,12 @@ impl Engine {
 }
 
 impl Engine {
-    pub(super) fn flush_pages(&mut self, poller: Poller) {
+    pub(super) fn flush_pages(&mut self, page_policy: PagePolicy) {
         self.sends.pages_need_look = false;
         for _ in 0..self.sends.active_pages.len() {
             let Some(id) = self.sends.active_pages.pop() else { break };
             let Some(entry) = self.connections.get_mut(id) else { continue };
-            let flush = entry.connection.flush_page(&mut self.io, poller);
+            let flush = entry.connection.flush_page(&mut self.io, page_policy);
             self.sends.pages_need_look |= flush.needs_second_look;
             self.sends.track(id, &entry.connection);
             if flush.has_changed {
@@ -136,18 +136,18 @@ impl Engine {
     }
 
     /// Tells as many of the shared pool's waiters to try again as it has buffers for.
-    pub(super) fn share_out_buffers(&mut self, poller: Poller, is_tick: bool) {
+    pub(super) fn share_out_buffers(&mut self, page_policy: PagePolicy, is_tick: bool) {
         let Some(pool) = self.sends.shared_pool.as_ref().filter(|_| !self.sends.pool_waiters.is_empty()) else {
             return;
         };
         // Only the writer can take back an open page, so the background thread has it try.
-        let may_free_page = poller == Poller::Background && !self.sends.active_pages.is_empty();
+        let may_free_page = page_policy == PagePolicy::SendOnly && !self.sends.active_pages.is_empty();
         let chances = pool.available().max(usize::from(may_free_page));
         if is_tick && pool.is_stuck(self.io.now) {
-            // Each that is starved now has its reserve. The rest wait for their own buffers, and list themselves again.
+            // A waiter that holds no buffer may now use its reserve, and gets a notice. The others are listed again.
             for _ in 0..self.sends.pool_waiters.len() {
                 let Some(id) = self.sends.pool_waiters.pop() else { break };
-                self.collect_requests(id);
+                self.sync_timer_and_notices(id);
             }
         }
         for _ in 0..chances {

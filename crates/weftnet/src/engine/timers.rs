@@ -9,7 +9,7 @@ use crate::transport::LinkId;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Timer {
     Connection(ConnectionId),
-    Opening(LinkId),
+    Handshake(LinkId),
 }
 
 /// Each timer is set at most once.

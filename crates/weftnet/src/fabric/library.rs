@@ -80,7 +80,7 @@ pub fn fabric_info() -> Result<FabricInfo> {
 }
 
 /// Names the libfabric that a package carries, for hosts that have none.
-pub fn carry(path: PathBuf) {
+pub fn set_carried_library(path: PathBuf) {
     CARRIED.set(path).ok();
 }
 

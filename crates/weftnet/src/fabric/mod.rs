@@ -31,7 +31,7 @@ use libfabric_sys as sys;
 pub use domain::{Buffer, Domain, Fabric, Registered, Registrable, Registration, WritableBuffer};
 pub use endpoint::{Bindings, Endpoint};
 pub use info::{Info, Limits, Role};
-pub use library::{FabricInfo, LibrarySource, ProviderInfo, carry, environment_hint, fabric_info, load};
+pub use library::{FabricInfo, LibrarySource, ProviderInfo, environment_hint, fabric_info, load, set_carried_library};
 pub use operations::{MAX_PARTS, Operation, SharedReceiveContext};
 pub use passive::{PassiveEndpoint, Request};
 pub use queues::{Completion, CompletionQueue, ConnectionEvent, EventQueue};

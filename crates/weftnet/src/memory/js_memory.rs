@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use super::span::{Owner, Pin};
+use super::span::{ForeignGuard, Owner};
 use super::{Memory, Target};
 use crate::Result;
 
 /// The memory of a JavaScript `Region`. JavaScript may write it at any moment, so Rust never borrows it.
-pub struct SharedMemory(Arc<Memory>);
+pub struct JsMemory(Arc<Memory>);
 
-impl SharedMemory {
+impl JsMemory {
     pub fn zeroed(len: usize) -> Result<Self> {
         Memory::zeroed(len).map(Self)
     }
@@ -29,11 +29,11 @@ impl SharedMemory {
     }
 
     /// A range of it, or `None` if that is out of bounds, or foreign and unguarded. The guard is kept while the target or a part of it is.
-    pub fn target(&self, offset: usize, len: usize, pin: Option<Pin>) -> Option<Target> {
-        if offset.checked_add(len)? > self.0.size() || (self.0.is_foreign() && pin.is_none()) {
+    pub fn target(&self, offset: usize, len: usize, guard: Option<ForeignGuard>) -> Option<Target> {
+        if offset.checked_add(len)? > self.0.size() || (self.0.is_foreign() && guard.is_none()) {
             return None;
         }
-        let owner = pin.map_or(Owner::Nobody, |_pin| Owner::Foreign { _pin });
+        let owner = guard.map_or(Owner::Nobody, |_guard| Owner::Foreign { _guard });
         // SAFETY: the range is in bounds, and this type lends no references.
         Some(unsafe { Target::new(&self.0, offset, len, owner) })
     }

@@ -14,7 +14,7 @@ use super::{Memory, Pool, Quota, Staging, VolatileSlice, VolatileSliceMut};
 use crate::fabric::{Buffer, WritableBuffer};
 
 /// Keeps foreign memory alive until it is dropped.
-pub type Pin = Box<dyn Any + Send + Sync>;
+pub type ForeignGuard = Box<dyn Any + Send + Sync>;
 
 /// Who gets the memory back when its last span is dropped.
 pub(super) enum Owner {
@@ -30,7 +30,7 @@ pub(super) enum Owner {
         _count: Arc<()>,
     },
     Foreign {
-        _pin: Pin,
+        _guard: ForeignGuard,
     },
 }
 

@@ -32,7 +32,7 @@ pub(super) fn hello(rails: u8) -> Hello {
         receives: true,
         rails,
         credits: 4,
-        page: 512,
+        max_page: 512,
         window: WINDOW,
         max_message: MAX_MESSAGE,
         timeout,
@@ -72,7 +72,7 @@ pub fn handshake(input: &[u8]) {
         match handshake.handle_page(page) {
             Ok(Step::Hello(theirs)) => {
                 assert!(secret.is_none(), "a stranger got past the secret");
-                assert!(Session::<Bytes>::new(&hello(1), &theirs, usize::MAX).outbound.page() >= 64);
+                assert!(Session::<Bytes>::new(&hello(1), &theirs, usize::MAX).outbound.max_payload() >= 64);
             }
             Ok(Step::Proved(_)) => assert!(secret.is_none(), "a stranger proved the secret"),
             Ok(Step::Refuse(_)) | Err(_) => return,

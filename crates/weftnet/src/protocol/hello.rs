@@ -28,7 +28,7 @@ pub struct Hello {
     /// The sequenced pages that may be in flight to it on this rail.
     pub credits: u16,
     /// The largest page that it can receive.
-    pub page: usize,
+    pub max_page: usize,
     pub window: u64,
     pub max_message: usize,
     /// It gives up on a peer that is silent for this long.
@@ -46,7 +46,7 @@ impl Hello {
         out.put_u8(if self.sends { SENDS } else { 0 } | if self.receives { RECEIVES } else { 0 });
         out.put_u8(self.rails);
         out.put_u16_le(self.credits);
-        out.put_u32_le(self.page as u32);
+        out.put_u32_le(self.max_page as u32);
         out.put_u32_le(self.window as u32);
         out.put_u32_le(self.max_message as u32);
         out.put_u32_le(self.timeout.map_or(0, |timeout| timeout.as_millis().clamp(1, u32::MAX.into()) as u32));
@@ -87,7 +87,7 @@ impl Hello {
             receives: abilities & RECEIVES != 0,
             rails,
             credits,
-            page: page as usize,
+            max_page: page as usize,
             window: window.into(),
             max_message: max_message as usize,
             timeout: (timeout != 0).then(|| Duration::from_millis(timeout.into())),

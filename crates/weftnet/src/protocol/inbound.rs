@@ -85,7 +85,7 @@ impl Inbound {
     }
 
     /// Opens a fragmented message: with its first bytes, or without them as an offer.
-    pub fn handle_opening(&mut self, len: usize, tag: u64, first: Option<&[u8]>) -> Result<()> {
+    pub fn handle_message_start(&mut self, len: usize, tag: u64, first: Option<&[u8]>) -> Result<()> {
         require(self.fragmented.len() < MAX_OPEN_MESSAGES, "too many of its messages are unfinished")?;
         require(first.is_some() || len > 0, "it offered an empty message")?;
         let (number, index) = (self.next_number, self.begun);
@@ -102,11 +102,11 @@ impl Inbound {
             destination,
             later_messages: Inbox::default(),
         });
-        first.map_or(Ok(()), |bytes| self.handle_progress(number, bytes.len(), Some(bytes)))
+        first.map_or(Ok(()), |bytes| self.handle_fragment(number, bytes.len(), Some(bytes)))
     }
 
     /// Takes the next bytes of a message, or, without them, word that so many have been placed.
-    pub fn handle_progress(&mut self, number: u32, len: usize, bytes: Option<&[u8]>) -> Result<()> {
+    pub fn handle_fragment(&mut self, number: u32, len: usize, bytes: Option<&[u8]>) -> Result<()> {
         let position = self.fragmented.iter().position(|message| message.number == number);
         let position = position.ok_or_else(|| violation("it continued a message that is not open"))?;
         let message = &mut self.fragmented[position];

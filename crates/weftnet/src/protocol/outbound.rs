@@ -56,14 +56,14 @@ impl<P> From<Frame> for OutgoingFrame<P> {
 enum Queued<P> {
     Records(P),
     /// The next fragmented message that has not been opened.
-    Opening {
+    MessageStart {
         offered: bool,
     },
     End,
 }
 
 #[derive(Debug)]
-enum Stage {
+enum State {
     Unopened,
     Offered,
     Paged,
@@ -79,17 +79,17 @@ struct OutgoingMessage<P> {
     supplied: usize,
     sent: usize,
     parts: VecDeque<P>,
-    stage: Stage,
+    state: State,
 }
 
 #[derive(Debug)]
 pub struct Outbound<P> {
     window: u64,
     /// The most payload in a page, and in a write.
-    page: usize,
-    write: usize,
+    max_payload: usize,
+    max_write: usize,
     /// The most parts in a page, which every rail can gather.
-    parts: usize,
+    max_parts: usize,
     pub charged: u64,
     pub consumed: u64,
     pub messages: u64,
@@ -104,12 +104,12 @@ pub struct Outbound<P> {
 }
 
 impl<P: Payload> Outbound<P> {
-    pub fn new(window: u64, page: usize, write: usize) -> Self {
+    pub fn new(window: u64, max_payload: usize, max_write: usize) -> Self {
         Self {
             window,
-            page,
-            write,
-            parts: PARTS,
+            max_payload,
+            max_write,
+            max_parts: PARTS,
             charged: 0,
             consumed: 0,
             messages: 0,
@@ -125,12 +125,12 @@ impl<P: Payload> Outbound<P> {
 
     /// Call this for each rail. It holds for the pages that are cut from now on: `most` is how many buffers its device gathers, 2 or more.
     pub fn limit_gather(&mut self, most: usize) {
-        self.parts = self.parts.min(most.saturating_sub(1));
+        self.max_parts = self.max_parts.min(most.saturating_sub(1));
     }
 
     /// The most bytes of records in one page.
-    pub fn page(&self) -> usize {
-        self.page
+    pub fn max_payload(&self) -> usize {
+        self.max_payload
     }
 
     pub fn window(&self) -> u64 {
@@ -168,9 +168,9 @@ impl<P: Payload> Outbound<P> {
             supplied: 0,
             sent: 0,
             parts: VecDeque::new(),
-            stage: Stage::Unopened,
+            state: State::Unopened,
         });
-        self.queue.push_back(Queued::Opening { offered: offered && len > 0 });
+        self.queue.push_back(Queued::MessageStart { offered: offered && len > 0 });
     }
 
     /// The bytes that the last message begun still lacks.
@@ -195,7 +195,7 @@ impl<P: Payload> Outbound<P> {
         }
     }
 
-    /// Whether anything that was pushed or begun has yet to go into a frame.
+    /// Whether any records, or the first frame of any message, have yet to be sent.
     pub fn has_queued(&self) -> bool {
         !self.queue.is_empty()
     }
@@ -210,7 +210,7 @@ impl<P: Payload> Outbound<P> {
         self.open = 0;
     }
 
-    pub fn handle_progress(&mut self, messages: u64, consumed: u64) -> Result<()> {
+    pub fn handle_ack(&mut self, messages: u64, consumed: u64) -> Result<()> {
         require(messages <= self.messages, "it acknowledged messages that were never sent")?;
         require(consumed <= self.charged, "it gave back more of the window than was taken")?;
         self.acknowledged = self.acknowledged.max(messages);
@@ -220,16 +220,16 @@ impl<P: Payload> Outbound<P> {
 
     pub fn handle_grant(&mut self, number: u32, keys: Option<Box<Keys>>) -> Result<()> {
         let is_waiting =
-            |message: &&mut OutgoingMessage<P>| message.number == number && matches!(message.stage, Stage::Offered);
+            |message: &&mut OutgoingMessage<P>| message.number == number && matches!(message.state, State::Offered);
         let message = self.fragmented.iter_mut().take(self.open).find(is_waiting);
         let message = message.ok_or_else(|| violation("it answered an offer that was not made"))?;
-        message.stage = keys.map_or(Stage::Paged, Stage::Placed);
+        message.state = keys.map_or(State::Paged, State::Placed);
         Ok(())
     }
 
     /// Offers go ahead of earlier messages' bytes, so that their answers are back in time.
     pub fn next_frame(&mut self) -> Option<OutgoingFrame<P>> {
-        if matches!(self.queue.front(), Some(Queued::Opening { offered: true })) {
+        if matches!(self.queue.front(), Some(Queued::MessageStart { offered: true })) {
             self.next_queued().or_else(|| self.next_continuation())
         } else {
             self.next_continuation().or_else(|| self.next_queued())
@@ -237,7 +237,7 @@ impl<P: Payload> Outbound<P> {
     }
 
     fn next_queued(&mut self) -> Option<OutgoingFrame<P>> {
-        if matches!(self.queue.front()?, Queued::Opening { .. }) && self.open == MAX_OPEN_MESSAGES {
+        if matches!(self.queue.front()?, Queued::MessageStart { .. }) && self.open == MAX_OPEN_MESSAGES {
             return None;
         }
         Some(match self.queue.pop_front()? {
@@ -245,10 +245,10 @@ impl<P: Payload> Outbound<P> {
                 OutgoingFrame { parts: [records].into_iter().collect(), ..Frame::Records.into() }
             }
             Queued::End => Frame::End.into(),
-            Queued::Opening { offered } => {
+            Queued::MessageStart { offered } => {
                 let message = self.fragmented.get_mut(self.open)?;
                 let (len, tag) = (message.len as u32, message.tag);
-                message.stage = if offered { Stage::Offered } else { Stage::Paged };
+                message.state = if offered { State::Offered } else { State::Paged };
                 self.open += 1;
                 if offered {
                     Frame::Offer { len, tag }.into()
@@ -261,13 +261,13 @@ impl<P: Payload> Outbound<P> {
 
     fn next_continuation(&mut self) -> Option<OutgoingFrame<P>> {
         let is_ready = |message: &OutgoingMessage<P>| {
-            matches!(message.stage, Stage::Paged | Stage::Placed(_)) && !message.parts.is_empty()
+            matches!(message.state, State::Paged | State::Placed(_)) && !message.parts.is_empty()
         };
         self.cut(self.fragmented.iter().take(self.open).position(is_ready)?, None)
     }
 
-    fn cut(&mut self, position: usize, opening: Option<Frame>) -> Option<OutgoingFrame<P>> {
-        let OutgoingMessage { number, len, sent, parts, stage, .. } = self.fragmented.get_mut(position)?;
+    fn cut(&mut self, position: usize, first_frame: Option<Frame>) -> Option<OutgoingFrame<P>> {
+        let OutgoingMessage { number, len, sent, parts, state, .. } = self.fragmented.get_mut(position)?;
         let mut take = |most: usize| {
             let part = parts.front_mut().filter(|_| most > 0)?.take_front(most);
             if parts.front()?.size() == 0 {
@@ -275,16 +275,16 @@ impl<P: Payload> Outbound<P> {
             }
             Some(part)
         };
-        let mut outgoing = OutgoingFrame::from(opening.unwrap_or(Frame::More { number: *number }));
+        let mut outgoing = OutgoingFrame::from(first_frame.unwrap_or(Frame::More { number: *number }));
         let mut taken = 0;
-        if let Stage::Placed(keys) = stage {
-            let data = take(self.write)?;
+        if let State::Placed(keys) = state {
+            let data = take(self.max_write)?;
             taken = data.size();
             outgoing.frame = Frame::Placed { number: *number, len: taken as u32 };
             outgoing.write = Some(Write { keys: keys.clone(), offset: *sent as u64, data });
         } else {
-            while outgoing.parts.len() < self.parts
-                && let Some(part) = take(self.page - taken)
+            while outgoing.parts.len() < self.max_parts
+                && let Some(part) = take(self.max_payload - taken)
             {
                 taken += part.size();
                 outgoing.parts.push(part);

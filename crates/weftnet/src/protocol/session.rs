@@ -80,7 +80,7 @@ impl<P: Payload> Session<P> {
     /// `largest_operation` is the provider's limit.
     pub fn new(ours: &Hello, theirs: &Hello, largest_operation: usize) -> Self {
         let is_multiple = ours.rails.max(theirs.rails) > 1;
-        let page = if is_multiple { theirs.page.min(PAGE_ON_RAILS) } else { theirs.page };
+        let page = if is_multiple { theirs.max_page.min(PAGE_ON_RAILS) } else { theirs.max_page };
         let page = page.min(largest_operation).saturating_sub(PAGE_OVERHEAD) / 8 * 8;
         let write = if is_multiple { WRITE_BYTES_ON_RAILS } else { WRITE_BYTES }.min(largest_operation);
         Self {
@@ -244,7 +244,7 @@ impl<P: Payload> Session<P> {
     }
 
     fn try_handle_page(&mut self, rail: RailId, header: &Header, body: &[u8], now: Instant) -> Result<()> {
-        self.outbound.handle_progress(header.messages_received, header.consumed)?;
+        self.outbound.handle_ack(header.messages_received, header.consumed)?;
         if header.flags & END_SEEN != 0 {
             let is_whole =
                 self.outbound.ended && self.outbound.is_drained() && header.messages_received == self.outbound.messages;
@@ -254,7 +254,7 @@ impl<P: Payload> Session<P> {
         if header.kind == kind::PLACED
             && let (Frame::Placed { len, .. }, _) = Frame::decode(header.kind, body)?
         {
-            self.rails.count(rail, 0, len as usize, None);
+            self.rails.record_traffic(rail, 0, len as usize, None);
         }
         let is_next = self.rails.handle_page(rail, header, body, now)?;
         if is_next {
@@ -295,10 +295,10 @@ impl<P: Payload> Session<P> {
                 self.rails.handle_lost(rail.into(), generation, pages_received, now)?;
             }
             Frame::Records => self.inbound.handle_records(payload)?,
-            Frame::First { len, tag } => self.inbound.handle_opening(len as usize, tag, Some(payload))?,
-            Frame::Offer { len, tag } => self.inbound.handle_opening(len as usize, tag, None)?,
-            Frame::More { number } => self.inbound.handle_progress(number, payload.len(), Some(payload))?,
-            Frame::Placed { number, len } => self.inbound.handle_progress(number, len as usize, None)?,
+            Frame::First { len, tag } => self.inbound.handle_message_start(len as usize, tag, Some(payload))?,
+            Frame::Offer { len, tag } => self.inbound.handle_message_start(len as usize, tag, None)?,
+            Frame::More { number } => self.inbound.handle_fragment(number, payload.len(), Some(payload))?,
+            Frame::Placed { number, len } => self.inbound.handle_fragment(number, len as usize, None)?,
             Frame::Grant { number, keys } => self.outbound.handle_grant(number, keys)?,
             Frame::Flush { messages } => self.peer_flush = Some(messages),
             Frame::Blocked { charged, needed } => {
@@ -320,10 +320,11 @@ impl<P: Payload> Session<P> {
 
     fn report_if_awaited(&mut self) -> bool {
         let received = self.inbox().messages;
-        let is_flushed = self.peer_flush.take_if(|messages| *messages <= received).is_some();
-        let is_unblocked =
-            self.peer_blocked.take_if(|blocked| self.inbound.would_admit(blocked.charged, blocked.needed)).is_some();
-        let is_due = is_flushed || is_unblocked || self.inbound.consumed - self.reported.consumed > self.window / 4;
+        let answered_flush = self.peer_flush.take_if(|messages| *messages <= received);
+        let ended_block =
+            self.peer_blocked.take_if(|blocked| self.inbound.would_admit(blocked.charged, blocked.needed));
+        let unreported = self.inbound.consumed - self.reported.consumed;
+        let is_due = answered_flush.is_some() || ended_block.is_some() || unreported > self.window / 4;
         if is_due {
             self.rails.request_state();
         }
@@ -372,7 +373,13 @@ impl<P: Payload> Session<P> {
                 })
             })
         };
-        let transmit = self.rails.poll_transmit(ready, header, fresh, now)?.map_err(|error| self.fail(error)).ok()?;
+        let transmit = match self.rails.poll_transmit(ready, header, fresh, now)? {
+            Ok(transmit) => transmit,
+            Err(error) => {
+                self.fail(error);
+                return None;
+            }
+        };
         self.reported = Reported { messages_received, consumed };
         self.ack_at = None;
         Some(transmit)

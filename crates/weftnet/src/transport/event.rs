@@ -1,12 +1,12 @@
 //! What polling a transport gives out.
 
-use super::{LinkId, Origin, SocketId};
+use super::{LinkId, LinkRequest, SocketId};
 use crate::memory::SpanMut;
 use crate::{Address, Error, ErrorKind};
 
 pub enum TransportEvent {
     /// A caller, with its private data.
-    Request { socket: SocketId, origin: Box<Origin>, data: Vec<u8> },
+    Request { socket: SocketId, request: Box<LinkRequest>, data: Vec<u8> },
     /// The socket cannot take its callers for now.
     CannotAccept { socket: SocketId, error: Error },
     /// Its port is free again.

@@ -23,7 +23,7 @@ pub struct Link {
 }
 
 /// What a link can be opened from: a route to dial, or a caller's request.
-pub struct Origin {
+pub struct LinkRequest {
     pub remote: Address,
     /// Those that the link will have.
     pub capabilities: Capabilities,

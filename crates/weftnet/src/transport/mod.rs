@@ -22,7 +22,7 @@ use std::time::Duration;
 pub use capabilities::Capabilities;
 pub use event::{CloseCause, TransportEvent};
 pub use fallback::{Fallback, UNANSWERED_TIME, may_try_another};
-pub use link::{Link, LinkActivity, LinkId, Origin, Receives};
+pub use link::{Link, LinkActivity, LinkId, LinkRequest, Receives};
 pub use pools::choose_send_pool;
 pub use raw::RawLink;
 pub use resolve::{Candidate, ListenPlan, candidates};
@@ -81,10 +81,10 @@ pub trait Transport: Send {
 
     /// Dials or accepts, with private data for the peer. [`TransportEvent::Connected`] or [`TransportEvent::Closed`]
     /// follows.
-    fn open(&mut self, origin: Origin, receives: &Receives, data: &[u8]) -> Result<Link>;
+    fn open(&mut self, request: LinkRequest, receives: &Receives, data: &[u8]) -> Result<Link>;
 
-    /// Turns a caller down, with private data that says why. Dropping its origin does the same with none.
-    fn reject(&mut self, origin: Origin, data: &[u8]);
+    /// Turns a caller down, with private data that says why. Dropping its request does the same with none.
+    fn reject(&mut self, request: LinkRequest, data: &[u8]);
 
     /// [`TransportEvent::Closed`] follows, after whatever had arrived. What has not been sent may be lost.
     fn close(&mut self, link: LinkId);
@@ -149,7 +149,7 @@ pub trait Transport: Send {
 
 /// The transport of this host. Its devices are opened as they are first used.
 pub fn open(reactor: &Arc<Reactor>, registration_cache_bytes: usize) -> Box<dyn Transport> {
-    Box::new(connected::Connected::new(reactor.clone(), registration_cache_bytes))
+    Box::new(connected::ConnectedTransport::new(reactor.clone(), registration_cache_bytes))
 }
 
 /// Loads libfabric, if this is the first use. That takes a while and touches signal handlers, so the caller picks the

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 
-use super::{Link, MAX_GATHER, Origin, PostError, Receives, Transport};
+use super::{Link, LinkRequest, MAX_GATHER, PostError, Receives, Transport};
 use crate::memory::{Buffers, Pool, PoolSize, Span};
 use crate::{Error, ErrorKind, Result};
 
@@ -26,7 +26,7 @@ impl RawLink {
     /// Dials or accepts. `shared` is the size of the shared receive pool, if there is one.
     pub fn open(
         transport: &mut dyn Transport,
-        origin: Origin,
+        request: LinkRequest,
         buffers: Buffers,
         shared: Option<PoolSize>,
     ) -> Result<Self> {
@@ -34,13 +34,13 @@ impl RawLink {
             Some(size) => (Receives::Shared(size), None),
             None => {
                 // A send-only link posts one receive all the same. With none, a stray message would hide the peer's close.
-                let for_strays = PoolSize { count: 1, ..origin.capabilities.default_pool_size() };
-                let size = origin.capabilities.own_pool_size(buffers).unwrap_or(for_strays);
+                let for_strays = PoolSize { count: 1, ..request.capabilities.default_pool_size() };
+                let size = request.capabilities.own_pool_size(buffers).unwrap_or(for_strays);
                 let pool = Pool::new(size)?;
                 (Receives::Own { first: pool.clone(), depth: size.count }, Some(pool))
             }
         };
-        let link = transport.open(origin, &receives, &[])?;
+        let link = transport.open(request, &receives, &[])?;
         Ok(Self { link, receives: pool, tracked: VecDeque::new(), last_context: UNTRACKED, unfinished: 0 })
     }
 

@@ -4,7 +4,7 @@
 use std::any::Any;
 use std::net::SocketAddr;
 
-use super::{Origin, connected};
+use super::{LinkRequest, connected};
 use crate::{Address, Error, ErrorKind, Result};
 
 pub(super) const AUTO: &str = "auto";
@@ -23,7 +23,7 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    pub fn find_route(&self) -> Result<Origin> {
+    pub fn find_route(&self) -> Result<LinkRequest> {
         connected::find_route(&self.provider, self.to, self.from)
     }
 

@@ -21,7 +21,7 @@ pub struct Raw {
     pub completed: u64,
     /// The link refused a send, and no completion has come since.
     pub is_busy: bool,
-    pub is_ending: bool,
+    pub is_send_closed: bool,
     pub ending: Option<Ending>,
 }
 
@@ -37,7 +37,7 @@ impl Raw {
             bytes_sent: 0,
             completed: 0,
             is_busy: false,
-            is_ending: false,
+            is_send_closed: false,
             ending: None,
         }
     }
@@ -101,7 +101,7 @@ impl Raw {
         if self.unread < self.window && self.ending.is_none() {
             link.post_receives(&mut *io.transport).unwrap_or_else(|error| self.fail(error));
         }
-        if self.ending.is_some() || (self.is_ending && is_all_sent) {
+        if self.ending.is_some() || (self.is_send_closed && is_all_sent) {
             io.transport.close(id);
         }
     }

@@ -167,7 +167,7 @@ impl Transfers {
                 self.budgets.handle_completed(rail, chunk.len, in_flight, now);
                 self.chunks_completed += 1;
                 let (sent, received) = if is_read { (0, chunk.len) } else { (chunk.len, 0) };
-                session.rails.count(rail, sent, received, Some(now));
+                session.rails.record_traffic(rail, sent, received, Some(now));
             }
             chunk.state = if is_read && is_staged { ChunkState::AwaitsCopy } else { ChunkState::Done };
             self.reports.put(handle, transfer.bytes_done, None);

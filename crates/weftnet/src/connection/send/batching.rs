@@ -14,18 +14,18 @@ use crate::protocol::{LARGE_MESSAGE, MAX_TAG};
 
 /// A message that follows another by this much is on its own, not part of a burst.
 const BURST_GAP: Duration = Duration::from_micros(20);
-/// After this many, it is a burst, and the clock is not asked again.
-const PACKED_BY_THE_CLOCK: usize = 4;
+/// Once this many have been packed in a row, the gaps between them are no longer timed.
+const MESSAGES_THAT_MAKE_A_BURST: usize = 4;
 
-/// Which thread polls the engine. That decides what may be done to open pages.
+/// What a poll may do to open pages. That depends on whether its thread is the one that writes them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Poller {
-    /// The thread that writes them, between bursts. They are sent, and given back.
-    Writer,
-    /// The same thread in mid-burst. They go on filling.
-    WriterInBurst,
-    /// Any other thread. They are sent, but stay open: the writer may be using one at this moment.
-    Background,
+pub enum PagePolicy {
+    /// For their writer, between bursts: send them, and give them back to their pools.
+    Release,
+    /// For their writer, in mid-burst.
+    KeepFilling,
+    /// For any other thread: send them, but leave them open, as the writer may be using one at this moment.
+    SendOnly,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,19 +72,19 @@ impl Framed {
     }
 
     /// For the writer. Gives the open page back.
-    pub fn close_page(&mut self) {
+    pub fn release_page(&mut self) {
         self.queue_packed();
-        self.has_refused |= self.page.has_records();
+        self.has_lost_send |= self.page.has_records();
         self.page.replace(None);
     }
 
     /// Tells the writer how much more the peer's page size and window allow.
     pub fn publish_limit(&self) {
-        if self.is_ending || self.session.ending().is_some() {
-            self.page.shut();
+        if self.is_send_closed || self.session.ending().is_some() {
+            self.page.block_writes();
         } else {
             let outbound = &self.session.outbound;
-            self.page.allow(outbound.page().min(outbound.room() as usize));
+            self.page.allow(outbound.max_payload().min(outbound.room() as usize));
         }
     }
 
@@ -111,7 +111,7 @@ impl Connection {
         let batching = &mut framed.batching;
         batching.packed_since = batching.packed_since.saturating_add(1);
         let is_late = |sent_at| io.platform.now() - sent_at > BURST_GAP;
-        if batching.packed_since <= PACKED_BY_THE_CLOCK && batching.sent_at.is_none_or(is_late) {
+        if batching.packed_since <= MESSAGES_THAT_MAKE_A_BURST && batching.sent_at.is_none_or(is_late) {
             framed.page.cursor().uncork();
         }
         match framed.pack_each(&[data], tag, self.description.max_message) {
@@ -153,7 +153,7 @@ impl Connection {
     }
 
     /// Sends what has been packed. The writer also gives the page back, if it has nothing more to send.
-    pub fn flush_page(&mut self, io: &mut Io, poller: Poller) -> PageFlush {
+    pub fn flush_page(&mut self, io: &mut Io, page_policy: PagePolicy) -> PageFlush {
         let Some(framed) = self.as_framed_mut() else {
             return PageFlush { has_changed: false, needs_second_look: false };
         };
@@ -163,26 +163,26 @@ impl Connection {
             framed.transmit(io);
         }
         let (outbound, batching) = (&framed.session.outbound, &mut framed.batching);
-        if poller == Poller::Writer {
+        if page_policy == PagePolicy::Release {
             batching.is_bursty = outbound.messages - batching.messages_at_poll > 1;
             batching.messages_at_poll = outbound.messages;
         }
-        batching.is_active = framed.page.is_open() && (poller == Poller::Background || outbound.has_queued());
+        batching.is_active = framed.page.is_open() && (page_policy == PagePolicy::SendOnly || outbound.has_queued());
         if !batching.is_active {
-            has_changed |= self.retire_page();
+            has_changed |= self.release_page_after_burst();
         }
-        PageFlush { has_changed, needs_second_look: was_corked && poller == Poller::Background }
+        PageFlush { has_changed, needs_second_look: was_corked && page_policy == PagePolicy::SendOnly }
     }
 
     /// For the writer, after a burst. A pool of its own keeps a page open, so that the next message finds one, unless
     /// something waits for a buffer. Returns whether a page was given back.
-    fn retire_page(&mut self) -> bool {
+    fn release_page_after_burst(&mut self) -> bool {
         let (Kind::Framed(framed), Some(buffers)) = (&mut self.kind, &self.sender.buffers) else { return false };
         let keeps_one = !buffers.is_shared() && !self.sender.is_acquiring && !self.is_closed;
         if !framed.page.is_open() || (keeps_one && framed.page.is_worth_keeping(buffers.pool().size().size)) {
             return false;
         }
-        framed.close_page();
+        framed.release_page();
         if keeps_one {
             framed.page.replace(buffers.take());
         }
@@ -190,9 +190,9 @@ impl Connection {
     }
 
     /// A page that is only kept ready is as good as free.
-    pub(super) fn close_idle_page(&mut self) {
+    pub(super) fn release_idle_page(&mut self) {
         if let Some(framed) = self.as_framed_mut().filter(|framed| !framed.batching.is_active) {
-            framed.close_page();
+            framed.release_page();
         }
     }
 }

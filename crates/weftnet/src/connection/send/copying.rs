@@ -8,7 +8,7 @@ use crate::memory::{Span, VolatileSlice};
 use crate::protocol::record::{Record, fragmented_charge};
 
 /// A send stages this much beyond its pool, so that the message leaves even if its thread then blocks.
-const FEW_BYTES: usize = 16 << 20;
+const MAX_STAGED_BYTES: usize = 16 << 20;
 
 impl Framed {
     pub(super) fn send_copy(
@@ -38,15 +38,16 @@ impl Framed {
         let record = Record { len: message.len(), tag: message.tag };
         let buffer_size = buffers.pool().size().size;
         let is_offered = self.session.should_offer(record.len, false);
-        let is_record = !is_offered && record.size() <= buffer_size.min(self.session.outbound.page());
+        let is_record = !is_offered && record.size() <= buffer_size.min(self.session.outbound.max_payload());
         if is_record && self.page.has_room_for(record) {
             self.page.write(record, message.parts);
             return Ok(SendOutcome::Packed);
         }
 
         let charge = if is_record { record.size() as u64 } else { fragmented_charge(record.len) };
-        if let Some(blocked) = self.wait_for_window(charge, *polled)? {
-            return Ok(SendOutcome::Blocked(blocked));
+        let awaited = self.admit_or_block(charge, *polled)?;
+        if let Some(awaited) = awaited {
+            return Ok(SendOutcome::Blocked(awaited));
         }
         let has_page = self.open_page(buffers, record.size().min(buffer_size), polled)?;
         if has_page && is_record {
@@ -58,8 +59,9 @@ impl Framed {
                 return Ok(SendOutcome::Blocked(Awaited::Buffer));
             }
             // With no page it cannot be a record, and so has another charge.
-            if let Some(blocked) = self.wait_for_window(fragmented_charge(record.len), *polled)? {
-                return Ok(SendOutcome::Blocked(blocked));
+            let awaited = self.admit_or_block(fragmented_charge(record.len), *polled)?;
+            if let Some(awaited) = awaited {
+                return Ok(SendOutcome::Blocked(awaited));
             }
         }
         self.session.outbound.begin(record.len, record.tag, is_offered);
@@ -67,7 +69,7 @@ impl Framed {
     }
 
     /// `None` if the window admits a message with this charge. Otherwise the peer is told that one waits.
-    pub(super) fn wait_for_window(&mut self, charge: u64, polled: Polled) -> Result<Option<Awaited>, Interrupted> {
+    pub(super) fn admit_or_block(&mut self, charge: u64, polled: Polled) -> Result<Option<Awaited>, Interrupted> {
         self.queue_packed();
         if self.session.outbound.admits(charge) {
             return Ok(None);
@@ -77,9 +79,9 @@ impl Framed {
         }
         if self.session.is_peer_stopped() {
             // No smaller message may follow, or the peer would have a gap.
-            self.is_ending = true;
-            self.has_refused = true;
-            self.page.shut();
+            self.is_send_closed = true;
+            self.has_lost_send = true;
+            self.page.block_writes();
             return Err(refused_by_peer().into());
         }
         self.session.set_blocked(charge);
@@ -101,7 +103,7 @@ impl Framed {
         self.queue_packed();
         if self.page.space() < space {
             let is_in_burst = self.page.is_open() || self.session.outbound.unsupplied() > 0;
-            self.close_page();
+            self.release_page();
             // A poll sends the last page, and mostly gets it back while it is still in the processor's cache.
             if is_in_burst && *polled == Polled::NotYet {
                 return Err(Interrupted::NeedsPoll);
@@ -126,8 +128,8 @@ impl Framed {
         for part in message.parts {
             while taken < part_start + part.len() {
                 let has_page = self.open_page(buffers, 1, polled)?;
-                let may_stage =
-                    message.overflow != Overflow::StageFew || self.session.outbound.unsupplied() <= FEW_BYTES;
+                let may_stage = message.overflow != Overflow::StageUpToLimit
+                    || self.session.outbound.unsupplied() <= MAX_STAGED_BYTES;
                 if !has_page && !may_stage && !buffers.is_starved() {
                     return Ok(SendOutcome::Blocked(Awaited::Buffer));
                 }
@@ -148,7 +150,7 @@ impl Framed {
         mut bytes: VolatileSlice<'_>,
     ) -> Result<(), Interrupted> {
         while !bytes.is_empty() {
-            self.open_page(buffers, 1, &mut Polled::Twice)?;
+            self.open_page(buffers, 1, &mut Polled::Enough)?;
             bytes = bytes.skip(self.supply_copy(io, buffers, bytes)?);
         }
         Ok(())

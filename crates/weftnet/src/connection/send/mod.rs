@@ -12,10 +12,10 @@ mod cursor_model;
 mod open_page;
 mod zero_copy;
 
-/// The loom model of the cursor puts its own in their place.
+// `cursor.rs` takes its atomics from here, so that `cursor_model.rs` can give it loom's.
 use std::sync::atomic;
 
-pub use batching::{Batching, Packed, Poller};
+pub use batching::{Batching, Packed, PagePolicy};
 pub use buffers::SendBuffers;
 pub use cursor::PageCursor;
 pub use open_page::OpenPage;
@@ -31,8 +31,8 @@ use crate::{Error, ErrorKind, Result};
 /// What to do with the bytes of a message that the send pool has no room for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Overflow {
-    /// Stage them if they are few; else leave them to a later call.
-    StageFew,
+    /// Stage them if they are at most 16 MiB; else leave them to a later call.
+    StageUpToLimit,
     StageAll,
     /// Stage them all, and begin even with no buffer free: the buffers are lent out to sends that wait behind this.
     StageWithoutBuffer,
@@ -84,7 +84,7 @@ pub enum Awaited {
     /// The peer's reader, to free this much of the window.
     Window(u64),
     Buffer,
-    /// A place in a raw link's send queue.
+    /// Room in a raw link's send queue.
     Link,
 }
 
@@ -105,8 +105,8 @@ impl From<Error> for Interrupted {
 pub enum Polled {
     NotYet,
     Once,
-    /// A second time, which took back the open pages of other connections.
-    Twice,
+    /// No poll is to follow. A second one has taken back the open pages of other connections, or the send cannot stop.
+    Enough,
 }
 
 /// What sending needs, whichever protocol the connection speaks.
@@ -163,18 +163,18 @@ pub(super) fn refused_by_peer() -> Error {
 impl Connection {
     /// Says why this message can never be sent, if so.
     fn check_send(&self, len: usize, tag: u64) -> Result<()> {
-        let (is_ending, is_peer_stopped, is_raw) = match &self.kind {
-            Kind::Framed(framed) => (framed.is_ending, framed.session.is_peer_stopped(), false),
-            Kind::Raw(raw) => (raw.is_ending, false, true),
+        let (is_send_closed, is_peer_stopped, is_raw) = match &self.kind {
+            Kind::Framed(framed) => (framed.is_send_closed, framed.session.is_peer_stopped(), false),
+            Kind::Raw(raw) => (raw.is_send_closed, false, true),
         };
         if let Some(failure) = self.failure() {
             return Err(failure);
         }
         let refusal = if !self.description.sends {
             incapable("this end is receive-only, or the peer is send-only")
-        } else if is_ending && is_peer_stopped {
+        } else if is_send_closed && is_peer_stopped {
             refused_by_peer()
-        } else if is_ending || !self.is_live() {
+        } else if is_send_closed || !self.is_live() {
             closed("the connection is closed for sending")
         } else if tag > MAX_TAG {
             return Err(Error::new(ErrorKind::OutOfRange, format!("tag must be at most {MAX_TAG}, not {tag}")));
@@ -230,7 +230,7 @@ impl Connection {
     pub fn acquire_buffer(&mut self, polled: Polled) -> Result<Option<SpanMut>, Interrupted> {
         self.check_send(0, 0)?;
         if let Some(framed) = self.as_framed_mut() {
-            framed.close_page();
+            framed.release_page();
         }
         let Some(buffers) = &mut self.sender.buffers else { return Err(self.closed_error().into()) };
         let mut buffer = buffers.take_any(polled)?;
@@ -243,13 +243,13 @@ impl Connection {
 
     /// For the page's writer: the buffers that it could take now.
     pub fn available_buffers(&mut self) -> usize {
-        self.close_idle_page();
+        self.release_idle_page();
         self.sender.buffers.as_ref().map_or(0, SendBuffers::available)
     }
 
     /// For the page's writer: the fewest buffers that its pool has had since the last call.
     pub fn take_fewest_available_buffers(&mut self) -> usize {
-        self.close_idle_page();
+        self.release_idle_page();
         self.sender.buffers.as_ref().map_or(0, |buffers| buffers.pool().take_fewest_available())
     }
 
@@ -278,7 +278,7 @@ impl Connection {
         match (&self.kind, awaited) {
             // A send that can never be admitted is to fail.
             (Kind::Framed(framed), Awaited::Window(charge)) => {
-                framed.session.outbound.admits(charge) || framed.is_ending || framed.session.is_peer_stopped()
+                framed.session.outbound.admits(charge) || framed.is_send_closed || framed.session.is_peer_stopped()
             }
             (Kind::Framed(_), _) => self.sender.has_buffer(),
             (Kind::Raw(raw), Awaited::Buffer) => self.sender.has_buffer() && !raw.is_busy,

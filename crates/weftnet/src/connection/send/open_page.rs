@@ -33,7 +33,7 @@ impl OpenPage {
     }
 
     /// Lets no more be written. Any thread may do this.
-    pub fn shut(&self) {
+    pub fn block_writes(&self) {
         self.cursor.set_limit(0);
         self.cursor.uncork();
     }
@@ -136,6 +136,6 @@ impl OpenPage {
 impl Drop for OpenPage {
     /// JavaScript may keep the cursor for longer, and must not pack what nothing will send.
     fn drop(&mut self) {
-        self.shut();
+        self.block_writes();
     }
 }

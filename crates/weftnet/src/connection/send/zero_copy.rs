@@ -55,8 +55,9 @@ impl Framed {
         polled: Polled,
     ) -> Result<SendOutcome, Interrupted> {
         let len = len_of(parts);
-        if let Some(blocked) = self.wait_for_window(fragmented_charge(len), polled)? {
-            return Ok(SendOutcome::Blocked(blocked));
+        let awaited = self.admit_or_block(fragmented_charge(len), polled)?;
+        if let Some(awaited) = awaited {
+            return Ok(SendOutcome::Blocked(awaited));
         }
         self.session.outbound.begin(len, tag, self.session.should_offer(len, true));
         for part in parts {

@@ -9,7 +9,7 @@ use super::dialler::Dialler;
 use super::ledger::Ledger;
 use super::scenario::{Scenario, Shape};
 use super::user::{Handle, User};
-use crate::connection::{ConnectionId, Poller};
+use crate::connection::{ConnectionId, PagePolicy};
 use crate::engine::{Admission, Dial, Engine, ListenerEvent, ListenerId};
 use crate::platform::Platform;
 use crate::platform::simulated::SimulatedPlatform;
@@ -27,7 +27,7 @@ pub struct Host {
     diallers: Vec<Dialler>,
     users: BTreeMap<ConnectionId, User>,
     /// As in Node, where only the users' thread may change an open page, or as in Rust.
-    background_poller: Poller,
+    background_policy: PagePolicy,
     /// When each thread next runs, if it has been woken.
     background_due: Option<Instant>,
     users_due: Option<Instant>,
@@ -64,7 +64,7 @@ impl Host {
             listener,
             diallers,
             users: BTreeMap::new(),
-            background_poller: random.pick(&[Poller::Background, Poller::Writer]),
+            background_policy: random.pick(&[PagePolicy::SendOnly, PagePolicy::Release]),
             background_due: None,
             users_due: None,
             random,
@@ -137,10 +137,10 @@ impl Host {
         if self.random.one_in(40) {
             for id in self.engine.survey_idle() {
                 cover("a connection is trimmed");
-                self.engine.trim(id, self.background_poller);
+                self.engine.trim(id, self.background_policy);
             }
         }
-        self.engine.poll(self.background_poller, PollScope::All);
+        self.engine.poll(self.background_policy, PollScope::All);
         if self.engine.has_notices() {
             self.wake_users();
         }
@@ -152,7 +152,7 @@ impl Host {
 
     fn run_users(&mut self, scenario: &Scenario, ledger: &mut Ledger, may_end: bool) {
         self.engine.start_busy_polling();
-        self.engine.poll(Poller::Writer, PollScope::Data);
+        self.engine.poll(PagePolicy::Release, PollScope::Data);
         self.take_listener_events(scenario, ledger);
         while let Some((id, notices)) = self.engine.take_notices() {
             self.users.get_mut(&id).unwrap().handle_notices(&self.engine, id, notices);
@@ -175,7 +175,7 @@ impl Host {
     }
 
     fn hand_over_to_background(&mut self) {
-        self.engine.poll(Poller::Writer, PollScope::Data);
+        self.engine.poll(PagePolicy::Release, PollScope::Data);
         self.engine.stop_busy_polling();
         let may_sleep = self.engine.prepare_to_sleep();
         if !may_sleep {

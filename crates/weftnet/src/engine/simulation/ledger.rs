@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::LazyLock;
 
 use super::remote::Exposure;
-use crate::memory::{SharedMemory, Target};
+use crate::memory::{JsMemory, Target};
 use crate::seeded::Random;
 
 /// Random bytes that are unlikely to be any others of the run.
@@ -20,13 +20,13 @@ pub fn pick_bytes(random: &mut Random, len: usize) -> &'static [u8] {
 
 /// A user's own memory, which it can look at or overwrite whatever the engine is doing with it.
 pub struct UserMemory {
-    memory: SharedMemory,
+    memory: JsMemory,
     len: usize,
 }
 
 impl UserMemory {
     pub fn zeroed(len: usize) -> Self {
-        Self { memory: SharedMemory::zeroed(len.max(1)).unwrap(), len }
+        Self { memory: JsMemory::zeroed(len.max(1)).unwrap(), len }
     }
 
     pub fn holding(bytes: &[u8]) -> Self {

@@ -119,7 +119,7 @@ impl Sender {
         let Message { bytes, tag } = send.message;
         if let Way::Pack = send.way {
             match engine.pack(*id, bytes, tag) {
-                Packed::No => send.way = Way::Copy { split: 0, overflow: Overflow::StageFew },
+                Packed::No => send.way = Way::Copy { split: 0, overflow: Overflow::StageUpToLimit },
                 Packed::Uncorked => engine.send_packed(*id),
                 Packed::Corked => {}
             }
@@ -175,7 +175,7 @@ fn pick_send(handle: &mut Handle<'_>) -> Send {
     if is_raw {
         len = len.min(scenario.profile.capabilities.max_operation);
     }
-    let overflow = random.pick(&[Overflow::StageFew, Overflow::StageAll, Overflow::StageWithoutBuffer]);
+    let overflow = random.pick(&[Overflow::StageUpToLimit, Overflow::StageAll, Overflow::StageWithoutBuffer]);
     let way = match random.below(8) {
         0..3 => Way::Pack,
         3..5 => Way::Copy { split: random.below(len + 1), overflow },

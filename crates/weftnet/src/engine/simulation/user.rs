@@ -5,7 +5,7 @@ use super::reader::Reader;
 use super::remote::RemoteMemory;
 use super::scenario::{Scenario, Shape};
 use super::sender::Sender;
-use crate::connection::{Connection, ConnectionId, Io, Notices, Poller};
+use crate::connection::{Connection, ConnectionId, Io, Notices, PagePolicy};
 use crate::engine::Engine;
 use crate::error::closed;
 use crate::seeded::{Random, cover};
@@ -131,7 +131,7 @@ impl User {
         self.acts_left = self.acts_left.wrapping_sub(1);
         if self.is_idle {
             self.is_idle = false;
-            handle.engine.trim(handle.id, Poller::Writer);
+            handle.engine.trim(handle.id, PagePolicy::Release);
         }
         let (is_open, is_reading) = (self.stage == Stage::Open, self.stage != Stage::Closing);
         match handle.random.below(40) {

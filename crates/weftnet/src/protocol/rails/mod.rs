@@ -148,7 +148,7 @@ impl<P: Payload> Rails<P> {
     }
 
     /// Counts traffic that passed outside of pages. Any that came in is a sign of life.
-    pub fn count(&mut self, id: RailId, sent: usize, received: usize, heard: Option<Instant>) {
+    pub fn record_traffic(&mut self, id: RailId, sent: usize, received: usize, heard: Option<Instant>) {
         if let Some(rail) = self.get_mut(id) {
             rail.bytes.sent += sent as u64;
             rail.bytes.received += received as u64;

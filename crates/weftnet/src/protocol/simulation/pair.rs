@@ -56,7 +56,7 @@ fn random_hello(random: &mut Random, rails: usize) -> Hello {
         (random.pick(&[1, 2, 8]), random.pick(&[256, 300, 2048]), random.pick(&[1, 700, 5000, 1 << 20]));
     Hello {
         credits,
-        page,
+        max_page: page,
         window,
         max_message: 1 << 20,
         timeout: Some(TIMEOUT),
@@ -84,7 +84,7 @@ impl Peer {
         }
         let Some((tag, data)) = self.unsent.front().cloned() else { return };
         let record = Record { len: data.len(), tag };
-        let is_record = record.size() <= outbound.page() && !random.one_in(8);
+        let is_record = record.size() <= outbound.max_payload() && !random.one_in(8);
         let charge = if is_record { record.size() as u64 } else { fragmented_charge(data.len()) };
         if !outbound.admits(charge) {
             if self.session.is_peer_stopped() {
@@ -154,7 +154,7 @@ impl Peer {
             place[to.address as usize..][..data.len()].copy_from_slice(data);
         }
         let bytes = [&page.head[..], &page.parts.concat()].concat();
-        assert!(bytes.len() <= self.hello.page, "a page is larger than its buffer");
+        assert!(bytes.len() <= self.hello.max_page, "a page is larger than its buffer");
         let (header, body) = Header::decode(&bytes).unwrap();
         self.session.handle_page(page.rail, &header, body, now);
     }

@@ -1,6 +1,6 @@
 //! Listens at one address, on tcp and on verbs where the host has both.
 
-use super::Connected;
+use super::ConnectedTransport;
 use super::routes::find;
 use crate::fabric::{Info, Role, environment_hint};
 use crate::transport::resolve::{AUTO, may_have_verbs};
@@ -34,7 +34,7 @@ impl Binding {
 
     /// Listens at the first IP address that this host has.
     /// `request_size` is how much private data its callers usually send.
-    pub fn open(self, transport: &mut Connected, request_size: usize) -> Result<(Vec<SocketId>, Address)> {
+    pub fn open(self, transport: &mut ConnectedTransport, request_size: usize) -> Result<(Vec<SocketId>, Address)> {
         use ErrorKind::{AddressInUse, PermissionDenied};
         let mut outcome = Err(Error::new(ErrorKind::NotFound, "the host has no address"));
         for choice in self.choices {
@@ -58,7 +58,7 @@ fn find_both(role: Role) -> Result<(Info, Option<Info>)> {
 }
 
 fn listen_on_both(
-    transport: &mut Connected,
+    transport: &mut ConnectedTransport,
     first: &Info,
     verbs: Option<Info>,
     request_size: usize,

@@ -25,7 +25,7 @@ use routes::Route;
 pub use routes::find_route;
 
 use super::{
-    Link, LinkActivity, LinkId, ListenPlan, Origin, PollScope, PostError, Receives, Sleep, SocketId, Transport,
+    Link, LinkActivity, LinkId, LinkRequest, ListenPlan, PollScope, PostError, Receives, Sleep, SocketId, Transport,
     TransportEvent,
 };
 use crate::fabric::{Domain, Errno, Info, Operation};
@@ -41,7 +41,7 @@ const FRUITLESS_POLLS: u32 = 4;
 const SLEEP_STEP: Duration = Duration::from_micros(250);
 const LONGEST_SLEEP_BY_THE_CLOCK: Duration = Duration::from_millis(16);
 
-pub struct Connected {
+pub struct ConnectedTransport {
     links: Links,
     /// Dropped before the sockets, whose threads may be waiting to add to it.
     arrivals: Receiver<Arrival>,
@@ -54,7 +54,7 @@ pub struct Connected {
     is_watching: bool,
 }
 
-impl Connected {
+impl ConnectedTransport {
     pub fn new(reactor: Arc<Reactor>, registration_cache_bytes: usize) -> Self {
         let (report_arrival, arrivals) = sync_channel(WAITING_REQUESTS);
         Self {
@@ -114,8 +114,8 @@ impl Connected {
             events.push(match arrival {
                 Arrival::Request(socket, mut request) => {
                     let data = std::mem::take(&mut request.data);
-                    match Route::Accept(request).into_origin() {
-                        Ok(origin) => TransportEvent::Request { socket, origin: origin.into(), data },
+                    match Route::Accept(request).into_link_request() {
+                        Ok(request) => TransportEvent::Request { socket, request: request.into(), data },
                         Err(error) => TransportEvent::CannotAccept { socket, error },
                     }
                 }
@@ -151,7 +151,7 @@ impl Connected {
     }
 }
 
-impl Transport for Connected {
+impl Transport for ConnectedTransport {
     fn listen(&mut self, plan: ListenPlan, request_size: usize) -> Result<(Vec<SocketId>, Address)> {
         plan.0.downcast::<Binding>().map_err(|_| foreign_address())?.open(self, request_size)
     }
@@ -162,15 +162,15 @@ impl Transport for Connected {
         }
     }
 
-    fn open(&mut self, origin: Origin, receives: &Receives, data: &[u8]) -> Result<Link> {
-        let route = *origin.details.downcast::<Route>().map_err(|_| foreign_address())?;
+    fn open(&mut self, request: LinkRequest, receives: &Receives, data: &[u8]) -> Result<Link> {
+        let route = *request.details.downcast::<Route>().map_err(|_| foreign_address())?;
         let index = self.device_for(route.info())?;
         let device = &mut self.devices[index];
-        self.links.open(device, &mut self.cache, (route, origin.remote), receives, data)
+        self.links.open(device, &mut self.cache, (route, request.remote), receives, data)
     }
 
-    fn reject(&mut self, origin: Origin, data: &[u8]) {
-        if let Ok(Route::Accept(request)) = origin.details.downcast().map(|route| *route) {
+    fn reject(&mut self, request: LinkRequest, data: &[u8]) {
+        if let Ok(Route::Accept(request)) = request.details.downcast().map(|route| *route) {
             request.reject(data);
         }
     }

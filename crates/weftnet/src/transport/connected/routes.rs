@@ -4,11 +4,11 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use super::link::capabilities_of;
 use crate::fabric::{Errno, Info, Request, Role};
-use crate::transport::Origin;
+use crate::transport::LinkRequest;
 use crate::transport::resolve::may_have_verbs;
 use crate::{Address, Error, ErrorKind, Result};
 
-/// What this transport keeps in an [`Origin`].
+/// What this transport keeps in an [`LinkRequest`].
 pub enum Route {
     Dial(Info),
     Accept(Request),
@@ -29,16 +29,16 @@ impl Route {
         }
     }
 
-    pub fn into_origin(self) -> Result<Origin> {
+    pub fn into_link_request(self) -> Result<LinkRequest> {
         let info = self.info();
         let remote = info.destination().ok_or_else(|| Errno(libc::EAFNOSUPPORT).during("fi_getinfo"))?;
         let (remote, capabilities) = (Address::of_socket(remote, &info.provider()), capabilities_of(&info.limits()));
-        Ok(Origin { remote, capabilities, details: Box::new(self) })
+        Ok(LinkRequest { remote, capabilities, details: Box::new(self) })
     }
 }
 
-pub fn find_route(provider: &str, to: SocketAddr, from: Option<SocketAddr>) -> Result<Origin> {
-    Route::Dial(find(provider, Role::Dial { to, from })?).into_origin()
+pub fn find_route(provider: &str, to: SocketAddr, from: Option<SocketAddr>) -> Result<LinkRequest> {
+    Route::Dial(find(provider, Role::Dial { to, from })?).into_link_request()
 }
 
 pub fn find(provider: &str, role: Role) -> Result<Info> {

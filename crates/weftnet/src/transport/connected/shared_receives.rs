@@ -82,7 +82,10 @@ impl SharedReceives {
         }
         if self.has_blank() || self.posted == 0 {
             self.taken_since = None;
-        } else if self.taken_since.get_or_insert_with(Instant::now).elapsed() >= STUCK_TIME {
+        } else {
+            self.taken_since.get_or_insert_with(Instant::now);
+        }
+        if self.taken_since.is_some_and(|since| since.elapsed() >= STUCK_TIME) {
             self.taken_since = None;
             self.extras.extend(Pool::new(PoolSize { count: 1, ..self.pool.size() }).ok());
             self.top_up(cache);

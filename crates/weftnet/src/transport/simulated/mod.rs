@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 pub use profile::Profile;
 
 use super::{
-    Link, LinkId, ListenPlan, Origin, PollScope, PostError, Receives, Sleep, SocketId, Transport, TransportEvent,
+    Link, LinkId, LinkRequest, ListenPlan, PollScope, PostError, Receives, Sleep, SocketId, Transport, TransportEvent,
 };
 use crate::memory::{KeyRequest, PendingKeys, Pool, RegistrationCache, Span, Target};
 use crate::rma::{DeviceId, RemoteAddress};
@@ -37,9 +37,9 @@ pub fn plan_listening(rail: usize) -> ListenPlan {
     ListenPlan(Box::new(rail))
 }
 
-pub fn route_to(network: &SharedNetwork, host: usize, rail: usize) -> Origin {
+pub fn route_to(network: &SharedNetwork, host: usize, rail: usize) -> LinkRequest {
     let capabilities = network.lock().profile.capabilities;
-    Origin { remote: address_of(host, rail), capabilities, details: Box::new(Details::Route { host, rail }) }
+    LinkRequest { remote: address_of(host, rail), capabilities, details: Box::new(Details::Route { host, rail }) }
 }
 
 enum Details {
@@ -114,8 +114,8 @@ impl Transport for Simulated {
         adapter.closed_sockets.push(socket);
     }
 
-    fn open(&mut self, origin: Origin, receives: &Receives, data: &[u8]) -> Result<Link> {
-        let mut details: Box<Details> = origin.details.downcast().unwrap();
+    fn open(&mut self, request: LinkRequest, receives: &Receives, data: &[u8]) -> Result<Link> {
+        let mut details: Box<Details> = request.details.downcast().unwrap();
         let mut network = self.network.lock();
         let (Details::Route { rail, .. } | Details::Caller(Caller { rail, .. })) = *details;
         let (id, end) = (network.new_id(), End::new(self.host, rail, network.clock.now()));
@@ -132,7 +132,7 @@ impl Transport for Simulated {
             Receives::Own { first, depth } => {
                 let end = network.ends.get_mut(&id).unwrap();
                 (end.receives, end.receive_depth) =
-                    (Some(VecDeque::new()), origin.capabilities.receive_depth.min(*depth));
+                    (Some(VecDeque::new()), request.capabilities.receive_depth.min(*depth));
                 drop(network);
                 self.post_receives(id, first)?;
             }
@@ -143,11 +143,11 @@ impl Transport for Simulated {
             }
         }
         let (local, device) = (address_of(self.host, rail), DeviceId(rail as u64));
-        Ok(Link { id, local, remote: origin.remote, device, capabilities: origin.capabilities })
+        Ok(Link { id, local, remote: request.remote, device, capabilities: request.capabilities })
     }
 
-    fn reject(&mut self, mut origin: Origin, data: &[u8]) {
-        let Some(Details::Caller(caller)) = origin.details.downcast_mut() else { panic!("only a caller is rejected") };
+    fn reject(&mut self, mut request: LinkRequest, data: &[u8]) {
+        let Some(Details::Caller(caller)) = request.details.downcast_mut() else { panic!("only a caller is rejected") };
         caller.rejection = data.into();
     }
 
@@ -266,8 +266,8 @@ impl Transport for Simulated {
             };
             let caller = Caller { network: self.network.clone(), link: Some(caller), rail, rejection: Vec::new() };
             let (remote, capabilities) = (address_of(from_host, rail), network.profile.capabilities);
-            let origin = Origin { remote, capabilities, details: Box::new(Details::Caller(caller)) };
-            events.push(TransportEvent::Request { socket, origin: origin.into(), data });
+            let request = LinkRequest { remote, capabilities, details: Box::new(Details::Caller(caller)) };
+            events.push(TransportEvent::Request { socket, request: request.into(), data });
         }
     }
 
