@@ -351,10 +351,22 @@ impl<P: Payload> Session<P> {
     }
 
     /// The next page to send. `ready` has a bit for each rail that can take one.
+    #[inline]
     pub fn poll_transmit(&mut self, ready: u8, now: Instant) -> Option<Transmit<P>> {
-        if self.ending.is_some() {
-            return None;
-        }
+        // Most calls find nothing, and this says so without choosing a rail.
+        let has_anything = self.has_new_frames() || self.rails.has_waiting_pages();
+        if has_anything && self.ending.is_none() { self.next_page(ready, now) } else { None }
+    }
+
+    #[inline]
+    fn has_new_frames(&self) -> bool {
+        !self.control.is_empty()
+            || !self.outbound.is_drained()
+            || self.blocked != self.blocked_said
+            || self.flush_wanted > self.outbound.acknowledged
+    }
+
+    fn next_page(&mut self, ready: u8, now: Instant) -> Option<Transmit<P>> {
         let (messages_received, consumed) = (self.inbox().messages, self.inbound.consumed);
         let header = Header { flags: self.flags, messages_received, consumed, ..Header::default() };
         let fresh = || {

@@ -30,6 +30,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// What to do with the bytes of a message that the send pool has no room for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(clippy::enum_variant_names)]
 pub enum Overflow {
     /// Stage them if they are at most 16 MiB; else leave them to a later call.
     StageUpToLimit,

@@ -92,6 +92,11 @@ impl<P: Payload> Rail<P> {
         self.is_up() && ready >> self.id & 1 == 1
     }
 
+    /// Whether a STATE or a LOST is due on it.
+    pub fn owes_report(&self) -> bool {
+        self.is_state_due || self.losses_due != 0
+    }
+
     pub fn has_credit(&self) -> bool {
         self.sent.wrapping_sub(self.delivered) < self.terms.peer_credits
     }

@@ -18,6 +18,12 @@ impl<P: Payload> Rails<P> {
         self.rail_bound.push_back((id, frame));
     }
 
+    /// Whether any page waits here, so that there may be one to send even with no new frame.
+    #[inline]
+    pub fn has_waiting_pages(&self) -> bool {
+        !self.unsent.is_empty() || !self.rail_bound.is_empty() || self.rails.iter().any(Rail::owes_report)
+    }
+
     /// The next page. `ready` has a bit for each rail that can take one, and `fresh` makes a new sequenced frame.
     pub fn poll_transmit(
         &mut self,
@@ -72,7 +78,7 @@ impl<P: Payload> Rails<P> {
     }
 
     fn next_unsequenced(&mut self, ready: u8, header: Header, now: Instant) -> Option<Transmit<P>> {
-        let is_due = |rail: &Rail<P>| rail.is_usable(ready) && (rail.is_state_due || rail.losses_due != 0);
+        let is_due = |rail: &Rail<P>| rail.is_usable(ready) && rail.owes_report();
         let index = self.rails.iter().position(is_due)?;
         let lost = self.get(self.rails[index].losses_due.trailing_zeros() as usize);
         let (frame, told) = lost.map_or((Frame::State, 0), |lost| (lost.lost_frame(), 1 << lost.id));
