@@ -33,7 +33,7 @@ impl Connection {
     }
 
     /// Waits until it has closed. An error unless that was graceful; then
-    /// [`messages_acknowledged`](ConnectionStats::messages_acknowledged) says where to resume.
+    /// [`messages_acknowledged`](crate::ConnectionStats::messages_acknowledged) says where to resume.
     pub async fn closed(&self) -> Result<()> {
         let attempt = |engine: &mut Engine| {
             let Ok(connection) = engine.connection_mut(self.0.id) else { return Some(None) };
