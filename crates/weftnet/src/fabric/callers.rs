@@ -13,8 +13,8 @@ use crate::Error;
 
 /// Bounds the provider's blocking read of a request, should it be shown one that is not whole.
 const PARTIAL_REQUEST_WAIT: Duration = Duration::from_millis(1);
-/// A caller is missed if it comes just as the queue is read, and while another thread opens or closes something. So all
-/// descriptors are searched this long after such a read.
+/// A caller can be missed if another thread opens or closes something while the queue is read. So all descriptors are
+/// searched this long after such a read.
 const SWEEP_DELAY: Duration = Duration::from_secs(1);
 
 struct Caller {
@@ -55,8 +55,10 @@ impl Callers {
         let result = read();
         self.oldest_first.retain(|caller| caller.socket.inode() == Some(caller.inode));
         self.shortage = likely.err().filter(|_| was_called).map(|error| Error::system("accept a caller", error));
-        // Searching is slow, so it needs a sign that there is something to find.
-        if likely.is_ok_and(|likely| was_called || (likely.is_unclaimed() && self.is_accepted(likely))) {
+        // Searching is slow, so it needs a sign that there is something to find. A caller that was waiting is not
+        // enough: on libfabric 2, `fi_trywait` leaves it waiting.
+        let has_left_backlog = was_called && !self.is_called();
+        if likely.is_ok_and(|likely| has_left_backlog || (likely.is_unclaimed() && self.is_accepted(likely))) {
             self.add(likely.ok());
         } else {
             self.sweep_at.get_or_insert_with(|| Instant::now() + SWEEP_DELAY);
@@ -115,5 +117,42 @@ impl Callers {
             }
         }
         !self.oldest_first.is_empty() || self.sweep_at.is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+    use std::os::fd::AsFd;
+
+    use rustix::io::{FdFlags, fcntl_setfd};
+
+    use super::*;
+
+    fn as_the_provider_leaves_it<T: AsFd>(socket: T) -> T {
+        fcntl_setfd(&socket, FdFlags::empty()).unwrap();
+        socket
+    }
+
+    #[test]
+    fn a_read_that_leaves_its_caller_waiting_searches_no_descriptors() {
+        let listener = as_the_provider_leaves_it(TcpListener::bind("127.0.0.1:0").unwrap());
+        let address = listener.local_addr().unwrap();
+        let mut callers = Callers::watch(address, 0).unwrap();
+        // Only a search finds this one.
+        let _first = TcpStream::connect(address).unwrap();
+        let _missed = as_the_provider_leaves_it(listener.accept().unwrap().0);
+
+        let _second = TcpStream::connect(address).unwrap();
+        while !callers.is_called() {
+            std::thread::yield_now();
+        }
+        callers.around_read(|| ());
+        assert_eq!(callers.oldest_first.len(), 0);
+
+        let _accepted = callers.around_read(|| as_the_provider_leaves_it(listener.accept().unwrap().0));
+        assert_eq!(callers.oldest_first.len(), 1);
+        callers.tend(Duration::MAX, 0);
+        assert_eq!(callers.oldest_first.len(), 2);
     }
 }
