@@ -137,9 +137,14 @@ test('listeners close and dials abort at every stage, while another connection s
       good += data.equals(numbered(good, 500))
     })
     const [random, codes] = [seeded(4), new Set()]
-    const pause = async (most) => {
+    // The pauses follow how long a round's dials take here, so that they reach every stage on a slow machine too.
+    const start = performance.now()
+    const trials = await Promise.all([1, 2, 3].map(() => connect(steady.address)))
+    const dialMs = performance.now() - start
+    await Promise.all(trials.map((trial) => trial.close()))
+    const pause = async (mostMs) => {
       for (
-        const end = performance.now() + random(most) / 1000;
+        const end = performance.now() + (random(1000) / 1000) * mostMs;
         performance.now() < end;
         await new Promise(setImmediate)
       )
@@ -151,9 +156,9 @@ test('listeners close and dials abort at every stage, while another connection s
       const dials = [abort.signal, undefined, undefined].map((signal) =>
         codeOf(connect(listener.address, { secret, signal }).then((it) => it.closed)),
       )
-      await pause(3000)
+      await pause(Math.min(dialMs, 30))
       abort.abort()
-      await pause(1500)
+      await pause(Math.min(dialMs, 30) / 2)
       await listener.close()
       for (const code of await Promise.all(dials)) codes.add(code)
     }
