@@ -125,7 +125,8 @@ test('the types check under nodenext and bundler', async (t) => {
 
 test('npm builds it from a git URL', async (t) => {
   const { run } = project(t)
-  await run(`npm install git+file://${root}`)
+  // Optimising would take minutes, and show nothing more.
+  await run(`CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off npm install git+file://${root}`)
   t.is(await run('node echo.mjs'), 'system')
 })
 
