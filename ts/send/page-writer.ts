@@ -11,10 +11,9 @@ const copy = Uint8Array.prototype.set
 const NO_MEMORY = new ArrayBuffer(16)
 /**
  * V8 counts external memory, touched or not, and collects the whole heap for every 64 MB. So a connection sees
- * only the start of its pool, where sparse messages go, until this many have had to go through the addon instead.
+ * only the start of its pool at first, and then twice as much as it has needed. Sparse messages stay near the start.
  */
 const FIRST_VIEW_BYTES = 16 << 10
-const MISSES_BEFORE_FULL_VIEW = 512
 
 export class PageWriter {
   /** What a `send` that was written here returns. It is pending while JavaScript should yield to the event loop. */
@@ -27,7 +26,6 @@ export class PageWriter {
   #words: Int32Array = new Int32Array(NO_MEMORY)
   /** How much of the pool those show. */
   #viewed = 0
-  #misses = 0
   /** Negative while it is disabled. */
   #maxLength = -1
 
@@ -56,12 +54,6 @@ export class PageWriter {
     this.#viewed = pages.byteLength | 0
   }
 
-  #miss(): false {
-    this.#misses++
-    if (this.#misses === MISSES_BEFORE_FULL_VIEW) this.#view(this.#poolMemory(Infinity))
-    return false
-  }
-
   /** It is disabled while messages must not overtake ones that wait. */
   setEnabled(isEnabled: boolean): void {
     this.#maxLength = isEnabled ? this.#maxLengthWhenEnabled : -1
@@ -81,7 +73,10 @@ export class PageWriter {
     const at = cursor[CursorWord.Position]
     const end = at + 8 + ((length + 7) & ~7)
     if (end > cursor[CursorWord.Limit]) return false
-    if (end > this.#viewed) return this.#miss()
+    if (end > this.#viewed) {
+      this.#view(this.#poolMemory(2 * end))
+      return false
+    }
     const words = this.#words
     if ((length & 7) !== 0) {
       // Padding must not carry what the page held before.
