@@ -140,7 +140,8 @@ test('listeners close and dials abort at every stage, while another connection s
     // The pauses follow how long a round's dials take here, so that they reach every stage on a slow machine too.
     const start = performance.now()
     const trials = await Promise.all([1, 2, 3].map(() => connect(steady.address)))
-    const dialMs = performance.now() - start
+    // One stalled trial must not stretch all the rounds.
+    const longestPauseMs = Math.min(performance.now() - start, 30)
     await Promise.all(trials.map((trial) => trial.close()))
     const pause = async (mostMs) => {
       for (
@@ -156,9 +157,9 @@ test('listeners close and dials abort at every stage, while another connection s
       const dials = [abort.signal, undefined, undefined].map((signal) =>
         codeOf(connect(listener.address, { secret, signal }).then((it) => it.closed)),
       )
-      await pause(Math.min(dialMs, 30))
+      await pause(longestPauseMs)
       abort.abort()
-      await pause(Math.min(dialMs, 30) / 2)
+      await pause(longestPauseMs / 2)
       await listener.close()
       for (const code of await Promise.all(dials)) codes.add(code)
     }
