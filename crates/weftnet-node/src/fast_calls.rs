@@ -1,11 +1,11 @@
-//! The calls that every message passes through. They are closures, because a class method costs napi-rs 400 ns in
+//! The calls that every message passes through. They are plain functions, because a class method costs napi-rs 400 ns in
 //! checks of its receiver, and there are six such calls in a round trip.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use napi::bindgen_prelude::{Either, FunctionCallContext, JsObjectValue, Object, ToNapiValue};
+use napi::bindgen_prelude::{Either, JsObjectValue, Object, ToNapiValue};
 use napi::{Env, Result};
 use napi_derive::napi;
 use parking_lot::Mutex;
@@ -13,6 +13,7 @@ use weftnet::internals::{Block, Delivery, Driver, IdMap, Outgoing, PollOutcome};
 
 use crate::boundary::{DeadReferences, ExternalBuffer, View};
 use crate::core::Core;
+use crate::fast_function::{self, Call};
 use crate::layout::{DeliveryKind, Overflow, Size, Slot, bytes_taken, notice_bits};
 use crate::tasks::Tasks;
 use crate::values::{OrThrow, id};
@@ -42,9 +43,9 @@ impl FastCalls {
     }
 
     /// Polls for a moment, or only once. Returns how many notices it has put in the results.
-    fn busy_poll(&self, call: FunctionCallContext<'_>) -> Result<i32> {
-        let (has_acted, polls_once): (bool, bool) = (call.get(0)?, call.get(1)?);
-        self.dead_references.delete(call.env);
+    fn busy_poll(&self, call: &Call) -> Result<i32> {
+        let (has_acted, polls_once): (bool, bool) = (call.argument(0)?, call.argument(1)?);
+        self.dead_references.delete(&call.env);
         let slice = if polls_once || self.tasks.has_outcomes() { Duration::ZERO } else { SLICE };
         let outcome = self.driver.busy_poll(slice, has_acted).unwrap_or(PollOutcome::LeftToBackground);
         let (mut count, mut has_events) = (0, self.tasks.has_outcomes());
@@ -66,24 +67,25 @@ impl FastCalls {
     }
 
     /// Returns how many bytes were taken, or `Taken.NoRoom`.
-    fn send(&self, call: FunctionCallContext<'_>) -> Result<f64> {
+    fn send(&self, call: &Call) -> Result<f64> {
         let (connection, data, tag, overflow): (f64, View, f64, Overflow) =
-            (call.get(0)?, call.get(1)?, call.get(2)?, call.get(3)?);
+            (call.argument(0)?, call.argument(1)?, call.argument(2)?, call.argument(3)?);
         // SAFETY: the engine copies the bytes, and runs no JavaScript.
         let data = unsafe { data.bytes() };
         let message = Outgoing { parts: &[data], tag: tag as u64, overflow: overflow.into(), taken: None };
         let sent = self.driver.lock_for_polling().and_then(|mut engine| engine.send(id(connection), message));
-        sent.map(bytes_taken).or_throw(call.env)
+        sent.map(bytes_taken).or_throw(&call.env)
     }
 
     /// Returns whether a poll must follow.
-    fn send_packed(&self, call: FunctionCallContext<'_>) -> Result<bool> {
-        Ok(self.driver.send_packed(id(call.get(0)?), call.get(1)?).unwrap_or(true))
+    fn send_packed(&self, call: &Call) -> Result<bool> {
+        Ok(self.driver.send_packed(id(call.argument(0)?), call.argument(1)?).unwrap_or(true))
     }
 
     /// Describes the next delivery in the results. Its bytes are returned, or else copied into the slab at the offset.
-    fn take_delivery(&self, call: FunctionCallContext<'_>) -> Result<Either<ExternalBuffer, ()>> {
-        let (connection, mut slab, offset): (_, View, u32) = (id(call.get(0)?), call.get(1)?, call.get(2)?);
+    fn take_delivery(&self, call: &Call) -> Result<Either<ExternalBuffer, ()>> {
+        let (connection, mut slab, offset): (_, View, u32) =
+            (id(call.argument(0)?), call.argument(1)?, call.argument(2)?);
         let taken = self.driver.lock().ok().and_then(|mut engine| {
             let connection = engine.connection_mut(connection).ok()?;
             Some((connection.take_delivery()?, connection.has_delivery()))
@@ -119,12 +121,12 @@ impl FastCalls {
             self.batches.lock().insert(connection, block.clone());
         }
         // SAFETY: the block owns its bytes, which stay in place when it is moved.
-        unsafe { ExternalBuffer::new(call.env, start, len, block) }.map(Either::A)
+        unsafe { ExternalBuffer::new(&call.env, start, len, block) }.map(Either::A)
     }
 
     /// Lets go of the connection's batch, having copied it if there is somewhere to.
-    fn forget_batch(&self, call: FunctionCallContext<'_>) -> Result<()> {
-        let (connection, copy): (_, Option<View>) = (id(call.get(0)?), call.get(1)?);
+    fn forget_batch(&self, call: &Call) -> Result<()> {
+        let (connection, copy): (_, Option<View>) = (id(call.argument(0)?), call.argument(1)?);
         let batch = self.batches.lock().remove(&connection);
         if let (Some(batch), Some(mut copy)) = (batch, copy) {
             // SAFETY: no JavaScript has run in this call.
@@ -134,8 +136,8 @@ impl FastCalls {
     }
 
     /// Gives window back. Returns whether that had anything sent.
-    fn consume(&self, call: FunctionCallContext<'_>) -> Result<bool> {
-        let (connection, charge): (f64, f64) = (call.get(0)?, call.get(1)?);
+    fn consume(&self, call: &Call) -> Result<bool> {
+        let (connection, charge): (f64, f64) = (call.argument(0)?, call.argument(1)?);
         let Ok(mut engine) = self.driver.lock() else { return Ok(false) };
         let has_sent = engine.consume(id(connection), charge as u64);
         if has_sent {
@@ -144,9 +146,9 @@ impl FastCalls {
         Ok(has_sent)
     }
 
-    fn status(&self, call: FunctionCallContext<'_>) -> Result<()> {
-        let connection = id(call.get(0)?);
-        let status = self.driver.lock().map(|engine| engine.status(connection)).or_throw(call.env)?;
+    fn status(&self, call: &Call) -> Result<()> {
+        let connection = id(call.argument(0)?);
+        let status = self.driver.lock().map(|engine| engine.status(connection)).or_throw(&call.env)?;
         self.put(Slot::Acknowledged, status.acknowledged);
         self.put(Slot::ZeroCopyCompleted, status.zero_copy_completed);
         self.put(Slot::PeerEnded, status.peer_ended);
@@ -162,14 +164,10 @@ fn export<T: ToNapiValue + 'static>(
     object: &mut Object<'_>,
     name: &str,
     calls: &Arc<FastCalls>,
-    method: fn(&FastCalls, FunctionCallContext<'_>) -> Result<T>,
+    method: fn(&FastCalls, &Call) -> Result<T>,
 ) -> Result<()> {
     let calls = calls.clone();
-    let caught = move |call: FunctionCallContext<'_>| {
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| method(&calls, call)));
-        outcome.unwrap_or_else(|_| Err(napi::Error::from_reason("weftnet has a bug: it panicked")))
-    };
-    object.set_named_property(name, env.create_function_from_closure::<(), T, _>(name, caught)?)
+    fast_function::define(env, object, name, move |call| method(&calls, call))
 }
 
 #[napi]

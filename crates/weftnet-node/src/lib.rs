@@ -8,6 +8,7 @@ mod connections;
 mod core;
 mod dialling;
 mod fast_calls;
+mod fast_function;
 mod info;
 mod layout;
 mod listeners;
