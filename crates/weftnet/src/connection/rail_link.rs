@@ -45,8 +45,8 @@ pub struct RailLink {
     receives: Option<Arc<Pool>>,
     has_unposted_receives: bool,
     heads: Arc<Pool>,
-    /// A page that the link could not take yet.
-    held: Option<Transmit<Span>>,
+    /// A page that the link could not take yet. That is rare, and a page is large.
+    held: Option<Box<Transmit<Span>>>,
     /// The held page tells of a write, which it could overtake.
     awaits_write: bool,
     injected_in_a_row: u32,
@@ -111,14 +111,15 @@ impl RailLink {
 
     /// Tries the held page again.
     pub fn resume(&mut self, io: &mut Io) -> Result<()> {
-        self.held.take().map_or(Ok(()), |page| self.send(io, page))
+        self.held.take().map_or(Ok(()), |page| self.send(io, *page))
     }
 
     /// Posts a page, or holds it until the link can take it.
+    #[inline]
     pub fn send(&mut self, io: &mut Io, mut page: Transmit<Span>) -> Result<()> {
         match self.post(io, &mut page) {
             Ok(()) => {}
-            Err(PostError::Busy) => self.held = Some(page),
+            Err(PostError::Busy) => self.held = Some(page.into()),
             Err(PostError::Failed(error)) => return Err(error),
         }
         Ok(())
