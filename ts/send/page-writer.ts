@@ -12,8 +12,9 @@ const NO_MEMORY = new ArrayBuffer(16)
 /**
  * V8 counts external memory, touched or not, and collects the whole heap for every 64 MB. So a connection sees
  * only the start of its pool at first, and then twice as much as it has needed. Sparse messages stay near the start.
+ * The first view is outgrown before V8 optimises `write`, which would have to be compiled again for a new branch.
  */
-const FIRST_VIEW_BYTES = 16 << 10
+const FIRST_VIEW_BYTES = 2 << 10
 
 export class PageWriter {
   /** What a `send` that was written here returns. It is pending while JavaScript should yield to the event loop. */
