@@ -16,7 +16,6 @@ mod retry;
 mod spin;
 
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
 
 pub use background::BackgroundThread;
@@ -118,9 +117,6 @@ impl Driver {
             if now - start >= slice {
                 return Ok(PollOutcome::OutOfTime);
             }
-            if spin.should_yield(now) {
-                yield_core(&mut spin);
-            }
         }
     }
 
@@ -157,14 +153,4 @@ impl Driver {
             self.reactor.wake();
         }
     }
-}
-
-fn yield_core(spin: &mut SpinPolicy) {
-    let before = Instant::now();
-    if spin.should_change_core() {
-        thread::sleep(Duration::from_micros(1))
-    } else {
-        thread::yield_now()
-    }
-    spin.handle_yield(before.elapsed());
 }
