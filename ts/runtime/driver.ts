@@ -1,5 +1,5 @@
-// Polls one engine from the JavaScript thread. While traffic lasts it does so in each iteration of the event loop. After
-// that the background thread takes over, and wakes this one when there are notices.
+// Polls one engine from the JavaScript thread: in each iteration of the event loop while spinning pays, and otherwise when
+// traffic wakes the loop. If this thread is busy, the background thread polls, and wakes it when there are notices.
 import { performance } from 'node:perf_hooks'
 import { type Core, type ManagerSettings, type Overflow, Slot } from '../binding'
 import { nothing } from '../common/deadline'
@@ -15,6 +15,9 @@ import { Tasks } from './tasks'
 const LONGEST_RUN_MS = 4
 /** While traffic lasts, polls follow each other for this long before the event loop has its next iteration. */
 const ITERATION_MS = 0.1
+
+/** Bun and Deno export libuv's names, but Bun's `uv_poll_init` aborts. There, the background thread does all the sleeping. */
+const HAS_LIBUV = !process.versions.bun && !process.versions.deno
 
 const { nodeTiming } = performance
 
@@ -70,6 +73,8 @@ export class Driver {
   /** Something waits for the next iteration, so the next poll must not spin. */
   #pollsOnce = false
   #isDispatching = false
+  /** The poll that is scheduled is that of `#afterReadable`. */
+  #isHandlingReadable = false
   #iterationBegan = 0
   #runningSince = 0
   #idleTime = 0
@@ -81,6 +86,7 @@ export class Driver {
     this.fastCalls = this.#fastCalls = this.#core.fastCalls()
     this.results = new Float64Array(this.#fastCalls.results)
     this.tasks = new Tasks(this.#core, this)
+    if (HAS_LIBUV) this.#core.watch(this.#handleReadable, this.#afterReadable)
   }
 
   /** Makes a call that may give the engine something to do, and has a poll follow. */
@@ -181,6 +187,22 @@ export class Driver {
     void RESOLVED.then(this.#poll)
   }
 
+  /** Traffic has woken the event loop. A poll that is scheduled already comes in this same iteration. */
+  readonly #handleReadable = (): void => {
+    if (this.#isScheduled) return
+    this.#isScheduled = this.#isHandlingReadable = true
+    this.#countIteration()
+    this.#dispatch(this.#fastCalls.pollWhenWoken())
+  }
+
+  /** This costs far less than an immediate, and is as late: the promises that the traffic settled have run. */
+  readonly #afterReadable = (): void => {
+    if (!this.#isHandlingReadable) return
+    this.#isScheduled = this.#isHandlingReadable = false
+    this.#iterationBegan = now()
+    this.#poll()
+  }
+
   /** A tick comes after every promise that the last poll settled, and all that those led to. */
   readonly #pollAfterPromises = (): void => process.nextTick(this.#pollAgain)
 
@@ -197,21 +219,26 @@ export class Driver {
     const count = this.#fastCalls.busyPoll(this.#hasActed, this.#pollsOnce)
     this.#pollsOnce = false
     this.#hasActed = false
+    const isPaused = this.results[Slot.IsPaused] !== 0
+    this.#dispatch(count)
+    if (count === 0 || isPaused) {
+      for (let left = this.#whenIdle.size; left > 0; left--) this.#whenIdle.shift()?.()
+    }
+    if (isPaused) return
+    this.#schedule()
+    if (count > 0 && this.#hasTimeToPoll()) void RESOLVED.then(this.#pollAfterPromises)
+  }
+
+  /** Passes on what a poll has left in the results. */
+  #dispatch(notices: number): void {
     const { results } = this
     const hasEvents = results[Slot.HasEvents] !== 0
-    const isLeftToBackground = results[Slot.IsLeftToBackground] !== 0
     this.#isDispatching = true
-    for (let at = Slot.FirstNotice; at < Slot.FirstNotice + 2 * count; at += 2) {
+    for (let at = Slot.FirstNotice; at < Slot.FirstNotice + 2 * notices; at += 2) {
       this.#connections.get(results[at])?.handleNotices(results[at + 1])
     }
     if (hasEvents) this.#dispatchEvents()
     this.#isDispatching = false
-    if (count === 0 || isLeftToBackground) {
-      for (let left = this.#whenIdle.size; left > 0; left--) this.#whenIdle.shift()?.()
-    }
-    if (isLeftToBackground) return
-    this.#schedule()
-    if (count > 0 && this.#hasTimeToPoll()) void RESOLVED.then(this.#pollAfterPromises)
   }
 
   #dispatchEvents(): void {

@@ -10,6 +10,7 @@ use napi_derive::napi;
 use weftnet::internals::{BackgroundThread, Connection, Driver, Engine, Host, Io, PagePolicy, PollScope, load};
 
 use crate::boundary::{DeadReferences, StopWithEnvironment};
+use crate::event_loop::EventLoopWatch;
 use crate::settings::ManagerSettings;
 use crate::tasks::Tasks;
 use crate::values::{OrThrow, id};
@@ -18,6 +19,8 @@ use crate::values::{OrThrow, id};
 pub struct JsWaker {
     function: ThreadsafeFunction<(), (), (), Status, false, true>,
     is_queued: Arc<AtomicBool>,
+    /// The event loop itself sleeps on the transport.
+    is_watching: AtomicBool,
 }
 
 impl JsWaker {
@@ -32,6 +35,10 @@ impl JsWaker {
 impl Host for JsWaker {
     fn packs_without_lock(&self) -> bool {
         true
+    }
+
+    fn is_watching(&self) -> bool {
+        self.is_watching.load(Ordering::Relaxed)
     }
 
     fn wake(&self, _: &Driver) {
@@ -56,6 +63,7 @@ pub struct MemoryStats {
 #[napi]
 pub struct Core {
     _hook: StopWithEnvironment,
+    watch: Option<EventLoopWatch>,
     pub(crate) background: Arc<BackgroundThread>,
     waker: Arc<JsWaker>,
     pub(crate) tasks: Arc<Tasks>,
@@ -74,10 +82,20 @@ impl Core {
             queued.store(false, Ordering::SeqCst);
             Ok(())
         })?;
-        let waker = Arc::new(JsWaker { function, is_queued });
+        let waker = Arc::new(JsWaker { function, is_queued, is_watching: false.into() });
         let background = Arc::new(BackgroundThread::start(settings.into(), waker.clone()).or_throw(&env)?);
         let (_hook, tasks) = (StopWithEnvironment::new(&env, &background)?, Arc::new(Tasks::new(waker.clone())));
-        Ok(Self { _hook, background, waker, tasks, dead_references: DeadReferences::default() })
+        Ok(Self { _hook, watch: None, background, waker, tasks, dead_references: DeadReferences::default() })
+    }
+
+    /// Has Node's event loop sleep on the transport. When there is traffic it calls `on_readable`, then runs its
+    /// microtasks, and then calls `after_readable`. It keeps neither function alive.
+    #[napi(catch_unwind)]
+    pub fn watch(&mut self, env: Env, on_readable: Function<(), ()>, after_readable: Function<(), ()>) -> Result<()> {
+        let Some(descriptor) = self.background.driver.host_descriptor() else { return Ok(()) };
+        self.watch = Some(EventLoopWatch::start(&env, descriptor, [on_readable, after_readable])?);
+        self.waker.is_watching.store(true, Ordering::Relaxed);
+        Ok(())
     }
 
     /// For calls that may do I/O. JavaScript makes them through `Driver.update`, which polls soon after.

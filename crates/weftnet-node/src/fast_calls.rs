@@ -47,7 +47,15 @@ impl FastCalls {
         let (has_acted, polls_once): (bool, bool) = (call.argument(0)?, call.argument(1)?);
         self.dead_references.delete(&call.env);
         let slice = if polls_once || self.tasks.has_outcomes() { Duration::ZERO } else { SLICE };
-        let outcome = self.driver.busy_poll(slice, has_acted).unwrap_or(PollOutcome::LeftToBackground);
+        Ok(self.put_notices(self.driver.busy_poll(slice, has_acted).unwrap_or(PollOutcome::Paused)))
+    }
+
+    /// Takes what has woken the event loop. Returns how many notices it has put in the results.
+    fn poll_when_woken(&self, _: &Call) -> Result<i32> {
+        Ok(self.put_notices(self.driver.poll_when_woken().map_or(PollOutcome::Paused, |()| PollOutcome::Notices)))
+    }
+
+    fn put_notices(&self, outcome: PollOutcome) -> i32 {
         let (mut count, mut has_events) = (0, self.tasks.has_outcomes());
         if matches!(outcome, PollOutcome::Notices | PollOutcome::BackgroundNotices)
             && let Ok(mut engine) = self.driver.lock()
@@ -62,8 +70,8 @@ impl FastCalls {
         }
         let must_poll_again = matches!(outcome, PollOutcome::Notices | PollOutcome::OutOfTime) || count == MOST_NOTICES;
         self.put(Slot::HasEvents, has_events);
-        self.put(Slot::IsLeftToBackground, !must_poll_again);
-        Ok(count as i32)
+        self.put(Slot::IsPaused, !must_poll_again);
+        count as i32
     }
 
     /// Returns how many bytes were taken, or `Taken.NoRoom`.
@@ -141,7 +149,7 @@ impl FastCalls {
         let Ok(mut engine) = self.driver.lock() else { return Ok(false) };
         let has_sent = engine.consume(id(connection), charge as u64);
         if has_sent {
-            engine.start_busy_polling();
+            engine.take_lease();
         }
         Ok(has_sent)
     }
@@ -177,6 +185,7 @@ impl Core {
         ts_return_type = "{
             results: ArrayBuffer
             busyPoll(hasActed: boolean, pollsOnce: boolean): number
+            pollWhenWoken(): number
             sendPacked(connection: number, hasSlept: boolean): boolean
             send(connection: number, data: Uint8Array, tag: number, overflow: Overflow): number
             takeDelivery(connection: number, slab: Uint8Array, offset: number): ArrayBuffer | undefined
@@ -207,6 +216,7 @@ impl Core {
         }?;
         object.set_named_property("results", results)?;
         export(env, &mut object, "busyPoll", &calls, FastCalls::busy_poll)?;
+        export(env, &mut object, "pollWhenWoken", &calls, FastCalls::poll_when_woken)?;
         export(env, &mut object, "sendPacked", &calls, FastCalls::send_packed)?;
         export(env, &mut object, "send", &calls, FastCalls::send)?;
         export(env, &mut object, "takeDelivery", &calls, FastCalls::take_delivery)?;

@@ -8,8 +8,8 @@ use weftnet::internals::{self, LARGE_MESSAGE, Notices, PageCursor};
 pub enum Slot {
     /// After `busyPoll`: a listener has events, or a task has ended.
     HasEvents,
-    /// After `busyPoll`: it need not be called again until the background thread wakes this one.
-    IsLeftToBackground,
+    /// After `busyPoll`: it need not be called again until this thread is woken.
+    IsPaused,
     /// After `takeDelivery`.
     DeliveryKind,
     DeliveryLength,

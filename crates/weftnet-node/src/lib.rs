@@ -7,6 +7,7 @@ mod boundary;
 mod connections;
 mod core;
 mod dialling;
+mod event_loop;
 mod fast_calls;
 mod fast_function;
 mod info;

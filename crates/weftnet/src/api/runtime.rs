@@ -36,6 +36,10 @@ impl Host for Signals {
         false
     }
 
+    fn is_watching(&self) -> bool {
+        false
+    }
+
     fn wake(&self, driver: &Driver) {
         let Ok(mut engine) = driver.lock() else { return };
         let mut subjects: Vec<_> =
@@ -103,14 +107,14 @@ impl Runtime {
     pub fn with_engine<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
         let mut engine = self.driver().lock()?;
         // Once the watchdog has taken over from a poller, that one is not counted on.
-        let is_polled = self.poller.load(SeqCst) != 0 && engine.is_busy_polled();
+        let is_polled = self.poller.load(SeqCst) != 0 && engine.is_leased();
         let is_left_to_background = self.parked.load(SeqCst) > 0 && !is_polled;
         if !is_left_to_background {
-            engine.start_busy_polling();
+            engine.take_lease();
         }
         let result = change(&mut engine);
         if is_left_to_background {
-            self.driver().leave_to_background(&mut engine, PagePolicy::KeepFilling);
+            self.driver().pause(&mut engine, PagePolicy::KeepFilling);
         }
         let has_notices = engine.has_notices();
         drop(engine);
@@ -167,7 +171,7 @@ impl Runtime {
             match self.driver().busy_poll(SLICE, has_acted)? {
                 PollOutcome::Notices | PollOutcome::BackgroundNotices => self.signals.wake(self.driver()),
                 PollOutcome::OutOfTime => {}
-                PollOutcome::LeftToBackground => {
+                PollOutcome::Paused => {
                     *is_left_to_background = true;
                     return Ok(false);
                 }
@@ -194,7 +198,7 @@ impl Runtime {
             return;
         }
         let Ok(mut engine) = self.driver().lock() else { return };
-        self.driver().leave_to_background(&mut engine, PagePolicy::KeepFilling);
+        self.driver().pause(&mut engine, PagePolicy::KeepFilling);
         let has_notices = engine.has_notices();
         drop(engine);
         if has_notices {

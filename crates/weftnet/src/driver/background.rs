@@ -30,7 +30,7 @@ pub struct BackgroundThread {
 impl BackgroundThread {
     pub fn start(options: ManagerOptions, host: Arc<dyn Host>) -> Result<Self> {
         let options = options.checked()?;
-        let reactor = Arc::new(Reactor::new()?);
+        let reactor = Arc::new(Reactor::with_host()?);
         let transport = transport::open(&reactor, options.registration_cache_bytes);
         let engine = Engine::new(options.clone(), transport, reactor.clone())?;
         let driver = Arc::new(Driver {
@@ -88,7 +88,7 @@ async fn poll_when_woken(driver: &Driver, readiness: Readiness) -> Result<()> {
         readiness.wait().await?;
         let was_called = driver.reactor.clear();
         // Traffic may have woken it just before another thread began to poll.
-        if !was_called && driver.lock()?.is_busy_polled() {
+        if !was_called && driver.lock()?.is_leased() {
             continue;
         }
         loop {
@@ -104,7 +104,7 @@ async fn poll_when_woken(driver: &Driver, readiness: Readiness) -> Result<()> {
 /// Returns whether the thread may sleep.
 fn poll(driver: &Driver) -> Result<bool> {
     let mut engine = driver.lock()?;
-    engine.stop_busy_polling();
+    engine.end_lease();
     let has_found = engine.poll(page_policy(driver), PollScope::All);
     // The host is woken first, as it waits for nothing that follows.
     if engine.has_notices() {
@@ -112,7 +112,7 @@ fn poll(driver: &Driver) -> Result<bool> {
         driver.host.wake(driver);
         engine = driver.lock()?;
     }
-    if engine.is_busy_polled() {
+    if engine.is_leased() {
         return Ok(true);
     }
     if has_found && engine.is_transferring() {

@@ -1,9 +1,8 @@
 //! Decides which thread drives the engine, and runs what needs a task: listening and dialling. Node and the Rust API
 //! share all of it.
 //!
-//! While traffic lasts, the user's own thread busy-polls the engine, and the background thread sleeps until the
-//! watchdog says that the polling has stopped. Otherwise the background thread sleeps on the transport, and wakes the
-//! [`Host`] when there are notices.
+//! While traffic lasts, the [`Host`] has a lease on the engine: it spins, or its own event loop sleeps on the transport.
+//! The background thread stands in when the lease runs out, and wakes the host when there are notices.
 #![forbid(unsafe_code)]
 
 mod background;
@@ -15,6 +14,7 @@ mod mesh;
 mod retry;
 mod spin;
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -35,6 +35,8 @@ use crate::{ManagerOptions, Result};
 pub trait Host: Send + Sync + 'static {
     /// Whether it writes to open pages without the engine's lock, so that no other thread may replace one.
     fn packs_without_lock(&self) -> bool;
+    /// Whether it will call [`Driver::poll_when_woken`] when [`Driver::host_descriptor`] is readable, unless it is busy.
+    fn is_watching(&self) -> bool;
     /// The engine has notices. This is called on the background thread, with no lock held.
     fn wake(&self, driver: &Driver);
 }
@@ -48,8 +50,8 @@ pub enum PollOutcome {
     BackgroundNotices,
     /// Its time is up. Call again soon.
     OutOfTime,
-    /// The background thread has taken over.
-    LeftToBackground,
+    /// The caller may sleep. It is woken when there is more.
+    Paused,
 }
 
 pub struct Driver {
@@ -73,7 +75,7 @@ impl Driver {
     #[inline]
     pub fn lock_for_polling(&self) -> Result<MappedMutexGuard<'_, Engine>> {
         let mut engine = self.lock()?;
-        engine.start_busy_polling();
+        engine.take_lease();
         Ok(engine)
     }
 
@@ -82,6 +84,17 @@ impl Driver {
         let result = change(&mut *self.lock()?);
         self.reactor.wake();
         Ok(result)
+    }
+
+    /// It is readable when there is traffic that no thread spins for.
+    pub fn host_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.reactor.host_descriptor()
+    }
+
+    /// For a host whose descriptor is readable. It must then take the notices, and [`busy_poll`](Self::busy_poll).
+    pub fn poll_when_woken(&self) -> Result<()> {
+        self.lock_for_polling()?.poll_when_woken();
+        Ok(())
     }
 
     /// Polls for at most `slice`, and less if there are notices or polling does not pay. `has_acted` says that the
@@ -110,8 +123,11 @@ impl Driver {
                 spin.handle_empty_poll(engine.is_transferring(), now)
             };
             if wait == Wait::Sleep {
-                self.leave_to_background(&mut engine, PagePolicy::Release);
-                return Ok(if engine.has_notices() { PollOutcome::Notices } else { PollOutcome::LeftToBackground });
+                self.pause(&mut engine, PagePolicy::Release);
+                return Ok(if engine.has_notices() { PollOutcome::Notices } else { PollOutcome::Paused });
+            }
+            if !has_found {
+                engine.start_spinning();
             }
             drop(engine);
             if now - start >= slice {
@@ -121,7 +137,7 @@ impl Driver {
     }
 
     fn has_background_notices(&self) -> Result<bool> {
-        self.lock().map(|engine| !engine.is_busy_polled() && engine.has_notices())
+        self.lock().map(|engine| !engine.is_leased() && engine.has_notices())
     }
 
     /// Sends what an open page holds. Returns whether the caller must [`busy_poll`](Self::busy_poll) soon. One that
@@ -129,21 +145,22 @@ impl Driver {
     pub fn send_packed(&self, connection: ConnectionId, has_slept: bool) -> Result<bool> {
         let spin = has_slept.then(|| self.spin.lock());
         let mut engine = self.lock()?;
-        let Some(mut spin) = spin.filter(|spin| spin.is_backing_off() && !engine.is_busy_polled()) else {
-            engine.start_busy_polling();
+        let Some(mut spin) = spin.filter(|spin| spin.is_backing_off()) else {
+            engine.take_lease();
             engine.send_packed(connection);
             return Ok(true);
         };
         spin.skip();
         engine.send_packed(connection);
         engine.poll(PagePolicy::Release, PollScope::Data);
-        self.leave_to_background(&mut engine, PagePolicy::Release);
+        self.pause(&mut engine, PagePolicy::Release);
         Ok(engine.has_notices())
     }
 
-    /// Hands the engine to the background thread. Notices that turn up meanwhile are still the caller's to take.
-    pub fn leave_to_background(&self, engine: &mut Engine, page_policy: PagePolicy) {
-        engine.stop_busy_polling();
+    /// Ends the host's polling, and sees that traffic wakes a thread. Notices that turn up meanwhile are still the
+    /// caller's to take.
+    pub fn pause(&self, engine: &mut Engine, page_policy: PagePolicy) {
+        engine.pause(self.host.is_watching());
         let mut may_sleep = engine.prepare_to_sleep();
         if !may_sleep {
             engine.poll(page_policy, PollScope::All);

@@ -8,7 +8,7 @@ use super::dropped::DroppedBuffers;
 use super::entry::{Dialling, Entry, Resources, SharedPools};
 use super::{Config, Parameters};
 use crate::memory::{Buffers, SpanMut};
-use crate::platform::Reactor;
+use crate::platform::{Reactor, Sleeper};
 use crate::table::{Id, Table};
 use crate::transport::{
     self, CloseCause, Fallback, LinkId, LinkRequest, PollScope, Sleep, SocketId, Transport, TransportEvent,
@@ -220,14 +220,14 @@ impl State {
         if !self.unhandled.is_empty() || self.dropped.is_due() {
             return false;
         }
-        let limit = match self.transport.prepare_to_sleep() {
-            Sleep::NotYet => return false,
-            Sleep::AtMost(limit) => Some(limit),
-            Sleep::UntilWoken => None,
-        };
+        let sleep = self.transport.prepare_to_sleep(PollScope::All);
+        if sleep == Sleep::NotYet {
+            return false;
+        }
+        self.transport.watch(Sleeper::Background, sleep.uses_descriptors());
         let deadlines = self.dialling.iter().filter_map(|id| self.entries.get(*id)?.dial_deadline());
         let waits = deadlines.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        self.reactor.set_timer(waits.chain(limit).min());
+        self.reactor.set_timer(waits.chain(sleep.limit()).min());
         self.is_asleep = true;
         true
     }

@@ -15,6 +15,7 @@ mod polling;
 mod sending;
 #[cfg(test)]
 mod simulation;
+mod sleeping;
 mod timers;
 mod watchdog;
 mod worklist;
@@ -63,6 +64,10 @@ pub struct Engine {
     watchdog: Watchdog,
     next_tick: Instant,
     transferring_until: Instant,
+    /// The host's event loop sleeps on the transport.
+    is_host_watching: bool,
+    /// The host has been woken, and its poll found nothing.
+    was_woken_for_nothing: bool,
     /// Kept between polls for its capacity.
     events: Vec<TransportEvent>,
 }
@@ -79,6 +84,8 @@ impl Engine {
             watchdog: Watchdog::new(platform, io.now),
             next_tick: io.now,
             transferring_until: io.now,
+            is_host_watching: false,
+            was_woken_for_nothing: false,
             events: Vec::new(),
             options,
             io,
@@ -126,7 +133,7 @@ impl Engine {
         let Some(entry) = self.connections.get_mut(id) else { return };
         if let Some(due) = entry.next_timeout() {
             // A timer that is early finds nothing to do. That is cheaper than moving it, unless it would wake a thread.
-            self.timers.set_for_connection(id, due, self.watchdog.is_busy_polled());
+            self.timers.set_for_connection(id, due, self.watchdog.is_leased());
         }
         let notices = entry.connection.take_notices();
         self.sends.track(id, &entry.connection);

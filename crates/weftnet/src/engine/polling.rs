@@ -1,4 +1,4 @@
-//! The loop: takes the transport's events to their connections, runs the timers, and says when a thread may sleep.
+//! The loop: takes the transport's events to their connections, and runs the timers.
 
 use std::time::{Duration, Instant};
 
@@ -6,7 +6,7 @@ use super::Engine;
 use super::timers::Timer;
 use crate::connection::{ConnectionId, Notices, PagePolicy, SMALL_PAGE, Urgency};
 use crate::protocol::{Header, LARGE_MESSAGE};
-use crate::transport::{LinkId, PollScope, Sleep, TransportEvent};
+use crate::transport::{LinkId, PollScope, TransportEvent};
 use crate::{Error, ErrorKind};
 
 /// How often a busy thread also looks for links that have come or gone, and sends every half-filled page.
@@ -43,6 +43,16 @@ impl Engine {
         has_found
     }
 
+    /// For a host that traffic has woken. It does only what the message waits for, so a full poll must follow.
+    pub fn poll_when_woken(&mut self) {
+        self.io.read_clock();
+        let has_found = self.poll_transport(PollScope::Data);
+        if !has_found {
+            self.was_woken_for_nothing = true;
+            self.poll_transport(PollScope::All);
+        }
+    }
+
     fn poll_transport(&mut self, scope: PollScope) -> bool {
         let mut events = std::mem::take(&mut self.events);
         self.io.transport.poll(scope, &mut events);
@@ -70,7 +80,7 @@ impl Engine {
     ///
     /// Returns whether it gave such a notice. The next poll then advances the connection.
     fn notify_before_advancing(&mut self, is_one_small_page: bool) -> bool {
-        let Some(id) = self.connections.dirty.only().filter(|_| self.watchdog.is_busy_polled()) else { return false };
+        let Some(id) = self.connections.dirty.only().filter(|_| self.watchdog.is_leased()) else { return false };
         let Some(entry) = self.connections.get_mut(id) else { return false };
         if is_one_small_page {
             let is_readable = entry.connection.take_readable_notice();
@@ -178,40 +188,5 @@ impl Engine {
     /// Whether large amounts are in flight, which show nothing until they are through.
     pub fn is_transferring(&self) -> bool {
         self.io.now < self.transferring_until
-    }
-
-    /// Whether a thread has said that it will go on polling.
-    pub fn is_busy_polled(&self) -> bool {
-        self.watchdog.is_busy_polled()
-    }
-
-    /// The calling thread will go on polling. Traffic wakes no other from now on, unless the polling stops.
-    #[inline]
-    pub fn start_busy_polling(&mut self) {
-        if !self.watchdog.is_busy_polled() {
-            self.io.transport.stop_watching();
-            self.watchdog.start(self.io.platform.now());
-        }
-    }
-
-    /// [`Self::prepare_to_sleep`] must follow.
-    pub fn stop_busy_polling(&mut self) {
-        self.watchdog.stop();
-    }
-
-    /// Has traffic and the next timer wake the platform's sleeper. Returns false if there is more to do first.
-    pub fn prepare_to_sleep(&mut self) -> bool {
-        if !self.connections.dirty.is_empty() || !self.io.wakeups.is_empty() {
-            return false;
-        }
-        let transport_limit = match self.io.transport.prepare_to_sleep() {
-            Sleep::NotYet => return false,
-            Sleep::AtMost(limit) => Some(limit),
-            Sleep::UntilWoken => None,
-        };
-        let now = self.io.platform.now();
-        let limits = transport_limit.into_iter().chain(self.sends.longest_sleep());
-        self.watchdog.set_timer(limits.map(|limit| now + limit).chain(self.timers.next()).min(), now);
-        true
     }
 }

@@ -1,5 +1,8 @@
-//! The platform's one timer. While a thread busy-polls the engine, it fires only if that thread stops. Otherwise it is set
-//! to the next thing that is due.
+//! The host's lease on the engine, and the platform's one timer.
+//!
+//! While the host has the lease, traffic does not wake the background thread. The host renews the lease as it polls, and
+//! the timer fires only if it does not: it is busy, or traffic has stopped. With no lease, the timer is set to the next
+//! thing that is due.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,26 +19,39 @@ pub struct Watchdog {
     platform: Arc<dyn Platform>,
     due: Option<Instant>,
     short_until: Instant,
-    is_busy_polled: bool,
+    is_leased: bool,
+    last_pause: Option<Instant>,
 }
 
 impl Watchdog {
     pub fn new(platform: Arc<dyn Platform>, now: Instant) -> Self {
-        Self { platform, due: None, short_until: now, is_busy_polled: false }
+        Self { platform, due: None, short_until: now, is_leased: false, last_pause: None }
     }
 
-    pub fn is_busy_polled(&self) -> bool {
-        self.is_busy_polled
+    pub fn is_leased(&self) -> bool {
+        self.is_leased
     }
 
     pub fn start(&mut self, now: Instant) {
-        self.is_busy_polled = true;
+        self.is_leased = true;
         self.reset(now);
     }
 
     /// It stays set until [`Self::set_timer`].
     pub fn stop(&mut self) {
-        self.is_busy_polled = false;
+        self.is_leased = false;
+    }
+
+    /// The host stops polling. Returns whether it is likely to poll again before a lease would end.
+    pub fn note_pause(&mut self, now: Instant) -> bool {
+        self.last_pause.replace(now).is_some_and(|last| now - last < LONG)
+    }
+
+    /// Ends the lease no later than this.
+    pub fn expire_by(&mut self, latest: Option<Instant>, now: Instant) {
+        if latest.is_some_and(|latest| self.due.is_none_or(|due| latest < due)) {
+            self.set_timer(latest, now);
+        }
     }
 
     /// A timer that is right already is left alone.
@@ -49,7 +65,7 @@ impl Watchdog {
 
     /// The polling thread does this at every tick.
     pub fn reset(&mut self, now: Instant) {
-        if self.is_busy_polled {
+        if self.is_leased {
             self.set_timer(Some(now + if now < self.short_until { SHORT } else { LONG }), now);
         }
     }

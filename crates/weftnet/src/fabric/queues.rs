@@ -95,11 +95,11 @@ impl CompletionQueue {
         }
     }
 
-    /// Makes progress, and leaves the completions for the next read.
-    pub(super) fn progress(&self) {
+    /// Makes progress, and leaves the completions for the next read. Returns whether there are any.
+    pub fn progress(&self) -> bool {
         let raw = self.fid.ptr();
         // SAFETY: the queue is open, and with a count of 0 nothing is written.
-        unsafe { call!((*raw).ops, read(raw, null_mut(), 0)) };
+        check(unsafe { call!((*raw).ops, read(raw, null_mut(), 0)) }) != Err(Errno::AGAIN)
     }
 
     fn read_error(&self) -> Option<Completion> {

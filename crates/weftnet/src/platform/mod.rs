@@ -7,7 +7,7 @@ pub mod simulated;
 
 use std::time::{Duration, Instant};
 
-pub use reactor::{EventFd, Reactor, Readiness, is_readable};
+pub use reactor::{EventFd, Reactor, Readiness, Sleeper, is_readable};
 
 use crate::{Error, ErrorKind, Result};
 

@@ -1,4 +1,5 @@
-//! One descriptor that stands for every queue, a timer, and wake-ups from other threads.
+//! The descriptors that threads sleep on. Each stands for every queue, and the background thread's also for a timer and
+//! for wake-ups from other threads.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -15,9 +16,15 @@ use crate::{Error, Result};
 const QUEUE: u64 = 0;
 const TIMER: u64 = 1;
 const WAKE_UP: u64 = 2;
+/// epoll always reports errors, and this way only once.
+const UNWATCHED: EventFlags = EventFlags::ONESHOT;
 
 fn timespec(duration: Duration) -> Timespec {
     Timespec { tv_sec: duration.as_secs().min(1 << 30) as _, tv_nsec: duration.subsec_nanos() as _ }
+}
+
+fn no_epoll_set(error: io::Errno) -> Error {
+    Error::system("open an epoll set", error)
 }
 
 /// Whether any of the descriptors is readable within the time.
@@ -46,10 +53,19 @@ impl AsFd for EventFd {
     }
 }
 
-/// Queues are watched one shot at a time. While a thread polls them itself they stay unwatched, so that their traffic
-/// wakes no other.
+/// A thread that traffic can wake.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sleeper {
+    /// It sleeps on the reactor itself, and is woken once for each [`Reactor::watch`].
+    Background,
+    /// The user's thread. Its event loop sleeps on [`Reactor::host_descriptor`], which is readable while any queue is.
+    Host,
+}
+
 pub struct Reactor {
     set: OwnedFd,
+    /// It holds the queues a second time. Nesting the two sets would slow each wake-up, and Linux allows few levels.
+    host_set: Option<OwnedFd>,
     timer: OwnedFd,
     wake_up: EventFd,
 }
@@ -64,18 +80,37 @@ impl Reactor {
             epoll::add(&set, &wake_up, EventData::new_u64(WAKE_UP), EventFlags::IN)?;
             io::Result::Ok((set, timer))
         };
-        let (set, timer) = open().map_err(|error| Error::system("open an epoll set", error))?;
-        Ok(Self { set, timer, wake_up })
+        let (set, timer) = open().map_err(no_epoll_set)?;
+        Ok(Self { set, host_set: None, timer, wake_up })
     }
 
+    /// One that a host can sleep on too.
+    pub fn with_host() -> Result<Self> {
+        let host_set = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(no_epoll_set)?;
+        Ok(Self { host_set: Some(host_set), ..Self::new()? })
+    }
+
+    pub fn host_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.host_set.as_ref().map(AsFd::as_fd)
+    }
+
+    /// It wakes nobody until it is watched.
     pub fn add(&self, queue: impl AsFd) -> Result<()> {
-        let added = epoll::add(&self.set, queue, EventData::new_u64(QUEUE), EventFlags::ONESHOT);
-        added.map_err(|error| Error::system("watch a queue", error))
+        for set in self.host_set.iter().chain([&self.set]) {
+            let added = epoll::add(set, &queue, EventData::new_u64(QUEUE), UNWATCHED);
+            added.map_err(|error| Error::system("watch a queue", error))?;
+        }
+        Ok(())
     }
 
-    pub fn watch(&self, queue: impl AsFd, watched: bool) {
-        let interest = if watched { EventFlags::IN } else { EventFlags::empty() };
-        epoll::modify(&self.set, queue, EventData::new_u64(QUEUE), interest | EventFlags::ONESHOT).ok();
+    pub fn watch(&self, sleeper: Sleeper, queue: impl AsFd, is_watched: bool) {
+        let (set, interest) = match (sleeper, &self.host_set) {
+            (Sleeper::Background, _) => (&self.set, EventFlags::IN | EventFlags::ONESHOT),
+            (Sleeper::Host, Some(set)) => (set, EventFlags::IN),
+            (Sleeper::Host, None) => return,
+        };
+        let interest = if is_watched { interest } else { UNWATCHED };
+        epoll::modify(set, queue, EventData::new_u64(QUEUE), interest).ok();
     }
 
     /// Makes the descriptor readable.
@@ -107,13 +142,14 @@ impl Reactor {
     }
 }
 
-/// Waits for a reactor on a tokio runtime.
+/// Waits for one of a reactor's descriptors on a tokio runtime.
 pub struct Readiness(pipe::Receiver);
 
 impl Readiness {
-    pub fn of(reactor: &Reactor) -> Result<Self> {
+    pub fn of(descriptor: impl AsFd) -> Result<Self> {
         // This is tokio's safe way to watch any descriptor. Nothing is ever read from it.
-        reactor.set.try_clone().and_then(pipe::Receiver::from_owned_fd_unchecked).map(Self).map_err(Self::failed)
+        let copy = descriptor.as_fd().try_clone_to_owned();
+        copy.and_then(pipe::Receiver::from_owned_fd_unchecked).map(Self).map_err(Self::failed)
     }
 
     pub async fn wait(&self) -> Result<()> {

@@ -29,7 +29,7 @@ pub use resolve::{Candidate, ListenPlan, candidates};
 
 pub use crate::fabric::environment_hint;
 use crate::memory::{KeyRequest, PendingKeys, Pool, RegistrationCache, Span, Target};
-use crate::platform::Reactor;
+use crate::platform::{Reactor, Sleeper};
 use crate::rma::{DeviceId, RemoteAddress};
 use crate::table::Id;
 use crate::{Address, Error, Result};
@@ -61,9 +61,25 @@ pub enum PollScope {
 pub enum Sleep {
     /// No: it must poll again.
     NotYet,
-    /// No longer than this, as something may come that no descriptor shows. A transport with no descriptor always says so.
+    /// This long, and not on its descriptors: they would wake it for nothing. A transport with none always says so.
+    ByTheClock(Duration),
+    /// No longer than this, as something may come that no descriptor shows.
     AtMost(Duration),
     UntilWoken,
+}
+
+impl Sleep {
+    pub fn limit(self) -> Option<Duration> {
+        match self {
+            Self::NotYet => Some(Duration::ZERO),
+            Self::ByTheClock(limit) | Self::AtMost(limit) => Some(limit),
+            Self::UntilWoken => None,
+        }
+    }
+
+    pub fn uses_descriptors(self) -> bool {
+        matches!(self, Self::AtMost(_) | Self::UntilWoken)
+    }
 }
 
 /// Reliable links that carry whole messages in order, as a plain state machine: calls go in, none of which blocks, and
@@ -129,11 +145,12 @@ pub trait Transport: Send {
     /// Makes progress once, and appends what has happened.
     fn poll(&mut self, scope: PollScope, events: &mut Vec<TransportEvent>);
 
-    /// Has the reactor watch its descriptors, if it is safe to sleep.
-    fn prepare_to_sleep(&mut self) -> Sleep;
+    /// Readies its descriptors to be slept on. With [`PollScope::Data`] they may wake the sleeper for nothing, or miss
+    /// something rare, so a call with [`PollScope::All`] must follow within milliseconds.
+    fn prepare_to_sleep(&mut self, scope: PollScope) -> Sleep;
 
-    /// A thread is about to poll in a loop, so traffic is to wake no other.
-    fn stop_watching(&mut self);
+    /// Says whether traffic is to wake this thread. The background thread is woken once for each call.
+    fn watch(&mut self, sleeper: Sleeper, is_watched: bool);
 
     /// What it has seen of a link below the level of messages, if it can tell.
     fn activity(&self, _link: LinkId) -> Option<LinkActivity> {

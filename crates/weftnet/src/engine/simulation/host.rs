@@ -11,8 +11,8 @@ use super::scenario::{Scenario, Shape};
 use super::user::{Handle, User};
 use crate::connection::{ConnectionId, PagePolicy};
 use crate::engine::{Admission, Dial, Engine, ListenerEvent, ListenerId};
-use crate::platform::Platform;
 use crate::platform::simulated::SimulatedPlatform;
+use crate::platform::{Platform, Sleeper};
 use crate::seeded::{Random, cover};
 use crate::transport::PollScope;
 use crate::transport::simulated::{SharedNetwork, Simulated, plan_listening};
@@ -28,6 +28,9 @@ pub struct Host {
     users: BTreeMap<ConnectionId, User>,
     /// As in Node, where only the users' thread may change an open page, or as in Rust.
     background_policy: PagePolicy,
+    /// The users' event loop sleeps on the transport, and whether that has woken it.
+    users_watch: bool,
+    are_users_woken: bool,
     /// When each thread next runs, if it has been woken.
     background_due: Option<Instant>,
     users_due: Option<Instant>,
@@ -65,6 +68,8 @@ impl Host {
             diallers,
             users: BTreeMap::new(),
             background_policy: random.pick(&[PagePolicy::SendOnly, PagePolicy::Release]),
+            users_watch: !random.one_in(3),
+            are_users_woken: false,
             background_due: None,
             users_due: None,
             random,
@@ -83,7 +88,13 @@ impl Host {
     /// Wakes the threads that have something to do. Returns when anything next happens here.
     pub fn schedule(&mut self, scenario: &Scenario, may_end: bool) -> Option<Instant> {
         let now = self.platform.now();
-        let wakeup = self.platform.next_wakeup().into_iter().chain(self.network.lock().next_wakeup(self.index)).min();
+        let traffic = |sleeper| self.network.lock().next_wakeup(self.index, sleeper);
+        let wakeup = self.platform.next_wakeup().into_iter().chain(traffic(Sleeper::Background)).min();
+        let users_wakeup = traffic(Sleeper::Host).filter(|_| self.users_watch);
+        if self.users_due.is_none() && users_wakeup.is_some_and(|due| due <= now) {
+            self.are_users_woken = true;
+            self.wake_users();
+        }
         if self.background_due.is_none() && wakeup.is_some_and(|due| due <= now) {
             self.background_due = Some(now + self.random.micros(30));
         }
@@ -91,7 +102,7 @@ impl Host {
             self.wake_users();
         }
         let dials = self.diallers.iter().filter_map(|dialler| dialler.next_due(now));
-        dials.chain(self.background_due.or(wakeup)).chain(self.users_due).min()
+        dials.chain(self.background_due.or(wakeup)).chain(self.users_due.or(users_wakeup)).min()
     }
 
     /// Now and then their thread is busy with something else.
@@ -127,13 +138,13 @@ impl Host {
 
     fn run_background_thread(&mut self) {
         let was_woken = self.platform.take_wakeup();
-        if self.engine.is_busy_polled() {
+        if self.engine.is_leased() {
             if !was_woken {
                 return;
             }
             cover("the watchdog takes over");
         }
-        self.engine.stop_busy_polling();
+        self.engine.end_lease();
         if self.random.one_in(40) {
             for id in self.engine.survey_idle() {
                 cover("a connection is trimmed");
@@ -151,8 +162,15 @@ impl Host {
     }
 
     fn run_users(&mut self, scenario: &Scenario, ledger: &mut Ledger, may_end: bool) {
-        self.engine.start_busy_polling();
-        self.engine.poll(PagePolicy::Release, PollScope::Data);
+        self.engine.take_lease();
+        if self.are_users_woken {
+            cover("traffic wakes the users");
+            self.are_users_woken = false;
+            self.engine.poll_when_woken();
+        } else {
+            self.engine.start_spinning();
+            self.engine.poll(PagePolicy::Release, PollScope::Data);
+        }
         self.take_listener_events(scenario, ledger);
         while let Some((id, notices)) = self.engine.take_notices() {
             self.users.get_mut(&id).unwrap().handle_notices(&self.engine, id, notices);
@@ -168,15 +186,15 @@ impl Host {
         }
         match self.random.below(8) {
             0..4 => self.users_due = Some(self.platform.now() + Duration::from_micros(5)),
-            4..7 => self.hand_over_to_background(),
+            4..7 => self.pause(),
             // The thread blocks, and leaves the engine to the watchdog.
             _ => {}
         }
     }
 
-    fn hand_over_to_background(&mut self) {
+    fn pause(&mut self) {
         self.engine.poll(PagePolicy::Release, PollScope::Data);
-        self.engine.stop_busy_polling();
+        self.engine.pause(self.users_watch);
         let may_sleep = self.engine.prepare_to_sleep();
         if !may_sleep {
             self.platform.wake();

@@ -56,6 +56,7 @@ const SITUATIONS: &[&str] = &[
     "a write succeeds",
     "a zero-copy send completes",
     "the watchdog takes over",
+    "traffic wakes the users",
 ];
 
 fn chosen_seeds() -> Option<Range<u64>> {

@@ -7,6 +7,7 @@ use super::shared_receives::{SHARED_RECEIVE_DEPTH, SharedReceives};
 use crate::fabric::{CompletionQueue, Domain, EventQueue, Info, SharedReceiveContext};
 use crate::memory::{PoolSize, RegistrationCache, Target};
 use crate::platform::Reactor;
+use crate::transport::PollScope;
 use crate::{Error, ErrorKind, Result};
 
 /// Overrunning a verbs queue is fatal, so endpoints reserve their places, and a full queue gets a sibling.
@@ -68,8 +69,14 @@ impl Device {
         self.queues.iter().map(|queue| queue.completions.as_fd()).chain([self.events.as_fd()])
     }
 
-    /// Completion queues first: asking one makes progress, which can add a connection event.
-    pub fn try_wait(&self) -> bool {
+    /// Whether it is safe to sleep on its descriptors.
+    pub fn try_wait(&self, scope: PollScope) -> bool {
+        // tcp's descriptors need no arming. `fi_trywait` would reset its signal, which the next message then waits for
+        // it to set again.
+        if scope == PollScope::Data && self.domain.limits.is_tcp {
+            return self.queues.iter().all(|queue| !queue.completions.progress());
+        }
+        // Completion queues first: asking one makes progress, which can add a connection event.
         self.queues.iter().all(|queue| queue.completions.try_wait()) && self.events.try_wait()
     }
 

@@ -30,7 +30,7 @@ use super::{
 };
 use crate::fabric::{Domain, Errno, Info, Operation};
 use crate::memory::{DomainRegistration, KeyRequest, PendingKeys, Pool, RegistrationCache, STUCK_TIME, Span, Target};
-use crate::platform::{Reactor, is_readable};
+use crate::platform::{Reactor, Sleeper, is_readable};
 use crate::rma::{DeviceId, RemoteAddress};
 use crate::table::Table;
 use crate::{Address, Error, ErrorKind, Result};
@@ -51,7 +51,9 @@ pub struct ConnectedTransport {
     cache: RegistrationCache,
     reactor: Arc<Reactor>,
     fruitless_polls: u32,
-    is_watching: bool,
+    /// Whom the queues wake.
+    wakes_background: bool,
+    wakes_host: bool,
 }
 
 impl ConnectedTransport {
@@ -66,7 +68,8 @@ impl ConnectedTransport {
             cache: RegistrationCache::new(registration_cache_bytes),
             reactor,
             fruitless_polls: 0,
-            is_watching: false,
+            wakes_background: false,
+            wakes_host: false,
         }
     }
 
@@ -139,13 +142,6 @@ impl ConnectedTransport {
         has_buffers
     }
 
-    fn watch_queues(&mut self, is_watching: bool) {
-        self.is_watching = is_watching;
-        for queue in self.devices.iter().flat_map(Device::descriptors) {
-            self.reactor.watch(queue, is_watching);
-        }
-    }
-
     fn is_any_queue_readable(&self) -> bool {
         self.devices.iter().flat_map(Device::descriptors).any(|queue| is_readable([queue], Some(Duration::ZERO)))
     }
@@ -164,6 +160,8 @@ impl Transport for ConnectedTransport {
 
     fn open(&mut self, request: LinkRequest, receives: &Receives, data: &[u8]) -> Result<Link> {
         let route = *request.details.downcast::<Route>().map_err(|_| foreign_address())?;
+        // The next sleep then watches all queues, with any that this opens.
+        self.watch(Sleeper::Host, false);
         let index = self.device_for(route.info())?;
         let device = &mut self.devices[index];
         self.links.open(device, &mut self.cache, (route, request.remote), receives, data)
@@ -252,26 +250,24 @@ impl Transport for ConnectedTransport {
         self.fruitless_polls = if events.len() > before { 0 } else { self.fruitless_polls.saturating_add(1) };
     }
 
-    fn prepare_to_sleep(&mut self) -> Sleep {
+    fn prepare_to_sleep(&mut self, scope: PollScope) -> Sleep {
         self.post_shared_receives();
         let has_shared_buffers = self.ensure_shared_buffers();
         if self.links.is_any_closing() {
             return Sleep::NotYet;
         }
-        let may_sleep = self.devices.iter().all(Device::try_wait);
+        let may_sleep = self.devices.iter().all(|device| device.try_wait(scope));
         // A message that waits for a receive would wake the sleeper again and again.
         if self.fruitless_polls >= FRUITLESS_POLLS
             && (!has_shared_buffers || self.links.is_any_without_receives())
             && (!may_sleep || self.is_any_queue_readable())
         {
             let steps = self.fruitless_polls - FRUITLESS_POLLS + 1;
-            return Sleep::AtMost(LONGEST_SLEEP_BY_THE_CLOCK.min(SLEEP_STEP * steps));
+            return Sleep::ByTheClock(LONGEST_SLEEP_BY_THE_CLOCK.min(SLEEP_STEP * steps));
         }
         if !may_sleep {
-            return Sleep::NotYet;
-        }
-        self.watch_queues(true);
-        if !has_shared_buffers {
+            Sleep::NotYet
+        } else if !has_shared_buffers {
             Sleep::AtMost(STUCK_TIME)
         } else if self.links.is_any_connecting() {
             Sleep::AtMost(ANSWER_CHECK)
@@ -280,9 +276,16 @@ impl Transport for ConnectedTransport {
         }
     }
 
-    fn stop_watching(&mut self) {
-        if self.is_watching {
-            self.watch_queues(false);
+    fn watch(&mut self, sleeper: Sleeper, is_watched: bool) {
+        let was_watched = match sleeper {
+            Sleeper::Background => std::mem::replace(&mut self.wakes_background, is_watched),
+            Sleeper::Host => std::mem::replace(&mut self.wakes_host, is_watched),
+        };
+        // The background thread's watch ends by itself when it fires.
+        if is_watched != was_watched || (is_watched && sleeper == Sleeper::Background) {
+            for queue in self.devices.iter().flat_map(Device::descriptors) {
+                self.reactor.watch(sleeper, queue, is_watched);
+            }
         }
     }
 

@@ -23,6 +23,7 @@ use super::{
     Link, LinkId, LinkRequest, ListenPlan, PollScope, PostError, Receives, Sleep, SocketId, Transport, TransportEvent,
 };
 use crate::memory::{KeyRequest, PendingKeys, Pool, RegistrationCache, Span, Target};
+use crate::platform::Sleeper;
 use crate::rma::{DeviceId, RemoteAddress};
 use crate::seeded::cover;
 use crate::{Address, Error, ErrorKind, Result};
@@ -271,16 +272,15 @@ impl Transport for Simulated {
         }
     }
 
-    fn prepare_to_sleep(&mut self) -> Sleep {
-        let mut network = self.network.lock();
-        if network.next_due(self.host).is_some_and(|due| due <= network.clock.now()) {
-            return Sleep::NotYet;
-        }
-        network.adapters[self.host].is_watched = true;
-        Sleep::UntilWoken
+    fn prepare_to_sleep(&mut self, _: PollScope) -> Sleep {
+        let network = self.network.lock();
+        let is_any_due = network.next_due(self.host).is_some_and(|due| due <= network.clock.now());
+        if is_any_due { Sleep::NotYet } else { Sleep::UntilWoken }
     }
 
-    fn stop_watching(&mut self) {
-        self.network.lock().adapters[self.host].is_watched = false;
+    fn watch(&mut self, sleeper: Sleeper, is_watched: bool) {
+        let sleepers = &mut self.network.lock().adapters[self.host].sleepers;
+        sleepers.retain(|other| *other != sleeper);
+        sleepers.extend(is_watched.then_some(sleeper));
     }
 }

@@ -8,6 +8,7 @@ use super::Profile;
 use super::end::{Completion, End, Operation, Packet, Timeline};
 use super::keys::KeyTable;
 use crate::memory::SpanMut;
+use crate::platform::Sleeper;
 use crate::platform::simulated::Clock;
 use crate::seeded::{Random, cover};
 use crate::table::Id;
@@ -30,8 +31,8 @@ pub struct Adapter {
     pub closed_sockets: Vec<SocketId>,
     pub requests: Timeline<Request>,
     pub shared_receives: VecDeque<SpanMut>,
-    /// Traffic wakes the host's background thread.
-    pub is_watched: bool,
+    /// The host's threads that traffic wakes.
+    pub sleepers: Vec<Sleeper>,
 }
 
 pub struct Network {
@@ -170,9 +171,9 @@ impl Network {
         self.ends.values().filter(|end| end.host == host).flat_map(of_end).chain(of_adapter).flatten().min()
     }
 
-    /// When traffic will wake this host's background thread.
-    pub fn next_wakeup(&self, host: usize) -> Option<Instant> {
-        self.next_due(host).filter(|_| self.adapters[host].is_watched)
+    /// When traffic will wake one of this host's threads.
+    pub fn next_wakeup(&self, host: usize, sleeper: Sleeper) -> Option<Instant> {
+        self.next_due(host).filter(|_| self.adapters[host].sleepers.contains(&sleeper))
     }
 
     pub fn next_registration(&self) -> Option<Instant> {
