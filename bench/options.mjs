@@ -2,13 +2,15 @@
 import { fileURLToPath } from 'node:url'
 import { parseArgs } from 'node:util'
 
-const TESTS = ['rtt', 'stream']
+const TESTS = ['rtt', 'stream', 'paced', 'crowded']
 /** The default `maxMessageSize`, which the peers keep. */
 const LARGEST_SIZE = 64 << 20
 const DEFAULTS = {
   peers: 'weftnet,weftnet-zero-copy,weftnet-rust,weftnet-rust-many,net-batched,zeromq,bare-c',
   tests: TESTS.join(),
   sizes: '8,64,4096,65536,1048576,16777216',
+  // For `paced` and `crowded`.
+  'request-sizes': '64',
   rounds: '3',
   seconds: '1',
   provider: 'tcp',
@@ -49,11 +51,13 @@ export function readOptions(knownPeers) {
   const among = (names) => [(text) => names.includes(text), `any of ${names.join(', ')}`]
   const isCount = (text) => Number.isInteger(Number(text)) && text > 0
   const isSize = (text) => isCount(text) && text <= LARGEST_SIZE
+  const sizesOf = (name) => list(name, isSize, `numbers of bytes from 1 to ${LARGEST_SIZE}`).map(Number)
   return {
     ...given,
     peers: list('peers', ...among(knownPeers)),
     tests: list('tests', ...among(TESTS)),
-    sizes: list('sizes', isSize, `numbers of bytes from 1 to ${LARGEST_SIZE}`).map(Number),
+    sizes: sizesOf('sizes'),
+    'request-sizes': sizesOf('request-sizes'),
     rounds: Number(one('rounds', isCount, 'a whole number above 0')),
     seconds: Number(one('seconds', (text) => text >= 0.1 && text <= 3600, 'a number from 0.1 to 3600')),
   }

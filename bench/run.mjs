@@ -5,9 +5,10 @@
 import { spawn } from 'node:child_process'
 import { once } from 'node:events'
 import { mkdirSync, writeFileSync } from 'node:fs'
-import { cpus } from 'node:os'
+import { availableParallelism, cpus } from 'node:os'
 import { createInterface } from 'node:readline'
 import { fileURLToPath } from 'node:url'
+import { Worker } from 'node:worker_threads'
 import { fabricInfo } from 'weftnet'
 import { readOptions, refuse } from './options.mjs'
 import { formatSize, plot } from './plot.mjs'
@@ -28,17 +29,26 @@ const PEERS = {
 }
 /** Sending from a Region is for streams of large messages, and batch calls for streams of small ones. */
 const ONLY_STREAMS = { 'weftnet-zero-copy': (size) => size >= 65536, 'weftnet-rust-many': (size) => size < 65536 }
-const applies = (peer, test, size) => !(peer in ONLY_STREAMS) || (test === 'stream' && ONLY_STREAMS[peer](size))
+/** The C program never sleeps, so it is no reference for these. */
+const WAKING_TESTS = ['paced', 'crowded']
+
+function applies(peer, test, size) {
+  if (peer in ONLY_STREAMS) return test === 'stream' && ONLY_STREAMS[peer](size)
+  return peer !== 'bare-c' || !WAKING_TESTS.includes(test)
+}
 
 const options = readOptions(Object.keys(PEERS))
-const { peers, tests, sizes } = options
-if (!tests.some((test) => sizes.some((size) => peers.some((peer) => applies(peer, test, size)))))
-  refuse('nothing to run: weftnet-zero-copy is for streams of 64 KiB or more, and weftnet-rust-many for smaller ones')
+const { peers, tests } = options
+const sizesOf = (test) => (WAKING_TESTS.includes(test) ? options['request-sizes'] : options.sizes)
+if (!tests.some((test) => sizesOf(test).some((size) => peers.some((peer) => applies(peer, test, size)))))
+  refuse(
+    'nothing to run: weftnet-zero-copy is for streams of 64 KiB or more, weftnet-rust-many for smaller ones, and bare-c for rtt and stream',
+  )
 
 function start([program, ...words]) {
   const running = spawn(program, words, {
     stdio: ['pipe', 'pipe', 'inherit'],
-    timeout: Math.ceil(options.seconds + 20) * 1000,
+    timeout: Math.ceil(2 * options.seconds + 20) * 1000,
   })
   const lines = createInterface(running.stdout)[Symbol.asyncIterator]()
   const closed = once(running, 'close')
@@ -46,25 +56,35 @@ function start([program, ...words]) {
   return { next: async () => JSON.parse((await lines.next()).value), stop: () => running.stdin.end() && closed }
 }
 
+/** Keeps every core of this host busy, until the function that it returns is called. */
+async function crowd() {
+  const workers = Array.from({ length: availableParallelism() }, () => new Worker('for (;;);', { eval: true }))
+  await Promise.all(workers.map((worker) => once(worker, 'online')))
+  return () => Promise.all(workers.map((worker) => worker.terminate()))
+}
+
 async function measure(peer, test, size) {
   const command = (role, port) => [
     ...PEERS[peer],
     role,
-    test,
+    test === 'crowded' ? 'rtt' : test,
     size,
     options.seconds,
     options.provider,
     options.host,
     port,
   ]
+  const stopCrowding = test === 'crowded' ? await crowd() : undefined
   const server = start([...options.remote.split(' ').filter(Boolean), ...command('serve', 0)])
   try {
     const client = start(command('call', await server.next()))
     const [{ cpuSeconds, residentKiB, messages, ...measured }, served] = [await client.next(), await server.next()]
     await client.stop()
     const cpuUsPerMessage = ((cpuSeconds + served.cpuSeconds) / messages) * 1e6
-    return { ...measured, cpuUsPerMessage, residentMiB: Math.max(residentKiB, served.residentKiB) / 1024 }
+    const residentMiB = Math.max(residentKiB, served.residentKiB) / 1024
+    return { messagesPerSecond: messages / options.seconds, ...measured, cpuUsPerMessage, residentMiB }
   } finally {
+    await stopCrowding?.()
     await server.stop()
   }
 }
@@ -80,7 +100,7 @@ function summarise(runs) {
 
 const rows = []
 for (const test of tests) {
-  for (const size of sizes) {
+  for (const size of sizesOf(test)) {
     const runs = new Map(peers.filter((peer) => applies(peer, test, size)).map((peer) => [peer, []]))
     console.error(`${test} at ${formatSize(size)}`)
     for (let round = 0; round < options.rounds; round++) {
@@ -89,8 +109,7 @@ for (const test of tests) {
           done.push(await measure(peer, test, size))
         } catch {
           console.error(`${peer} gave no result for ${test} at ${formatSize(size)}`)
-          // zeromq.js now and then hangs under a flood of small messages. Its other rounds stand.
-          if (peer !== 'zeromq') process.exitCode = 1
+          process.exitCode = 1
         }
       }
     }
@@ -104,12 +123,16 @@ if (rows.length === 0) refuse('no peer gave a result, so nothing was written')
 const round = (value) => Number(value.toPrecision(3))
 const short = new Intl.NumberFormat('en', { notation: 'compact', maximumSignificantDigits: 3 }).format
 const withSpread = ({ median, min, max }, show = round) => `${show(median)} (${show(min)} to ${show(max)})`
+const latencies = (row) => ({
+  'p50 µs': withSpread(row.p50Us),
+  'p99 µs': round(row.p99Us.median),
+  'p99.9 µs': round(row.p999Us.median),
+})
 const COLUMNS = {
-  rtt: (row) => ({
-    'p50 µs': withSpread(row.p50Us),
-    'p99 µs': round(row.p99Us.median),
-    'p99.9 µs': round(row.p999Us.median),
-  }),
+  rtt: latencies,
+  paced: latencies,
+  // A rate counts the stalls that a median would hide.
+  crowded: (row) => ({ 'round trips/s': withSpread(row.messagesPerSecond, short), ...latencies(row) }),
   stream: (row) => ({
     'messages/s': withSpread(row.messagesPerSecond, short),
     'GB/s': round((row.messagesPerSecond.median * row.size) / 1e9),
@@ -122,6 +145,7 @@ const PLOTS = {
 mkdirSync(options.out, { recursive: true })
 for (const test of tests) {
   const ofTest = rows.filter((row) => row.test === test)
+  console.log(test)
   console.table(
     ofTest.map((row) => ({
       size: formatSize(row.size),
@@ -131,7 +155,7 @@ for (const test of tests) {
       MiB: round(row.residentMiB.median),
     })),
   )
-  writeFileSync(`${options.out}/${test}.svg`, plot(ofTest, Object.keys(PEERS), ...PLOTS[test]))
+  if (test in PLOTS) writeFileSync(`${options.out}/${test}.svg`, plot(ofTest, Object.keys(PEERS), ...PLOTS[test]))
 }
 const { out, remote, ...method } = options
 const machine = { cpu: cpus()[0].model, cores: cpus().length, node: process.version, libfabric: fabricInfo().version }

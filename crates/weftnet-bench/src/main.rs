@@ -1,4 +1,4 @@
-//! `weftnet-bench each|many serve|call rtt|stream SIZE SECONDS PROVIDER HOST PORT`. `many` streams with
+//! `weftnet-bench each|many serve|call rtt|paced|stream SIZE SECONDS PROVIDER HOST PORT`. `many` streams with
 //! `send_many` and `recv_many`. `bench/run.mjs` says what each end prints.
 
 use std::time::{Duration, Instant};
@@ -63,13 +63,17 @@ async fn finish(connection: &Connection, sent: usize) -> Result<()> {
     if arrived[..] == (sent as u64).to_le_bytes() { Ok(()) } else { Err("messages were lost".into()) }
 }
 
-async fn measure_rtt(connection: &Connection, message: &[u8], time: Duration) -> Result<String> {
+/// Paced round trips are 1 to 3 ms apart: tokio rounds a sleep up to its next millisecond.
+async fn measure_rtt(connection: &Connection, message: &[u8], time: Duration, is_paced: bool) -> Result<String> {
     let (mut samples, begun) = (Vec::new(), Instant::now());
     while begun.elapsed() < time {
         let start = Instant::now();
         connection.send(message).await?;
         connection.recv().await?;
         samples.push(start.elapsed());
+        if is_paced {
+            tokio::time::sleep(Duration::from_micros(500 + 1000 * (samples.len() as u64 % 2))).await;
+        }
     }
     finish(connection, samples.len()).await?;
     samples.sort();
@@ -102,13 +106,13 @@ async fn main() -> Result<()> {
     let address = Address::new(host, port.parse()?, Some(provider))?;
     let in_batches = style == "many" && test == "stream";
     if role == "serve" {
-        return serve(address, test == "rtt", in_batches).await;
+        return serve(address, test != "stream", in_batches).await;
     }
     let (message, time) = (vec![0; size.parse()?], Duration::try_from_secs_f64(seconds.parse()?)?);
     let (connection, start) = (weftnet::connect(address).await?, cpu_seconds());
     let result = match test.as_str() {
-        "rtt" => measure_rtt(&connection, &message, time).await?,
-        _ => measure_stream(&connection, &message, time, in_batches).await?,
+        "stream" => measure_stream(&connection, &message, time, in_batches).await?,
+        _ => measure_rtt(&connection, &message, time, test == "paced").await?,
     };
     println!("{{{result},{}}}", usage_since(start)?);
     Ok(connection.close().await?)
