@@ -10,6 +10,7 @@ mod receiving;
 mod remote;
 mod runtime;
 mod sending;
+mod watcher;
 
 pub use connection::Connection;
 pub use listener::{ListenOptions, Listener};

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
+use super::watcher::Watcher;
 use crate::connection::PagePolicy;
 use crate::driver::{BackgroundThread, Driver, Host, PollOutcome};
 use crate::engine::Engine;
@@ -29,7 +30,10 @@ pub enum Subject {
 }
 
 #[derive(Default)]
-struct Signals(Mutex<HashMap<Subject, Arc<Notify>>>);
+struct Signals {
+    by_subject: Mutex<HashMap<Subject, Arc<Notify>>>,
+    watcher: Arc<Watcher>,
+}
 
 impl Host for Signals {
     fn packs_without_lock(&self) -> bool {
@@ -37,17 +41,25 @@ impl Host for Signals {
     }
 
     fn is_watching(&self) -> bool {
-        false
+        self.watcher.is_watching()
     }
 
     fn wake(&self, driver: &Driver) {
+        self.watcher.handle_stand_in();
+        self.dispatch(driver);
+    }
+}
+
+impl Signals {
+    /// Wakes the tasks that the engine has notices for.
+    fn dispatch(&self, driver: &Driver) {
         let Ok(mut engine) = driver.lock() else { return };
         let mut subjects: Vec<_> =
             iter::from_fn(|| engine.take_listener_with_events()).map(Subject::Listener).collect();
         subjects.extend(iter::from_fn(|| engine.take_notices()).map(|(id, _)| Subject::Connection(id)));
         drop(engine);
         for subject in subjects {
-            let signal = self.0.lock().get(&subject).cloned();
+            let signal = self.by_subject.lock().get(&subject).cloned();
             if let Some(signal) = signal {
                 signal.notify_waiters()
             }
@@ -62,7 +74,6 @@ pub struct Runtime {
     /// The number of the wait that polls, or 0. A later wait takes over, since an earlier one's future may be kept and
     /// never polled again.
     poller: AtomicU64,
-    waits: AtomicU64,
     /// Parked tasks that would notice the watchdog's delay.
     parked: AtomicUsize,
 }
@@ -74,7 +85,6 @@ impl Runtime {
             background: BackgroundThread::start(options, signals.clone())?,
             signals,
             poller: 0.into(),
-            waits: 0.into(),
             parked: 0.into(),
         }))
     }
@@ -85,11 +95,11 @@ impl Runtime {
     }
 
     pub fn subscribe(&self, subject: Subject) -> Arc<Notify> {
-        self.signals.0.lock().entry(subject).or_default().clone()
+        self.signals.by_subject.lock().entry(subject).or_default().clone()
     }
 
     pub fn unsubscribe(&self, subject: Subject) {
-        self.signals.0.lock().remove(&subject);
+        self.signals.by_subject.lock().remove(&subject);
     }
 
     /// Runs a future on the background thread, and cancels it if this one is dropped. What it makes must clean up
@@ -108,18 +118,18 @@ impl Runtime {
         let mut engine = self.driver().lock()?;
         // Once the watchdog has taken over from a poller, that one is not counted on.
         let is_polled = self.poller.load(SeqCst) != 0 && engine.is_leased();
-        let is_left_to_background = self.parked.load(SeqCst) > 0 && !is_polled;
-        if !is_left_to_background {
+        let must_pause = self.parked.load(SeqCst) > 0 && !is_polled;
+        if !must_pause {
             engine.take_lease();
         }
         let result = change(&mut engine);
-        if is_left_to_background {
+        if must_pause {
             self.driver().pause(&mut engine, PagePolicy::KeepFilling);
         }
         let has_notices = engine.has_notices();
         drop(engine);
         if has_notices {
-            self.signals.wake(self.driver());
+            self.signals.dispatch(self.driver());
         }
         Ok(result)
     }
@@ -150,7 +160,9 @@ impl Runtime {
                 return Ok(result);
             }
             let mut is_notified = || notified.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready();
-            // Counted first, so that a poller that leaves now hands over to the background thread.
+            let signals = self.signals.clone();
+            let _entered = self.signals.watcher.enter(self.driver(), move |driver| signals.dispatch(driver));
+            // Counted first, so that a poller that leaves now sees that traffic wakes a thread.
             self.parked.fetch_add(1, SeqCst);
             scopeguard::defer!(self.parked.fetch_sub(1, SeqCst););
             let was_notified = self.poll_until(&mut is_notified).await?;
@@ -162,17 +174,16 @@ impl Runtime {
 
     /// Returns false if polling stopped paying first, or another wait took it over.
     async fn poll_until(&self, is_notified: &mut impl FnMut() -> bool) -> Result<bool> {
-        let wait = self.waits.fetch_add(1, SeqCst) + 1;
+        let wait = self.signals.watcher.waits.fetch_add(1, SeqCst) + 1;
         self.poller.store(wait, SeqCst);
-        let mut is_left_to_background =
-            scopeguard::guard(false, |is_left_to_background| self.stop_polling(wait, is_left_to_background));
+        let mut has_paused = scopeguard::guard(false, |has_paused| self.stop_polling(wait, has_paused));
         let mut has_acted = true;
         loop {
             match self.driver().busy_poll(SLICE, has_acted)? {
-                PollOutcome::Notices | PollOutcome::BackgroundNotices => self.signals.wake(self.driver()),
+                PollOutcome::Notices | PollOutcome::BackgroundNotices => self.signals.dispatch(self.driver()),
                 PollOutcome::OutOfTime => {}
                 PollOutcome::Paused => {
-                    *is_left_to_background = true;
+                    *has_paused = true;
                     return Ok(false);
                 }
             }
@@ -187,14 +198,14 @@ impl Runtime {
         }
     }
 
-    /// Hands the engine to the background thread, if tasks are parked and no wait is left to poll for them.
-    fn stop_polling(&self, wait: u64, is_left_to_background: bool) {
+    /// Sees that traffic wakes a thread, if tasks are parked and no wait is left to poll for them.
+    fn stop_polling(&self, wait: u64, has_paused: bool) {
         let leaves_others_waiting = match self.poller.compare_exchange(wait, 0, SeqCst, SeqCst) {
             Ok(_) => self.parked.load(SeqCst) > 1,
             // The wait that took over has left, perhaps before this one's last poll.
             Err(poller) => poller == 0,
         };
-        if is_left_to_background || !leaves_others_waiting {
+        if has_paused || !leaves_others_waiting {
             return;
         }
         let Ok(mut engine) = self.driver().lock() else { return };
@@ -202,7 +213,13 @@ impl Runtime {
         let has_notices = engine.has_notices();
         drop(engine);
         if has_notices {
-            self.signals.wake(self.driver());
+            self.signals.dispatch(self.driver());
         }
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        self.signals.watcher.stop();
     }
 }

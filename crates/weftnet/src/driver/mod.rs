@@ -91,7 +91,7 @@ impl Driver {
         self.reactor.host_descriptor()
     }
 
-    /// For a host whose descriptor is readable. It must then take the notices, and [`busy_poll`](Self::busy_poll).
+    /// For a host whose descriptor is readable. It must then take the notices, and poll again.
     pub fn poll_when_woken(&self) -> Result<()> {
         self.lock_for_polling()?.poll_when_woken();
         Ok(())
@@ -155,6 +155,14 @@ impl Driver {
         engine.poll(PagePolicy::Release, PollScope::Data);
         self.pause(&mut engine, PagePolicy::Release);
         Ok(engine.has_notices())
+    }
+
+    /// For a host that has been woken, and has no reason to spin.
+    pub fn poll_and_pause(&self, page_policy: PagePolicy) -> Result<()> {
+        let mut engine = self.lock()?;
+        engine.poll(page_policy, PollScope::Data);
+        self.pause(&mut engine, page_policy);
+        Ok(())
     }
 
     /// Ends the host's polling, and sees that traffic wakes a thread. Notices that turn up meanwhile are still the

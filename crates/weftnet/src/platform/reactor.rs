@@ -152,10 +152,24 @@ impl Readiness {
         copy.and_then(pipe::Receiver::from_owned_fd_unchecked).map(Self).map_err(Self::failed)
     }
 
+    /// Waits until something new has happened since the last call.
     pub async fn wait(&self) -> Result<()> {
-        self.0.readable().await.map_err(Self::failed)?;
-        self.0.try_io(|| Err::<(), _>(std::io::ErrorKind::WouldBlock.into())).ok();
+        self.readable().await?;
+        self.clear_unless(|| false);
         Ok(())
+    }
+
+    /// Returns at once, until [`Self::clear_unless_readable`] has found nothing left.
+    pub async fn readable(&self) -> Result<()> {
+        self.0.readable().await.map_err(Self::failed)
+    }
+
+    pub fn clear_unless_readable(&self) {
+        self.clear_unless(|| is_readable([self.0.as_fd()], Some(Duration::ZERO)));
+    }
+
+    fn clear_unless(&self, is_ready: impl FnOnce() -> bool) {
+        self.0.try_io(|| if is_ready() { Ok(()) } else { Err(std::io::ErrorKind::WouldBlock.into()) }).ok();
     }
 
     fn failed(error: std::io::Error) -> Error {
