@@ -8,8 +8,8 @@ use super::receive::Placement;
 use super::remote::{Exposures, Transfers};
 use super::send::{Batching, OpenPage};
 use super::{ConnectionId, Io, SMALL_PAGE, Urgency};
-use crate::memory::Span;
-use crate::protocol::{Features, Frame, Header, RailTerms, Session, violation};
+use crate::memory::{Span, SpanMut};
+use crate::protocol::{Body, Features, Frame, HEADER, Header, RailTerms, Session, violation};
 use crate::transport::{CloseCause, LinkId};
 use crate::{Error, ErrorKind, Result};
 
@@ -62,14 +62,15 @@ impl Framed {
         self.rails.limits().has_remote_memory
     }
 
-    pub fn handle_page(&mut self, link: LinkId, page: &[u8], now: Instant) {
+    pub fn handle_page(&mut self, link: LinkId, page: SpanMut, now: Instant) {
         let Some(rail) = self.rails.find_mut(link) else { return };
         rail.handle_receive();
-        match Header::decode(page) {
-            Ok((header, body)) if header.cookie == rail.cookie => {
-                self.session.handle_page(rail.rail, &header, body, now)
-            }
-            _ => return self.session.fail(violation("a page has no valid header")),
+        let header = Header::decode(&page).ok().map(|(header, _)| header).filter(|header| header.cookie == rail.cookie);
+        let Some(header) = header else { return self.session.fail(violation("a page has no valid header")) };
+        let kept = if header.has_records() { page.into_block(HEADER) } else { Err(page) };
+        match kept {
+            Ok(records) => self.session.handle_page(rail.rail, &header, Body::Records(records), now),
+            Err(page) => self.session.handle_page(rail.rail, &header, Body::Borrowed(&page[HEADER..]), now),
         }
         self.placement.release_before(self.session.inbox().messages);
         while let Some(frame) = self.session.poll_connection_frame() {

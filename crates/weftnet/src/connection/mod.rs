@@ -41,7 +41,7 @@ pub use status::{Description, Notices, Status};
 use trimming::Usage;
 
 use crate::error::closed;
-use crate::memory::Span;
+use crate::memory::{Span, SpanMut};
 use crate::protocol::{Ending, Frame, Inbox, RailId, RailTerms, Session};
 use crate::table::Id;
 use crate::transport::{CloseCause, Link, LinkId, RawLink};
@@ -251,10 +251,10 @@ impl Connection {
         self.is_handed_out = true;
     }
 
-    pub fn handle_message(&mut self, link: LinkId, message: &[u8], now: Instant) {
+    pub fn handle_message(&mut self, link: LinkId, message: SpanMut, now: Instant) {
         match &mut self.kind {
             Kind::Framed(framed) => framed.handle_page(link, message, now),
-            Kind::Raw(raw) => raw.handle_message(message),
+            Kind::Raw(raw) => raw.handle_message(&message),
         }
     }
 

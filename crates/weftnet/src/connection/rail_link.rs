@@ -7,7 +7,7 @@ use arrayvec::ArrayVec;
 use super::Io;
 use crate::Result;
 use crate::error::incapable;
-use crate::memory::{Pool, PoolSize, Span, VolatileSliceMut};
+use crate::memory::{BlockPool, Pool, PoolSize, Span, SpanMut, VolatileSliceMut};
 use crate::protocol::{CONTROL_PAGE, Payload, RailId, Transmit};
 use crate::transport::{Capabilities, Link, MAX_GATHER, PostError, environment_hint};
 
@@ -36,13 +36,36 @@ impl Payload for Span {
     }
 }
 
+enum ReceivePool {
+    /// Registering is slow, so pages are copied out and the buffers stay.
+    Pinned(Arc<Pool>),
+    Blocks(Arc<BlockPool>),
+}
+
+impl ReceivePool {
+    fn new(size: PoolSize, capabilities: &Capabilities) -> Result<Self> {
+        if capabilities.pins_memory {
+            Pool::new(size).map(Self::Pinned)
+        } else {
+            BlockPool::new(size).map(Self::Blocks)
+        }
+    }
+
+    fn take(&self) -> Option<SpanMut> {
+        match self {
+            Self::Pinned(pool) => pool.take(),
+            Self::Blocks(pool) => pool.take(),
+        }
+    }
+}
+
 pub struct RailLink {
     pub rail: RailId,
     pub link: Link,
     /// What each page from the peer must begin with.
     pub cookie: u64,
     /// `None` on shared receives.
-    receives: Option<Arc<Pool>>,
+    receives: Option<ReceivePool>,
     has_unposted_receives: bool,
     heads: Arc<Pool>,
     /// A page that the link could not take yet. That is rare, and a page is large.
@@ -70,9 +93,9 @@ impl RailLink {
     pub fn open(io: &mut Io, rail: RailId, link: Link, cookie: u64, receives: Option<PoolSize>) -> Result<Self> {
         let heads = Pool::new(HEADS)?;
         io.transport.register_pool(link.id, &heads)?;
-        let receives = receives.map(Pool::new).transpose()?;
+        let receives = receives.map(|size| ReceivePool::new(size, &link.capabilities)).transpose()?;
         if let Some(pool) = &receives {
-            io.transport.post_receives(link.id, pool)?;
+            io.transport.post_receives(link.id, &|| pool.take())?;
         }
         Ok(Self {
             rail,
@@ -94,7 +117,7 @@ impl RailLink {
     pub fn post_receives(&mut self, io: &mut Io) {
         let Some(pool) = self.receives.as_ref().filter(|_| self.has_unposted_receives) else { return };
         self.has_unposted_receives = false;
-        let posted = io.transport.post_receives(self.link.id, pool);
+        let posted = io.transport.post_receives(self.link.id, &|| pool.take());
         if posted.is_err() {
             io.transport.close(self.link.id);
         }

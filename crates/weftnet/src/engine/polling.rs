@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::Engine;
 use super::timers::Timer;
 use crate::connection::{ConnectionId, Notices, PagePolicy, SMALL_PAGE, Urgency};
+use crate::memory::SpanMut;
 use crate::protocol::{Header, LARGE_MESSAGE};
 use crate::transport::{LinkId, PollScope, TransportEvent};
 use crate::{Error, ErrorKind};
@@ -110,7 +111,7 @@ impl Engine {
             TransportEvent::CannotAccept { socket, error } => self.listeners.handle_cannot_accept(socket, error),
             TransportEvent::SocketClosed(socket) => self.listeners.handle_socket_closed(socket),
             TransportEvent::Connected { link, local, data } => self.handle_connected(link, local, &data),
-            TransportEvent::Received { link, buffer, .. } => self.handle_received(link, &buffer),
+            TransportEvent::Received { link, buffer, .. } => self.handle_received(link, buffer),
             // Its connection misses a page, or loses its link.
             TransportEvent::SharedOverflow { .. } => {}
             TransportEvent::Completed { link, context } => {
@@ -131,16 +132,17 @@ impl Engine {
         }
     }
 
-    fn handle_received(&mut self, link: Option<LinkId>, page: &[u8]) {
+    fn handle_received(&mut self, link: Option<LinkId>, page: SpanMut) {
         // On shared receives, a page whose cookie names no link cannot even be blamed on anyone.
-        let by_cookie = || self.handshakes.link_with_cookie(Header::decode(page).ok()?.0.cookie);
+        let by_cookie = || self.handshakes.link_with_cookie(Header::decode(&page).ok()?.0.cookie);
         let Some(link) = link.or_else(by_cookie) else { return };
         let connection = self.connections.mark_dirty(link);
-        let Some(connection) = connection else { return self.handle_handshake_page(link, page) };
+        let Some(connection) = connection else { return self.handle_handshake_page(link, &page) };
+        let len = page.len();
         connection.handle_message(link, page, self.io.now);
-        if page.len() >= LARGE_MESSAGE {
+        if len >= LARGE_MESSAGE {
             self.apply_urgency(Urgency::Transferring);
-        } else if page.len() > SMALL_PAGE {
+        } else if len > SMALL_PAGE {
             self.apply_urgency(Urgency::AwaitsPoll);
         }
     }

@@ -1,6 +1,7 @@
 //! Memory that providers and JavaScript may point into: pools, regions, staging, and their registrations.
 
 mod block;
+mod block_pool;
 mod buffers;
 mod cache;
 mod extent;
@@ -14,6 +15,7 @@ mod staging;
 mod volatile;
 
 pub use block::Block;
+pub use block_pool::BlockPool;
 pub use buffers::Buffers;
 pub use cache::{RegistrationCache, RegistrationCacheStats};
 pub use js_memory::JsMemory;

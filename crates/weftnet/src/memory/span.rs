@@ -10,7 +10,8 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Weak};
 
-use super::{Memory, Pool, Quota, Staging, VolatileSlice, VolatileSliceMut};
+use super::block::keep_spare_mapping;
+use super::{BlockPool, Memory, Pool, Quota, Staging, VolatileSlice, VolatileSliceMut};
 use crate::fabric::{Buffer, WritableBuffer};
 
 /// Keeps foreign memory alive until it is dropped.
@@ -24,6 +25,9 @@ pub(super) enum Owner {
         index: u32,
         _quota: Option<Quota>,
     },
+    BlockPool(Arc<BlockPool>),
+    /// It has left a `BlockPool`, and is kept as a spare for any.
+    Block,
     Staging(Arc<Staging>),
     /// One of a `Region`'s counts of its users.
     Region {
@@ -45,6 +49,8 @@ impl Drop for Lease {
         match &self.owner {
             Owner::Nobody | Owner::Region { .. } | Owner::Foreign { .. } => {}
             Owner::Pool { pool, index, .. } => pool.put_back(*index),
+            Owner::BlockPool(pool) => pool.put_back(self.memory.clone()),
+            Owner::Block => keep_spare_mapping(&self.memory),
             Owner::Staging(staging) => staging.put_back(&self.memory),
         }
     }
@@ -100,7 +106,7 @@ impl Span {
     }
 
     pub(super) fn is_pooled(&self) -> bool {
-        matches!(self.lease.owner, Owner::Pool { .. })
+        matches!(self.lease.owner, Owner::Pool { .. } | Owner::BlockPool(_))
     }
 
     pub(super) fn is_foreign(&self) -> bool {
@@ -195,6 +201,11 @@ impl SpanMut {
         let len = self.as_volatile_mut().fill(source);
         self.truncate(len);
         self.freeze()
+    }
+
+    /// Its owner, unless it has been split and another part is alive.
+    pub(super) fn sole_owner(&mut self) -> Option<&mut Owner> {
+        Arc::get_mut(&mut self.0.lease).map(|lease| &mut lease.owner)
     }
 
     pub fn freeze(self) -> Span {

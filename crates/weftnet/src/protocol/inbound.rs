@@ -76,12 +76,28 @@ impl Inbound {
     }
 
     pub fn handle_records(&mut self, records: &[u8]) -> Result<()> {
+        let totals = self.admit_records(records)?;
+        self.last_inbox().push_records(records, totals.messages, totals.bytes)
+    }
+
+    /// The same, with no copy.
+    pub fn keep_records(&mut self, records: Block) -> Result<()> {
+        let totals = self.admit_records(&records)?;
+        self.last_inbox().push(Delivery::Records(records), totals.messages, totals.bytes);
+        Ok(())
+    }
+
+    fn admit_records(&mut self, records: &[u8]) -> Result<RecordTotals> {
         let totals =
             RecordTotals::of(records.len(), |offset| Record::at(records, offset)).filter(|totals| totals.messages > 0);
         let totals = totals.ok_or_else(|| violation("its records are malformed"))?;
         self.admit(totals.messages, totals.longest, records.len() as u64)?;
-        let inbox = self.fragmented.back_mut().map_or(&mut self.inbox, |message| &mut message.later_messages);
-        inbox.push_records(records, totals.messages, totals.bytes)
+        Ok(totals)
+    }
+
+    /// Where a whole message goes: behind any that is unfinished.
+    fn last_inbox(&mut self) -> &mut Inbox {
+        self.fragmented.back_mut().map_or(&mut self.inbox, |message| &mut message.later_messages)
     }
 
     /// Opens a fragmented message: with its first bytes, or without them as an offer.
@@ -137,7 +153,7 @@ impl Inbound {
         } else {
             Delivery::Placed { index, tag, len }
         };
-        inbox.push_message(delivery, len);
+        inbox.push(delivery, 1, len as u64);
         inbox.append(later_messages);
     }
 

@@ -79,10 +79,10 @@ impl Inbox {
         }
     }
 
-    pub(super) fn push_message(&mut self, message: Delivery, len: usize) {
-        self.waiting.push_back(message);
-        self.messages += 1;
-        self.bytes += len as u64;
+    pub(super) fn push(&mut self, delivery: Delivery, messages: u64, bytes: u64) {
+        self.waiting.push_back(delivery);
+        self.messages += messages;
+        self.bytes += bytes;
     }
 
     pub(super) fn append(&mut self, mut later: Self) {

@@ -34,8 +34,8 @@ pub use outbound::{LARGE_MESSAGE, Payload};
 pub use rails::{PageCounts, RailId, RailTerms, Transmit};
 pub use refusal::Refusal;
 pub use roster::{Member, MemberId, Roster, Verdict};
-pub use session::{Ending, Session};
-pub use wire::{CONTROL_PAGE, Exposed, ExposureId, Frame, Header, Keys, MAX_RAILS, PAGE_OVERHEAD};
+pub use session::{Body, Ending, Session};
+pub use wire::{CONTROL_PAGE, Exposed, ExposureId, Frame, HEADER, Header, Keys, MAX_RAILS, PAGE_OVERHEAD};
 
 const MAGIC: [u8; 4] = *b"WEFT";
 const OLDEST_VERSION: u8 = 1;

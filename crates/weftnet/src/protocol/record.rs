@@ -1,5 +1,5 @@
 //! Whole messages, packed one after another. `ts/send/page-writer.ts` writes the same layout, and
-//! `ts/receive/inbox.ts` reads it.
+//! `ts/receive/delivery-reader.ts` reads it.
 
 /// In the first word, says that the tag's upper half follows.
 const WIDE_TAG: u32 = 1 << 31;

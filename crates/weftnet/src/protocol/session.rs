@@ -8,6 +8,7 @@ use super::outbound::{LARGE_MESSAGE, Outbound, Payload};
 use super::rails::{RailId, Rails, Transmit};
 use super::wire::{DONE, END_SEEN, Frame, Header, Keys, PAGE_OVERHEAD, PLACING, kind};
 use super::{Features, Hello, Inbox, require};
+use crate::memory::Block;
 use crate::{Error, ErrorKind, Result};
 
 /// How long an acknowledgement waits for a page to ride on.
@@ -29,6 +30,22 @@ pub enum Ending {
     /// Each end has every message that the other sent.
     Graceful,
     Failed(Error),
+}
+
+/// What follows a page's header.
+pub enum Body<'a> {
+    Borrowed(&'a [u8]),
+    /// Records that the session may keep as they are.
+    Records(Block),
+}
+
+impl Body<'_> {
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Borrowed(bytes) => bytes,
+            Self::Records(block) => block,
+        }
+    }
 }
 
 /// The counters in the last header sent.
@@ -237,13 +254,13 @@ impl<P: Payload> Session<P> {
     }
 
     /// The caller has checked the header's cookie.
-    pub fn handle_page(&mut self, rail: RailId, header: &Header, body: &[u8], now: Instant) {
+    pub fn handle_page(&mut self, rail: RailId, header: &Header, body: Body<'_>, now: Instant) {
         if self.ending.is_none() && self.rails.is_up(rail) {
             self.try_handle_page(rail, header, body, now).unwrap_or_else(|error| self.fail(error));
         }
     }
 
-    fn try_handle_page(&mut self, rail: RailId, header: &Header, body: &[u8], now: Instant) -> Result<()> {
+    fn try_handle_page(&mut self, rail: RailId, header: &Header, body: Body<'_>, now: Instant) -> Result<()> {
         self.outbound.handle_ack(header.messages_received, header.consumed)?;
         if header.flags & END_SEEN != 0 {
             let is_whole =
@@ -252,13 +269,16 @@ impl<P: Payload> Session<P> {
         }
         self.peer_flags |= header.flags;
         if header.kind == kind::PLACED
-            && let (Frame::Placed { len, .. }, _) = Frame::decode(header.kind, body)?
+            && let (Frame::Placed { len, .. }, _) = Frame::decode(header.kind, body.bytes())?
         {
             self.rails.record_traffic(rail, 0, len as usize, None);
         }
-        let is_next = self.rails.handle_page(rail, header, body, now)?;
+        let is_next = self.rails.handle_page(rail, header, body.bytes(), now)?;
         if is_next {
-            self.handle_frame(header.kind, body, now)?;
+            match body {
+                Body::Borrowed(bytes) => self.handle_frame(header.kind, bytes, now)?,
+                Body::Records(block) => self.inbound.keep_records(block)?,
+            }
             while let Some((kind, body)) = self.rails.next_in_order() {
                 self.handle_frame(kind, &body, now)?;
             }

@@ -69,6 +69,10 @@ impl Header {
         head
     }
 
+    pub fn has_records(&self) -> bool {
+        self.kind == kind::RECORDS
+    }
+
     pub fn is_sequenced(&self) -> bool {
         self.kind >= kind::RECORDS
     }

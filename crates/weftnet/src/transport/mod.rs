@@ -28,7 +28,7 @@ pub use raw::RawLink;
 pub use resolve::{Candidate, ListenPlan, candidates};
 
 pub use crate::fabric::environment_hint;
-use crate::memory::{KeyRequest, PendingKeys, Pool, RegistrationCache, Span, Target};
+use crate::memory::{KeyRequest, PendingKeys, Pool, RegistrationCache, Span, SpanMut, Target};
 use crate::platform::{Reactor, Sleeper};
 use crate::rma::{DeviceId, RemoteAddress};
 use crate::table::Id;
@@ -108,8 +108,8 @@ pub trait Transport: Send {
     /// Registers a pool with a link's device now, so that a failure comes before any message depends on it.
     fn register_pool(&mut self, link: LinkId, pool: &Pool) -> Result<()>;
 
-    /// Posts the pool's free buffers as receives, as far as the link has room.
-    fn post_receives(&mut self, link: LinkId, pool: &Arc<Pool>) -> Result<()>;
+    /// Posts the buffers that `take` gives as receives, as far as the link has room.
+    fn post_receives(&mut self, link: LinkId, take: &dyn Fn() -> Option<SpanMut>) -> Result<()>;
 
     /// Posts the free buffers of [`Receives::Shared`] again. Call this once received buffers have been dropped.
     fn post_shared_receives(&mut self);

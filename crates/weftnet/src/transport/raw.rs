@@ -51,7 +51,7 @@ impl RawLink {
 
     /// Posts its free receive buffers. While none is posted, the transport holds the sender back.
     pub fn post_receives(&self, transport: &mut dyn Transport) -> Result<()> {
-        self.receives.as_ref().map_or(Ok(()), |pool| transport.post_receives(self.link.id, pool))
+        self.receives.as_ref().map_or(Ok(()), |pool| transport.post_receives(self.link.id, &|| pool.take()))
     }
 
     /// Sends one message. A key comes back from [`Self::handle_completion`].

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::blank::mark_blank;
 use crate::fabric::{Domain, Endpoint, Errno, Limits, Operation};
-use crate::memory::{Pool, RegistrationCache, Span, Target};
+use crate::memory::{RegistrationCache, Span, SpanMut, Target};
 use crate::transport::{Capabilities, CloseCause};
 use crate::{Address, Result};
 
@@ -55,17 +55,17 @@ impl LinkState {
     }
 }
 
-/// Posts a pool's free buffers, and returns how many.
+/// Posts the buffers that `take` gives, and returns how many.
 pub fn post_receives(
     endpoint: &mut Endpoint<Span, Target>,
-    pool: &Arc<Pool>,
+    take: &dyn Fn() -> Option<SpanMut>,
     room: usize,
     domain: &Arc<Domain>,
     cache: &mut RegistrationCache,
 ) -> Result<usize> {
     let mut posted = 0;
     while posted < room
-        && let Some(buffer) = pool.take()
+        && let Some(buffer) = take()
     {
         let buffer = cache.register(domain, mark_blank(buffer))?;
         match endpoint.post(Operation::Receive(buffer), 0) {

@@ -75,7 +75,7 @@ impl Links {
             let mut receives = 0;
             let prepare = |endpoint: &mut Endpoint<Span, Target>| {
                 if let Some(pool) = first {
-                    receives = post_receives(endpoint, pool, receive_depth, &domain, cache)?;
+                    receives = post_receives(endpoint, &|| pool.take(), receive_depth, &domain, cache)?;
                 }
                 Ok(())
             };

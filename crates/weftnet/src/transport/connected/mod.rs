@@ -29,7 +29,9 @@ use super::{
     TransportEvent,
 };
 use crate::fabric::{Domain, Errno, Info, Operation};
-use crate::memory::{DomainRegistration, KeyRequest, PendingKeys, Pool, RegistrationCache, STUCK_TIME, Span, Target};
+use crate::memory::{
+    DomainRegistration, KeyRequest, PendingKeys, Pool, RegistrationCache, STUCK_TIME, Span, SpanMut, Target,
+};
 use crate::platform::{Reactor, Sleeper, is_readable};
 use crate::rma::{DeviceId, RemoteAddress};
 use crate::table::Table;
@@ -181,10 +183,10 @@ impl Transport for ConnectedTransport {
         self.links.get(link).map_or(Ok(()), |link| self.cache.pin(&link.domain, pool.memory()))
     }
 
-    fn post_receives(&mut self, link: LinkId, pool: &Arc<Pool>) -> Result<()> {
+    fn post_receives(&mut self, link: LinkId, take: &dyn Fn() -> Option<SpanMut>) -> Result<()> {
         let Some(link) = self.links.get_mut(link).filter(|link| link.closing.is_none()) else { return Ok(()) };
         let room = link.receive_depth - link.receives;
-        link.receives += post_receives(&mut link.endpoint, pool, room, &link.domain, &mut self.cache)?;
+        link.receives += post_receives(&mut link.endpoint, take, room, &link.domain, &mut self.cache)?;
         Ok(())
     }
 

@@ -22,7 +22,7 @@ pub use profile::Profile;
 use super::{
     Link, LinkId, LinkRequest, ListenPlan, PollScope, PostError, Receives, Sleep, SocketId, Transport, TransportEvent,
 };
-use crate::memory::{KeyRequest, PendingKeys, Pool, RegistrationCache, Span, Target};
+use crate::memory::{KeyRequest, PendingKeys, Pool, RegistrationCache, Span, SpanMut, Target};
 use crate::platform::Sleeper;
 use crate::rma::{DeviceId, RemoteAddress};
 use crate::seeded::cover;
@@ -135,7 +135,7 @@ impl Transport for Simulated {
                 (end.receives, end.receive_depth) =
                     (Some(VecDeque::new()), request.capabilities.receive_depth.min(*depth));
                 drop(network);
-                self.post_receives(id, first)?;
+                self.post_receives(id, &|| first.take())?;
             }
             Receives::Shared(size) => {
                 drop(network);
@@ -160,10 +160,10 @@ impl Transport for Simulated {
         Ok(())
     }
 
-    fn post_receives(&mut self, link: LinkId, pool: &Arc<Pool>) -> Result<()> {
+    fn post_receives(&mut self, link: LinkId, take: &dyn Fn() -> Option<SpanMut>) -> Result<()> {
         if let Some(end) = self.network.lock().ends.get_mut(&link) {
             let receives = end.receives.as_mut().expect("the link has shared receives");
-            receives.extend(std::iter::from_fn(|| pool.take()).take(end.receive_depth - receives.len()));
+            receives.extend(std::iter::from_fn(take).take(end.receive_depth - receives.len()));
         }
         Ok(())
     }
