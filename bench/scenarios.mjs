@@ -1,7 +1,8 @@
-// Measurements that need a setting of their own: node bench/scenarios.mjs rails|sparse|fan-in|idle|large
+// Measurements that need a setting of their own: node bench/scenarios.mjs rails|sparse|fan-in|idle|many|large
 import { child } from '../__test__/helpers/child.mjs'
 import { twoHosts } from '../__test__/helpers/namespaces.mjs'
 import { scoped } from '../__test__/helpers/scope.mjs'
+import { manyConnections } from './many-connections.mjs'
 
 const POOL = { count: 128, size: 64 << 10 }
 const SHARED = {
@@ -177,6 +178,12 @@ const SCENARIOS = {
       share: ratio(await stream({ callers: 1001, busy: 1 }), await stream({})),
     }))
     console.log(`beside 1000 idle connections, a busy one has ${share}x its rate`)
+  },
+  async many() {
+    const figures = await medians(() => manyConnections(4000))
+    console.log(`the first 1000 open in ${figures.firstQuarterMs} ms, and the fourth in ${figures.lastQuarterMs} ms`)
+    console.log(`beside 4000 idle connections, a round trip takes ${figures.slowdown}x as long`)
+    console.log(`after heavy traffic each takes ${figures.diallerKiB} KiB, and ${figures.listenerKiB} at the listener`)
   },
   async large() {
     for (const mebibytes of [100, 1024]) {

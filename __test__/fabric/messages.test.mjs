@@ -4,7 +4,19 @@ import { text } from 'node:stream/consumers'
 import { pipeline } from 'node:stream/promises'
 import test from 'ava'
 import { peer } from '../helpers/child.mjs'
-import { codeOf, isPending, MiB, manager, numbered, pair, pattern, readAll, sleep, until } from '../helpers/fabric.mjs'
+import {
+  codeOf,
+  freePort,
+  isPending,
+  MiB,
+  manager,
+  numbered,
+  pair,
+  pattern,
+  readAll,
+  sleep,
+  until,
+} from '../helpers/fabric.mjs'
 
 const around = (size) => Array.from({ length: 35 }, (_, index) => size - 17 + index)
 
@@ -281,4 +293,18 @@ test('a stream that its own end closes early fails, and one that the peer had en
     await listener.close()
     t.is(await text(stream).catch((error) => error.code), hasEnded ? 'some' : 'ERR_STREAM_PREMATURE_CLOSE')
   }
+})
+
+test('large messages stay whole while others follow, and after their manager has closed', async (t) => {
+  const owner = manager(t)
+  const listener = await manager(t).listen(freePort)
+  const [reader, writer] = [await owner.connect(listener.address), await listener.accept()]
+  const sizeOf = (index) => [MiB, 600_000, 40_000, 64][index % 4]
+  const kept = []
+  for (let index = 0; index < 60; index++) {
+    await writer.send(pattern(sizeOf(index), index))
+    kept.push((await reader.receive()).data)
+  }
+  await owner.close()
+  t.true(kept.every((data, index) => data.equals(pattern(sizeOf(index), index))))
 })

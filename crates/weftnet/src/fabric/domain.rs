@@ -40,6 +40,8 @@ pub struct Domain {
     pub limits: Limits,
     /// A fault of tcp and net on 1.17, which their endpoints must steer clear of.
     pub(super) frees_reads_twice: bool,
+    /// tcp on 1.17 visits every endpoint of a completion queue each time that the queue is read.
+    pub reads_visit_endpoints: bool,
     /// Unique in the process.
     pub id: DeviceId,
     registered_bytes: AtomicUsize,
@@ -55,8 +57,18 @@ impl Domain {
         let fid = unsafe { Fid::open("fi_domain", |out| call!((*raw).ops, domain(raw, info.ptr(), out, null_mut()))) }?;
         let id = DeviceId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
         let limits = info.limits();
-        let frees_reads_twice = matches!(&*info.provider(), "tcp" | "net") && super::load()?.version == (1 << 16 | 17);
-        let domain = Arc::new(Self { fid, fabric, limits, frees_reads_twice, id, registered_bytes: 0.into() });
+        let is_1_17 = super::load()?.version == (1 << 16 | 17);
+        let frees_reads_twice = is_1_17 && matches!(&*info.provider(), "tcp" | "net");
+        let reads_visit_endpoints = is_1_17 && info.provider() == "tcp";
+        let domain = Arc::new(Self {
+            fid,
+            fabric,
+            limits,
+            frees_reads_twice,
+            reads_visit_endpoints,
+            id,
+            registered_bytes: 0.into(),
+        });
         if limits.pins_memory {
             provider_cache::require_disabled(&domain)?;
         }

@@ -49,6 +49,8 @@ impl Completion {
 pub struct CompletionQueue {
     pub(super) fid: Fid<sys::fid_cq>,
     descriptor: RawFd,
+    /// tcp's own signal to sleepers, which the descriptor does not show.
+    signal: Option<sockets::Socket>,
     pub(super) domain: Arc<Domain>,
 }
 
@@ -61,9 +63,9 @@ impl CompletionQueue {
         // SAFETY: the domain is open and outlives the queue.
         let fid =
             unsafe { Fid::open("fi_cq_open", |out| call!((*raw).ops, cq_open(raw, &mut attr, out, null_mut()))) }?;
-        let queue = Self { descriptor: wait_descriptor(&fid)?, fid, domain: domain.clone() };
+        let mut queue = Self { descriptor: wait_descriptor(&fid)?, signal: None, fid, domain: domain.clone() };
         if domain.limits.is_tcp {
-            sockets::ignore_completion_signal(queue.as_fd());
+            queue.signal = sockets::ignore_completion_signal(queue.as_fd());
         }
         Ok(Arc::new(queue))
     }
@@ -115,7 +117,9 @@ impl CompletionQueue {
     }
 
     pub fn try_wait(&self) -> bool {
-        self.domain.fabric.try_wait(&self.fid)
+        let is_empty = self.domain.fabric.try_wait(&self.fid);
+        // On 1.17 the call can itself begin to answer a peer's read, and only signal that the socket is full.
+        is_empty && !(self.domain.reads_visit_endpoints && self.signal.is_some_and(sockets::Socket::has_unread))
     }
 }
 

@@ -2,12 +2,14 @@
 #![forbid(unsafe_code)]
 
 mod reactor;
+mod ready_set;
 #[cfg(test)]
 pub mod simulated;
 
 use std::time::{Duration, Instant};
 
 pub use reactor::{EventFd, Reactor, Readiness, Sleeper, is_readable};
+pub use ready_set::ReadySet;
 
 use crate::{Error, ErrorKind, Result};
 

@@ -3,22 +3,13 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use super::shared_receives::{SHARED_RECEIVE_DEPTH, SharedReceives};
-use crate::fabric::{CompletionQueue, Domain, EventQueue, Info, SharedReceiveContext};
+use super::completion_queues::CompletionQueues;
+use super::shared_receives::SharedReceives;
+use crate::fabric::{Domain, EventQueue, Info, SharedReceiveContext};
 use crate::memory::{PoolSize, RegistrationCache, Target};
 use crate::platform::Reactor;
 use crate::transport::PollScope;
 use crate::{Error, ErrorKind, Result};
-
-/// Overrunning a verbs queue is fatal, so endpoints reserve their places, and a full queue gets a sibling.
-const QUEUE_PLACES: usize = 16 << 10;
-/// tcp queues grow as they must.
-const TCP_QUEUE_SIZE: usize = 1024;
-
-pub struct Queue {
-    pub completions: Arc<CompletionQueue>,
-    reserved: usize,
-}
 
 pub struct Device {
     pub name: String,
@@ -26,9 +17,8 @@ pub struct Device {
     pub index: usize,
     pub domain: Arc<Domain>,
     pub events: Arc<EventQueue>,
-    pub queues: Vec<Queue>,
+    pub queues: CompletionQueues,
     pub shared: Option<SharedReceives>,
-    reactor: Arc<Reactor>,
 }
 
 impl Device {
@@ -44,40 +34,32 @@ impl Device {
         reactor.add(&events)?;
         let name = Self::name_for(info);
         tracing::debug!(device = name, "opened a device");
-        Ok(Self { name, index, reactor: reactor.clone(), domain, events, queues: Vec::new(), shared: None })
-    }
-
-    /// The index of a queue with room for this many unfinished operations.
-    pub fn reserve(&mut self, places: usize) -> Result<usize> {
-        let has_room = |queue: &Queue| self.domain.limits.is_tcp || queue.reserved + places <= QUEUE_PLACES;
-        let index = self.queues.iter().position(has_room).unwrap_or(self.queues.len());
-        if index == self.queues.len() {
-            let size = if self.domain.limits.is_tcp { TCP_QUEUE_SIZE } else { QUEUE_PLACES + SHARED_RECEIVE_DEPTH };
-            let completions = CompletionQueue::open(&self.domain, size)?;
-            self.reactor.add(&completions)?;
-            self.queues.push(Queue { completions, reserved: 0 });
-        }
-        self.queues[index].reserved += places;
-        Ok(index)
-    }
-
-    pub fn release(&mut self, queue: usize, places: usize) {
-        self.queues[queue].reserved -= places;
+        let queues = CompletionQueues::new(domain.clone(), reactor.clone());
+        Ok(Self { name, index, domain, events, queues, shared: None })
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.queues.iter().map(|queue| queue.completions.as_fd()).chain([self.events.as_fd()])
+        self.queues.descriptors().chain([self.events.as_fd()])
     }
 
     /// Whether it is safe to sleep on its descriptors.
-    pub fn try_wait(&self, scope: PollScope) -> bool {
-        // tcp's descriptors need no arming. `fi_trywait` would reset its signal, which the next message then waits for
-        // it to set again.
-        if scope == PollScope::Data && self.domain.limits.is_tcp {
-            return self.queues.iter().all(|queue| !queue.completions.progress());
-        }
+    pub fn try_wait(&mut self, scope: PollScope) -> bool {
         // Completion queues first: asking one makes progress, which can add a connection event.
-        self.queues.iter().all(|queue| queue.completions.try_wait()) && self.events.try_wait()
+        let are_queues_empty = self.queues.try_wait(scope);
+        let needs_events = scope == PollScope::All || !self.domain.limits.is_tcp;
+        are_queues_empty && (!needs_events || self.events.try_wait())
+    }
+
+    /// Changes its shared receives, if it has any.
+    pub fn update_shared<T>(&mut self, change: impl FnOnce(&mut SharedReceives) -> T) -> Option<T> {
+        let shared = self.shared.as_mut()?;
+        let result = change(shared);
+        let has_recovered = shared.take_recovery();
+        // The provider may have read ahead on any link, and found no buffer for what it read.
+        if has_recovered {
+            self.queues.mark_all_due();
+        }
+        Some(result)
     }
 
     pub fn shared_context(

@@ -66,9 +66,9 @@ impl Links {
         route.set_depths(capabilities.send_depth, first.map(|_| receive_depth));
         let info = route.info();
         let (provider, source) = (info.provider(), info.source().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into()));
-        let queue = device.reserve(capabilities.send_depth + receive_depth)?;
+        let queue = device.queues.reserve(capabilities.send_depth + receive_depth)?;
         let bindings =
-            Bindings { completions: device.queues[queue].completions.clone(), events: device.events.clone(), shared };
+            Bindings { completions: device.queues.get(queue).clone(), events: device.events.clone(), shared };
 
         let mut local = Address::of_socket(source, &provider);
         let opened = self.all.insert_with(|id| {
@@ -98,7 +98,7 @@ impl Links {
                 receives,
             })
         });
-        let id = opened.inspect_err(|_| device.release(queue, capabilities.send_depth + receive_depth))?;
+        let id = opened.inspect_err(|_| device.queues.release(queue, capabilities.send_depth + receive_depth))?;
         self.connecting.insert(id);
         Ok(Link { id, local, remote, device: domain.id, capabilities })
     }
@@ -133,6 +133,9 @@ impl Links {
         self.read_completions(devices, false, events);
         if self.is_any_closing() {
             self.read_connection_events(devices, events);
+            for link in self.closing.iter().filter_map(|id| self.all.get(*id)) {
+                devices[link.device].queues.mark_due(link.queue);
+            }
             self.read_completions(devices, true, events);
             self.finish_closing(devices, events);
         }
@@ -174,18 +177,10 @@ impl Links {
         events.push(TransportEvent::Connected { link: id, local: link.local.clone(), data });
     }
 
-    /// With `drain`, it reads until the queues are empty. That ends, as nothing is posted meanwhile.
     fn read_completions(&mut self, devices: &mut [Device], drain: bool, events: &mut Vec<TransportEvent>) {
         let mut completions = std::mem::take(&mut self.completions);
         for device in 0..devices.len() {
-            for queue in &devices[device].queues {
-                loop {
-                    let has_found = queue.completions.read(&mut completions);
-                    if !has_found || !drain {
-                        break;
-                    }
-                }
-            }
+            devices[device].queues.read(drain, &mut completions);
             // A message can overtake the event that says its link is up.
             if self.is_any_connecting() && !completions.is_empty() {
                 self.read_connection_events(devices, events);
@@ -265,7 +260,7 @@ impl Links {
         for id in self.closing.drain(..) {
             let Some(link) = self.all.remove(id) else { continue };
             self.connecting.remove(&id);
-            devices[link.device].release(link.queue, link.send_depth + link.receive_depth);
+            devices[link.device].queues.release(link.queue, link.send_depth + link.receive_depth);
             events.push(TransportEvent::Closed { link: id, cause: link.closing.unwrap_or(CloseCause::Local) });
         }
     }

@@ -2,6 +2,7 @@
 
 mod binding;
 mod blank;
+mod completion_queues;
 mod device;
 mod gather;
 mod link;
@@ -23,6 +24,7 @@ use links::{ANSWER_CHECK, Links};
 use listen_thread::{Arrival, ListenThread};
 use routes::Route;
 pub use routes::find_route;
+use shared_receives::SharedReceives;
 
 use super::{
     Link, LinkActivity, LinkId, LinkRequest, ListenPlan, PollScope, PostError, Receives, Sleep, SocketId, Transport,
@@ -109,6 +111,7 @@ impl ConnectedTransport {
         };
         link.endpoint.post(operation, context).map_err(post_error)?;
         link.sends += 1;
+        self.devices[link.device].queues.mark_due(link.queue);
         Ok(())
     }
 
@@ -138,8 +141,8 @@ impl ConnectedTransport {
     /// Returns whether a new message would find a buffer on every shared context.
     fn ensure_shared_buffers(&mut self) -> bool {
         let mut has_buffers = true;
-        for shared in self.devices.iter_mut().filter_map(|device| device.shared.as_mut()) {
-            has_buffers &= shared.ensure_blank(&mut self.cache);
+        for device in &mut self.devices {
+            has_buffers &= device.update_shared(|shared| shared.ensure_blank(&mut self.cache)).unwrap_or(true);
         }
         has_buffers
     }
@@ -187,12 +190,13 @@ impl Transport for ConnectedTransport {
         let Some(link) = self.links.get_mut(link).filter(|link| link.closing.is_none()) else { return Ok(()) };
         let room = link.receive_depth - link.receives;
         link.receives += post_receives(&mut link.endpoint, take, room, &link.domain, &mut self.cache)?;
+        self.devices[link.device].queues.mark_due(link.queue);
         Ok(())
     }
 
     fn post_shared_receives(&mut self) {
-        for shared in self.devices.iter_mut().filter_map(|device| device.shared.as_mut()) {
-            shared.refill(&mut self.cache);
+        for device in &mut self.devices {
+            device.update_shared(|shared| shared.refill(&mut self.cache));
         }
     }
 
@@ -207,6 +211,7 @@ impl Transport for ConnectedTransport {
         let link = self.links.get_mut(link).filter(|link| link.takes_sends()).ok_or(PostError::Busy)?;
         let will_complete = link.endpoint.inject(bytes, context).map_err(post_error)?;
         link.sends += usize::from(will_complete);
+        self.devices[link.device].queues.mark_due(link.queue);
         Ok(())
     }
 
@@ -246,6 +251,9 @@ impl Transport for ConnectedTransport {
         let before = events.len();
         if scope == PollScope::All {
             self.ensure_shared_buffers();
+            for device in &mut self.devices {
+                device.queues.arm();
+            }
         }
         self.links.poll(&mut self.devices, scope, events);
         self.take_arrivals(events);
@@ -258,11 +266,11 @@ impl Transport for ConnectedTransport {
         if self.links.is_any_closing() {
             return Sleep::NotYet;
         }
-        let may_sleep = self.devices.iter().all(|device| device.try_wait(scope));
+        let may_sleep = self.devices.iter_mut().all(|device| device.try_wait(scope));
         // A message that waits for a receive would wake the sleeper again and again.
         if self.fruitless_polls >= FRUITLESS_POLLS
-            && (!has_shared_buffers || self.links.is_any_without_receives())
             && (!may_sleep || self.is_any_queue_readable())
+            && (!has_shared_buffers || self.links.is_any_without_receives())
         {
             let steps = self.fruitless_polls - FRUITLESS_POLLS + 1;
             return Sleep::ByTheClock(LONGEST_SLEEP_BY_THE_CLOCK.min(SLEEP_STEP * steps));
@@ -308,8 +316,9 @@ impl Transport for ConnectedTransport {
     }
 
     fn trim(&mut self) {
-        for shared in self.devices.iter_mut().filter_map(|device| device.shared.as_mut()) {
-            shared.drop_extras();
+        for device in &mut self.devices {
+            device.update_shared(SharedReceives::drop_extras);
+            device.queues.trim();
         }
     }
 }

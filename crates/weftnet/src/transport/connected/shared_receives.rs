@@ -25,6 +25,7 @@ pub struct SharedReceives {
     extras: Vec<Arc<Pool>>,
     /// Since when no buffer has been blank, with no message finished meanwhile.
     taken_since: Option<Instant>,
+    has_recovered: bool,
 }
 
 impl SharedReceives {
@@ -34,10 +35,23 @@ impl SharedReceives {
         cache.pin(domain, pool.memory())?;
         let room = if domain.limits.is_tcp { domain.limits.receive_depth } else { depth };
         let context = SharedReceiveContext::open(domain, room, SHARED_CONTEXT)?;
-        let mut shared =
-            Self { context, domain: domain.clone(), pool, depth, posted: 0, extras: Vec::new(), taken_since: None };
+        let mut shared = Self {
+            context,
+            domain: domain.clone(),
+            pool,
+            depth,
+            posted: 0,
+            extras: Vec::new(),
+            taken_since: None,
+            has_recovered: false,
+        };
         shared.refill(cache);
         Ok(shared)
+    }
+
+    /// Whether buffers have been posted since the last call, after none had been left.
+    pub fn take_recovery(&mut self) -> bool {
+        std::mem::take(&mut self.has_recovered)
     }
 
     pub fn buffer_size(&self) -> usize {
@@ -59,10 +73,12 @@ impl SharedReceives {
     }
 
     fn top_up(&mut self, cache: &mut RegistrationCache) {
+        let had_run_out = !self.has_blank();
         while let Some(buffer) = self.next_to_post() {
             let Ok(buffer) = cache.register(&self.domain, mark_blank(buffer)) else { return };
             let Ok(()) = self.context.receive(buffer) else { return };
             self.posted += 1;
+            self.has_recovered |= had_run_out;
         }
     }
 

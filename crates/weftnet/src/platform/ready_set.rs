@@ -1,0 +1,42 @@
+//! Tells with one system call which of many descriptors are readable.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use arrayvec::ArrayVec;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+use crate::{Error, Result};
+
+/// epoll names any others first the next time.
+const MOST_READABLE: usize = 64;
+
+/// It is readable itself while any of them is. A descriptor leaves it by being closed.
+pub struct ReadySet(OwnedFd);
+
+impl ReadySet {
+    pub fn new() -> Result<Self> {
+        epoll::create(epoll::CreateFlags::CLOEXEC).map(Self).map_err(|error| Error::system("open an epoll set", error))
+    }
+
+    pub fn add(&self, descriptor: impl AsFd, number: usize) -> Result<()> {
+        let added = epoll::add(&self.0, descriptor, EventData::new_u64(number as u64), EventFlags::IN);
+        added.map_err(|error| Error::system("watch a queue", error))
+    }
+
+    /// Their numbers.
+    pub fn readable(&self) -> ArrayVec<usize, MOST_READABLE> {
+        let mut room = [const { MaybeUninit::<epoll::Event>::uninit() }; MOST_READABLE];
+        let Ok((events, _)) = epoll::wait(&self.0, &mut room, Some(&Timespec::default())) else {
+            return ArrayVec::new();
+        };
+        events.iter().map(|event| { event.data }.u64() as usize).collect()
+    }
+}
+
+impl AsFd for ReadySet {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,188 @@
+//! A device's completion queues: which one a link gets, and which ones a poll reads.
+//!
+//! Where each read of a queue visits all of its endpoints, links are spread over many queues. A poll then reads only
+//! those that are readable or have been posted to, so idle links cost a busy one little.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use super::shared_receives::SHARED_RECEIVE_DEPTH;
+use crate::Result;
+use crate::fabric::{Completion, CompletionQueue, Domain};
+use crate::platform::{Reactor, ReadySet};
+use crate::transport::PollScope;
+
+/// Overrunning a verbs queue is fatal, so endpoints reserve their places, and a full queue gets a sibling.
+const QUEUE_PLACES: usize = 16 << 10;
+/// tcp queues grow as they must.
+const TCP_QUEUE_SIZE: usize = 1024;
+/// Visiting this many takes about 3 µs. A queue costs three descriptors and half a megabyte.
+const VISITED_LINKS: usize = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Activity {
+    /// `fi_trywait` has said that its descriptor will show whatever comes.
+    Armed,
+    /// It has been read since, and nothing is known to wait.
+    Read,
+    /// The next poll reads it.
+    Due,
+}
+
+struct Queue {
+    completions: Arc<CompletionQueue>,
+    links: usize,
+    reserved_places: usize,
+    activity: Activity,
+}
+
+pub struct CompletionQueues {
+    domain: Arc<Domain>,
+    reactor: Arc<Reactor>,
+    all: Vec<Queue>,
+    /// Once links have been spread, this stands for all the queues.
+    ready: Option<ReadySet>,
+    /// While they are spread, the queues that are not armed.
+    unarmed: VecDeque<usize>,
+}
+
+impl CompletionQueues {
+    pub fn new(domain: Arc<Domain>, reactor: Arc<Reactor>) -> Self {
+        Self { domain, reactor, all: Vec::new(), ready: None, unarmed: VecDeque::new() }
+    }
+
+    pub fn get(&self, index: usize) -> &Arc<CompletionQueue> {
+        &self.all[index].completions
+    }
+
+    /// The index of a queue with room for a link that has this many unfinished operations.
+    pub fn reserve(&mut self, places: usize) -> Result<usize> {
+        let has_room = |queue: &Queue| {
+            let has_places = self.domain.limits.is_tcp || queue.reserved_places + places <= QUEUE_PLACES;
+            has_places && (!self.domain.reads_visit_endpoints || queue.links < VISITED_LINKS)
+        };
+        let index = self.all.iter().position(has_room).unwrap_or(self.all.len());
+        if index == self.all.len() {
+            self.open_queue()?;
+        }
+        self.all[index].links += 1;
+        self.all[index].reserved_places += places;
+        Ok(index)
+    }
+
+    fn open_queue(&mut self) -> Result<()> {
+        let size = if self.domain.limits.is_tcp { TCP_QUEUE_SIZE } else { QUEUE_PLACES + SHARED_RECEIVE_DEPTH };
+        let completions = CompletionQueue::open(&self.domain, size)?;
+        if let (Some(first), None, true) = (self.all.first(), &self.ready, self.domain.reads_visit_endpoints) {
+            let ready = ReadySet::new()?;
+            ready.add(&first.completions, 0)?;
+            self.reactor.add(&ready)?;
+            self.ready = Some(ready);
+        }
+        match &self.ready {
+            Some(ready) => ready.add(&completions, self.all.len())?,
+            None => self.reactor.add(&completions)?,
+        }
+        self.all.push(Queue { completions, links: 0, reserved_places: 0, activity: Activity::Armed });
+        // While it was alone, nothing was noted of it.
+        self.mark_due(0);
+        Ok(())
+    }
+
+    pub fn release(&mut self, index: usize, places: usize) {
+        self.all[index].links -= 1;
+        self.all[index].reserved_places -= places;
+    }
+
+    /// Closes the last of the spread queues, as far as they have no links.
+    pub fn trim(&mut self) {
+        while self.is_spread() && self.all.last().is_some_and(|queue| queue.links == 0) {
+            self.all.pop();
+            self.unarmed.retain(|index| *index < self.all.len());
+        }
+    }
+
+    fn is_spread(&self) -> bool {
+        self.ready.is_some() && self.all.len() > 1
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let each = self.all.iter().filter(|_| self.ready.is_none()).map(|queue| queue.completions.as_fd());
+        each.chain(self.ready.as_ref().map(AsFd::as_fd))
+    }
+
+    /// The queue may have something that its descriptor does not show.
+    #[inline]
+    pub fn mark_due(&mut self, index: usize) {
+        if self.is_spread() {
+            let before = std::mem::replace(&mut self.all[index].activity, Activity::Due);
+            self.unarmed.extend((before == Activity::Armed).then_some(index));
+        }
+    }
+
+    pub fn mark_all_due(&mut self) {
+        for index in 0..self.all.len() {
+            self.mark_due(index);
+        }
+    }
+
+    /// With `drain`, it reads until the queues are empty. That ends, as nothing is posted meanwhile.
+    pub fn read(&mut self, drain: bool, out: &mut Vec<Completion>) {
+        let mut read = |queue: &Queue| {
+            let has_found = queue.completions.read(out);
+            let mut has_more = has_found && drain;
+            while has_more {
+                has_more = queue.completions.read(out);
+            }
+            has_found
+        };
+        let Some(ready) = self.ready.as_ref().filter(|_| self.is_spread()) else {
+            for queue in &self.all {
+                read(queue);
+            }
+            return;
+        };
+        let readable = ready.readable();
+        for index in &readable {
+            self.mark_due(*index);
+        }
+        for index in &self.unarmed {
+            let queue = &mut self.all[*index];
+            if queue.activity == Activity::Due {
+                // What one read has begun, such as the answer to a peer's read, the next has the descriptor watch for.
+                let is_busy = read(queue) || readable.contains(index);
+                queue.activity = if is_busy { Activity::Due } else { Activity::Read };
+            }
+        }
+        // The first takes the shared buffers first.
+        self.unarmed.rotate_left(self.unarmed.len().min(1));
+    }
+
+    /// Lets later polls pass over the spread queues that have gone quiet. Returns whether all have.
+    pub fn arm(&mut self) -> bool {
+        self.unarmed.retain(|index| {
+            let queue = &mut self.all[*index];
+            let is_armed = queue.completions.try_wait();
+            queue.activity = if is_armed { Activity::Armed } else { Activity::Due };
+            !is_armed
+        });
+        self.unarmed.is_empty()
+    }
+
+    /// Whether it is safe to sleep on the descriptors.
+    pub fn try_wait(&mut self, scope: PollScope) -> bool {
+        // tcp's descriptors need no arming. `fi_trywait` would reset its signal, which the next message then waits for
+        // it to set again.
+        let is_quick = scope == PollScope::Data && self.domain.limits.is_tcp;
+        match (self.is_spread(), is_quick) {
+            (false, false) => self.all.iter().all(|queue| queue.completions.try_wait()),
+            (false, true) => self.all.iter().all(|queue| !queue.completions.progress()),
+            (true, false) => self.arm(),
+            (true, true) => {
+                let waiting = self.unarmed.iter().copied().find(|index| self.get(*index).progress());
+                waiting.inspect(|index| self.mark_due(*index)).is_none()
+            }
+        }
+    }
+}
