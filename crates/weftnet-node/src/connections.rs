@@ -97,12 +97,7 @@ impl Core {
     ) -> Result<f64> {
         // SAFETY: the engine copies the bytes, and runs no JavaScript.
         let parts: Vec<_> = parts.iter().map(|part| unsafe { part.bytes() }).collect();
-        let message = Outgoing {
-            parts: &parts,
-            tag: tag as u64,
-            overflow: overflow.into(),
-            taken: (taken >= 0.0).then_some(taken as usize),
-        };
+        let message = Outgoing::new(&parts, tag as u64, overflow.into(), (taken >= 0.0).then_some(taken as usize));
         self.update_engine(|engine| engine.send(id(connection), message)).flatten().map(bytes_taken).or_throw(&env)
     }
 

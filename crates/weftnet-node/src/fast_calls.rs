@@ -79,8 +79,8 @@ impl FastCalls {
         let (connection, data, tag, overflow): (f64, View, f64, Overflow) =
             (call.argument(0)?, call.argument(1)?, call.argument(2)?, call.argument(3)?);
         // SAFETY: the engine copies the bytes, and runs no JavaScript.
-        let data = unsafe { data.bytes() };
-        let message = Outgoing { parts: &[data], tag: tag as u64, overflow: overflow.into(), taken: None };
+        let parts = [unsafe { data.bytes() }];
+        let message = Outgoing::new(&parts, tag as u64, overflow.into(), None);
         let sent = self.driver.lock_for_polling().and_then(|mut engine| engine.send(id(connection), message));
         sent.map(bytes_taken).or_throw(&call.env)
     }

@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 use super::receiving::Reader;
 use super::runtime::{Runtime, Subject};
 use super::sending::SendOrder;
-use crate::connection::{self, ConnectionId, Description, Io, Status};
+use crate::connection::{self, ConnectionId, Description, Io, PageWriter, Status};
 use crate::engine::Engine;
 use crate::{Address, ConnectionStats, Error, Result};
 
@@ -18,6 +18,7 @@ pub(super) struct Inner {
     pub signal: Arc<Notify>,
     pub description: Description,
     pub send_order: SendOrder,
+    pub writer: Option<PageWriter>,
     pub reader: Reader,
 }
 
@@ -29,8 +30,8 @@ pub(super) struct Inner {
 pub struct Connection(pub(super) Arc<Inner>);
 
 impl Inner {
-    pub async fn until<T>(&self, attempt: impl FnMut(&mut Engine) -> Option<T>) -> Result<T> {
-        self.runtime.until(&self.signal, attempt).await
+    pub async fn until<T>(&self, mut attempt: impl FnMut(&mut Engine) -> Option<T>) -> Result<T> {
+        self.runtime.until(&self.signal, || self.runtime.with_engine(&mut attempt)).await
     }
 
     /// Changes the connection, and lets it act on that.
@@ -55,13 +56,15 @@ impl Inner {
 impl Connection {
     pub(super) fn new(runtime: &Arc<Runtime>, id: ConnectionId) -> Result<Self> {
         let signal = runtime.subscribe(Subject::Connection(id));
-        let description = runtime.driver().lock()?.connection(id)?.description().clone();
+        let (description, writer) =
+            runtime.driver().lock()?.connection(id).map(|it| (it.description().clone(), it.page_writer()))?;
         Ok(Self(Arc::new(Inner {
             runtime: runtime.clone(),
             id,
             signal,
             description,
             send_order: SendOrder::default(),
+            writer,
             reader: Reader::default(),
         })))
     }

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
 use super::watcher::Watcher;
-use crate::connection::PagePolicy;
+use crate::connection::{ConnectionId, Outgoing, PagePolicy};
 use crate::driver::{BackgroundThread, Driver, Host, PollOutcome};
 use crate::engine::Engine;
 use crate::error::closed;
@@ -134,6 +134,14 @@ impl Runtime {
         Ok(result)
     }
 
+    /// [`Engine::send`], with no lock held while it copies.
+    pub fn send(&self, id: ConnectionId, mut message: Outgoing<'_>) -> Result<Option<usize>> {
+        while let Some(room) = self.with_engine(|engine| engine.advance_send(id, &mut message))?? {
+            message.copy_into(room);
+        }
+        Ok(message.taken)
+    }
+
     /// Tries `attempt` after each notice, without polling: for what is rare, and can wait for the watchdog.
     pub async fn until_without_polling<T>(
         &self,
@@ -151,11 +159,11 @@ impl Runtime {
     }
 
     /// Tries `attempt` after each notice, and polls meanwhile until another task does.
-    pub async fn until<T>(&self, signal: &Notify, mut attempt: impl FnMut(&mut Engine) -> Option<T>) -> Result<T> {
+    pub async fn until<T>(&self, signal: &Notify, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         tokio::task::coop::consume_budget().await;
         loop {
             let mut notified = pin!(signal.notified());
-            let attempted = self.with_engine(&mut attempt)?;
+            let attempted = attempt()?;
             if let Some(result) = attempted {
                 return Ok(result);
             }

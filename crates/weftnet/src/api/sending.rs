@@ -1,6 +1,8 @@
 //! A connection's sending.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Instant;
 
 use scopeguard::ScopeGuard;
 use tokio::sync::Mutex;
@@ -24,15 +26,24 @@ pub struct SendOrder {
 impl SendOrder {
     /// Waits for the earlier sends. Later ones wait until the result is dropped.
     pub async fn enter(&self) -> impl Send {
-        self.queued.fetch_add(1, Relaxed);
-        let leave = scopeguard::guard(&self.queued, |queued| _ = queued.fetch_sub(1, Relaxed));
+        let leave = self.count();
         // Out of budget, tokio would yield before this call had its place, and a later one could pass it.
         (coop::unconstrained(self.lock.lock()).await, leave)
     }
 
+    /// The same, if no send is ahead.
+    fn try_enter(&self) -> Option<impl Send> {
+        Some((self.lock.try_lock().ok()?, self.count()))
+    }
+
+    fn count(&self) -> impl Send {
+        self.queued.fetch_add(1, Relaxed);
+        scopeguard::guard(&self.queued, |queued| _ = queued.fetch_sub(1, Release))
+    }
+
     #[inline]
     fn is_empty(&self) -> bool {
-        self.queued.load(Relaxed) == 0
+        self.queued.load(Acquire) == 0
     }
 }
 
@@ -63,11 +74,10 @@ impl Connection {
     /// If it fails or the future is dropped, some of the first have been sent, and none after those. Other tasks'
     /// messages may come between.
     pub async fn send_many(&self, mut messages: &[&[u8]], tag: u64) -> Result<()> {
-        let Inner { runtime, id, send_order, .. } = &*self.0;
+        let Inner { writer, send_order, .. } = &*self.0;
         while let Some((first, rest)) = messages.split_first() {
             self.send_tagged(first, tag).await?;
-            let is_next = send_order.is_empty();
-            let packed = if is_next { runtime.driver().lock()?.connection_mut(*id)?.pack_corked(rest, tag) } else { 0 };
+            let packed = writer.as_ref().map_or(0, |writer| writer.pack_corked(rest, tag, || send_order.is_empty()));
             messages = &rest[packed..];
         }
         Ok(())
@@ -75,8 +85,8 @@ impl Connection {
 
     #[inline]
     fn pack(&self, data: &[u8], tag: u64) -> Result<bool> {
-        let Inner { runtime, id, send_order, .. } = &*self.0;
-        let packed = if send_order.is_empty() { runtime.driver().lock()?.pack(*id, data, tag) } else { Packed::No };
+        let Inner { runtime, id, send_order, writer: Some(writer), .. } = &*self.0 else { return Ok(false) };
+        let packed = writer.pack(data, tag, || send_order.is_empty(), Instant::now);
         if packed == Packed::Uncorked {
             runtime.with_engine(|engine| engine.send_packed(*id))?;
         }
@@ -85,23 +95,20 @@ impl Connection {
 
     async fn send_waiting(&self, data: &[u8], tag: u64) -> Result<()> {
         let (inner, _order) = (&*self.0, self.0.send_order.enter().await);
-        let send = |engine: &mut Engine, overflow, taken| {
-            engine.send(inner.id, Outgoing { parts: &[data.into()], tag, overflow, taken })
-        };
+        let send = |overflow, taken| inner.runtime.send(inner.id, Outgoing::new(&[data.into()], tag, overflow, taken));
         // While it waits, this holds how much has been taken.
         let mut blocked = scopeguard::guard(None, |blocked: Option<Option<usize>>| match blocked {
             None => {}
             Some(None) => drop(inner.update(|connection, _| connection.cancel_send())),
-            Some(taken) => drop(inner.runtime.with_engine(|engine| send(engine, Overflow::StageAll, taken))),
+            Some(taken) => drop(send(Overflow::StageAll, taken)),
         });
-        let attempt = |engine: &mut Engine| match send(engine, Overflow::StageUpToLimit, blocked.take().flatten()) {
-            Ok(taken) if taken != Some(data.len()) => {
-                *blocked = Some(taken);
-                None
-            }
-            outcome => Some(outcome.map(drop)),
+        let attempt = || {
+            let taken = send(Overflow::StageUpToLimit, blocked.take().flatten())?;
+            let is_sent = taken == Some(data.len());
+            *blocked = (!is_sent).then_some(taken);
+            Ok(is_sent.then_some(()))
         };
-        inner.until(attempt).await?
+        inner.runtime.until(&inner.signal, attempt).await
     }
 
     /// Sends a message if there is room and no other send waits. Returns whether it did.
@@ -111,9 +118,10 @@ impl Connection {
         if is_packed {
             return Ok(true);
         }
-        let Ok(_order) = self.0.send_order.lock.try_lock() else { return Ok(false) };
-        let message = Outgoing { parts: &[data.as_ref().into()], tag, overflow: Overflow::StageAll, taken: None };
-        Ok(self.0.runtime.with_engine(|engine| engine.send(self.0.id, message))??.is_some())
+        let Some(_order) = self.0.send_order.try_enter() else { return Ok(false) };
+        let taken =
+            self.0.runtime.send(self.0.id, Outgoing::new(&[data.as_ref().into()], tag, Overflow::StageAll, None))?;
+        Ok(taken.is_some())
     }
 
     /// Sends a copied header and uncopied parts as one message, and returns when the parts are no longer used.

@@ -32,7 +32,8 @@ use raw::Raw;
 pub use remote::{Local, Staged, Token};
 use send::Sender;
 pub use send::{
-    Interrupted, Outgoing, Overflow, Packed, PageCursor, PagePolicy, Part, Polled, SendBuffers, SendOutcome,
+    Interrupted, Outgoing, Overflow, Packed, PageCursor, PagePolicy, PageWriter, Part, Polled, Room, SendBuffers,
+    SendOutcome,
 };
 pub use stall::{StallSubject, StallWatch};
 pub use stats::{ConnectionStats, RailStats};

@@ -8,7 +8,7 @@ use super::worklist::Worklist;
 use super::{Engine, gone};
 use crate::Result;
 use crate::connection::{
-    Connection, ConnectionId, Interrupted, Io, Notices, Outgoing, Packed, PagePolicy, Part, Polled, SendOutcome,
+    Connection, ConnectionId, Interrupted, Io, Notices, Outgoing, PagePolicy, Part, Polled, Room, SendOutcome,
 };
 use crate::memory::{Pool, PoolSize, STUCK_TIME, SpanMut};
 use crate::protocol::record::MAX_HEADER;
@@ -80,14 +80,24 @@ impl Engine {
     /// Copies a message. Returns how many of its bytes have been taken, or `None` if it could not begin. Unless that is
     /// all, a `writable` notice will follow.
     pub fn send(&mut self, id: ConnectionId, mut message: Outgoing<'_>) -> Result<Option<usize>> {
-        let outcome = self.poll_while_asked(id, |connection, io, polled| connection.send(io, &mut message, polled))?;
+        while let Some(room) = self.advance_send(id, &mut message)? {
+            message.copy_into(room);
+        }
+        Ok(message.taken)
+    }
+
+    /// One step of [`Self::send`], for a caller that lets go of the engine while it copies. No other send on the
+    /// connection may come between the steps.
+    pub fn advance_send(&mut self, id: ConnectionId, message: &mut Outgoing<'_>) -> Result<Option<Room>> {
+        let outcome = self.poll_while_asked(id, |connection, io, polled| connection.send(io, message, polled))?;
         match outcome {
+            SendOutcome::NeedsCopy(room) => return Ok(Some(room)),
             // Advancing it would send the page, which is to go on filling.
             SendOutcome::Packed if self.connection(id)?.is_corked() => self.sync_timer_and_notices(id),
             SendOutcome::Packed => self.send_packed(id),
             SendOutcome::Queued | SendOutcome::Blocked(_) => self.advance(id),
         }
-        Ok(message.taken)
+        Ok(None)
     }
 
     /// See [`Connection::send_zero_copy`].
@@ -105,12 +115,6 @@ impl Engine {
         let buffer = self.poll_while_asked(id, |connection, _, polled| connection.acquire_buffer(*polled))?;
         self.advance(id);
         Ok(buffer)
-    }
-
-    /// See [`Connection::pack`].
-    #[inline]
-    pub fn pack(&mut self, id: ConnectionId, data: &[u8], tag: u64) -> Packed {
-        self.connections.get_mut(id).map_or(Packed::No, |entry| entry.connection.pack(&self.io, data, tag))
     }
 
     /// See [`Connection::send_packed`].

@@ -181,6 +181,15 @@ impl SpanMut {
         Self(self.0.split_to(len))
     }
 
+    /// Takes back the bytes that follow it in its buffer. Any others are refused.
+    pub fn unsplit(&mut self, next: Self) -> Result<(), Self> {
+        if !Arc::ptr_eq(&self.0.lease, &next.0.lease) || self.offset() + self.len() != next.offset() {
+            return Err(next);
+        }
+        self.0.len += next.len();
+        Ok(())
+    }
+
     pub fn truncate(&mut self, len: usize) {
         self.0.truncate(len);
     }

@@ -2,7 +2,7 @@
 
 use super::Raw;
 use crate::connection::Io;
-use crate::connection::send::{Awaited, Interrupted, Outgoing, Overflow, Part, Polled, SendBuffers, SendOutcome};
+use crate::connection::send::{Awaited, Interrupted, Outgoing, Overflow, Part, Polled, Room, SendBuffers, SendOutcome};
 use crate::error::closed;
 use crate::memory::{Span, SpanMut};
 use crate::transport::PostError;
@@ -12,11 +12,14 @@ impl Raw {
         &mut self,
         io: &mut Io,
         buffers: &mut SendBuffers,
-        message: &Outgoing<'_>,
+        message: &mut Outgoing<'_>,
         polled: Polled,
     ) -> Result<SendOutcome, Interrupted> {
-        let parts: Vec<_> = message.parts.iter().copied().map(Part::Copied).collect();
-        self.send(io, buffers, &parts, message.overflow, polled)
+        if let Some(Room::Bytes(copy)) = message.filled.take() {
+            return self.post(io, &[copy.freeze()]);
+        }
+        let buffer = take_buffer(buffers, message.len(), message.overflow, polled)?;
+        Ok(buffer.map_or(SendOutcome::Blocked(Awaited::Buffer), |buffer| SendOutcome::NeedsCopy(Room::Bytes(buffer))))
     }
 
     pub fn send(
@@ -27,7 +30,7 @@ impl Raw {
         overflow: Overflow,
         polled: Polled,
     ) -> Result<SendOutcome, Interrupted> {
-        let link = self.link.as_mut().ok_or_else(|| closed("the connection is closed"))?;
+        let link = self.link.as_ref().ok_or_else(|| closed("the connection is closed"))?;
         let has_uncopied = parts.iter().any(|part| matches!(part, Part::Uncopied(span) if !span.is_empty()));
         let is_gathered = has_uncopied && parts.len() <= link.link.capabilities.max_gather;
         let is_copied = |part: &&Part<'_>| !is_gathered || matches!(part, Part::Copied(_));
@@ -36,14 +39,16 @@ impl Raw {
         let spans = if is_gathered && copied_len == 0 {
             gather(parts, None)
         } else {
-            let buffer = match buffers.take_any(polled)? {
-                Some(buffer) => buffer,
-                None if overflow == Overflow::StageWithoutBuffer => SpanMut::zeroed(copied_len)?,
-                None => return Ok(SendOutcome::Blocked(Awaited::Buffer)),
-            };
+            let buffer = take_buffer(buffers, copied_len, overflow, polled)?;
+            let Some(buffer) = buffer else { return Ok(SendOutcome::Blocked(Awaited::Buffer)) };
             if is_gathered { gather(parts, Some(buffer)) } else { vec![concatenate(parts, buffer)] }
         };
-        match link.send(&mut *io.transport, &spans, None, None) {
+        self.post(io, &spans)
+    }
+
+    fn post(&mut self, io: &mut Io, spans: &[Span]) -> Result<SendOutcome, Interrupted> {
+        let link = self.link.as_mut().ok_or_else(|| closed("the connection is closed"))?;
+        match link.send(&mut *io.transport, spans, None, None) {
             Ok(()) => {
                 self.sent += 1;
                 self.bytes_sent += spans.iter().map(Span::len).sum::<usize>() as u64;
@@ -55,6 +60,18 @@ impl Raw {
             }
             Err(PostError::Failed(error)) => Err(error.into()),
         }
+    }
+}
+
+fn take_buffer(
+    buffers: &mut SendBuffers,
+    len: usize,
+    overflow: Overflow,
+    polled: Polled,
+) -> Result<Option<SpanMut>, Interrupted> {
+    match buffers.take_any(polled)? {
+        None if overflow == Overflow::StageWithoutBuffer => Ok(Some(SpanMut::zeroed(len)?)),
+        buffer => Ok(buffer),
     }
 }
 

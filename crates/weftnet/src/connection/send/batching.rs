@@ -3,19 +3,12 @@
 //! A message on its own is sent at once. In a burst the page is corked: it fills until it is full or the engine is polled.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use super::PageCursor;
+use super::{PageCursor, PageWriter};
 use crate::connection::framed::Framed;
 use crate::connection::{Connection, Io, Kind};
 use crate::memory::Memory;
-use crate::protocol::record::Record;
-use crate::protocol::{LARGE_MESSAGE, MAX_TAG};
-
-/// A message that follows another by this much is on its own, not part of a burst.
-const BURST_GAP: Duration = Duration::from_micros(20);
-/// Once this many have been packed in a row, the gaps between them are no longer timed.
-const MESSAGES_THAT_MAKE_A_BURST: usize = 4;
+use crate::protocol::LARGE_MESSAGE;
 
 /// What a poll may do to open pages. That depends on whether its thread is the one that writes them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,16 +19,6 @@ pub enum PagePolicy {
     KeepFilling,
     /// For any other thread: send them, but leave them open, as the writer may be using one at this moment.
     SendOnly,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Packed {
-    /// It needs a full send.
-    No,
-    /// It waits for [`Connection::send_packed`].
-    Uncorked,
-    /// It leaves at the next poll.
-    Corked,
 }
 
 /// What a poll has done with an open page.
@@ -50,9 +33,6 @@ pub struct PageFlush {
 pub struct Batching {
     /// The page has been used since a poll last finished with it.
     pub(super) is_active: bool,
-    /// When records were last sent at once, and how many Rust has packed since.
-    sent_at: Option<Instant>,
-    packed_since: usize,
     messages_at_poll: u64,
     /// Several messages were sent between the writer's last two polls.
     is_bursty: bool,
@@ -73,6 +53,7 @@ impl Framed {
 
     /// For the writer. Gives the open page back.
     pub fn release_page(&mut self) {
+        self.page.allow(0);
         self.queue_packed();
         self.has_lost_send |= self.page.has_records();
         self.page.replace(None);
@@ -87,14 +68,6 @@ impl Framed {
             self.page.allow(outbound.max_payload().min(outbound.room() as usize));
         }
     }
-
-    /// Packs messages until the page has no room, or the peer may refuse one or want to place it. Returns how many.
-    #[inline]
-    fn pack_each(&mut self, messages: &[&[u8]], tag: u64, max_message: usize) -> usize {
-        let longest = max_message.min(LARGE_MESSAGE - 1);
-        let allowed = messages.iter().take_while(|data| data.len() <= longest && tag <= MAX_TAG);
-        self.page.write_each(allowed.map(|&data| (Record { len: data.len(), tag }, [data.into()])))
-    }
 }
 
 impl Connection {
@@ -104,30 +77,9 @@ impl Connection {
         Some((self.as_framed()?.page.cursor().clone(), memory.clone()))
     }
 
-    /// What JavaScript does for itself: packs a message into the open page, with no system call.
-    #[inline]
-    pub fn pack(&mut self, io: &Io, data: &[u8], tag: u64) -> Packed {
-        let Kind::Framed(framed) = &mut self.kind else { return Packed::No };
-        let batching = &mut framed.batching;
-        batching.packed_since = batching.packed_since.saturating_add(1);
-        let is_late = |sent_at| io.platform.now() - sent_at > BURST_GAP;
-        if batching.packed_since <= MESSAGES_THAT_MAKE_A_BURST && batching.sent_at.is_none_or(is_late) {
-            framed.page.cursor().uncork();
-        }
-        match framed.pack_each(&[data], tag, self.description.max_message) {
-            0 => Packed::No,
-            _ if framed.page.is_corked() => Packed::Corked,
-            _ => Packed::Uncorked,
-        }
-    }
-
-    /// Packs as many as can leave with what is corked already, and returns how many.
-    pub fn pack_corked(&mut self, messages: &[&[u8]], tag: u64) -> usize {
-        let max_message = self.description.max_message;
-        let Some(framed) = self.as_framed_mut().filter(|framed| framed.page.is_corked()) else { return 0 };
-        let count = framed.pack_each(messages, tag, max_message);
-        framed.batching.packed_since = framed.batching.packed_since.saturating_add(count);
-        count
+    /// For Rust. A raw connection packs nothing.
+    pub fn page_writer(&self) -> Option<PageWriter> {
+        Some(self.as_framed()?.page.writer(self.description.max_message.min(LARGE_MESSAGE - 1)))
     }
 
     pub fn is_corked(&self) -> bool {
@@ -142,8 +94,7 @@ impl Connection {
         if batching.is_bursty || outbound.has_queued() || outbound.messages - batching.messages_at_poll > 1 {
             framed.page.cursor().cork();
         }
-        batching.sent_at = Some(io.platform.now());
-        batching.packed_since = 0;
+        framed.page.shared().lock().note_sent(io.platform.now());
         batching.is_active = true;
     }
 
@@ -157,7 +108,7 @@ impl Connection {
         let Some(framed) = self.as_framed_mut() else {
             return PageFlush { has_changed: false, needs_second_look: false };
         };
-        let was_corked = framed.page.cursor().uncork();
+        let was_corked = framed.page.uncork();
         let mut has_changed = framed.page.has_records();
         if has_changed {
             framed.transmit(io);

@@ -1,10 +1,10 @@
-//! Copies a message into pages: as one record if it fits, and otherwise a page at a time.
+//! Finds a message room in pages: as one record if it fits, and otherwise a page at a time.
 
-use super::{Awaited, Interrupted, Outgoing, Overflow, Polled, SendBuffers, SendOutcome, refused_by_peer};
+use super::{Awaited, Interrupted, Outgoing, Overflow, Polled, Room, SendBuffers, SendOutcome, refused_by_peer};
 use crate::Result;
 use crate::connection::Io;
 use crate::connection::framed::Framed;
-use crate::memory::{Span, VolatileSlice};
+use crate::memory::{Span, SpanMut, VolatileSlice};
 use crate::protocol::record::{Record, fragmented_charge};
 
 /// A send stages this much beyond its pool, so that the message leaves even if its thread then blocks.
@@ -18,6 +18,17 @@ impl Framed {
         message: &mut Outgoing<'_>,
         polled: &mut Polled,
     ) -> Result<SendOutcome, Interrupted> {
+        match message.filled.take() {
+            Some(Room::Record(end)) => {
+                self.take_back_end(end, message.record());
+                return Ok(SendOutcome::Packed);
+            }
+            Some(Room::Bytes(copy)) => {
+                message.taken = message.taken.map(|taken| taken + copy.len());
+                self.supply(io, copy.freeze());
+            }
+            None => {}
+        }
         if message.taken.is_none() {
             let outcome = self.begin_copy(buffers, message, polled)?;
             if !matches!(outcome, SendOutcome::Queued) {
@@ -25,23 +36,23 @@ impl Framed {
             }
             message.taken = Some(0);
         }
-        self.copy_rest(io, buffers, message, polled)
+        self.continue_copy(io, buffers, message, polled)
     }
 
-    /// Packs the message whole, or begins it as one whose bytes are to follow.
+    /// Finds room for the message as a record, or begins it as one whose bytes are to follow.
     fn begin_copy(
         &mut self,
         buffers: &mut SendBuffers,
         message: &Outgoing<'_>,
         polled: &mut Polled,
     ) -> Result<SendOutcome, Interrupted> {
-        let record = Record { len: message.len(), tag: message.tag };
+        let record = message.record();
         let buffer_size = buffers.pool().size().size;
         let is_offered = self.session.should_offer(record.len, false);
         let is_record = !is_offered && record.size() <= buffer_size.min(self.session.outbound.max_payload());
-        if is_record && self.page.has_room_for(record) {
-            self.page.write(record, message.parts);
-            return Ok(SendOutcome::Packed);
+        let end = if is_record { self.page.lend_end(record) } else { None };
+        if let Some(end) = end {
+            return Ok(SendOutcome::NeedsCopy(Room::Record(end)));
         }
 
         let charge = if is_record { record.size() as u64 } else { fragmented_charge(record.len) };
@@ -51,8 +62,11 @@ impl Framed {
         }
         let has_page = self.open_page(buffers, record.size().min(buffer_size), polled)?;
         if has_page && is_record {
-            self.pack_admitted(record, message.parts);
-            return Ok(SendOutcome::Packed);
+            self.page.allow(record.size());
+            let end = self.page.lend_end(record);
+            return Ok(
+                end.map_or(SendOutcome::Blocked(Awaited::Buffer), |end| SendOutcome::NeedsCopy(Room::Record(end)))
+            );
         }
         if !has_page {
             if message.overflow != Overflow::StageWithoutBuffer && !buffers.is_starved() {
@@ -88,9 +102,16 @@ impl Framed {
         Ok(Some(Awaited::Window(charge)))
     }
 
-    fn pack_admitted(&mut self, record: Record, parts: &[VolatileSlice<'_>]) {
-        self.page.allow(record.size());
-        self.page.write(record, parts);
+    fn take_back_end(&mut self, end: SpanMut, record: Record) {
+        let taken_back = self.page.take_back_end(end, record);
+        if let Err(end) = taken_back {
+            // A poll has given the rest of the page back, so this part becomes the open page.
+            self.release_page();
+            let position = end.offset() + record.size();
+            self.page.replace(Some(end));
+            self.page.cursor().publish(position);
+        }
+        self.batching.is_active = true;
         // A record that the window lets in only because nothing else waits must travel alone.
         if self.session.outbound.room() < record.size() as u64 {
             self.queue_packed();
@@ -116,30 +137,23 @@ impl Framed {
         Ok(true)
     }
 
-    fn copy_rest(
+    fn continue_copy(
         &mut self,
         io: &mut Io,
         buffers: &mut SendBuffers,
-        message: &mut Outgoing<'_>,
+        message: &Outgoing<'_>,
         polled: &mut Polled,
     ) -> Result<SendOutcome, Interrupted> {
-        let mut taken = message.taken.unwrap_or(0);
-        let mut part_start = 0;
-        for part in message.parts {
-            while taken < part_start + part.len() {
-                let has_page = self.open_page(buffers, 1, polled)?;
-                let may_stage = message.overflow != Overflow::StageUpToLimit
-                    || self.session.outbound.unsupplied() <= MAX_STAGED_BYTES;
-                if !has_page && !may_stage && !buffers.is_starved() {
-                    return Ok(SendOutcome::Blocked(Awaited::Buffer));
-                }
-                taken += self.supply_copy(io, buffers, part.skip(taken - part_start))?;
-                message.taken = Some(taken);
-                *polled = Polled::NotYet;
-            }
-            part_start += part.len();
+        let left = message.len().saturating_sub(message.taken.unwrap_or(0));
+        if left == 0 {
+            return Ok(SendOutcome::Queued);
         }
-        Ok(SendOutcome::Queued)
+        let has_page = self.open_page(buffers, 1, polled)?;
+        let may_stage = message.overflow != Overflow::StageUpToLimit || left <= MAX_STAGED_BYTES;
+        if !has_page && !may_stage && !buffers.is_starved() {
+            return Ok(SendOutcome::Blocked(Awaited::Buffer));
+        }
+        Ok(SendOutcome::NeedsCopy(Room::Bytes(self.take_room(io, buffers, left)?)))
     }
 
     /// Adds bytes to the message that has begun. It never waits: what the pool cannot take is staged.
@@ -151,28 +165,25 @@ impl Framed {
     ) -> Result<(), Interrupted> {
         while !bytes.is_empty() {
             self.open_page(buffers, 1, &mut Polled::Enough)?;
-            bytes = bytes.skip(self.supply_copy(io, buffers, bytes)?);
+            let copy = self.take_room(io, buffers, bytes.len())?.into_copy_of(bytes);
+            bytes = bytes.skip(copy.len());
+            self.supply(io, copy);
         }
         Ok(())
     }
 
-    /// Copies the next bytes of the message that has begun, and returns how many. Each page leaves while the next fills.
-    fn supply_copy(&mut self, io: &mut Io, buffers: &mut SendBuffers, bytes: VolatileSlice<'_>) -> Result<usize> {
+    /// Room for up to `len` more bytes of the message that has begun.
+    fn take_room(&mut self, io: &Io, buffers: &mut SendBuffers, len: usize) -> Result<SpanMut> {
+        let at_hand = self.page.take_room(len).or_else(|| buffers.take_reserve());
         // Half a message cannot be taken back.
-        let copy = self.copy_front(io, buffers, bytes).inspect_err(|error| self.session.fail(error.clone()))?;
-        let len = copy.len();
+        at_hand.map_or_else(|| io.staging.take(len), Ok).inspect_err(|error| self.session.fail(error.clone()))
+    }
+
+    /// Each page leaves while the next fills.
+    fn supply(&mut self, io: &mut Io, copy: Span) {
         self.session.outbound.supply(copy);
         if !self.page.is_open() {
             self.transmit(io);
         }
-        Ok(len)
-    }
-
-    fn copy_front(&mut self, io: &Io, buffers: &mut SendBuffers, bytes: VolatileSlice<'_>) -> Result<Span> {
-        if let Some(copy) = self.page.copy_in(bytes) {
-            return Ok(copy);
-        }
-        let buffer = buffers.take_reserve().map_or_else(|| io.staging.take(bytes.len()), Ok)?;
-        Ok(buffer.into_copy_of(bytes))
     }
 }

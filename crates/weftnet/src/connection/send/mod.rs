@@ -10,15 +10,19 @@ mod cursor;
 #[cfg(test)]
 mod cursor_model;
 mod open_page;
+mod outgoing;
+mod page_writer;
 mod zero_copy;
 
 // `cursor.rs` takes its atomics from here, so that `cursor_model.rs` can give it loom's.
 use std::sync::atomic;
 
-pub use batching::{Batching, Packed, PagePolicy};
+pub use batching::{Batching, PagePolicy};
 pub use buffers::SendBuffers;
 pub use cursor::PageCursor;
 pub use open_page::OpenPage;
+pub use outgoing::{Outgoing, Overflow, Room};
+pub use page_writer::{Packed, PageWriter};
 use zero_copy::ZeroCopySends;
 
 use super::{Connection, Io, Kind};
@@ -27,32 +31,6 @@ use crate::memory::{Span, SpanMut, VolatileSlice};
 use crate::protocol::MAX_TAG;
 use crate::transport::LinkId;
 use crate::{Error, ErrorKind, Result};
-
-/// What to do with the bytes of a message that the send pool has no room for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(clippy::enum_variant_names)]
-pub enum Overflow {
-    /// Stage them if they are at most 16 MiB; else leave them to a later call.
-    StageUpToLimit,
-    StageAll,
-    /// Stage them all, and begin even with no buffer free: the buffers are lent out to sends that wait behind this.
-    StageWithoutBuffer,
-}
-
-/// A message to copy.
-pub struct Outgoing<'a> {
-    pub parts: &'a [VolatileSlice<'a>],
-    pub tag: u64,
-    pub overflow: Overflow,
-    /// How many bytes have been taken, once the message has begun. Nothing else may be sent before the rest.
-    pub taken: Option<usize>,
-}
-
-impl Outgoing<'_> {
-    fn len(&self) -> usize {
-        self.parts.iter().map(|part| part.len()).sum()
-    }
-}
 
 /// A part of a zero-copy message.
 pub enum Part<'a> {
@@ -73,6 +51,8 @@ impl Part<'_> {
 pub enum SendOutcome {
     /// The message is in the open page.
     Packed,
+    /// Its sender is to copy into this, and call again at once.
+    NeedsCopy(Room),
     /// It is on its way.
     Queued,
     /// It, or the rest of it, found no room. A `writable` notice will follow.
@@ -191,7 +171,7 @@ impl Connection {
         Err(self.at_peer(refusal))
     }
 
-    /// Copies a message, or goes on with one that has begun, and says in `message` how much has been taken.
+    /// Begins a message, or goes on with one that has begun, and says in `message` how much has been taken.
     pub fn send(
         &mut self,
         io: &mut Io,
@@ -212,9 +192,9 @@ impl Connection {
         match outcome {
             Ok(SendOutcome::Blocked(awaited)) if message.taken.is_some() => self.sender.blocked_on = Some(awaited),
             Ok(SendOutcome::Blocked(awaited)) => self.sender.stall(awaited),
-            Ok(_) => message.taken = Some(message.len()),
+            Ok(SendOutcome::Packed | SendOutcome::Queued) => message.taken = Some(message.len()),
             Err(Interrupted::Failed(error)) => return Err(self.at_peer(error).into()),
-            Err(Interrupted::NeedsPoll) => {}
+            Ok(SendOutcome::NeedsCopy(_)) | Err(Interrupted::NeedsPoll) => {}
         }
         outcome
     }

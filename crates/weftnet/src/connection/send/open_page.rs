@@ -1,20 +1,26 @@
 //! The send buffer that small messages are being packed into.
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::PageCursor;
-use crate::memory::{Span, SpanMut, VolatileSlice};
+use super::page_writer::{PageWriter, SharedPage};
+use crate::memory::{Span, SpanMut};
 use crate::protocol::record::{Record, RecordTotals};
 use crate::{Error, ErrorKind, Result};
 
 /// A page stays open between bursts until this much of it is used. Sparse traffic so touches little memory.
 const KEPT_UNTIL_USED: usize = 4096;
 
+/// The engine's side of the page. JavaScript writes it through the cursor alone, and Rust through a [`PageWriter`].
 #[derive(Default)]
 pub struct OpenPage {
     cursor: Arc<PageCursor>,
-    /// From the first byte that has not been taken for sending to the end of the page.
-    rest: Option<SpanMut>,
+    shared: Arc<Mutex<SharedPage>>,
+    /// Where the shared page's `rest` lies, which only this side changes.
+    untaken: Option<Range<usize>>,
 }
 
 impl OpenPage {
@@ -22,30 +28,53 @@ impl OpenPage {
         &self.cursor
     }
 
+    pub fn shared(&self) -> &Mutex<SharedPage> {
+        &self.shared
+    }
+
+    /// It packs messages of up to `longest` bytes.
+    pub fn writer(&self, longest: usize) -> PageWriter {
+        PageWriter::new(self.cursor.clone(), self.shared.clone(), longest)
+    }
+
     pub fn is_open(&self) -> bool {
-        self.rest.is_some()
+        self.untaken.is_some()
+    }
+
+    fn change_rest<T>(&mut self, change: impl FnOnce(&mut Option<SpanMut>, &PageCursor) -> T) -> T {
+        let rest = &mut self.shared.lock().rest;
+        let result = change(rest, &self.cursor);
+        self.untaken = rest.as_ref().map(|rest| rest.offset()..rest.offset() + rest.len());
+        result
     }
 
     /// For the writer, with every record taken.
     pub fn replace(&mut self, page: Option<SpanMut>) {
-        self.rest = page;
-        self.cursor.restart_at(self.start());
+        self.change_rest(|rest, cursor| {
+            cursor.restart_at(page.as_ref().map_or(0, SpanMut::offset));
+            *rest = page;
+        });
     }
 
     /// Lets no more be written. Any thread may do this.
     pub fn block_writes(&self) {
         self.cursor.set_limit(0);
-        self.cursor.uncork();
+        self.uncork();
     }
 
-    #[inline]
+    /// Returns whether it was corked. A [`PageWriter`] that has seen the cork has finished its record by then.
+    pub fn uncork(&self) -> bool {
+        let _no_writer = self.shared.lock();
+        self.cursor.uncork()
+    }
+
     fn start(&self) -> usize {
-        self.rest.as_ref().map_or(0, SpanMut::offset)
+        self.untaken.as_ref().map_or(0, |untaken| untaken.start)
     }
 
     /// The bytes of the page that have not been taken, written or not.
     pub fn space(&self) -> usize {
-        self.rest.as_ref().map_or(0, SpanMut::len)
+        self.untaken.as_ref().map_or(0, Range::len)
     }
 
     /// Whether so little of it is used that it can wait for the next burst.
@@ -58,54 +87,31 @@ impl OpenPage {
         self.cursor.set_limit(self.start() + bytes.min(self.space()));
     }
 
-    #[inline]
     pub fn is_corked(&self) -> bool {
         self.cursor.is_corked()
     }
 
-    pub fn has_room_for(&self, record: Record) -> bool {
-        let (position, limit) = self.cursor.room();
-        self.is_open() && position + record.size() <= limit
+    /// For the writer. Lends the part of the page that follows its records, if the limit leaves room for this one.
+    pub fn lend_end(&mut self, record: Record) -> Option<SpanMut> {
+        self.change_rest(|rest, cursor| {
+            let (position, limit) = cursor.room();
+            let written =
+                position.checked_sub(rest.as_ref()?.offset()).filter(|_| position + record.size() <= limit)?;
+            let mut end = rest.take()?;
+            *rest = Some(end.split_to(written));
+            cursor.set_limit(position);
+            Some(end)
+        })
     }
 
-    /// For the writer, which has made sure of the room.
-    pub fn write(&mut self, record: Record, parts: &[VolatileSlice<'_>]) {
-        self.write_each([(record, parts)]);
-    }
-
-    /// For the writer. Writes records until one would pass the limit, and returns how many.
-    #[inline]
-    pub fn write_each<'a, Parts: AsRef<[VolatileSlice<'a>]>>(
-        &mut self,
-        records: impl IntoIterator<Item = (Record, Parts)>,
-    ) -> usize {
-        let Some(rest) = &mut self.rest else { return 0 };
-        let (start, mut page) = (rest.offset(), rest.as_volatile_mut());
-        let (mut position, limit) = self.cursor.room();
-        let mut count = 0;
-        for (record, parts) in records {
-            if position + record.size() > limit {
-                break;
-            }
-            let (mut at, header) = (position.wrapping_sub(start), record.header());
-            if !record.len.is_multiple_of(8) {
-                // Padding must not carry what the page held before.
-                page.write_at(at.wrapping_add(record.size() - 8), [0; 8][..].into());
-            }
-            page.write_at(at, header[..8].into());
-            if record.header_size() > 8 {
-                page.write_at(at.wrapping_add(8), header[8..].into());
-            }
-            at = at.wrapping_add(record.header_size());
-            for part in parts.as_ref() {
-                page.write_at(at, *part);
-                at = at.wrapping_add(part.len());
-            }
-            position += record.size();
-            count += 1;
-        }
-        self.cursor.publish(position);
-        count
+    /// Takes that part back, with the record at its start. It is refused if the page has been changed meanwhile.
+    pub fn take_back_end(&mut self, end: SpanMut, record: Record) -> Result<(), SpanMut> {
+        self.change_rest(|rest, cursor| {
+            let (Some(front), position) = (rest, end.offset()) else { return Err(end) };
+            front.unsplit(end)?;
+            cursor.publish(position + record.size());
+            Ok(())
+        })
     }
 
     pub fn has_records(&self) -> bool {
@@ -114,28 +120,32 @@ impl OpenPage {
 
     /// Takes the records that have been written since the last call.
     pub fn take_records(&mut self) -> Result<Option<(Span, RecordTotals)>> {
-        let published = self.cursor.published();
-        let Some(rest) = self.rest.as_mut().filter(|rest| published != rest.offset()) else { return Ok(None) };
         let overwritten = || Error::new(ErrorKind::InvalidInput, "a send buffer was overwritten while in use");
-        let len = published.checked_sub(rest.offset()).filter(|len| *len <= rest.len()).ok_or_else(overwritten)?;
-        let bytes = rest.as_volatile();
-        let totals =
-            RecordTotals::of(len, |offset| Record::read(|at| bytes.read_at(offset + at))).ok_or_else(overwritten)?;
-        Ok(Some((rest.split_to(len).freeze(), totals)))
+        let records = self.change_rest(|rest, cursor| {
+            let published = cursor.published();
+            let rest = rest.as_mut().filter(|rest| published != rest.offset())?;
+            let len = published.checked_sub(rest.offset()).filter(|len| *len <= rest.len());
+            Some(len.map(|len| rest.split_to(len).freeze()).ok_or_else(overwritten))
+        });
+        let Some(records) = records.transpose()? else { return Ok(None) };
+        let bytes = records.as_volatile();
+        let totals = RecordTotals::of(bytes.len(), |offset| Record::read(|at| bytes.read_at(offset + at)));
+        Ok(Some((records, totals.ok_or_else(overwritten)?)))
     }
 
-    /// For the writer, with every record taken. Copies in as much as fits, outside any record.
-    pub fn copy_in(&mut self, bytes: VolatileSlice<'_>) -> Option<Span> {
-        let mut rest = self.rest.take()?;
-        let copy = rest.split_to(bytes.len().next_multiple_of(8)).into_copy_of(bytes);
+    /// For the writer, with every record taken. Gives room for up to `len` bytes, outside any record.
+    pub fn take_room(&mut self, len: usize) -> Option<SpanMut> {
+        let mut rest = self.change_rest(|rest, _| rest.take())?;
+        let room = rest.split_to(len.next_multiple_of(8));
         self.replace(Some(rest).filter(|rest| !rest.is_empty()));
-        Some(copy)
+        Some(room)
     }
 }
 
 impl Drop for OpenPage {
-    /// JavaScript may keep the cursor for longer, and must not pack what nothing will send.
+    /// A writer may outlive it, and must neither keep the page nor pack what nothing will send.
     fn drop(&mut self) {
         self.block_writes();
+        self.replace(None);
     }
 }

@@ -36,6 +36,7 @@ const SITUATIONS: &[&str] = &[
     "a mesh is complete",
     "a message is packed",
     "a message is placed",
+    "a poll comes while a message is copied",
     "a rail is replaced",
     "a rail joins late",
     "a raw connection closes",

@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 
 use super::ledger::{Message, SharedDirection, UserMemory, pick_bytes};
 use super::user::Handle;
-use crate::connection::{Outgoing, Overflow, Packed, Part, Status};
+use crate::connection::{Outgoing, Overflow, Packed, PagePolicy, Part, Status};
 use crate::memory::Span;
 use crate::protocol::{LARGE_MESSAGE, MAX_TAG};
 use crate::seeded::{Random, cover};
+use crate::transport::PollScope;
 use crate::{ErrorKind, Result};
 
 enum Way {
@@ -115,10 +116,11 @@ impl Sender {
     }
 
     /// Sets `send.taken` as far as it gets.
-    fn attempt(&mut self, Handle { engine, id, .. }: &mut Handle<'_>, send: &mut Send) -> Result<()> {
+    fn attempt(&mut self, Handle { engine, id, random, .. }: &mut Handle<'_>, send: &mut Send) -> Result<()> {
         let Message { bytes, tag } = send.message;
         if let Way::Pack = send.way {
-            match engine.pack(*id, bytes, tag) {
+            let writer = engine.connection(*id)?.page_writer();
+            match writer.map_or(Packed::No, |writer| writer.pack(bytes, tag, || true, || engine.io.platform.now())) {
                 Packed::No => send.way = Way::Copy { split: 0, overflow: Overflow::StageUpToLimit },
                 Packed::Uncorked => engine.send_packed(*id),
                 Packed::Corked => {}
@@ -131,7 +133,16 @@ impl Sender {
             }
             &mut Way::Copy { split, overflow } => {
                 let parts = [bytes[..split].into(), bytes[split..].into()];
-                send.taken = engine.send(*id, Outgoing { parts: &parts, tag, overflow, taken: send.taken })?;
+                let mut message = Outgoing::new(&parts, tag, overflow, send.taken);
+                while let Some(room) = engine.advance_send(*id, &mut message)? {
+                    // As another thread of a Rust program may.
+                    if random.one_in(4) {
+                        cover("a poll comes while a message is copied");
+                        engine.poll(PagePolicy::Release, PollScope::Data);
+                    }
+                    message.copy_into(room);
+                }
+                send.taken = message.taken;
                 return Ok(());
             }
             &mut Way::ZeroCopy { header } => {
