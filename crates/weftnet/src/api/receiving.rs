@@ -1,5 +1,7 @@
 //! A connection's receiving.
 
+use std::collections::VecDeque;
+
 use bytes::Bytes;
 use parking_lot::Mutex;
 
@@ -8,6 +10,9 @@ use crate::engine::Engine;
 use crate::protocol::Delivery;
 use crate::protocol::record::{Record, RecordTotals};
 use crate::{Error, ErrorKind, Region, Result};
+
+/// Records are made into messages this many at a time. The processor is slow to read back one that it has just built.
+const CUT_AHEAD: usize = 64;
 
 /// A message that has arrived.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,6 +51,8 @@ impl Batch {
 struct Taken {
     records: Bytes,
     offset: usize,
+    /// The first records from `offset` on.
+    cut: VecDeque<Message>,
     whole: Option<Message>,
     /// Every message that has been read.
     count: u64,
@@ -68,21 +75,38 @@ impl Taken {
             .or(self.whole.as_ref().map(|message| message.data.len()))
     }
 
-    #[inline]
     fn next(&mut self) -> Option<Message> {
-        let message = match Record::at(&self.records, self.offset) {
-            Some(record) => {
-                let start = self.offset + record.header_size();
-                self.offset += record.size();
-                Message { data: self.records.slice(start..start + record.len), tag: record.tag }
-            }
-            None => self.whole.take()?,
-        };
+        self.cut_ahead();
+        self.next_cut().or_else(|| self.whole.take().inspect(|_| self.count += 1))
+    }
+
+    #[inline]
+    fn next_cut(&mut self) -> Option<Message> {
+        let Message { data, tag } = self.cut.front()?;
+        self.offset += Record { len: data.len(), tag: *tag }.size();
         self.count += 1;
-        Some(message)
+        self.cut.pop_front()
+    }
+
+    #[inline]
+    fn cut_ahead(&mut self) {
+        if self.cut.is_empty() {
+            self.cut_more();
+        }
+    }
+
+    fn cut_more(&mut self) {
+        let mut offset = self.offset;
+        for _ in 0..CUT_AHEAD {
+            let Some(record) = Record::at(&self.records, offset) else { return };
+            let start = offset + record.header_size();
+            self.cut.push_back(Message { data: self.records.slice(start..start + record.len), tag: record.tag });
+            offset += record.size();
+        }
     }
 
     fn rest(&mut self) -> Option<Batch> {
+        self.cut.clear();
         let records = std::mem::take(&mut self.records).slice(std::mem::take(&mut self.offset)..);
         let totals = RecordTotals::of(records.len(), |offset| Record::at(&records, offset))?;
         let count = totals.messages + u64::from(self.whole.is_some());
@@ -109,9 +133,12 @@ impl Connection {
     #[inline]
     pub async fn recv(&self) -> Result<Option<Message>> {
         tokio::task::coop::consume_budget().await;
-        let at_hand = self.0.reader.taken.lock().next();
-        if at_hand.is_some() {
-            return Ok(at_hand);
+        {
+            let mut taken = self.0.reader.taken.lock();
+            taken.cut_ahead();
+            if !taken.cut.is_empty() {
+                return Ok(taken.next_cut());
+            }
         }
         Box::pin(self.recv_waiting(Taken::next)).await
     }
