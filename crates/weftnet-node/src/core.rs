@@ -33,7 +33,7 @@ impl JsWaker {
 }
 
 impl Host for JsWaker {
-    fn packs_without_lock(&self) -> bool {
+    fn is_single_threaded(&self) -> bool {
         true
     }
 

@@ -83,3 +83,37 @@ async fn peer_keeps_its_own_deadline_behind_another_callers_retry() {
         hasty = hasty => assert_eq!(hasty.unwrap_err().kind(), ErrorKind::TimedOut),
     }
 }
+
+/// Each size takes another way: packed, a record in a lent end of the page, a page that is kept, and many pages.
+const SIZES: [usize; 6] = [16, 700, 20_000, 200_000, 900_000, 2_500_000];
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn threads_that_share_a_manager_and_its_connections_keep_each_senders_order() {
+    let (senders, each) = (3, 4 * common::seeds().end as usize);
+    let message = |sender: usize, count: usize| common::pattern(SIZES[(sender + count) % SIZES.len()], count);
+    let manager = manager();
+    let listener = manager.listen(free_port(0), ListenOptions::default()).await.unwrap();
+    let mut tasks = tokio::task::JoinSet::new();
+    for _ in 0..2 {
+        let writer = manager.connect(listener.address(), ConnectOptions::default()).await.unwrap();
+        let reader = listener.accept().await.unwrap();
+        for sender in 0..senders {
+            let writer = writer.clone();
+            tasks.spawn(async move {
+                for count in 0..each {
+                    writer.send_tagged(message(sender, count), sender as u64).await.unwrap();
+                }
+            });
+        }
+        tasks.spawn(async move {
+            let mut counts = vec![0; senders];
+            while let Some(received) = reader.recv().await.unwrap() {
+                let sender = received.tag as usize;
+                assert!(received.data == message(sender, counts[sender]), "{} of {sender} differs", counts[sender]);
+                counts[sender] += 1;
+            }
+            assert_eq!(counts, vec![each; senders]);
+        });
+    }
+    tasks.join_all().await;
+}

@@ -168,6 +168,9 @@ impl Connection {
                 .at(self.remote_address()));
         }
         let attempt = |engine: &mut Engine| {
+            if engine.connection(id).is_ok_and(|it| it.is_copying_delivery()) {
+                return None;
+            }
             if let Some(delivery) = engine.connection_mut(id).ok().and_then(|it| it.take_delivery()) {
                 engine.consume(id, delivery.charge());
                 return Some(Ok(Some(delivery)));

@@ -36,7 +36,7 @@ struct Signals {
 }
 
 impl Host for Signals {
-    fn packs_without_lock(&self) -> bool {
+    fn is_single_threaded(&self) -> bool {
         false
     }
 
@@ -123,6 +123,7 @@ impl Runtime {
             engine.take_lease();
         }
         let result = change(&mut engine);
+        engine = self.driver().copy_unlocked(engine)?;
         if must_pause {
             self.driver().pause(&mut engine, PagePolicy::KeepFilling);
         }

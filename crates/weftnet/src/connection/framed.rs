@@ -1,15 +1,16 @@
 //! A connection that speaks the weftnet protocol: its session, and the links and memory that serve it.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::rail_link::{PAGE_CONTEXT, RailLink, WRITE_CONTEXT};
 use super::rail_set::RailSet;
-use super::receive::Placement;
+use super::receive::{Placement, with_source};
 use super::remote::{Exposures, Transfers};
 use super::send::{Batching, OpenPage};
 use super::{ConnectionId, Io, SMALL_PAGE, Urgency};
-use crate::memory::{Span, SpanMut};
-use crate::protocol::{Body, Features, Frame, HEADER, Header, RailTerms, Session, violation};
+use crate::memory::{DeferredCopy, Source, Span, SpanMut};
+use crate::protocol::{Features, Frame, HEADER, Header, RailTerms, Session, violation};
 use crate::transport::{CloseCause, LinkId};
 use crate::{Error, ErrorKind, Result};
 
@@ -29,6 +30,8 @@ pub struct Framed {
     pub has_all_rails: bool,
     pub is_picked_by_peer: bool,
     bytes_sent_at_advance: u64,
+    /// Deferred copies, each of which may hold a receive buffer.
+    unfinished_copies: usize,
 }
 
 impl Framed {
@@ -47,6 +50,7 @@ impl Framed {
             has_lost_send: false,
             is_picked_by_peer: false,
             bytes_sent_at_advance: 0,
+            unfinished_copies: 0,
         }
     }
 
@@ -62,20 +66,37 @@ impl Framed {
         self.rails.limits().has_remote_memory
     }
 
-    pub fn handle_page(&mut self, link: LinkId, page: SpanMut, now: Instant) {
-        let Some(rail) = self.rails.find_mut(link) else { return };
+    /// Returns the copies that it has deferred.
+    pub fn handle_page(&mut self, io: &Io, link: LinkId, page: SpanMut) -> Vec<Arc<DeferredCopy>> {
+        let Some(rail) = self.rails.find_mut(link) else { return Vec::new() };
         rail.handle_receive();
         let header = Header::decode(&page).ok().map(|(header, _)| header).filter(|header| header.cookie == rail.cookie);
-        let Some(header) = header else { return self.session.fail(violation("a page has no valid header")) };
+        let Some(header) = header else {
+            self.session.fail(violation("a page has no valid header"));
+            return Vec::new();
+        };
         let kept = if header.has_records() { page.into_block(HEADER) } else { Err(page) };
         match kept {
-            Ok(records) => self.session.handle_page(rail.rail, &header, Body::Records(records), now),
-            Err(page) => self.session.handle_page(rail.rail, &header, Body::Borrowed(&page[HEADER..]), now),
+            Ok(records) => self.session.handle_page(rail.rail, &header, Source::Kept(records), io.now),
+            Err(page) => {
+                with_source(io, page, HEADER, |body| self.session.handle_page(rail.rail, &header, body, io.now))
+            }
         }
         self.placement.release_before(self.session.inbox().messages);
         while let Some(frame) = self.session.poll_connection_frame() {
             self.handle_frame(frame).unwrap_or_else(|error| self.session.fail(error));
         }
+        let mut copies = std::mem::take(self.session.deferred_copies());
+        if !io.defers_copies {
+            copies.drain(..).for_each(|copy| copy.run());
+        }
+        self.unfinished_copies += copies.len();
+        copies
+    }
+
+    pub fn handle_copied(&mut self) {
+        self.unfinished_copies -= 1;
+        self.rails.links.iter_mut().for_each(RailLink::handle_receive);
     }
 
     /// The frames that the session leaves to this layer.
@@ -167,6 +188,10 @@ impl Framed {
         for index in 0..self.rails.links.len() {
             let outcome = self.rails.links[index].resume(io);
             ready_rails |= self.handle_send_outcome(io, index, outcome);
+        }
+        // A header would return the credits of receives that cannot be posted yet.
+        if self.unfinished_copies > 0 && self.rails.links.iter().any(|rail| !rail.link.capabilities.buffers_messages) {
+            ready_rails = 0;
         }
         while let Some(page) = self.session.poll_transmit(ready_rails, io.now) {
             let Some(index) = self.rails.links.iter().position(|rail| rail.rail == page.rail) else { break };

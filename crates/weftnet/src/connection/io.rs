@@ -12,6 +12,8 @@ pub struct Io {
     pub platform: Arc<dyn Platform>,
     pub staging: Arc<Staging>,
     pub wakeups: Wakeups,
+    /// Large pages are copied after the poll that brings them.
+    pub defers_copies: bool,
     /// When the clock was last read.
     pub now: Instant,
 }
@@ -22,6 +24,7 @@ impl Io {
             transport,
             staging: Arc::default(),
             wakeups: Wakeups::new(platform.clone()),
+            defers_copies: false,
             now: platform.now(),
             platform,
         }

@@ -42,7 +42,7 @@ pub use status::{Description, Notices, Status};
 use trimming::Usage;
 
 use crate::error::closed;
-use crate::memory::{Span, SpanMut};
+use crate::memory::Span;
 use crate::protocol::{Ending, Frame, Inbox, RailId, RailTerms, Session};
 use crate::table::Id;
 use crate::transport::{CloseCause, Link, LinkId, RawLink};
@@ -125,6 +125,10 @@ impl Connection {
             is_handed_out: false,
             is_closed: false,
         }
+    }
+
+    pub fn id(&self) -> ConnectionId {
+        self.id
     }
 
     pub fn description(&self) -> &Description {
@@ -250,13 +254,6 @@ impl Connection {
     /// reader.
     pub fn hand_out(&mut self) {
         self.is_handed_out = true;
-    }
-
-    pub fn handle_message(&mut self, link: LinkId, message: SpanMut, now: Instant) {
-        match &mut self.kind {
-            Kind::Framed(framed) => framed.handle_page(link, message, now),
-            Kind::Raw(raw) => raw.handle_message(&message),
-        }
     }
 
     pub fn handle_completion(&mut self, link: LinkId, context: u64, now: Instant) {

@@ -126,7 +126,7 @@ impl Connection {
     /// Whether the inbox has filled since its reader last heard of it.
     pub fn take_readable_notice(&mut self) -> bool {
         let was_readable = self.reported.is_readable;
-        self.reported.is_readable = self.inbox().peek().is_some();
+        self.reported.is_readable = self.has_delivery();
         self.reported.is_readable && !was_readable
     }
 }

@@ -9,7 +9,7 @@ use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::Notify;
 
 use super::spin::SpinPolicy;
-use super::{Driver, Host};
+use super::{Driver, Host, copy_unlocked};
 use crate::connection::PagePolicy;
 use crate::engine::Engine;
 use crate::memory::Block;
@@ -32,7 +32,10 @@ impl BackgroundThread {
         let options = options.checked()?;
         let reactor = Arc::new(Reactor::with_host()?);
         let transport = transport::open(&reactor, options.registration_cache_bytes);
-        let engine = Engine::new(options.clone(), transport, reactor.clone())?;
+        let mut engine = Engine::new(options.clone(), transport, reactor.clone())?;
+        if !host.is_single_threaded() {
+            engine.defer_copies();
+        }
         let driver = Arc::new(Driver {
             reactor,
             engine: Some(engine).into(),
@@ -106,6 +109,7 @@ fn poll(driver: &Driver) -> Result<bool> {
     let mut engine = driver.lock()?;
     engine.end_lease();
     let has_found = engine.poll(page_policy(driver), PollScope::All);
+    engine = copy_unlocked(engine, || driver.lock())?;
     // The host is woken first, as it waits for nothing that follows.
     if engine.has_notices() {
         drop(engine);
@@ -134,5 +138,5 @@ async fn trim_idle(driver: &Driver) -> Result<()> {
 }
 
 fn page_policy(driver: &Driver) -> PagePolicy {
-    if driver.host.packs_without_lock() { PagePolicy::SendOnly } else { PagePolicy::Release }
+    if driver.host.is_single_threaded() { PagePolicy::SendOnly } else { PagePolicy::Release }
 }

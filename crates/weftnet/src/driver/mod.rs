@@ -33,8 +33,9 @@ use crate::{ManagerOptions, Result};
 
 /// What the engine works for: Node's event loop, or Rust's tasks.
 pub trait Host: Send + Sync + 'static {
-    /// Whether it writes to open pages without the engine's lock, so that no other thread may replace one.
-    fn packs_without_lock(&self) -> bool;
+    /// Whether only one thread uses the engine. It writes open pages with no lock at all, so no other may replace one.
+    /// Otherwise the threads are kept from waiting for each other's copies.
+    fn is_single_threaded(&self) -> bool;
     /// Whether it will call [`Driver::poll_when_woken`] when [`Driver::host_descriptor`] is readable, unless it is busy.
     fn is_watching(&self) -> bool;
     /// The engine has notices. This is called on the background thread, with no lock held.
@@ -79,6 +80,11 @@ impl Driver {
         Ok(engine)
     }
 
+    /// Makes the copies that polls have deferred, with the engine unlocked meanwhile. For a thread that has the lease.
+    pub fn copy_unlocked<'a>(&'a self, engine: MappedMutexGuard<'a, Engine>) -> Result<MappedMutexGuard<'a, Engine>> {
+        copy_unlocked(engine, || self.lock_for_polling())
+    }
+
     /// For the background thread's own tasks. That thread polls afterwards.
     pub fn with_engine_then_wake<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
         let result = change(&mut *self.lock()?);
@@ -93,8 +99,9 @@ impl Driver {
 
     /// For a host whose descriptor is readable. It must then take the notices, and poll again.
     pub fn poll_when_woken(&self) -> Result<()> {
-        self.lock_for_polling()?.poll_when_woken();
-        Ok(())
+        let mut engine = self.lock_for_polling()?;
+        engine.poll_when_woken();
+        self.copy_unlocked(engine).map(drop)
     }
 
     /// Polls for at most `slice`, and less if there are notices or polling does not pay. `has_acted` says that the
@@ -112,6 +119,12 @@ impl Driver {
             let mut engine = self.lock_for_polling()?;
             let has_found = engine.poll(PagePolicy::Release, PollScope::Data);
             let now = engine.now();
+            if engine.has_copies() {
+                spin.handle_traffic();
+                drop(spin);
+                let has_notices = self.copy_unlocked(engine)?.has_notices();
+                return Ok(if has_notices { PollOutcome::Notices } else { PollOutcome::OutOfTime });
+            }
             if engine.has_notices() {
                 spin.handle_traffic();
                 return Ok(PollOutcome::Notices);
@@ -161,7 +174,7 @@ impl Driver {
     pub fn poll_and_pause(&self, page_policy: PagePolicy) -> Result<()> {
         let mut engine = self.lock()?;
         engine.poll(page_policy, PollScope::Data);
-        self.pause(&mut engine, page_policy);
+        self.pause(&mut *self.copy_unlocked(engine)?, page_policy);
         Ok(())
     }
 
@@ -178,4 +191,18 @@ impl Driver {
             self.reactor.wake();
         }
     }
+}
+
+fn copy_unlocked<'a>(
+    mut engine: MappedMutexGuard<'a, Engine>,
+    lock: impl FnOnce() -> Result<MappedMutexGuard<'a, Engine>>,
+) -> Result<MappedMutexGuard<'a, Engine>> {
+    if engine.has_copies() {
+        let copies = engine.take_copies();
+        drop(engine);
+        copies.run();
+        engine = lock()?;
+        engine.finish_copies(copies);
+    }
+    Ok(engine)
 }

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod connections;
+mod copying;
 mod establishing;
 mod handing_out;
 mod handshakes;
@@ -25,6 +26,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use connections::Connections;
+use copying::Copies;
 pub use handshakes::Dial;
 use handshakes::Handshakes;
 use listeners::Listeners;
@@ -60,6 +62,7 @@ pub struct Engine {
     /// The links whose handshakes are unfinished.
     handshakes: Handshakes,
     sends: SendScheduler,
+    copies: Copies,
     timers: Timers,
     watchdog: Watchdog,
     next_tick: Instant,
@@ -80,6 +83,7 @@ impl Engine {
             listeners: Listeners::default(),
             handshakes: Handshakes::default(),
             sends: SendScheduler::new(options.shared_send)?,
+            copies: Copies::default(),
             timers: Timers::default(),
             watchdog: Watchdog::new(platform, io.now),
             next_tick: io.now,

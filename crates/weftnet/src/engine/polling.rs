@@ -97,7 +97,7 @@ impl Engine {
         has_completions
     }
 
-    fn advance_dirty(&mut self) {
+    pub(super) fn advance_dirty(&mut self) {
         self.io.transport.post_shared_receives();
         // The newest is still in the processor's cache, and none is left over.
         while let Some(id) = self.connections.dirty.pop_newest() {
@@ -138,8 +138,9 @@ impl Engine {
         let Some(link) = link.or_else(by_cookie) else { return };
         let connection = self.connections.mark_dirty(link);
         let Some(connection) = connection else { return self.handle_handshake_page(link, &page) };
-        let len = page.len();
-        connection.handle_message(link, page, self.io.now);
+        let (id, len) = (connection.id(), page.len());
+        let copies = connection.handle_message(&self.io, link, page);
+        self.copies.0.extend(copies.into_iter().map(|copy| (id, copy)));
         if len >= LARGE_MESSAGE {
             self.apply_urgency(Urgency::Transferring);
         } else if len > SMALL_PAGE {

@@ -96,6 +96,12 @@ impl Block {
     }
 }
 
+impl Default for Block {
+    fn default() -> Self {
+        Self::Copied(Vec::new())
+    }
+}
+
 impl Deref for Block {
     type Target = [u8];
 

@@ -1,5 +1,6 @@
 //! Memory that providers and JavaScript may point into: pools, regions, staging, and their registrations.
 
+mod assembly;
 mod block;
 mod block_pool;
 mod buffers;
@@ -14,6 +15,7 @@ mod span;
 mod staging;
 mod volatile;
 
+pub use assembly::{Assembly, DeferredCopy, Piece, Source};
 pub use block::Block;
 pub use block_pool::BlockPool;
 pub use buffers::Buffers;

@@ -7,9 +7,10 @@ use bytes::Bytes;
 
 use super::record::{Record, RecordTotals, fragmented_charge};
 use super::{
-    Body, Delivery, Features, Greeting, Handshake, Header, Hello, Keys, Payload, RailTerms, Refusal, Secret, Session,
-    Side, Step,
+    Delivery, Features, Greeting, Handshake, Header, Hello, Keys, Payload, RailTerms, Refusal, Secret, Session, Side,
+    Step,
 };
+use crate::memory::Source;
 use crate::rma::RemoteAddress;
 
 const WINDOW: u64 = 4096;
@@ -91,7 +92,7 @@ pub fn session(input: &[u8]) {
     let mut unread = 0;
     for (&choice, page) in pieces(input).filter_map(<[u8]>::split_first) {
         if let Ok((header, body)) = Header::decode(page) {
-            session.handle_page((choice % rails).into(), &header, Body::Borrowed(body), now);
+            session.handle_page((choice % rails).into(), &header, Source::Borrowed(body), now);
         }
         while session.poll_connection_frame().is_some() {}
         while let Some(delivery) = session.inbox_mut().pop() {

@@ -1,12 +1,13 @@
 //! Turns the peer's frames into whole messages, in order, and holds the peer to the window.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use super::outbound::MAX_OPEN_MESSAGES;
 use super::record::{Record, RecordTotals, admits, fragmented_charge};
 use super::{Delivery, Inbox, require, violation};
 use crate::Result;
-use crate::memory::Block;
+use crate::memory::{Assembly, DeferredCopy, Source};
 
 /// A large message whose sender waits to be told where to put it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +20,7 @@ pub struct Offer {
 #[derive(Debug)]
 enum Destination {
     Undecided,
-    Library(Block),
+    Library(Assembly),
     Placed,
 }
 
@@ -39,6 +40,8 @@ struct IncomingMessage {
 #[derive(Debug)]
 pub struct Inbound {
     pub inbox: Inbox,
+    /// Those that the last page has deferred.
+    pub copies: Vec<Arc<DeferredCopy>>,
     window: u64,
     /// `None` if the peer may send nothing.
     max_message: Option<usize>,
@@ -54,6 +57,7 @@ impl Inbound {
     pub fn new(window: u64, max_message: Option<usize>) -> Self {
         Self {
             inbox: Inbox::default(),
+            copies: Vec::new(),
             window,
             max_message,
             charged: 0,
@@ -75,40 +79,25 @@ impl Inbound {
         Ok(())
     }
 
-    pub fn handle_records(&mut self, records: &[u8]) -> Result<()> {
-        let totals = self.admit_records(records)?;
-        self.last_inbox().push_records(records, totals.messages, totals.bytes)
-    }
-
-    /// The same, with no copy.
-    pub fn keep_records(&mut self, records: Block) -> Result<()> {
-        let totals = self.admit_records(&records)?;
-        self.last_inbox().push(Delivery::Records(records), totals.messages, totals.bytes);
-        Ok(())
-    }
-
-    fn admit_records(&mut self, records: &[u8]) -> Result<RecordTotals> {
+    pub fn handle_records(&mut self, records: Source<'_>) -> Result<()> {
+        let bytes = &records[..];
         let totals =
-            RecordTotals::of(records.len(), |offset| Record::at(records, offset)).filter(|totals| totals.messages > 0);
+            RecordTotals::of(bytes.len(), |offset| Record::at(bytes, offset)).filter(|totals| totals.messages > 0);
         let totals = totals.ok_or_else(|| violation("its records are malformed"))?;
-        self.admit(totals.messages, totals.longest, records.len() as u64)?;
-        Ok(totals)
-    }
-
-    /// Where a whole message goes: behind any that is unfinished.
-    fn last_inbox(&mut self) -> &mut Inbox {
-        self.fragmented.back_mut().map_or(&mut self.inbox, |message| &mut message.later_messages)
+        self.admit(totals.messages, totals.longest, bytes.len() as u64)?;
+        let inbox = self.fragmented.back_mut().map_or(&mut self.inbox, |message| &mut message.later_messages);
+        inbox.push_records(records, totals, &mut self.copies)
     }
 
     /// Opens a fragmented message: with its first bytes, or without them as an offer.
-    pub fn handle_message_start(&mut self, len: usize, tag: u64, first: Option<&[u8]>) -> Result<()> {
+    pub fn handle_message_start(&mut self, len: usize, tag: u64, first: Option<Source<'_>>) -> Result<()> {
         require(self.fragmented.len() < MAX_OPEN_MESSAGES, "too many of its messages are unfinished")?;
         require(first.is_some() || len > 0, "it offered an empty message")?;
         let (number, index) = (self.next_number, self.begun);
         self.admit(1, len, fragmented_charge(len))?;
         self.next_number = number.wrapping_add(1);
         let destination =
-            if first.is_some() { Destination::Library(Block::with_capacity(len)?) } else { Destination::Undecided };
+            if first.is_some() { Destination::Library(Assembly::with_capacity(len)?) } else { Destination::Undecided };
         self.fragmented.push_back(IncomingMessage {
             number,
             index,
@@ -122,13 +111,13 @@ impl Inbound {
     }
 
     /// Takes the next bytes of a message, or, without them, word that so many have been placed.
-    pub fn handle_fragment(&mut self, number: u32, len: usize, bytes: Option<&[u8]>) -> Result<()> {
+    pub fn handle_fragment(&mut self, number: u32, len: usize, bytes: Option<Source<'_>>) -> Result<()> {
         let position = self.fragmented.iter().position(|message| message.number == number);
         let position = position.ok_or_else(|| violation("it continued a message that is not open"))?;
         let message = &mut self.fragmented[position];
         require(len <= message.len - message.filled, "a message is longer than it said")?;
         match (&mut message.destination, bytes) {
-            (Destination::Library(block), Some(bytes)) => block.extend(bytes),
+            (Destination::Library(data), Some(bytes)) => data.append(bytes, &mut self.copies),
             (Destination::Placed, None) => {}
             _ => return Err(violation("it sent a message in a way that was not granted")),
         }
@@ -153,7 +142,7 @@ impl Inbound {
         } else {
             Delivery::Placed { index, tag, len }
         };
-        inbox.push(delivery, 1, len as u64);
+        inbox.push_message(delivery, len);
         inbox.append(later_messages);
     }
 
@@ -177,7 +166,7 @@ impl Inbound {
             return Ok(None);
         };
         message.destination =
-            if placed { Destination::Placed } else { Destination::Library(Block::with_capacity(message.len)?) };
+            if placed { Destination::Placed } else { Destination::Library(Assembly::with_capacity(message.len)?) };
         Ok(Some(message.number))
     }
 

@@ -1,21 +1,22 @@
 //! Messages that have arrived whole and wait for their reader.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use super::record::{Record, fragmented_charge};
+use super::record::{Record, RecordTotals, fragmented_charge};
 use crate::Result;
-use crate::memory::Block;
+use crate::memory::{Assembly, Block, DeferredCopy, Source};
 
 /// Small pages are merged up to this size, so that a trickle to a slow reader costs no more memory than a flood.
 const MERGED_BYTES: usize = 16 << 10;
 
 #[derive(Debug)]
-pub enum Delivery {
+pub enum Delivery<Bytes = Block> {
     /// One or more whole records.
-    Records(Block),
+    Records(Bytes),
     Message {
         tag: u64,
-        data: Block,
+        data: Bytes,
     },
     /// The message is in the place that its reader named.
     Placed {
@@ -43,22 +44,43 @@ impl Delivery {
 
 #[derive(Debug, Default)]
 pub struct Inbox {
-    waiting: VecDeque<Delivery>,
+    waiting: VecDeque<Delivery<Assembly>>,
     /// Every message that has ever been put in, and their bytes.
     pub messages: u64,
     pub bytes: u64,
 }
 
 impl Inbox {
-    pub(super) fn push_records(&mut self, records: &[u8], messages: u64, bytes: u64) -> Result<()> {
-        self.room_for(records.len())?.extend(records);
-        self.messages += messages;
-        self.bytes += bytes;
+    pub(super) fn push_records(
+        &mut self,
+        records: Source<'_>,
+        totals: RecordTotals,
+        copies: &mut Vec<Arc<DeferredCopy>>,
+    ) -> Result<()> {
+        if matches!(records, Source::Borrowed(_))
+            || (matches!(records, Source::Kept(_)) && records.len() < MERGED_BYTES / 2)
+        {
+            self.room_for(records.len())?.extend(&records);
+        } else {
+            self.waiting.push_back(Delivery::Records(Assembly::of(records, copies)?));
+        }
+        self.messages += totals.messages;
+        self.bytes += totals.bytes;
         Ok(())
     }
 
+    /// Adds one untagged message, and returns its charge.
+    pub fn push_untagged(&mut self, data: Source<'_>, copies: &mut Vec<Arc<DeferredCopy>>) -> Result<u64> {
+        if let Source::Borrowed(bytes) = data {
+            return self.push_copy(bytes);
+        }
+        let len = data.len();
+        self.push_message(Delivery::Message { tag: 0, data: Assembly::of(data, copies)? }, len);
+        Ok(fragmented_charge(len))
+    }
+
     /// Packs one untagged message, and returns its charge.
-    pub fn push_copy(&mut self, data: &[u8]) -> Result<u64> {
+    fn push_copy(&mut self, data: &[u8]) -> Result<u64> {
         let record = Record { len: data.len(), tag: 0 };
         let block = self.room_for(record.size())?;
         block.extend(&record.header()[..record.header_size()]);
@@ -70,19 +92,20 @@ impl Inbox {
     }
 
     fn room_for(&mut self, len: usize) -> Result<&mut Block> {
-        if !matches!(self.waiting.back(), Some(Delivery::Records(last)) if last.len() + len <= MERGED_BYTES) {
-            self.waiting.push_back(Delivery::Records(Block::with_capacity(len)?));
+        if !matches!(self.waiting.back(), Some(Delivery::Records(Assembly::Ready(last))) if last.len() + len <= MERGED_BYTES)
+        {
+            self.waiting.push_back(Delivery::Records(Assembly::with_capacity(len)?));
         }
         match self.waiting.back_mut() {
-            Some(Delivery::Records(block)) => Ok(block),
+            Some(Delivery::Records(Assembly::Ready(block))) => Ok(block),
             _ => Err(super::violation("records are out of place")),
         }
     }
 
-    pub(super) fn push(&mut self, delivery: Delivery, messages: u64, bytes: u64) {
-        self.waiting.push_back(delivery);
-        self.messages += messages;
-        self.bytes += bytes;
+    pub(super) fn push_message(&mut self, message: Delivery<Assembly>, len: usize) {
+        self.waiting.push_back(message);
+        self.messages += 1;
+        self.bytes += len as u64;
     }
 
     pub(super) fn append(&mut self, mut later: Self) {
@@ -95,11 +118,21 @@ impl Inbox {
         self.waiting.iter().any(|delivery| matches!(delivery, Delivery::Placed { index, .. } if *index == wanted))
     }
 
-    pub fn peek(&self) -> Option<&Delivery> {
-        self.waiting.front()
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
     }
 
+    /// Whether the next delivery waits for a deferred copy.
+    pub fn is_copying(&self) -> bool {
+        matches!(self.waiting.front(), Some(Delivery::Records(data) | Delivery::Message { data, .. }) if !data.is_ready())
+    }
+
+    /// It makes a deferred copy itself, if it must.
     pub fn pop(&mut self) -> Option<Delivery> {
-        self.waiting.pop_front()
+        Some(match self.waiting.pop_front()? {
+            Delivery::Records(records) => Delivery::Records(records.finish()),
+            Delivery::Message { tag, data } => Delivery::Message { tag, data: data.finish() },
+            Delivery::Placed { index, tag, len } => Delivery::Placed { index, tag, len },
+        })
     }
 }

@@ -1,6 +1,7 @@
 //! An open connection: both directions, their acknowledgements, heartbeats, and the goodbye.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::inbound::{Inbound, Offer};
@@ -8,7 +9,7 @@ use super::outbound::{LARGE_MESSAGE, Outbound, Payload};
 use super::rails::{RailId, Rails, Transmit};
 use super::wire::{DONE, END_SEEN, Frame, Header, Keys, PAGE_OVERHEAD, PLACING, kind};
 use super::{Features, Hello, Inbox, require};
-use crate::memory::Block;
+use crate::memory::{Assembly, DeferredCopy, Source};
 use crate::{Error, ErrorKind, Result};
 
 /// How long an acknowledgement waits for a page to ride on.
@@ -30,22 +31,6 @@ pub enum Ending {
     /// Each end has every message that the other sent.
     Graceful,
     Failed(Error),
-}
-
-/// What follows a page's header.
-pub enum Body<'a> {
-    Borrowed(&'a [u8]),
-    /// Records that the session may keep as they are.
-    Records(Block),
-}
-
-impl Body<'_> {
-    fn bytes(&self) -> &[u8] {
-        match self {
-            Self::Borrowed(bytes) => bytes,
-            Self::Records(block) => block,
-        }
-    }
 }
 
 /// The counters in the last header sent.
@@ -224,6 +209,11 @@ impl<P: Payload> Session<P> {
     }
 
     /// Empty this after each page.
+    pub fn deferred_copies(&mut self) -> &mut Vec<Arc<DeferredCopy>> {
+        &mut self.inbound.copies
+    }
+
+    /// Empty this after each page.
     pub fn poll_connection_frame(&mut self) -> Option<Frame> {
         self.connection_frames.pop_front()
     }
@@ -254,13 +244,13 @@ impl<P: Payload> Session<P> {
     }
 
     /// The caller has checked the header's cookie.
-    pub fn handle_page(&mut self, rail: RailId, header: &Header, body: Body<'_>, now: Instant) {
+    pub fn handle_page(&mut self, rail: RailId, header: &Header, body: Source<'_>, now: Instant) {
         if self.ending.is_none() && self.rails.is_up(rail) {
             self.try_handle_page(rail, header, body, now).unwrap_or_else(|error| self.fail(error));
         }
     }
 
-    fn try_handle_page(&mut self, rail: RailId, header: &Header, body: Body<'_>, now: Instant) -> Result<()> {
+    fn try_handle_page(&mut self, rail: RailId, header: &Header, body: Source<'_>, now: Instant) -> Result<()> {
         self.outbound.handle_ack(header.messages_received, header.consumed)?;
         if header.flags & END_SEEN != 0 {
             let is_whole =
@@ -269,18 +259,17 @@ impl<P: Payload> Session<P> {
         }
         self.peer_flags |= header.flags;
         if header.kind == kind::PLACED
-            && let (Frame::Placed { len, .. }, _) = Frame::decode(header.kind, body.bytes())?
+            && let (Frame::Placed { len, .. }, _) = Frame::decode(header.kind, &body)?
         {
             self.rails.record_traffic(rail, 0, len as usize, None);
         }
-        let is_next = self.rails.handle_page(rail, header, body.bytes(), now)?;
-        if is_next {
-            match body {
-                Body::Borrowed(bytes) => self.handle_frame(header.kind, bytes, now)?,
-                Body::Records(block) => self.inbound.keep_records(block)?,
-            }
+        let early = self.rails.handle_page(rail, header, &body, now)?;
+        if let Some(number) = early {
+            self.rails.keep_early(number, header.kind, Assembly::of(body, &mut self.inbound.copies)?)?;
+        } else {
+            self.handle_frame(header.kind, body, now)?;
             while let Some((kind, body)) = self.rails.next_in_order() {
-                self.handle_frame(kind, &body, now)?;
+                self.handle_frame(kind, body.into_source(), now)?;
             }
         }
         require(self.control.len() <= QUEUED_CONTROL, "it does not take the answers that it asks for")?;
@@ -303,8 +292,9 @@ impl<P: Payload> Session<P> {
         Ok(())
     }
 
-    fn handle_frame(&mut self, kind: u8, body: &[u8], now: Instant) -> Result<()> {
-        let (frame, payload) = Frame::decode(kind, body)?;
+    fn handle_frame(&mut self, kind: u8, body: Source<'_>, now: Instant) -> Result<()> {
+        let (frame, len) = Frame::decode(kind, &body).map(|(frame, payload)| (frame, payload.len()))?;
+        let payload = body.into_end(len);
         match frame {
             Frame::State => {}
             Frame::Lost { rail, generation, pages_received } => {

@@ -2,8 +2,11 @@
 
 mod gather;
 
+use std::sync::Arc;
+
 use super::Io;
 use crate::error::incapable;
+use crate::memory::{DeferredCopy, Source};
 use crate::protocol::{Ending, Inbox};
 use crate::transport::{CloseCause, RawLink};
 use crate::{Error, ErrorKind};
@@ -46,17 +49,18 @@ impl Raw {
         self.ending.get_or_insert(Ending::Failed(error));
     }
 
-    pub fn handle_message(&mut self, message: &[u8]) {
-        if self.ending.is_some() {
-            return;
-        }
+    /// Returns the copies that it has deferred.
+    pub fn handle_message(&mut self, message: Source<'_>) -> Vec<Arc<DeferredCopy>> {
+        let mut copies = Vec::new();
         if self.max_message.is_none_or(|most| message.len() > most) {
-            return self.fail(self.too_large());
+            self.fail(self.too_large());
+        } else if self.ending.is_none() {
+            match self.inbox.push_untagged(message, &mut copies) {
+                Ok(charge) => self.unread += charge,
+                Err(error) => self.fail(error),
+            }
         }
-        match self.inbox.push_copy(message) {
-            Ok(charge) => self.unread += charge,
-            Err(error) => self.fail(error),
-        }
+        copies
     }
 
     fn too_large(&self) -> Error {

@@ -2,11 +2,26 @@
 
 mod placement;
 
+use std::sync::Arc;
+
 pub use placement::Placement;
 
-use super::{Connection, Kind};
-use crate::memory::Target;
+use super::{Connection, Io, Kind};
+use crate::memory::{Block, DeferredCopy, Piece, Source, SpanMut, Target};
 use crate::protocol::{Delivery, LARGE_MESSAGE};
+use crate::transport::LinkId;
+
+/// Copying this much takes less time than letting go of the engine's lock and taking it again.
+const COPIED_AT_ONCE: usize = 4 << 10;
+
+/// Gives `handle` a received buffer's bytes from `start` on, to be copied now or later.
+pub(super) fn with_source<T>(io: &Io, buffer: SpanMut, start: usize, handle: impl FnOnce(Source<'_>) -> T) -> T {
+    if io.defers_copies && buffer.len() > COPIED_AT_ONCE {
+        handle(Source::Deferred(Piece { block: Block::Received(buffer), start }))
+    } else {
+        handle(Source::Borrowed(&buffer[start..]))
+    }
+}
 
 impl Connection {
     /// The next delivery. It stays charged to the window until it is consumed. Once the inbox is empty, a `readable`
@@ -21,7 +36,26 @@ impl Connection {
     }
 
     pub fn has_delivery(&self) -> bool {
-        self.inbox().peek().is_some()
+        !self.inbox().is_empty()
+    }
+
+    /// Whether another thread has yet to copy the next delivery. A `readable` notice will follow.
+    pub fn is_copying_delivery(&self) -> bool {
+        self.inbox().is_copying()
+    }
+
+    /// Returns the copies that it has deferred. [`Self::handle_copied`] must follow for each.
+    pub fn handle_message(&mut self, io: &Io, link: LinkId, message: SpanMut) -> Vec<Arc<DeferredCopy>> {
+        match &mut self.kind {
+            Kind::Framed(framed) => framed.handle_page(io, link, message),
+            Kind::Raw(raw) => with_source(io, message, 0, |message| raw.handle_message(message)),
+        }
+    }
+
+    pub fn handle_copied(&mut self) {
+        if let Some(framed) = self.as_framed_mut() {
+            framed.handle_copied();
+        }
     }
 
     /// Gives window back. Returns whether there is something to send or post for that.

@@ -58,6 +58,10 @@ impl Host {
             Dialler::new(network.clone(), (peer, number), dial, platform.now() + random.micros(latest))
         });
         let diallers = diallers.collect();
+        let background_policy = random.pick(&[PagePolicy::SendOnly, PagePolicy::Release]);
+        if background_policy == PagePolicy::Release {
+            engine.defer_copies();
+        }
         platform.wake();
         Self {
             index,
@@ -67,7 +71,7 @@ impl Host {
             listener,
             diallers,
             users: BTreeMap::new(),
-            background_policy: random.pick(&[PagePolicy::SendOnly, PagePolicy::Release]),
+            background_policy,
             users_watch: !random.one_in(3),
             are_users_woken: false,
             background_due: None,
@@ -152,6 +156,7 @@ impl Host {
             }
         }
         self.engine.poll(self.background_policy, PollScope::All);
+        self.copy(Self::poll_as_another_thread);
         if self.engine.has_notices() {
             self.wake_users();
         }
@@ -171,6 +176,18 @@ impl Host {
             self.engine.start_spinning();
             self.engine.poll(PagePolicy::Release, PollScope::Data);
         }
+        // Other threads' users may act while this one copies.
+        self.copy(|host| host.act(scenario, ledger, may_end));
+        self.act(scenario, ledger, may_end);
+        match self.random.below(8) {
+            0..4 => self.users_due = Some(self.platform.now() + Duration::from_micros(5)),
+            4..7 => self.pause(),
+            // The thread blocks, and leaves the engine to the watchdog.
+            _ => {}
+        }
+    }
+
+    fn act(&mut self, scenario: &Scenario, ledger: &mut Ledger, may_end: bool) {
         self.take_listener_events(scenario, ledger);
         while let Some((id, notices)) = self.engine.take_notices() {
             self.users.get_mut(&id).unwrap().handle_notices(&self.engine, id, notices);
@@ -184,12 +201,23 @@ impl Host {
                 }
             }
         }
-        match self.random.below(8) {
-            0..4 => self.users_due = Some(self.platform.now() + Duration::from_micros(5)),
-            4..7 => self.pause(),
-            // The thread blocks, and leaves the engine to the watchdog.
-            _ => {}
+    }
+
+    /// Makes the deferred copies. Now and then `meanwhile` comes first, as the engine is unlocked.
+    fn copy(&mut self, meanwhile: impl FnOnce(&mut Self)) {
+        if self.engine.has_copies() {
+            cover("a copy is deferred");
+            let copies = self.engine.take_copies();
+            if self.random.one_in(2) {
+                meanwhile(self);
+            }
+            copies.run();
+            self.engine.finish_copies(copies);
         }
+    }
+
+    fn poll_as_another_thread(&mut self) {
+        self.engine.poll(PagePolicy::Release, PollScope::Data);
     }
 
     fn pause(&mut self) {

@@ -30,6 +30,7 @@ const SITUATIONS: &[&str] = &[
     "a caller is admitted by its host",
     "a connection fails",
     "a connection is trimmed",
+    "a copy is deferred",
     "a dial is repeated",
     "a lent buffer is sent",
     "a link breaks",

@@ -18,6 +18,7 @@ use super::silence::Silence;
 use super::wire::{Frame, HEADER, Head, Header, MAX_RAILS};
 use super::{require, violation};
 use crate::Result;
+use crate::memory::Assembly;
 use crate::rma::RemoteAddress;
 
 /// How far a page may be ahead of the oldest that has not arrived. This bounds the receiver's memory.
@@ -67,7 +68,7 @@ pub struct Rails<P> {
     unsent: BTreeMap<u64, Sequenced<P>>,
     expected: u64,
     /// The kinds and bodies of the pages that came ahead of `expected`.
-    out_of_order: BTreeMap<u64, (u8, Vec<u8>)>,
+    out_of_order: BTreeMap<u64, (u8, Assembly)>,
 }
 
 impl<P: Payload> Rails<P> {
@@ -168,8 +169,8 @@ impl<P: Payload> Rails<P> {
         }
     }
 
-    /// Takes in a page's counters. Returns whether its frame is to be handled now, and not kept for later.
-    pub fn handle_page(&mut self, id: RailId, header: &Header, body: &[u8], now: Instant) -> Result<bool> {
+    /// Takes in a page's counters. If it has come early, this returns its number, for [`Self::keep_early`].
+    pub fn handle_page(&mut self, id: RailId, header: &Header, body: &[u8], now: Instant) -> Result<Option<u64>> {
         let rail = self.rails.iter_mut().find(|rail| rail.id == id);
         let rail = rail.ok_or_else(|| violation("it used a rail that has not joined"))?;
         rail.silence = Silence::since(now);
@@ -177,7 +178,7 @@ impl<P: Payload> Rails<P> {
         self.sent.sequenced += rail.acknowledge(header.pages_received, now)?;
         if !header.is_sequenced() {
             self.received.unsequenced += 1;
-            return Ok(true);
+            return Ok(None);
         }
         self.received.sequenced += 1;
         rail.handle_sequenced_page();
@@ -186,16 +187,19 @@ impl<P: Payload> Rails<P> {
         let ahead = u64::from(header.sequence.wrapping_sub(self.expected as u32));
         if ahead == 0 {
             self.expected += 1;
-            return Ok(true);
+            return Ok(None);
         }
         require(self.is_multiple && ahead < REORDER_PAGES, "a page is out of sequence")?;
-        let earlier_copy = self.out_of_order.insert(self.expected + ahead, (header.kind, body.to_vec()));
-        require(earlier_copy.is_none(), "a page came twice")?;
-        Ok(false)
+        Ok(Some(self.expected + ahead))
+    }
+
+    pub fn keep_early(&mut self, number: u64, kind: u8, body: Assembly) -> Result<()> {
+        let earlier_copy = self.out_of_order.insert(number, (kind, body));
+        require(earlier_copy.is_none(), "a page came twice")
     }
 
     /// A page that came early, and is now the next.
-    pub fn next_in_order(&mut self) -> Option<(u8, Vec<u8>)> {
+    pub fn next_in_order(&mut self) -> Option<(u8, Assembly)> {
         let page = self.out_of_order.first_entry().filter(|entry| *entry.key() == self.expected)?.remove();
         self.expected += 1;
         Some(page)

@@ -8,9 +8,10 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use crate::ErrorKind;
+use crate::memory::Source;
 use crate::protocol::fuzzing::{self, hello};
 use crate::protocol::wire::END_SEEN;
-use crate::protocol::{Body, Ending, Frame, Greeting, Header, Session};
+use crate::protocol::{Ending, Frame, Greeting, Header, Session};
 
 fn mostly_small_bytes(most: usize) -> impl Strategy<Value = Vec<u8>> {
     vec(prop_oneof![8 => Just(0), 2 => 0..4u8, 1 => any::<u8>()], 0..most)
@@ -48,7 +49,7 @@ fn violation(header: Header, frames: &[(Frame, &[u8])]) -> String {
         let page =
             [&frame.encode(Header { sequence: header.sequence + sequence as u32, ..header })[..], payload].concat();
         let (header, body) = Header::decode(&page).unwrap();
-        session.handle_page(0, &header, Body::Borrowed(body), now);
+        session.handle_page(0, &header, Source::Borrowed(body), now);
     }
     let Some(Ending::Failed(error)) = session.ending() else { panic!("{frames:?} was accepted") };
     assert_eq!(error.kind(), ErrorKind::Protocol);

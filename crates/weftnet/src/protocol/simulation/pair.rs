@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
+use crate::memory::Source;
 use crate::protocol::fuzzing::terms;
 use crate::protocol::record::{Record, RecordTotals, fragmented_charge};
-use crate::protocol::{Body, Delivery, Ending, Header, Hello, MAX_RAILS, MAX_TAG, Payload, Session, Transmit};
+use crate::protocol::{Delivery, Ending, Header, Hello, MAX_RAILS, MAX_TAG, Payload, Session, Transmit};
 use crate::rma::RemoteAddress;
 use crate::seeded::Random;
 use crate::{Error, ErrorKind};
@@ -156,7 +157,7 @@ impl Peer {
         let bytes = [&page.head[..], &page.parts.concat()].concat();
         assert!(bytes.len() <= self.hello.max_page, "a page is larger than its buffer");
         let (header, body) = Header::decode(&bytes).unwrap();
-        self.session.handle_page(page.rail, &header, Body::Borrowed(body), now);
+        self.session.handle_page(page.rail, &header, Source::Borrowed(body), now);
     }
 }
 

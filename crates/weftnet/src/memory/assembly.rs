@@ -1,0 +1,173 @@
+//! Fills a [`Block`] with received bytes: at once, or later, when the engine's lock has been let go.
+
+use std::collections::VecDeque;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::Block;
+use crate::Result;
+
+/// Bytes that have arrived.
+pub enum Source<'a> {
+    /// They are to be copied now.
+    Borrowed(&'a [u8]),
+    /// They are to be copied later. Until then they keep their buffer.
+    Deferred(Piece),
+    /// They can be their reader's as they are.
+    Kept(Block),
+}
+
+/// The end of a block.
+#[derive(Debug)]
+pub struct Piece {
+    pub block: Block,
+    pub start: usize,
+}
+
+impl Source<'_> {
+    /// Its last `len` bytes.
+    pub fn into_end(self, len: usize) -> Self {
+        let skipped = self.len() - len;
+        match self {
+            Self::Borrowed(bytes) => Self::Borrowed(&bytes[skipped..]),
+            Self::Deferred(Piece { block, start }) => Self::Deferred(Piece { block, start: start + skipped }),
+            Self::Kept(block) if skipped > 0 => Self::Deferred(Piece { block, start: skipped }),
+            whole => whole,
+        }
+    }
+}
+
+impl Deref for Source<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Borrowed(bytes) => bytes,
+            Self::Deferred(piece) => &piece.block[piece.start..],
+            Self::Kept(block) => block,
+        }
+    }
+}
+
+/// Pieces that are still to be appended to a block. Any thread may do that, and needs no other lock.
+#[derive(Debug)]
+pub struct DeferredCopy {
+    /// It is locked for as long as pieces are being copied.
+    block: Mutex<Block>,
+    pieces: Mutex<VecDeque<Piece>>,
+}
+
+impl DeferredCopy {
+    fn block_if_done(&self) -> Option<MutexGuard<'_, Block>> {
+        self.block.try_lock().filter(|_| self.pieces.lock().is_empty())
+    }
+
+    /// When this returns, every piece so far has been copied, and has let go of its buffer.
+    pub fn run(&self) {
+        let mut block = self.block.lock();
+        let next = || self.pieces.lock().pop_front();
+        while let Some(piece) = next() {
+            block.extend(&piece.block[piece.start..]);
+        }
+    }
+}
+
+/// A block that is being filled.
+#[derive(Debug)]
+pub enum Assembly {
+    Ready(Block),
+    Deferred(Arc<DeferredCopy>),
+}
+
+impl Assembly {
+    pub fn with_capacity(capacity: usize) -> Result<Self> {
+        Block::with_capacity(capacity).map(Self::Ready)
+    }
+
+    /// A copy that it defers is added to `copies`.
+    pub fn of(source: Source<'_>, copies: &mut Vec<Arc<DeferredCopy>>) -> Result<Self> {
+        if let Source::Kept(block) = source {
+            return Ok(Self::Ready(block));
+        }
+        let mut assembly = Self::with_capacity(source.len())?;
+        assembly.append(source, copies);
+        Ok(assembly)
+    }
+
+    /// A copy that it defers is added to `copies`.
+    pub fn append(&mut self, source: Source<'_>, copies: &mut Vec<Arc<DeferredCopy>>) {
+        let piece = match (&mut *self, source) {
+            (_, Source::Deferred(piece)) => piece,
+            (_, Source::Kept(block)) => Piece { block, start: 0 },
+            (Self::Ready(block), Source::Borrowed(bytes)) => return block.extend(bytes),
+            (Self::Deferred(copy), Source::Borrowed(bytes)) => match copy.block_if_done() {
+                Some(mut block) => return block.extend(bytes),
+                // They must not overtake the pieces that wait.
+                None => Piece { block: Block::Copied(bytes.to_vec()), start: 0 },
+            },
+        };
+        let copy = match self {
+            Self::Ready(block) => {
+                Arc::new(DeferredCopy { block: std::mem::take(block).into(), pieces: Mutex::default() })
+            }
+            Self::Deferred(copy) => copy.clone(),
+        };
+        copy.pieces.lock().push_back(piece);
+        copies.push(copy.clone());
+        *self = Self::Deferred(copy);
+    }
+
+    /// Whether [`Self::finish`] would neither copy nor wait.
+    pub fn is_ready(&self) -> bool {
+        match self {
+            Self::Ready(_) => true,
+            Self::Deferred(copy) => copy.block_if_done().is_some(),
+        }
+    }
+
+    pub fn finish(self) -> Block {
+        match self {
+            Self::Ready(block) => block,
+            Self::Deferred(copy) => {
+                copy.run();
+                std::mem::take(&mut copy.block.lock())
+            }
+        }
+    }
+
+    /// Undoes [`Self::of`]. A copy that has not begun is called off.
+    pub fn into_source(self) -> Source<'static> {
+        let uncopied = match &self {
+            Self::Ready(_) => None,
+            Self::Deferred(copy) => copy.pieces.lock().pop_front(),
+        };
+        uncopied.map_or_else(|| Source::Kept(self.finish()), Source::Deferred)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn deferred(bytes: &[u8]) -> Source<'static> {
+        Source::Deferred(Piece { block: Block::Copied([b"head", bytes].concat()), start: 0 }).into_end(bytes.len())
+    }
+
+    #[test]
+    fn bytes_keep_their_order_whenever_they_are_copied() {
+        for run_after in 0..=4 {
+            let (mut assembly, mut copies) = (Assembly::with_capacity(4).unwrap(), Vec::new());
+            let sources = [Source::Borrowed(b"a"), deferred(b"b"), Source::Borrowed(b"c"), deferred(b"d")];
+            for (count, source) in sources.into_iter().enumerate() {
+                assembly.append(source, &mut copies);
+                if count == run_after {
+                    copies.drain(..).for_each(|copy| copy.run());
+                }
+                assert_eq!(assembly.is_ready(), copies.is_empty());
+            }
+            assert_eq!(&assembly.finish()[..], b"abcd");
+        }
+    }
+}
