@@ -72,21 +72,10 @@ fn sleeps_while(client: &Connection, serve: impl FnOnce()) -> usize {
 /// It is one test, as it looks at the process's threads and its panic hook.
 #[test]
 fn traffic_wakes_the_callers_runtime_and_any_other_executor_is_served_too() {
-    static PANICS: AtomicUsize = AtomicUsize::new(0);
-    let print = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        PANICS.fetch_add(1, SeqCst);
-        print(panic);
-    }));
     let serving = Manager::new(ManagerOptions::default().spin(Duration::ZERO)).unwrap();
     let listener = block_on(serving.listen(free_port(0), ListenOptions::default())).unwrap();
     let client = block_on(common::manager().connect(listener.address(), ConnectOptions::default())).unwrap();
     let server = block_on(listener.accept()).unwrap();
-
-    let without_io = Builder::new_current_thread().build().unwrap();
-    let sleeps = sleeps_while(&client, || without_io.block_on(echo(&server)));
-    assert!(sleeps > ROUND_TRIPS / 10, "{sleeps} sleeps on a runtime without I/O");
-    assert_eq!(PANICS.load(SeqCst), 0);
 
     // The second one takes over from the first, which has gone.
     for _ in 0..2 {
@@ -101,7 +90,18 @@ fn traffic_wakes_the_callers_runtime_and_any_other_executor_is_served_too() {
     sleeps_while(&client, || with_io().block_on(echo(&server)));
     block_on(client.send("unread")).unwrap();
     block_on(client.flush()).unwrap();
+    drop(abandoned);
 
+    static PANICS: AtomicUsize = AtomicUsize::new(0);
+    let print = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        PANICS.fetch_add(1, SeqCst);
+        print(panic);
+    }));
+    block_on(server.recv()).unwrap();
+    let sleeps = sleeps_while(&client, || Builder::new_current_thread().build().unwrap().block_on(echo(&server)));
+    assert!(sleeps > ROUND_TRIPS / 10, "{sleeps} sleeps on a runtime without I/O");
+    assert_eq!(PANICS.load(SeqCst), 0);
     assert!(thread::spawn(|| panic!("this one is the program's own")).join().is_err());
     assert_eq!(PANICS.load(SeqCst), 1);
 }

@@ -3,10 +3,10 @@
 //! The first wait on a runtime spawns a task there. While a wait from anywhere else is parked, or that task does not get
 //! to run, the background thread does the sleeping.
 
-use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Once};
+use std::thread;
 
 use parking_lot::Mutex;
 use tokio::runtime::{self, Handle};
@@ -33,8 +33,8 @@ pub struct Watcher {
 #[derive(Default)]
 struct Task {
     running: Option<(runtime::Id, AbortHandle)>,
-    /// The last runtime on which it could not be started.
-    unfit: Option<runtime::Id>,
+    /// A runtime could not watch the descriptor, so no other is tried.
+    has_failed: bool,
 }
 
 impl Watcher {
@@ -52,7 +52,10 @@ impl Watcher {
 
     /// For a task that is about to wait. It keeps the result until it has stopped. `dispatch` passes notices on.
     pub fn enter(self: &Arc<Self>, driver: &Arc<Driver>, dispatch: impl Fn(&Driver) + Send + 'static) -> impl Send {
-        let is_here = Handle::try_current().is_ok_and(|runtime| self.run_on(&runtime, driver, dispatch));
+        let is_here = match Handle::try_current() {
+            Ok(runtime) => self.run_on(&runtime, driver, dispatch),
+            Err(_) => false,
+        };
         let count = (!is_here).then_some(&self.waits_elsewhere);
         count.map(|count| {
             count.fetch_add(1, SeqCst);
@@ -71,11 +74,11 @@ impl Watcher {
         if let Some((id, _)) = task.running.as_ref().filter(|(_, running)| !running.is_finished()) {
             return *id == runtime.id();
         }
-        if task.unfit == Some(runtime.id()) {
+        if task.has_failed {
             return false;
         }
         let Some(readiness) = register(driver) else {
-            task.unfit = Some(runtime.id());
+            task.has_failed = true;
             return false;
         };
         let spawned = runtime.spawn(self.clone().watch(driver.clone(), readiness, dispatch));
@@ -92,8 +95,8 @@ impl Watcher {
         scopeguard::defer!(self.is_responsive.store(false, SeqCst););
         loop {
             self.is_responsive.store(true, SeqCst);
-            let waits = self.waits.load(SeqCst);
             driver.poll_when_woken()?;
+            let waits = self.waits.load(SeqCst);
             dispatch(&driver);
             tokio::task::yield_now().await;
             // Mostly a task that was woken has answered and waits again, which has done all this.
@@ -119,25 +122,33 @@ impl Watcher {
 }
 
 /// Registers the host's descriptor with the current runtime, if that has I/O. tokio cannot be asked, and panics if it has
-/// none. So that panic is caught and kept from the program's hook, and where panics abort, this is not tried.
+/// none. So where panics abort, this is not tried.
 fn register(driver: &Driver) -> Option<Readiness> {
-    thread_local!(static IS_TRYING: Cell<bool> = const { Cell::new(false) });
-    static WRAP_HOOK: Once = Once::new();
-
-    if cfg!(not(panic = "unwind")) || std::thread::panicking() {
+    if cfg!(not(panic = "unwind")) || thread::panicking() {
         return None;
     }
-    WRAP_HOOK.call_once(|| {
-        let hook = panic::take_hook();
-        panic::set_hook(Box::new(move |panic| {
-            if !IS_TRYING.get() {
-                hook(panic);
-            }
-        }));
-    });
     let descriptor = driver.host_descriptor()?;
-    IS_TRYING.set(true);
-    let registered = panic::catch_unwind(AssertUnwindSafe(|| Readiness::of(descriptor)));
-    IS_TRYING.set(false);
-    registered.ok()?.ok()
+    catch_quietly(|| Readiness::of(descriptor))?.ok()
+}
+
+/// Catches a panic, and keeps it from the program's hook, which might end the process. Other threads' panics reach that.
+fn catch_quietly<T>(action: impl FnOnce() -> T) -> Option<T> {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
+    let (theirs, quiet_thread) = (Arc::new(panic::take_hook()), thread::current().id());
+    let for_others = theirs.clone();
+    let ours = Box::new(move |panic: &panic::PanicHookInfo<'_>| {
+        if thread::current().id() != quiet_thread {
+            for_others(panic);
+        }
+    });
+    let address = std::ptr::from_ref(&*ours);
+    panic::set_hook(ours);
+    let outcome = panic::catch_unwind(AssertUnwindSafe(action));
+    // Another thread may have set a hook meanwhile, which stays.
+    let newer = Some(panic::take_hook()).filter(|hook| !std::ptr::addr_eq(&**hook, address));
+    if let Some(hook) = newer.or_else(|| Arc::into_inner(theirs)) {
+        panic::set_hook(hook);
+    }
+    outcome.ok()
 }
