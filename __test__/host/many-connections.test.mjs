@@ -58,8 +58,8 @@ test('their queues close after them', async (t) => {
     await openAndClose(1)
     const before = readdirSync('/proc/self/fd').length
     await openAndClose(count)
-    // The set that stood for them stays.
-    await until(() => readdirSync('/proc/self/fd').length <= before + 1)
+    await until(() => readdirSync('/proc/self/fd').length <= before)
+    await openAndClose(1)
     await listener.close()
     await tell('closed')
   }

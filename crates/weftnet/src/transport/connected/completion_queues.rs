@@ -22,7 +22,7 @@ const VISITED_LINKS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Activity {
-    /// `fi_trywait` has said that its descriptor will show whatever comes.
+    /// Its descriptor will show whatever comes: it is new, or `fi_trywait` has said so.
     Armed,
     /// It has been read since, and nothing is known to wait.
     Read,
@@ -41,7 +41,7 @@ pub struct CompletionQueues {
     domain: Arc<Domain>,
     reactor: Arc<Reactor>,
     all: Vec<Queue>,
-    /// Once links have been spread, this stands for all the queues.
+    /// While links are spread, this stands for all the queues.
     ready: Option<ReadySet>,
     /// While they are spread, the queues that are not armed.
     unarmed: VecDeque<usize>,
@@ -74,15 +74,16 @@ impl CompletionQueues {
     fn open_queue(&mut self) -> Result<()> {
         let size = if self.domain.limits.is_tcp { TCP_QUEUE_SIZE } else { QUEUE_PLACES + SHARED_RECEIVE_DEPTH };
         let completions = CompletionQueue::open(&self.domain, size)?;
-        if let (Some(first), None, true) = (self.all.first(), &self.ready, self.domain.reads_visit_endpoints) {
-            let ready = ReadySet::new()?;
-            ready.add(&first.completions, 0)?;
-            self.reactor.add(&ready)?;
-            self.ready = Some(ready);
-        }
-        match &self.ready {
-            Some(ready) => ready.add(&completions, self.all.len())?,
-            None => self.reactor.add(&completions)?,
+        match (self.all.first(), &self.ready) {
+            (_, Some(ready)) => ready.add(&completions, self.all.len())?,
+            (Some(first), None) if self.domain.reads_visit_endpoints => {
+                let ready = ReadySet::new()?;
+                ready.add(&first.completions, 0)?;
+                ready.add(&completions, 1)?;
+                self.reactor.add(&ready)?;
+                self.ready = Some(ready);
+            }
+            (_, None) => self.reactor.add(&completions)?,
         }
         self.all.push(Queue { completions, links: 0, reserved_places: 0, activity: Activity::Armed });
         // While it was alone, nothing was noted of it.
@@ -95,16 +96,22 @@ impl CompletionQueues {
         self.all[index].reserved_places -= places;
     }
 
-    /// Closes the last of the spread queues, as far as they have no links.
-    pub fn trim(&mut self) {
-        while self.is_spread() && self.all.last().is_some_and(|queue| queue.links == 0) {
-            self.all.pop();
-            self.unarmed.retain(|index| *index < self.all.len());
+    /// Closes the last of the spread queues, as far as they have no links. Returns whether its descriptors have changed.
+    pub fn trim(&mut self) -> bool {
+        if !self.is_spread() {
+            return false;
         }
+        let needed = self.all.iter().rposition(|queue| queue.links > 0).unwrap_or(0) + 1;
+        self.all.truncate(needed);
+        self.unarmed.retain(|index| *index < needed);
+        if needed == 1 {
+            self.ready = None;
+        }
+        !self.is_spread()
     }
 
     fn is_spread(&self) -> bool {
-        self.ready.is_some() && self.all.len() > 1
+        self.ready.is_some()
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
@@ -137,7 +144,7 @@ impl CompletionQueues {
             }
             has_found
         };
-        let Some(ready) = self.ready.as_ref().filter(|_| self.is_spread()) else {
+        let Some(ready) = self.ready.as_ref() else {
             for queue in &self.all {
                 read(queue);
             }
@@ -150,8 +157,9 @@ impl CompletionQueues {
         for index in &self.unarmed {
             let queue = &mut self.all[*index];
             if queue.activity == Activity::Due {
+                let has_found = read(queue);
                 // What one read has begun, such as the answer to a peer's read, the next has the descriptor watch for.
-                let is_busy = read(queue) || readable.contains(index);
+                let is_busy = has_found || readable.contains(index);
                 queue.activity = if is_busy { Activity::Due } else { Activity::Read };
             }
         }
@@ -175,14 +183,17 @@ impl CompletionQueues {
         // tcp's descriptors need no arming. `fi_trywait` would reset its signal, which the next message then waits for
         // it to set again.
         let is_quick = scope == PollScope::Data && self.domain.limits.is_tcp;
-        match (self.is_spread(), is_quick) {
-            (false, false) => self.all.iter().all(|queue| queue.completions.try_wait()),
-            (false, true) => self.all.iter().all(|queue| !queue.completions.progress()),
-            (true, false) => self.arm(),
-            (true, true) => {
-                let waiting = self.unarmed.iter().copied().find(|index| self.get(*index).progress());
-                waiting.inspect(|index| self.mark_due(*index)).is_none()
+        if self.is_spread() && !is_quick {
+            return self.arm();
+        }
+        for place in 0..if self.is_spread() { self.unarmed.len() } else { self.all.len() } {
+            let index = if self.is_spread() { self.unarmed[place] } else { place };
+            let is_empty = if is_quick { !self.get(index).progress() } else { self.get(index).try_wait() };
+            if !is_empty {
+                self.mark_due(index);
+                return false;
             }
         }
+        true
     }
 }

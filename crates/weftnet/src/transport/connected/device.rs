@@ -46,8 +46,10 @@ impl Device {
     pub fn try_wait(&mut self, scope: PollScope) -> bool {
         // Completion queues first: asking one makes progress, which can add a connection event.
         let are_queues_empty = self.queues.try_wait(scope);
-        let needs_events = scope == PollScope::All || !self.domain.limits.is_tcp;
-        are_queues_empty && (!needs_events || self.events.try_wait())
+        if !are_queues_empty || (scope == PollScope::Data && self.domain.limits.is_tcp) {
+            return are_queues_empty;
+        }
+        self.events.try_wait()
     }
 
     /// Changes its shared receives, if it has any.

@@ -266,7 +266,10 @@ impl Transport for ConnectedTransport {
         if self.links.is_any_closing() {
             return Sleep::NotYet;
         }
-        let may_sleep = self.devices.iter_mut().all(|device| device.try_wait(scope));
+        let mut may_sleep = true;
+        for device in &mut self.devices {
+            may_sleep &= device.try_wait(scope);
+        }
         // A message that waits for a receive would wake the sleeper again and again.
         if self.fruitless_polls >= FRUITLESS_POLLS
             && (!may_sleep || self.is_any_queue_readable())
@@ -316,9 +319,15 @@ impl Transport for ConnectedTransport {
     }
 
     fn trim(&mut self) {
+        let mut have_descriptors_changed = false;
         for device in &mut self.devices {
             device.update_shared(SharedReceives::drop_extras);
-            device.queues.trim();
+            have_descriptors_changed |= device.queues.trim();
+        }
+        if have_descriptors_changed {
+            // The next sleep watches the new ones.
+            self.watch(Sleeper::Host, false);
+            self.reactor.wake();
         }
     }
 }
