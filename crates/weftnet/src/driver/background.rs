@@ -109,6 +109,7 @@ fn poll(driver: &Driver) -> Result<bool> {
     let mut engine = driver.lock()?;
     engine.end_lease();
     let has_found = engine.poll(page_policy(driver), PollScope::All);
+    let has_copied = engine.has_copies();
     engine = copy_unlocked(engine, || driver.lock())?;
     // The host is woken first, as it waits for nothing that follows.
     if engine.has_notices() {
@@ -116,10 +117,11 @@ fn poll(driver: &Driver) -> Result<bool> {
         driver.host.wake(driver);
         engine = driver.lock()?;
     }
-    if engine.is_leased() {
+    // A host that took the lease during the copy may have found no receive posted, and stopped watching.
+    if engine.is_leased() && !has_copied {
         return Ok(true);
     }
-    if has_found && engine.is_transferring() {
+    if has_found && engine.is_transferring() && !engine.is_leased() {
         return Ok(false);
     }
     Ok(engine.prepare_to_sleep())

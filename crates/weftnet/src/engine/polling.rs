@@ -10,7 +10,7 @@ use crate::protocol::{Header, LARGE_MESSAGE};
 use crate::transport::{LinkId, PollScope, TransportEvent};
 use crate::{Error, ErrorKind};
 
-/// How often a busy thread also looks for links that have come or gone, and sends every half-filled page.
+/// How often a thread that keeps polling also looks for links that have come or gone, and sends every half-filled page.
 pub const TICK: Duration = Duration::from_millis(1);
 /// How long after the last sign of a transfer more of it is expected.
 pub const TRANSFER_LASTS: Duration = Duration::from_millis(2);
@@ -73,7 +73,7 @@ impl Engine {
         has_found
     }
 
-    /// When a busy thread has events for just one connection, two things reach its user before the connection is advanced:
+    /// When the host has the lease and there are events for just one connection, two things reach its user before the connection is advanced:
     ///
     /// - A request or a reply. Posting its buffer again can wait for the answer.
     /// - The end of a zero-copy send. On tcp the next transfer blocks this thread until it is through, and this way the
@@ -164,8 +164,10 @@ impl Engine {
 
     fn catch_up(&mut self) {
         for _ in 0..POLLS_AFTER_STOP {
-            // This posts again the buffers that the last poll emptied.
-            self.advance_dirty();
+            // This also posts again the buffers that the last poll filled.
+            let copies = self.take_copies();
+            copies.run();
+            self.finish_copies(copies);
             let has_found = self.poll_transport(PollScope::All);
             if !has_found {
                 break;
