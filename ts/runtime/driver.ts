@@ -1,5 +1,5 @@
 // Polls one engine from the JavaScript thread: in each iteration of the event loop while spinning pays, and otherwise when
-// traffic wakes the loop. If this thread is busy, the background thread polls, and wakes it when there are notices.
+// traffic wakes the loop. If this thread is blocked, the background thread polls, and wakes it when there are notices.
 import { performance } from 'node:perf_hooks'
 import { type Core, type ManagerSettings, type Overflow, Slot } from '../binding'
 import { nothing } from '../common/deadline'

@@ -56,7 +56,7 @@ struct Handle([u64; 32]);
 /// libuv holds one count of it, from `uv_poll_init` until the handle has closed. The handle comes first, so a pointer to
 /// one is a pointer to the other.
 #[repr(C)]
-struct Watcher {
+struct PollHandle {
     handle: UnsafeCell<Handle>,
     libuv: Libuv,
     env: sys::napi_env,
@@ -70,7 +70,7 @@ struct Watcher {
 }
 
 /// It does not keep the process alive. Dropping it ends the watch, and so does the end of its environment.
-pub struct EventLoopWatch(Weak<Watcher>);
+pub struct EventLoopWatch(Weak<PollHandle>);
 
 impl EventLoopWatch {
     /// Whenever the descriptor is readable, the functions are called in turn, each followed by its microtasks.
@@ -85,7 +85,7 @@ impl EventLoopWatch {
             // SAFETY: the environment and the function are live.
             check_status!(unsafe { sys::napi_create_reference(env.raw(), function.raw(), 0, reference) })?;
         }
-        let watcher = Rc::new(Watcher {
+        let poll_handle = Rc::new(PollHandle {
             handle: Handle([0; 32]).into(),
             libuv,
             env: env.raw(),
@@ -94,17 +94,17 @@ impl EventLoopWatch {
             is_closing: false.into(),
             descriptor: descriptor.try_clone_to_owned()?,
         });
-        let handle = Rc::as_ptr(&watcher).cast_mut().cast::<Handle>();
+        let handle = Rc::as_ptr(&poll_handle).cast_mut().cast::<Handle>();
         // SAFETY: this is the loop's thread, and the handle has room. One that is refused is not kept.
-        check_uv(unsafe { (watcher.libuv.poll_init)(event_loop, handle, watcher.descriptor.as_raw_fd()) })?;
-        std::mem::forget(watcher.clone());
-        let watch = Self(Rc::downgrade(&watcher));
+        check_uv(unsafe { (poll_handle.libuv.poll_init)(event_loop, handle, poll_handle.descriptor.as_raw_fd()) })?;
+        std::mem::forget(poll_handle.clone());
+        let watch = Self(Rc::downgrade(&poll_handle));
         // SAFETY: the handle stays in place until `handle_closed`, which removes the hook first.
         unsafe {
-            let hook = watcher.cleanup_hook.as_ptr();
+            let hook = poll_handle.cleanup_hook.as_ptr();
             check_status!(sys::napi_add_async_cleanup_hook(env.raw(), Some(handle_cleanup), handle.cast(), hook))?;
-            check_uv((watcher.libuv.poll_start)(handle, UV_READABLE, handle_readable))?;
-            (watcher.libuv.unref)(handle);
+            check_uv((poll_handle.libuv.poll_start)(handle, UV_READABLE, handle_readable))?;
+            (poll_handle.libuv.unref)(handle);
         }
         Ok(watch)
     }
@@ -112,9 +112,9 @@ impl EventLoopWatch {
 
 impl Drop for EventLoopWatch {
     fn drop(&mut self) {
-        if let Some(watcher) = self.0.upgrade() {
+        if let Some(poll_handle) = self.0.upgrade() {
             // SAFETY: it has just been found alive.
-            unsafe { close(Rc::as_ptr(&watcher)) };
+            unsafe { close(Rc::as_ptr(&poll_handle)) };
         }
     }
 }
@@ -126,42 +126,42 @@ fn check_uv(result: c_int) -> Result<()> {
 /// # Safety
 ///
 /// The pointer is that of the `Rc` which libuv holds, and this is the loop's thread.
-unsafe fn close(pointer: *const Watcher) {
+unsafe fn close(pointer: *const PollHandle) {
     // SAFETY: the caller's promise.
-    let watcher = unsafe { &*pointer };
-    let was_closing = watcher.is_closing.replace(true);
+    let poll_handle = unsafe { &*pointer };
+    let was_closing = poll_handle.is_closing.replace(true);
     if was_closing {
         return;
     }
     // SAFETY: this runs once, and before the environment has gone, as its hook comes here too.
     unsafe {
-        for reference in watcher.callbacks {
-            sys::napi_delete_reference(watcher.env, reference);
+        for reference in poll_handle.callbacks {
+            sys::napi_delete_reference(poll_handle.env, reference);
         }
-        (watcher.libuv.close)(pointer.cast_mut().cast(), handle_closed);
+        (poll_handle.libuv.close)(pointer.cast_mut().cast(), handle_closed);
     }
 }
 
-unsafe extern "C" fn handle_cleanup(_: sys::napi_async_cleanup_hook_handle, watcher: *mut c_void) {
-    // SAFETY: the hook is removed before the watcher is freed.
-    unsafe { close(watcher.cast()) };
+unsafe extern "C" fn handle_cleanup(_: sys::napi_async_cleanup_hook_handle, poll_handle: *mut c_void) {
+    // SAFETY: the hook is removed before the handle is freed.
+    unsafe { close(poll_handle.cast()) };
 }
 
 unsafe extern "C" fn handle_closed(handle: *mut Handle) {
     // SAFETY: this is libuv's count, and its last use of the handle. Node ignores a hook that is null.
     unsafe {
-        let watcher = Rc::from_raw(handle.cast::<Watcher>());
-        sys::napi_remove_async_cleanup_hook(watcher.cleanup_hook.get());
+        let poll_handle = Rc::from_raw(handle.cast::<PollHandle>());
+        sys::napi_remove_async_cleanup_hook(poll_handle.cleanup_hook.get());
     }
 }
 
 unsafe extern "C" fn handle_readable(handle: *mut Handle, _status: c_int, _events: c_int) {
     // SAFETY: libuv holds its count until a later phase of the loop, even if a callback closes the handle.
-    let watcher = unsafe { &*handle.cast::<Watcher>() };
-    for reference in watcher.callbacks {
-        if !watcher.is_closing.get() {
+    let poll_handle = unsafe { &*handle.cast::<PollHandle>() };
+    for reference in poll_handle.callbacks {
+        if !poll_handle.is_closing.get() {
             // SAFETY: until it closes, the environment and the references are live.
-            unsafe { call(watcher.env, reference) };
+            unsafe { call(poll_handle.env, reference) };
         }
     }
 }

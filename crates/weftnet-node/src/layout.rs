@@ -6,7 +6,7 @@ use weftnet::internals::{self, LARGE_MESSAGE, Notices, PageCursor};
 /// Places in the results array, where the fast calls leave numbers so that they need not build objects.
 #[napi]
 pub enum Slot {
-    /// After `busyPoll`: a listener has events, or a task has ended.
+    /// After a poll: a listener has events, or a task has ended.
     HasEvents,
     /// After `busyPoll`: it need not be called again until this thread is woken.
     IsPaused,
@@ -23,7 +23,7 @@ pub enum Slot {
     PeerBlocked,
     EndAcknowledged,
     Closed,
-    /// After `busyPoll`: from here on, pairs of a connection's id and its `Notice` bits.
+    /// After a poll: from here on, pairs of a connection's id and its `Notice` bits.
     FirstNotice,
 }
 

@@ -84,7 +84,7 @@ async fn peer_keeps_its_own_deadline_behind_another_callers_retry() {
     }
 }
 
-/// Each size takes another way: packed, a record in a lent end of the page, a page that is kept, and many pages.
+/// Each size takes another way: packed, a record in a lent tail of the page, a page that is kept, and many pages.
 const SIZES: [usize; 6] = [16, 700, 20_000, 200_000, 900_000, 2_500_000];
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]

@@ -77,7 +77,12 @@ impl Taken {
 
     fn next(&mut self) -> Option<Message> {
         self.cut_ahead();
-        self.next_cut().or_else(|| self.whole.take().inspect(|_| self.count += 1))
+        if !self.cut.is_empty() {
+            return self.next_cut();
+        }
+        let message = self.whole.take()?;
+        self.count += 1;
+        Some(message)
     }
 
     #[inline]

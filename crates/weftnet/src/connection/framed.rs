@@ -69,7 +69,7 @@ impl Framed {
     /// Returns the copies that it has deferred.
     pub fn handle_page(&mut self, io: &Io, link: LinkId, page: SpanMut) -> Vec<Arc<DeferredCopy>> {
         let Some(rail) = self.rails.find_mut(link) else { return Vec::new() };
-        rail.handle_receive();
+        rail.note_unposted_receives();
         let header = Header::decode(&page).ok().map(|(header, _)| header).filter(|header| header.cookie == rail.cookie);
         let Some(header) = header else {
             self.session.fail(violation("a page has no valid header"));
@@ -96,7 +96,7 @@ impl Framed {
 
     pub fn handle_copied(&mut self) {
         self.unfinished_copies -= 1;
-        self.rails.links.iter_mut().for_each(RailLink::handle_receive);
+        self.rails.links.iter_mut().for_each(RailLink::note_unposted_receives);
     }
 
     /// The frames that the session leaves to this layer.

@@ -110,7 +110,7 @@ impl RailLink {
         })
     }
 
-    pub fn handle_receive(&mut self) {
+    pub fn note_unposted_receives(&mut self) {
         self.has_unposted_receives = true;
     }
 

@@ -1,7 +1,7 @@
 //! The host's lease on the engine, and the platform's one timer.
 //!
 //! While the host has the lease, traffic does not wake the background thread. The host renews the lease as it polls, and
-//! the timer fires only if it does not: it is busy, or traffic has stopped. With no lease, the timer is set to the next
+//! the timer fires only if it does not: it is blocked, or traffic has stopped. With no lease, the timer is set to the next
 //! thing that is due.
 
 use std::sync::Arc;

@@ -19,7 +19,7 @@ pub enum Source<'a> {
     Kept(Block),
 }
 
-/// The end of a block.
+/// The tail of a block.
 #[derive(Debug)]
 pub struct Piece {
     pub block: Block,
@@ -28,7 +28,7 @@ pub struct Piece {
 
 impl Source<'_> {
     /// Its last `len` bytes.
-    pub fn into_end(self, len: usize) -> Self {
+    pub fn into_tail(self, len: usize) -> Self {
         let skipped = self.len() - len;
         match self {
             Self::Borrowed(bytes) => Self::Borrowed(&bytes[skipped..]),
@@ -152,7 +152,7 @@ mod tests {
     use super::*;
 
     fn deferred(bytes: &[u8]) -> Source<'static> {
-        Source::Deferred(Piece { block: Block::Copied([b"head", bytes].concat()), start: 0 }).into_end(bytes.len())
+        Source::Deferred(Piece { block: Block::Copied([b"head", bytes].concat()), start: 0 }).into_tail(bytes.len())
     }
 
     #[test]

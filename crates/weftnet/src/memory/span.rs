@@ -39,12 +39,12 @@ pub(super) enum Owner {
 }
 
 /// What a span shares with its clones and parts.
-struct Lease {
+struct Holding {
     memory: Arc<Memory>,
     owner: Owner,
 }
 
-impl Drop for Lease {
+impl Drop for Holding {
     fn drop(&mut self) {
         match &self.owner {
             Owner::Nobody | Owner::Region { .. } | Owner::Foreign { .. } => {}
@@ -59,7 +59,7 @@ impl Drop for Lease {
 /// Bytes to send. They stay mapped, and out of their pool, while any clone or part of the span exists.
 #[derive(Clone)]
 pub struct Span {
-    lease: Arc<Lease>,
+    holding: Arc<Holding>,
     offset: usize,
     len: usize,
 }
@@ -72,7 +72,7 @@ pub struct SpanMut(Span);
 pub struct Target(Span);
 
 /// Tells when a span and all its clones and parts have been dropped, which is when no operation uses the bytes.
-pub struct WeakSpan(Weak<Lease>);
+pub struct WeakSpan(Weak<Holding>);
 
 impl WeakSpan {
     pub fn is_released(&self) -> bool {
@@ -85,7 +85,7 @@ impl Span {
     ///
     /// The range is within the memory. No `&mut` reference to it exists until `owner` is dropped.
     pub(super) unsafe fn new(memory: &Arc<Memory>, offset: usize, len: usize, owner: Owner) -> Self {
-        Self { lease: Arc::new(Lease { memory: memory.clone(), owner }), offset, len }
+        Self { holding: Arc::new(Holding { memory: memory.clone(), owner }), offset, len }
     }
 
     pub fn len(&self) -> usize {
@@ -102,24 +102,24 @@ impl Span {
     }
 
     pub fn memory(&self) -> &Arc<Memory> {
-        &self.lease.memory
+        &self.holding.memory
     }
 
     pub(super) fn is_pooled(&self) -> bool {
-        matches!(self.lease.owner, Owner::Pool { .. } | Owner::BlockPool(_))
+        matches!(self.holding.owner, Owner::Pool { .. } | Owner::BlockPool(_))
     }
 
     pub(super) fn is_foreign(&self) -> bool {
-        matches!(self.lease.owner, Owner::Foreign { .. })
+        matches!(self.holding.owner, Owner::Foreign { .. })
     }
 
     pub fn downgrade(&self) -> WeakSpan {
-        WeakSpan(Arc::downgrade(&self.lease))
+        WeakSpan(Arc::downgrade(&self.holding))
     }
 
     /// Takes off the first `len` bytes, or all if there are fewer.
     pub fn split_to(&mut self, len: usize) -> Self {
-        let front = Self { lease: self.lease.clone(), offset: self.offset, len: len.min(self.len) };
+        let front = Self { holding: self.holding.clone(), offset: self.offset, len: len.min(self.len) };
         self.offset += front.len;
         self.len -= front.len;
         front
@@ -131,13 +131,13 @@ impl Span {
 
     #[inline]
     pub fn as_volatile(&self) -> VolatileSlice<'_> {
-        // SAFETY: the lease keeps the bytes mapped, and nothing that overlaps a span can be borrowed mutably.
+        // SAFETY: the holding keeps the bytes mapped, and nothing that overlaps a span can be borrowed mutably.
         unsafe { VolatileSlice::from_raw_parts(self.start(), self.len) }
     }
 
     #[inline]
     fn start(&self) -> *mut u8 {
-        self.lease.memory.start().wrapping_add(self.offset)
+        self.holding.memory.start().wrapping_add(self.offset)
     }
 }
 
@@ -183,7 +183,7 @@ impl SpanMut {
 
     /// Takes back the bytes that follow it in its buffer. Any others are refused.
     pub fn unsplit(&mut self, next: Self) -> Result<(), Self> {
-        if !Arc::ptr_eq(&self.0.lease, &next.0.lease) || self.offset() + self.len() != next.offset() {
+        if !Arc::ptr_eq(&self.0.holding, &next.0.holding) || self.offset() + self.len() != next.offset() {
             return Err(next);
         }
         self.0.len += next.len();
@@ -214,7 +214,7 @@ impl SpanMut {
 
     /// Its owner, unless it has been split and another part is alive.
     pub(super) fn sole_owner(&mut self) -> Option<&mut Owner> {
-        Arc::get_mut(&mut self.0.lease).map(|lease| &mut lease.owner)
+        Arc::get_mut(&mut self.0.holding).map(|holding| &mut holding.owner)
     }
 
     pub fn freeze(self) -> Span {
@@ -266,7 +266,7 @@ impl Target {
 
     /// Takes a pool's buffer back, if no operation holds it any more.
     pub fn into_mut(self) -> Option<SpanMut> {
-        if !self.0.is_pooled() || Arc::strong_count(&self.0.lease) > 1 {
+        if !self.0.is_pooled() || Arc::strong_count(&self.0.holding) > 1 {
             return None;
         }
         // Pairs with the release of the last other handle.
@@ -308,7 +308,7 @@ impl AsRef<Span> for Target {
     }
 }
 
-// SAFETY: the lease keeps the bytes mapped, and nothing that overlaps a span can be borrowed mutably.
+// SAFETY: the holding keeps the bytes mapped, and nothing that overlaps a span can be borrowed mutably.
 unsafe impl Buffer for Span {
     fn raw(&self) -> (*mut u8, usize) {
         (self.start(), self.len)

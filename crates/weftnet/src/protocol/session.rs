@@ -294,7 +294,7 @@ impl<P: Payload> Session<P> {
 
     fn handle_frame(&mut self, kind: u8, body: Source<'_>, now: Instant) -> Result<()> {
         let (frame, len) = Frame::decode(kind, &body).map(|(frame, payload)| (frame, payload.len()))?;
-        let payload = body.into_end(len);
+        let payload = body.into_tail(len);
         match frame {
             Frame::State => {}
             Frame::Lost { rail, generation, pages_received } => {

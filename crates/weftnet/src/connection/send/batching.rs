@@ -10,7 +10,8 @@ use crate::connection::{Connection, Io, Kind};
 use crate::memory::Memory;
 use crate::protocol::LARGE_MESSAGE;
 
-/// What a poll may do to open pages. That depends on whether its thread is the one that writes them.
+/// What a poll may do to open pages. In Node that depends on whether its thread is their writer. In Rust a page has a
+/// lock, so every thread counts as its writer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PagePolicy {
     /// For their writer, between bursts: send them, and give them back to their pools.

@@ -19,8 +19,8 @@ impl Framed {
         polled: &mut Polled,
     ) -> Result<SendOutcome, Interrupted> {
         match message.filled.take() {
-            Some(Room::Record(end)) => {
-                self.take_back_end(end, message.record());
+            Some(Room::Record(tail)) => {
+                self.take_back_tail(tail, message.record());
                 return Ok(SendOutcome::Packed);
             }
             Some(Room::Bytes(copy)) => {
@@ -50,9 +50,9 @@ impl Framed {
         let buffer_size = buffers.pool().size().size;
         let is_offered = self.session.should_offer(record.len, false);
         let is_record = !is_offered && record.size() <= buffer_size.min(self.session.outbound.max_payload());
-        let end = if is_record { self.page.lend_end(record) } else { None };
-        if let Some(end) = end {
-            return Ok(SendOutcome::NeedsCopy(Room::Record(end)));
+        let tail = if is_record { self.page.lend_tail(record) } else { None };
+        if let Some(tail) = tail {
+            return Ok(SendOutcome::NeedsCopy(Room::Record(tail)));
         }
 
         let charge = if is_record { record.size() as u64 } else { fragmented_charge(record.len) };
@@ -63,9 +63,9 @@ impl Framed {
         let has_page = self.open_page(buffers, record.size().min(buffer_size), polled)?;
         if has_page && is_record {
             self.page.allow(record.size());
-            let end = self.page.lend_end(record);
+            let tail = self.page.lend_tail(record);
             return Ok(
-                end.map_or(SendOutcome::Blocked(Awaited::Buffer), |end| SendOutcome::NeedsCopy(Room::Record(end)))
+                tail.map_or(SendOutcome::Blocked(Awaited::Buffer), |tail| SendOutcome::NeedsCopy(Room::Record(tail)))
             );
         }
         if !has_page {
@@ -102,13 +102,13 @@ impl Framed {
         Ok(Some(Awaited::Window(charge)))
     }
 
-    fn take_back_end(&mut self, end: SpanMut, record: Record) {
-        let taken_back = self.page.take_back_end(end, record);
-        if let Err(end) = taken_back {
+    fn take_back_tail(&mut self, tail: SpanMut, record: Record) {
+        let taken_back = self.page.take_back_tail(tail, record);
+        if let Err(tail) = taken_back {
             // A poll has given the rest of the page back, so this part becomes the open page.
             self.release_page();
-            let position = end.offset() + record.size();
-            self.page.replace(Some(end));
+            let position = tail.offset() + record.size();
+            self.page.replace(Some(tail));
             self.page.cursor().publish(position);
         }
         self.batching.is_active = true;

@@ -92,23 +92,23 @@ impl OpenPage {
     }
 
     /// For the writer. Lends the part of the page that follows its records, if the limit leaves room for this one.
-    pub fn lend_end(&mut self, record: Record) -> Option<SpanMut> {
+    pub fn lend_tail(&mut self, record: Record) -> Option<SpanMut> {
         self.change_rest(|rest, cursor| {
             let (position, limit) = cursor.room();
             let written =
                 position.checked_sub(rest.as_ref()?.offset()).filter(|_| position + record.size() <= limit)?;
-            let mut end = rest.take()?;
-            *rest = Some(end.split_to(written));
+            let mut tail = rest.take()?;
+            *rest = Some(tail.split_to(written));
             cursor.set_limit(position);
-            Some(end)
+            Some(tail)
         })
     }
 
     /// Takes that part back, with the record at its start. It is refused if the page has been changed meanwhile.
-    pub fn take_back_end(&mut self, end: SpanMut, record: Record) -> Result<(), SpanMut> {
+    pub fn take_back_tail(&mut self, tail: SpanMut, record: Record) -> Result<(), SpanMut> {
         self.change_rest(|rest, cursor| {
-            let (Some(front), position) = (rest, end.offset()) else { return Err(end) };
-            front.unsplit(end)?;
+            let (Some(front), position) = (rest, tail.offset()) else { return Err(tail) };
+            front.unsplit(tail)?;
             cursor.publish(position + record.size());
             Ok(())
         })

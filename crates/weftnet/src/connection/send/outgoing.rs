@@ -16,7 +16,7 @@ pub enum Overflow {
 }
 
 pub enum Room {
-    /// The end of the open page, for the whole message as a record.
+    /// The tail of the open page, for the whole message as a record.
     Record(SpanMut),
     /// For as many of the next bytes as fit.
     Bytes(SpanMut),
@@ -48,7 +48,7 @@ impl<'a> Outgoing<'a> {
 
     pub fn copy_into(&mut self, mut room: Room) {
         match &mut room {
-            Room::Record(end) => write_record(end.as_volatile_mut(), self.record(), self.parts),
+            Room::Record(tail) => write_record(tail.as_volatile_mut(), self.record(), self.parts),
             Room::Bytes(buffer) => {
                 let (mut to_skip, mut len) = (self.taken.unwrap_or(0), 0);
                 for part in self.parts {

@@ -1,6 +1,7 @@
 //! What `ts/send/page-writer.ts` does, for Rust: packs small messages into the open page without the engine's lock.
 //!
-//! Any thread may write, so the page has a lock of its own. The engine takes that after its own, and only for a moment.
+//! Any thread may write, so the page has a lock of its own. The engine takes that after its own, to take records
+//! or change pages, and so waits only for the writer of a connection that it is serving.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
