@@ -147,6 +147,7 @@ impl Engine {
     fn apply_urgency(&mut self, urgency: Urgency) {
         if urgency != Urgency::Idle {
             self.watchdog.shorten(self.io.now);
+            self.next_tick = self.next_tick.min(self.io.now + polling::TICK);
         }
         if urgency == Urgency::Transferring {
             self.transferring_until = self.io.now + polling::TRANSFER_LASTS;

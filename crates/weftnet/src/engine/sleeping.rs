@@ -58,6 +58,8 @@ impl Engine {
         if is_leased {
             // A timer can wait for the host's next poll, or for the end of its lease.
             self.watchdog.expire_by(latest, now);
+            // The descriptor shows links that come or go, so a tick has only the lease to renew.
+            self.next_tick = self.watchdog.renewal_due().map_or(self.next_tick, |due| due.max(self.next_tick));
         } else {
             self.watchdog.set_timer(latest.into_iter().chain(self.timers.next()).min(), now);
         }

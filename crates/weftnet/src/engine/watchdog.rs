@@ -13,7 +13,9 @@ use crate::platform::Platform;
 const SHORT: Duration = Duration::from_millis(2);
 /// Its time otherwise. This lies beyond the kernel's next tick, so resetting it does not reprogram the hardware timer,
 /// which in a virtual machine takes as long as a round trip.
-const LONG: Duration = Duration::from_millis(6);
+const LONG: Duration = Duration::from_millis(10);
+/// A host that sleeps on the transport renews the lease only when this much is left.
+const RENEWAL_MARGIN: Duration = Duration::from_millis(5);
 
 pub struct Watchdog {
     platform: Arc<dyn Platform>,
@@ -44,7 +46,12 @@ impl Watchdog {
 
     /// The host stops polling. Returns whether it is likely to poll again before a lease would end.
     pub fn note_pause(&mut self, now: Instant) -> bool {
-        self.last_pause.replace(now).is_some_and(|last| now - last < LONG)
+        self.last_pause.replace(now).is_some_and(|last| now - last < RENEWAL_MARGIN)
+    }
+
+    /// Until when a sleeping host's polls need not renew the lease.
+    pub fn renewal_due(&self) -> Option<Instant> {
+        self.due?.checked_sub(RENEWAL_MARGIN)
     }
 
     /// Ends the lease no later than this.
@@ -91,19 +98,19 @@ mod tests {
         let at = |ms| start + Duration::from_millis(ms);
         let mut watchdog = Watchdog::new(Arc::new(Reactor::new().unwrap()), start);
         watchdog.start(at(0));
-        assert_eq!(watchdog.due, Some(at(6)));
+        assert_eq!(watchdog.due, Some(at(10)));
         watchdog.shorten(at(1));
         assert_eq!(watchdog.due, Some(at(3)));
         watchdog.reset(at(2));
         assert_eq!(watchdog.due, Some(at(4)));
-        watchdog.reset(at(7));
-        assert_eq!(watchdog.due, Some(at(13)));
+        watchdog.reset(at(11));
+        assert_eq!(watchdog.due, Some(at(21)));
 
         watchdog.stop();
-        watchdog.set_timer(None, at(8));
-        watchdog.shorten(at(9));
+        watchdog.set_timer(None, at(12));
+        watchdog.shorten(at(13));
         assert_eq!(watchdog.due, None);
-        watchdog.start(at(10));
-        assert_eq!(watchdog.due, Some(at(12)));
+        watchdog.start(at(14));
+        assert_eq!(watchdog.due, Some(at(16)));
     }
 }

@@ -45,11 +45,13 @@ pub struct CompletionQueues {
     ready: Option<ReadySet>,
     /// While they are spread, the queues that are not armed.
     unarmed: VecDeque<usize>,
+    /// While they are not: the last read found nothing, and nothing has been posted since.
+    is_quiet: bool,
 }
 
 impl CompletionQueues {
     pub fn new(domain: Arc<Domain>, reactor: Arc<Reactor>) -> Self {
-        Self { domain, reactor, all: Vec::new(), ready: None, unarmed: VecDeque::new() }
+        Self { domain, reactor, all: Vec::new(), ready: None, unarmed: VecDeque::new(), is_quiet: false }
     }
 
     pub fn get(&self, index: usize) -> &Arc<CompletionQueue> {
@@ -122,6 +124,7 @@ impl CompletionQueues {
     /// The queue may have something that its descriptor does not show.
     #[inline]
     pub fn mark_due(&mut self, index: usize) {
+        self.is_quiet = false;
         if self.is_spread() {
             let before = std::mem::replace(&mut self.all[index].activity, Activity::Due);
             self.unarmed.extend((before == Activity::Armed).then_some(index));
@@ -145,8 +148,10 @@ impl CompletionQueues {
             has_found
         };
         let Some(ready) = self.ready.as_ref() else {
+            self.is_quiet = true;
             for queue in &self.all {
-                read(queue);
+                let has_found = read(queue);
+                self.is_quiet &= !has_found;
             }
             return;
         };
@@ -183,6 +188,9 @@ impl CompletionQueues {
         // tcp's descriptors need no arming. `fi_trywait` would reset its signal, which the next message then waits for
         // it to set again.
         let is_quick = scope == PollScope::Data && self.domain.limits.is_tcp;
+        if is_quick && self.is_quiet {
+            return true;
+        }
         if self.is_spread() && !is_quick {
             return self.arm();
         }
