@@ -207,11 +207,8 @@ export class Driver {
   readonly #pollAfterPromises = (): void => process.nextTick(this.#pollAgain)
 
   readonly #pollAgain = (): void => {
-    if (this.#hasTimeToPoll()) void RESOLVED.then(this.#poll)
-  }
-
-  #hasTimeToPoll(): boolean {
-    return !this.#pollsOnce && now() - this.#iterationBegan < ITERATION_MS
+    const hasTime = !this.#pollsOnce && now() - this.#iterationBegan < ITERATION_MS
+    if (hasTime) void RESOLVED.then(this.#poll)
   }
 
   /** It runs as a microtask, so that whoever awaits a message runs straight after it. */
@@ -226,7 +223,7 @@ export class Driver {
     }
     if (isPaused) return
     this.#schedule()
-    if (count > 0 && this.#hasTimeToPoll()) void RESOLVED.then(this.#pollAfterPromises)
+    if (count > 0 && !this.#pollsOnce) void RESOLVED.then(this.#pollAfterPromises)
   }
 
   /** Passes on what a poll has left in the results. */

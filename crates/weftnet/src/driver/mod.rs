@@ -107,7 +107,7 @@ impl Driver {
     /// Polls for at most `slice`, and less if there are notices or polling does not pay. `has_acted` says that the
     /// caller has sent or read since its last call.
     pub fn busy_poll(&self, slice: Duration, has_acted: bool) -> Result<PollOutcome> {
-        let start = Instant::now();
+        let end = Instant::now() + slice;
         let mut spin = self.spin.lock();
         if has_acted {
             spin.restart();
@@ -143,7 +143,7 @@ impl Driver {
                 engine.start_spinning();
             }
             drop(engine);
-            if now - start >= slice {
+            if now >= end {
                 return Ok(PollOutcome::OutOfTime);
             }
         }

@@ -109,6 +109,10 @@ impl Connection {
         let Some(framed) = self.as_framed_mut() else {
             return PageFlush { has_changed: false, needs_second_look: false };
         };
+        // Its writer is between two pages of a burst. With the cork gone, the next message would leave alone.
+        if page_policy == PagePolicy::KeepFilling && !framed.page.is_open() && framed.page.is_corked() {
+            return PageFlush { has_changed: false, needs_second_look: false };
+        }
         let was_corked = framed.page.uncork();
         let mut has_changed = framed.page.has_records();
         if has_changed {
