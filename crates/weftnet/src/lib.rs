@@ -22,6 +22,10 @@
 //! Start with [`listen`] and [`connect`], or with a [`Manager`] for options. Every type may be used from many threads.
 //! For libfabric messages with no protocol on top, see [`endpoint`].
 //!
+//! Any executor will do. Sparse messages come soonest on a tokio runtime with I/O, where the first wait spawns one task
+//! that sleeps on the network. To learn whether a runtime has I/O, the panic hook is wrapped for an instant. Elsewhere, and
+//! with `panic = "abort"`, a background thread sleeps and wakes the task.
+//!
 //! libfabric 1.17 or newer is loaded at run time: the file that `WEFTNET_LIBFABRIC` names, or else the system's.
 #![deny(unsafe_code)]
 #![cfg_attr(not(feature = "unstable-internals"), deny(missing_docs), allow(dead_code, unused_imports))]
