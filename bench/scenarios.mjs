@@ -1,4 +1,4 @@
-// Measurements that need a setting of their own: node bench/scenarios.mjs rails|sparse|fan-in|idle|many|large
+// Measurements that need a setting of their own: node bench/scenarios.mjs rails|sparse|fan-in|many|large
 import { child } from '../__test__/helpers/child.mjs'
 import { twoHosts } from '../__test__/helpers/namespaces.mjs'
 import { scoped } from '../__test__/helpers/scope.mjs'
@@ -30,14 +30,14 @@ async function count({ ConnectionManager, sleep, tell }, { addresses, manager, o
   })
 }
 
-async function pour({ ConnectionManager, tell }, { addresses, manager, options, callers, busy = callers, size }) {
+async function pour({ ConnectionManager, tell }, { addresses, manager, options, callers, size }) {
   const [owner, message, start] = [new ConnectionManager(manager), Buffer.alloc(size), performance.now()]
   const connections = await Promise.all(Array.from({ length: callers }, () => owner.connect(addresses, options)))
   await tell(performance.now() - start)
   const send = async (connection) => {
     for (;;) if (!connection.trySend(message)) await connection.send(message)
   }
-  await Promise.allSettled(connections.slice(0, busy).map(send))
+  await Promise.allSettled(connections.map(send))
 }
 
 function stream({ rates, ...given }) {
@@ -124,13 +124,11 @@ function touchMemory(bytes) {
   return scoped((scope) => child(scope, ({ tell }, bytes) => tell(Buffer.alloc(bytes, 1).length), bytes).exited)
 }
 
-const ROUNDS = 5
-
 /** Runs `round` several times, and gives the median of each figure that it returns. */
-async function medians(round) {
+async function medians(round, times = 5) {
   const rounds = []
-  while (rounds.length < ROUNDS) rounds.push(await round())
-  const median = (name) => rounds.map((figures) => figures[name]).sort((a, b) => a - b)[ROUNDS >> 1]
+  while (rounds.length < times) rounds.push(await round())
+  const median = (name) => rounds.map((figures) => figures[name]).sort((a, b) => a - b)[times >> 1]
   return Object.fromEntries(Object.keys(rounds[0]).map((name) => [name, Number(median(name).toPrecision(3))]))
 }
 
@@ -173,14 +171,8 @@ const SCENARIOS = {
       )
     }
   },
-  async idle() {
-    const { share } = await medians(async () => ({
-      share: ratio(await stream({ callers: 1001, busy: 1 }), await stream({})),
-    }))
-    console.log(`beside 1000 idle connections, a busy one has ${share}x its rate`)
-  },
   async many() {
-    const figures = await medians(() => manyConnections(4000))
+    const figures = await medians(() => manyConnections(4000), 1)
     console.log(`the first 1000 open in ${figures.firstQuarterMs} ms, and the fourth in ${figures.lastQuarterMs} ms`)
     console.log(`beside 4000 idle connections, a round trip takes ${figures.slowdown}x as long`)
     console.log(`after heavy traffic each takes ${figures.diallerKiB} KiB, and ${figures.listenerKiB} at the listener`)
