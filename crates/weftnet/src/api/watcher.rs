@@ -14,7 +14,6 @@ use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 
 use crate::Result;
-use crate::connection::PagePolicy;
 use crate::driver::Driver;
 use crate::platform::Readiness;
 
@@ -101,7 +100,7 @@ impl Watcher {
             tokio::task::yield_now().await;
             // Mostly a task that was woken has answered and waits again, which has done all this.
             if self.waits.load(SeqCst) == waits {
-                driver.poll_and_pause(PagePolicy::Release)?;
+                driver.poll_and_pause()?;
                 dispatch(&driver);
             }
             readiness.clear_unless_readable();

@@ -171,10 +171,10 @@ impl Driver {
     }
 
     /// For a host that has been woken, and has no reason to spin.
-    pub fn poll_and_pause(&self, page_policy: PagePolicy) -> Result<()> {
+    pub fn poll_and_pause(&self) -> Result<()> {
         let mut engine = self.lock()?;
-        engine.poll(page_policy, PollScope::Data);
-        self.pause(&mut *self.copy_unlocked(engine)?, page_policy);
+        engine.poll(PagePolicy::Release, PollScope::Data);
+        self.pause(&mut *self.copy_unlocked(engine)?, PagePolicy::Release);
         Ok(())
     }
 

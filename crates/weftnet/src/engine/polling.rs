@@ -73,7 +73,8 @@ impl Engine {
         has_found
     }
 
-    /// When the host has the lease and there are events for just one connection, two things reach its user before the connection is advanced:
+    /// When the host has the lease and there are events for just one connection, two things reach its user before the
+    /// connection is advanced:
     ///
     /// - A request or a reply. Posting its buffer again can wait for the answer.
     /// - The end of a zero-copy send. On tcp the next transfer blocks this thread until it is through, and this way the

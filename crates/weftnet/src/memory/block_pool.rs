@@ -10,7 +10,7 @@ use super::span::Owner;
 use super::{Block, Memory, PoolSize, SpanMut};
 use crate::Result;
 
-/// Copying a page that is smaller costs less than registering another buffer.
+/// A smaller page is not worth registering another buffer for.
 const LEAST_GIVEN_AWAY: usize = 32 << 10;
 
 /// Unlike a [`Pool`](super::Pool)'s, each buffer is a mapping of its own. It is for devices that pin no memory.

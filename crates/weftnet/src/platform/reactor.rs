@@ -23,6 +23,10 @@ fn timespec(duration: Duration) -> Timespec {
     Timespec { tv_sec: duration.as_secs().min(1 << 30) as _, tv_nsec: duration.subsec_nanos() as _ }
 }
 
+pub(super) fn open_epoll_set() -> Result<OwnedFd> {
+    epoll::create(epoll::CreateFlags::CLOEXEC).map_err(no_epoll_set)
+}
+
 fn no_epoll_set(error: io::Errno) -> Error {
     Error::system("open an epoll set", error)
 }
@@ -86,8 +90,7 @@ impl Reactor {
 
     /// One that a host can sleep on too.
     pub fn with_host() -> Result<Self> {
-        let host_set = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(no_epoll_set)?;
-        Ok(Self { host_set: Some(host_set), ..Self::new()? })
+        Ok(Self { host_set: Some(open_epoll_set()?), ..Self::new()? })
     }
 
     pub fn host_descriptor(&self) -> Option<BorrowedFd<'_>> {

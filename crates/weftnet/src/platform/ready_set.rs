@@ -7,6 +7,7 @@ use arrayvec::ArrayVec;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
+use super::reactor::open_epoll_set;
 use crate::{Error, Result};
 
 /// epoll names any others first the next time.
@@ -17,7 +18,7 @@ pub struct ReadySet(OwnedFd);
 
 impl ReadySet {
     pub fn new() -> Result<Self> {
-        epoll::create(epoll::CreateFlags::CLOEXEC).map(Self).map_err(|error| Error::system("open an epoll set", error))
+        open_epoll_set().map(Self)
     }
 
     pub fn add(&self, descriptor: impl AsFd, number: usize) -> Result<()> {

@@ -11,7 +11,7 @@ use crate::memory::{Block, DeferredCopy, Piece, Source, SpanMut, Target};
 use crate::protocol::{Delivery, LARGE_MESSAGE};
 use crate::transport::LinkId;
 
-/// Copying this much takes less time than letting go of the engine's lock and taking it again.
+/// So short a copy is not worth letting go of the engine's lock and taking it again.
 const COPIED_AT_ONCE: usize = 4 << 10;
 
 /// Gives `handle` a received buffer's bytes from `start` on, to be copied now or later.

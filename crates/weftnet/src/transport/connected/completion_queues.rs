@@ -17,7 +17,7 @@ use crate::transport::PollScope;
 const QUEUE_PLACES: usize = 16 << 10;
 /// tcp queues grow as they must.
 const TCP_QUEUE_SIZE: usize = 1024;
-/// Visiting this many takes about 3 µs. A queue costs three descriptors and half a megabyte.
+/// Fewer would make a read quicker, but each queue costs three descriptors and a pool of its own.
 const VISITED_LINKS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
