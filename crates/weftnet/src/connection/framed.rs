@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::frames::ConnectionFrames;
 use super::rail_link::{PAGE_CONTEXT, RailLink, WRITE_CONTEXT};
 use super::rail_set::RailSet;
 use super::receive::{Placement, with_source};
 use super::remote::{Exposures, Transfers};
 use super::send::{Batching, OpenPage};
 use super::{ConnectionId, Io, SMALL_PAGE, Urgency};
-use crate::memory::{DeferredCopy, Source, Span, SpanMut};
-use crate::protocol::{Features, Frame, HEADER, Header, RailTerms, Session, violation};
+use crate::memory::{DeferredCopy, Source, Span, SpanMut, VolatileSlice};
+use crate::protocol::{Features, HEADER, Header, RailId, RailTerms, Session, violation};
 use crate::transport::{CloseCause, LinkId};
 use crate::{Error, ErrorKind, Result};
 
@@ -68,23 +69,11 @@ impl Framed {
 
     /// Returns the copies that it has deferred.
     pub fn handle_page(&mut self, io: &Io, link: LinkId, page: SpanMut) -> Vec<Arc<DeferredCopy>> {
-        let Some(rail) = self.rails.find_mut(link) else { return Vec::new() };
-        rail.note_unposted_receives();
-        let header = Header::decode(&page).ok().map(|(header, _)| header).filter(|header| header.cookie == rail.cookie);
-        let Some(header) = header else {
-            self.session.fail(violation("a page has no valid header"));
-            return Vec::new();
-        };
+        let Some((rail, header)) = self.check_header(link, page.as_volatile()) else { return Vec::new() };
         let kept = if header.has_records() { page.into_block(HEADER) } else { Err(page) };
         match kept {
-            Ok(records) => self.session.handle_page(rail.rail, &header, Source::Kept(records), io.now),
-            Err(page) => {
-                with_source(io, page, HEADER, |body| self.session.handle_page(rail.rail, &header, body, io.now))
-            }
-        }
-        self.placement.release_before(self.session.inbox().messages);
-        while let Some(frame) = self.session.poll_connection_frame() {
-            self.handle_frame(frame).unwrap_or_else(|error| self.session.fail(error));
+            Ok(records) => self.handle_body(rail, &header, Source::Kept(records), io.now),
+            Err(page) => with_source(io, page, HEADER, |body| self.handle_body(rail, &header, body, io.now)),
         }
         let mut copies = std::mem::take(self.session.deferred_copies());
         if !io.defers_copies {
@@ -94,24 +83,27 @@ impl Framed {
         copies
     }
 
+    #[inline]
+    fn check_header(&mut self, link: LinkId, page: VolatileSlice<'_>) -> Option<(RailId, Header)> {
+        let rail = self.rails.find_mut(link)?;
+        rail.note_unposted_receives();
+        let header = Header::read(page).filter(|header| header.cookie == rail.cookie);
+        if header.is_none() {
+            self.session.fail(violation("a page has no valid header"));
+        }
+        Some((rail.rail, header?))
+    }
+
+    fn handle_body(&mut self, rail: RailId, header: &Header, body: Source<'_>, now: Instant) {
+        let Self { session, exposures, transfers, has_all_rails, is_picked_by_peer, .. } = self;
+        let mut frames = ConnectionFrames { exposures, transfers, has_all_rails, is_picked_by_peer };
+        session.handle_page(rail, header, body, now, &mut frames);
+        self.placement.release_before(self.session.inbox().messages);
+    }
+
     pub fn handle_copied(&mut self) {
         self.unfinished_copies -= 1;
         self.rails.links.iter_mut().for_each(RailLink::note_unposted_receives);
-    }
-
-    /// The frames that the session leaves to this layer.
-    fn handle_frame(&mut self, frame: Frame) -> Result<()> {
-        match frame {
-            Frame::Joined => self.has_all_rails = true,
-            Frame::Keep => self.is_picked_by_peer = true,
-            Frame::Ask(id) => self.exposures.handle_ask(&mut self.session, id),
-            Frame::Revoked(id) => self.exposures.handle_revoked(&id),
-            Frame::Revoke(id) => self.transfers.handle_revoke(id),
-            Frame::Unknown(id) => self.transfers.handle_unknown(&id),
-            Frame::Expose(exposed) => self.transfers.handle_expose(*exposed)?,
-            _ => return Err(violation("it sent a frame that nothing here handles")),
-        }
-        Ok(())
     }
 
     pub fn handle_completion(&mut self, link: LinkId, context: u64, now: Instant) {

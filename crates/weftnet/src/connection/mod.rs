@@ -6,6 +6,7 @@
 
 mod closing;
 mod framed;
+mod frames;
 mod io;
 mod progress;
 mod rail_link;

@@ -1,18 +1,17 @@
 //! Fills a [`Block`] with received bytes: at once, or later, when the engine's lock has been let go.
 
 use std::collections::VecDeque;
-use std::ops::Deref;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::Block;
+use super::{Block, VolatileSlice};
 use crate::Result;
 
 /// Bytes that have arrived.
 pub enum Source<'a> {
-    /// They are to be copied now.
-    Borrowed(&'a [u8]),
+    /// They are to be copied now. The peer may be able to change them, so only a copy is parsed.
+    Borrowed(VolatileSlice<'a>),
     /// They are to be copied later. Until then they keep their buffer.
     Deferred(Piece),
     /// They can be their reader's as they are.
@@ -26,28 +25,41 @@ pub struct Piece {
     pub start: usize,
 }
 
+impl Piece {
+    fn bytes(&self) -> VolatileSlice<'_> {
+        self.block[self.start..].into()
+    }
+}
+
 impl Source<'_> {
-    /// Its last `len` bytes.
-    pub fn into_tail(self, len: usize) -> Self {
-        let skipped = self.len() - len;
+    #[inline]
+    pub fn bytes(&self) -> VolatileSlice<'_> {
         match self {
-            Self::Borrowed(bytes) => Self::Borrowed(&bytes[skipped..]),
+            Self::Borrowed(bytes) => *bytes,
+            Self::Deferred(piece) => piece.bytes(),
+            Self::Kept(block) => block[..].into(),
+        }
+    }
+
+    /// Its last `len` bytes.
+    #[inline]
+    pub fn into_tail(self, len: usize) -> Self {
+        let skipped = self.bytes().len() - len;
+        match self {
+            Self::Borrowed(bytes) => Self::Borrowed(bytes.skip(skipped)),
             Self::Deferred(Piece { block, start }) => Self::Deferred(Piece { block, start: start + skipped }),
             Self::Kept(block) if skipped > 0 => Self::Deferred(Piece { block, start: skipped }),
             whole => whole,
         }
     }
-}
 
-impl Deref for Source<'_> {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        match self {
-            Self::Borrowed(bytes) => bytes,
-            Self::Deferred(piece) => &piece.block[piece.start..],
-            Self::Kept(block) => block,
-        }
+    /// The same bytes, where nobody else can change them.
+    #[inline]
+    pub fn into_private(self) -> Result<Self> {
+        let Self::Borrowed(bytes) = self else { return Ok(self) };
+        let mut block = Block::with_capacity(bytes.len())?;
+        block.extend(bytes);
+        Ok(Self::Kept(block))
     }
 }
 
@@ -69,7 +81,7 @@ impl DeferredCopy {
         let mut block = self.block.lock();
         let next = || self.pieces.lock().pop_front();
         while let Some(piece) = next() {
-            block.extend(&piece.block[piece.start..]);
+            block.extend(piece.bytes());
         }
     }
 }
@@ -91,7 +103,7 @@ impl Assembly {
         if let Source::Kept(block) = source {
             return Ok(Self::Ready(block));
         }
-        let mut assembly = Self::with_capacity(source.len())?;
+        let mut assembly = Self::with_capacity(source.bytes().len())?;
         assembly.append(source, copies);
         Ok(assembly)
     }
@@ -151,6 +163,10 @@ impl Assembly {
 mod tests {
     use super::*;
 
+    fn borrowed(bytes: &[u8]) -> Source<'_> {
+        Source::Borrowed(bytes.into())
+    }
+
     fn deferred(bytes: &[u8]) -> Source<'static> {
         Source::Deferred(Piece { block: Block::Copied([b"head", bytes].concat()), start: 0 }).into_tail(bytes.len())
     }
@@ -159,7 +175,7 @@ mod tests {
     fn bytes_keep_their_order_whenever_they_are_copied() {
         for run_after in 0..=4 {
             let (mut assembly, mut copies) = (Assembly::with_capacity(4).unwrap(), Vec::new());
-            let sources = [Source::Borrowed(b"a"), deferred(b"b"), Source::Borrowed(b"c"), deferred(b"d")];
+            let sources = [borrowed(b"a"), deferred(b"b"), borrowed(b"c"), deferred(b"d")];
             for (count, source) in sources.into_iter().enumerate() {
                 assembly.append(source, &mut copies);
                 if count == run_after {

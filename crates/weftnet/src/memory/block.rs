@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
 
-use super::{Memory, SpanMut};
+use super::{Memory, SpanMut, VolatileSlice};
 use crate::{Error, ErrorKind, Result};
 
 /// The allocator serves smaller blocks well. Larger ones it maps afresh, and page faults then cost more than the copy.
@@ -72,10 +72,11 @@ impl Block {
         Ok(Self::Copied(bytes))
     }
 
-    pub fn extend(&mut self, bytes: &[u8]) {
+    #[inline]
+    pub fn extend(&mut self, bytes: VolatileSlice<'_>) {
         match self {
-            Self::Copied(copy) => copy.extend_from_slice(bytes),
-            Self::Received(buffer) => *self = Self::Copied([&buffer[..], bytes].concat()),
+            Self::Copied(copy) => bytes.append_to(copy),
+            Self::Received(buffer) => *self = Self::Copied([&buffer[..], &bytes.to_vec()].concat()),
         }
     }
 

@@ -70,9 +70,25 @@ impl VolatileSlice<'_> {
         (rest.len >= N).then(|| unsafe { rest.start.cast::<[u8; N]>().read() })
     }
 
+    /// The first `len` bytes, or all if there are fewer.
+    #[inline]
+    pub fn take(self, len: usize) -> Self {
+        Self { len: len.min(self.len), ..self }
+    }
+
+    #[inline]
+    pub fn append_to(self, bytes: &mut Vec<u8>) {
+        bytes.reserve(self.len);
+        // SAFETY: there is room for so many after the last, and they are all written before they count.
+        unsafe {
+            ptr::copy_nonoverlapping(self.start, bytes.as_mut_ptr().add(bytes.len()), self.len);
+            bytes.set_len(bytes.len() + self.len);
+        }
+    }
+
     pub fn to_vec(self) -> Vec<u8> {
-        let mut bytes = vec![0; self.len];
-        VolatileSliceMut::from(&mut bytes[..]).fill(self);
+        let mut bytes = Vec::new();
+        self.append_to(&mut bytes);
         bytes
     }
 }
@@ -96,9 +112,9 @@ impl VolatileSliceMut<'_> {
     /// Copies in as much as fits, and returns how much that was.
     #[inline]
     pub fn fill(&mut self, source: VolatileSlice<'_>) -> usize {
-        let len = source.len.min(self.len);
-        self.write_at(0, VolatileSlice { len, ..source });
-        len
+        let source = source.take(self.len);
+        self.write_at(0, source);
+        source.len
     }
 
     /// Copies all of `source` to an offset. Returns false, having done nothing, if it does not fit.

@@ -7,10 +7,11 @@ use bytes::Bytes;
 
 use super::record::{Record, RecordTotals, fragmented_charge};
 use super::{
-    Delivery, Features, Greeting, Handshake, Header, Hello, Keys, Payload, RailTerms, Refusal, Secret, Session, Side,
-    Step,
+    Delivery, Features, Frame, Greeting, Handshake, Header, Hello, Keys, Payload, RailTerms, Refusal, Secret, Session,
+    Side, Step, UpperLayer,
 };
-use crate::memory::Source;
+use crate::Result;
+use crate::memory::{Source, VolatileSlice};
 use crate::rma::RemoteAddress;
 
 const WINDOW: u64 = 4096;
@@ -23,6 +24,15 @@ impl Payload for Bytes {
 
     fn take_front(&mut self, len: usize) -> Self {
         self.split_to(len.min(self.len()))
+    }
+}
+
+/// An upper layer that has no use for its frames.
+pub(super) struct Ignore;
+
+impl UpperLayer<Bytes> for Ignore {
+    fn handle_frame(&mut self, _: &mut Session<Bytes>, _: Frame, _: VolatileSlice<'_>) -> Result<()> {
+        Ok(())
     }
 }
 
@@ -92,9 +102,8 @@ pub fn session(input: &[u8]) {
     let mut unread = 0;
     for (&choice, page) in pieces(input).filter_map(<[u8]>::split_first) {
         if let Ok((header, body)) = Header::decode(page) {
-            session.handle_page((choice % rails).into(), &header, Source::Borrowed(body), now);
+            session.handle_page((choice % rails).into(), &header, Source::Borrowed(body.into()), now, &mut Ignore);
         }
-        while session.poll_connection_frame().is_some() {}
         while let Some(delivery) = session.inbox_mut().pop() {
             if let Delivery::Records(records) = &delivery {
                 assert!(RecordTotals::of(records.len(), |offset| Record::at(records, offset)).is_some());

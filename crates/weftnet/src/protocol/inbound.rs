@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::outbound::MAX_OPEN_MESSAGES;
-use super::record::{Record, RecordTotals, admits, fragmented_charge};
+use super::record::{RecordTotals, admits, fragmented_charge};
 use super::{Delivery, Inbox, require, violation};
 use crate::Result;
 use crate::memory::{Assembly, DeferredCopy, Source};
@@ -80,9 +80,9 @@ impl Inbound {
     }
 
     pub fn handle_records(&mut self, records: Source<'_>) -> Result<()> {
-        let bytes = &records[..];
-        let totals =
-            RecordTotals::of(bytes.len(), |offset| Record::at(bytes, offset)).filter(|totals| totals.messages > 0);
+        let records = records.into_private()?;
+        let bytes = records.bytes();
+        let totals = RecordTotals::read(bytes).filter(|totals| totals.messages > 0);
         let totals = totals.ok_or_else(|| violation("its records are malformed"))?;
         self.admit(totals.messages, totals.longest, bytes.len() as u64)?;
         let inbox = self.fragmented.back_mut().map_or(&mut self.inbox, |message| &mut message.later_messages);
@@ -107,7 +107,7 @@ impl Inbound {
             destination,
             later_messages: Inbox::default(),
         });
-        first.map_or(Ok(()), |bytes| self.handle_fragment(number, bytes.len(), Some(bytes)))
+        first.map_or(Ok(()), |bytes| self.handle_fragment(number, bytes.bytes().len(), Some(bytes)))
     }
 
     /// Takes the next bytes of a message, or, without them, word that so many have been placed.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::record::{Record, RecordTotals, fragmented_charge};
 use crate::Result;
-use crate::memory::{Assembly, Block, DeferredCopy, Source};
+use crate::memory::{Assembly, Block, DeferredCopy, Source, VolatileSlice};
 
 /// Small pages are merged up to this size, so that a trickle to a slow reader costs no more memory than a flood.
 const MERGED_BYTES: usize = 16 << 10;
@@ -57,12 +57,10 @@ impl Inbox {
         totals: RecordTotals,
         copies: &mut Vec<Arc<DeferredCopy>>,
     ) -> Result<()> {
-        if matches!(records, Source::Borrowed(_))
-            || (matches!(records, Source::Kept(_)) && records.len() < MERGED_BYTES / 2)
-        {
-            self.room_for(records.len())?.extend(&records);
-        } else {
-            self.waiting.push_back(Delivery::Records(Assembly::of(records, copies)?));
+        let is_small = matches!(&records, Source::Kept(block) if block.len() < MERGED_BYTES / 2);
+        match self.last_with_room(records.bytes().len()).filter(|_| is_small) {
+            Some(last) => last.extend(records.bytes()),
+            None => self.waiting.push_back(Delivery::Records(Assembly::of(records, copies)?)),
         }
         self.messages += totals.messages;
         self.bytes += totals.bytes;
@@ -74,31 +72,33 @@ impl Inbox {
         if let Source::Borrowed(bytes) = data {
             return self.push_copy(bytes);
         }
-        let len = data.len();
+        let len = data.bytes().len();
         self.push_message(Delivery::Message { tag: 0, data: Assembly::of(data, copies)? }, len);
         Ok(fragmented_charge(len))
     }
 
     /// Packs one untagged message, and returns its charge.
-    fn push_copy(&mut self, data: &[u8]) -> Result<u64> {
+    fn push_copy(&mut self, data: VolatileSlice<'_>) -> Result<u64> {
         let record = Record { len: data.len(), tag: 0 };
-        let block = self.room_for(record.size())?;
-        block.extend(&record.header()[..record.header_size()]);
+        let mut new_block = None;
+        let block = match self.last_with_room(record.size()) {
+            Some(last) => last,
+            None => new_block.insert(Block::with_capacity(record.size())?),
+        };
+        block.extend(record.header()[..record.header_size()].into());
         block.extend(data);
-        block.extend(&[0; 8][..record.size() - record.header_size() - data.len()]);
+        block.extend([0; 8][..record.size() - record.header_size() - data.len()].into());
+        self.waiting.extend(new_block.map(|block| Delivery::Records(Assembly::Ready(block))));
         self.messages += 1;
         self.bytes += data.len() as u64;
         Ok(record.size() as u64)
     }
 
-    fn room_for(&mut self, len: usize) -> Result<&mut Block> {
-        if !matches!(self.waiting.back(), Some(Delivery::Records(Assembly::Ready(last))) if last.len() + len <= MERGED_BYTES)
-        {
-            self.waiting.push_back(Delivery::Records(Assembly::with_capacity(len)?));
-        }
-        match self.waiting.back_mut() {
-            Some(Delivery::Records(Assembly::Ready(block))) => Ok(block),
-            _ => Err(super::violation("records are out of place")),
+    /// The newest delivery, if so many more bytes of records may be merged into it.
+    fn last_with_room(&mut self, len: usize) -> Option<&mut Block> {
+        match self.waiting.back_mut()? {
+            Delivery::Records(Assembly::Ready(last)) if last.len() + len <= MERGED_BYTES => Some(last),
+            _ => None,
         }
     }
 

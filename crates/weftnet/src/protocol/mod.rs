@@ -34,7 +34,7 @@ pub use outbound::{LARGE_MESSAGE, Payload};
 pub use rails::{PageCounts, RailId, RailTerms, Transmit};
 pub use refusal::Refusal;
 pub use roster::{Member, MemberId, Roster, Verdict};
-pub use session::{Ending, Session};
+pub use session::{Ending, Session, UpperLayer};
 pub use wire::{CONTROL_PAGE, Exposed, ExposureId, Frame, HEADER, Header, Keys, MAX_RAILS, PAGE_OVERHEAD};
 
 const MAGIC: [u8; 4] = *b"WEFT";

@@ -1,6 +1,8 @@
 //! Whole messages, packed one after another. `ts/send/page-writer.ts` writes the same layout, and
 //! `ts/receive/delivery-reader.ts` reads it.
 
+use crate::memory::VolatileSlice;
+
 /// In the first word, says that the tag's upper half follows.
 const WIDE_TAG: u32 = 1 << 31;
 pub const MAX_HEADER: usize = 16;
@@ -64,6 +66,12 @@ pub struct RecordTotals {
 }
 
 impl RecordTotals {
+    /// `None` unless the records fill the bytes exactly.
+    #[inline]
+    pub fn read(bytes: VolatileSlice<'_>) -> Option<Self> {
+        Self::of(bytes.len(), |offset| Record::read(|at| bytes.read_at(offset + at)))
+    }
+
     /// `None` unless the records fill exactly `len` bytes.
     #[inline]
     pub fn of(len: usize, record_at: impl Fn(usize) -> Option<Record>) -> Option<Self> {

@@ -9,7 +9,7 @@ use super::outbound::{LARGE_MESSAGE, Outbound, Payload};
 use super::rails::{RailId, Rails, Transmit};
 use super::wire::{DONE, END_SEEN, Frame, Header, Keys, PAGE_OVERHEAD, PLACING, kind};
 use super::{Features, Hello, Inbox, require};
-use crate::memory::{Assembly, DeferredCopy, Source};
+use crate::memory::{Assembly, DeferredCopy, Source, VolatileSlice};
 use crate::{Error, ErrorKind, Result};
 
 /// How long an acknowledgement waits for a page to ride on.
@@ -31,6 +31,11 @@ pub enum Ending {
     /// Each end has every message that the other sent.
     Graceful,
     Failed(Error),
+}
+
+/// Handles the frames about rails, the mesh and remote memory, with their payloads. An error ends the session.
+pub trait UpperLayer<P> {
+    fn handle_frame(&mut self, session: &mut Session<P>, frame: Frame, payload: VolatileSlice<'_>) -> Result<()>;
 }
 
 /// The counters in the last header sent.
@@ -55,8 +60,6 @@ pub struct Session<P> {
     pub rails: Rails<P>,
     inbound: Inbound,
     control: VecDeque<Frame>,
-    /// Frames about rails, the mesh and remote memory, for the layer above.
-    connection_frames: VecDeque<Frame>,
     sends: bool,
     window: u64,
     heartbeat: Option<Duration>,
@@ -91,7 +94,6 @@ impl<P: Payload> Session<P> {
             rails: Rails::new(is_multiple, theirs.window, page),
             inbound: Inbound::new(ours.window, theirs.can_send_to(ours).then_some(ours.max_message)),
             control: VecDeque::new(),
-            connection_frames: VecDeque::new(),
             sends: ours.can_send_to(theirs),
             window: ours.window,
             heartbeat: theirs.timeout.map(|timeout| SHORTEST_HEARTBEAT.max(timeout / 4)),
@@ -213,11 +215,6 @@ impl<P: Payload> Session<P> {
         &mut self.inbound.copies
     }
 
-    /// Empty this after each page.
-    pub fn poll_connection_frame(&mut self) -> Option<Frame> {
-        self.connection_frames.pop_front()
-    }
-
     /// Once there is one, close every rail.
     pub fn ending(&self) -> Option<&Ending> {
         self.ending.as_ref()
@@ -244,13 +241,27 @@ impl<P: Payload> Session<P> {
     }
 
     /// The caller has checked the header's cookie.
-    pub fn handle_page(&mut self, rail: RailId, header: &Header, body: Source<'_>, now: Instant) {
+    pub fn handle_page(
+        &mut self,
+        rail: RailId,
+        header: &Header,
+        body: Source<'_>,
+        now: Instant,
+        upper: &mut impl UpperLayer<P>,
+    ) {
         if self.ending.is_none() && self.rails.is_up(rail) {
-            self.try_handle_page(rail, header, body, now).unwrap_or_else(|error| self.fail(error));
+            self.try_handle_page(rail, header, body, now, upper).unwrap_or_else(|error| self.fail(error));
         }
     }
 
-    fn try_handle_page(&mut self, rail: RailId, header: &Header, body: Source<'_>, now: Instant) -> Result<()> {
+    fn try_handle_page(
+        &mut self,
+        rail: RailId,
+        header: &Header,
+        body: Source<'_>,
+        now: Instant,
+        upper: &mut impl UpperLayer<P>,
+    ) -> Result<()> {
         self.outbound.handle_ack(header.messages_received, header.consumed)?;
         if header.flags & END_SEEN != 0 {
             let is_whole =
@@ -259,17 +270,17 @@ impl<P: Payload> Session<P> {
         }
         self.peer_flags |= header.flags;
         if header.kind == kind::PLACED
-            && let (Frame::Placed { len, .. }, _) = Frame::decode(header.kind, &body)?
+            && let (Frame::Placed { len, .. }, _) = Frame::read(header.kind, body.bytes())?
         {
             self.rails.record_traffic(rail, 0, len as usize, None);
         }
-        let early = self.rails.handle_page(rail, header, &body, now)?;
+        let early = self.rails.handle_page(rail, header, body.bytes().len(), now)?;
         if let Some(number) = early {
             self.rails.keep_early(number, header.kind, Assembly::of(body, &mut self.inbound.copies)?)?;
         } else {
-            self.handle_frame(header.kind, body, now)?;
+            self.handle_frame(header.kind, body, now, upper)?;
             while let Some((kind, body)) = self.rails.next_in_order() {
-                self.handle_frame(kind, body.into_source(), now)?;
+                self.handle_frame(kind, body.into_source(), now, upper)?;
             }
         }
         require(self.control.len() <= QUEUED_CONTROL, "it does not take the answers that it asks for")?;
@@ -292,9 +303,9 @@ impl<P: Payload> Session<P> {
         Ok(())
     }
 
-    fn handle_frame(&mut self, kind: u8, body: Source<'_>, now: Instant) -> Result<()> {
-        let (frame, len) = Frame::decode(kind, &body).map(|(frame, payload)| (frame, payload.len()))?;
-        let payload = body.into_tail(len);
+    fn handle_frame(&mut self, kind: u8, body: Source<'_>, now: Instant, upper: &mut impl UpperLayer<P>) -> Result<()> {
+        let (frame, payload_len) = Frame::read(kind, body.bytes())?;
+        let payload = body.into_tail(payload_len);
         match frame {
             Frame::State => {}
             Frame::Lost { rail, generation, pages_received } => {
@@ -307,7 +318,7 @@ impl<P: Payload> Session<P> {
             Frame::Records => self.inbound.handle_records(payload)?,
             Frame::First { len, tag } => self.inbound.handle_message_start(len as usize, tag, Some(payload))?,
             Frame::Offer { len, tag } => self.inbound.handle_message_start(len as usize, tag, None)?,
-            Frame::More { number } => self.inbound.handle_fragment(number, payload.len(), Some(payload))?,
+            Frame::More { number } => self.inbound.handle_fragment(number, payload_len, Some(payload))?,
             Frame::Placed { number, len } => self.inbound.handle_fragment(number, len as usize, None)?,
             Frame::Grant { number, keys } => self.outbound.handle_grant(number, keys)?,
             Frame::Flush { messages } => self.peer_flush = Some(messages),
@@ -316,7 +327,7 @@ impl<P: Payload> Session<P> {
             }
             Frame::Stop => self.peer_stopped = true,
             Frame::End => self.inbound.handle_end()?,
-            other => self.connection_frames.push_back(other),
+            other => upper.handle_frame(self, other, payload.bytes())?,
         }
         Ok(())
     }

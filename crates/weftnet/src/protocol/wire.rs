@@ -5,6 +5,7 @@ use bytes::Buf;
 
 use super::{require, violation};
 use crate::Result;
+use crate::memory::{VolatileSlice, VolatileSliceMut};
 use crate::rma::{Access, RemoteAddress};
 
 pub const HEADER: usize = 32;
@@ -58,6 +59,12 @@ impl Header {
             consumed: page.try_get_u64_le()?,
         };
         Ok((header, page))
+    }
+
+    /// Decodes a copy of a page's first bytes.
+    #[inline]
+    pub fn read(page: VolatileSlice<'_>) -> Option<Self> {
+        Self::decode(&page.read_at::<HEADER>(0)?).ok().map(|(header, _)| header)
     }
 
     pub fn encode(&self) -> Head {
@@ -236,6 +243,18 @@ impl Frame {
             Self::Ask(id) | Self::Revoke(id) | Self::Revoked(id) | Self::Unknown(id) => head.put(*id),
         };
         head
+    }
+
+    /// Decodes a copy of the frame's fields. Returns the length of the payload too.
+    #[inline]
+    pub fn read(kind: u8, body: VolatileSlice<'_>) -> Result<(Self, usize)> {
+        if kind == kind::RECORDS {
+            return Ok((Self::Records, body.len()));
+        }
+        let mut front = [0; CONTROL_PAGE];
+        let copied = VolatileSliceMut::from(&mut front[..]).fill(body);
+        let (frame, rest) = Self::decode(kind, &front[..copied])?;
+        Ok((frame, body.len() - copied + rest.len()))
     }
 
     /// Returns the payload too.

@@ -52,7 +52,7 @@ impl Raw {
     /// Returns the copies that it has deferred.
     pub fn handle_message(&mut self, message: Source<'_>) -> Vec<Arc<DeferredCopy>> {
         let mut copies = Vec::new();
-        if self.max_message.is_none_or(|most| message.len() > most) {
+        if self.max_message.is_none_or(|most| message.bytes().len() > most) {
             self.fail(self.too_large());
         } else if self.ending.is_none() {
             match self.inbox.push_untagged(message, &mut copies) {

@@ -19,7 +19,7 @@ pub(super) fn with_source<T>(io: &Io, buffer: SpanMut, start: usize, handle: imp
     if io.defers_copies && buffer.len() > COPIED_AT_ONCE {
         handle(Source::Deferred(Piece { block: Block::Received(buffer), start }))
     } else {
-        handle(Source::Borrowed(&buffer[start..]))
+        handle(Source::Borrowed(buffer[start..].into()))
     }
 }
 

@@ -128,9 +128,8 @@ impl OpenPage {
             Some(len.map(|len| rest.split_to(len).freeze()).ok_or_else(overwritten))
         });
         let Some(records) = records.transpose()? else { return Ok(None) };
-        let bytes = records.as_volatile();
-        let totals = RecordTotals::of(bytes.len(), |offset| Record::read(|at| bytes.read_at(offset + at)));
-        Ok(Some((records, totals.ok_or_else(overwritten)?)))
+        let totals = RecordTotals::read(records.as_volatile()).ok_or_else(overwritten)?;
+        Ok(Some((records, totals)))
     }
 
     /// For the writer, with every record taken. Gives room for up to `len` bytes, outside any record.

@@ -170,11 +170,11 @@ impl<P: Payload> Rails<P> {
     }
 
     /// Takes in a page's counters. If it has come early, this returns its number, for [`Self::keep_early`].
-    pub fn handle_page(&mut self, id: RailId, header: &Header, body: &[u8], now: Instant) -> Result<Option<u64>> {
+    pub fn handle_page(&mut self, id: RailId, header: &Header, body_len: usize, now: Instant) -> Result<Option<u64>> {
         let rail = self.rails.iter_mut().find(|rail| rail.id == id);
         let rail = rail.ok_or_else(|| violation("it used a rail that has not joined"))?;
         rail.silence = Silence::since(now);
-        rail.bytes.received += (HEADER + body.len()) as u64;
+        rail.bytes.received += (HEADER + body_len) as u64;
         self.sent.sequenced += rail.acknowledge(header.pages_received, now)?;
         if !header.is_sequenced() {
             self.received.unsequenced += 1;

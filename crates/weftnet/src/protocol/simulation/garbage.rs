@@ -49,7 +49,7 @@ fn violation(header: Header, frames: &[(Frame, &[u8])]) -> String {
         let page =
             [&frame.encode(Header { sequence: header.sequence + sequence as u32, ..header })[..], payload].concat();
         let (header, body) = Header::decode(&page).unwrap();
-        session.handle_page(0, &header, Source::Borrowed(body), now);
+        session.handle_page(0, &header, Source::Borrowed(body.into()), now, &mut fuzzing::Ignore);
     }
     let Some(Ending::Failed(error)) = session.ending() else { panic!("{frames:?} was accepted") };
     assert_eq!(error.kind(), ErrorKind::Protocol);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use crate::memory::Source;
-use crate::protocol::fuzzing::terms;
+use crate::protocol::fuzzing::{Ignore, terms};
 use crate::protocol::record::{Record, RecordTotals, fragmented_charge};
 use crate::protocol::{Delivery, Ending, Header, Hello, MAX_RAILS, MAX_TAG, Payload, Session, Transmit};
 use crate::rma::RemoteAddress;
@@ -157,7 +157,7 @@ impl Peer {
         let bytes = [&page.head[..], &page.parts.concat()].concat();
         assert!(bytes.len() <= self.hello.max_page, "a page is larger than its buffer");
         let (header, body) = Header::decode(&bytes).unwrap();
-        self.session.handle_page(page.rail, &header, Source::Borrowed(body), now);
+        self.session.handle_page(page.rail, &header, Source::Borrowed(body.into()), now, &mut Ignore);
     }
 }
 

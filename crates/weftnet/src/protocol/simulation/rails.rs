@@ -23,7 +23,7 @@ fn in_flight(window: usize) -> [usize; 2] {
     for _ in 0..10 {
         (received, now) = (sent, now + Duration::from_millis(10));
         for (rail, pages_received) in received.into_iter().enumerate() {
-            rails.handle_page(rail, &Header { pages_received, ..Header::default() }, &[], now).unwrap();
+            rails.handle_page(rail, &Header { pages_received, ..Header::default() }, 0, now).unwrap();
         }
         while let Some(transmit) = rails.poll_transmit(0b11, Header::default(), || Some(page()), now) {
             sent[transmit.unwrap().rail] += 1;

@@ -1,0 +1,29 @@
+//! Takes the frames that the session leaves to the connection to the parts that they are about.
+
+use super::remote::{Exposures, Transfers};
+use crate::Result;
+use crate::memory::{Span, VolatileSlice};
+use crate::protocol::{Frame, Session, UpperLayer, violation};
+
+pub struct ConnectionFrames<'a> {
+    pub exposures: &'a mut Exposures,
+    pub transfers: &'a mut Transfers,
+    pub has_all_rails: &'a mut bool,
+    pub is_picked_by_peer: &'a mut bool,
+}
+
+impl UpperLayer<Span> for ConnectionFrames<'_> {
+    fn handle_frame(&mut self, session: &mut Session<Span>, frame: Frame, _payload: VolatileSlice<'_>) -> Result<()> {
+        match frame {
+            Frame::Joined => *self.has_all_rails = true,
+            Frame::Keep => *self.is_picked_by_peer = true,
+            Frame::Ask(id) => self.exposures.handle_ask(session, id),
+            Frame::Revoked(id) => self.exposures.handle_revoked(&id),
+            Frame::Revoke(id) => self.transfers.handle_revoke(id),
+            Frame::Unknown(id) => self.transfers.handle_unknown(&id),
+            Frame::Expose(exposed) => self.transfers.handle_expose(*exposed)?,
+            _ => return Err(violation("it sent a frame that nothing here handles")),
+        }
+        Ok(())
+    }
+}
