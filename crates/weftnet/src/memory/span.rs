@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Weak};
@@ -280,11 +281,16 @@ impl Target {
         unsafe { self.memory().discard(self.offset + kept, self.len.saturating_sub(kept)) };
     }
 
-    /// Writes it, as a device would.
-    #[cfg(test)]
-    pub fn simulate_write(&self, offset: usize, source: VolatileSlice<'_>) -> bool {
-        // SAFETY: no reference to a target exists, and a simulation has one thread.
+    /// Writes it, as a device would. Returns false, having done nothing, if the bytes do not fit.
+    pub fn write_at(&self, offset: usize, source: VolatileSlice<'_>) -> bool {
+        // SAFETY: the holding keeps the bytes mapped, and no reference to a target's bytes exists.
         unsafe { VolatileSliceMut::from_raw_parts(self.0.start(), self.len) }.write_at(offset, source)
+    }
+}
+
+impl fmt::Debug for Target {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "Target({} bytes)", self.len)
     }
 }
 

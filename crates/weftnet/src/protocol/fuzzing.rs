@@ -7,8 +7,8 @@ use bytes::Bytes;
 
 use super::record::{Record, RecordTotals, fragmented_charge};
 use super::{
-    Delivery, Features, Frame, Greeting, Handshake, Header, Hello, Keys, Payload, RailTerms, Refusal, Secret, Session,
-    Side, Step, UpperLayer,
+    Delivery, Features, Frame, Greeting, Handshake, Header, Hello, Keys, Payload, Place, RailTerms, Refusal, Secret,
+    Session, Side, Step, UpperLayer,
 };
 use crate::Result;
 use crate::memory::{Source, VolatileSlice};
@@ -113,8 +113,8 @@ pub fn session(input: &[u8]) {
         }
         match choice >> 5 {
             1 => _ = session.consume(std::mem::take(&mut unread)),
-            2 => session.answer_offer(None),
-            3 => session.answer_offer(Some(Keys::default().map(|_| Some(RemoteAddress { address: 0, key: 0 })))),
+            2 => session.answer_offer(Place::Library),
+            3 => session.answer_offer(Place::Written(Keys::default().map(|_| Some(RemoteAddress::default())).into())),
             4 if !session.outbound.ended && session.outbound.admits(fragmented_charge(1000)) => {
                 session.outbound.begin(1000, 0, choice & 4 != 0);
                 session.outbound.supply(Bytes::from_static(&[0; 1000]));

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::outbound::MAX_OPEN_MESSAGES;
 use super::record::{RecordTotals, admits, fragmented_charge};
-use super::{Delivery, Inbox, require, violation};
+use super::{Delivery, Frame, Inbox, Keys, require, violation};
 use crate::Result;
-use crate::memory::{Assembly, DeferredCopy, Source};
+use crate::memory::{Assembly, DeferredCopy, Source, Target};
 
 /// A large message whose sender waits to be told where to put it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,11 +17,24 @@ pub struct Offer {
     pub len: usize,
 }
 
+/// The answer to an offer.
+pub enum Place {
+    /// It is to come in pages, and wait in the inbox.
+    Library,
+    /// The sender is to write it where these keys lead.
+    Written(Box<Keys>),
+    /// It is to come in pages, which are copied here. This must have the message's length.
+    Copied(Target),
+}
+
 #[derive(Debug)]
 enum Destination {
     Undecided,
     Library(Assembly),
-    Placed,
+    /// The peer writes it into the reader's target.
+    Written,
+    /// Its pages are copied into the reader's target.
+    Copied(Target),
 }
 
 /// A fragmented message that is not whole yet.
@@ -118,7 +131,8 @@ impl Inbound {
         require(len <= message.len - message.filled, "a message is longer than it said")?;
         match (&mut message.destination, bytes) {
             (Destination::Library(data), Some(bytes)) => data.append(bytes, &mut self.copies),
-            (Destination::Placed, None) => {}
+            (Destination::Copied(target), Some(bytes)) => _ = target.write_at(message.filled, bytes.bytes()),
+            (Destination::Written, None) => {}
             _ => return Err(violation("it sent a message in a way that was not granted")),
         }
         message.filled += len;
@@ -158,16 +172,20 @@ impl Inbound {
         undecided.map(|message| Offer { index: message.index, len: message.len })
     }
 
-    /// Answers that offer, and returns its message's number.
-    pub fn decide(&mut self, placed: bool) -> Result<Option<u32>> {
+    /// Answers that offer, and returns the GRANT that says so.
+    pub fn decide(&mut self, place: Place) -> Result<Option<Frame>> {
         let Some(message) =
             self.fragmented.iter_mut().find(|message| matches!(message.destination, Destination::Undecided))
         else {
             return Ok(None);
         };
-        message.destination =
-            if placed { Destination::Placed } else { Destination::Library(Assembly::with_capacity(message.len)?) };
-        Ok(Some(message.number))
+        let keys;
+        (message.destination, keys) = match place {
+            Place::Library => (Destination::Library(Assembly::with_capacity(message.len)?), None),
+            Place::Written(keys) => (Destination::Written, Some(keys)),
+            Place::Copied(target) => (Destination::Copied(target), None),
+        };
+        Ok(Some(Frame::Grant { number: message.number, keys }))
     }
 
     pub fn drop_unfinished(&mut self) {

@@ -28,7 +28,7 @@ pub use features::Features;
 pub use greeting::Greeting;
 pub use handshake::{Handshake, Secret, Side, Step};
 pub use hello::{HANDSHAKE_PAGE, Hello, MAX_METADATA};
-pub use inbound::Offer;
+pub use inbound::{Offer, Place};
 pub use inbox::{Delivery, Inbox};
 pub use outbound::{LARGE_MESSAGE, Payload};
 pub use rails::{PageCounts, RailId, RailTerms, Transmit};

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::inbound::{Inbound, Offer};
+use super::inbound::{Inbound, Offer, Place};
 use super::outbound::{LARGE_MESSAGE, Outbound, Payload};
 use super::rails::{RailId, Rails, Transmit};
-use super::wire::{DONE, END_SEEN, Frame, Header, Keys, PAGE_OVERHEAD, PLACING, kind};
+use super::wire::{DONE, END_SEEN, Frame, Header, PAGE_OVERHEAD, PLACING, kind};
 use super::{Features, Hello, Inbox, require};
 use crate::memory::{Assembly, DeferredCopy, Source, VolatileSlice};
 use crate::{Error, ErrorKind, Result};
@@ -153,10 +153,10 @@ impl<P: Payload> Session<P> {
         self.inbound.offer()
     }
 
-    /// Answers the oldest offer: with the place to write it to, or with none, to have it sent in pages.
-    pub fn answer_offer(&mut self, keys: Option<Keys>) {
-        match self.inbound.decide(keys.is_some()) {
-            Ok(number) => self.control.extend(number.map(|number| Frame::Grant { number, keys: keys.map(Box::new) })),
+    /// Answers the oldest offer.
+    pub fn answer_offer(&mut self, place: Place) {
+        match self.inbound.decide(place) {
+            Ok(grant) => self.control.extend(grant),
             Err(error) => self.fail(error),
         }
     }

@@ -70,7 +70,7 @@ impl Connection {
     /// place may be used.
     pub fn name_target(&mut self, index: u64, target: Target) -> bool {
         let is_worthwhile = self.is_live() && target.len() >= LARGE_MESSAGE;
-        let Some(framed) = self.as_framed_mut().filter(|framed| is_worthwhile && framed.has_remote_memory()) else {
+        let Some(framed) = self.as_framed_mut().filter(|_| is_worthwhile) else {
             return false;
         };
         framed.session.start_placing();

@@ -1,4 +1,5 @@
-//! Answers the peer's offers of large messages: with keys to the place that the reader has named, or with none.
+//! Answers the peer's offers of large messages. One goes to the place that its reader has named: written by the peer where
+//! the transport has remote memory, and otherwise copied from its pages.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -7,7 +8,7 @@ use crate::connection::rail_set::RailSet;
 use crate::connection::remote::{PendingRailKeys, RailKeys};
 use crate::connection::{ConnectionId, Io};
 use crate::memory::{Exposable, Span, Target};
-use crate::protocol::{Offer, Session};
+use crate::protocol::{Offer, Place, Session};
 use crate::rma::Access;
 
 /// A reader that named a place for the last message gets this long to name one for the next.
@@ -15,7 +16,8 @@ const GRACE: Duration = Duration::from_millis(5);
 
 enum Answer {
     NotYet,
-    Place(Box<RailKeys>),
+    Write(Box<RailKeys>),
+    CopyPages(Target),
     SendPages,
 }
 
@@ -29,8 +31,8 @@ pub struct Placement {
     targets: BTreeMap<u64, Target>,
     /// The target of the oldest offer, while it is being registered.
     registering: Option<(u64, PendingRailKeys)>,
-    /// The places that the peer may be writing.
-    granted: VecDeque<(u64, Box<RailKeys>)>,
+    /// The messages that are on their way to their places, with any keys that the peer has for those.
+    granted: VecDeque<(u64, Option<Box<RailKeys>>)>,
     was_last_placed: bool,
     grace_until: Option<Instant>,
 }
@@ -75,15 +77,16 @@ impl Placement {
     pub fn advance(&mut self, io: &mut Io, connection: ConnectionId, session: &mut Session<Span>, rails: &RailSet) {
         self.release_before(session.inbox().messages);
         while let Some(offer) = session.offer().filter(|_| session.ending().is_none()) {
-            let keys = match self.answer(io, connection, offer, rails) {
+            let (place, keys) = match self.answer(io, connection, offer, rails) {
                 Answer::NotYet => return,
-                Answer::Place(keys) => Some(keys),
-                Answer::SendPages => None,
+                Answer::Write(keys) => (Place::Written(keys.by_rail.into()), Some(keys)),
+                Answer::CopyPages(target) => (Place::Copied(target), None),
+                Answer::SendPages => (Place::Library, None),
             };
             self.grace_until = None;
-            self.was_last_placed = keys.is_some();
-            session.answer_offer(keys.as_ref().map(|keys| keys.by_rail));
-            self.granted.extend(keys.map(|keys| (offer.index, keys)));
+            self.was_last_placed = !matches!(place, Place::Library);
+            self.granted.extend(self.was_last_placed.then_some((offer.index, keys)));
+            session.answer_offer(place);
         }
     }
 
@@ -93,6 +96,9 @@ impl Placement {
                 return Answer::SendPages;
             }
             target.truncate(offer.len);
+            if !rails.limits().has_remote_memory {
+                return Answer::CopyPages(target);
+            }
             let keeps_open = self.keeps_regions_open && !self.is_short_of_memory;
             let memory = Exposable::Writable(target, Access::Write);
             self.registering = Some((offer.index, PendingRailKeys::start(io, connection, rails, memory, keeps_open)));
@@ -102,7 +108,7 @@ impl Placement {
         let Some(registered) = pending.poll(io) else { return Answer::NotYet };
         self.registering = None;
         match registered {
-            Ok(keys) => Answer::Place(keys.into()),
+            Ok(keys) => Answer::Write(keys.into()),
             // Past the limit of locked memory, a copy is better than a failure.
             Err(error) => {
                 tracing::debug!(%error, "receiving by copy");

@@ -31,7 +31,7 @@ impl UserMemory {
 
     pub fn holding(bytes: &[u8]) -> Self {
         let memory = Self::zeroed(bytes.len());
-        memory.target().simulate_write(0, bytes.into());
+        memory.target().write_at(0, bytes.into());
         memory
     }
 
@@ -45,7 +45,7 @@ impl UserMemory {
 
     /// Its owner has it back, and uses it for something else.
     pub fn reuse(&self) {
-        self.target().simulate_write(0, vec![0xee; self.len][..].into());
+        self.target().write_at(0, vec![0xee; self.len][..].into());
     }
 }
 

@@ -133,7 +133,7 @@ impl RemoteMemory {
             let local = self.transfers[&report.handle].local.target();
             let copy = |offset, staged: Staged<'_>| match staged {
                 Staged::ToFill(mut buffer) => _ = buffer.fill(VolatileSlice::skip(local.as_volatile(), offset)),
-                Staged::ToEmpty(bytes) => assert!(local.simulate_write(offset, bytes)),
+                Staged::ToEmpty(bytes) => assert!(local.write_at(offset, bytes)),
             };
             handle.update(|connection, _| connection.copy_staged(report.handle, copy));
         }

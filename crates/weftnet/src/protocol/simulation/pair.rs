@@ -8,7 +8,7 @@ use bytes::Bytes;
 use crate::memory::Source;
 use crate::protocol::fuzzing::{Ignore, terms};
 use crate::protocol::record::{Record, RecordTotals, fragmented_charge};
-use crate::protocol::{Delivery, Ending, Header, Hello, MAX_RAILS, MAX_TAG, Payload, Session, Transmit};
+use crate::protocol::{Delivery, Ending, Header, Hello, MAX_RAILS, MAX_TAG, Payload, Place, Session, Transmit};
 use crate::rma::RemoteAddress;
 use crate::seeded::Random;
 use crate::{Error, ErrorKind};
@@ -137,8 +137,8 @@ impl Peer {
         if let Some(offer) = self.session.offer() {
             let is_placed = random.one_in(2);
             self.places.extend(is_placed.then(|| (offer.index, vec![0; offer.len])));
-            self.session
-                .answer_offer(is_placed.then_some([Some(RemoteAddress { address: 0, key: offer.index }); MAX_RAILS]));
+            let keys = [Some(RemoteAddress { address: 0, key: offer.index }); MAX_RAILS];
+            self.session.answer_offer(if is_placed { Place::Written(keys.into()) } else { Place::Library });
         }
         if self.session.owes_end() {
             self.unsent.clear();

@@ -59,7 +59,7 @@ impl KeyTable {
     pub fn write(&self, device: DeviceId, to: RemoteAddress, bytes: &[u8]) {
         self.with_memory(device, to.key, Access::Write, |memory| {
             let Exposable::Writable(target, _) = memory else { unreachable!() };
-            let has_fitted = target.simulate_write(to.address as usize, bytes.into());
+            let has_fitted = target.write_at(to.address as usize, bytes.into());
             assert!(has_fitted, "a write ran past the exposed memory");
         });
     }

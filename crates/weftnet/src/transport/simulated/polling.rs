@@ -35,7 +35,7 @@ impl Network {
         while let Some(Completion { number, bytes }) = end.completions.pop_due(until) {
             let operation = end.operations.remove(&number).unwrap();
             if let Some(target) = operation.target {
-                assert!(target.simulate_write(0, bytes[..].into()));
+                assert!(target.write_at(0, bytes[..].into()));
             }
             events.push(TransportEvent::Completed { link, context: operation.context });
         }
