@@ -11,6 +11,12 @@ pub enum Access {
     ReadWrite,
 }
 
+impl Access {
+    pub(crate) fn allows(self, wanted: Self) -> bool {
+        self == wanted || self == Self::ReadWrite
+    }
+}
+
 /// Where a peer's memory is, and the key that opens it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RemoteAddress {

@@ -63,8 +63,9 @@ impl Framed {
         self.rails.add(link);
     }
 
+    /// Whether memory can be exposed: through the rails, or else served in frames.
     pub fn has_remote_memory(&self) -> bool {
-        self.rails.limits().has_remote_memory
+        self.rails.limits().has_remote_memory || self.session.features.contains(Features::SERVED_MEMORY)
     }
 
     /// Returns the copies that it has deferred.

@@ -13,7 +13,7 @@ pub struct ConnectionFrames<'a> {
 }
 
 impl UpperLayer<Span> for ConnectionFrames<'_> {
-    fn handle_frame(&mut self, session: &mut Session<Span>, frame: Frame, _payload: VolatileSlice<'_>) -> Result<()> {
+    fn handle_frame(&mut self, session: &mut Session<Span>, frame: Frame, payload: VolatileSlice<'_>) -> Result<()> {
         match frame {
             Frame::Joined => *self.has_all_rails = true,
             Frame::Keep => *self.is_picked_by_peer = true,
@@ -22,6 +22,10 @@ impl UpperLayer<Span> for ConnectionFrames<'_> {
             Frame::Revoke(id) => self.transfers.handle_revoke(id),
             Frame::Unknown(id) => self.transfers.handle_unknown(&id),
             Frame::Expose(exposed) => self.transfers.handle_expose(*exposed)?,
+            Frame::Read { id, offset, len } => self.exposures.serve_read(session, &id, offset, len as usize)?,
+            Frame::Write { id, offset } => self.exposures.serve_write(session, &id, offset, payload)?,
+            Frame::Data => self.transfers.requests.handle_data(payload)?,
+            Frame::Written { bytes } => self.transfers.requests.handle_written(bytes)?,
             _ => return Err(violation("it sent a frame that nothing here handles")),
         }
         Ok(())

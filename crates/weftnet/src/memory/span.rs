@@ -37,6 +37,8 @@ pub(super) enum Owner {
     Foreign {
         _guard: ForeignGuard,
     },
+    /// Another span, which has lent it.
+    Lender(Span),
 }
 
 /// What a span shares with its clones and parts.
@@ -48,7 +50,7 @@ struct Holding {
 impl Drop for Holding {
     fn drop(&mut self) {
         match &self.owner {
-            Owner::Nobody | Owner::Region { .. } | Owner::Foreign { .. } => {}
+            Owner::Nobody | Owner::Region { .. } | Owner::Foreign { .. } | Owner::Lender(_) => {}
             Owner::Pool { pool, index, .. } => pool.put_back(*index),
             Owner::BlockPool(pool) => pool.put_back(self.memory.clone()),
             Owner::Block => keep_spare_mapping(&self.memory),
@@ -107,11 +109,24 @@ impl Span {
     }
 
     pub(super) fn is_pooled(&self) -> bool {
-        matches!(self.holding.owner, Owner::Pool { .. } | Owner::BlockPool(_))
+        matches!(self.first_owner(), Owner::Pool { .. } | Owner::BlockPool(_))
     }
 
     pub(super) fn is_foreign(&self) -> bool {
-        matches!(self.holding.owner, Owner::Foreign { .. })
+        matches!(self.first_owner(), Owner::Foreign { .. })
+    }
+
+    fn first_owner(&self) -> &Owner {
+        match &self.holding.owner {
+            Owner::Lender(lender) => lender.first_owner(),
+            owner => owner,
+        }
+    }
+
+    /// The same bytes, as a span whose [`WeakSpan`] takes no account of this one.
+    pub fn lend(&self) -> Self {
+        // SAFETY: the range is this span's, and a clone of it is the new one's owner.
+        unsafe { Self::new(self.memory(), self.offset, self.len, Owner::Lender(self.clone())) }
     }
 
     pub fn downgrade(&self) -> WeakSpan {

@@ -10,8 +10,10 @@ impl Features {
     pub const NONE: Self = Self(0);
     /// A rail may join at any time, also in place of one that was lost.
     pub const LATE_RAILS: Self = Self(1);
+    /// An end may expose memory that its engine serves, in frames.
+    pub const SERVED_MEMORY: Self = Self(2);
     /// Everything that this end can do.
-    pub const ALL: Self = Self::LATE_RAILS;
+    pub const ALL: Self = Self(Self::LATE_RAILS.0 | Self::SERVED_MEMORY.0);
 
     pub fn contains(self, wanted: Self) -> bool {
         self & wanted == wanted

@@ -36,7 +36,7 @@ impl UpperLayer<Bytes> for Ignore {
     }
 }
 
-pub(super) fn hello(rails: u8) -> Hello {
+pub(crate) fn hello(rails: u8) -> Hello {
     let (timeout, member, metadata) = (Some(Duration::from_secs(1)), None, Vec::new());
     Hello {
         sends: true,

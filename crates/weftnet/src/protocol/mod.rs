@@ -16,6 +16,7 @@ mod rails;
 pub mod record;
 mod refusal;
 mod roster;
+mod served;
 mod session;
 mod silence;
 mod wire;
@@ -34,8 +35,9 @@ pub use outbound::{LARGE_MESSAGE, Payload};
 pub use rails::{PageCounts, RailId, RailTerms, Transmit};
 pub use refusal::Refusal;
 pub use roster::{Member, MemberId, Roster, Verdict};
+pub use served::MAX_REQUESTS;
 pub use session::{Ending, Session, UpperLayer};
-pub use wire::{CONTROL_PAGE, Exposed, ExposureId, Frame, HEADER, Header, Keys, MAX_RAILS, PAGE_OVERHEAD};
+pub use wire::{CONTROL_PAGE, Exposed, ExposureId, Frame, HEADER, Header, Keys, MAX_RAILS, PAGE_OVERHEAD, Reach};
 
 const MAGIC: [u8; 4] = *b"WEFT";
 const OLDEST_VERSION: u8 = 1;

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::inbound::{Inbound, Offer, Place};
-use super::outbound::{LARGE_MESSAGE, Outbound, Payload};
+use super::outbound::{LARGE_MESSAGE, Outbound, OutgoingFrame, Payload};
 use super::rails::{RailId, Rails, Transmit};
+use super::served::ServedQueue;
 use super::wire::{DONE, END_SEEN, Frame, Header, PAGE_OVERHEAD, PLACING, kind};
 use super::{Features, Hello, Inbox, require};
 use crate::memory::{Assembly, DeferredCopy, Source, VolatileSlice};
@@ -57,6 +58,9 @@ pub struct Session<P> {
     /// Those that both ends have offered.
     pub features: Features,
     pub outbound: Outbound<P>,
+    pub served: ServedQueue<P>,
+    /// Messages and served memory take turns, a page each.
+    is_turn_of_served: bool,
     pub rails: Rails<P>,
     inbound: Inbound,
     control: VecDeque<Frame>,
@@ -91,6 +95,8 @@ impl<P: Payload> Session<P> {
         Self {
             features: ours.features & theirs.features,
             outbound: Outbound::new(theirs.window, page, write),
+            served: ServedQueue::default(),
+            is_turn_of_served: false,
             rails: Rails::new(is_multiple, theirs.window, page),
             inbound: Inbound::new(ours.window, theirs.can_send_to(ours).then_some(ours.max_message)),
             control: VecDeque::new(),
@@ -229,6 +235,7 @@ impl<P: Payload> Session<P> {
     /// After the ending, lets go of all but the inbox and the counters.
     pub fn drop_payloads(&mut self) {
         self.outbound.drop_payloads();
+        self.served = ServedQueue::default();
         self.rails.drop_payloads();
         self.inbound.drop_unfinished();
     }
@@ -383,6 +390,7 @@ impl<P: Payload> Session<P> {
     fn has_new_frames(&self) -> bool {
         !self.control.is_empty()
             || !self.outbound.is_drained()
+            || !self.served.is_empty()
             || self.blocked != self.blocked_said
             || self.flush_wanted > self.outbound.acknowledged
     }
@@ -391,7 +399,10 @@ impl<P: Payload> Session<P> {
         let (messages_received, consumed) = (self.inbox().messages, self.inbound.consumed);
         let header = Header { flags: self.flags, messages_received, consumed, ..Header::default() };
         let fresh = || {
-            let frame = self.control.pop_front().map(Into::into).or_else(|| self.outbound.next_frame());
+            let frame = self.control.pop_front().map(Into::into).or_else(|| {
+                self.is_turn_of_served = !self.is_turn_of_served;
+                next_in_turn(&mut self.outbound, &mut self.served, self.is_turn_of_served)
+            });
             frame.or_else(|| {
                 if self.blocked != self.blocked_said {
                     self.blocked_said = self.blocked;
@@ -417,4 +428,16 @@ impl<P: Payload> Session<P> {
         self.ack_at = None;
         Some(transmit)
     }
+}
+
+fn next_in_turn<P: Payload>(
+    messages: &mut Outbound<P>,
+    served: &mut ServedQueue<P>,
+    is_served_first: bool,
+) -> Option<OutgoingFrame<P>> {
+    let max_payload = messages.max_payload();
+    if is_served_first && !served.is_empty() {
+        return served.next_frame(max_payload);
+    }
+    messages.next_frame().or_else(|| served.next_frame(max_payload))
 }

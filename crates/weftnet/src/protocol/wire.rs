@@ -9,8 +9,10 @@ use crate::memory::{VolatileSlice, VolatileSliceMut};
 use crate::rma::{Access, RemoteAddress};
 
 pub const HEADER: usize = 32;
-/// The most that precedes a page's payload.
+/// The most that precedes the bytes of a message in a page.
 pub const PAGE_OVERHEAD: usize = HEADER + 16;
+/// What a WRITE has beyond that.
+pub const WRITE_EXTRA_OVERHEAD: usize = 8;
 /// Every frame that has no payload fits this.
 pub const CONTROL_PAGE: usize = 256;
 pub const MAX_RAILS: usize = 8;
@@ -127,6 +129,11 @@ pub mod kind {
     pub const REVOKE: u8 = 0x52;
     pub const REVOKED: u8 = 0x53;
     pub const UNKNOWN: u8 = 0x54;
+    pub const SERVE: u8 = 0x55;
+    pub const READ: u8 = 0x56;
+    pub const WRITE: u8 = 0x57;
+    pub const DATA: u8 = 0x58;
+    pub const WRITTEN: u8 = 0x59;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -134,8 +141,16 @@ pub struct Exposed {
     pub id: ExposureId,
     pub len: u64,
     pub access: Access,
-    /// None at all means that the owner could not register the memory.
-    pub keys: Keys,
+    pub reach: Reach,
+}
+
+/// How exposed memory is read and written.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// By the transport. No keys at all mean that the owner could not register the memory.
+    Keys(Box<Keys>),
+    /// By its owner's engine, which is asked in frames.
+    Served,
 }
 
 /// What follows the header once the handshake is over. A `number` is that of a fragmented message.
@@ -160,6 +175,10 @@ pub enum Frame {
     Revoke(ExposureId),
     Revoked(ExposureId),
     Unknown(ExposureId),
+    Read { id: ExposureId, offset: u64, len: u32 },
+    Write { id: ExposureId, offset: u64 },
+    Data,
+    Written { bytes: u64 },
 }
 
 impl Access {
@@ -209,11 +228,16 @@ impl Frame {
             Self::End => kind::END,
             Self::Joined => kind::JOINED,
             Self::Keep => kind::KEEP,
+            Self::Expose(exposed) if exposed.reach == Reach::Served => kind::SERVE,
             Self::Expose(_) => kind::EXPOSE,
             Self::Ask(_) => kind::ASK,
             Self::Revoke(_) => kind::REVOKE,
             Self::Revoked(_) => kind::REVOKED,
             Self::Unknown(_) => kind::UNKNOWN,
+            Self::Read { .. } => kind::READ,
+            Self::Write { .. } => kind::WRITE,
+            Self::Data => kind::DATA,
+            Self::Written { .. } => kind::WRITTEN,
         }
     }
 
@@ -221,7 +245,7 @@ impl Frame {
     pub fn encode(&self, header: Header) -> Head {
         let mut head = Header { kind: self.kind(), ..header }.encode();
         match self {
-            Self::State | Self::Records | Self::Stop | Self::End | Self::Joined | Self::Keep => &mut head,
+            Self::State | Self::Records | Self::Stop | Self::End | Self::Joined | Self::Keep | Self::Data => &mut head,
             Self::Lost { rail, generation, pages_received } => {
                 head.put([*rail, if *generation == 0 { 0 } else { HAS_GENERATION }]).put(pages_received.to_le_bytes());
                 if *generation == 0 { &mut head } else { head.put(generation.to_le_bytes()) }
@@ -238,9 +262,15 @@ impl Frame {
             Self::Blocked { charged, needed } => head.put(charged.to_le_bytes()).put(needed.to_le_bytes()),
             Self::Expose(exposed) => {
                 head.put(exposed.id).put(exposed.len.to_le_bytes()).put([exposed.access.to_byte()]);
-                put_keys(&mut head, &exposed.keys)
+                match &exposed.reach {
+                    Reach::Keys(keys) => put_keys(&mut head, keys),
+                    Reach::Served => &mut head,
+                }
             }
             Self::Ask(id) | Self::Revoke(id) | Self::Revoked(id) | Self::Unknown(id) => head.put(*id),
+            Self::Read { id, offset, len } => head.put(*id).put(offset.to_le_bytes()).put(len.to_le_bytes()),
+            Self::Write { id, offset } => head.put(*id).put(offset.to_le_bytes()),
+            Self::Written { bytes } => head.put(bytes.to_le_bytes()),
         };
         head
     }
@@ -289,15 +319,20 @@ impl Frame {
                 let (number, keys) = (from.try_get_u32_le()?, take_keys(from)?);
                 Self::Grant { number, keys: (keys != Keys::default()).then(|| Box::new(keys)) }
             }
-            kind::EXPOSE => Self::Expose(Box::new(Exposed {
+            kind::EXPOSE | kind::SERVE => Self::Expose(Box::new(Exposed {
                 id: take(from)?,
                 len: from.try_get_u64_le()?,
                 access: Access::from_byte(from.try_get_u8()?).ok_or_else(|| violation("an access is unknown"))?,
-                keys: take_keys(from)?,
+                reach: if kind == kind::SERVE { Reach::Served } else { Reach::Keys(take_keys(from)?.into()) },
             })),
+            kind::READ => Self::Read { id: take(from)?, offset: from.try_get_u64_le()?, len: from.try_get_u32_le()? },
+            kind::WRITE => Self::Write { id: take(from)?, offset: from.try_get_u64_le()? },
+            kind::DATA => Self::Data,
+            kind::WRITTEN => Self::Written { bytes: from.try_get_u64_le()? },
             _ => return Err(violation(&format!("frame kind {kind:#04x} is unknown"))),
         };
-        let has_payload = matches!(frame, Self::Records | Self::First { .. } | Self::More { .. });
+        let has_payload =
+            matches!(frame, Self::Records | Self::First { .. } | Self::More { .. } | Self::Write { .. } | Self::Data);
         require(has_payload || body.is_empty(), "a frame has bytes left over")?;
         Ok((frame, body))
     }
@@ -338,11 +373,21 @@ mod tests {
             Frame::End,
             Frame::Joined,
             Frame::Keep,
-            Frame::Expose(Box::new(Exposed { id: [1; 16], len: 5, access: Access::ReadWrite, keys })),
+            Frame::Expose(Box::new(Exposed {
+                id: [1; 16],
+                len: 5,
+                access: Access::ReadWrite,
+                reach: Reach::Keys(keys.into()),
+            })),
+            Frame::Expose(Box::new(Exposed { id: [1; 16], len: 5, access: Access::Read, reach: Reach::Served })),
             Frame::Ask([2; 16]),
             Frame::Revoke([3; 16]),
             Frame::Revoked([4; 16]),
             Frame::Unknown([5; 16]),
+            Frame::Read { id: [6; 16], offset: 1 << 40, len: 7 },
+            Frame::Write { id: [7; 16], offset: 1 << 40 },
+            Frame::Data,
+            Frame::Written { bytes: 1 << 40 },
         ] {
             let head = frame.encode(Header::default());
             let (header, body) = Header::decode(&head).unwrap();

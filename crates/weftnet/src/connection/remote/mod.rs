@@ -4,6 +4,7 @@ mod barriers;
 mod budget;
 mod exposures;
 mod keys;
+mod requests;
 mod token;
 mod transfer;
 mod transfers;
@@ -27,7 +28,7 @@ impl Connection {
         }
         let outcome = match self.as_framed_mut() {
             Some(framed) if framed.has_remote_memory() => call(framed),
-            Some(_) => Err(incapable("this connection's transport has no remote memory")),
+            Some(_) => Err(incapable("this connection's transport has no remote memory, and the peer serves none")),
             None => Err(incapable("a raw connection has no remote memory")),
         };
         outcome.map_err(|error| self.at_peer(error))
@@ -36,8 +37,13 @@ impl Connection {
     pub fn expose(&mut self, io: &mut Io, memory: Exposable) -> Result<Token> {
         self.with_remote_memory(|framed| {
             let token = Token { id: io.platform.random()?, size: memory.span().len() as u64, access: memory.access() };
-            let keys = PendingRailKeys::start(io, framed.id, &framed.rails, memory, false);
-            framed.exposures.expose(io, &mut framed.session, token, keys)?;
+            framed.exposures.check_room()?;
+            if framed.rails.limits().has_remote_memory {
+                let keys = PendingRailKeys::start(io, framed.id, &framed.rails, memory, false);
+                framed.exposures.register(io, &mut framed.session, token, keys)?;
+            } else {
+                framed.exposures.serve(&mut framed.session, token, memory);
+            }
             Ok(token)
         })
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::barriers::Barriers;
 use crate::memory::{Span, SpanMut, Staging, Target, VolatileSlice, VolatileSliceMut};
-use crate::protocol::{Exposed, ExposureId, InFlight, Keys, RailId};
+use crate::protocol::{Exposed, ExposureId, InFlight, Keys, RailId, Reach};
 use crate::rma::Access;
 use crate::{Error, ErrorKind, Result};
 
@@ -46,6 +46,8 @@ pub enum ChunkState {
     AwaitsCopy,
     Ready,
     Posted(RailId, InFlight),
+    /// The peer's engine has been asked to serve it.
+    Requested(InFlight),
     Done,
 }
 
@@ -66,7 +68,7 @@ pub struct Transfer {
     len: usize,
     pub remote_offset: u64,
     /// `Some` once it has been checked against the exposure.
-    pub keys: Option<Box<Keys>>,
+    pub reach: Option<Reach>,
     /// Nobody waits for its last report.
     pub is_forgotten: bool,
     /// It has sent ASK for its exposure.
@@ -89,7 +91,7 @@ impl Transfer {
             len: local.size(),
             local,
             remote_offset,
-            keys: None,
+            reach: None,
             is_forgotten: false,
             has_asked: false,
             bytes_cut: 0,
@@ -117,26 +119,26 @@ impl Transfer {
     }
 
     pub fn is_posted(&self) -> bool {
-        self.chunks.iter().any(|chunk| matches!(chunk.state, ChunkState::Posted(..)))
+        self.chunks.iter().any(|chunk| matches!(chunk.state, ChunkState::Posted(..) | ChunkState::Requested(_)))
     }
 
-    /// Takes the exposure's keys, if it allows this transfer. A provider would drop the connection over one that it does not.
+    /// Learns how to reach the exposure, if it allows this transfer. The peer would drop the connection over one that it does not.
     pub fn authorize(&mut self, exposed: &Exposed) -> Result<()> {
         let (wanted, verb) = if self.is_read() { (Access::Read, "read") } else { (Access::Write, "written") };
-        if exposed.access != wanted && exposed.access != Access::ReadWrite {
+        if !exposed.access.allows(wanted) {
             return Err(denied(format!("the memory was not exposed to be {verb}")));
         }
         if self.remote_offset.checked_add(self.len as u64).is_none_or(|end| end > exposed.len) {
             let (len, offset) = (self.len, self.remote_offset);
             return Err(denied(format!("{len} bytes at offset {offset} are outside the {} exposed", exposed.len)));
         }
-        if exposed.keys == Keys::default() {
+        if matches!(&exposed.reach, Reach::Keys(keys) if **keys == Keys::default()) {
             return Err(Error::new(
                 ErrorKind::OutOfMemory,
                 "the peer could not lock the memory; raise `ulimit -l` there",
             ));
         }
-        self.keys = Some(Box::new(exposed.keys));
+        self.reach = Some(exposed.reach.clone());
         Ok(())
     }
 

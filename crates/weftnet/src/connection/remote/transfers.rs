@@ -8,13 +8,14 @@ use arrayvec::ArrayVec;
 use super::barriers::{Barriers, barrier, handle_in};
 use super::budget::{Budgets, CHUNKS_IN_A_BUDGET};
 use super::exposures::MAX_EXPOSURES;
+use super::requests::Requests;
 use super::transfer::{ChunkMemory, ChunkState, Transfer, denied};
 use super::{Local, Staged, Token};
 use crate::connection::Io;
 use crate::connection::rail_link::RailLink;
 use crate::connection::rail_set::RailSet;
 use crate::memory::Span;
-use crate::protocol::{Exposed, ExposureId, Frame, Keys, MAX_RAILS, RailId, Session, violation};
+use crate::protocol::{Exposed, ExposureId, Frame, Keys, MAX_RAILS, RailId, Reach, Session, violation};
 use crate::transport::PostError;
 use crate::{Error, ErrorKind, Result};
 
@@ -25,6 +26,9 @@ const MOVING_TRANSFERS: usize = 32;
 const STAGED_CHUNKS_ON_RAILS: usize = 32;
 /// On verbs a peer cannot see its memory being used, so it is shown this often that a long transfer is moving.
 const SIGN_OF_PROGRESS: Duration = Duration::from_secs(1);
+
+/// The session picks the rails of served chunks, so they all share this rail's budget.
+const SERVED: RailId = 0;
 
 /// How far a transfer is. Once it has an outcome, its memory is no longer used.
 #[derive(Clone, Debug)]
@@ -57,6 +61,7 @@ pub struct Transfers {
     by_handle: BTreeMap<u64, Transfer>,
     /// Writes that ended early, by handle. Their exposures count as in use until their barriers have passed.
     unconfirmed: BTreeMap<u64, (ExposureId, Barriers)>,
+    pub requests: Requests,
     reports: Reports,
     chunks_completed: u64,
     budgets: Budgets,
@@ -122,15 +127,15 @@ impl Transfers {
         self.reports.latest.remove(&handle)
     }
 
-    fn awaiting_keys(&mut self, id: ExposureId) -> impl Iterator<Item = &mut Transfer> {
-        self.by_handle.values_mut().filter(move |transfer| transfer.exposure == id && transfer.keys.is_none())
+    fn awaiting_exposure(&mut self, id: ExposureId) -> impl Iterator<Item = &mut Transfer> {
+        self.by_handle.values_mut().filter(move |transfer| transfer.exposure == id && transfer.reach.is_none())
     }
 
     pub fn handle_expose(&mut self, exposed: Exposed) -> Result<()> {
         if self.exposed.len() + self.revoking.len() >= MAX_EXPOSURES {
             return Err(violation("it has too many exposures"));
         }
-        for transfer in self.awaiting_keys(exposed.id) {
+        for transfer in self.awaiting_exposure(exposed.id) {
             if let Err(error) = transfer.authorize(&exposed) {
                 transfer.failure.get_or_insert(error);
             }
@@ -144,7 +149,7 @@ impl Transfers {
         if let Some(barriers) = barriers.filter(|barriers| barriers.awaits_answer()) {
             return barriers.handle_answer();
         }
-        for transfer in self.awaiting_keys(*id) {
+        for transfer in self.awaiting_exposure(*id) {
             transfer.failure.get_or_insert_with(|| denied("the token has been revoked, or is another connection's"));
         }
     }
@@ -163,12 +168,16 @@ impl Transfers {
         for (&handle, transfer) in self.by_handle.iter_mut().take(MOVING_TRANSFERS) {
             let (is_read, is_staged) = (transfer.is_read(), transfer.is_staged());
             let Some(chunk) = transfer.chunks.iter_mut().find(|chunk| chunk.context == context) else { continue };
-            if let ChunkState::Posted(rail, in_flight) = chunk.state {
-                self.budgets.handle_completed(rail, chunk.len, in_flight, now);
-                self.chunks_completed += 1;
-                let (sent, received) = if is_read { (0, chunk.len) } else { (chunk.len, 0) };
-                session.rails.record_traffic(rail, sent, received, Some(now));
+            match chunk.state {
+                ChunkState::Posted(rail, in_flight) => {
+                    self.budgets.handle_completed(rail, chunk.len, in_flight, now);
+                    let (sent, received) = if is_read { (0, chunk.len) } else { (chunk.len, 0) };
+                    session.rails.record_traffic(rail, sent, received, Some(now));
+                }
+                ChunkState::Requested(in_flight) => self.budgets.handle_completed(SERVED, chunk.len, in_flight, now),
+                _ => return,
             }
+            self.chunks_completed += 1;
             chunk.state = if is_read && is_staged { ChunkState::AwaitsCopy } else { ChunkState::Done };
             self.reports.put(handle, transfer.bytes_done, None);
             if self.next_sign_of_progress.is_none_or(|due| due <= now) {
@@ -180,6 +189,9 @@ impl Transfers {
     }
 
     pub fn advance(&mut self, io: &mut Io, session: &mut Session<Span>, rail_set: &RailSet) {
+        while let Some(context) = self.requests.pop_completed() {
+            self.handle_completion(session, context, io.now);
+        }
         self.recover_lost_chunks(session, rail_set);
         self.unconfirmed.retain(|_, (_, barriers)| !barriers.have_passed());
         let (mut next, mut moving) = (0, 0);
@@ -194,7 +206,7 @@ impl Transfers {
             barriers.send(handle, session);
         }
         let is_in_use = |id| {
-            self.by_handle.values().any(|transfer| transfer.exposure == id && transfer.keys.is_some())
+            self.by_handle.values().any(|transfer| transfer.exposure == id && transfer.reach.is_some())
                 || self.unconfirmed.values().any(|(exposure, _)| *exposure == id)
         };
         for id in self.revoking.extract_if(.., |id| !is_in_use(*id)) {
@@ -219,7 +231,7 @@ impl Transfers {
         if let Some(failure) = &transfer.failure {
             return Err(failure.clone());
         }
-        let Some(keys) = transfer.keys.as_deref().copied() else {
+        let Some(reach) = transfer.reach.clone() else {
             // A token can outrun its EXPOSE.
             if !transfer.has_asked {
                 transfer.has_asked = true;
@@ -235,14 +247,14 @@ impl Transfers {
             return Ok(());
         }
 
-        // A rail that was not up when the memory was exposed has no key to it.
-        let is_usable = |rail: &RailId| session.rails.is_up(*rail) && keys[*rail].is_some();
-        let rails: ArrayVec<_, MAX_RAILS> = rail_set.links.iter().map(|link| link.rail).filter(is_usable).collect();
+        let rails = usable_rails(&reach, session, rail_set);
         if rails.is_empty() {
             return Err(denied("the memory is exposed on no rail that is left"));
         }
         self.budgets.limit_to(session.larger_window(), &rails);
-        let chunk_size = self.budgets.chunk_size(&rails).min(rail_set.limits().max_operation);
+        // The session cuts a served chunk into pages.
+        let largest = if reach == Reach::Served { usize::MAX } else { rail_set.limits().max_operation };
+        let chunk_size = self.budgets.chunk_size(&rails).min(largest);
         let is_pinned = rail_set.limits().pins_memory;
         let most_chunks = match (transfer.is_staged(), rails.len()) {
             // Chunks are retired in order, so a fast rail needs room to run ahead of a slow one.
@@ -262,7 +274,11 @@ impl Transfers {
         if self.unconfirmed.values().any(|(exposure, _)| *exposure == transfer.exposure) {
             return Ok(());
         }
-        post_chunks(io, transfer, &keys, &mut self.budgets, &rail_set.links, &rails)
+        match reach {
+            Reach::Keys(keys) => post_chunks(io, transfer, &keys, &mut self.budgets, &rail_set.links, &rails)?,
+            Reach::Served => request_chunks(session, transfer, &mut self.requests, &mut self.budgets, io.now),
+        }
+        Ok(())
     }
 
     fn finish(&mut self, handle: u64) {
@@ -278,6 +294,7 @@ impl Transfers {
 
     /// Call this once every link has closed.
     pub fn fail_all(&mut self, error: &Error) {
+        self.requests = Requests::default();
         while let Some(mut entry) = self.by_handle.first_entry() {
             entry.get_mut().failure.get_or_insert_with(|| error.clone());
             let handle = *entry.key();
@@ -285,6 +302,35 @@ impl Transfers {
         }
         self.unconfirmed.clear();
         self.exposed = HashMap::new();
+    }
+}
+
+/// The rails whose budgets a transfer may use.
+fn usable_rails(reach: &Reach, session: &Session<Span>, rail_set: &RailSet) -> ArrayVec<RailId, MAX_RAILS> {
+    let Reach::Keys(keys) = reach else { return [SERVED].into_iter().collect() };
+    // A rail that was not up when the memory was exposed has no key to it.
+    let is_usable = |rail: &RailId| session.rails.is_up(*rail) && keys[*rail].is_some();
+    rail_set.links.iter().map(|link| link.rail).filter(is_usable).collect()
+}
+
+fn request_chunks(
+    session: &mut Session<Span>,
+    transfer: &mut Transfer,
+    requests: &mut Requests,
+    budgets: &mut Budgets,
+    now: Instant,
+) {
+    for chunk in transfer.chunks.iter_mut().filter(|chunk| chunk.state == ChunkState::Ready) {
+        if !requests.has_room() || budgets.choose(&[SERVED]).is_none() {
+            break;
+        }
+        let offset = transfer.remote_offset + chunk.offset as u64;
+        match &chunk.memory {
+            ChunkMemory::Target(into) => requests.read(session, transfer.exposure, offset, into, chunk.context),
+            ChunkMemory::Source(from) => requests.write(session, transfer.exposure, offset, from, chunk.context),
+            ChunkMemory::Unfilled(_) => continue,
+        }
+        chunk.state = ChunkState::Requested(budgets.handle_posted(SERVED, chunk.len, now));
     }
 }
 

@@ -54,6 +54,7 @@ const SITUATIONS: &[&str] = &[
     "a target is withdrawn",
     "a transfer is cancelled",
     "a transfer is denied",
+    "a transfer is served in frames",
     "a write completes before it is in memory",
     "a write succeeds",
     "a zero-copy send completes",

@@ -143,6 +143,9 @@ impl RemoteMemory {
 impl Transfer {
     fn check(self, handle: &mut Handle<'_>, outcome: crate::Result<()>) {
         let Exposure { token, memory, bytes, is_revoked, is_reused } = &*self.exposure;
+        if outcome.is_ok() && !handle.scenario.profile.capabilities.has_remote_memory {
+            cover("a transfer is served in frames");
+        }
         match outcome {
             Ok(()) if token.access() == Access::Read => {
                 cover("a read succeeds");

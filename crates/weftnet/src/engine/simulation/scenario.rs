@@ -71,8 +71,7 @@ impl Scenario {
             common = common.secret("shared");
         }
         let largest_message = random.pick(&[3000, 300_000, 300_000]);
-        let has_remote_memory = profile.capabilities.has_remote_memory && shape != Shape::Raw;
-        let exposures = if has_remote_memory { random.below(4) } else { 0 };
+        let exposures = if shape == Shape::Raw { 0 } else { random.below(4) };
         let mut scenario = Self {
             shape,
             profile,
