@@ -13,6 +13,7 @@ mod link;
 mod pools;
 mod raw;
 mod resolve;
+pub mod shm;
 #[cfg(test)]
 pub mod simulated;
 
