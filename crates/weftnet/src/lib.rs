@@ -77,6 +77,7 @@ pub mod internals {
     };
     pub use crate::protocol::{Delivery, LARGE_MESSAGE, MemberId, fuzzing};
     pub use crate::table::{Id, IdMap};
+    pub use crate::transport::shm::check as check_shared_memory;
     pub use crate::transport::shm::fuzzing::ring as fuzz_ring;
     pub use crate::transport::{PollScope, load};
 }

@@ -59,7 +59,7 @@ impl Framed {
         // Afterwards nothing would show that these were posted on an earlier link.
         self.transfers.recover_lost_chunks(&self.session, &self.rails);
         self.session.rails.add(link.rail, terms, now);
-        self.session.outbound.limit_gather(link.link.capabilities.max_gather);
+        self.session.outbound.limit_pages(link.link.capabilities.max_operation, link.link.capabilities.max_gather);
         self.rails.add(link);
     }
 
@@ -82,6 +82,14 @@ impl Framed {
         }
         self.unfinished_copies += copies.len();
         copies
+    }
+
+    /// The same for a page that lies in the peer's reach, and is gone after the call.
+    #[inline]
+    pub fn handle_page_in_place(&mut self, link: LinkId, page: VolatileSlice<'_>, now: Instant) {
+        if let Some((rail, header)) = self.check_header(link, page) {
+            self.handle_body(rail, &header, Source::Borrowed(page.skip(HEADER)), now);
+        }
     }
 
     #[inline]
@@ -124,6 +132,7 @@ impl Framed {
         tracing::debug!(remote = %rail.link.remote, ?cause, "a rail closed");
         match cause {
             CloseCause::MessageTooLarge => self.session.fail(violation("a page is too large")),
+            CloseCause::Violation(error) => self.session.fail(error.clone()),
             other => self.session.lose_rail(rail.rail, other.error_once_open()),
         }
     }

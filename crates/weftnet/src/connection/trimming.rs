@@ -45,7 +45,7 @@ impl Connection {
             framed.release_page();
         }
         for link in self.link_ids() {
-            io.transport.trim_receives(link);
+            io.transport.trim_link(link);
         }
         self.sender.trim();
     }

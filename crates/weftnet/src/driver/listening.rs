@@ -24,7 +24,8 @@ impl Driver {
         is_mesh: bool,
     ) -> Result<Listening> {
         options.check(&self.options, addresses.len())?;
-        if options.protocol == Protocol::Raw && (is_mesh || admission.asks_host) {
+        let is_raw = options.protocol == Protocol::Raw;
+        if is_raw && (is_mesh || admission.asks_host) {
             return Err(Error::new(
                 ErrorKind::Capability,
                 "a raw listener has no handshake, so no `admit` and no mesh",
@@ -32,7 +33,8 @@ impl Driver {
         }
         let addresses = self.with_provider(addresses);
         let threads = if addresses.iter().all(Address::is_ip) { &ROUTING } else { &LOOKUPS };
-        let plans: Vec<_> = threads.run(move || addresses.iter().map(ListenPlan::resolve).collect()).await?;
+        let resolve = move || addresses.iter().map(|address| ListenPlan::resolve(address, is_raw)).collect();
+        let plans: Vec<_> = threads.run(resolve).await?;
         self.with_engine_then_wake(|engine| {
             let (id, addresses) = engine.listen(plans, options.into(), admission)?;
             let member = match addresses.first().filter(|_| is_mesh) {

@@ -74,7 +74,7 @@ impl ConnectionManager {
 
     /// Listens, and accepts every caller with these parameters. This blocks while a host name is looked up.
     pub fn listen(&self, address: &Address, parameters: Parameters) -> Result<ListenSocket> {
-        let plan = ListenPlan::resolve(&self.prepare(address, &parameters)?)?;
+        let plan = ListenPlan::resolve(&self.prepare(address, &parameters)?, true)?;
         self.0.change(|state| {
             let (sockets, address) = state.transport.listen(plan, 0)?;
             let id = sockets.first().copied().unwrap_or(Id(0));

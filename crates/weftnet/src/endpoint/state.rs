@@ -51,7 +51,7 @@ impl State {
     pub fn new(config: &Config, reactor: Arc<Reactor>) -> Result<Self> {
         Ok(Self {
             shared_pools: SharedPools::new(config)?,
-            transport: transport::open(&reactor, REGISTRATION_CACHE_BYTES),
+            transport: transport::open_connected(&reactor, REGISTRATION_CACHE_BYTES),
             dropped: Arc::new(DroppedBuffers::new(reactor.clone())),
             reactor,
             unhandled: VecDeque::new(),
@@ -156,7 +156,7 @@ impl State {
                 accepted.err().map(|error| QueuedEvent::Failed(None, error))
             }
             TransportEvent::CannotAccept { error, .. } => Some(QueuedEvent::Failed(None, error)),
-            TransportEvent::SocketClosed(_) => None,
+            TransportEvent::SocketClosed(_) | TransportEvent::Readable(_) | TransportEvent::Writable(_) => None,
             TransportEvent::Connected { link, local, .. } => {
                 let id = *self.by_link.get(&link)?;
                 self.entries.get_mut(id)?.handle_connected(local);
@@ -240,7 +240,7 @@ fn failure_of(cause: &CloseCause) -> Option<Error> {
         CloseCause::MessageTooLarge => {
             Some(Error::new(ErrorKind::MessageSize, "a message was larger than the receive buffers"))
         }
-        CloseCause::Failed { error, .. } => {
+        CloseCause::Failed { error, .. } | CloseCause::Violation(error) => {
             Some(Error::new(error.kind(), format!("an operation failed: {}", error.cause())))
         }
     }

@@ -10,7 +10,7 @@ use crate::connection::ConnectionId;
 use crate::error::closed;
 use crate::protocol::{Greeting, Member};
 use crate::table::{Id, Table};
-use crate::transport::{LinkId, ListenPlan, SocketId};
+use crate::transport::{LinkId, ListenPlan, MovePolicy, SocketId};
 use crate::{Address, ConnectionOptions, Error, Protocol, Result};
 
 /// Past this many connections that nobody has taken, callers are refused.
@@ -46,7 +46,7 @@ pub enum ListenerEvent {
 pub struct Listener {
     pub options: Arc<ConnectionOptions>,
     pub admission: Admission,
-    sockets: Vec<SocketId>,
+    sockets: Vec<(SocketId, MovePolicy)>,
     pub is_stopped: bool,
     /// Its callers' unfinished handshakes, oldest first.
     pub handshakes: VecDeque<LinkId>,
@@ -60,6 +60,10 @@ pub struct Listener {
 impl Listener {
     pub fn is_full(&self) -> bool {
         self.connections.len() >= self.admission.max_connections || self.events.len() + self.host_backlog >= BACKLOG
+    }
+
+    pub fn move_policy_of(&self, socket: SocketId) -> Option<MovePolicy> {
+        self.sockets.iter().find(|(id, _)| *id == socket).map(|(_, policy)| *policy)
     }
 
     pub fn member(&self) -> Option<Member> {
@@ -87,7 +91,7 @@ impl Listeners {
     }
 
     pub fn owner_of(&self, socket: SocketId) -> Option<ListenerId> {
-        self.all.iter().find(|(_, listener)| listener.sockets.contains(&socket)).map(|(id, _)| id)
+        self.all.iter().find(|(_, listener)| listener.move_policy_of(socket).is_some()).map(|(id, _)| id)
     }
 
     pub fn report(&mut self, id: ListenerId, event: ListenerEvent) {
@@ -112,7 +116,7 @@ impl Listeners {
     pub fn handle_socket_closed(&mut self, socket: SocketId) {
         let Some(id) = self.owner_of(socket) else { return };
         let Some(listener) = self.all.get_mut(id) else { return };
-        listener.sockets.retain(|other| *other != socket);
+        listener.sockets.retain(|(other, _)| *other != socket);
         if listener.sockets.is_empty() {
             self.report(id, ListenerEvent::Closed);
         }
@@ -142,12 +146,13 @@ impl Engine {
         let id = self.listeners.all.insert_with(|_| Ok(listener))?;
         let mut addresses = Vec::new();
         for plan in plans {
+            let move_policy = plan.move_policy;
             let (sockets, address) =
                 self.io.transport.listen(plan, request_size).inspect_err(|_| self.release_listener(id))?;
             if let Some(listener) = self.listeners.get_mut(id) {
-                listener.sockets.extend(sockets);
+                listener.sockets.extend(sockets.into_iter().map(|socket| (socket, move_policy)));
             }
-            addresses.push(address);
+            addresses.push(move_policy.advertise(address));
         }
         Ok((id, addresses))
     }
@@ -178,7 +183,7 @@ impl Engine {
         if let Some(mesh) = &listener.mesh {
             mesh.changed.notify_waiters();
         }
-        for socket in &listener.sockets {
+        for (socket, _) in &listener.sockets {
             self.io.transport.stop_listening(*socket);
         }
         let (handshakes, connections) = (listener.handshakes.clone(), listener.connections.clone());

@@ -1,5 +1,6 @@
 //! The loop: takes the transport's events to their connections, and runs the timers.
 
+use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use super::Engine;
@@ -58,11 +59,12 @@ impl Engine {
         let mut events = std::mem::take(&mut self.events);
         self.io.transport.poll(scope, &mut events);
         let has_found = !events.is_empty();
-        let is_one_small_page =
-            matches!(&events[..], [TransportEvent::Received { buffer, .. }] if buffer.len() <= SMALL_PAGE);
+        let is_one_event = events.len() == 1;
+        let mut bytes_received = 0;
         for event in events.drain(..) {
-            self.handle_event(event);
+            bytes_received += self.handle_event(event);
         }
+        let is_one_small_page = is_one_event && (1..=SMALL_PAGE).contains(&bytes_received);
         self.events = events;
         if has_found {
             let has_notified = self.notify_before_advancing(is_one_small_page);
@@ -106,13 +108,16 @@ impl Engine {
         }
     }
 
-    fn handle_event(&mut self, event: TransportEvent) {
+    /// Returns how many bytes it has brought a connection.
+    fn handle_event(&mut self, event: TransportEvent) -> usize {
         match event {
+            TransportEvent::Received { link, buffer, .. } => return self.handle_received(link, buffer),
+            TransportEvent::Readable(link) => return self.handle_readable(link),
+            TransportEvent::Writable(link) => _ = self.connections.mark_dirty(link),
             TransportEvent::Request { socket, request, data } => self.handle_request(socket, *request, &data),
             TransportEvent::CannotAccept { socket, error } => self.listeners.handle_cannot_accept(socket, error),
             TransportEvent::SocketClosed(socket) => self.listeners.handle_socket_closed(socket),
             TransportEvent::Connected { link, local, data } => self.handle_connected(link, local, &data),
-            TransportEvent::Received { link, buffer, .. } => self.handle_received(link, buffer),
             // Its connection misses a page, or loses its link.
             TransportEvent::SharedOverflow { .. } => {}
             TransportEvent::Completed { link, context } => {
@@ -131,17 +136,55 @@ impl Engine {
                 self.handshakes.forget_cookie(link);
             }
         }
+        0
     }
 
-    fn handle_received(&mut self, link: Option<LinkId>, page: SpanMut) {
+    fn handle_received(&mut self, link: Option<LinkId>, page: SpanMut) -> usize {
         // On shared receives, a page whose cookie names no link cannot even be blamed on anyone.
         let by_cookie = || self.handshakes.link_with_cookie(Header::decode(&page).ok()?.0.cookie);
-        let Some(link) = link.or_else(by_cookie) else { return };
+        let Some(link) = link.or_else(by_cookie) else { return 0 };
         let connection = self.connections.mark_dirty(link);
-        let Some(connection) = connection else { return self.handle_handshake_page(link, &page) };
+        let Some(connection) = connection else {
+            self.handle_handshake_page(link, &page);
+            return 0;
+        };
         let (id, len) = (connection.id(), page.len());
         let copies = connection.handle_message(&self.io, link, page);
         self.copies.0.extend(copies.into_iter().map(|copy| (id, copy)));
+        self.expect_more_after(len);
+        len
+    }
+
+    fn handle_readable(&mut self, link: LinkId) -> usize {
+        let connection = self.connections.mark_dirty(link);
+        let Some(connection) = connection else {
+            self.receive_handshake_page(link);
+            return 0;
+        };
+        let (now, mut len) = (self.io.now, 0);
+        self.io.transport.receive_in_place(link, &mut |page| {
+            len += page.len();
+            connection.handle_page_in_place(link, page, now);
+            ControlFlow::Continue(())
+        });
+        self.expect_more_after(len);
+        len
+    }
+
+    /// One at a time, as the next may be for the connection that this one makes.
+    fn receive_handshake_page(&mut self, link: LinkId) {
+        let mut copy = None;
+        self.io.transport.receive_in_place(link, &mut |page| {
+            copy = Some(page.to_vec());
+            ControlFlow::Break(())
+        });
+        if let Some(page) = copy {
+            self.handle_handshake_page(link, &page);
+        }
+    }
+
+    /// So many bytes at once are part of a stream.
+    fn expect_more_after(&mut self, len: usize) {
         if len >= LARGE_MESSAGE {
             self.apply_urgency(Urgency::Transferring);
         } else if len > SMALL_PAGE {

@@ -8,7 +8,7 @@ pub mod simulated;
 
 use std::time::{Duration, Instant};
 
-pub use reactor::{EventFd, Reactor, Readiness, Sleeper, is_readable};
+pub use reactor::{EventFd, Reactor, Readiness, Sleeper, Watchers, is_readable};
 pub use ready_set::ReadySet;
 
 use crate::{Error, ErrorKind, Result};

@@ -66,6 +66,28 @@ pub enum Sleeper {
     Host,
 }
 
+/// Whom some queues wake.
+#[derive(Default)]
+pub struct Watchers {
+    background: bool,
+    host: bool,
+}
+
+impl Watchers {
+    /// Returns whether that takes a call of [`Reactor::watch`] for each queue.
+    #[inline]
+    pub fn set(&mut self, sleeper: Sleeper, is_watched: bool) -> bool {
+        let watcher = if sleeper == Sleeper::Background { &mut self.background } else { &mut self.host };
+        let was_watched = std::mem::replace(watcher, is_watched);
+        // The background thread's watch ends by itself when it fires.
+        is_watched != was_watched || (is_watched && sleeper == Sleeper::Background)
+    }
+
+    pub fn is_any(&self) -> bool {
+        self.background || self.host
+    }
+}
+
 pub struct Reactor {
     set: OwnedFd,
     /// It holds the queues a second time. Nesting the two sets would slow each wake-up, and Linux allows few levels.

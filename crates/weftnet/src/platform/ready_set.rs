@@ -26,6 +26,11 @@ impl ReadySet {
         added.map_err(|error| Error::system("watch a queue", error))
     }
 
+    /// Closing it is not enough while a forked child has it too.
+    pub fn remove(&self, descriptor: impl AsFd) {
+        epoll::delete(&self.0, descriptor).ok();
+    }
+
     /// Their numbers.
     pub fn readable(&self) -> ArrayVec<usize, MOST_READABLE> {
         let mut room = [const { MaybeUninit::<epoll::Event>::uninit() }; MOST_READABLE];

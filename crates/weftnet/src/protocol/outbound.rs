@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use arrayvec::ArrayVec;
 
 use super::record::{RecordTotals, admits, fragmented_charge};
-use super::wire::{Frame, Keys};
+use super::wire::{Frame, Keys, payload_in};
 use super::{require, violation};
 use crate::Result;
 
@@ -123,9 +123,11 @@ impl<P: Payload> Outbound<P> {
         }
     }
 
-    /// Call this for each rail. It holds for the pages that are cut from now on: `most` is how many buffers its device gathers, 2 or more.
-    pub fn limit_gather(&mut self, most: usize) {
-        self.max_parts = self.max_parts.min(most.saturating_sub(1));
+    /// Call this for each rail, with the most bytes and buffers that its link takes in a page. It holds for the pages that
+    /// are cut from now on.
+    pub fn limit_pages(&mut self, bytes: usize, buffers: usize) {
+        self.max_payload = self.max_payload.min(payload_in(bytes));
+        self.max_parts = self.max_parts.min(buffers.saturating_sub(1));
     }
 
     /// The most bytes of records in one page.

@@ -8,7 +8,7 @@ use super::inbound::{Inbound, Offer, Place};
 use super::outbound::{LARGE_MESSAGE, Outbound, OutgoingFrame, Payload};
 use super::rails::{RailId, Rails, Transmit};
 use super::served::ServedQueue;
-use super::wire::{DONE, END_SEEN, Frame, Header, PAGE_OVERHEAD, PLACING, kind};
+use super::wire::{DONE, END_SEEN, Frame, Header, PLACING, kind, payload_in};
 use super::{Features, Hello, Inbox, require};
 use crate::memory::{Assembly, DeferredCopy, Source, VolatileSlice};
 use crate::{Error, ErrorKind, Result};
@@ -90,7 +90,7 @@ impl<P: Payload> Session<P> {
     pub fn new(ours: &Hello, theirs: &Hello, largest_operation: usize) -> Self {
         let is_multiple = ours.rails.max(theirs.rails) > 1;
         let page = if is_multiple { theirs.max_page.min(PAGE_ON_RAILS) } else { theirs.max_page };
-        let page = page.min(largest_operation).saturating_sub(PAGE_OVERHEAD) / 8 * 8;
+        let page = payload_in(page.min(largest_operation));
         let write = if is_multiple { WRITE_BYTES_ON_RAILS } else { WRITE_BYTES }.min(largest_operation);
         Self {
             features: ours.features & theirs.features,

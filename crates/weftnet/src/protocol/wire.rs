@@ -33,6 +33,11 @@ pub type Head = ArrayVec<u8, CONTROL_PAGE>;
 pub type Keys = [Option<RemoteAddress>; MAX_RAILS];
 pub type ExposureId = [u8; 16];
 
+/// The most bytes of messages in a page of this size.
+pub fn payload_in(page: usize) -> usize {
+    page.saturating_sub(PAGE_OVERHEAD) / 8 * 8
+}
+
 /// Its counters only grow, so any page may repeat or overtake another's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Header {
@@ -110,6 +115,8 @@ pub mod kind {
     pub const PROOF: u8 = 0x01;
     pub const HELLO: u8 = 0x02;
     pub const REFUSE: u8 = 0x03;
+    pub const MOVE: u8 = 0x04;
+    pub const MOVED: u8 = 0x05;
     pub const STATE: u8 = 0x10;
     pub const LOST: u8 = 0x11;
     pub const RECORDS: u8 = 0x20;

@@ -17,6 +17,8 @@ pub struct Capabilities {
     pub completes_injects: bool,
     /// A message that finds no receive posted waits at no cost, as in a socket, so a few receives are enough.
     pub buffers_messages: bool,
+    /// It takes no receives. Its messages are read where they lie, with `Transport::receive_in_place`.
+    pub receives_in_place: bool,
     /// Registering pins pages: it is slow, and counts against `ulimit -l`.
     pub pins_memory: bool,
     /// It can read and write the peer's memory.

@@ -15,6 +15,10 @@ pub enum TransportEvent {
     Connected { link: LinkId, local: Address, data: Vec<u8> },
     /// Shared receives do not say which link a message came by. Dropping the buffer returns it to its pool.
     Received { link: Option<LinkId>, buffer: SpanMut, remote_data: Option<u64> },
+    /// A link that receives in place has messages. Each poll says so until they have been taken.
+    Readable(LinkId),
+    /// A link whose sends have no completions has room again.
+    Writable(LinkId),
     /// A message was larger than the shared receive buffers, and is lost.
     SharedOverflow { buffer_size: usize },
     /// A send, read or write has succeeded. One that fails closes its link.
@@ -32,6 +36,8 @@ pub enum CloseCause {
     Peer,
     /// A message was larger than its receive buffer.
     MessageTooLarge,
+    /// The peer broke the transport's own rules.
+    Violation(Error),
     /// An operation failed, or it never connected. A listener that rejects it may give private data.
     Failed { error: Error, rejection: Vec<u8> },
 }
@@ -47,6 +53,7 @@ impl CloseCause {
             Self::Local | Self::Peer => {
                 Error::new(ErrorKind::Reset, "connection reset: the peer hung up during the handshake")
             }
+            Self::Violation(error) => error.clone(),
             Self::MessageTooLarge => broke_off("a message was too large"),
             Self::Failed { error, .. } => match error.kind() {
                 ErrorKind::Refused => Error::new(

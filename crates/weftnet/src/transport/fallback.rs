@@ -40,7 +40,7 @@ impl<Way> Fallback<Way> {
         if !may_try_another(&error) {
             self.untried.clear();
         }
-        if self.failure.is_none() || error.kind() != ErrorKind::NoProvider {
+        if self.failure.is_none() || error.kind() != ErrorKind::NoProvider || error.is_refusal() {
             self.failure = Some(error);
         }
     }
@@ -66,6 +66,10 @@ mod tests {
     fn a_missing_provider_hides_no_other_failure_and_a_refusal_ends_the_dial() {
         let [missing, refused] = [ErrorKind::NoProvider, ErrorKind::Refused].map(|kind| Error::new(kind, ""));
         assert_eq!(outcome(vec![missing.clone(), refused.clone(), missing]), (3, ErrorKind::Refused));
+        assert_eq!(
+            outcome(vec![refused.clone(), Error::refusal(ErrorKind::NoProvider, "")]),
+            (2, ErrorKind::NoProvider)
+        );
         assert_eq!(outcome(vec![Error::refusal(ErrorKind::Auth, ""), refused]), (1, ErrorKind::Auth));
     }
 }

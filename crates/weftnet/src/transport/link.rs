@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Capabilities;
+use super::{Capabilities, MovePolicy};
 use crate::Address;
 use crate::memory::{Pool, PoolSize};
 use crate::rma::DeviceId;
@@ -16,6 +16,8 @@ pub type LinkId = Id;
 #[derive(Clone, Debug)]
 pub struct Link {
     pub id: LinkId,
+    /// What carries it. If it has moved, its addresses name another provider: the one that its ends met over.
+    pub transport: String,
     pub local: Address,
     pub remote: Address,
     pub device: DeviceId,
@@ -27,6 +29,8 @@ pub struct LinkRequest {
     pub remote: Address,
     /// Those that the link will have.
     pub capabilities: Capabilities,
+    /// What this end's address allows. A caller's request says `Never`, as it is its listener that knows.
+    pub move_policy: MovePolicy,
     /// Only the transport that made it can read this.
     pub(super) details: Box<dyn Any + Send>,
 }

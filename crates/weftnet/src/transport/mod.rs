@@ -1,15 +1,17 @@
 //! Carries bytes between two processes. The engine and the `endpoint` API are its two clients, and nothing above it
 //! knows of libfabric.
 //!
-//! A new transport is a folder beside `connected` that implements [`Transport`]. `resolve.rs` says which addresses lead
-//! to it, and [`open`] makes it.
+//! `connected` is libfabric, and `shm` is shared memory. `combined.rs` makes one [`Transport`] of the two, and
+//! `resolve.rs` says which addresses lead to which.
 #![forbid(unsafe_code)]
 
 mod capabilities;
+mod combined;
 mod connected;
 mod event;
 mod fallback;
 mod link;
+mod moving;
 mod pools;
 mod raw;
 mod resolve;
@@ -17,6 +19,7 @@ pub mod shm;
 #[cfg(test)]
 pub mod simulated;
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,16 +27,17 @@ pub use capabilities::Capabilities;
 pub use event::{CloseCause, TransportEvent};
 pub use fallback::{Fallback, UNANSWERED_TIME, may_try_another};
 pub use link::{Link, LinkActivity, LinkId, LinkRequest, Receives};
+pub use moving::MovePolicy;
 pub use pools::choose_send_pool;
 pub use raw::RawLink;
 pub use resolve::{Candidate, ListenPlan, candidates};
 
 pub use crate::fabric::environment_hint;
-use crate::memory::{KeyRequest, PendingKeys, Pool, RegistrationCache, Span, SpanMut, Target};
+use crate::memory::{KeyRequest, PendingKeys, Pool, RegistrationCache, Span, SpanMut, Target, VolatileSlice};
 use crate::platform::{Reactor, Sleeper};
 use crate::rma::{DeviceId, RemoteAddress};
 use crate::table::Id;
-use crate::{Address, Error, Result};
+use crate::{Address, Error, ErrorKind, Result};
 
 /// Names one listening port of one provider.
 pub type SocketId = Id;
@@ -43,7 +47,7 @@ pub const MAX_GATHER: usize = crate::fabric::MAX_PARTS;
 
 /// Why an operation was not posted.
 pub enum PostError {
-    /// Try again after the next completion.
+    /// Try again after the next completion, or [`TransportEvent::Writable`].
     Busy,
     Failed(Error),
 }
@@ -88,7 +92,8 @@ impl Sleep {
 ///
 /// Each posted operation has a `context` of the caller's choice, which comes back in [`TransportEvent::Completed`] unless
 /// the link closes first. The transport keeps a clone of its spans until then. A call on a link that is closing or gone
-/// does nothing, or says [`PostError::Busy`].
+/// does nothing, or says [`PostError::Busy`]. A link that receives in place copies each send during the call, and has no
+/// completions.
 pub trait Transport: Send {
     /// Returns the sockets and their address. `request_size` is how much private data callers usually send.
     fn listen(&mut self, plan: ListenPlan, request_size: usize) -> Result<(Vec<SocketId>, Address)>;
@@ -99,6 +104,11 @@ pub trait Transport: Send {
     /// Dials or accepts, with private data for the peer. [`TransportEvent::Connected`] or [`TransportEvent::Closed`]
     /// follows.
     fn open(&mut self, request: LinkRequest, receives: &Receives, data: &[u8]) -> Result<Link>;
+
+    /// Makes a link in shared memory, beside the one that its ends have met on. It is connected already.
+    fn open_shared(&mut self, _channel: shm::Channel, _met_on: &Link) -> Result<Link> {
+        Err(Error::new(ErrorKind::NoProvider, "this transport has no shared memory"))
+    }
 
     /// Turns a caller down, with private data that says why. Dropping its request does the same with none.
     fn reject(&mut self, request: LinkRequest, data: &[u8]);
@@ -114,6 +124,10 @@ pub trait Transport: Send {
 
     /// Posts the free buffers of [`Receives::Shared`] again. Call this once received buffers have been dropped.
     fn post_shared_receives(&mut self);
+
+    /// Shows `handle` the messages that wait on a [`TransportEvent::Readable`] link, until it breaks. The peer can change
+    /// their bytes at any moment.
+    fn receive_in_place(&mut self, _link: LinkId, _handle: &mut dyn FnMut(VolatileSlice<'_>) -> ControlFlow<()>) {}
 
     /// Sends the parts as one message. There is at least one, and at most [`Capabilities::max_gather`].
     fn send(&mut self, link: LinkId, parts: &[&Span], remote_data: Option<u64>, context: u64) -> Result<(), PostError>;
@@ -158,16 +172,22 @@ pub trait Transport: Send {
         None
     }
 
-    /// Gives the memory of an idle link's posted receives back to the system, if it can.
-    fn trim_receives(&mut self, _link: LinkId) {}
+    /// Gives the memory of an idle link's posted receives or ring back to the system, if it can.
+    fn trim_link(&mut self, _link: LinkId) {}
 
     /// Frees whatever else it keeps in case it is needed again.
     fn trim(&mut self) {}
 }
 
-/// The transport of this host. Its devices are opened as they are first used.
-pub fn open(reactor: &Arc<Reactor>, registration_cache_bytes: usize) -> Box<dyn Transport> {
+/// libfabric alone, for links that never move. Its devices are opened as they are first used.
+pub fn open_connected(reactor: &Arc<Reactor>, registration_cache_bytes: usize) -> Box<dyn Transport> {
     Box::new(connected::ConnectedTransport::new(reactor.clone(), registration_cache_bytes))
+}
+
+/// Every transport of this host.
+pub fn open(reactor: &Arc<Reactor>, registration_cache_bytes: usize) -> Result<Box<dyn Transport>> {
+    let connected = connected::ConnectedTransport::new(reactor.clone(), registration_cache_bytes);
+    Ok(Box::new(combined::CombinedTransport { connected, rings: shm::RingLinks::new(reactor.clone())? }))
 }
 
 /// Loads libfabric, if this is the first use. That takes a while and touches signal handlers, so the caller picks the

@@ -30,6 +30,7 @@ impl RawLink {
         buffers: Buffers,
         shared: Option<PoolSize>,
     ) -> Result<Self> {
+        request.move_policy.for_raw_link()?;
         let (receives, pool) = match shared.filter(|_| buffers == Buffers::Shared) {
             Some(size) => (Receives::Shared(size), None),
             None => {

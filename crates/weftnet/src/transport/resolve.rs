@@ -4,7 +4,7 @@
 use std::any::Any;
 use std::net::SocketAddr;
 
-use super::{LinkRequest, connected};
+use super::{LinkRequest, MovePolicy, connected, shm};
 use crate::{Address, Error, ErrorKind, Result};
 
 pub(super) const AUTO: &str = "auto";
@@ -14,17 +14,23 @@ pub(super) fn may_have_verbs(socket: SocketAddr) -> bool {
     !socket.ip().to_canonical().is_loopback()
 }
 
+fn provider_to_meet_over(named: &str) -> &str {
+    if named == shm::NAME { "tcp" } else { named }
+}
+
 /// One way to dial: a provider, and an IP address of the host.
 #[derive(Clone, Debug)]
 pub struct Candidate {
     provider: String,
     to: SocketAddr,
     from: Option<SocketAddr>,
+    move_policy: MovePolicy,
 }
 
 impl Candidate {
     pub fn find_route(&self) -> Result<LinkRequest> {
-        connected::find_route(&self.provider, self.to, self.from)
+        let request = connected::find_route(&self.provider, self.to, self.from)?;
+        Ok(LinkRequest { move_policy: self.move_policy.at(&request.remote), ..request })
     }
 
     /// Whether [`Self::find_route`] may wait on the network.
@@ -36,18 +42,19 @@ impl Candidate {
 /// Every way to reach an address whose provider is set, best first.
 pub fn candidates(address: &Address, local_host: Option<&str>) -> Result<Vec<Candidate>> {
     let sources = local_host.map(|host| Address::new(host, 0, None)?.resolve()).transpose()?;
-    let mut candidates = Vec::new();
+    let named = address.provider().unwrap_or(AUTO);
+    let (mut candidates, move_policy) = (Vec::new(), MovePolicy::of(named));
     for to in address.resolve()? {
         let from = sources.as_ref().map(|sources| sources.iter().copied().find(|from| from.is_ipv4() == to.is_ipv4()));
         if from == Some(None) {
             continue;
         }
-        let candidate = |provider: &str| Candidate { provider: provider.into(), to, from: from.flatten() };
-        match address.provider().unwrap_or(AUTO) {
+        let candidate = |provider: &str| Candidate { provider: provider.into(), to, from: from.flatten(), move_policy };
+        match provider_to_meet_over(named) {
             AUTO => {
                 candidates.extend(may_have_verbs(to).then(|| candidate("verbs")).into_iter().chain([candidate("tcp")]))
             }
-            named => candidates.push(candidate(named)),
+            provider => candidates.push(candidate(provider)),
         }
     }
     if candidates.is_empty() {
@@ -56,12 +63,20 @@ pub fn candidates(address: &Address, local_host: Option<&str>) -> Result<Vec<Can
     Ok(candidates)
 }
 
-/// How to listen at one address. Only the transport that it is for can read it.
-pub struct ListenPlan(pub(super) Box<dyn Any + Send>);
+/// How to listen at one address.
+pub struct ListenPlan {
+    pub move_policy: MovePolicy,
+    /// Only the transport that it is for can read this.
+    pub(super) details: Box<dyn Any + Send>,
+}
 
 impl ListenPlan {
     /// The address's provider must be set.
-    pub fn resolve(address: &Address) -> Result<Self> {
-        Ok(Self(Box::new(connected::Binding::plan(address)?)))
+    pub fn resolve(address: &Address, is_raw: bool) -> Result<Self> {
+        let named = address.provider().unwrap_or(AUTO);
+        let wanted = MovePolicy::of(named);
+        let move_policy = if is_raw { wanted.for_raw_link().map_err(|error| error.at(address))? } else { wanted };
+        let binding = connected::Binding::plan(address, provider_to_meet_over(named))?;
+        Ok(Self { move_policy, details: Box::new(binding) })
     }
 }

@@ -3,11 +3,12 @@
 mod placement;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 pub use placement::Placement;
 
 use super::{Connection, Io, Kind};
-use crate::memory::{Block, DeferredCopy, Piece, Source, SpanMut, Target};
+use crate::memory::{Block, DeferredCopy, Piece, Source, SpanMut, Target, VolatileSlice};
 use crate::protocol::{Delivery, LARGE_MESSAGE};
 use crate::transport::LinkId;
 
@@ -49,6 +50,14 @@ impl Connection {
         match &mut self.kind {
             Kind::Framed(framed) => framed.handle_page(io, link, message),
             Kind::Raw(raw) => with_source(io, message, 0, |message| raw.handle_message(message)),
+        }
+    }
+
+    /// Only a framed connection has links that receive in place.
+    #[inline]
+    pub fn handle_page_in_place(&mut self, link: LinkId, page: VolatileSlice<'_>, now: Instant) {
+        if let Some(framed) = self.as_framed_mut() {
+            framed.handle_page_in_place(link, page, now);
         }
     }
 

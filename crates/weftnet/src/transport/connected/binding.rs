@@ -22,9 +22,8 @@ pub struct Binding {
 }
 
 impl Binding {
-    /// The address's provider must be set.
-    pub fn plan(address: &Address) -> Result<Self> {
-        let choose = |socket| match address.provider().unwrap_or(AUTO) {
+    pub fn plan(address: &Address, provider: &str) -> Result<Self> {
+        let choose = |socket| match provider {
             AUTO if may_have_verbs(socket) => find_both(Role::Listen(socket)),
             AUTO => Ok((find("tcp", Role::Listen(socket))?, None)),
             named => Ok((find(named, Role::Listen(socket))?, None)),

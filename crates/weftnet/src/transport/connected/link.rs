@@ -21,6 +21,7 @@ pub fn capabilities_of(limits: &Limits) -> Capabilities {
         remote_data_bytes: limits.remote_data_bytes,
         completes_injects: !limits.is_tcp,
         buffers_messages: limits.is_tcp,
+        receives_in_place: false,
         pins_memory: limits.pins_memory,
         has_remote_memory: true,
         // `Info` asks for this order.

@@ -37,6 +37,10 @@ impl Links {
         self.all.get_mut(link)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.all.len() == 0
+    }
+
     pub fn is_any_connecting(&self) -> bool {
         !self.connecting.is_empty()
     }
@@ -100,7 +104,7 @@ impl Links {
         });
         let id = opened.inspect_err(|_| device.queues.release(queue, capabilities.send_depth + receive_depth))?;
         self.connecting.insert(id);
-        Ok(Link { id, local, remote, device: domain.id, capabilities })
+        Ok(Link { id, transport: provider, local, remote, device: domain.id, capabilities })
     }
 
     pub fn close(&mut self, link: LinkId) {

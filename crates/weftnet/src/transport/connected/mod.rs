@@ -34,7 +34,7 @@ use crate::fabric::{Domain, Errno, Info, Operation};
 use crate::memory::{
     DomainRegistration, KeyRequest, PendingKeys, Pool, RegistrationCache, STUCK_TIME, Span, SpanMut, Target,
 };
-use crate::platform::{Reactor, Sleeper, is_readable};
+use crate::platform::{Reactor, Sleeper, Watchers, is_readable};
 use crate::rma::{DeviceId, RemoteAddress};
 use crate::table::Table;
 use crate::{Address, Error, ErrorKind, Result};
@@ -55,9 +55,7 @@ pub struct ConnectedTransport {
     cache: RegistrationCache,
     reactor: Arc<Reactor>,
     fruitless_polls: u32,
-    /// Whom the queues wake.
-    wakes_background: bool,
-    wakes_host: bool,
+    watchers: Watchers,
 }
 
 impl ConnectedTransport {
@@ -72,9 +70,13 @@ impl ConnectedTransport {
             cache: RegistrationCache::new(registration_cache_bytes),
             reactor,
             fruitless_polls: 0,
-            wakes_background: false,
-            wakes_host: false,
+            watchers: Watchers::default(),
         }
+    }
+
+    #[inline]
+    pub fn has_links(&self) -> bool {
+        !self.links.is_empty()
     }
 
     fn open_socket(&mut self, info: &Info, request_size: usize) -> Result<(SocketId, Address)> {
@@ -154,7 +156,7 @@ impl ConnectedTransport {
 
 impl Transport for ConnectedTransport {
     fn listen(&mut self, plan: ListenPlan, request_size: usize) -> Result<(Vec<SocketId>, Address)> {
-        plan.0.downcast::<Binding>().map_err(|_| foreign_address())?.open(self, request_size)
+        plan.details.downcast::<Binding>().map_err(|_| foreign_address())?.open(self, request_size)
     }
 
     fn stop_listening(&mut self, socket: SocketId) {
@@ -290,12 +292,8 @@ impl Transport for ConnectedTransport {
     }
 
     fn watch(&mut self, sleeper: Sleeper, is_watched: bool) {
-        let was_watched = match sleeper {
-            Sleeper::Background => std::mem::replace(&mut self.wakes_background, is_watched),
-            Sleeper::Host => std::mem::replace(&mut self.wakes_host, is_watched),
-        };
-        // The background thread's watch ends by itself when it fires.
-        if is_watched != was_watched || (is_watched && sleeper == Sleeper::Background) {
+        let must_tell_reactor = self.watchers.set(sleeper, is_watched);
+        if must_tell_reactor {
             for queue in self.devices.iter().flat_map(Device::descriptors) {
                 self.reactor.watch(sleeper, queue, is_watched);
             }
@@ -312,7 +310,7 @@ impl Transport for ConnectedTransport {
         })
     }
 
-    fn trim_receives(&mut self, link: LinkId) {
+    fn trim_link(&mut self, link: LinkId) {
         if let Some(link) = self.links.get(link).filter(|link| link.domain.limits.is_tcp) {
             link.endpoint.posted_receives().for_each(trim_if_blank);
         }

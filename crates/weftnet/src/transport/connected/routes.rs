@@ -4,8 +4,8 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use super::link::capabilities_of;
 use crate::fabric::{Errno, Info, Request, Role};
-use crate::transport::LinkRequest;
 use crate::transport::resolve::may_have_verbs;
+use crate::transport::{LinkRequest, MovePolicy};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// What this transport keeps in an [`LinkRequest`].
@@ -33,7 +33,7 @@ impl Route {
         let info = self.info();
         let remote = info.destination().ok_or_else(|| Errno(libc::EAFNOSUPPORT).during("fi_getinfo"))?;
         let (remote, capabilities) = (Address::of_socket(remote, &info.provider()), capabilities_of(&info.limits()));
-        Ok(LinkRequest { remote, capabilities, details: Box::new(self) })
+        Ok(LinkRequest { remote, capabilities, move_policy: MovePolicy::Never, details: Box::new(self) })
     }
 }
 

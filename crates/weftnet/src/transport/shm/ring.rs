@@ -189,7 +189,7 @@ impl Reader {
     /// Shows `handle` the next message, if there is one. [`Self::release`] must follow.
     #[inline]
     pub fn read<T>(&mut self, handle: impl FnOnce(VolatileSlice<'_>) -> T) -> Result<Option<T>> {
-        while self.read != self.written {
+        while !self.has_caught_up() {
             let rest = self.ring.bytes_from(self.ring.offset_of(self.read));
             let prefix = rest.read_at(0).map_or(SKIP, u64::from_le_bytes);
             let size = if prefix == SKIP { rest.len() } else { entry_size(prefix.min(rest.len() as u64) as usize) };
@@ -202,6 +202,11 @@ impl Reader {
             }
         }
         Ok(None)
+    }
+
+    #[inline]
+    pub fn has_caught_up(&self) -> bool {
+        self.read == self.written
     }
 
     /// Lets the writer reuse what has been read. Returns whether to ring its doorbell.

@@ -20,7 +20,8 @@ use parking_lot::Mutex;
 pub use profile::Profile;
 
 use super::{
-    Link, LinkId, LinkRequest, ListenPlan, PollScope, PostError, Receives, Sleep, SocketId, Transport, TransportEvent,
+    Link, LinkId, LinkRequest, ListenPlan, MovePolicy, PollScope, PostError, Receives, Sleep, SocketId, Transport,
+    TransportEvent,
 };
 use crate::memory::{KeyRequest, PendingKeys, Pool, RegistrationCache, Span, SpanMut, Target};
 use crate::platform::Sleeper;
@@ -35,12 +36,17 @@ pub fn address_of(host: usize, rail: usize) -> Address {
 }
 
 pub fn plan_listening(rail: usize) -> ListenPlan {
-    ListenPlan(Box::new(rail))
+    ListenPlan { move_policy: MovePolicy::Never, details: Box::new(rail) }
 }
 
 pub fn route_to(network: &SharedNetwork, host: usize, rail: usize) -> LinkRequest {
     let capabilities = network.lock().profile.capabilities;
-    LinkRequest { remote: address_of(host, rail), capabilities, details: Box::new(Details::Route { host, rail }) }
+    LinkRequest {
+        remote: address_of(host, rail),
+        capabilities,
+        move_policy: MovePolicy::Never,
+        details: Box::new(Details::Route { host, rail }),
+    }
 }
 
 enum Details {
@@ -103,7 +109,7 @@ impl Simulated {
 
 impl Transport for Simulated {
     fn listen(&mut self, plan: ListenPlan, _: usize) -> Result<(Vec<SocketId>, Address)> {
-        let (rail, mut network) = (*plan.0.downcast().unwrap(), self.network.lock());
+        let (rail, mut network) = (*plan.details.downcast().unwrap(), self.network.lock());
         let socket = network.new_id();
         network.adapters[self.host].sockets.insert(rail, socket);
         Ok((vec![socket], address_of(self.host, rail)))
@@ -144,7 +150,14 @@ impl Transport for Simulated {
             }
         }
         let (local, device) = (address_of(self.host, rail), DeviceId(rail as u64));
-        Ok(Link { id, local, remote: request.remote, device, capabilities: request.capabilities })
+        Ok(Link {
+            id,
+            transport: "simulated".into(),
+            local,
+            remote: request.remote,
+            device,
+            capabilities: request.capabilities,
+        })
     }
 
     fn reject(&mut self, mut request: LinkRequest, data: &[u8]) {
@@ -267,7 +280,12 @@ impl Transport for Simulated {
             };
             let caller = Caller { network: self.network.clone(), link: Some(caller), rail, rejection: Vec::new() };
             let (remote, capabilities) = (address_of(from_host, rail), network.profile.capabilities);
-            let request = LinkRequest { remote, capabilities, details: Box::new(Details::Caller(caller)) };
+            let request = LinkRequest {
+                remote,
+                capabilities,
+                move_policy: MovePolicy::Never,
+                details: Box::new(Details::Caller(caller)),
+            };
             events.push(TransportEvent::Request { socket, request: request.into(), data });
         }
     }

@@ -23,6 +23,7 @@ const LIKE_TCP: Capabilities = Capabilities {
     remote_data_bytes: 8,
     completes_injects: false,
     buffers_messages: true,
+    receives_in_place: false,
     pins_memory: false,
     has_remote_memory: true,
     orders_sends_after_writes: true,
