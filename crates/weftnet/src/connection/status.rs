@@ -9,6 +9,8 @@ use crate::protocol::Member;
 /// What is fixed when a connection opens.
 #[derive(Clone, Debug)]
 pub struct Description {
+    /// What carries its first rail.
+    pub transport: String,
     pub local: Address,
     pub remote: Address,
     pub peer_metadata: Vec<u8>,

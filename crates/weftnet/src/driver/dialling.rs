@@ -95,18 +95,25 @@ impl Dialler {
         } else {
             candidate.find_route()
         }?;
-        let (link, mut outcome) = self.driver.with_engine_then_wake(|engine| engine.dial(route, dial))??;
-        let abandon = if dial.joins.is_some() { Engine::abandon_handshake } else { Engine::abandon_dial };
-        let undo =
-            scopeguard::guard(link, |link| _ = self.driver.with_engine_then_wake(|engine| abandon(engine, link)));
-        let outcome = match timeout(limits.answer, &mut outcome).await {
+        let (link, outcome) = self.driver.with_engine_then_wake(|engine| engine.dial(route, dial))??;
+        let mut waiting = scopeguard::guard(outcome, |mut outcome| {
+            let abandon = |engine: &mut Engine| {
+                engine.abandon_handshake(link);
+                // A first rail may have become a connection meanwhile.
+                if let (None, Ok(Ok(id))) = (dial.joins, outcome.try_recv()) {
+                    engine.release(id);
+                }
+            };
+            self.driver.with_engine_then_wake(abandon).ok();
+        });
+        let outcome = match timeout(limits.answer, &mut *waiting).await {
             Ok(outcome) => outcome,
             Err(_) if self.driver.lock()?.is_unanswered(link) => return Err(timed_out("the peer did not answer")),
-            Err(_) => timeout(limits.handshake, outcome)
+            Err(_) => timeout(limits.handshake, &mut *waiting)
                 .await
                 .map_err(|_| timed_out("the peer did not finish its handshake"))?,
         };
-        ScopeGuard::into_inner(undo);
+        ScopeGuard::into_inner(waiting);
         outcome.map_err(|_| closed("the manager is closed"))?
     }
 

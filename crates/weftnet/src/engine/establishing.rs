@@ -77,7 +77,7 @@ impl Engine {
             pending.link_handshake.send_hello(&mut self.io)?;
         }
         let Some(mut pending) = self.take_handshake(link) else { return Ok(()) };
-        let (reply, joins) = (pending.reply.take(), pending.joins);
+        let (reply, joins, link) = (pending.reply.take(), pending.joins, pending.link_handshake.link.id);
         let established = match joins {
             Some(id) => self.add_rail(id, pending),
             None => self.add_connection(pending, buffers),
@@ -166,6 +166,7 @@ impl Engine {
         let send_pool = link.capabilities.own_pool_size(options.send).or(self.options.shared_send);
         let buffer_size = send_pool.map_or(0, |pool| pool.size);
         Description {
+            transport: link.transport.clone(),
             local: link.local.clone(),
             remote: link.remote.clone(),
             peer_metadata: theirs.map(|theirs| theirs.metadata.clone()).unwrap_or_default(),

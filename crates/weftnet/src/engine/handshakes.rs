@@ -45,9 +45,12 @@ pub struct Pending {
     pub reply: Option<oneshot::Sender<Result<ConnectionId>>>,
 }
 
+/// A handshake is known by the link that its ends met on, also after it has moved.
 #[derive(Default)]
 pub struct Handshakes {
     pending: IdMap<Pending>,
+    /// That link, for each one that has been opened to move onto.
+    met_on: IdMap<LinkId>,
     /// On shared receives, only its cookie says which link a page came by. So these last as long as the links do.
     links_by_cookie: HashMap<u64, LinkId>,
     cookies: IdMap<u64>,
@@ -76,7 +79,13 @@ impl Handshakes {
         self.links_by_cookie.get(&cookie).copied()
     }
 
-    pub fn forget_cookie(&mut self, link: LinkId) {
+    /// The handshake that a link's events are for.
+    fn handshake_of(&self, link: LinkId) -> LinkId {
+        self.met_on.get(&link).copied().unwrap_or(link)
+    }
+
+    pub fn forget_link(&mut self, link: LinkId) {
+        self.met_on.remove(&link);
         if let Some(cookie) = self.cookies.remove(&link) {
             self.links_by_cookie.remove(&cookie);
         }
@@ -129,11 +138,14 @@ impl Engine {
         Ok((link, outcome))
     }
 
-    pub(super) fn handle_request(&mut self, socket: SocketId, request: LinkRequest, data: &[u8]) {
+    pub(super) fn handle_request(&mut self, socket: SocketId, mut request: LinkRequest, data: &[u8]) {
         let Some(listener) = self.listeners.owner_of(socket).filter(|id| self.listeners.get_open(*id).is_some()) else {
             return;
         };
         let remote = request.remote.clone();
+        if let Some(move_policy) = self.listeners.get(listener).and_then(|listener| listener.move_policy_of(socket)) {
+            request.move_policy = move_policy.at(&remote);
+        }
         let accepted = match self.plan_accept(listener, &request, data) {
             Ok(plan) => self.accept(listener, request, plan),
             Err(refusal) => {
@@ -203,9 +215,14 @@ impl Engine {
     }
 
     pub(super) fn handle_handshake_page(&mut self, link: LinkId, page: &[u8]) {
-        let Some(pending) = self.handshakes.get_mut(link) else { return };
-        let progress = pending.link_handshake.handle_page(&mut self.io, page);
-        self.handle_progress(link, progress);
+        let met_on = self.handshakes.handshake_of(link);
+        let Some(Pending { link_handshake, .. }) = self.handshakes.get_mut(met_on) else { return };
+        let progress = link_handshake.handle_page(&mut self.io, link, page);
+        let links = [Some(link_handshake.link.id), link_handshake.link_move.spare()];
+        for offered in links.into_iter().flatten().filter(|link| *link != met_on) {
+            self.handshakes.met_on.insert(offered, met_on);
+        }
+        self.handle_progress(met_on, progress);
     }
 
     fn handle_progress(&mut self, link: LinkId, progress: Result<HandshakeProgress>) {
@@ -221,7 +238,12 @@ impl Engine {
         self.fail_handshake(link, Error::new(ErrorKind::TimedOut, "the caller did not finish its handshake in time"));
     }
 
-    pub(super) fn handle_handshake_closed(&mut self, link: LinkId, cause: &CloseCause) {
+    pub(super) fn handle_handshake_closed(&mut self, closed: LinkId, cause: &CloseCause) {
+        let link = self.handshakes.handshake_of(closed);
+        // The peer closes the spare link as soon as it has finished, which may be before this end has.
+        if self.handshakes.get(link).is_none_or(|pending| pending.link_handshake.link.id != closed) {
+            return;
+        }
         let refusal = if let CloseCause::Failed { rejection, .. } = cause { Refusal::decode(rejection) } else { None };
         self.report_failure(link, refusal.map_or_else(|| cause.error_while_connecting(), Refusal::error));
         self.take_handshake(link);
@@ -242,7 +264,9 @@ impl Engine {
     pub(super) fn fail_handshake(&mut self, link: LinkId, error: Error) {
         self.report_failure(link, error);
         self.unlist_handshake(link);
-        self.io.transport.close(link);
+        if let Some(pending) = self.handshakes.get(link) {
+            self.io.transport.close(pending.link_handshake.link.id);
+        }
     }
 
     /// Only a handshake's first failure is reported.
@@ -262,7 +286,12 @@ impl Engine {
     pub(super) fn take_handshake(&mut self, link: LinkId) -> Option<Pending> {
         self.timers.cancel(Timer::Handshake(link));
         self.unlist_handshake(link);
-        self.handshakes.pending.remove(&link)
+        let mut pending = self.handshakes.pending.remove(&link)?;
+        self.handshakes.met_on.remove(&pending.link_handshake.link.id);
+        if let Some(spare) = pending.link_handshake.link_move.take_spare() {
+            self.io.transport.close(spare);
+        }
+        Some(pending)
     }
 
     fn unlist_handshake(&mut self, link: LinkId) {
@@ -281,14 +310,6 @@ impl Engine {
     pub fn abandon_handshake(&mut self, link: LinkId) {
         if self.handshakes.get(link).is_some() {
             self.fail_handshake(link, closed("the handshake was abandoned"));
-        }
-    }
-
-    /// The same for a first rail, which may have become a connection that its dialler has not heard of.
-    pub fn abandon_dial(&mut self, link: LinkId) {
-        match self.connections.owner_of(link) {
-            Some(id) => self.release(id),
-            None => self.abandon_handshake(link),
         }
     }
 }

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use super::link_move::LinkMove;
 use crate::connection::{Io, RailLink};
 use crate::memory::{Buffers, Pool, PoolSize};
 use crate::protocol::record::MAX_HEADER;
 use crate::protocol::{
-    CONTROL_PAGE, Features, Greeting, HANDSHAKE_PAGE, Handshake, Hello, Member, PAGE_OVERHEAD, RailId, RailTerms,
-    Refusal, Secret, Side, Step,
+    CONTROL_PAGE, Features, Greeting, HANDSHAKE_PAGE, Handshake, Hello, MAX_CREDITS, Member, PAGE_OVERHEAD, RailId,
+    RailTerms, Refusal, Secret, Side, Step,
 };
-use crate::transport::{Capabilities, CloseCause, Link, LinkRequest, PostError, RawLink, Receives};
+use crate::transport::{Capabilities, CloseCause, Link, LinkId, LinkRequest, MovePolicy, PostError, RawLink, Receives};
 use crate::{Address, ConnectionOptions, ManagerOptions, Result};
 
 const MOST_CREDITS: usize = 128;
@@ -63,6 +64,11 @@ impl LinkSettings {
         Self { secret: Some(secret), hello: Hello { metadata: Vec::new(), ..self.hello.clone() }, ..self.clone() }
     }
 
+    /// Credits protect receive buffers, so a link that has none gives as many as it can.
+    fn credits_on(&self, capabilities: &Capabilities) -> u16 {
+        if capabilities.receives_in_place { MAX_CREDITS } else { self.hello.credits }
+    }
+
     fn own_receives(&self, capabilities: &Capabilities) -> PoolSize {
         let for_credits = usize::from(self.hello.credits) + SPARE_BUFFERS;
         let count = if capabilities.buffers_messages { POSTED_ON_A_BUFFERING_LINK } else { for_credits };
@@ -104,7 +110,9 @@ pub struct AgreedRail {
 }
 
 pub struct LinkHandshake {
+    /// The one that it speaks on, which a move replaces.
     pub link: Link,
+    pub link_move: LinkMove,
     pub side: Side,
     pub settings: LinkSettings,
     state: State,
@@ -118,17 +126,21 @@ impl LinkHandshake {
         let buffers =
             own.map_or(Buffers::None, |pool| Buffers::Own(PoolSize { count: settings.hello.credits.into(), ..pool }));
         let raw = RawLink::open(&mut *io.transport, request, buffers, None)?;
-        Ok(Self { link: raw.link.clone(), side, settings, state: State::Raw(raw), rail_link: None })
+        Ok(Self::new(raw.link.clone(), MovePolicy::Never, side, settings, State::Raw(raw)))
     }
 
     pub fn dial(io: &mut Io, request: LinkRequest, settings: LinkSettings, greeting: Greeting) -> Result<Self> {
-        let link = open_link(io, request, &settings, &greeting)?;
-        Ok(Self { link, side: Side::Dialler, settings, state: State::AwaitingGreeting(greeting), rail_link: None })
+        let (move_policy, link) = (request.move_policy, open_link(io, request, &settings, &greeting)?);
+        Ok(Self::new(link, move_policy, Side::Dialler, settings, State::AwaitingGreeting(greeting)))
     }
 
     pub fn accept(io: &mut Io, request: LinkRequest, settings: LinkSettings, handshake: Handshake) -> Result<Self> {
-        let link = open_link(io, request, &settings, &handshake.ours)?;
-        Ok(Self { link, side: Side::Acceptor, settings, state: State::Handshaking(handshake), rail_link: None })
+        let (move_policy, link) = (request.move_policy, open_link(io, request, &settings, &handshake.ours)?);
+        Ok(Self::new(link, move_policy, Side::Acceptor, settings, State::Handshaking(handshake)))
+    }
+
+    fn new(link: Link, move_policy: MovePolicy, side: Side, settings: LinkSettings, state: State) -> Self {
+        Self { link, link_move: LinkMove::new(move_policy), side, settings, state, rail_link: None }
     }
 
     /// This end's greeting, unless the link is raw or has failed.
@@ -178,27 +190,59 @@ impl LinkHandshake {
         self.state = State::Handshaking(handshake);
         match proof {
             Some(proof) => self.send_page(io, &proof)?,
-            None => self.send_hello(io)?,
+            None => self.ask_to_move_or_send_hello(io)?,
         }
         Ok(HandshakeProgress::Waiting)
     }
 
-    pub fn handle_page(&mut self, io: &mut Io, page: &[u8]) -> Result<HandshakeProgress> {
-        let step = match &mut self.state {
-            State::Handshaking(handshake) => handshake.handle_page(page)?,
+    pub fn handle_page(&mut self, io: &mut Io, link: LinkId, page: &[u8]) -> Result<HandshakeProgress> {
+        if link != self.link.id {
+            // The dialler has taken the link that it was offered.
+            self.link_move.switch(&mut self.link);
+        }
+        let handshake = match &mut self.state {
+            State::Handshaking(handshake) if link == self.link.id => handshake,
             State::Failed => return Ok(HandshakeProgress::Waiting),
             _ => return Err(Refusal::Malformed.error()),
         };
-        match step {
+        match handshake.handle_page(page)? {
             Step::Refuse(refusal) => return Ok(HandshakeProgress::Refuse(refusal)),
             Step::Proved(Some(proof)) => self.send_page(io, &proof)?,
-            Step::Proved(None) => self.send_hello(io)?,
+            Step::Proved(None) => self.ask_to_move_or_send_hello(io)?,
+            Step::Move { is_known } => {
+                let answer = self.link_move.answer(io, &self.link, handshake, is_known);
+                self.send_move_page(io, &answer)?;
+            }
+            Step::MoveAnswered(answer) => {
+                self.link_move.handle_answer(io, &mut self.link, handshake, answer)?;
+                self.send_hello(io)?;
+            }
             Step::Hello(theirs) => return Ok(self.handle_hello(theirs)),
         }
         Ok(HandshakeProgress::Waiting)
     }
 
+    fn ask_to_move_or_send_hello(&mut self, io: &mut Io) -> Result<()> {
+        let State::Handshaking(handshake) = &mut self.state else { return Ok(()) };
+        match self.link_move.ask(&self.link, handshake)? {
+            Some(request) => self.send_move_page(io, &request),
+            None => self.send_hello(io),
+        }
+    }
+
+    /// It first posts a buffer for the one page more that a move brings each end.
+    fn send_move_page(&self, io: &mut Io, page: &[u8]) -> Result<()> {
+        if self.settings.shared_receives.is_none() {
+            let pool = Pool::new(PoolSize { count: 1, size: HANDSHAKE_PAGE })?;
+            io.transport.post_receives(self.link.id, &|| pool.take())?;
+        }
+        self.send_page(io, page)
+    }
+
     fn handle_hello(&mut self, theirs: Hello) -> HandshakeProgress {
+        if self.link_move.is_owed() {
+            return HandshakeProgress::Refuse(Refusal::MustMove);
+        }
         let ours = &self.settings.hello;
         if !ours.can_send_to(&theirs) && !theirs.can_send_to(ours) {
             return HandshakeProgress::Refuse(Refusal::Capability);
@@ -221,9 +265,11 @@ impl LinkHandshake {
     pub fn send_hello(&mut self, io: &mut Io) -> Result<()> {
         let (State::Handshaking(handshake) | State::Heard(handshake, _)) = &mut self.state else { return Ok(()) };
         let (rail, cookie) = (handshake.ours.rail().into(), handshake.ours.cookie());
-        let page = handshake.hello_page(&self.settings.hello);
-        let receives =
-            self.settings.shared_receives.is_none().then(|| self.settings.own_receives(&self.link.capabilities));
+        let capabilities = &self.link.capabilities;
+        let page = handshake
+            .hello_page(&Hello { credits: self.settings.credits_on(capabilities), ..self.settings.hello.clone() });
+        let has_own_receives = self.settings.shared_receives.is_none() && !capabilities.receives_in_place;
+        let receives = has_own_receives.then(|| self.settings.own_receives(capabilities));
         self.rail_link = Some(RailLink::open(io, rail, self.link.clone(), cookie, receives)?);
         self.send_page(io, &page)
     }
@@ -257,7 +303,7 @@ impl LinkHandshake {
                     generation,
                     peer_cookie: handshake.theirs.cookie(),
                     peer_credits: theirs.credits,
-                    own_credits: self.settings.hello.credits,
+                    own_credits: self.settings.credits_on(&self.link.capabilities),
                 };
                 Some(Agreed::Rail(AgreedRail { link: self.rail_link?, terms, handshake, theirs }.into()))
             }

@@ -10,6 +10,7 @@ mod establishing;
 mod handing_out;
 mod handshakes;
 mod link_handshake;
+mod link_move;
 mod listeners;
 mod mesh;
 mod polling;

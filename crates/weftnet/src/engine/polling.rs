@@ -133,7 +133,7 @@ impl Engine {
                     None => self.handle_handshake_closed(link, &cause),
                 }
                 self.connections.remove_link(link);
-                self.handshakes.forget_cookie(link);
+                self.handshakes.forget_link(link);
             }
         }
         0

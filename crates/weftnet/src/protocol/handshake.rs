@@ -1,17 +1,22 @@
 //! From two greetings to two hellos: proves the secret, and that nobody has changed what the ends have said.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
+use super::hello::put_socket;
+use super::moving::SHARED_MEMORY;
 use super::wire::{Header, kind};
-use super::{Greeting, Hello, Refusal, require, violation};
+use super::{Greeting, Hello, MoveAnswer, MoveKeys, Refusal, require, violation};
 use crate::Result;
 
 const MAC_SIZE: usize = 32;
 const RAILS_LABEL: Label = b"rails\0\0\0";
+const SOCKET_LABEL: Label = b"shm-name";
+const CALL_LABEL: Label = b"shm-call";
 
 /// Keeps the uses of one secret apart.
 type Label = &'static [u8; 8];
@@ -49,12 +54,23 @@ impl Side {
 /// What the caller of [`Handshake::handle_page`] must do next.
 #[derive(Debug)]
 pub enum Step {
-    /// The peer is proved. Send the page if there is one; then the dialler sends its hello.
+    /// The peer is proved. Send the page if there is one; then the dialler asks to move, or sends its hello.
     Proved(Option<Vec<u8>>),
+    /// The dialler asks to move the link, to shared memory or to a transport that this end does not know.
+    Move { is_known: bool },
+    /// The dialler moves or stays, and then sends its hello.
+    MoveAnswered(MoveAnswer),
     /// The acceptor answers with its own hello, or refuses.
     Hello(Hello),
     /// Refuse the peer.
     Refuse(Refusal),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum MoveStage {
+    NotAsked,
+    Asked,
+    Answered,
 }
 
 /// One rail's handshake, from when both greetings are known.
@@ -65,8 +81,9 @@ pub struct Handshake {
     pub ours: Greeting,
     pub theirs: Greeting,
     is_proved: bool,
-    /// The hellos that have passed, each after its length.
-    hellos: Vec<u8>,
+    move_stage: MoveStage,
+    /// The bodies of the pages that have passed since the proofs, each after its length.
+    transcript: Vec<u8>,
 }
 
 impl Handshake {
@@ -74,10 +91,18 @@ impl Handshake {
         if ours.has_secret() != theirs.has_secret() {
             return Err(Refusal::SecretOnOneEnd);
         }
-        Ok(Self { side, is_proved: secret.is_none(), secret, ours, theirs, hellos: Vec::new() })
+        Ok(Self {
+            side,
+            is_proved: secret.is_none(),
+            secret,
+            ours,
+            theirs,
+            move_stage: MoveStage::NotAsked,
+            transcript: Vec::new(),
+        })
     }
 
-    /// How many pages each end receives before the session begins.
+    /// How many pages each end receives before the session begins, unless the dialler asks to move.
     pub fn pages(has_secret: bool) -> usize {
         1 + usize::from(has_secret)
     }
@@ -107,7 +132,15 @@ impl Handshake {
                 Err(Refusal::decode(body).map_or_else(|| violation("a refusal is malformed"), Refusal::error))
             }
             kind::PROOF if !self.is_proved => Ok(self.handle_proof(body)),
-            kind::HELLO if self.is_proved => self.handle_hello(body),
+            kind::MOVE if self.side == Side::Acceptor && self.can_move() => {
+                self.record_move(MoveStage::Asked, body);
+                Ok(Step::Move { is_known: body.first() == Some(&SHARED_MEMORY) })
+            }
+            kind::MOVED if self.side == Side::Dialler && self.move_stage == MoveStage::Asked => {
+                self.record_move(MoveStage::Answered, body);
+                Ok(Step::MoveAnswered(MoveAnswer::decode(body)))
+            }
+            kind::HELLO if self.is_proved && self.move_stage != MoveStage::Asked => self.handle_hello(body),
             _ => Err(violation("a page is out of place in the handshake")),
         }
     }
@@ -125,16 +158,45 @@ impl Handshake {
             return Hello::decode(body, 1).map(Step::Hello);
         }
         let (hello, mac) = body.split_last_chunk::<MAC_SIZE>().ok_or_else(|| violation("a page is cut short"))?;
-        self.record_hello(hello);
-        if !self.is_valid(mac, self.side.other().hello_label(), &self.hellos) {
+        self.record(hello);
+        if !self.is_valid(mac, self.side.other().hello_label(), &self.transcript) {
             return Ok(Step::Refuse(Refusal::Altered));
         }
         Hello::decode(hello, self.version()).map(Step::Hello)
     }
 
-    fn record_hello(&mut self, hello: &[u8]) {
-        self.hellos.extend((hello.len() as u32).to_le_bytes());
-        self.hellos.extend(hello);
+    fn record(&mut self, body: &[u8]) {
+        self.transcript.extend((body.len() as u32).to_le_bytes());
+        self.transcript.extend(body);
+    }
+
+    /// The hellos' MACs cover it, so nobody on the path can keep a link on tcp.
+    fn record_move(&mut self, stage: MoveStage, body: &[u8]) {
+        self.move_stage = stage;
+        self.record(body);
+    }
+
+    /// Whether the dialler may ask to move now. Version 1 cannot.
+    pub fn can_move(&self) -> bool {
+        self.version() > 1 && self.is_proved && self.move_stage == MoveStage::NotAsked
+    }
+
+    pub fn move_page(&mut self) -> Vec<u8> {
+        self.record_move(MoveStage::Asked, &[SHARED_MEMORY]);
+        self.page(kind::MOVE, &[SHARED_MEMORY])
+    }
+
+    pub fn move_answer_page(&mut self, answer: MoveAnswer) -> Vec<u8> {
+        self.record_move(MoveStage::Answered, &[answer as u8]);
+        self.page(kind::MOVED, &[answer as u8])
+    }
+
+    pub fn move_keys(&self, dialler: SocketAddr, acceptor: SocketAddr) -> Option<MoveKeys> {
+        let mut sockets = Vec::new();
+        put_socket(&mut sockets, dialler);
+        put_socket(&mut sockets, acceptor);
+        let name = *self.mac(SOCKET_LABEL, &sockets)?.first_chunk()?;
+        Some(MoveKeys { name, proof: self.hmac(CALL_LABEL, &sockets)? })
     }
 
     /// Every MAC covers both greetings, so neither the nonces nor the versions can be changed.
@@ -168,8 +230,8 @@ impl Handshake {
     pub fn hello_page(&mut self, hello: &Hello) -> Vec<u8> {
         let mut body = hello.encode(self.version());
         if self.version() > 1 {
-            self.record_hello(&body);
-            body.extend(self.mac(self.side.hello_label(), &self.hellos).into_iter().flatten());
+            self.record(&body);
+            body.extend(self.mac(self.side.hello_label(), &self.transcript).into_iter().flatten());
         }
         self.page(kind::HELLO, &body)
     }
@@ -230,6 +292,46 @@ mod tests {
         let [dialler, mut acceptor] = pair(["key", "key"], [1, 2]);
         let page = dialler.page(kind::HELLO, &[1; 48]);
         assert!(acceptor.handle_page(&page).unwrap_err().to_string().contains("out of place"));
+    }
+
+    fn proved_pair() -> [Handshake; 2] {
+        let [mut dialler, mut acceptor] = pair(["key", "key"], [1, 2]);
+        let Ok(Step::Proved(Some(proof))) = acceptor.handle_page(&dialler.start().unwrap()) else { panic!() };
+        dialler.handle_page(&proof).unwrap();
+        [dialler, acceptor]
+    }
+
+    #[test]
+    fn nobody_on_the_path_can_answer_a_move_for_the_acceptor() {
+        for is_forged in [false, true] {
+            let [mut dialler, mut acceptor] = proved_pair();
+            let request = dialler.move_page();
+            let answer = if is_forged {
+                acceptor.page(kind::MOVED, &[MoveAnswer::NotOffered as u8])
+            } else {
+                assert!(matches!(acceptor.handle_page(&request), Ok(Step::Move { is_known: true })));
+                acceptor.move_answer_page(MoveAnswer::NotOffered)
+            };
+            assert!(matches!(dialler.handle_page(&answer), Ok(Step::MoveAnswered(MoveAnswer::NotOffered))));
+            let step = acceptor.handle_page(&dialler.hello_page(&hello(1)));
+            assert_eq!(matches!(step, Ok(Step::Refuse(Refusal::Altered))), is_forged);
+        }
+    }
+
+    #[test]
+    fn a_move_is_asked_for_once_after_the_proofs_and_its_keys_follow_the_addresses() {
+        let [mut stranger, mut unproved] = pair(["guess", "key"], [1, 2]);
+        assert!(unproved.handle_page(&stranger.move_page()).is_err());
+        let [mut dialler, mut acceptor] = proved_pair();
+        let request = dialler.move_page();
+        assert!(acceptor.handle_page(&request).is_ok() && acceptor.handle_page(&request).is_err());
+
+        let [from, proxy, to] = ["127.0.0.1:1", "127.0.0.1:2", "127.0.0.1:3"].map(|text| text.parse().unwrap());
+        let ours = dialler.move_keys(from, to).unwrap();
+        let is_match = |theirs: MoveKeys| (theirs.name == ours.name, ours.is_proof(&theirs.proof()));
+        assert_eq!(is_match(acceptor.move_keys(from, to).unwrap()), (true, true));
+        assert_eq!(is_match(acceptor.move_keys(proxy, to).unwrap()), (false, false));
+        assert_eq!(is_match(stranger.move_keys(from, to).unwrap()), (false, false));
     }
 
     /// Runs a handshake whose six messages pass through `relay`. Returns each end's view of the other's hello, or the

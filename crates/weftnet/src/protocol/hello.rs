@@ -13,7 +13,7 @@ pub const MAX_METADATA: usize = 4096;
 /// The receive buffers of the handshake. Later versions have the spare room for more fields.
 pub const HANDSHAKE_PAGE: usize = HEADER + 480 + MAX_METADATA;
 /// Credits are counted modulo 2^16, which leaves no doubt up to this.
-const MAX_CREDITS: u16 = 1024;
+pub const MAX_CREDITS: u16 = 1024;
 
 const SENDS: u8 = 1;
 const RECEIVES: u8 = 2;
@@ -39,6 +39,16 @@ pub struct Hello {
     pub generation: u32,
 }
 
+/// An IPv6 or IPv4-mapped address, and a port.
+pub(super) fn put_socket(out: &mut Vec<u8>, socket: SocketAddr) {
+    let ip = match socket.ip() {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    };
+    out.put_slice(&ip.octets());
+    out.put_u16_le(socket.port());
+}
+
 impl Hello {
     pub(super) fn encode(&self, version: u8) -> Vec<u8> {
         let mut out = Vec::new();
@@ -54,12 +64,7 @@ impl Hello {
         let Member { id, address } =
             self.member.unwrap_or(Member { id: MemberId::default(), address: (Ipv6Addr::UNSPECIFIED, 0).into() });
         out.put_slice(&id);
-        let ip = match address.ip() {
-            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-            IpAddr::V6(ip) => ip,
-        };
-        out.put_slice(&ip.octets());
-        out.put_u16_le(address.port());
+        put_socket(&mut out, address);
         out.put_slice(&self.metadata);
         if version > 1 {
             out.put_u32_le(self.generation);

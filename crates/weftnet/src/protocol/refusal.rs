@@ -19,11 +19,13 @@ pub enum Refusal {
     Altered,
     /// A further rail is on another device than before, or can do less than the others.
     UnfitRail,
+    /// The listener's address names shared memory, and the link has not moved there.
+    MustMove,
     Other(u8),
 }
 
 impl Refusal {
-    const PLAIN: [Self; 11] = [
+    const PLAIN: [Self; 12] = [
         Self::SecretOnOneEnd,
         Self::WrongSecret,
         Self::NotAdmitted,
@@ -35,6 +37,7 @@ impl Refusal {
         Self::Malformed,
         Self::Altered,
         Self::UnfitRail,
+        Self::MustMove,
     ];
 
     pub fn encode(self) -> [u8; 7] {
@@ -73,6 +76,11 @@ impl Refusal {
             Self::UnfitRail => {
                 (ErrorKind::Capability, "the rail's device at the listener cannot serve this connection")
             }
+            Self::MustMove => (
+                ErrorKind::NoProvider,
+                "the listener takes shared memory only: the caller must be on its host, with no proxy between, and name \
+                 shm or no provider",
+            ),
             Self::Mesh => (ErrorKind::Rejected, "only one end is a mesh member"),
             Self::Malformed => {
                 (ErrorKind::Protocol, "the other end does not speak the weftnet protocol; is it `protocol: 'raw'`?")
