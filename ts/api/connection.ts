@@ -35,8 +35,10 @@ export interface ConnectionEvents {
  */
 export class Connection extends EventEmitter<ConnectionEvents> implements AsyncIterable<Message>, AsyncDisposable {
   readonly localAddress: Address
-  /** Its `provider` is the one that was chosen. */
+  /** Its `provider` is the one that the two ends met over. */
   readonly remoteAddress: Address
+  /** What carries its first rail: 'tcp', 'verbs', or 'shm' for shared memory. */
+  readonly transport: string
   /** The peer's `metadata` option. */
   readonly peerMetadata: Buffer
   /** What both ends' options allow this end to do. */
@@ -49,9 +51,10 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
     super()
     this.#state = new ConnectionState(driver, id, this as EventEmitter)
     this.#pageWriter = this.#state.sender.pageWriter
-    const { localAddress, remoteAddress, peerMetadata, sends, receives } = this.#state.description
+    const { localAddress, remoteAddress, transport, peerMetadata, sends, receives } = this.#state.description
     this.localAddress = named(localAddress)
     this.remoteAddress = named(remoteAddress)
+    this.transport = transport
     this.peerMetadata = peerMetadata
     this.capabilities = { send: sends, receive: receives }
   }

@@ -26,12 +26,14 @@ export function info(asJson: boolean): void {
   const limit = native.lockedMemoryLimit()
   const settings = Object.entries(process.env).filter(([name]) => name.startsWith('FI_'))
   const verbsUnavailable = fabric.providers.some(({ provider }) => provider === 'verbs') ? null : whyNoVerbs()
+  const shmUnavailable = native.whyNoSharedMemory()
   if (asJson) {
     console.log(
       JSON.stringify({
         ...fabric,
         lockedMemoryLimit: limit,
         verbsUnavailable,
+        shmUnavailable,
         environment: Object.fromEntries(settings),
       }),
     )
@@ -51,6 +53,11 @@ export function info(asJson: boolean): void {
       ? '. verbs locks about 2 MiB for each connection; raise it with `ulimit -l`'
       : ''
   console.log(`locked memory: ${limit === null ? 'unlimited' : `${limit / 1024} KiB`}${advice}`)
+  console.log(
+    shmUnavailable
+      ? `shm is unavailable: ${shmUnavailable}`
+      : 'shm is available: two ends on this host that name no provider move from tcp onto shared memory',
+  )
   const fallback = hasTcp ? ', so weftnet uses tcp' : ''
   console.log(verbsUnavailable ? `verbs is unavailable${fallback}: ${verbsUnavailable}` : 'verbs is available')
 }

@@ -22,7 +22,7 @@ export interface Settings {
 
 async function answer(connection: Connection): Promise<void> {
   const name = nameOf(connection.remoteAddress)
-  console.error(`${name}: measuring over ${connection.remoteAddress.provider}`)
+  console.error(`${name}: measuring over ${connection.transport}`)
   connection.on('message', (data, tag) => tag === ECHO && connection.send(data, ECHO).catch(() => {}))
   const { error } = await connection.closed
   if (error) throw error
@@ -105,9 +105,9 @@ async function measureBandwidth(connection: Connection, { size, seconds }: Setti
 export async function perf(peerOptions: PeerOptions, settings: Settings): Promise<void> {
   if (peerOptions.listens) return serve(peerOptions, settings.once)
   const connection = await dial(peerOptions, COMMAND)
-  const { remoteAddress } = connection
+  const { remoteAddress, transport } = connection
   const say = settings.asJson ? () => {} : console.log
-  say(`connected to ${nameOf(remoteAddress)} over ${remoteAddress.provider}`)
+  say(`connected to ${nameOf(remoteAddress)} over ${transport}`)
   const latency = await measureLatency(connection, Math.min(LATENCY_SECONDS, settings.seconds))
   const [min, p50, p99, max] = [latency.minUs, latency.p50Us, latency.p99Us, latency.maxUs].map((time) =>
     time.toFixed(1),
@@ -116,5 +116,5 @@ export async function perf(peerOptions: PeerOptions, settings: Settings): Promis
   say(`stream of ${settings.size}-byte messages:`)
   const bandwidth = await measureBandwidth(connection, settings, say)
   await connection.close()
-  if (settings.asJson) console.log(JSON.stringify({ remoteAddress, latency, bandwidth }))
+  if (settings.asJson) console.log(JSON.stringify({ remoteAddress, transport, latency, bandwidth }))
 }

@@ -15,6 +15,7 @@ use crate::values::{Address, Failure, OrThrow, id, member_name};
 
 #[napi(object, object_from_js = false)]
 pub struct Description {
+    pub transport: String,
     pub local_address: Address,
     pub remote_address: Address,
     pub peer_metadata: Buffer,
@@ -51,6 +52,7 @@ impl Core {
     pub fn describe(&self, env: Env, connection: f64) -> Result<Description> {
         let description = self.query(connection, |connection| connection.description().clone()).or_throw(&env)?;
         Ok(Description {
+            transport: description.transport,
             local_address: (&description.local).into(),
             remote_address: (&description.remote).into(),
             peer_metadata: description.peer_metadata.into(),

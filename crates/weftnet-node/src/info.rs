@@ -47,3 +47,9 @@ pub fn fabric_info(env: Env) -> Result<FabricInfo> {
 pub fn locked_memory_limit() -> Option<f64> {
     getrlimit(Resource::Memlock).current.map(|bytes| bytes as f64)
 }
+
+/// `null` if this process may use it.
+#[napi(catch_unwind)]
+pub fn why_no_shared_memory() -> Option<String> {
+    weftnet::internals::check_shared_memory().err().map(|error| error.to_string())
+}

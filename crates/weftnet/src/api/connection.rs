@@ -74,9 +74,14 @@ impl Connection {
         &self.0.description.local
     }
 
-    /// The peer's address, with the provider that was chosen.
+    /// The peer's address, with the provider that the two ends met over.
     pub fn remote_address(&self) -> &Address {
         &self.0.description.remote
+    }
+
+    /// What carries its first rail: `tcp`, `verbs`, or `shm` for shared memory.
+    pub fn transport(&self) -> &str {
+        &self.0.description.transport
     }
 
     /// The peer's [`metadata`](crate::ConnectionOptions::metadata).
