@@ -76,6 +76,12 @@ impl Framed {
             Ok(records) => self.handle_body(rail, &header, Source::Kept(records), io.now),
             Err(page) => with_source(io, page, HEADER, |body| self.handle_body(rail, &header, body, io.now)),
         }
+        self.take_deferred_copies(io)
+    }
+
+    /// Any page can leave some, as it may let pages through that came early by another rail.
+    #[inline]
+    pub fn take_deferred_copies(&mut self, io: &Io) -> Vec<Arc<DeferredCopy>> {
         let mut copies = std::mem::take(self.session.deferred_copies());
         if !io.defers_copies {
             copies.drain(..).for_each(|copy| copy.run());
@@ -84,7 +90,7 @@ impl Framed {
         copies
     }
 
-    /// The same for a page that lies in the peer's reach, and is gone after the call.
+    /// For a page that lies in the peer's reach, and is gone after the call. [`Self::take_deferred_copies`] must follow.
     #[inline]
     pub fn handle_page_in_place(&mut self, link: LinkId, page: VolatileSlice<'_>, now: Instant) {
         if let Some((rail, header)) = self.check_header(link, page) {

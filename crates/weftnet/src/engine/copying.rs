@@ -9,9 +9,14 @@ use crate::memory::DeferredCopy;
 /// Give these back to [`Engine::finish_copies`]. Until then their receive buffers are not posted again.
 #[derive(Default)]
 #[must_use]
-pub struct Copies(pub(super) Vec<(ConnectionId, Arc<DeferredCopy>)>);
+pub struct Copies(Vec<(ConnectionId, Arc<DeferredCopy>)>);
 
 impl Copies {
+    #[inline]
+    pub(super) fn add(&mut self, id: ConnectionId, copies: Vec<Arc<DeferredCopy>>) {
+        self.0.extend(copies.into_iter().map(|copy| (id, copy)));
+    }
+
     pub fn run(&self) {
         for (_, copy) in &self.0 {
             copy.run();

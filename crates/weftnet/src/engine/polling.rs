@@ -150,7 +150,7 @@ impl Engine {
         };
         let (id, len) = (connection.id(), page.len());
         let copies = connection.handle_message(&self.io, link, page);
-        self.copies.0.extend(copies.into_iter().map(|copy| (id, copy)));
+        self.copies.add(id, copies);
         self.expect_more_after(len);
         len
     }
@@ -167,6 +167,7 @@ impl Engine {
             connection.handle_page_in_place(link, page, now);
             ControlFlow::Continue(())
         });
+        self.copies.add(connection.id(), connection.take_deferred_copies(&self.io));
         self.expect_more_after(len);
         len
     }

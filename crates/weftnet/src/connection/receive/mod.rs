@@ -61,6 +61,12 @@ impl Connection {
         }
     }
 
+    /// Call this after pages have been handled in place. [`Self::handle_copied`] must follow for each copy.
+    #[inline]
+    pub fn take_deferred_copies(&mut self, io: &Io) -> Vec<Arc<DeferredCopy>> {
+        self.as_framed_mut().map_or_else(Vec::new, |framed| framed.take_deferred_copies(io))
+    }
+
     pub fn handle_copied(&mut self) {
         if let Some(framed) = self.as_framed_mut() {
             framed.handle_copied();
