@@ -37,6 +37,7 @@ const SITUATIONS: &[&str] = &[
     "a mesh is complete",
     "a message is packed",
     "a message is placed",
+    "a page is read in place",
     "a poll comes while a message is copied",
     "a rail is replaced",
     "a rail joins late",

@@ -48,7 +48,7 @@ impl Scenario {
         let shapes =
             [Shape::Client(1), Shape::Client(1), Shape::Client(1), Shape::Client(MOST_CONNECTIONS), Shape::Raw];
         let shape = if random.one_in(6) { Shape::Mesh(2 + random.below(2)) } else { random.pick(&shapes) };
-        let profile = Profile::pick(random);
+        let profile = Profile::pick(random, shape == Shape::Raw);
         let rails = if shape == Shape::Raw { 1 } else { 1 + random.below(3) };
         let (sound_rail, is_fatal) = (random.below(rails), matches!(shape, Shape::Client(_)) && random.one_in(5));
 

@@ -96,11 +96,4 @@ impl End {
             is_closing: false,
         }
     }
-
-    /// When its next packet can be handled. A message waits for a receive, and holds up all that is behind it.
-    pub fn next_packet_due(&self, has_shared_receive: bool) -> Option<Instant> {
-        let (due, packet) = self.packets.0.front()?;
-        let has_receive = self.receives.as_ref().map_or(has_shared_receive, |receives| !receives.is_empty());
-        (has_receive || !matches!(packet, Packet::Message { .. })).then_some(*due)
-    }
 }

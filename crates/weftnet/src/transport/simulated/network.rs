@@ -31,6 +31,8 @@ pub struct Adapter {
     pub closed_sockets: Vec<SocketId>,
     pub requests: Timeline<Request>,
     pub shared_receives: VecDeque<SpanMut>,
+    /// The messages that have been announced as readable in place.
+    pub unread: Vec<(LinkId, Vec<u8>)>,
     /// The host's threads that traffic wakes.
     pub sleepers: Vec<Sleeper>,
 }
@@ -164,7 +166,7 @@ impl Network {
     pub(super) fn next_due(&self, host: usize) -> Option<Instant> {
         let (adapter, now) = (&self.adapters[host], self.clock.now());
         let of_end = |end: &End| {
-            let packet = end.next_packet_due(!adapter.shared_receives.is_empty());
+            let packet = self.next_packet_due(end);
             [packet, end.completions.next_due(), end.is_closing.then_some(now)]
         };
         let of_adapter = [adapter.requests.next_due(), adapter.closed_sockets.first().map(|_| now)];

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::end::{Completion, Packet};
+use super::end::{Completion, End, Packet};
 use super::{Network, address_of};
 use crate::rma::DeviceId;
 use crate::seeded::cover;
@@ -42,9 +42,16 @@ impl Network {
     }
 
     fn take_packet(&mut self, link: LinkId) -> Option<Packet> {
-        let end = self.ends.get_mut(&link)?;
-        end.next_packet_due(!self.adapters[end.host].shared_receives.is_empty())?;
-        end.packets.pop_due(self.clock.now())
+        self.next_packet_due(self.ends.get(&link)?)?;
+        self.ends.get_mut(&link)?.packets.pop_due(self.clock.now())
+    }
+
+    /// When an end's next packet can be handled. A message waits for a receive, and holds up all that is behind it.
+    pub(super) fn next_packet_due(&self, end: &End) -> Option<Instant> {
+        let (due, packet) = end.packets.0.front()?;
+        let receives = end.receives.as_ref().unwrap_or(&self.adapters[end.host].shared_receives);
+        let needs_receive = matches!(packet, Packet::Message { .. }) && !self.profile.capabilities.receives_in_place;
+        (!needs_receive || !receives.is_empty()).then_some(*due)
     }
 
     /// An error closes the link.
@@ -64,6 +71,12 @@ impl Network {
             Packet::Accept(data) => {
                 events.push(TransportEvent::Connected { link, local: address_of(end.host, end.rail), data });
                 return Ok(());
+            }
+            Packet::Message { bytes, confirm, .. } if self.profile.capabilities.receives_in_place => {
+                cover("a page is read in place");
+                self.adapters[end.host].unread.push((link, bytes));
+                events.push(TransportEvent::Readable(link));
+                (confirm, Vec::new())
             }
             Packet::Message { bytes, remote_data, confirm } => {
                 let own_link = end.receives.is_some().then_some(link);

@@ -46,9 +46,12 @@ const UNORDERED_WRITES: Capabilities =
 
 const MESSAGES_ONLY: Capabilities = Capabilities { has_remote_memory: false, max_inject: 0, ..LIKE_TCP };
 
+const LIKE_A_RING: Capabilities = Capabilities { receives_in_place: true, max_inject: 1024, ..MESSAGES_ONLY };
+
 impl Profile {
-    pub fn pick(random: &mut Random) -> Self {
-        let usual = random.pick(&[LIKE_TCP, LIKE_TCP, LIKE_VERBS, LIKE_VERBS, UNORDERED_WRITES, MESSAGES_ONLY]);
+    pub fn pick(random: &mut Random, is_raw: bool) -> Self {
+        let ring = if is_raw { MESSAGES_ONLY } else { LIKE_A_RING };
+        let usual = random.pick(&[LIKE_TCP, LIKE_TCP, LIKE_VERBS, LIKE_VERBS, UNORDERED_WRITES, MESSAGES_ONLY, ring]);
         let capabilities = Capabilities {
             max_operation: random.pick(&[usual.max_operation, usual.max_operation, 40_000]),
             max_gather: random.pick(&[usual.max_gather, 2]),
