@@ -26,7 +26,7 @@ pub struct SharedMemory {
 
 // SAFETY: the bytes are plain data that belongs to no thread.
 unsafe impl Send for SharedMemory {}
-// SAFETY: they are reached only as atomics and by volatile copies.
+// SAFETY: they are reached only as atomics and through `VolatileSlice`, which copies.
 unsafe impl Sync for SharedMemory {}
 
 fn unfit(why: &str) -> Error {

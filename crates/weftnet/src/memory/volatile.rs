@@ -7,6 +7,13 @@
 
 use std::marker::PhantomData;
 use std::ptr;
+use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
+
+/// Keeps the compiler from reading the source again in place of the copy that has just been made of it.
+#[inline]
+fn forbid_rereading() {
+    compiler_fence(SeqCst);
+}
 
 /// Bytes to copy from.
 #[derive(Clone, Copy)]
@@ -67,7 +74,9 @@ impl VolatileSlice<'_> {
     pub fn read_at<const N: usize>(self, offset: usize) -> Option<[u8; N]> {
         let rest = self.skip(offset);
         // SAFETY: the bytes are within the slice, and an array of bytes needs no alignment.
-        (rest.len >= N).then(|| unsafe { rest.start.cast::<[u8; N]>().read() })
+        let copy = (rest.len >= N).then(|| unsafe { rest.start.cast::<[u8; N]>().read() });
+        forbid_rereading();
+        copy
     }
 
     /// The first `len` bytes, or all if there are fewer.
@@ -84,6 +93,7 @@ impl VolatileSlice<'_> {
             ptr::copy_nonoverlapping(self.start, bytes.as_mut_ptr().add(bytes.len()), self.len);
             bytes.set_len(bytes.len() + self.len);
         }
+        forbid_rereading();
     }
 
     pub fn to_vec(self) -> Vec<u8> {
@@ -114,6 +124,7 @@ impl VolatileSliceMut<'_> {
     pub fn fill(&mut self, source: VolatileSlice<'_>) -> usize {
         let source = source.take(self.len);
         self.write_at(0, source);
+        forbid_rereading();
         source.len
     }
 
