@@ -102,11 +102,13 @@ impl Framed {
     fn check_header(&mut self, link: LinkId, page: VolatileSlice<'_>) -> Option<(RailId, Header)> {
         let rail = self.rails.find_mut(link)?;
         rail.note_unposted_receives();
-        let header = Header::read(page).filter(|header| header.cookie == rail.cookie);
-        if header.is_none() {
-            self.session.fail(violation("a page has no valid header"));
-        }
-        Some((rail.rail, header?))
+        let fault = match Header::read(page) {
+            _ if page.len() > rail.max_page => "a page is too large",
+            Some(header) if header.cookie == rail.cookie => return Some((rail.rail, header)),
+            _ => "a page has no valid header",
+        };
+        self.session.fail(violation(fault));
+        None
     }
 
     fn handle_body(&mut self, rail: RailId, header: &Header, body: Source<'_>, now: Instant) {

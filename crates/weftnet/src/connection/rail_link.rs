@@ -64,6 +64,8 @@ pub struct RailLink {
     pub link: Link,
     /// What each page from the peer must begin with.
     pub cookie: u64,
+    /// The most bytes in one. A link that receives in place has no buffer to hold the peer to that.
+    pub max_page: usize,
     /// `None` on shared receives.
     receives: Option<ReceivePool>,
     has_unposted_receives: bool,
@@ -90,7 +92,14 @@ impl RailLink {
     }
 
     /// Makes its pools, and posts its receives if it has its own.
-    pub fn open(io: &mut Io, rail: RailId, link: Link, cookie: u64, receives: Option<PoolSize>) -> Result<Self> {
+    pub fn open(
+        io: &mut Io,
+        rail: RailId,
+        link: Link,
+        cookie: u64,
+        max_page: usize,
+        receives: Option<PoolSize>,
+    ) -> Result<Self> {
         let heads = Pool::new(HEADS)?;
         io.transport.register_pool(link.id, &heads)?;
         let receives = receives.map(|size| ReceivePool::new(size, &link.capabilities)).transpose()?;
@@ -101,6 +110,7 @@ impl RailLink {
             rail,
             link,
             cookie,
+            max_page,
             receives,
             has_unposted_receives: false,
             heads,

@@ -49,8 +49,8 @@ pub struct Pending {
 #[derive(Default)]
 pub struct Handshakes {
     pending: IdMap<Pending>,
-    /// That link, for each one that has been opened to move onto.
-    met_on: IdMap<LinkId>,
+    /// For each link that has been opened to move onto, the one that its ends met on.
+    met_on_by_offered: IdMap<LinkId>,
     /// On shared receives, only its cookie says which link a page came by. So these last as long as the links do.
     links_by_cookie: HashMap<u64, LinkId>,
     cookies: IdMap<u64>,
@@ -81,11 +81,11 @@ impl Handshakes {
 
     /// The handshake that a link's events are for.
     fn handshake_of(&self, link: LinkId) -> LinkId {
-        self.met_on.get(&link).copied().unwrap_or(link)
+        self.met_on_by_offered.get(&link).copied().unwrap_or(link)
     }
 
     pub fn forget_link(&mut self, link: LinkId) {
-        self.met_on.remove(&link);
+        self.met_on_by_offered.remove(&link);
         if let Some(cookie) = self.cookies.remove(&link) {
             self.links_by_cookie.remove(&cookie);
         }
@@ -218,9 +218,9 @@ impl Engine {
         let met_on = self.handshakes.handshake_of(link);
         let Some(Pending { link_handshake, .. }) = self.handshakes.get_mut(met_on) else { return };
         let progress = link_handshake.handle_page(&mut self.io, link, page);
-        let links = [Some(link_handshake.link.id), link_handshake.link_move.spare()];
+        let links = [Some(link_handshake.link.id), link_handshake.link_move.inactive_link()];
         for offered in links.into_iter().flatten().filter(|link| *link != met_on) {
-            self.handshakes.met_on.insert(offered, met_on);
+            self.handshakes.met_on_by_offered.insert(offered, met_on);
         }
         self.handle_progress(met_on, progress);
     }
@@ -240,7 +240,7 @@ impl Engine {
 
     pub(super) fn handle_handshake_closed(&mut self, closed: LinkId, cause: &CloseCause) {
         let link = self.handshakes.handshake_of(closed);
-        // The peer closes the spare link as soon as it has finished, which may be before this end has.
+        // The peer closes the inactive link as soon as it has finished, which may be before this end has.
         if self.handshakes.get(link).is_none_or(|pending| pending.link_handshake.link.id != closed) {
             return;
         }
@@ -287,9 +287,10 @@ impl Engine {
         self.timers.cancel(Timer::Handshake(link));
         self.unlist_handshake(link);
         let mut pending = self.handshakes.pending.remove(&link)?;
-        self.handshakes.met_on.remove(&pending.link_handshake.link.id);
-        if let Some(spare) = pending.link_handshake.link_move.take_spare() {
-            self.io.transport.close(spare);
+        self.handshakes.met_on_by_offered.remove(&pending.link_handshake.link.id);
+        if let Some(inactive) = pending.link_handshake.link_move.take_inactive_link() {
+            self.handshakes.met_on_by_offered.remove(&inactive);
+            self.io.transport.close(inactive);
         }
         Some(pending)
     }

@@ -196,21 +196,23 @@ impl LinkHandshake {
     }
 
     pub fn handle_page(&mut self, io: &mut Io, link: LinkId, page: &[u8]) -> Result<HandshakeProgress> {
+        if self.has_failed() {
+            return Ok(HandshakeProgress::Waiting);
+        }
         if link != self.link.id {
             // The dialler has taken the link that it was offered.
             self.link_move.switch(&mut self.link);
         }
         let handshake = match &mut self.state {
             State::Handshaking(handshake) if link == self.link.id => handshake,
-            State::Failed => return Ok(HandshakeProgress::Waiting),
             _ => return Err(Refusal::Malformed.error()),
         };
         match handshake.handle_page(page)? {
             Step::Refuse(refusal) => return Ok(HandshakeProgress::Refuse(refusal)),
             Step::Proved(Some(proof)) => self.send_page(io, &proof)?,
             Step::Proved(None) => self.ask_to_move_or_send_hello(io)?,
-            Step::Move { is_known } => {
-                let answer = self.link_move.answer(io, &self.link, handshake, is_known);
+            Step::Move { wants_shared_memory } => {
+                let answer = self.link_move.answer(io, &self.link, handshake, wants_shared_memory);
                 self.send_move_page(io, &answer)?;
             }
             Step::MoveAnswered(answer) => {
@@ -240,7 +242,7 @@ impl LinkHandshake {
     }
 
     fn handle_hello(&mut self, theirs: Hello) -> HandshakeProgress {
-        if self.link_move.is_owed() {
+        if self.link_move.is_required_but_not_made() {
             return HandshakeProgress::Refuse(Refusal::MustMove);
         }
         let ours = &self.settings.hello;
@@ -270,7 +272,8 @@ impl LinkHandshake {
             .hello_page(&Hello { credits: self.settings.credits_on(capabilities), ..self.settings.hello.clone() });
         let has_own_receives = self.settings.shared_receives.is_none() && !capabilities.receives_in_place;
         let receives = has_own_receives.then(|| self.settings.own_receives(capabilities));
-        self.rail_link = Some(RailLink::open(io, rail, self.link.clone(), cookie, receives)?);
+        self.rail_link =
+            Some(RailLink::open(io, rail, self.link.clone(), cookie, self.settings.hello.max_page, receives)?);
         self.send_page(io, &page)
     }
 

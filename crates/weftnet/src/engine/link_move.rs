@@ -15,30 +15,29 @@ pub struct LinkMove {
     policy: MovePolicy,
     rendezvous: Option<Rendezvous>,
     /// The link that is not in use: the offered one, or after the move, the one that the ends met on.
-    spare: Option<Link>,
+    inactive_link: Option<Link>,
     has_moved: bool,
 }
 
 impl LinkMove {
     pub fn new(policy: MovePolicy) -> Self {
-        Self { policy, rendezvous: None, spare: None, has_moved: false }
+        Self { policy, rendezvous: None, inactive_link: None, has_moved: false }
     }
 
     fn is_allowed(&self) -> bool {
         self.policy != MovePolicy::Never
     }
 
-    /// Whether this end demands a move that has not been made.
-    pub fn is_owed(&self) -> bool {
+    pub fn is_required_but_not_made(&self) -> bool {
         self.policy == MovePolicy::Required && !self.has_moved
     }
 
-    pub fn spare(&self) -> Option<LinkId> {
-        self.spare.as_ref().map(|link| link.id)
+    pub fn inactive_link(&self) -> Option<LinkId> {
+        self.inactive_link.as_ref().map(|link| link.id)
     }
 
-    pub fn take_spare(&mut self) -> Option<LinkId> {
-        self.spare.take().map(|link| link.id)
+    pub fn take_inactive_link(&mut self) -> Option<LinkId> {
+        self.inactive_link.take().map(|link| link.id)
     }
 
     /// For the dialler. Returns the page that asks, or `None` if the link is to stay.
@@ -54,14 +53,20 @@ impl LinkMove {
     }
 
     /// For the acceptor. Returns the page that answers.
-    pub fn answer(&mut self, io: &mut Io, link: &Link, handshake: &mut Handshake, is_known: bool) -> Vec<u8> {
-        if !self.is_allowed() || !is_known {
+    pub fn answer(
+        &mut self,
+        io: &mut Io,
+        link: &Link,
+        handshake: &mut Handshake,
+        wants_shared_memory: bool,
+    ) -> Vec<u8> {
+        if !self.is_allowed() || !wants_shared_memory {
             return handshake.move_answer_page(MoveAnswer::NotOffered);
         }
         let channel = keys_of(link, Side::Acceptor, handshake).and_then(|keys| shm::call(&keys.name, &keys.proof()));
         let answer = match channel.and_then(|channel| io.transport.open_shared(channel, link)) {
             Ok(offered) => {
-                self.spare = Some(offered);
+                self.inactive_link = Some(offered);
                 MoveAnswer::Offered
             }
             Err(error) => {
@@ -86,7 +91,7 @@ impl LinkMove {
         let channel = rendezvous.accept(|proof| keys.is_proof(proof));
         match channel.and_then(|channel| io.transport.open_shared(channel, link)) {
             Ok(offered) => {
-                self.spare = Some(offered);
+                self.inactive_link = Some(offered);
                 self.switch(link);
                 Ok(())
             }
@@ -97,7 +102,7 @@ impl LinkMove {
 
     /// Puts the offered link in the place of `link`, unless that has been done.
     pub fn switch(&mut self, link: &mut Link) {
-        if let Some(offered) = self.spare.as_mut().filter(|_| !self.has_moved) {
+        if let Some(offered) = self.inactive_link.as_mut().filter(|_| !self.has_moved) {
             std::mem::swap(link, offered);
             self.has_moved = true;
         }

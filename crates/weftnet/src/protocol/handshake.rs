@@ -57,7 +57,7 @@ pub enum Step {
     /// The peer is proved. Send the page if there is one; then the dialler asks to move, or sends its hello.
     Proved(Option<Vec<u8>>),
     /// The dialler asks to move the link, to shared memory or to a transport that this end does not know.
-    Move { is_known: bool },
+    Move { wants_shared_memory: bool },
     /// The dialler moves or stays, and then sends its hello.
     MoveAnswered(MoveAnswer),
     /// The acceptor answers with its own hello, or refuses.
@@ -134,7 +134,7 @@ impl Handshake {
             kind::PROOF if !self.is_proved => Ok(self.handle_proof(body)),
             kind::MOVE if self.side == Side::Acceptor && self.can_move() => {
                 self.record_move(MoveStage::Asked, body);
-                Ok(Step::Move { is_known: body.first() == Some(&SHARED_MEMORY) })
+                Ok(Step::Move { wants_shared_memory: body.first() == Some(&SHARED_MEMORY) })
             }
             kind::MOVED if self.side == Side::Dialler && self.move_stage == MoveStage::Asked => {
                 self.record_move(MoveStage::Answered, body);
@@ -309,7 +309,7 @@ mod tests {
             let answer = if is_forged {
                 acceptor.page(kind::MOVED, &[MoveAnswer::NotOffered as u8])
             } else {
-                assert!(matches!(acceptor.handle_page(&request), Ok(Step::Move { is_known: true })));
+                assert!(matches!(acceptor.handle_page(&request), Ok(Step::Move { wants_shared_memory: true })));
                 acceptor.move_answer_page(MoveAnswer::NotOffered)
             };
             assert!(matches!(dialler.handle_page(&answer), Ok(Step::MoveAnswered(MoveAnswer::NotOffered))));

@@ -16,7 +16,7 @@ struct Request {
     context: u64,
     kind: Kind,
     len: usize,
-    answered: usize,
+    bytes_answered: usize,
 }
 
 /// The peer answers in order.
@@ -24,7 +24,7 @@ struct Request {
 pub struct Requests {
     all: VecDeque<Request>,
     /// How many of the first have their whole answers.
-    answered: usize,
+    fully_answered: usize,
 }
 
 impl Requests {
@@ -34,18 +34,23 @@ impl Requests {
 
     pub fn read(&mut self, session: &mut Session<Span>, id: ExposureId, offset: u64, into: &Target, context: u64) {
         session.served.request_read(id, offset, into.len() as u32);
-        self.all.push_back(Request { context, len: into.len(), kind: Kind::Read(into.clone()), answered: 0 });
+        self.all.push_back(Request { context, len: into.len(), kind: Kind::Read(into.clone()), bytes_answered: 0 });
     }
 
     pub fn write(&mut self, session: &mut Session<Span>, id: ExposureId, offset: u64, from: &Span, context: u64) {
         let lent = from.lend();
-        self.all.push_back(Request { context, len: from.len(), kind: Kind::Write(lent.downgrade()), answered: 0 });
+        self.all.push_back(Request {
+            context,
+            len: from.len(),
+            kind: Kind::Write(lent.downgrade()),
+            bytes_answered: 0,
+        });
         session.served.request_write(id, offset, lent);
     }
 
     pub fn handle_data(&mut self, data: VolatileSlice<'_>) -> Result<()> {
-        let has_fitted = match self.all.get(self.answered) {
-            Some(Request { kind: Kind::Read(into), answered, .. }) => into.write_at(*answered, data),
+        let has_fitted = match self.all.get(self.fully_answered) {
+            Some(Request { kind: Kind::Read(into), bytes_answered, .. }) => into.write_at(*bytes_answered, data),
             _ => false,
         };
         if !has_fitted {
@@ -58,10 +63,11 @@ impl Requests {
     /// One answer may cover several writes.
     pub fn handle_written(&mut self, mut bytes: u64) -> Result<()> {
         while bytes > 0 {
-            let Some(Request { kind: Kind::Write(_), len, answered, .. }) = self.all.get(self.answered) else {
+            let Some(Request { kind: Kind::Write(_), len, bytes_answered, .. }) = self.all.get(self.fully_answered)
+            else {
                 return Err(violation("it answered a write that was not made"));
             };
-            let covered = bytes.min((len - answered) as u64);
+            let covered = bytes.min((len - bytes_answered) as u64);
             self.count_answer(covered as usize);
             bytes -= covered;
         }
@@ -69,18 +75,18 @@ impl Requests {
     }
 
     fn count_answer(&mut self, bytes: usize) {
-        let request = &mut self.all[self.answered];
-        request.answered += bytes;
-        self.answered += usize::from(request.answered == request.len);
+        let request = &mut self.all[self.fully_answered];
+        request.bytes_answered += bytes;
+        self.fully_answered += usize::from(request.bytes_answered == request.len);
     }
 
     /// The context of the oldest request, if it has been answered and its memory is free.
     pub fn pop_completed(&mut self) -> Option<u64> {
-        let oldest = self.all.front().filter(|_| self.answered > 0)?;
+        let oldest = self.all.front().filter(|_| self.fully_answered > 0)?;
         if matches!(&oldest.kind, Kind::Write(source) if !source.is_released()) {
             return None;
         }
-        self.answered -= 1;
+        self.fully_answered -= 1;
         self.all.pop_front().map(|request| request.context)
     }
 }

@@ -15,13 +15,13 @@ pub enum Heard {
 }
 
 impl Doorbell {
-    /// If the socket is full, the peer has been woken already. If the peer is gone, [`Self::listen`] will say so.
+    /// If the socket is full, the peer has been woken already. If the peer is gone, [`Self::drain`] will say so.
     pub fn ring(&self) {
         send(&self.0, &[0], SendFlags::NOSIGNAL).ok();
     }
 
     /// Takes the rings so far.
-    pub fn listen(&self) -> Heard {
+    pub fn drain(&self) -> Heard {
         match recv(&self.0, &mut [0; 256], RecvFlags::empty()) {
             Err(Errno::AGAIN | Errno::INTR) => Heard::Nothing,
             Ok((1.., _)) => Heard::Ring,

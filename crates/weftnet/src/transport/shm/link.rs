@@ -152,7 +152,7 @@ impl RingLink {
 
     pub fn answer_doorbell(&mut self) {
         self.note_answers();
-        let heard = self.doorbell.listen();
+        let heard = self.doorbell.drain();
         self.is_rung &= heard == Heard::Nothing;
         self.has_peer_left |= heard == Heard::HangUp;
     }
@@ -205,19 +205,19 @@ mod tests {
         let [mut writer, mut reader] = channels().map(RingLink::new);
         assert!(reader.arm());
         reader.disarm();
-        assert!(send(&mut writer, 10) && reader.doorbell.listen() == Heard::Nothing);
+        assert!(send(&mut writer, 10) && reader.doorbell.drain() == Heard::Nothing);
         assert!(!reader.arm());
         receive_all(&mut reader);
 
-        assert!(reader.arm() && send(&mut writer, 10) && reader.doorbell.listen() == Heard::Ring);
-        assert!(send(&mut writer, 10) && reader.doorbell.listen() == Heard::Nothing);
+        assert!(reader.arm() && send(&mut writer, 10) && reader.doorbell.drain() == Heard::Ring);
+        assert!(send(&mut writer, 10) && reader.doorbell.drain() == Heard::Nothing);
         receive_all(&mut reader);
-        assert!(writer.doorbell.listen() == Heard::Nothing);
+        assert!(writer.doorbell.drain() == Heard::Nothing);
 
         while send(&mut writer, 100_000) {}
         assert!(writer.arm());
         receive_all(&mut reader);
-        assert!(writer.doorbell.listen() == Heard::Ring && writer.readiness().is_writable);
+        assert!(writer.doorbell.drain() == Heard::Ring && writer.readiness().is_writable);
     }
 
     #[test]

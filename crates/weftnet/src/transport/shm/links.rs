@@ -64,13 +64,13 @@ impl RingLinks {
         let link = RingLink::new(channel);
         let capabilities = link.capabilities();
         let id = self.all.insert_with(|id| self.doorbells.add(&link.doorbell, id.0 as usize).map(|()| link))?;
-        self.in_use(id);
+        self.activate(id);
         Ok(Link { id, transport: super::NAME.into(), device: DEVICE, capabilities, ..met_on.clone() })
     }
 
-    /// A link that the next polls are to look at.
+    /// Has the next polls look at a link.
     #[inline]
-    fn in_use(&mut self, id: LinkId) -> Option<&mut RingLink> {
+    fn activate(&mut self, id: LinkId) -> Option<&mut RingLink> {
         let link = self.all.get_mut(id)?;
         link.is_used = true;
         if !link.is_polled {
@@ -83,7 +83,7 @@ impl RingLinks {
     }
 
     pub fn close(&mut self, id: LinkId) {
-        if let Some(link) = self.in_use(id) {
+        if let Some(link) = self.activate(id) {
             link.close();
         }
     }
@@ -94,18 +94,18 @@ impl RingLinks {
         id: LinkId,
         parts: impl Iterator<Item = VolatileSlice<'a>> + Clone,
     ) -> Result<(), PostError> {
-        self.in_use(id).ok_or(PostError::Busy)?.send(parts)
+        self.activate(id).ok_or(PostError::Busy)?.send(parts)
     }
 
     #[inline]
     pub fn receive(&mut self, id: LinkId, handle: &mut dyn FnMut(VolatileSlice<'_>) -> ControlFlow<()>) {
-        if let Some(link) = self.in_use(id) {
+        if let Some(link) = self.activate(id) {
             link.receive(handle);
         }
     }
 
     pub fn trim(&mut self, id: LinkId) {
-        if let Some(link) = self.in_use(id) {
+        if let Some(link) = self.activate(id) {
             link.trim();
         }
     }
@@ -152,7 +152,7 @@ impl RingLinks {
         // More may be waiting behind these.
         self.polls_until_check = if rung.is_empty() { POLLS_BETWEEN_CHECKS } else { 0 };
         for number in rung {
-            if let Some(link) = self.in_use(Id(number as u64)) {
+            if let Some(link) = self.activate(Id(number as u64)) {
                 link.answer_doorbell();
             }
         }
