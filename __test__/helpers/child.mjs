@@ -1,6 +1,8 @@
 // Runs a function in a process of its own.
 import { spawn } from 'node:child_process'
 import { on, once } from 'node:events'
+import { readFileSync } from 'node:fs'
+import { setImmediate as turn } from 'node:timers/promises'
 import { fileURLToPath } from 'node:url'
 
 export const root = fileURLToPath(new URL('../..', import.meta.url))
@@ -37,6 +39,11 @@ export function child(t, main, input = null, { env, flags = [], prefix = [], lif
     pid: process_.pid,
     exited,
     kill: (signal) => process_.kill(signal),
+    /** Resolves once it has stopped. */
+    async stop() {
+      process_.kill('SIGSTOP')
+      while (!/\) T /.test(readFileSync(`/proc/${process_.pid}/stat`, 'utf8'))) await turn()
+    },
     next: async () => (await Promise.race([messages.next(), died()])).value[0],
   }
 }

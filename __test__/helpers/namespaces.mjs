@@ -23,6 +23,12 @@ export function isolated(setUp = 'true') {
   return { prefix: ['unshare', ...AS_ROOT, '--net', '--mount', 'sh', '-ec', script, 'sh'] }
 }
 
+/** How to start a child as one container of a pod: with processes, mounts and a /dev/shm of its own. */
+export function inContainer() {
+  const own = ['--pid', '--mount-proc', '--ipc', '--uts', '--kill-child']
+  return { prefix: ['unshare', ...AS_ROOT, ...own, 'sh', '-ec', 'mount -t tmpfs none /dev/shm; exec "$@"', 'sh'] }
+}
+
 /** Starts a process that holds a new network namespace until the test ends, and returns its id. */
 function hold(t, prefix) {
   const [program, ...words] = [...prefix, '--net', 'cat']

@@ -68,6 +68,7 @@ test('info says what there is, and why verbs is not', async (t) => {
     info.providers.some(({ provider }) => provider === 'verbs'),
   )
   t.regex(`${(await finish(start(t, 'info'))).stdout}`, /^libfabric \d.*tcp .*locked memory: .*verbs is/s)
+  t.is(info.shmUnavailable, null)
 })
 
 test('cat carries bytes, behind a secret from a file or the environment', async (t) => {
@@ -121,10 +122,11 @@ test('perf measures latency and bandwidth', async (t) => {
   for (const size of ['100', '1MiB']) {
     const [server, address] = await listening(t, 'perf --once')
     const served = finish(server)
-    const { latency, bandwidth } = JSON.parse(
+    const { latency, bandwidth, transport } = JSON.parse(
       (await finish(start(t, `perf ${address} --json --seconds 0.2 --size ${size}`))).stdout,
     )
     t.true(latency.minUs <= latency.p50Us && latency.p50Us <= latency.maxUs && bandwidth.messages > 0)
+    t.is(transport, 'shm')
     t.deepEqual([bandwidth.size, (await served).code], [size === '100' ? 100 : MiB, 0])
   }
 })

@@ -3,7 +3,8 @@ import { execFile } from 'node:child_process'
 import { once } from 'node:events'
 import { promisify } from 'node:util'
 import test from 'ava'
-import { root } from '../helpers/child.mjs'
+import { child, root } from '../helpers/child.mjs'
+import { manager } from '../helpers/fabric.mjs'
 import { release1 } from '../helpers/release-1.mjs'
 
 const endsOf = (name, folder) => [
@@ -33,3 +34,20 @@ for (const [kind, rails] of Object.entries({ connection: 2, mesh: 1 })) {
     })
   }
 }
+
+test('release 1 stays on tcp as either end, and a dial that demands shared memory says why not', async (t) => {
+  const listenAndDial = async ({ tell }, { folder, to }) => {
+    const { createRequire } = await import('node:module')
+    const { connect, listen } = createRequire(`${folder}/package.json`)('weftnet')
+    const listener = await listen('127.0.0.1:0')
+    await connect(to)
+    await tell(`${listener.address}`)
+  }
+  const owner = manager(t)
+  const listener = await owner.listen('127.0.0.1:0')
+  const address = await child(t, listenAndDial, { folder: release1, to: listener.address }).next()
+  const ends = [await listener.accept(), await owner.connect(address)]
+  for (const end of ends) end.closed.then(() => {})
+  t.deepEqual([ends[0].transport, ends[1].transport], ['tcp', 'tcp'])
+  await t.throwsAsync(owner.connect(`shm://${address}`), { code: 'ERR_NO_PROVIDER', message: /release of weftnet/ })
+})
