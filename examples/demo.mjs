@@ -53,7 +53,7 @@ async function receive() {
   const [seconds, digest] = [(performance.now() - start) / 1000, hash.digest('hex')]
   if (digest !== `${message.data}`) throw new Error(`the SHA-256 is ${digest} here, and ${message.data} at the sender`)
 
-  console.log(`provider    ${connection.remoteAddress.provider}, libfabric ${fabricInfo().version}`)
+  console.log(`provider    ${connection.transport}, libfabric ${fabricInfo().version}`)
   console.log(`file        ${file}, ${bytes.toLocaleString('en')} bytes`)
   console.log(`SHA-256     ${digest}, the same at both ends`)
   console.log(`throughput  ${(bytes / seconds / 1e6).toFixed(0)} MB/s, reading and hashing included`)

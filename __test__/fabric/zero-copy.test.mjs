@@ -3,6 +3,7 @@ import test from 'ava'
 import { resultOf } from '../helpers/child.mjs'
 import {
   codeOf,
+  fabricProvider,
   freePort,
   isPending,
   MiB,
@@ -45,7 +46,9 @@ test('all ways of sending share one order', async (t) => {
 test('a large message from a Region lands in a Region through no buffer of ours', async (t) => {
   // Through pages this small, it would take 30,000 headers.
   const tiny = { count: 2, size: 64 }
-  const [a, b, , owner] = await pair(t, { sendBuffers: tiny, receiveBuffers: tiny })
+  const [a, b, , owner] = await pair(t, { sendBuffers: tiny, receiveBuffers: tiny }, undefined, {
+    over: fabricProvider,
+  })
   const [source, targets] = [
     regionWith(owner, pattern(2 * MiB)),
     [0, 1, 2].map(() => owner.allocate(2 * MiB).data.subarray(8)),
@@ -82,7 +85,9 @@ for (const size of [128 << 10, 400_000, 2 * MiB]) {
 
 test('a message lands uncopied even if its call was made while the event loop was overdue', async (t) => {
   const tiny = { count: 2, size: 64 }
-  const [a, b, , owner] = await pair(t, { sendBuffers: tiny, receiveBuffers: tiny })
+  const [a, b, , owner] = await pair(t, { sendBuffers: tiny, receiveBuffers: tiny }, undefined, {
+    over: fabricProvider,
+  })
   const [source, target] = [owner.allocate(200_000).data, owner.allocate(200_000).data]
   // The first call starts the clock, and the second finds the event loop overdue.
   const early = a.receive()
@@ -244,7 +249,7 @@ test('memory that is freed, moved, resized or dropped in flight harms no other m
 })
 
 test('the registration cache counts, and evicts the least recently used', async (t) => {
-  const [a, b, , owner] = await pair(t, {}, {}, { registrationCacheBytes: 250_000 })
+  const [a, b, , owner] = await pair(t, {}, {}, { over: fabricProvider, registrationCacheBytes: 250_000 })
   b.on('message', () => {})
   const [first, second, third] = [0, 1, 2].map(() => owner.allocate(100_000))
   const use = async (...regions) => {

@@ -11,7 +11,7 @@ export function testExamples(folder) {
   test('the demo streams a file and checks it, or says why it cannot', async (t) => {
     const { stdout } = await node('examples/demo.mjs')
     t.true(stdout.includes(createHash('sha256').update(readFileSync(process.execPath)).digest('hex')))
-    t.regex(stdout, /provider +(tcp|verbs).*throughput +\d+ MB\/s.*round trip +[\d.]+ µs/s)
+    t.regex(stdout, /provider +(tcp|shm|verbs).*throughput +\d+ MB\/s.*round trip +[\d.]+ µs/s)
     t.regex(
       (await t.throwsAsync(node('examples/demo.mjs', 'missing'), { code: 1 })).stderr,
       /^demo: .*no such file.*missing/,

@@ -5,9 +5,13 @@ import { ConnectionManager } from 'weftnet'
 
 export { sleep }
 export const onVerbs = Boolean(process.env.RDMA_ADDRESS)
-export const provider = onVerbs ? 'verbs' : 'tcp'
+/** What libfabric drives, for tests of what shared memory has none of: raw links, relays and registration. */
+export const fabricProvider = onVerbs ? 'verbs' : 'tcp'
+/** `scripts/test-shm` sets it. */
+export const provider = process.env.WEFTNET_TEST_PROVIDER ?? fabricProvider
 export const hosts = onVerbs ? [process.env.RDMA_ADDRESS, process.env.RDMA_ADDRESS_2] : ['127.0.0.1', '127.0.0.2']
 export const freePort = `${provider}://${hosts[0]}:0`
+export const freeFabricPort = `${fabricProvider}://${hosts[0]}:0`
 export const MiB = 1 << 20
 
 /** A manager that is torn down with the test. */
@@ -23,10 +27,10 @@ export function manager(t, options) {
   return made
 }
 
-export async function pair(t, dialling, listening = dialling, { rails = 1, ...options } = {}) {
+export async function pair(t, dialling, listening = dialling, { rails = 1, over = provider, ...options } = {}) {
   const owner = manager(t, options)
   const listener = await owner.listen(
-    hosts.slice(0, rails).map((host) => ({ host, port: 0, provider })),
+    hosts.slice(0, rails).map((host) => ({ host, port: 0, provider: over })),
     listening,
   )
   const both = [await owner.connect(listener.addresses, dialling), await listener.accept()]

@@ -1,6 +1,6 @@
 import test from 'ava'
 import { child, peer, resultOf } from '../helpers/child.mjs'
-import { codeOf, freePort, isPending, manager, seeded, sleep } from '../helpers/fabric.mjs'
+import { codeOf, freeFabricPort, freePort, isPending, manager, seeded, sleep } from '../helpers/fabric.mjs'
 import { needingNamespaces, twoHosts } from '../helpers/namespaces.mjs'
 import { survivesRailLoss } from '../helpers/rail-loss.mjs'
 import { relay } from '../helpers/relay.mjs'
@@ -148,7 +148,7 @@ test('with peerTimeoutMs 0 a frozen peer is waited for, and deadlines free the m
 
 test('a rail that is reset under messages, placed transfers and remote reads loses nothing', async (t) => {
   const owner = manager(t)
-  const listener = await owner.listen(freePort)
+  const listener = await owner.listen(freeFabricPort)
   for (const first of [true, false]) {
     const { address, cut } = await relay(t, listener.address)
     const a = await owner.connect(first ? [address, listener.address] : [listener.address, address])
@@ -161,11 +161,11 @@ test('a rail that is reset under messages, placed transfers and remote reads los
 })
 
 test('closing in the middle of a remote read harms no later connection, even with no descriptor free', async (t) => {
-  const main = async ({ ConnectionManager, MiB, codeOf, freePort, pattern, tell, until }) => {
+  const main = async ({ ConnectionManager, MiB, codeOf, freeFabricPort, pattern, tell, until }) => {
     const { closeSync, openSync } = await import('node:fs')
     const { relay } = await import('./__test__/helpers/relay.mjs')
     const [owner, ends] = [new ConnectionManager(), []]
-    const listener = await owner.listen(freePort)
+    const listener = await owner.listen(freeFabricPort)
     let allowed = Infinity
     const passSome = (chunk) => {
       const passed = chunk.subarray(0, allowed)
@@ -243,7 +243,7 @@ test('large transfers finish with spinning off', async (t) => {
 })
 
 test('a raw peer that sends and leaves at once is always read, and its end is a close', async (t) => {
-  const [listener, rounds] = [await manager(t).listen(freePort, { protocol: 'raw' }), 200]
+  const [listener, rounds] = [await manager(t).listen(freeFabricPort, { protocol: 'raw' }), 200]
   const leave = async ({ connect }, { address, rounds }) => {
     for (let round = 0; round < rounds; round++) {
       const connection = await connect(address, { protocol: 'raw' })
