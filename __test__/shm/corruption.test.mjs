@@ -5,7 +5,7 @@ import { codeOf, MiB, manager, pattern } from '../helpers/fabric.mjs'
 import { connectQuietly, echoing, isEchoed, ringMappings, withFailingCall } from '../helpers/shared-memory.mjs'
 
 /** Offsets in the shared file, as `docs/protocol.md` gives them. These tests are the dialler. */
-const [OWN_READ_CURSOR, PEER_WRITE_CURSOR, HEADER_BYTES, RING_BYTES] = [256, 512, 4096, MiB]
+const [OWN_READ_CURSOR, PEER_WRITE_CURSOR, HEADER_BYTES, RING_BYTES] = [256, 512, 4096, 4 * MiB]
 const PEER_RING = HEADER_BYTES + RING_BYTES
 const PATIENT = { peerTimeoutMs: 0 }
 

@@ -19,8 +19,8 @@ use super::ring::Ring;
 use crate::memory::SharedMemory;
 use crate::{Error, ErrorKind, Result};
 
-/// The bytes in each ring that this end makes, and those that it accepts.
-const CAPACITY: usize = 1 << 20;
+/// The bytes in each ring that this end makes, which hold a default window, and those that it accepts.
+const CAPACITY: usize = 4 << 20;
 const CAPACITIES: RangeInclusive<usize> = 64 << 10..=64 << 20;
 /// How many strangers may call before the acceptor does.
 const BACKLOG: i32 = 64;

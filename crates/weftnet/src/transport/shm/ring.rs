@@ -16,8 +16,13 @@ const PREFIX: usize = 8;
 const SKIP: u64 = u64::MAX;
 /// Words in the header are this far apart. Processors fetch cache lines in pairs.
 const WORDS_APART: usize = 128 / 8;
-/// Sparse traffic goes back to the start after this many bytes. So it touches little memory, and stays in the cache.
+/// It stays in the processor's cache between its copies, and is worth a delivery of its own.
+const LARGEST_PAYLOAD: usize = 256 << 10;
+/// A writer that passes a multiple of this goes back to the start if its reader has kept up. So such traffic touches
+/// little memory, and stays in the cache.
 const REWIND_STEP: usize = 8 << 10;
+/// Until the reader has followed it there, it has only the room that it has passed. That must hold this many entries.
+const ENTRIES_BEFORE_REWIND: usize = 4;
 
 fn corrupt(what: &str) -> Error {
     Error::new(ErrorKind::Protocol, format!("the peer broke the protocol: {what} in shared memory"))
@@ -95,9 +100,9 @@ impl Writer {
         Self { ring, written: 0, read: 0 }
     }
 
-    /// A quarter of the ring, and a page's headers. The next message is then written while the last is read.
+    /// A part of the ring, and a page's headers. The next messages are then written while the last is read.
     pub fn max_message(&self) -> usize {
-        self.ring.capacity / 4 + 1024
+        (self.ring.capacity / 4).min(LARGEST_PAYLOAD) + 1024
     }
 
     fn free(&self) -> usize {
@@ -118,7 +123,7 @@ impl Writer {
     pub fn find_room(&mut self, len: usize) -> Result<Option<Room>> {
         let (size, offset) = (entry_size(len), self.ring.offset_of(self.written));
         let to_end = self.ring.capacity - offset;
-        let may_rewind = size <= REWIND_STEP / 2 && offset % REWIND_STEP + size >= REWIND_STEP;
+        let may_rewind = offset >= ENTRIES_BEFORE_REWIND * size && offset % REWIND_STEP + size >= REWIND_STEP;
         let needed = if size > to_end { to_end + size } else { size };
         if may_rewind || needed > self.free() {
             self.look_at_reader()?;
@@ -266,13 +271,15 @@ mod tests {
     }
 
     #[test]
-    fn sparse_traffic_stays_at_the_start() {
-        let (mut writer, mut reader) = ends();
-        for number in 0..10_000 {
-            assert!(write(&mut writer, &vec![1; number % 300]));
-            read(&mut reader).unwrap().unwrap();
+    fn traffic_whose_reader_keeps_up_stays_near_the_start() {
+        for (largest, touched) in [(300, REWIND_STEP), (6000, 4 * REWIND_STEP)] {
+            let (mut writer, mut reader) = ends();
+            for number in 0..10_000 {
+                assert!(write(&mut writer, &vec![1; number % largest]));
+                read(&mut reader).unwrap().unwrap();
+            }
+            assert!(reader.ring.bytes_from(touched).to_vec().iter().all(|byte| *byte == 0));
         }
-        assert!(reader.ring.bytes_from(REWIND_STEP).to_vec().iter().all(|byte| *byte == 0));
     }
 
     #[test]
