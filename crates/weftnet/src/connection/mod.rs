@@ -220,6 +220,7 @@ impl Connection {
 
     pub fn add_rail(&mut self, io: &Io, link: RailLink, terms: RailTerms) {
         self.rail_addresses.insert(link.rail, link.link.remote.clone());
+        self.sender.limit_pages(&link.link);
         if let Some(framed) = self.as_framed_mut() {
             framed.add_rail(link, terms, io.now);
         }

@@ -39,7 +39,9 @@ pub use refusal::Refusal;
 pub use roster::{Member, MemberId, Roster, Verdict};
 pub use served::MAX_REQUESTS;
 pub use session::{Ending, Session, UpperLayer};
-pub use wire::{CONTROL_PAGE, Exposed, ExposureId, Frame, HEADER, Header, Keys, MAX_RAILS, PAGE_OVERHEAD, Reach};
+pub use wire::{
+    CONTROL_PAGE, Exposed, ExposureId, Frame, HEADER, Header, Keys, MAX_RAILS, PAGE_OVERHEAD, Reach, payload_in,
+};
 
 const MAGIC: [u8; 4] = *b"WEFT";
 const OLDEST_VERSION: u8 = 1;

@@ -135,12 +135,12 @@ impl Connection {
     fn release_page_after_burst(&mut self) -> bool {
         let (Kind::Framed(framed), Some(buffers)) = (&mut self.kind, &self.sender.buffers) else { return false };
         let keeps_one = !buffers.is_shared() && !self.sender.is_acquiring && !self.is_closed;
-        if !framed.page.is_open() || (keeps_one && framed.page.is_worth_keeping(buffers.pool().size().size)) {
+        if !framed.page.is_open() || (keeps_one && framed.page.is_worth_keeping(buffers.page_size())) {
             return false;
         }
         framed.release_page();
         if keeps_one {
-            framed.page.replace(buffers.take());
+            framed.page.replace(buffers.take().map(|buffer| buffers.cut_to_page(buffer)));
         }
         true
     }

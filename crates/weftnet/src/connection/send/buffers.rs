@@ -10,6 +10,8 @@ pub struct SendBuffers {
     pool: Arc<Pool>,
     is_shared: bool,
     quota: Quota,
+    /// How much of a buffer is used as the open page.
+    page_size: usize,
     /// One buffer of its own, for when other connections have the whole shared pool and do not give it back. It is not
     /// in the pool's memory, so it cannot be the open page.
     reserve: Option<Arc<Pool>>,
@@ -18,7 +20,7 @@ pub struct SendBuffers {
 
 impl SendBuffers {
     pub fn new(pool: Arc<Pool>, is_shared: bool, clock: Arc<dyn Platform>) -> Self {
-        Self { pool, is_shared, quota: Quota::default(), reserve: None, clock }
+        Self { page_size: pool.size().size, pool, is_shared, quota: Quota::default(), reserve: None, clock }
     }
 
     pub fn pool(&self) -> &Arc<Pool> {
@@ -27,6 +29,20 @@ impl SendBuffers {
 
     pub fn is_shared(&self) -> bool {
         self.is_shared
+    }
+
+    pub fn page_size(&self) -> usize {
+        self.page_size
+    }
+
+    /// A page that is no larger than its link takes leaves whole, and is back while it is in the processor's cache.
+    pub fn limit_pages(&mut self, bytes: usize) {
+        self.page_size = self.page_size.min(bytes);
+    }
+
+    pub fn cut_to_page(&self, mut buffer: SpanMut) -> SpanMut {
+        buffer.truncate(self.page_size);
+        buffer
     }
 
     /// How many more it may hold.
@@ -58,7 +74,7 @@ impl SendBuffers {
     }
 
     /// A buffer of the pool, or `None` once polling has brought none back.
-    pub fn take_page(&self, polled: Polled) -> Result<Option<SpanMut>, Interrupted> {
+    pub fn take_or_poll(&self, polled: Polled) -> Result<Option<SpanMut>, Interrupted> {
         match (self.take(), polled) {
             (None, Polled::NotYet) => Err(Interrupted::NeedsPoll),
             (None, Polled::Once) if self.is_shared && self.pool.available() == 0 => Err(Interrupted::NeedsPoll),
@@ -68,7 +84,7 @@ impl SendBuffers {
 
     /// A buffer that is not to be the open page.
     pub fn take_any(&mut self, polled: Polled) -> Result<Option<SpanMut>, Interrupted> {
-        Ok(self.take_page(polled)?.or_else(|| self.take_reserve()))
+        Ok(self.take_or_poll(polled)?.or_else(|| self.take_reserve()))
     }
 
     pub fn take_reserve(&mut self) -> Option<SpanMut> {

@@ -47,9 +47,9 @@ impl Framed {
         polled: &mut Polled,
     ) -> Result<SendOutcome, Interrupted> {
         let record = message.record();
-        let buffer_size = buffers.pool().size().size;
+        let page_size = buffers.page_size();
         let is_offered = self.session.should_offer(record.len, false);
-        let is_record = !is_offered && record.size() <= buffer_size.min(self.session.outbound.max_payload());
+        let is_record = !is_offered && record.size() <= page_size.min(self.session.outbound.max_payload());
         let tail = if is_record { self.page.lend_tail(record) } else { None };
         if let Some(tail) = tail {
             return Ok(SendOutcome::NeedsCopy(Room::Record(tail)));
@@ -60,7 +60,7 @@ impl Framed {
         if let Some(awaited) = awaited {
             return Ok(SendOutcome::Blocked(awaited));
         }
-        let has_page = self.open_page(buffers, record.size().min(buffer_size), polled)?;
+        let has_page = self.open_page(buffers, record.size().min(page_size), polled)?;
         if has_page && is_record {
             self.page.allow(record.size());
             let tail = self.page.lend_tail(record);
@@ -129,8 +129,8 @@ impl Framed {
             if is_in_burst && *polled == Polled::NotYet {
                 return Err(Interrupted::NeedsPoll);
             }
-            let Some(buffer) = buffers.take_page(*polled)? else { return Ok(false) };
-            self.page.replace(Some(buffer));
+            let Some(buffer) = buffers.take_or_poll(*polled)? else { return Ok(false) };
+            self.page.replace(Some(buffers.cut_to_page(buffer)));
             *polled = Polled::NotYet;
         }
         self.batching.is_active = true;

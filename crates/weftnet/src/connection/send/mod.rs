@@ -28,8 +28,8 @@ use zero_copy::ZeroCopySends;
 use super::{Connection, Io, Kind};
 use crate::error::{closed, incapable};
 use crate::memory::{Span, SpanMut, VolatileSlice};
-use crate::protocol::MAX_TAG;
-use crate::transport::LinkId;
+use crate::protocol::{MAX_TAG, payload_in};
+use crate::transport::{Link, LinkId};
 use crate::{Error, ErrorKind, Result};
 
 /// A part of a zero-copy message.
@@ -112,6 +112,12 @@ impl Sender {
 
     pub fn register_pool(&self, io: &mut Io, link: LinkId) -> Result<()> {
         self.buffers.as_ref().map_or(Ok(()), |buffers| io.transport.register_pool(link, buffers.pool()))
+    }
+
+    pub fn limit_pages(&mut self, link: &Link) {
+        if let Some(buffers) = &mut self.buffers {
+            buffers.limit_pages(payload_in(link.capabilities.max_operation));
+        }
     }
 
     /// JavaScript may keep the pool mapped until its next garbage collection, but need not keep it locked.

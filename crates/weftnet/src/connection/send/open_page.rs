@@ -78,8 +78,8 @@ impl OpenPage {
     }
 
     /// Whether so little of it is used that it can wait for the next burst.
-    pub fn is_worth_keeping(&self, buffer_size: usize) -> bool {
-        self.space() + KEPT_UNTIL_USED >= buffer_size
+    pub fn is_worth_keeping(&self, page_size: usize) -> bool {
+        self.space() + KEPT_UNTIL_USED >= page_size
     }
 
     /// Lets records be written up to this many bytes past the last that was taken.
