@@ -2,8 +2,10 @@
 import type { WeftError } from './errors'
 
 /**
- * `'host:port'`, `'[::1]:9000'`, `'verbs://host:port'`, `'tcp://host:port'`, a URL of the last two, or an object. Port 0
- * listens on a free port, and every address of a host name is tried.
+ * `'host:port'`, `'[::1]:9000'`, `'verbs://host:port'`, `'tcp://host:port'`, `'shm://host:port'`, a URL of the last three,
+ * or an object. Port 0 listens on a free port, and every address of a host name is tried.
+ *
+ * With no provider at either end, two ends on one host use shared memory. `shm://` demands it, and `tcp://` forbids it.
  */
 export type AddressLike = string | URL | { host: string; port: number; provider?: string | undefined }
 
@@ -12,7 +14,7 @@ export interface Address {
   /** An IP address, without brackets. */
   host: string
   port: number
-  /** `'tcp'` or `'verbs'`, or `'auto'` for a listener that takes both. */
+  /** What two ends meet over: `'tcp'` or `'verbs'`. A listener's may be `'shm'`, or `'auto'` if it offers more than one. */
   provider: string
 }
 
@@ -59,10 +61,10 @@ export interface PoolSize {
 /** Settings for everything that one {@link ConnectionManager} opens. */
 export interface ManagerOptions {
   /**
-   * Default 'auto': verbs where both ends have it, else tcp. A listener that takes both reports 'auto' in its
-   * address. An address's own provider wins.
+   * Default 'auto': verbs where both ends have it, else shared memory on one host, else tcp. An address's own provider
+   * wins.
    */
-  provider?: 'auto' | 'tcp' | 'verbs' | (string & {}) | undefined
+  provider?: 'auto' | 'tcp' | 'verbs' | 'shm' | (string & {}) | undefined
   /** The longest that it keeps polling after traffic before it sleeps. 0 never spins. By default mostly 200, and at most 1,000. */
   spinMicroseconds?: number | undefined
   /** The pool that connections send from with `sendBuffers: 'shared'`. Each may hold a quarter of it. */

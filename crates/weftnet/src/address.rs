@@ -7,7 +7,7 @@ use crate::{Error, ErrorKind, Result};
 /// The longest host name that DNS allows.
 const MAX_HOST: usize = 253;
 
-/// A host and port, and optionally the libfabric provider to reach them by.
+/// A host and port, and optionally the provider to reach them by: `tcp`, `verbs`, or `shm` for shared memory.
 ///
 /// ```
 /// let address: weftnet::Address = " VERBS://[::1]:9000 ".parse()?;
@@ -110,7 +110,7 @@ pub(crate) fn parse_provider(text: &str) -> Result<String> {
     if name.len() <= 64 && is_name(name) {
         return Ok(name.to_ascii_lowercase());
     }
-    Err(invalid("provider", text, "expected a name such as auto, tcp or verbs"))
+    Err(invalid("provider", text, "expected a name such as auto, tcp, verbs or shm"))
 }
 
 impl FromStr for Address {

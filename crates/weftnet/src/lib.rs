@@ -1,4 +1,4 @@
-//! RDMA-class messaging over libfabric: verbs on InfiniBand and RoCE, tcp anywhere.
+//! RDMA-class messaging over libfabric: verbs on InfiniBand and RoCE, tcp anywhere, and shared memory on one host.
 //!
 //! Messages arrive whole, once and in order. Small ones are packed, a slow reader slows its sender, and a dead peer is
 //! noticed. Once [`Connection::close`] has succeeded, the peer's library has every message that was sent. The same

@@ -45,7 +45,8 @@ impl Default for ManagerOptions {
 }
 
 impl ManagerOptions {
-    /// The provider for addresses that name none. The default, `auto`, is verbs where both ends have it, else tcp.
+    /// The provider for addresses that name none. The default, `auto`, is verbs where both ends have it, else shared
+    /// memory on one host, else tcp.
     pub fn provider(self, provider: &str) -> Self {
         Self { provider: provider.into(), ..self }
     }
