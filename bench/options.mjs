@@ -13,7 +13,8 @@ const DEFAULTS = {
   'request-sizes': '64',
   rounds: '3',
   seconds: '1',
-  provider: 'tcp',
+  // With `remote`, only 'tcp'.
+  provider: 'tcp,shm',
   // Where the serving end listens, and the command that starts it there, such as 'ssh node2'.
   host: '127.0.0.1',
   remote: '',
@@ -30,7 +31,7 @@ export function refuse(reason) {
 }
 
 function parse() {
-  const strings = Object.entries(DEFAULTS).map(([name, value]) => [name, { type: 'string', default: value }])
+  const strings = Object.keys(DEFAULTS).map((name) => [name, { type: 'string' }])
   try {
     return parseArgs({ options: { ...Object.fromEntries(strings), help: { type: 'boolean' } } }).values
   } catch (error) {
@@ -39,7 +40,8 @@ function parse() {
 }
 
 export function readOptions(knownPeers) {
-  const { help, ...given } = parse()
+  const { help, ...typed } = parse()
+  const given = { ...DEFAULTS, ...(typed.remote ? { provider: 'tcp' } : {}), ...typed }
   if (help) {
     console.log(USAGE)
     process.exit(0)
@@ -56,6 +58,11 @@ export function readOptions(knownPeers) {
     ...given,
     peers: list('peers', ...among(knownPeers)),
     tests: list('tests', ...among(TESTS)),
+    provider: list(
+      'provider',
+      (text) => text !== '' && !(text === 'shm' && given.remote),
+      'names, and no shm with --remote',
+    ),
     sizes: sizesOf('sizes'),
     'request-sizes': sizesOf('request-sizes'),
     rounds: Number(one('rounds', isCount, 'a whole number above 0')),

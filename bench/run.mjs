@@ -14,8 +14,9 @@ import { readOptions, refuse } from './options.mjs'
 import { formatSize, plot } from './plot.mjs'
 
 const at = (path) => fileURLToPath(new URL(path, import.meta.url))
-const inNode = (name) => ['node', at('peers/node.mjs'), name]
-const inRust = (style) => [at('../target/release/weftnet-bench'), style]
+const inNode = (name) => () => ['node', at('peers/node.mjs'), name]
+const inRust = (style) => () => [at('../target/release/weftnet-bench'), style]
+/** Each gives its command for a provider. */
 const PEERS = {
   weftnet: inNode('weftnet'),
   'weftnet-await': inNode('weftnet-await'),
@@ -25,11 +26,14 @@ const PEERS = {
   net: inNode('net'),
   'net-batched': inNode('net-batched'),
   zeromq: inNode('zeromq'),
-  'bare-c': [at('../target/release/bare-c')],
+  'bare-c': (provider) => [at(`../target/release/bare-${provider === 'shm' ? 'ring' : 'fabric'}`)],
 }
+/** What the other peers run on beside shared memory. */
+const BESIDE_SHM = { net: 'Unix', 'net-batched': 'Unix', zeromq: 'Unix', 'bare-c': 'ring' }
+const labelOf = (peer, provider) => (provider === 'shm' && peer in BESIDE_SHM ? `${peer}, ${BESIDE_SHM[peer]}` : peer)
 /** Sending from a Region is for streams of large messages, and batch calls for streams of small ones. */
 const ONLY_STREAMS = { 'weftnet-zero-copy': (size) => size >= 65536, 'weftnet-rust-many': (size) => size < 65536 }
-/** The C program never sleeps, so it is no reference for these. */
+/** The C programs never sleep, so they are no reference for these. */
 const WAKING_TESTS = ['paced', 'crowded']
 
 function applies(peer, test, size) {
@@ -38,7 +42,7 @@ function applies(peer, test, size) {
 }
 
 const options = readOptions(Object.keys(PEERS))
-const { peers, tests } = options
+const { peers, tests, provider: providers } = options
 const sizesOf = (test) => (WAKING_TESTS.includes(test) ? options['request-sizes'] : options.sizes)
 if (!tests.some((test) => sizesOf(test).some((size) => peers.some((peer) => applies(peer, test, size)))))
   refuse(
@@ -63,14 +67,14 @@ async function crowd() {
   return () => Promise.all(workers.map((worker) => worker.terminate()))
 }
 
-async function measure(peer, test, size) {
+async function measure({ provider, peer }, test, size) {
   const command = (role, port) => [
-    ...PEERS[peer],
+    ...PEERS[peer](provider),
     role,
     test === 'crowded' ? 'rtt' : test,
     size,
     options.seconds,
-    options.provider,
+    provider,
     options.host,
     port,
   ]
@@ -101,20 +105,21 @@ function summarise(runs) {
 const rows = []
 for (const test of tests) {
   for (const size of sizesOf(test)) {
-    const runs = new Map(peers.filter((peer) => applies(peer, test, size)).map((peer) => [peer, []]))
+    const applying = peers.filter((peer) => applies(peer, test, size))
+    const runs = new Map(providers.flatMap((provider) => applying.map((peer) => [{ provider, peer }, []])))
     console.error(`${test} at ${formatSize(size)}`)
     for (let round = 0; round < options.rounds; round++) {
-      for (const [peer, done] of runs) {
+      for (const [setting, done] of runs) {
         try {
-          done.push(await measure(peer, test, size))
+          done.push(await measure(setting, test, size))
         } catch {
-          console.error(`${peer} gave no result for ${test} at ${formatSize(size)}`)
+          console.error(`${setting.peer} gave no result on ${setting.provider} for ${test} at ${formatSize(size)}`)
           process.exitCode = 1
         }
       }
     }
-    for (const [peer, done] of runs)
-      if (done.length > 0) rows.push({ test, size, peer, rounds: done.length, ...summarise(done) })
+    for (const [setting, done] of runs)
+      if (done.length > 0) rows.push({ test, size, ...setting, rounds: done.length, ...summarise(done) })
   }
 }
 
@@ -142,12 +147,13 @@ const PLOTS = {
   rtt: ['Round trip, median (lower is better)', 'µs', (row) => [row.p50Us, 1]],
   stream: ['One-way throughput (higher is better)', 'MB/s', (row) => [row.messagesPerSecond, row.size / 1e6]],
 }
-mkdirSync(options.out, { recursive: true })
-for (const test of tests) {
-  const ofTest = rows.filter((row) => row.test === test)
-  console.log(test)
+
+function report(provider, test) {
+  const own = rows.filter((row) => row.provider === provider && row.test === test)
+  const labelled = own.map((row) => ({ ...row, peer: labelOf(row.peer, provider) }))
+  console.log(`${test} on ${provider}`)
   console.table(
-    ofTest.map((row) => ({
+    labelled.map((row) => ({
       size: formatSize(row.size),
       peer: row.peer,
       ...COLUMNS[test](row),
@@ -155,8 +161,15 @@ for (const test of tests) {
       MiB: round(row.residentMiB.median),
     })),
   )
-  if (test in PLOTS) writeFileSync(`${options.out}/${test}.svg`, plot(ofTest, Object.keys(PEERS), ...PLOTS[test]))
+  if (!(test in PLOTS) || own.length === 0) return
+  const [title, ...scale] = PLOTS[test]
+  const labels = Object.keys(PEERS).map((peer) => labelOf(peer, provider))
+  const name = provider === providers[0] ? test : `${test}-${provider}`
+  writeFileSync(`${options.out}/${name}.svg`, plot(labelled, labels, `${provider}: ${title}`, ...scale))
 }
+
+mkdirSync(options.out, { recursive: true })
+for (const provider of providers) for (const test of tests) report(provider, test)
 const { out, remote, ...method } = options
 const machine = { cpu: cpus()[0].model, cores: cpus().length, node: process.version, libfabric: fabricInfo().version }
 writeFileSync(`${out}/results.json`, JSON.stringify({ machine, method, rows }))

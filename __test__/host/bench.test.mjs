@@ -11,6 +11,7 @@ test('the benchmark names a mistaken option before it measures anything', (t) =>
     [['--sizes', '1.5'], /--sizes takes .*, not '1.5'/],
     [['--rounds', '0'], /--rounds takes a whole number/],
     [['--seconds', '1s'], /--seconds takes a number/],
+    [['--remote', 'false', '--provider', 'tcp,shm'], /no shm with --remote/],
     [['--size', '64'], /Unknown option '--size'.*--sizes/s],
     [['--peers', 'weftnet-zero-copy', '--tests', 'rtt'], /nothing to run/],
   ]) {

@@ -1,19 +1,13 @@
 // The ceiling: bare libfabric FI_EP_MSG, polling, with no framing, flow control or error handling above the
 // provider's own.
-//
-//   bare serve|call rtt|stream SIZE SECONDS PROVIDER HOST PORT
 #include <netinet/in.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/resource.h>
-#include <time.h>
-#include <unistd.h>
+
+#include "bare.h"
 
 #define MUST(call)                                                    \
   do {                                                                \
@@ -24,26 +18,12 @@
     }                                                                 \
   } while (0)
 
-enum { MAX_DEPTH = 64, WINDOW_BYTES = 2 << 20, MAX_SAMPLES = 4 << 20, LAST = 1 };
-
-static const char *provider, *address;
-static size_t size, depth;
-static char *memory;
 static void *desc;
 static struct fid_fabric *fabric;
 static struct fid_eq *eq;
 static struct fid_cq *cq;
 static struct fid_ep *ep;
 static size_t sent, send_done, received, consumed;
-
-static double now(void) {
-  struct timespec t;
-  clock_gettime(CLOCK_MONOTONIC, &t);
-  return t.tv_sec + t.tv_nsec * 1e-9;
-}
-
-static char *send_slot(size_t n) { return memory + (n % depth) * size; }
-static char *recv_slot(size_t n) { return memory + (depth + n % depth) * size; }
 
 static struct fi_info *open_fabric(const char *port, uint64_t flags) {
   struct fi_info *hints = fi_allocinfo(), *info;
@@ -76,8 +56,6 @@ static void open_endpoint(struct fi_info *info) {
   MUST(fi_ep_bind(ep, &eq->fid, 0));
   MUST(fi_ep_bind(ep, &cq->fid, FI_SEND | FI_RECV));
   MUST(fi_enable(ep));
-  memory = malloc(2 * depth * size);
-  memset(memory, 0, 2 * depth * size);
   MUST(fi_mr_reg(domain, memory, 2 * depth * size, FI_SEND | FI_RECV, 0, 1, 0, &mr, NULL));
   desc = fi_mr_desc(mr);
   for (size_t n = 0; n < depth; n++) MUST(fi_recv(ep, recv_slot(n), size, desc, 0, NULL));
@@ -91,11 +69,11 @@ static void progress(void) {
   for (ssize_t i = 0; i < count; i++) done[i].flags & FI_RECV ? received++ : send_done++;
 }
 
-static void send_one(char mark, size_t length) {
+static void send_one(char mark) {
   while (sent - send_done >= depth) progress();
   *send_slot(sent) = mark;
   ssize_t rc;
-  while ((rc = fi_send(ep, send_slot(sent), length, desc, 0, NULL)) == -FI_EAGAIN) progress();
+  while ((rc = fi_send(ep, send_slot(sent), mark == LAST ? 1 : size, desc, 0, NULL)) == -FI_EAGAIN) progress();
   MUST(rc);
   sent++;
 }
@@ -107,17 +85,7 @@ static char receive_one(void) {
   return mark;
 }
 
-static double cpu_seconds(void) { return (double)clock() / CLOCKS_PER_SEC; }
-
-// Ends the JSON line.
-static void print_usage(double start) {
-  struct rusage usage;
-  getrusage(RUSAGE_SELF, &usage);
-  printf("\"cpuSeconds\":%f,\"residentKiB\":%ld}\n", cpu_seconds() - start, usage.ru_maxrss);
-  fflush(stdout);
-}
-
-static void serve(int echo) {
+static void accept_one(void) {
   struct fid_pep *listener;
   struct sockaddr_in6 bound;
   size_t length = sizeof bound;
@@ -126,68 +94,19 @@ static void serve(int echo) {
   MUST(fi_pep_bind(listener, &eq->fid, 0));
   MUST(fi_listen(listener));
   MUST(fi_getname(&listener->fid, &bound, &length));
-  printf("%u\n", ntohs(bound.sin6_port));
-  fflush(stdout);
+  announce(ntohs(bound.sin6_port));
   open_endpoint(await_event());
   MUST(fi_accept(ep, NULL, 0));
   await_event();
-  double start = cpu_seconds();
-  while (receive_one() != LAST)
-    if (echo) send_one(0, size);
-  printf("{");
-  print_usage(start);
-  send_one(LAST, 1);
-  while (send_done < sent) progress();
-  getchar();  // the peer must read the reply before the connection drops
 }
 
-static int ascending(const void *a, const void *b) {
-  return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-static void measure_rtt(double seconds) {
-  double *samples = malloc(MAX_SAMPLES * sizeof *samples), end = now() + seconds, start;
-  size_t count = 0;
-  while (count < MAX_SAMPLES && (start = now()) < end) {
-    send_one(0, size);
-    receive_one();
-    samples[count++] = (now() - start) * 1e6;
-  }
-  send_one(LAST, 1);
-  receive_one();
-  qsort(samples, count, sizeof *samples, ascending);
-  printf("{\"messages\":%zu,\"p50Us\":%.2f,\"p99Us\":%.2f,\"p999Us\":%.2f,", count, samples[count / 2],
-         samples[count * 99 / 100], samples[count * 999 / 1000]);
-}
-
-static void measure_stream(double seconds) {
-  double start = now();
-  while (now() < start + seconds) send_one(0, size);
-  size_t count = sent;
-  send_one(LAST, 1);
-  receive_one();
-  printf("{\"messages\":%zu,\"messagesPerSecond\":%f,", count, count / (now() - start));
-}
-
-int main(int argc, char **argv) {
-  if (argc != 8 || (size = strtoul(argv[3], NULL, 10)) == 0) return 2;
-  int rtt = !strcmp(argv[2], "rtt");
-  double seconds = atof(argv[4]);
-  provider = argv[5];
-  address = argv[6];
-  depth = WINDOW_BYTES / size;
-  depth = depth > MAX_DEPTH ? MAX_DEPTH : depth < 2 ? 2 : depth;
-  alarm((unsigned)seconds + 30);
-  if (!strcmp(argv[1], "serve")) {
-    serve(rtt);
-    _exit(0);
-  }
-  struct fi_info *info = open_fabric(argv[7], 0);
+static void dial(const char *port) {
+  struct fi_info *info = open_fabric(port, 0);
   open_endpoint(info);
   MUST(fi_connect(ep, info->dest_addr, NULL, 0));
   await_event();
-  double start = cpu_seconds();
-  rtt ? measure_rtt(seconds) : measure_stream(seconds);
-  print_usage(start);
-  _exit(0);
+}
+
+static void finish_sends(void) {
+  while (send_done < sent) progress();
 }
