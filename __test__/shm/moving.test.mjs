@@ -66,7 +66,7 @@ test('a provider that either end names is used, or the dial fails', async (t) =>
   }
   const [tcp, shm] = [await owner.listen('tcp://127.0.0.1:0'), await owner.listen('shm://127.0.0.1:0')]
   t.deepEqual([tcp.address.provider, shm.address.provider], ['tcp', 'shm'])
-  await assertNoProvider(t, owner.connect({ ...tcp.address, provider: 'shm' }), /names another provider/)
+  await assertNoProvider(t, owner.connect({ ...tcp.address, provider: 'shm' }), /names tcp/)
   await assertNoProvider(t, owner.connect({ ...shm.address, provider: 'tcp' }), /shared memory/)
 })
 
@@ -92,6 +92,15 @@ test('the members of a mesh move', async (t) => {
   const both = await Promise.all([a.peer(b.address), b.peer(a.address)])
   t.deepEqual([both[0].transport, both[1].transport], ['shm', 'shm'])
   await Promise.all([a.close(), b.close()])
+})
+
+test("a member's own address holds for its dials too", async (t) => {
+  const member = (scheme) => Mesh.listen(`${scheme}127.0.0.1:0`, { manager: manager(t) })
+  const [plain, onTcp, onShm] = await Promise.all(['', 'tcp://', 'shm://'].map(member))
+  t.is((await onTcp.peer(`${plain.address}`)).transport, 'tcp')
+  t.is((await onShm.peer(`${plain.address}`)).transport, 'shm')
+  await assertNoProvider(t, onShm.peer(`${onTcp.address}`), /names tcp/)
+  await Promise.all([plain.close(), onTcp.close(), onShm.close()])
 })
 
 test('no connection goes around a proxy', async (t) => {

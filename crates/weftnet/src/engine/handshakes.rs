@@ -13,7 +13,7 @@ use crate::connection::ConnectionId;
 use crate::error::closed;
 use crate::protocol::{Greeting, Handshake, RailId, Refusal, Side};
 use crate::table::IdMap;
-use crate::transport::{CloseCause, LinkId, LinkRequest, SocketId};
+use crate::transport::{CloseCause, LinkId, LinkRequest, MovePolicy, SocketId};
 use crate::{Address, ConnectionOptions, Error, ErrorKind, Protocol, Result};
 
 /// How long a caller has for its handshake, and how many may be at it for each listener.
@@ -105,9 +105,15 @@ impl Engine {
     /// [`Self::finish_dialling`] or [`Self::release`].
     pub fn dial(
         &mut self,
-        request: LinkRequest,
+        mut request: LinkRequest,
         dial: &Dial,
     ) -> Result<(LinkId, oneshot::Receiver<Result<ConnectionId>>)> {
+        // Otherwise a pair of members would get one transport or another, by which of them dialled.
+        if request.move_policy == MovePolicy::IfPossible
+            && let Some(of_member) = dial.mesh.and_then(|mesh| self.listeners.get(mesh)?.move_policy())
+        {
+            request.move_policy = of_member;
+        }
         let (settings, joined_cookie) = match dial.joins {
             Some(id) => {
                 let terms = self.connections.join_terms(id).ok_or_else(gone)?;

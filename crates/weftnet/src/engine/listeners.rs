@@ -62,6 +62,11 @@ impl Listener {
         self.connections.len() >= self.admission.max_connections || self.events.len() + self.host_backlog >= BACKLOG
     }
 
+    /// What its first address says.
+    pub fn move_policy(&self) -> Option<MovePolicy> {
+        self.sockets.first().map(|(_, policy)| *policy)
+    }
+
     pub fn move_policy_of(&self, socket: SocketId) -> Option<MovePolicy> {
         self.sockets.iter().find(|(id, _)| *id == socket).map(|(_, policy)| *policy)
     }

@@ -25,7 +25,7 @@ impl MoveAnswer {
     pub fn reason(self) -> &'static str {
         match self {
             Self::Offered => "it was not asked for",
-            Self::NotOffered => "the listener's address names another provider",
+            Self::NotOffered => "the listener's address names tcp",
             Self::OutOfReach => "a proxy or NAT is between the two ends, or they are in different network namespaces",
             Self::Failed => "the listener could not make it; it may be short of memory or descriptors",
         }
