@@ -15,7 +15,7 @@ const HELP = `Usage:
   weftnet cat --listen ADDRESS            write one caller's bytes to standard output
   weftnet cat ADDRESS                     send standard input
 
-ADDRESS is host:port, tcp://host:port or verbs://host:port. Give several for rails.
+ADDRESS is host:port, tcp://host:port, verbs://host:port or shm://host:port. Give several for rails.
 
 Options:
   --size BYTES        perf: the message size for bandwidth, such as 64, 4K or 1M (default 1M)

@@ -160,7 +160,7 @@ export interface TransferOptions extends Deadline {
 /** A connection's counters. */
 export interface ConnectionStats {
   messagesSent: number
-  /** MessageIterator that have arrived whole, read or not. */
+  /** Messages that have arrived whole, read or not. */
   messagesReceived: number
   messagesAcknowledged: number
   bytesSent: number

@@ -120,7 +120,10 @@ impl FromStr for Address {
         let (provider, rest) = text.trim().split_once("://").map_or((None, text.trim()), |(a, b)| (Some(a), b));
         let rest = rest.strip_suffix('/').unwrap_or(rest);
         let split = rest.rsplit_once(':').filter(|(_, port)| !port.is_empty() && !port.ends_with(']'));
-        let (host, port) = split.ok_or_else(|| invalid("address", text, "expected host:port"))?;
+        let is_shm = provider.is_some_and(|provider| provider.eq_ignore_ascii_case("shm"));
+        let expected =
+            if is_shm { "expected shm://host:port, where the ends meet over tcp" } else { "expected host:port" };
+        let (host, port) = split.ok_or_else(|| invalid("address", text, expected))?;
         if host.contains(':') && !host.starts_with('[') {
             return Err(invalid("address", text, "an IPv6 host needs brackets, as in [::1]:9000"));
         }
@@ -217,6 +220,7 @@ mod tests {
             (":9000", ErrorKind::InvalidInput, "0.0.0.0"),
             ("host:http", ErrorKind::InvalidInput, "not a number"),
             ("host:65536", ErrorKind::OutOfRange, "over 65535"),
+            ("shm:///tmp/name", ErrorKind::InvalidInput, "shm://host:port"),
             ("://host:1", ErrorKind::InvalidInput, "provider"),
             ("a\u{1b}[2J\0:1", ErrorKind::InvalidInput, "a\\u{1b}[2J\\0"),
         ] {
