@@ -96,8 +96,10 @@ int main(int argc, char **argv) {
   address = argv[6];
   depth = WINDOW_BYTES / size;
   depth = depth > MAX_DEPTH ? MAX_DEPTH : depth < 2 ? 2 : depth;
+  // On Zen 3, memcpy is several times slower from malloc's memory, which is 16 bytes into a page, than from a whole page.
+  if (posix_memalign((void **)&memory, 4096, 2 * depth * size) != 0) return 1;
   // Bytes that are not zero, so that every page is really there.
-  memory = memset(malloc(2 * depth * size), 2, 2 * depth * size);
+  memset(memory, 2, 2 * depth * size);
   alarm((unsigned)seconds + 30);
   if (!strcmp(argv[1], "serve")) {
     serve(rtt);
