@@ -38,8 +38,16 @@ function surfaceOf(folder) {
   return surface
 }
 
-/** An optional value may come to accept `undefined`. For that, an optional method must be written as a property. */
-const essence = (text) => text.replaceAll(' | undefined', '').replace(/^(\w+)\?: \{ \1(.*); \}\['\1'\]/, '$1?$2')
+function essence(text) {
+  return (
+    text
+      // An optional value may come to accept `undefined`. For that, an optional method must be written as a property.
+      .replaceAll(' | undefined', '')
+      .replace(/^(\w+)\?: \{ \1(.*); \}\['\1'\]/, '$1?$2')
+      // Beside `string & {}`, which takes any string, literals are only what an editor suggests.
+      .replace(/('\w+' \| )+\(string & \{\}\)/, 'string')
+  )
+}
 
 function keeps(old, current) {
   // There may be more codes.
@@ -67,10 +75,11 @@ test('the TypeScript surface keeps all of release 1', (t) => {
   t.deepEqual(breaks(old, current), [])
 })
 
-test('a removal, a changed signature and a required option are each caught', (t) => {
+test('a removal, a changed signature, a narrowed type and a required option are each caught', (t) => {
   const broken = new Map(old)
   broken.delete('weftnet!Connection#flush:member')
   broken.set('weftnet!allocate:function(1)', { text: 'export declare function allocate(byteLength: bigint): Region;' })
   broken.set('weftnet!ListenOptions#backlog:member', { text: 'backlog: number;', isOptional: false })
-  t.is(breaks(old, broken).length, 3)
+  broken.set('weftnet!ManagerOptions#provider:member', { text: "provider?: 'auto' | 'tcp' | 'verbs';" })
+  t.is(breaks(old, broken).length, 4)
 })
