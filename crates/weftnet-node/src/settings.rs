@@ -4,6 +4,7 @@ use napi::bindgen_prelude::{Buffer, Either};
 use napi::{Env, Result};
 use napi_derive::napi;
 use std::time::Duration;
+use weftnet::internals::Pattern;
 use weftnet::{Buffers, ConnectOptions, ConnectionOptions, ManagerOptions, Protocol};
 
 use crate::values::OrThrow;
@@ -57,6 +58,8 @@ pub fn check_manager_settings(env: Env, settings: ManagerSettings) -> Result<()>
 #[napi(object)]
 pub struct ConnectionSettings {
     pub is_raw: bool,
+    /// Its code in the hello. None is a plain connection.
+    pub pattern: Option<u8>,
     /// `true` is the shared pool, and `false` is none.
     pub send_buffers: Option<Either<bool, PoolSize>>,
     pub receive_buffers: Option<Either<bool, PoolSize>>,
@@ -79,6 +82,7 @@ fn buffers(given: Either<bool, PoolSize>) -> Buffers {
 impl From<ConnectionSettings> for ConnectionOptions {
     fn from(given: ConnectionSettings) -> Self {
         let options = Self::default().protocol(if given.is_raw { Protocol::Raw } else { Protocol::Messages });
+        let options = with(options, given.pattern.map(Pattern::from_code), Self::pattern);
         let options = with(options, given.send_buffers.map(buffers), Self::send_buffers);
         let options = with(options, given.receive_buffers.map(buffers), Self::receive_buffers);
         let options = with(options, given.receive_window_bytes.map(|bytes| bytes as usize), Self::receive_window_bytes);

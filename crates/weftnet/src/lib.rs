@@ -75,7 +75,7 @@ pub mod internals {
     pub use crate::memory::{
         Block, Exposable, JsMemory, Memory, Span, SpanMut, Target, VolatileSlice, VolatileSliceMut,
     };
-    pub use crate::protocol::{Delivery, LARGE_MESSAGE, MemberId, fuzzing};
+    pub use crate::protocol::{Delivery, LARGE_MESSAGE, MemberId, Pattern, fuzzing};
     pub use crate::table::{Id, IdMap};
     pub use crate::transport::shm::check as check_shared_memory;
     pub use crate::transport::shm::fuzzing::ring as fuzz_ring;

@@ -6,7 +6,7 @@ use crate::Result;
 use crate::address::parse_provider;
 use crate::error::{check_range, incapable};
 use crate::memory::{Buffers, PoolSize};
-use crate::protocol::{MAX_MESSAGE, MAX_METADATA, Secret};
+use crate::protocol::{MAX_MESSAGE, MAX_METADATA, Pattern, Secret};
 
 /// How long a thread goes on polling while it finds nothing.
 #[derive(Clone, Copy, Debug)]
@@ -95,6 +95,7 @@ pub enum Protocol {
 #[derive(Clone, Debug)]
 pub struct ConnectionOptions {
     pub(crate) protocol: Protocol,
+    pub(crate) pattern: Pattern,
     pub(crate) send: Buffers,
     pub(crate) receive: Buffers,
     pub(crate) window: usize,
@@ -110,6 +111,7 @@ impl Default for ConnectionOptions {
     fn default() -> Self {
         Self {
             protocol: Protocol::Messages,
+            pattern: Pattern::Plain,
             send: Buffers::Default,
             receive: Buffers::Default,
             window: 4 << 20,
@@ -170,6 +172,11 @@ impl ConnectionOptions {
     /// that ignores the protocol could write under a live reference. By default a key covers one message, and ends with it.
     pub fn keep_regions_open(self, keeps_regions_open: bool) -> Self {
         Self { keeps_regions_open, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn pattern(self, pattern: Pattern) -> Self {
+        Self { pattern, ..self }
     }
 
     /// `None` if a silent peer is never given up.

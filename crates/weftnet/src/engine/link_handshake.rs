@@ -7,8 +7,8 @@ use crate::connection::{Io, RailLink};
 use crate::memory::{Buffers, Pool, PoolSize};
 use crate::protocol::record::MAX_HEADER;
 use crate::protocol::{
-    CONTROL_PAGE, Features, Greeting, HANDSHAKE_PAGE, Handshake, Hello, MAX_CREDITS, Member, PAGE_OVERHEAD, RailId,
-    RailTerms, Refusal, Secret, Side, Step,
+    CONTROL_PAGE, Features, Greeting, HANDSHAKE_PAGE, Handshake, Hello, MAX_CREDITS, Member, PAGE_OVERHEAD, Pattern,
+    RailId, RailTerms, Refusal, Secret, Side, Step,
 };
 use crate::transport::{Capabilities, CloseCause, Link, LinkId, LinkRequest, MovePolicy, PostError, RawLink, Receives};
 use crate::{Address, ConnectionOptions, ManagerOptions, Result};
@@ -55,6 +55,7 @@ impl LinkSettings {
             member,
             metadata: options.metadata.clone(),
             generation: 0,
+            pattern: options.pattern,
         };
         Self { options: options.clone(), secret: options.secret.clone(), hello, shared_receives }
     }
@@ -184,6 +185,11 @@ impl LinkHandshake {
             _ => return Ok(HandshakeProgress::Waiting),
         };
         let theirs = Greeting::decode(data).map_err(Refusal::error)?;
+        // A hello of version 1 names no pattern, so the listener would hand the connection out.
+        let dialler = self.settings.hello.pattern;
+        if theirs.version() == 1 && dialler != Pattern::Plain {
+            return Err(Refusal::Pattern { dialler, acceptor: Pattern::Plain }.error());
+        }
         let handshake =
             Handshake::new(Side::Dialler, self.settings.secret.clone(), ours, theirs).map_err(Refusal::error)?;
         let proof = handshake.start();
@@ -246,6 +252,13 @@ impl LinkHandshake {
             return HandshakeProgress::Refuse(Refusal::MustMove);
         }
         let ours = &self.settings.hello;
+        if ours.pattern != theirs.pattern {
+            let (dialler, acceptor) = if self.side == Side::Dialler { (ours, &theirs) } else { (&theirs, ours) };
+            return HandshakeProgress::Refuse(Refusal::Pattern {
+                dialler: dialler.pattern,
+                acceptor: acceptor.pattern,
+            });
+        }
         if !ours.can_send_to(&theirs) && !theirs.can_send_to(ours) {
             return HandshakeProgress::Refuse(Refusal::Capability);
         }

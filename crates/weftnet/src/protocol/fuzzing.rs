@@ -51,6 +51,7 @@ pub(crate) fn hello(rails: u8) -> Hello {
         metadata,
         features: Features::ALL,
         generation: 0,
+        pattern: super::Pattern::Plain,
     }
 }
 

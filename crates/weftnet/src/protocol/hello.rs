@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::{Buf, BufMut};
 
 use super::wire::{CONTROL_PAGE, HEADER, MAX_RAILS, take};
-use super::{Features, MAX_MESSAGE, Member, MemberId, require};
+use super::{Features, MAX_MESSAGE, Member, MemberId, Pattern, require};
 use crate::Result;
 
 pub const MAX_METADATA: usize = 4096;
@@ -37,6 +37,7 @@ pub struct Hello {
     pub metadata: Vec<u8>,
     /// From the dialler, how many links this rail has had before.
     pub generation: u32,
+    pub pattern: Pattern,
 }
 
 /// An IPv6 or IPv4-mapped address, and a port.
@@ -68,6 +69,7 @@ impl Hello {
         out.put_slice(&self.metadata);
         if version > 1 {
             out.put_u32_le(self.generation);
+            out.put_u8(self.pattern as u8);
         }
         out
     }
@@ -100,6 +102,7 @@ impl Hello {
                 .then_some(Member { id, address: SocketAddr::new(ip.to_canonical(), port) }),
             metadata: metadata.to_vec(),
             generation: if version == 1 { 0 } else { rest.try_get_u32_le()? },
+            pattern: if version == 1 { Pattern::Plain } else { Pattern::from_code(rest.try_get_u8()?) },
         })
     }
 

@@ -1,5 +1,8 @@
-use super::{MAGIC, NEWEST_VERSION, OLDEST_VERSION};
+use super::{MAGIC, NEWEST_VERSION, OLDEST_VERSION, Pattern};
 use crate::{Error, ErrorKind};
+
+/// The first of 16 reasons, one for each pair of patterns.
+const PATTERNS: u8 = 0x80;
 
 /// Why one end turns the other down. It is a number, so that no peer's text reaches a log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +24,10 @@ pub enum Refusal {
     UnfitRail,
     /// The listener's address names shared memory, and the link has not moved there.
     MustMove,
+    Pattern {
+        dialler: Pattern,
+        acceptor: Pattern,
+    },
     Other(u8),
 }
 
@@ -42,21 +49,32 @@ impl Refusal {
 
     pub fn encode(self) -> [u8; 7] {
         let [w, e, f, t] = MAGIC;
-        let reason = Self::PLAIN.iter().position(|plain| *plain == self).map_or(1, |index| index as u8 + 2);
+        let reason = match self {
+            Self::Pattern { dialler, acceptor } => PATTERNS + 4 * dialler as u8 + acceptor as u8,
+            _ => Self::PLAIN.iter().position(|plain| *plain == self).map_or(1, |index| index as u8 + 2),
+        };
         [w, e, f, t, OLDEST_VERSION, NEWEST_VERSION, reason]
     }
 
     /// `None` if the bytes are not weftnet's.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let &[oldest, newest, reason] = bytes.strip_prefix(&MAGIC)?.first_chunk()?;
-        let plain = Self::PLAIN.get(usize::from(reason).wrapping_sub(2)).copied();
-        Some(if reason == 1 { Self::Version(oldest, newest) } else { plain.unwrap_or(Self::Other(reason)) })
+        Some(match reason {
+            1 => Self::Version(oldest, newest),
+            _ if reason & 0xf0 == PATTERNS => {
+                Self::Pattern { dialler: Pattern::from_code(reason >> 2 & 3), acceptor: Pattern::from_code(reason & 3) }
+            }
+            _ => Self::PLAIN.get(usize::from(reason).wrapping_sub(2)).copied().unwrap_or(Self::Other(reason)),
+        })
     }
 
     pub fn error(self) -> Error {
         let (kind, cause) = match self {
             Self::Version(oldest, newest) => {
                 return Error::refusal(ErrorKind::Protocol, version_mismatch(oldest, newest));
+            }
+            Self::Pattern { dialler, acceptor } => {
+                return Error::refusal(ErrorKind::Protocol, Pattern::mismatch(dialler, acceptor));
             }
             Self::Other(reason) => {
                 return Error::refusal(ErrorKind::Rejected, format!("the peer refused, for reason {reason}"));
@@ -107,6 +125,12 @@ mod tests {
 
     #[test]
     fn every_refusal_survives_encoding() {
-        assert!(Refusal::PLAIN.iter().all(|refusal| Refusal::decode(&refusal.encode()) == Some(*refusal)));
+        let patterns = (0..16).map(|pair| Refusal::Pattern {
+            dialler: Pattern::from_code(pair / 4),
+            acceptor: Pattern::from_code(pair % 4),
+        });
+        for refusal in Refusal::PLAIN.into_iter().chain(patterns) {
+            assert_eq!(Refusal::decode(&refusal.encode()), Some(refusal));
+        }
     }
 }
