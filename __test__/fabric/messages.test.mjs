@@ -308,3 +308,50 @@ test('large messages stay whole while others follow, and after their manager has
   await owner.close()
   t.true(kept.every((data, index) => data.equals(pattern(sizeOf(index), index))))
 })
+
+test('discard drops the oldest unread message with its tag, or else the next that comes', async (t) => {
+  const [sender, reader] = await pair(t)
+  const sendAll = (tags) => Promise.all(tags.map((tag, index) => sender.send(`${tag}.${index}`, tag)))
+  const texts = (messages) => messages.map(({ data }) => `${data}`)
+  await sendAll([1, 2, 1, 3])
+  t.is(`${(await reader.receive({ tag: 3 })).data}`, '3.3')
+  for (const tag of [1, 4, 4, 2 ** 40]) reader.discard(tag)
+  await sendAll([4, 5, 2 ** 40, 4, 4])
+  await sender.flush()
+  const read = []
+  while (read.length < 4) read.push(...(await reader.receiveMany()))
+  t.deepEqual(texts(read), ['2.1', '1.2', '5.1', '4.4'])
+
+  const heard = []
+  reader.on('message', (data, tag) => {
+    heard.push(`${data}`)
+    if (tag === 6) reader.discard(7)
+  })
+  await sendAll([6, 7, 7])
+  await until(() => heard.length === 2)
+  t.deepEqual(heard, ['6.0', '7.2'])
+  t.throws(() => reader.discard(-1), { instanceOf: RangeError })
+})
+
+test('discarded replies that come late do not jam tagged receives', async (t) => {
+  const [server, client] = await pair(t, { receiveWindowBytes: 64 << 10 })
+  for (let id = 1; id <= 20; id++) {
+    t.is(await codeOf(client.receive({ tag: id, timeoutMs: 0 })), 'ETIMEDOUT')
+    client.discard(id)
+  }
+  for (let id = 1; id <= 21; id++) await server.send(pattern(32 << 10, id), id)
+  t.deepEqual((await client.receive({ tag: 21 })).data, pattern(32 << 10, 21))
+})
+
+test('a discarded message that was placed goes to no call', async (t) => {
+  const [sender, reader, , owner] = await pair(t)
+  const targets = [owner.allocate(MiB).data, owner.allocate(MiB).data]
+  const calls = targets.map((target) => reader.receiveInto(target))
+  reader.discard(0)
+  for (const tag of [0, 1, 2]) await sender.send(pattern(MiB, tag), tag)
+  t.deepEqual(
+    await Promise.all(calls),
+    [1, 2].map((tag) => ({ byteLength: MiB, tag })),
+  )
+  t.true(targets[0].equals(pattern(MiB, 1)) && targets[1].equals(pattern(MiB, 2)))
+})

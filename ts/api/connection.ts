@@ -204,6 +204,11 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
     })
   }
 
+  /** Drops the oldest unread message with this tag, or else the next that comes: for a reply that nobody awaits. */
+  discard(tag: number): void {
+    this.#state.receiver.discard(integer('tag', tag))
+  }
+
   /** Stops 'message' events at once. So does a `close` or `destroy` from inside a 'message' listener. */
   pause(): this {
     this.#state.receiver.setPaused(true)

@@ -11,6 +11,7 @@ import type { Driver } from '../runtime/driver'
 import { Backlog, type Unread } from './backlog'
 import { ANY_TAG, DeadlockWatch } from './deadlock'
 import { DeliveryReader, type HasSoleListener, SOLE_LISTENER } from './delivery-reader'
+import { Discards } from './discards'
 import { Placement } from './placement'
 import { copyOf } from './slab'
 import { type Waiter, Waiters } from './waiters'
@@ -37,6 +38,7 @@ export class Receiver {
   readonly #deliveries: DeliveryReader
   readonly #backlog = new Backlog()
   readonly #waiters = new Waiters()
+  readonly #discards = new Discards()
   readonly #placement: Placement
   /** Once no more messages will come: what a call for one fails with, and whether that is a proper end. */
   #end: { error: Error; isProper: boolean } | undefined
@@ -78,11 +80,15 @@ export class Receiver {
     }
   }
 
+  /** The calls and discards that a message must be shown to before it goes to anyone else. */
+  get #claims(): number {
+    return this.#waiters.size + this.#discards.size
+  }
+
   /** The next message, if it is at hand and no earlier call wants it. */
   takeAtHand(): Message | undefined {
     const deliveries = this.#deliveries
-    if (!deliveries.isInBatch || this.#waiters.size + this.#backlog.size + this.#placement.named.size > 0)
-      return undefined
+    if (!deliveries.isInBatch || this.#claims + this.#backlog.size + this.#placement.named.size > 0) return undefined
     const data = deliveries.next() as Buffer
     deliveries.consume(deliveries.charge)
     this.#deadlock.handleCall()
@@ -115,18 +121,29 @@ export class Receiver {
     this.dispatchSoon()
   }
 
+  discard(tag: number): void {
+    this.#deliveries.interrupt()
+    if (this.#backlog.has(tag)) {
+      this.#takenFromBacklog++
+      this.#deliveries.consume(this.#backlog.take(tag).charge)
+    } else {
+      this.#discards.add(tag, this.#address)
+    }
+    this.dispatchSoon()
+  }
+
   handleReadable(): void {
     const deliveries = this.#deliveries
     deliveries.isReadable = true
     // Most polls bring one batch for the listeners, and need nothing of `dispatch`.
     const isForListeners =
-      this.#waiters.size + this.#backlog.size === 0 && !this.#end && !this.#isDispatching && this.#canEmit
+      this.#claims + this.#backlog.size === 0 && !this.#end && !this.#isDispatching && this.#canEmit
     if (isForListeners) deliveries.fetch()
     if (isForListeners && deliveries.hasNext) {
       this.#isDispatching = true
       this.#emitBatch()
       this.#isDispatching = false
-      if (deliveries.isEmpty && this.#waiters.size === 0) return
+      if (deliveries.isEmpty && this.#claims === 0) return
     }
     this.dispatch()
   }
@@ -178,7 +195,7 @@ export class Receiver {
         if (waiters.untagged.size === 0 && waiters.hasTagged) this.#serveTagged()
         continue
       }
-      if (waiters.size === 0 && !emits && !this.#placement.isStale) break
+      if (this.#claims === 0 && !emits && !this.#placement.isStale) break
       if (!deliveries.isInBatch && !deliveries.isEmpty && !isUrgent) {
         hasYielded = batches > 0 && this.#driver.shouldYield()
         if (hasYielded) break
@@ -186,7 +203,7 @@ export class Receiver {
       }
       deliveries.fetch()
       if (!deliveries.hasNext) break
-      if (waiters.size + this.#placement.named.size === 0) this.#emitBatch()
+      if (this.#claims + this.#placement.named.size === 0) this.#emitBatch()
       else this.#route(emits)
     }
     this.#isDispatching = false
@@ -221,7 +238,7 @@ export class Receiver {
   }
 
   get #canKeepEmitting(): boolean {
-    return this.#deliveries.isInBatch && this.#waiters.size === 0 && this.#canEmit
+    return this.#deliveries.isInBatch && this.#claims === 0 && this.#canEmit
   }
 
   /** Finds the message that has been fetched a reader. */
@@ -232,6 +249,14 @@ export class Receiver {
     const owner = this.#placement.handleArrival(count - 1)
     if (!data && owner?.target?.length === 0) {
       this.#handleLostTarget(owner, charge)
+      return
+    }
+    const isDiscarded = this.#discards.take(tag)
+    if (isDiscarded) {
+      this.#deliveries.consume(charge)
+      // The other targets were named for messages that now belong to the calls before theirs.
+      this.#placement.withdraw()
+      if (wasStale && !this.#placement.isStale) this.#serveTagged()
       return
     }
     const placed = data ? undefined : owner?.target?.subarray(0, length)
@@ -324,7 +349,9 @@ export class Receiver {
     while (this.#placement.named.size === 0) {
       deliveries.fetch()
       if (!deliveries.hasNext) break
-      messages.push({ data: deliveries.next() as Buffer, tag: deliveries.tag })
+      const message = { data: deliveries.next() as Buffer, tag: deliveries.tag }
+      const isDiscarded = this.#discards.take(message.tag)
+      if (!isDiscarded) messages.push(message)
       charge += deliveries.charge
     }
     deliveries.consume(charge)
