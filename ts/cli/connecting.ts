@@ -1,7 +1,7 @@
 // Where a command listens or dials.
 import { nameOf } from '../common/address'
+import { printable } from '../common/printable'
 import { type Connection, connect, type Listener, listen, type WeftError } from '../index'
-import { printable } from './terminal'
 
 export class UsageError extends Error {}
 

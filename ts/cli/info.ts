@@ -1,8 +1,8 @@
 // `weftnet info`
 import { existsSync, readdirSync, readFileSync } from 'node:fs'
+import { printable } from '../common/printable'
 import { fabricInfo } from '../index'
 import { native } from '../runtime/native'
-import { printable } from './terminal'
 
 const namesIn = (directory: string): string[] => (existsSync(directory) ? readdirSync(directory) : [])
 

@@ -2,11 +2,11 @@
 // The `weftnet` command.
 import { existsSync, readFileSync, statSync } from 'node:fs'
 import { parseArgs } from 'node:util'
+import { printable } from '../common/printable'
 import { cat } from './cat'
 import { type PeerOptions, UsageError } from './connecting'
 import { info } from './info'
 import { perf } from './perf'
-import { printable } from './terminal'
 
 const HELP = `Usage:
   weftnet info [--json]                   the libfabric in use, its providers, and why verbs is or is not there

@@ -1,8 +1,9 @@
 // `weftnet perf`: round trips of 64 bytes, then a one-way stream.
 import { nameOf } from '../common/address'
+import { printable } from '../common/printable'
 import { allocate, type Connection } from '../index'
 import { dial, listenAt, type PeerOptions } from './connecting'
-import { formatBytes, printable } from './terminal'
+import { formatBytes } from './terminal'
 
 const COMMAND = 'weftnet perf'
 const DISCARD = 0

@@ -1,10 +1,5 @@
 const PROGRESS_MS = 250
 
-/** Control characters are shown, not obeyed. */
-export function printable(text: string): string {
-  return text.replace(/\p{Cc}/gu, (character) => `\\x${character.charCodeAt(0).toString(16).padStart(2, '0')}`)
-}
-
 export function formatBytes(bytes: number): string {
   const power = Math.min(4, Math.floor(Math.log10(Math.max(1, bytes)) / 3))
   return `${(bytes / 1000 ** power).toFixed(power === 0 ? 0 : 2)} ${['B', 'kB', 'MB', 'GB', 'TB'][power]}`

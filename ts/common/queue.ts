@@ -38,6 +38,14 @@ export class Queue<T> {
     return first?.value
   }
 
+  clear(): void {
+    while (this.first) this.shift()
+  }
+
+  *values(): Generator<T> {
+    for (let entry = this.first; entry; entry = entry.next) yield entry.value
+  }
+
   *drain(): Generator<T> {
     while (this.first) yield this.shift() as T
   }

@@ -1,0 +1,51 @@
+import type { Address } from '../common/types'
+import { Body } from '../frames/body'
+import type { Multiplexer } from '../frames/multiplexer'
+import { expect, readU32, u32 } from '../frames/wire'
+import type { ItemSender } from './item-sender'
+import { CallKind, LARGEST_STREAM_WINDOW, tooLarge } from './wire'
+
+/** The channel of one call, at either end. */
+export class CallChannel {
+  readonly id: number
+  readonly #multiplexer: Multiplexer
+
+  constructor(multiplexer: Multiplexer, id: number) {
+    this.#multiplexer = multiplexer
+    this.id = id
+  }
+
+  get remoteAddress(): Address {
+    return this.#multiplexer.link.remoteAddress
+  }
+
+  send(kind: CallKind, argument = 0, body?: Body): void {
+    this.#multiplexer.writer.send(kind, argument, this.id, body)
+  }
+
+  /** Throws if the peer would not accept it. */
+  sendValue(kind: CallKind.Reply | CallKind.Item, value: Body): void {
+    const most = this.#multiplexer.peerMaxBytes
+    const name = kind === CallKind.Reply ? 'reply' : 'item'
+    if (value.length > most) throw tooLarge(this.remoteAddress, name, value.length, most)
+    this.send(kind, 0, value)
+  }
+
+  grantCredit(credit: number): void {
+    this.send(CallKind.Credit, 0, new Body([u32(credit)]))
+  }
+
+  handleCredit(sender: ItemSender | undefined, frame: Buffer): void {
+    expect(sender, 'it has given credit where there is no stream')
+    const credit = sender.credit + readU32(frame)
+    // What is still queued here cannot have been read. The last 64 KiB are for the small frames among it.
+    const ahead = credit + this.#multiplexer.writer.queuedBytesOn(this.id)
+    expect(ahead <= LARGEST_STREAM_WINDOW + 2 ** 16, 'it has given too much credit')
+    sender.setCredit(credit)
+  }
+
+  /** Returns the kinds of the frames that will never arrive. */
+  discardQueued(): number[] {
+    return this.#multiplexer.writer.discard(this.id)
+  }
+}

@@ -1,0 +1,109 @@
+// The frames of calls. `docs/patterns-protocol.md` specifies them.
+import { types } from 'node:util'
+import { wrongType } from '../common/checks'
+import { errorAt, rangeError } from '../common/errors'
+import { printable } from '../common/printable'
+import type { Address } from '../common/types'
+import type { Body } from '../frames/body'
+import { expect, padded } from '../frames/wire'
+import { decodeValue } from '../values/decode'
+import { encodePlain, encodeValue } from '../values/encode'
+import { isPlainObject } from '../values/snapshot'
+
+export enum CallKind {
+  Call = 4,
+  Reply,
+  Failed,
+  Cancel,
+  Item,
+  End,
+  Credit,
+  Drain,
+}
+
+export enum FailureReason {
+  Threw,
+  WrongShape,
+  Cancelled,
+  Expired,
+}
+
+export enum CallFlag {
+  ExpectsStream = 1,
+  StreamsRequest = 2,
+}
+
+export const CALL_HEAD_BYTES = 8
+/** The head, and the most that its headers can take. */
+export const MAX_CALL_OVERHEAD = CALL_HEAD_BYTES + 2 ** 16
+export const MAX_CONCURRENT_CALLS = 2 ** 16
+export const MAX_METHODS = 2 ** 16
+const MAX_HEADER_BYTES = 8 << 10
+const LONGEST_ERROR_TEXT = 16 << 10
+
+export const FIRST_STREAM_WINDOW = 32 << 10
+export const LARGEST_STREAM_WINDOW = 4 << 20
+export const costOfItem = (length: number): number => Math.max(length, 1024)
+
+export type Headers = Readonly<Record<string, string>>
+
+export function checkHeaders(headers: unknown): Headers {
+  if (!isPlainObject(headers)) throw wrongType('headers', 'a plain object', headers)
+  let bytes = 0
+  for (const [name, value] of Object.entries(headers)) {
+    if (typeof value !== 'string') throw wrongType(`the header ${JSON.stringify(name)}`, 'a string', value)
+    bytes += Buffer.byteLength(name) + Buffer.byteLength(value)
+  }
+  if (bytes > MAX_HEADER_BYTES) throw rangeError(`headers may have ${MAX_HEADER_BYTES} bytes in all, not ${bytes}`)
+  return headers as Headers
+}
+
+export function encodeHeaders(headers: unknown): Uint8Array {
+  return encodePlain(checkHeaders(headers), 'headers')
+}
+
+export const callHeadBytes = (headers: Uint8Array | undefined): number => CALL_HEAD_BYTES + padded(headers?.length ?? 0)
+
+/** Fills in all of a CALL's head but its timeout. */
+export function writeCallHead(head: Buffer, headers: Uint8Array | undefined, flags: number): void {
+  head.writeUInt16LE(headers?.length ?? 0, 4)
+  head.writeUInt16LE(flags, 6)
+  if (headers) head.fill(0, CALL_HEAD_BYTES, callHeadBytes(headers)).set(headers, CALL_HEAD_BYTES)
+}
+
+/** 0 stands for none, and for one that is too long to matter. */
+export function writeCallTimeout(head: Buffer, timeoutMs: number): void {
+  head.writeUInt32LE(timeoutMs < 2 ** 31 ? Math.max(1, Math.ceil(timeoutMs)) : 0, 0)
+}
+
+export function isAsyncIterable(value: unknown): value is AsyncIterable<unknown> {
+  return typeof (value as AsyncIterable<unknown> | undefined)?.[Symbol.asyncIterator] === 'function'
+}
+
+export function tooLarge(address: Address, name: string, length: number, most: number): Error {
+  return errorAt(address, 'EMSGSIZE', `the ${name} has ${length} bytes, and the peer's maxMessageSize is ${most}`)
+}
+
+/** Anything can be thrown, even what throws again when it is looked at. */
+export function encodeThrown(thrown: unknown): Body {
+  const text = (value: unknown) => String(value).slice(0, LONGEST_ERROR_TEXT)
+  try {
+    const isErrorLike = types.isNativeError(thrown) || (typeof thrown === 'object' && thrown && 'message' in thrown)
+    const { name = 'Error', message, code } = (isErrorLike ? thrown : { message: thrown }) as Record<string, unknown>
+    const sentCode = typeof code === 'string' ? text(code) : typeof code === 'number' ? code : undefined
+    return encodeValue({ name: text(name), message: text(message), code: sentCode }, 'error')
+  } catch {
+    return encodeValue({ name: 'Error', message: 'the method threw something that has no text' }, 'error')
+  }
+}
+
+export function decodeThrown(body: Buffer): Error {
+  const thrown = decodeValue(body)
+  expect(isPlainObject(thrown), 'an error is malformed')
+  const { name, message, code } = thrown
+  expect(typeof name === 'string' && typeof message === 'string', 'an error is malformed')
+  const error = Object.defineProperty(new Error(message), 'name', { value: name, writable: true, configurable: true })
+  // Node prints the stack, and this end's would only mislead.
+  error.stack = printable(`${name}: ${message}`)
+  return typeof code === 'string' || typeof code === 'number' ? Object.assign(error, { code }) : error
+}
