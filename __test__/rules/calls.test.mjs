@@ -1,0 +1,184 @@
+// The rules of calls, from seeds: three servers that are cut off, frozen and drained, under calls of every kind.
+import assert from 'node:assert/strict'
+import test from 'ava'
+import { Balancer } from '../../dist/rpc/balancer.js'
+import { methodsOf, ServerSession } from '../../dist/rpc/server-session.js'
+import { lend } from '../../dist/values/lend.js'
+import { pattern } from '../helpers/fabric.mjs'
+import { SEEDS, World } from '../helpers/simulation.mjs'
+
+const MAX_BYTES = 4 << 20
+const SIZES = [0, 8, 8, 3001, 40_000, 300_000, 300_001]
+const never = () => {}
+
+function serviceOf(world, runs, loans) {
+  const run = async ({ id, data }) => {
+    runs[id]++
+    await world.sleep(world.pick([0, 0, 1, 30]))
+    return loans.lend(data)
+  }
+  return {
+    echo: run,
+    async *repeat(request) {
+      const data = Buffer.from(request.data)
+      yield await run(request)
+      for (let count = 1; count < request.count; count++) yield data
+    },
+    async total(items) {
+      let total = 0
+      for await (const { id, index, data } of items) {
+        if (index === 0) runs[id]++
+        total += data.length
+      }
+      return total
+    },
+  }
+}
+
+/** Scribbles on each view as soon as it is released. */
+class Loans {
+  open = 0
+
+  lend(view) {
+    this.open++
+    return lend(view, () => {
+      this.open--
+      view.fill(0)
+    })
+  }
+}
+
+async function makeCall(world, balancer, loans, id, terms, cancels) {
+  const [size, count] = [world.pick(SIZES), world.pick([1, 3, 50])]
+  const expected = pattern(count === 50 ? size % 5000 : size, id)
+  const data = () => (world.random(2) ? loans.lend(Buffer.from(expected)) : Buffer.from(expected))
+  async function* items() {
+    for (let index = 0; index < count; index++) yield { id, index, data: data() }
+  }
+  const method = world.pick(['echo', 'echo', 'repeat', 'total'])
+  const call = balancer.prepare(
+    method,
+    method === 'total' ? items() : { id, count, data: data() },
+    method === 'repeat',
+    terms,
+  )
+  const outcome = method === 'repeat' ? call.replyItems() : call.reply()
+  balancer.start(call)
+  if (cancels) world.clock.after(world.random(100) / 10, () => call.abort({ code: 'cancelled' }))
+  if (method === 'echo') assert((await outcome).equals(expected))
+  if (method === 'total') assert.equal(await outcome, count * expected.length)
+  if (method !== 'repeat') return
+  let received = 0
+  for await (const item of outcome) {
+    assert(item.equals(expected))
+    received++
+    if (world.random(10) === 0) await world.sleep(2)
+  }
+  assert.equal(received, count)
+}
+
+async function simulate(seed, faults) {
+  const world = new World(seed)
+  const [runs, loans] = [Array(80).fill(0), new Loans()]
+  const maxConcurrentCalls = world.pick([1, 4, 100])
+  const terms = { ...methodsOf(serviceOf(world, runs, loans)), maxConcurrentCalls, maxBytes: MAX_BYTES }
+  const balancer = new Balancer(world.clock, { lastError: never, handleBusy: never })
+  balancer.address = { host: 'simulated', port: 0 }
+  const sessions = []
+  const connect = (index) => {
+    const redial = () => world.clock.after(world.random(20), () => connect(index))
+    sessions[index] = world.connect(
+      (link) => balancer.addSession(link, MAX_BYTES, { handleReady: never, handleRetired: redial }),
+      (link) => new ServerSession(link, Buffer.alloc(0), terms, world.clock),
+    )
+  }
+  for (const index of [0, 1, 2]) connect(index)
+  const FAULTS = {
+    drain: (server) => server.drain(),
+    cut: ({ multiplexer: { link } }) => link.destroy(new Error('cut')),
+    freeze({ multiplexer: { link } }) {
+      link.isFrozen = true
+      world.clock.after(20, () => {
+        link.isFrozen = false
+      })
+    },
+  }
+  for (let count = 0; count < 12; count++)
+    world.clock.after(world.random(100), () => FAULTS[world.pick(faults)](world.pick(sessions)[1]))
+
+  const outcomes = []
+  for (const id of runs.keys()) {
+    const [isIdempotent, cancels] = [world.random(2) === 0, world.random(5) === 0]
+    const timeoutMs = world.pick([undefined, undefined, undefined, 5])
+    const mayFailWith = [cancels && 'cancelled', faults.includes('cut') && 'ECONNRESET']
+    if (timeoutMs) mayFailWith.push('ETIMEDOUT', 'ERR_UNAVAILABLE')
+    world
+      .sleep(world.random(4) * 25)
+      .then(() => makeCall(world, balancer, loans, id, { isIdempotent, timeoutMs }, cancels))
+      .catch((error) => error)
+      .then((error) => outcomes.push({ id, error, mayFailWith, isIdempotent }))
+  }
+  await world.run()
+
+  assert.deepEqual(world.violations, [])
+  assert.equal(outcomes.length, runs.length, 'a call never settled')
+  for (const { id, error, mayFailWith, isIdempotent } of outcomes) {
+    if (error && !mayFailWith.includes(error.code)) throw error
+    assert(runs[id] <= (isIdempotent ? 4 : 1), `call ${id} ran ${runs[id]} times`)
+    assert(error?.code !== 'ERR_UNAVAILABLE' || runs[id] === 0)
+  }
+  assert.equal(loans.open, 0, 'a lent view was not released exactly once')
+  assert.deepEqual(
+    sessions.map(([client]) => client.channelsInUse),
+    [0, 0, 0],
+  )
+  return { reruns: runs.filter((count) => count > 1).length, failures: outcomes.filter(({ error }) => error).length }
+}
+
+for (const faults of [
+  ['drain', 'freeze'],
+  ['drain', 'freeze', 'cut'],
+]) {
+  test(`every call settles rightly, and frees its channel and what it lent, under ${faults.join(', ')}`, async (t) => {
+    let [reruns, failures] = [0, 0]
+    for (let seed = 1; seed <= SEEDS; seed++) {
+      const result = await simulate(seed, faults).catch((cause) =>
+        Promise.reject(new Error(`seed ${seed}: ${cause.stack}`)),
+      )
+      reruns += result.reruns
+      failures += result.failures
+    }
+    t.is(reruns > 0, faults.includes('cut'))
+    t.true(failures > 0)
+  })
+}
+
+test('with no server, a call without a deadline waits 10,000 ms from when the last was lost', async (t) => {
+  const world = new World(1)
+  const refused = new Error('refused')
+  const balancer = new Balancer(world.clock, { lastError: () => refused, handleBusy: never })
+  const terms = { ...methodsOf({ hang: () => new Promise(never) }), maxConcurrentCalls: 1, maxBytes: MAX_BYTES }
+  const [, server] = world.connect(
+    (link) => balancer.addSession(link, MAX_BYTES, { handleReady: never, handleRetired: never }),
+    (link) => new ServerSession(link, Buffer.alloc(0), terms, world.clock),
+  )
+  const endings = []
+  const callAt = (ms, options) =>
+    world.clock.after(ms, () => {
+      const call = balancer.prepare('hang', 1, false, options)
+      call.reply().catch(({ code, cause }) => endings.push([world.clock.now(), code, cause === refused]))
+      balancer.start(call)
+    })
+  callAt(1, { isIdempotent: true })
+  callAt(2, {})
+  callAt(3, { timeoutMs: 50_000 })
+  callAt(25_000, {})
+  world.clock.after(20_000, () => server.multiplexer.link.destroy(new Error('cut')))
+  await world.run()
+  t.deepEqual(endings, [
+    [30_000, 'ERR_UNAVAILABLE', true],
+    [30_000, 'ECONNRESET', false],
+    [35_000, 'ERR_UNAVAILABLE', true],
+    [50_003, 'ERR_UNAVAILABLE', true],
+  ])
+})

@@ -1,0 +1,240 @@
+// One call at its caller, from when it is made until it has settled, on however many connections.
+import { nothing } from '../common/deadline'
+import { errorAt } from '../common/errors'
+import { printable } from '../common/printable'
+import type { QueueEntry } from '../common/queue'
+import type { Address } from '../common/types'
+import { Body } from '../frames/body'
+import { expect } from '../frames/wire'
+import { decodeValue } from '../values/decode'
+import { encodeValue } from '../values/encode'
+import type { CallChannel } from './call-channel'
+import { type ItemOrigin, ItemReceiver } from './item-receiver'
+import { type ItemDestination, ItemSender } from './item-sender'
+import {
+  CallFlag,
+  CallKind,
+  callHeadBytes,
+  decodeThrown,
+  FailureReason,
+  FIRST_STREAM_WINDOW,
+  isAsyncIterable,
+  writeCallHead,
+  writeCallTimeout,
+} from './wire'
+
+const MOST_RETRIES = 3
+
+export interface CallTerms {
+  /** Encoded. */
+  headers?: Uint8Array | undefined
+  isIdempotent?: boolean | undefined
+  timeoutMs?: number | undefined
+}
+
+/** The connection that a call is on. */
+export interface CallCarrier {
+  /** The call has settled before the server's last frame. */
+  cancel(channel: CallChannel, reason: FailureReason): void
+}
+
+export class ClientCall implements ItemOrigin, ItemDestination {
+  readonly method: string
+  /** The size of the request's value. */
+  readonly requestBytes: number
+  readonly timeoutMs: number | undefined
+  /** When its deadline passes, on the balancer's clock. */
+  expiresAt = Infinity
+  /** Of the server that it was last given to. */
+  remoteAddress: Address
+  /** Why its last connection was lost, if it has had one. */
+  lostWith: Error | undefined
+  /** Its place, while it waits for a server. */
+  waiting: QueueEntry<ClientCall> | undefined
+  waitingSince = 0
+  stopWatching = nothing
+  readonly #onSettled: (call: ClientCall) => void
+  /** Kept until it will not be sent again. */
+  #request: Body | undefined
+  #retriesLeft: number
+  readonly #requestItems: ItemSender | undefined
+  #hasRequestEnded = false
+  #replyItems: ItemReceiver | undefined
+  #resolve: (value: unknown) => void = nothing
+  #reject: (error: unknown) => void = nothing
+  #carrier: CallCarrier | undefined
+  #channel: CallChannel | undefined
+  #cancelReason = FailureReason.Cancelled
+  #isSettled = false
+
+  /** Throws if the request is no value. */
+  constructor(
+    method: string,
+    request: unknown,
+    expectsStream: boolean,
+    { headers, isIdempotent, timeoutMs }: CallTerms,
+    address: Address,
+    onSettled: (call: ClientCall) => void,
+  ) {
+    const headBytes = callHeadBytes(headers)
+    const isStreamed = isAsyncIterable(request)
+    this.#request = isStreamed ? new Body([Buffer.allocUnsafe(headBytes)]) : encodeValue(request, 'request', headBytes)
+    this.#requestItems = isStreamed ? new ItemSender(request, this) : undefined
+    const flags = (expectsStream ? CallFlag.ExpectsStream : 0) | (isStreamed ? CallFlag.StreamsRequest : 0)
+    writeCallHead(this.#request.parts[0] as Buffer, headers, flags)
+    this.method = method
+    this.requestBytes = this.#request.length - headBytes
+    this.timeoutMs = timeoutMs
+    this.remoteAddress = address
+    this.#retriesLeft = isIdempotent ? MOST_RETRIES : 0
+    this.#onSettled = onSettled
+  }
+
+  /** One of these two is called, once, before the call is started. */
+  reply(): Promise<unknown> {
+    return new Promise((resolve, reject) => {
+      this.#resolve = resolve
+      this.#reject = reject
+    })
+  }
+
+  replyItems(): AsyncIterableIterator<unknown> {
+    this.#replyItems = new ItemReceiver(this)
+    return this.#replyItems.iterator
+  }
+
+  /** The caller's memory may change once the call that made this has returned. */
+  keepRequest(): void {
+    this.#request?.copyBorrowed()
+  }
+
+  send(carrier: CallCarrier, channel: CallChannel, methodId: number, timeLeftMs: number): void {
+    const request = this.#request as Body
+    this.#carrier = carrier
+    this.#channel = channel
+    writeCallTimeout(request.parts[0] as Buffer, timeLeftMs)
+    channel.send(CallKind.Call, methodId, request)
+    if (this.#retriesLeft > 0) this.keepRequest()
+    else this.#releaseRequest()
+    if (this.#hasRequestEnded) channel.send(CallKind.End)
+    else this.#requestItems?.setCredit(FIRST_STREAM_WINDOW)
+  }
+
+  handleFrame(kind: number, argument: number, body: Buffer): void {
+    const items = this.#replyItems
+    if (kind === CallKind.Reply && !items) this.#handleReply(body)
+    else if (kind === CallKind.Item && items) items.handleItem(body)
+    else if (kind === CallKind.End && items) this.#finish(() => items.end())
+    else if (kind === CallKind.Failed) this.fail(this.#errorFor(argument, body))
+    else if (kind === CallKind.Credit) this.#channel?.handleCredit(this.#requestItems, body)
+    else expect(false, 'a frame does not suit its call')
+  }
+
+  #handleReply(body: Buffer): void {
+    try {
+      this.#resolve(decodeValue(body))
+      this.#settle()
+    } catch (error) {
+      this.fail(errorAt(this.remoteAddress, 'ERR_PROTOCOL', (error as Error).message))
+    }
+  }
+
+  #errorFor(reason: FailureReason, body: Buffer): Error {
+    if (reason === FailureReason.Expired) return this.timedOut()
+    if (reason === FailureReason.WrongShape) {
+      const advice = this.#replyItems ? 'returns no stream: use `call`' : 'returns a stream: use `stream`'
+      return errorAt(this.remoteAddress, 'ERR_NO_METHOD', `${this.#name} ${advice}`)
+    }
+    expect(reason === FailureReason.Threw, 'it has failed a call for no known reason')
+    const cause = decodeThrown(body)
+    return errorAt(this.remoteAddress, 'ERR_REMOTE', `${this.#name} threw ${cause.stack}`, { cause })
+  }
+
+  get #name(): string {
+    return `the method ${printable(JSON.stringify(this.method))}`
+  }
+
+  timedOut(): Error {
+    return errorAt(this.remoteAddress, 'ETIMEDOUT', `${this.#name} did not finish in ${this.timeoutMs} ms`)
+  }
+
+  noSuchMethod(): Error {
+    return errorAt(this.remoteAddress, 'ERR_NO_METHOD', `${this.#name} does not exist`)
+  }
+
+  /** Returns whether it is to be tried again. If not, it has failed. */
+  handleLoss(cause: Error | undefined): boolean {
+    this.#carrier = this.#channel = undefined
+    const why = `the connection was lost, and ${this.#name} may have run`
+    this.lostWith = errorAt(this.remoteAddress, 'ECONNRESET', why, cause && { cause })
+    if (this.#retriesLeft === 0 || this.#requestItems?.hasSent || this.#replyItems?.hasReceived) {
+      this.fail(this.lostWith)
+      return false
+    }
+    this.#retriesLeft--
+    this.#requestItems?.setCredit(0)
+    return true
+  }
+
+  /** The items that have come can still be read. */
+  fail(error: unknown): void {
+    this.#finish(() => (this.#replyItems ? this.#replyItems.fail(error) : this.#reject(error)))
+  }
+
+  /** For the caller's own reasons, so what is unread is dropped. */
+  abort(error: unknown): void {
+    this.#finish(() => (this.#replyItems ? this.#replyItems.abort(error) : this.#reject(error)))
+  }
+
+  expire(error: Error): void {
+    this.#cancelReason = FailureReason.Expired
+    this.abort(error)
+  }
+
+  #finish(tellCaller: () => void): void {
+    if (this.#isSettled) return
+    tellCaller()
+    this.#settle()
+  }
+
+  #settle(): void {
+    this.#isSettled = true
+    this.stopWatching()
+    this.#releaseRequest()
+    void this.#requestItems?.stop()
+    if (this.#channel) this.#carrier?.cancel(this.#channel, this.#cancelReason)
+    this.#carrier = this.#channel = undefined
+    this.#onSettled(this)
+  }
+
+  /** The server's last frame has come, so there is nothing left to cancel. */
+  leaveChannel(): void {
+    this.#carrier = undefined
+  }
+
+  #releaseRequest(): void {
+    this.#request?.release()
+    this.#request = undefined
+  }
+
+  grantCredit(credit: number): void {
+    this.#channel?.grantCredit(credit)
+  }
+
+  handleReturn(): void {
+    this.#finish(nothing)
+  }
+
+  sendItem(item: Body): void {
+    this.#channel?.sendValue(CallKind.Item, item)
+  }
+
+  handleEnd(): void {
+    this.#hasRequestEnded = true
+    this.#channel?.send(CallKind.End)
+  }
+
+  handleError(error: unknown): void {
+    this.abort(error)
+  }
+}

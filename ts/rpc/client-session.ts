@@ -1,0 +1,165 @@
+// A client's connection to one server: gives calls their channels, and passes the server's frames on to them.
+import type { Link } from '../frames/link'
+import { type FrameHandler, Multiplexer } from '../frames/multiplexer'
+import { CONNECTION, expect, readU32 } from '../frames/wire'
+import { decodeValue } from '../values/decode'
+import { CallChannel } from './call-channel'
+import type { CallCarrier, ClientCall } from './client-call'
+import { CallKind, type FailureReason, MAX_CONCURRENT_CALLS, MAX_METHODS, tooLarge } from './wire'
+
+export interface SessionOwner {
+  /** It takes calls from now on. */
+  handleReady(): void
+  handleRoom(): void
+  /** It takes no more calls. This comes once, even if it never was ready. */
+  handleRetired(error: Error | undefined): void
+  /** Its connection has closed, and these calls are to be tried again. */
+  handleClosed(retries: ClientCall[]): void
+}
+
+/** Stands for a call that has been cancelled, until the server's last frame. */
+const CANCELLED = Symbol('cancelled')
+
+export class ClientSession implements FrameHandler, CallCarrier {
+  readonly multiplexer: Multiplexer
+  /** Cancelled calls count, as the server is still running them. */
+  channelsInUse = 0
+  readonly #owner: SessionOwner
+  readonly #maxBytes: number
+  #methodIds = new Map<string, number>()
+  #limit = 0
+  /** By channel. */
+  readonly #calls: (ClientCall | typeof CANCELLED | undefined)[] = [undefined]
+  /** The last to be freed is used first, which keeps numbers low and tags narrow. */
+  readonly #freeChannels: CallChannel[] = []
+  readonly #channels: (CallChannel | undefined)[] = [undefined]
+  #unsettledCalls = 0
+  #isRetired = false
+
+  constructor(link: Link, maxBytes: number, owner: SessionOwner) {
+    this.multiplexer = new Multiplexer(link, this)
+    this.#owner = owner
+    this.#maxBytes = maxBytes
+    this.multiplexer.open(maxBytes)
+  }
+
+  get hasRoom(): boolean {
+    return this.channelsInUse < this.#limit
+  }
+
+  /** It must have room. */
+  start(call: ClientCall, timeLeftMs: number): void {
+    const { link, peerMaxBytes } = this.multiplexer
+    const methodId = this.#methodIds.get(call.method)
+    call.remoteAddress = link.remoteAddress
+    if (methodId === undefined) {
+      call.fail(call.noSuchMethod())
+    } else if (call.requestBytes > peerMaxBytes) {
+      call.fail(tooLarge(link.remoteAddress, 'request', call.requestBytes, peerMaxBytes))
+    } else {
+      const channel = this.#freeChannels.pop() ?? this.#newChannel()
+      this.#calls[channel.id] = call
+      this.channelsInUse++
+      this.#unsettledCalls++
+      call.send(this, channel, methodId, timeLeftMs)
+    }
+  }
+
+  #newChannel(): CallChannel {
+    const channel = new CallChannel(this.multiplexer, this.#channels.length)
+    this.#channels.push(channel)
+    return channel
+  }
+
+  cancel(channel: CallChannel, reason: FailureReason): void {
+    this.#calls[channel.id] = CANCELLED
+    this.#unsettledCalls--
+    const wasUnsent = channel.discardQueued().includes(CallKind.Call)
+    if (wasUnsent) this.#free(channel)
+    else channel.send(CallKind.Cancel, reason)
+    this.#closeIfDrained()
+  }
+
+  #free(channel: CallChannel): void {
+    this.#calls[channel.id] = undefined
+    this.#freeChannels.push(channel)
+    this.channelsInUse--
+    this.#owner.handleRoom()
+  }
+
+  /** Takes no more calls, and closes when those that it has have settled. */
+  #drain(): void {
+    this.#retire(undefined)
+    this.#closeIfDrained()
+  }
+
+  #retire(error: Error | undefined): void {
+    if (this.#isRetired) return
+    this.#isRetired = true
+    this.#owner.handleRetired(error)
+  }
+
+  #closeIfDrained(): void {
+    if (this.#isRetired && this.#unsettledCalls === 0) this.multiplexer.writer.finish()
+  }
+
+  maxBytesOf(kind: number): number | undefined {
+    return kind === CallKind.Reply || kind === CallKind.Item ? this.#maxBytes : undefined
+  }
+
+  handleOpen(additions: Buffer): void {
+    const [limit, length] = [readU32(additions), readU32(additions, 4)]
+    expect(limit >= 1 && limit <= MAX_CONCURRENT_CALLS, 'its limit on calls is out of range')
+    const names = decodeValue(Buffer.from(additions.subarray(8, 8 + length)))
+    expect(Array.isArray(names) && names.length <= MAX_METHODS, 'its list of methods is malformed')
+    this.#limit = limit
+    this.#methodIds = new Map(names.map((name, id) => [name, id]))
+    this.#owner.handleReady()
+  }
+
+  handleFrame(kind: number, argument: number, id: number, body: Buffer): void {
+    if (id === CONNECTION && kind === CallKind.Drain) {
+      this.#drain()
+      return
+    }
+    const call = this.#calls[id]
+    const channel = this.#channels[id]
+    expect(call && channel, 'a frame belongs to no call')
+    if (kind === CallKind.Reply || kind === CallKind.Failed || kind === CallKind.End)
+      this.#handleLastFrame(call, channel, kind, argument, body)
+    else if (call !== CANCELLED) call.handleFrame(kind, argument, body)
+  }
+
+  #handleLastFrame(
+    call: ClientCall | typeof CANCELLED,
+    channel: CallChannel,
+    kind: number,
+    argument: number,
+    body: Buffer,
+  ): void {
+    channel.discardQueued()
+    if (call !== CANCELLED) {
+      call.leaveChannel()
+      call.handleFrame(kind, argument, body)
+      this.#unsettledCalls--
+    }
+    this.#free(channel)
+    this.#closeIfDrained()
+  }
+
+  /** Its calls that have not settled. */
+  calls(): ClientCall[] {
+    return this.#calls.filter((call) => typeof call === 'object')
+  }
+
+  handleClose(error: Error | undefined): void {
+    this.#retire(error)
+    const retries = []
+    for (const call of this.calls()) {
+      const isRetried = call.handleLoss(error)
+      if (isRetried) retries.push(call)
+    }
+    this.#calls.length = 0
+    this.#owner.handleClosed(retries)
+  }
+}
