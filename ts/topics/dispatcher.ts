@@ -1,0 +1,117 @@
+// Gives each publish to its subscriptions, and holds it while one that is waited for has no room.
+import { sizeOf } from '../common/checks'
+import { errorAt, typeError } from '../common/errors'
+import { Queue } from '../common/queue'
+import type { Address } from '../common/types'
+import { Body } from '../frames/body'
+import type { Clock } from '../frames/link'
+import type { Feed, RemoteSubscription, WaitingPublish } from './remote-subscription'
+import { type Route, Routes } from './routes'
+import type { Topic } from './types'
+
+const MOST_WAITING = 2 ** 22
+
+export class Dispatcher implements Feed {
+  readonly routes = new Routes<RemoteSubscription>()
+  readonly clock: Clock
+  readonly slowTimeoutMs: number
+  readonly #address: Address
+  /** Publishes on one topic keep their order. */
+  readonly #waiting = new Map<Topic, Queue<WaitingPublish>>()
+  #waitingCount = 0
+  #nextOrder = 0
+
+  constructor(address: Address, clock: Clock, slowTimeoutMs: number) {
+    this.#address = address
+    this.clock = clock
+    this.slowTimeoutMs = slowTimeoutMs
+  }
+
+  subscriberCount(topic: Topic): number {
+    return this.routes.subscriptionsOf(this.routes.find(topic)).length
+  }
+
+  /** To all of the topic's subscriptions or, returning false, to none. */
+  tryPublish(topic: Topic, body: Body): boolean {
+    const route = this.routes.find(topic)
+    if (this.#waitingCount > 0 && this.#waiting.has(topic)) return false
+    const blocker = this.#findBlocker(route, body.length, Infinity)
+    if (!blocker) this.#deliver(route, body)
+    return !blocker
+  }
+
+  /** For a publish that `tryPublish` has turned away. Returns the function that withdraws it. */
+  wait(topic: Topic, body: Body, done: WaitingPublish['done']): () => void {
+    if (this.#waitingCount >= MOST_WAITING)
+      throw errorAt(this.#address, 'ENOMEM', `${MOST_WAITING} publishes are waiting for room; await some of them`)
+    const publish: WaitingPublish = { topic, body, done, order: this.#nextOrder++, heapIndex: 0, blocker: undefined }
+    const queue = this.#waiting.get(topic) ?? new Queue()
+    const entry = queue.push(publish)
+    this.#waiting.set(topic, queue)
+    this.#waitingCount++
+    if (queue.size === 1) block(publish, this.#findBlocker(this.routes.find(topic), body.length, publish.order))
+    return () => {
+      const { blocker } = publish
+      if (!entry.isQueued) return
+      queue.remove(entry)
+      this.#handleGone(publish, queue)
+      if (blocker) this.handleRoom(blocker)
+    }
+  }
+
+  /** All that hold it up are told, so that their timeouts run side by side. */
+  #findBlocker(route: Route<RemoteSubscription>, length: number, order: number): RemoteSubscription | undefined {
+    let blocker: RemoteSubscription | undefined
+    for (const subscription of this.routes.subscriptionsOf(route)) {
+      if (!subscription.holdsUp(length, order)) continue
+      subscription.handleHoldingUp()
+      blocker ??= subscription
+    }
+    return blocker
+  }
+
+  /** Lent memory goes only to subscriptions that are waited for. The others may keep a message, and share a copy. */
+  #deliver(route: Route<RemoteSubscription>, body: Body): void {
+    let copy = body.lent.length === 0 ? body : undefined
+    for (const subscription of this.routes.subscriptionsOf(route)) {
+      if (!subscription.isWaitedFor) copy ??= Body.borrowing([...body.parts])
+      subscription.offer(route, subscription.isWaitedFor ? body : (copy as Body))
+    }
+  }
+
+  handleRoom(subscription: RemoteSubscription): void {
+    for (let publish = subscription.blocked.first; publish; publish = subscription.blocked.first) {
+      const { topic, body, order } = publish
+      if (subscription.holdsUp(body.length, order)) {
+        subscription.handleHoldingUp()
+        return
+      }
+      const route = this.routes.find(topic)
+      const blocker = this.#findBlocker(route, body.length, order)
+      if (blocker) {
+        block(publish, blocker)
+        continue
+      }
+      const queue = this.#waiting.get(topic) as Queue<WaitingPublish>
+      queue.shift()
+      const isIntact = sizeOf(body.parts) === body.length
+      if (isIntact) this.#deliver(route, body)
+      publish.done(isIntact ? undefined : typeError('the data was detached or resized while its publish was waiting'))
+      this.#handleGone(publish, queue)
+    }
+  }
+
+  /** The next publish of the topic takes its place, and is looked at in its turn. */
+  #handleGone(publish: WaitingPublish, queue: Queue<WaitingPublish>): void {
+    if (queue.first && publish.blocker) block(queue.first.value, publish.blocker)
+    if (!queue.first) this.#waiting.delete(publish.topic)
+    block(publish, undefined)
+    this.#waitingCount--
+  }
+}
+
+function block(publish: WaitingPublish, blocker: RemoteSubscription | undefined): void {
+  publish.blocker?.blocked.remove(publish)
+  publish.blocker = blocker
+  blocker?.blocked.push(publish)
+}
