@@ -1,0 +1,178 @@
+// The rules of topics, from seeds: 200 topics, and subscribers that come, go, stall and die.
+import assert from 'node:assert/strict'
+import test from 'ava'
+import { Body } from '../../dist/frames/body.js'
+import { Dispatcher } from '../../dist/topics/dispatcher.js'
+import { PublisherSession } from '../../dist/topics/publisher-session.js'
+import { SubscriptionQueue } from '../../dist/topics/subscription-queue.js'
+import { SubscriptionTable } from '../../dist/topics/subscription-table.js'
+import { numbered } from '../helpers/fabric.mjs'
+import { SEEDS, World } from '../helpers/simulation.mjs'
+
+const TOPICS = Array.from({ length: 200 }, (_, index) => (index % 4 === 0 ? BigInt(index) << 56n : `t${index}`))
+const never = () => {}
+const matches = (filters, topic) =>
+  filters.some((filter) => filter === topic || (typeof topic === 'string' && topic.startsWith(filter.prefix)))
+
+class Feed {
+  /** The topic and number of each message, in the order in which the publisher took them. */
+  taken = []
+  sessions = new Set()
+
+  constructor(world, slowTimeoutMs) {
+    this.world = world
+    this.dispatcher = new Dispatcher({ host: 'simulated', port: 0 }, world.clock, slowTimeoutMs)
+  }
+
+  async publish(topic, number, size) {
+    const data = numbered(number, size)
+    const body = Body.borrowing([data])
+    const take = () => {
+      this.taken.push({ topic, number })
+      data.fill(0)
+    }
+    if (this.dispatcher.tryPublish(topic, body)) return take()
+    await new Promise((resolve) => {
+      const withdraw = this.dispatcher.wait(topic, body, () => resolve(take()))
+      if (this.world.random(10) === 0) this.world.clock.after(1, () => resolve(withdraw()))
+    })
+  }
+
+  /** Returns a subscriber that redials. */
+  addSubscriber() {
+    const subscriber = { table: new SubscriptionTable() }
+    const connect = () => {
+      const handleClosed = (error) => (error ? this.world.clock.after(3, connect) : undefined)
+      const [, session] = this.world.connect(
+        (link) => subscriber.table.addSession(link, 1 << 20, { handleReady: never, handleClosed }),
+        (link) => new PublisherSession(link, this.dispatcher, never),
+      )
+      subscriber.link = session.multiplexer.link
+      this.sessions.add(session)
+    }
+    connect()
+    return subscriber
+  }
+
+  subscribe({ table }, terms) {
+    const { world, taken } = this
+    const log = { terms, events: [], from: undefined, hasLeft: false, hasEnded: false }
+    const consumer = {
+      isFlowing: false,
+      handleMessage: (data, topic) => log.events.push({ topic, number: data.readUInt32LE() }),
+      handleGap: (gap) => log.events.push(gap),
+      handleEnd: () => Object.assign(log, { hasEnded: true }),
+      dispatchSoon: () => world.clock.after(0, () => queue.dispatch()),
+    }
+    const queue = new SubscriptionQueue(terms, consumer)
+    table.add(queue, () => Object.assign(log, { from: taken.length }))
+    log.flow = (isFlowing) => {
+      consumer.isFlowing = isFlowing
+      consumer.dispatchSoon()
+    }
+    log.readOne = () =>
+      queue.read((publication) => publication && consumer.handleMessage(publication.data, publication.topic))
+    log.leave = () => {
+      if (!log.hasLeft) table.remove(queue)
+      log.hasLeft = true
+    }
+    return log
+  }
+}
+
+/** Between any two messages, and at both ends, what is missing must be what the gaps there say. */
+function check({ terms, events, from, hasLeft, hasEnded }, taken) {
+  assert(hasEnded, 'a subscription never ended')
+  const offered = taken.filter(({ topic }) => matches(terms.filters, topic))
+  const offeredBefore = taken.slice(0, from).filter(({ topic }) => matches(terms.filters, topic)).length
+  const places = new Map(offered.map(({ number }, index) => [number, index]))
+  let [last, missed, isExact] = [undefined, 0, true]
+  const arrive = (index) => {
+    if (last === undefined) assert(!isExact || index - missed <= offeredBefore, 'its first messages are missing')
+    else if (isExact) assert.equal(index - last - 1, missed)
+    else assert(index - last - 1 >= missed)
+    ;[last, missed, isExact] = [index, 0, true]
+  }
+  for (const event of events) {
+    if (event.cause === 'slow') missed += event.count
+    else if (event.cause === 'disconnected') isExact = false
+    else {
+      assert.equal(offered[places.get(event.number)].topic, event.topic)
+      arrive(places.get(event.number))
+    }
+  }
+  if (!hasLeft) arrive(offered.length)
+}
+
+async function simulate(seed) {
+  const world = new World(seed)
+  const timesOut = seed % 2 === 0
+  const feed = new Feed(world, timesOut ? 15 : Infinity)
+  const subscribers = Array.from({ length: 4 }, () => feed.addSubscriber())
+  const logs = []
+  const filter = () => (world.random(3) ? world.pick(TOPICS) : { prefix: world.pick(['', 't1', 't12', 'x']) })
+  const subscribe = () => {
+    const [policy, window] = [world.pick(['wait', 'drop', 'latest']), world.pick([1, 500, 5000, 1 << 20])]
+    logs.push(feed.subscribe(world.pick(subscribers), { filters: [filter(), filter(), filter()], policy, window }))
+  }
+  const publishes = []
+  const publish = () => {
+    const size = world.random(100) === 0 ? world.pick([300_000, 2 << 20]) : world.pick([4, 100, 900])
+    publishes.push(feed.publish(TOPICS[world.random(world.pick([8, 200]))], publishes.length, size))
+  }
+  const ACTIONS = [
+    [600, publish],
+    [12, subscribe],
+    [40, () => world.pick(logs).flow(world.random(2) === 0)],
+    [100, () => world.pick(logs).readOne()],
+    [3, () => world.pick(logs).leave()],
+    [3, () => world.pick(subscribers).link.destroy(new Error('cut'))],
+  ]
+  subscribe()
+  for (const [times, action] of ACTIONS)
+    for (let count = 0; count < times; count++) world.clock.after(world.random(100), action)
+  await world.run()
+  // Without a timeout, what waits must go as soon as the wait subscriptions alone are read.
+  for (const log of logs) if (!timesOut && log.terms.policy === 'wait') log.flow(true)
+  await world.run()
+  assert.equal(await Promise.race([Promise.all(publishes).then(() => 'gone'), new Promise(setImmediate)]), 'gone')
+  for (const session of feed.sessions) session.finish(true)
+  await world.run()
+  for (const log of logs) log.flow(true)
+  await world.run()
+
+  assert.deepEqual(world.violations, [])
+  for (const topic of TOPICS) {
+    const numbers = feed.taken.filter((message) => message.topic === topic).map(({ number }) => number)
+    assert.deepEqual(
+      numbers,
+      numbers.toSorted((a, b) => a - b),
+    )
+    assert.equal(feed.dispatcher.subscriberCount(topic), 0)
+  }
+  for (const log of logs) check(log, feed.taken)
+  return logs.flatMap(({ events }) => events.map(({ cause }) => cause ?? 'message'))
+}
+
+test('each subscription gets every message or an exact gap, and every publish goes in its topic’s order', async (t) => {
+  const kinds = new Set()
+  for (let seed = 1; seed <= SEEDS; seed++)
+    for (const kind of await simulate(seed).catch((cause) => Promise.reject(new Error(`seed ${seed}: ${cause.stack}`))))
+      kinds.add(kind)
+  t.deepEqual([...kinds].sort(), ['disconnected', 'message', 'slow'])
+})
+
+test('topics keep their names when there are more than ids', async (t) => {
+  const world = new World(1)
+  const feed = new Feed(world, Infinity)
+  const log = feed.subscribe(feed.addSubscriber(), { filters: ['a', 5n, 70_000n], policy: 'wait', window: 1 << 20 })
+  log.flow(true)
+  await world.run()
+  for (let id = 0; id < 140_000; id++) feed.publish(id % 30_000 === 0 ? 'a' : BigInt(id), id, 4)
+  await world.run()
+  t.deepEqual(
+    log.events,
+    feed.taken.filter(({ topic }) => matches(log.terms.filters, topic)),
+  )
+  t.is(log.events.length, 7)
+})
