@@ -1,0 +1,157 @@
+// Feeds the decoders frames that start out right and have been damaged.
+import assert from 'node:assert/strict'
+import { tagOf, u32, u64 } from '../../dist/frames/wire.js'
+import { Balancer } from '../../dist/rpc/balancer.js'
+import { methodsOf, ServerSession } from '../../dist/rpc/server-session.js'
+import { Dispatcher } from '../../dist/topics/dispatcher.js'
+import { PublisherSession } from '../../dist/topics/publisher-session.js'
+import { SubscriptionQueue } from '../../dist/topics/subscription-queue.js'
+import { SubscriptionTable } from '../../dist/topics/subscription-table.js'
+import { encodeFilter } from '../../dist/topics/wire.js'
+import { decodeValue } from '../../dist/values/decode.js'
+import { encodeValue } from '../../dist/values/encode.js'
+import { seeded } from './fabric.mjs'
+import { VALUES } from './vectors.mjs'
+
+const never = () => {}
+const ADDRESS = { host: 'simulated', port: 0 }
+const CLOCK = { now: () => 0, after: () => never }
+const bytesOf = (value) => Buffer.concat(encodeValue(value, 'value').parts)
+const ENCODED = [...Object.values(VALUES), VALUES, `\ufeff${'x'.repeat(40)}`, { __proto_x: { polluted: 1 } }].map(
+  bytesOf,
+)
+ENCODED.at(-1).write('_', ENCODED.at(-1).indexOf('_x') + 1)
+const [NAMES, VALUE] = [bytesOf(['echo', 'stream']), bytesOf(VALUES.tensor)]
+const call = (flags) => Buffer.concat([u32(5), u32(flags << 16), VALUE])
+const filters = Buffer.concat(['a', 7n, { prefix: 'p' }].map(encodeFilter))
+
+/** For each end: how to start it, and a right conversation with it, as kind, argument, channel and body. */
+const ENDS = {
+  server: [
+    (link) => {
+      async function* stream(items) {
+        yield* items
+      }
+      const terms = { ...methodsOf({ echo: (value) => value, stream }), maxConcurrentCalls: 4, maxBytes: 4096 }
+      return new ServerSession(link, Buffer.alloc(0), terms, CLOCK)
+    },
+    [
+      [0, 0, 0, u32(4096)],
+      [4, 0, 1, call(0)],
+      [4, 1, 2, call(3)],
+      [8, 0, 2, VALUE],
+      [10, 0, 2, u32(9)],
+    ].concat([
+      [1, 0, 2, Buffer.of(VALUE.length, 0, 0, 0, 8)],
+      [2, 0, 2, VALUE],
+      [9, 0, 2],
+      [7, 2, 2],
+    ]),
+  ],
+  client: [
+    (link) => {
+      const balancer = new Balancer(CLOCK, { lastError: never, handleBusy: never })
+      balancer.address = ADDRESS
+      for (const isStream of [false, true, false]) {
+        const started = balancer.prepare('echo', 1, isStream, {})
+        ;(isStream ? started.replyItems().next() : started.reply()).catch(({ code }) => assert(code))
+        balancer.start(started)
+      }
+      return balancer.addSession(link, 4096, { handleReady: never, handleRetired: never })
+    },
+    [
+      [0, 0, 0, Buffer.concat([u32(4096), u32(4), u32(NAMES.length), NAMES])],
+      [5, 0, 1, VALUE],
+      [8, 0, 2, VALUE],
+    ].concat([
+      [11, 0, 0],
+      [9, 0, 2],
+      [6, 0, 3, bytesOf({ name: 'Error', message: 'm', code: 1 })],
+    ]),
+  ],
+  publisher: [
+    (link) => new PublisherSession(link, new Dispatcher(ADDRESS, CLOCK, Infinity), never),
+    [
+      [0, 0, 0, u32(4096)],
+      [4, 2, 1, Buffer.concat([u64(99), u64(9), filters])],
+      [10, 0, 1, u64(9)],
+      [6, 0, 1],
+    ],
+  ],
+  subscriber: [
+    (link) => {
+      const table = new SubscriptionTable()
+      const consumer = {
+        isFlowing: false,
+        handleMessage: never,
+        handleGap: never,
+        handleEnd: never,
+        dispatchSoon: never,
+      }
+      table.add(new SubscriptionQueue({ filters: ['a'], policy: 'drop', window: 200 }, consumer), never)
+      return table.addSession(link, 4096, { handleReady: never, handleClosed: never })
+    },
+    [
+      [0, 0, 0, u32(0)],
+      [5, 0, 1],
+      [8, 3, 1, encodeFilter('a')],
+      [9, 3, 1, VALUE],
+      [11, 0, 1],
+      [12, 0, 1, u64(2)],
+      [13, 0, 0],
+    ],
+  ],
+}
+
+export const CONVERSATIONS = Object.fromEntries(Object.entries(ENDS).map(([name, [, frames]]) => [name, frames]))
+
+function damage(bytes, random) {
+  const copy = Buffer.alloc(random(4) === 0 ? random(bytes.length + 9) : bytes.length, bytes.length > 0 ? bytes : 0)
+  for (let count = random(4); count > 0 && copy.length > 0; count--)
+    copy[random(copy.length)] = [random(256), 0xc0 + random(32), 0, 0xff][random(4)]
+  return copy
+}
+
+/** Returns why the end dropped the connection, if it did. */
+export function converse(name, frames) {
+  let dropped
+  const link = { remoteAddress: ADDRESS, trySend: () => true, isRegion: never, soon: never, close: never }
+  link.destroy = (reason) => {
+    dropped = reason
+  }
+  const { multiplexer } = ENDS[name][0](link)
+  for (const [kind, argument, channel, body = []] of frames) {
+    const data = Buffer.alloc(body.length)
+    data.set(body)
+    multiplexer.handleMessage(data, tagOf(kind, argument, channel))
+  }
+  multiplexer.handleClose(undefined)
+  return dropped
+}
+
+/** Throws if a decoder fails in any way but ERR_PROTOCOL. Returns how many of its two inputs were refused. */
+export function tryMutations(seed) {
+  const random = seeded(seed)
+  const [name, frames] = Object.entries(CONVERSATIONS)[random(4)]
+  const damaged = [...frames]
+  for (let count = 1 + random(2); count > 0; count--) {
+    const [kind, argument, channel, body = Buffer.alloc(0)] = frames[random(frames.length)]
+    const or = (right, bound) => (random(4) === 0 ? random(bound) : right)
+    damaged.splice(random(damaged.length), random(2), [
+      or(kind, 16),
+      or(argument, 5),
+      or(channel, 6),
+      damage(body, random),
+    ])
+  }
+  const refusals = [converse(name, damaged)]
+  try {
+    decodeValue(damage(ENCODED[random(ENCODED.length)], random))
+  } catch (error) {
+    refusals.push(error)
+  }
+  for (const error of refusals)
+    if (error && error.code !== 'ERR_PROTOCOL') throw new Error(`seed ${seed}`, { cause: error })
+  assert(!('polluted' in {}))
+  return refusals.filter(Boolean).length
+}
