@@ -19,7 +19,12 @@ const RUST = {
   fabric: [],
 }
 const TYPESCRIPT = {
-  cli: ['api'],
+  cli: ['patterns'],
+  patterns: ['api', 'rpc', 'topics'],
+  rpc: ['values'],
+  topics: ['frames'],
+  values: ['frames'],
+  frames: ['common'],
   api: ['send', 'receive'],
   send: ['memory'],
   receive: ['memory'],

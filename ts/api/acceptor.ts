@@ -43,12 +43,9 @@ export class Acceptor {
     address: unknown,
     options: ListenOptions | undefined,
     isMesh: boolean,
+    settings = connectionSettings(options),
   ): Promise<Acceptor> {
-    const [addresses, settings, listening] = [
-      addressesOf(address),
-      connectionSettings(options),
-      listenSettings(options, isMesh),
-    ]
+    const [addresses, listening] = [addressesOf(address), listenSettings(options, isMesh)]
     const admit = options?.admit?.bind(options)
     const outcome = await manager.run((core, task) => core.listen(task, addresses, settings, listening))
     return new Acceptor(manager, outcome, settings, admit)
@@ -138,7 +135,7 @@ export class Acceptor {
 
   #adopt(id: number): void {
     const [connection, state] = Connection.open(this.driver, id)
-    this.#manager.adopt(connection, state)
+    this.#manager.adopt(connection, state, this.settings)
     this.#states.add(state)
     state.onClosed.push(() => this.#states.delete(state))
     this.#handler?.connection(connection, state)

@@ -209,6 +209,12 @@ export class ConnectionState implements ConnectionHandler {
     return watchDeadlineOrStall(this.#driver, this.#id, deadline, this.description.remoteAddress, verb, expire)
   }
 
+  /** For a close that has yet to be called, as its owner is still sending. */
+  destroyIfStalled(): void {
+    if (this.info) return
+    this.onClosed.push(this.#watchDeadlineOrStall({}, 'close', (reason) => this.destroy(reason)))
+  }
+
   #beginClosing(): void {
     if (!this.#isClosingHere && !this.info) this.isPeerCutShort = !this.#driver.status(this.#id).peerEnded
     this.#isClosingHere = true

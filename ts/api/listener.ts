@@ -37,7 +37,7 @@ export class Listener extends EventEmitter<ListenerEvents> implements AsyncItera
     this.#acceptor = acceptor
     this.addresses = acceptor.addresses
     this.address = acceptor.addresses[0]
-    manager.servers.add(this)
+    manager.owners.add(this)
     acceptor.start({
       connection: (connection, state) => {
         this.#backlog.push([connection, state])
@@ -98,7 +98,7 @@ export class Listener extends EventEmitter<ListenerEvents> implements AsyncItera
     try {
       await closing
     } finally {
-      this.#manager.servers.delete(this)
+      this.#manager.owners.delete(this)
       if (!this.#hasAnnouncedClose) {
         this.#hasAnnouncedClose = true
         emitIn(this.#acceptor.context, this, 'close')

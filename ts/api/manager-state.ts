@@ -1,5 +1,5 @@
 // What a manager keeps: its driver, started on first use, and everything that it has opened.
-import type { ManagerSettings, Outcome } from '../binding'
+import type { AddressParts, ConnectionSettings, DialSettings, ManagerSettings, Outcome } from '../binding'
 import { addressesOf, deadlineAmong } from '../common/checks'
 import { managerClosed } from '../common/errors'
 import type { ConnectOptions, Deadline, ManagerStats } from '../common/types'
@@ -9,10 +9,19 @@ import { Connection } from './connection'
 import { type ConnectionState, closeAll } from './connection-state'
 import { connectionSettings, dialSettings } from './settings'
 
+/** A dial whose arguments have been checked. */
+export interface Dial {
+  addresses: (string | AddressParts)[]
+  settings: ConnectionSettings
+  dialling: DialSettings
+  signal: AbortSignal | undefined
+  keepsAlive: boolean
+}
+
 export class ManagerState {
   readonly connections = new Set<Connection>()
-  /** Its listeners and meshes. */
-  readonly servers = new Set<{ close(options?: Deadline): Promise<void> }>()
+  /** Its listeners and meshes, and the ends of patterns, which close their own connections. */
+  readonly owners = new Set<{ close(options?: Deadline): Promise<void> }>()
   readonly #states = new Set<ConnectionState>()
   readonly #settings: ManagerSettings
   #driver: Driver | undefined
@@ -32,17 +41,17 @@ export class ManagerState {
     return this.#driver
   }
 
-  async run(start: StartTask, signal?: AbortSignal): Promise<Outcome> {
+  async run(start: StartTask, signal?: AbortSignal, keepsAlive = true): Promise<Outcome> {
     const { driver } = this
-    const outcome = await driver.tasks.run(start, signal)
+    const outcome = await driver.tasks.run(start, signal, keepsAlive)
     if (!this.#isClosed) return outcome
     driver.tasks.discard(outcome)
     throw managerClosed()
   }
 
-  adopt(connection: Connection, state: ConnectionState): void {
+  adopt(connection: Connection, state: ConnectionState, { pattern }: ConnectionSettings): void {
     this.connections.add(connection)
-    this.#states.add(state)
+    if (pattern === undefined) this.#states.add(state)
     state.onClosed.push(() => {
       this.connections.delete(connection)
       this.#states.delete(state)
@@ -51,15 +60,18 @@ export class ManagerState {
 
   async connect(address: unknown, options: ConnectOptions | undefined): Promise<Connection> {
     const [addresses, settings, dialling] = [addressesOf(address), connectionSettings(options), dialSettings(options)]
-    const { driver } = this
-    const { id } = await this.run(
-      (core, task) => core.connect(task, addresses, settings, dialling),
-      deadlineAmong(options).signal,
-    )
-    const [connection, state] = Connection.open(driver, id as number)
-    this.adopt(connection, state)
+    const { signal } = deadlineAmong(options)
+    const [connection, state] = await this.dial({ addresses, settings, dialling, signal, keepsAlive: true })
     state.handOut()
     return connection
+  }
+
+  async dial({ addresses, settings, dialling, signal, keepsAlive }: Dial): Promise<[Connection, ConnectionState]> {
+    const { driver } = this
+    const { id } = await this.run((core, task) => core.connect(task, addresses, settings, dialling), signal, keepsAlive)
+    const [connection, state] = Connection.open(driver, id as number)
+    this.adopt(connection, state, settings)
+    return [connection, state]
   }
 
   stats(): ManagerStats {
@@ -70,7 +82,7 @@ export class ManagerState {
   async close(deadline: Deadline): Promise<void> {
     this.#isClosed = true
     this.#driver?.tasks.cancelAll(managerClosed)
-    const closing = [...this.servers].map((server) => server.close(deadline))
+    const closing = [...this.owners].map((owner) => owner.close(deadline))
     const outcomes = await Promise.allSettled([...closing, closeAll(this.#states, deadline)])
     this.#driver?.stop()
     const failed = outcomes.find((outcome) => outcome.status === 'rejected')

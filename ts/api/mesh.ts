@@ -40,7 +40,7 @@ export class Mesh extends EventEmitter<MeshEvents> implements AsyncDisposable {
     this.#acceptor = acceptor
     this.id = acceptor.member as string
     this.address = acceptor.addresses[0]
-    manager.servers.add(this)
+    manager.owners.add(this)
     acceptor.start({ connection: (connection, state) => this.#join(connection, state), rejection: () => false })
   }
 
@@ -116,7 +116,7 @@ export class Mesh extends EventEmitter<MeshEvents> implements AsyncDisposable {
 
   /** Stops listening and dialling, and closes every connection gracefully. */
   async close(options?: Deadline): Promise<void> {
-    await this.#acceptor.close(deadlineOf(options), false).finally(() => this.#manager.servers.delete(this))
+    await this.#acceptor.close(deadlineOf(options), false).finally(() => this.#manager.owners.delete(this))
   }
 
   /** `close()`, without throwing. */

@@ -73,9 +73,10 @@ export function managerSettings(value: unknown): ManagerSettings {
   }
 }
 
-export function connectionSettings(value: unknown): ConnectionSettings {
+/** `others` names further options, which the caller checks. */
+export function connectionSettings(value: unknown, others: string[] = []): ConnectionSettings {
   const options = optionsOf(value)
-  refuseUnknown(options, [...CONNECTION, ...DIAL, ...LISTEN])
+  refuseUnknown(options, [...CONNECTION, ...DIAL, ...LISTEN, ...others])
   const { protocol = 'messages' } = options
   if (protocol !== 'messages' && protocol !== 'raw') throw wrongType('protocol', "'messages' or 'raw'", protocol)
   return {

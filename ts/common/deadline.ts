@@ -1,6 +1,6 @@
 import { addAbortListener } from 'node:events'
 import { errorAt } from './errors'
-import { after, type Cancel, LONGEST_TIMER } from './timers'
+import { afterAnyTime, type Cancel } from './timers'
 import type { Address, Deadline } from './types'
 
 export function nothing(): void {}
@@ -27,10 +27,7 @@ export function watchDeadline(
     stop()
     expire(reason)
   }
-  const wait = (left: number) => {
-    const next = () => (left > LONGEST_TIMER ? wait(left - LONGEST_TIMER) : fire(timedOut(address, verb, timeoutMs)))
-    cancel = after(Math.min(left, LONGEST_TIMER), next)
-  }
-  if (timeoutMs !== undefined && timeoutMs !== Infinity) wait(timeoutMs)
+  if (timeoutMs !== undefined && timeoutMs !== Infinity)
+    cancel = afterAnyTime(timeoutMs, () => fire(timedOut(address, verb, timeoutMs)))
   return stop
 }

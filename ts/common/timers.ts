@@ -14,7 +14,7 @@ interface Clock {
 }
 
 /** `setTimeout` fires at once on anything longer. */
-export const LONGEST_TIMER = 2 ** 31 - 1
+const LONGEST_TIMER = 2 ** 31 - 1
 
 /** Mocks replace the module's members, so these are kept. Node's own have a getter that mocks do not copy. */
 function realClock(): Clock | undefined {
@@ -68,6 +68,16 @@ export function nextIteration(action: () => void, keepsAlive = true): void {
 /** `ms` is at most `LONGEST_TIMER`. */
 export function after(ms: number, action: () => void, keepsAlive = true): Cancel {
   return clock().after(ms, action, keepsAlive)
+}
+
+/** `after`, for any finite time. */
+export function afterAnyTime(ms: number, action: () => void, keepsAlive = true): Cancel {
+  if (ms <= LONGEST_TIMER) return after(Math.max(0, ms), action, keepsAlive)
+  const goOn = () => {
+    cancel = afterAnyTime(ms - LONGEST_TIMER, action, keepsAlive)
+  }
+  let cancel = after(LONGEST_TIMER, goOn, keepsAlive)
+  return () => cancel()
 }
 
 /** A timer that lasts would otherwise hold on to the async context of whichever call began it. */

@@ -10,7 +10,7 @@ export type StartTask = (core: Pick<Core, 'listen' | 'connect'>, task: number) =
 export class Tasks {
   readonly #core: Core
   readonly #driver: Driver
-  readonly #running = new Map<number, Deferred<Outcome>>()
+  readonly #running = new Map<number, { result: Deferred<Outcome>; keepsAlive: boolean }>()
   #nextNumber = 0
 
   constructor(core: Core, driver: Driver) {
@@ -22,15 +22,15 @@ export class Tasks {
     return this.#running.size
   }
 
-  async run(start: StartTask, signal?: AbortSignal): Promise<Outcome> {
+  async run(start: StartTask, signal?: AbortSignal, keepsAlive = true): Promise<Outcome> {
     signal?.throwIfAborted()
     const task = this.#nextNumber
     this.#nextNumber = (task + 1) >>> 0
     start(this.#core, task)
     const result = deferred<Outcome>()
     const abort = () => this.#cancel(task, signal?.reason)
-    this.#running.set(task, result)
-    this.#driver.ref()
+    this.#running.set(task, { result, keepsAlive })
+    if (keepsAlive) this.#driver.ref()
     this.#driver.checkInUse()
     signal?.addEventListener('abort', abort)
     try {
@@ -64,11 +64,11 @@ export class Tasks {
   }
 
   #remove(task: number): Deferred<Outcome> | undefined {
-    const result = this.#running.get(task)
-    if (!result) return undefined
+    const running = this.#running.get(task)
+    if (!running) return undefined
     this.#running.delete(task)
-    this.#driver.unref()
+    if (running.keepsAlive) this.#driver.unref()
     this.#driver.checkInUse()
-    return result
+    return running.result
   }
 }
