@@ -21,6 +21,8 @@ export class ConnectionState implements ConnectionHandler {
   readonly receiver: Receiver
   /** This end closed before the peer was seen to end, so the peer may have had more to say. */
   isPeerCutShort = false
+  /** All that the peer has sent has arrived. */
+  hasPeerEnded = false
   /** Set once it has closed. */
   info: CloseInfo | undefined
   /** For its listener, mesh and manager, whose interest does not count as observing a failure. */
@@ -84,6 +86,7 @@ export class ConnectionState implements ConnectionHandler {
       this.#ended.resolve()
     }
     if (status.peerEnded) {
+      this.hasPeerEnded = true
       const why = this.#isClosingHere ? 'the connection is closed' : 'the peer has ended, and sends no more messages'
       this.receiver.end(errorAt(this.description.remoteAddress, 'ERR_CLOSED', why), true)
     }

@@ -30,7 +30,8 @@ export class ConnectionLink implements Link {
   start(multiplexer: Multiplexer): void {
     this.connection.unref()
     this.connection.on('message', (data, tag) => multiplexer.handleMessage(data, tag))
-    this.connection.on('close', ({ error }) => multiplexer.handleClose(error))
+    // A peer that has closed has no use for the last frames of this end, so their loss is no failure.
+    this.connection.on('close', ({ error }) => multiplexer.handleClose(this.state.hasPeerEnded ? undefined : error))
     this.state.handOut()
   }
 
