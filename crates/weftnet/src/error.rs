@@ -1,6 +1,6 @@
 use std::io;
 
-use crate::Address;
+use crate::{Address, RemoteError};
 
 /// The result of this crate's fallible calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -49,6 +49,12 @@ pub enum ErrorKind {
     Capability,
     /// The peer has not exposed this memory for this access.
     RemoteAccess,
+    /// The method of a call failed. [`Error::remote`] says how.
+    Remote,
+    /// The server has no such method, or it streams where no stream was expected, or the reverse.
+    NoMethod,
+    /// A call was never sent, as no server was connected in time.
+    Unavailable,
     /// libfabric has no such provider for the address.
     NoProvider,
     /// libfabric could not be loaded.
@@ -81,6 +87,9 @@ impl ErrorKind {
             Self::Protocol => "ERR_PROTOCOL",
             Self::Capability => "ERR_CAPABILITY",
             Self::RemoteAccess => "ERR_REMOTE_ACCESS",
+            Self::Remote => "ERR_REMOTE",
+            Self::NoMethod => "ERR_NO_METHOD",
+            Self::Unavailable => "ERR_UNAVAILABLE",
             Self::NoProvider => "ERR_NO_PROVIDER",
             Self::NoLibfabric => "ERR_NO_LIBFABRIC",
             Self::Fabric => "ERR_FABRIC",
@@ -115,17 +124,26 @@ struct Details {
     cause: String,
     address: Option<Address>,
     is_refusal: bool,
+    remote: Option<RemoteError>,
 }
 
 impl Error {
     #[doc(hidden)]
     pub fn new(kind: ErrorKind, cause: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, cause: cause.into(), address: None, is_refusal: false }))
+        Self(Box::new(Details { kind, cause: cause.into(), address: None, is_refusal: false, remote: None }))
     }
 
     /// One end has turned the other down, so dialling again or by another way would change nothing.
     pub(crate) fn refusal(kind: ErrorKind, cause: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, cause: cause.into(), address: None, is_refusal: true }))
+        let mut error = Self::new(kind, cause);
+        error.0.is_refusal = true;
+        error
+    }
+
+    pub(crate) fn thrown_by(method: &str, thrown: RemoteError) -> Self {
+        let mut error = Self::new(ErrorKind::Remote, format!("the method {method:?} threw {thrown}"));
+        error.0.remote = Some(thrown);
+        error
     }
 
     pub(crate) fn is_refusal(&self) -> bool {
@@ -170,6 +188,16 @@ impl Error {
     pub fn address(&self) -> Option<&Address> {
         self.0.address.as_ref()
     }
+
+    /// What the method failed with, if the kind is [`ErrorKind::Remote`].
+    pub fn remote(&self) -> Option<&RemoteError> {
+        self.0.remote.as_ref()
+    }
+}
+
+/// A peer's text, with its control characters shown and not obeyed.
+pub(crate) fn printable(text: &str) -> String {
+    text.chars().map(|it| if it.is_control() { it.escape_default().to_string() } else { it.into() }).collect()
 }
 
 pub(crate) fn closed(why: &str) -> Error {

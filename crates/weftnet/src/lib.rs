@@ -38,10 +38,12 @@ pub mod endpoint;
 mod engine;
 mod error;
 mod fabric;
+mod frames;
 mod memory;
 mod options;
 mod platform;
 mod protocol;
+mod remote_error;
 mod rma;
 #[cfg(test)]
 mod seeded;
@@ -59,6 +61,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use fabric::{FabricInfo, LibrarySource, ProviderInfo, fabric_info};
 pub use memory::{Buffers, PoolSize, Region, RegionSlice, RegistrationCacheStats};
 pub use options::{ConnectionOptions, ManagerOptions, Protocol};
+pub use remote_error::RemoteError;
 pub use rma::Access;
 
 /// What the Node bindings and the fuzz targets need. It may change in any release.

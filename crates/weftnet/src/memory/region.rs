@@ -118,8 +118,18 @@ impl fmt::Debug for Region {
 }
 
 impl RegionSlice {
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// At most `len` bytes of it, from `start` on.
+    pub(crate) fn part(&self, start: usize, len: usize) -> Self {
+        let start = start.min(self.len);
+        Self { offset: self.offset + start, len: len.min(self.len - start), ..self.clone() }
+    }
+
     pub(crate) fn span(&self) -> Span {
-        // SAFETY: `Region::slice` checked the range, and `get_mut` lends nothing while `readers` is held.
+        // SAFETY: `Region::slice` and `part` checked the range, and `get_mut` lends nothing while `readers` is held.
         unsafe { Span::new(&self.memory, self.offset, self.len, Owner::Region { _count: self.readers.clone() }) }
     }
 }

@@ -59,7 +59,7 @@ pub fn violation(what: &str) -> Error {
     Error::new(ErrorKind::Protocol, format!("the peer broke the protocol: {what}"))
 }
 
-fn require(holds: bool, otherwise: &str) -> crate::Result<()> {
+pub fn require(holds: bool, otherwise: &str) -> crate::Result<()> {
     if holds { Ok(()) } else { Err(violation(otherwise)) }
 }
 

@@ -1,0 +1,27 @@
+//! How a task waits for the rules, which have no clock or executor of their own.
+
+use std::task::Waker;
+use std::time::Instant;
+
+pub enum Wait<T> {
+    Ready(T),
+    /// Ask again when woken, or at this time.
+    Until(Option<Instant>),
+}
+
+/// The task that waits for one thing, if any does.
+#[derive(Default)]
+pub struct Waiter(Option<Waker>);
+
+impl Waiter {
+    pub fn until<T>(&mut self, waker: &Waker, deadline: Option<Instant>) -> Wait<T> {
+        self.0.get_or_insert_with(|| waker.clone()).clone_from(waker);
+        Wait::Until(deadline)
+    }
+
+    pub fn wake(&mut self) {
+        if let Some(waker) = self.0.take() {
+            waker.wake();
+        }
+    }
+}
