@@ -49,6 +49,7 @@ mod rma;
 mod seeded;
 mod table;
 mod transport;
+pub mod value;
 
 pub use address::{Address, ToAddresses};
 pub use api::{

@@ -1,0 +1,173 @@
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Deref;
+
+use bytes::Bytes;
+use serde::de::{self, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::codec::{attach, attachment};
+use super::{ATTACHMENT, Reference};
+use crate::RegionSlice;
+use crate::frames::{Loan, Part};
+
+/// The last of the array types that hold plain bytes.
+const DATA_VIEW: u8 = 4;
+
+mod sealed {
+    pub trait Element: bytemuck::Pod + Send {
+        const ARRAY_TYPE: u8;
+    }
+}
+
+/// A number that JavaScript has a typed array for. An array of `u8` is a `Buffer` there.
+pub trait Element: sealed::Element {}
+
+macro_rules! elements {
+    ($($element:ty = $array_type:literal),*) => {$(
+        impl sealed::Element for $element {
+            const ARRAY_TYPE: u8 = $array_type;
+        }
+        impl Element for $element {}
+    )*};
+}
+
+elements!(u8 = 1, i8 = 5, i16 = 6, u16 = 7, i32 = 8, u32 = 9, f32 = 10, f64 = 11, i64 = 12, u64 = 13);
+
+/// Numbers that travel beside a value, unencoded. Clones share them, and so does a call that sends them.
+///
+/// ```
+/// let weights = weftnet::value::Array::from(vec![0.5f32, 1.5]);
+/// assert_eq!(weights.iter().sum::<f32>(), 2.0);
+/// ```
+#[derive(Clone)]
+pub struct Array<T> {
+    /// Aligned for `T`, and a whole number of them.
+    bytes: Bytes,
+    element: PhantomData<T>,
+}
+
+struct Elements<T>(Vec<T>);
+
+impl<T: Element> AsRef<[u8]> for Elements<T> {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+impl<T: Element> Array<T> {
+    /// Its memory.
+    pub fn into_bytes(self) -> Bytes {
+        self.bytes
+    }
+
+    fn of_bytes(bytes: Bytes) -> Option<Self> {
+        if bytemuck::try_cast_slice::<u8, T>(&bytes).is_ok() {
+            return Some(Self { bytes, element: PhantomData });
+        }
+        let elements = bytes.chunks_exact(size_of::<T>());
+        elements.remainder().is_empty().then(|| elements.map(bytemuck::pod_read_unaligned).collect::<Vec<T>>().into())
+    }
+}
+
+impl<T: Element> From<Vec<T>> for Array<T> {
+    fn from(elements: Vec<T>) -> Self {
+        Self { bytes: Bytes::from_owner(Elements(elements)), element: PhantomData }
+    }
+}
+
+impl<T: Element> From<&[T]> for Array<T> {
+    fn from(elements: &[T]) -> Self {
+        elements.to_vec().into()
+    }
+}
+
+impl From<Bytes> for Array<u8> {
+    fn from(bytes: Bytes) -> Self {
+        Self { bytes, element: PhantomData }
+    }
+}
+
+impl<T: Element> Deref for Array<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // Only an empty one can be out of line.
+        bytemuck::try_cast_slice(&self.bytes).unwrap_or_default()
+    }
+}
+
+impl<T: Element + PartialEq> PartialEq for Array<T> {
+    fn eq(&self, other: &Self) -> bool {
+        **self == **other
+    }
+}
+
+impl<T: Element + fmt::Debug> fmt::Debug for Array<T> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (**self).fmt(out)
+    }
+}
+
+impl<T: Element> Serialize for Array<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        attach(T::ARRAY_TYPE, Part::Bytes(self.bytes.clone()), serializer)
+    }
+}
+
+impl<'de, T: Element> Deserialize<'de> for Array<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(ArrayVisitor(PhantomData))
+    }
+}
+
+struct ArrayVisitor<T>(PhantomData<T>);
+
+impl<T: Element> ArrayVisitor<T> {
+    fn array<E: de::Error>(self, array_type: u8, bytes: Option<Bytes>) -> Result<Array<T>, E> {
+        let is_suitable = array_type == T::ARRAY_TYPE || (T::ARRAY_TYPE == 1 && (1..=DATA_VIEW).contains(&array_type));
+        let array = bytes.filter(|_| is_suitable).and_then(Array::of_bytes);
+        array.ok_or_else(|| E::invalid_type(de::Unexpected::Other("something else"), &self))
+    }
+}
+
+impl<'de, T: Element> Visitor<'de> for ArrayVisitor<T> {
+    type Value = Array<T>;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "a typed array of {}", std::any::type_name::<T>())
+    }
+
+    fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<Array<T>, E> {
+        self.array(1, Some(Bytes::copy_from_slice(bytes)))
+    }
+
+    fn visit_newtype_struct<D: Deserializer<'de>>(self, deserializer: D) -> Result<Array<T>, D::Error> {
+        let (extension, data) = <(i8, serde_bytes::ByteBuf)>::deserialize(deserializer)?;
+        let reference = Reference::decode(&data).filter(|_| extension == ATTACHMENT);
+        self.array(reference.map_or(0, |reference| reference.array_type), reference.and_then(attachment))
+    }
+}
+
+/// Part of a [`Region`](crate::Region) in a value, which is sent uncopied. It arrives as an [`Array`].
+#[derive(Clone, Debug)]
+pub struct Lent<T> {
+    part: Part,
+    element: PhantomData<T>,
+}
+
+/// Lends a slice as an array of `T`. The future is ready when the region may be written again: once the [`Lent`] has been
+/// dropped, and every call that was given it has sent it or ended.
+pub fn lend<T: Element>(slice: RegionSlice) -> (Lent<T>, impl Future<Output = ()> + Send) {
+    let (mut loans, released) = Loan::of([slice]);
+    (Lent { part: Part::Lent(loans.remove(0)), element: PhantomData }, async { drop(released.await) })
+}
+
+impl<T: Element> Serialize for Lent<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if !self.part.len().is_multiple_of(size_of::<T>()) {
+            return Err(serde::ser::Error::custom("a lent slice ends inside an element"));
+        }
+        attach(T::ARRAY_TYPE, self.part.clone(), serializer)
+    }
+}
