@@ -32,6 +32,7 @@
 
 mod address;
 mod api;
+mod calls;
 mod connection;
 mod driver;
 pub mod endpoint;

@@ -1,0 +1,14 @@
+//! The rules of calls: channels, credit, cancelling, draining and routing. `docs/patterns-protocol.md` specifies their
+//! frames. No I/O and no clock: frames and the time come in as arguments, and frames to send are polled out.
+#![forbid(unsafe_code)]
+
+mod client;
+mod server;
+#[cfg(test)]
+mod simulation;
+mod stream;
+mod wire;
+
+pub use client::{CallId, Client, NewCall, SessionId};
+pub use server::{CallKey, Server, Started, expired};
+pub use wire::{CallHead, Headers, MAX_CONCURRENT_CALLS, MAX_METHODS, frame_limit, server_additions};

@@ -1,0 +1,150 @@
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes};
+use serde::{Deserialize, Serialize};
+
+use crate::error::check_range;
+use crate::frames::Body;
+use crate::protocol::require;
+use crate::value::{decode, encode};
+use crate::{Error, ErrorKind, RemoteError, Result};
+
+pub const CALL: u8 = 4;
+pub const REPLY: u8 = 5;
+pub const FAILED: u8 = 6;
+pub const CANCEL: u8 = 7;
+pub const ITEM: u8 = 8;
+pub const END: u8 = 9;
+pub const CREDIT: u8 = 10;
+pub const DRAIN: u8 = 11;
+
+pub const THREW: u16 = 0;
+pub const WRONG_SHAPE: u16 = 1;
+pub const CANCELLED: u16 = 2;
+pub const EXPIRED: u16 = 3;
+
+const EXPECTS_STREAM: u16 = 1;
+const STREAMS_REQUEST: u16 = 2;
+
+pub const MAX_CONCURRENT_CALLS: usize = 1 << 16;
+pub const MAX_METHODS: usize = 1 << 16;
+const MAX_HEADER_BYTES: usize = 8 << 10;
+/// A CALL's fixed fields, and the most that its headers can take.
+const MAX_CALL_OVERHEAD: usize = 8 + (1 << 16);
+const LONGEST_ERROR_TEXT: usize = 16 << 10;
+
+pub type Headers = BTreeMap<String, String>;
+
+pub fn frame_limit(kind: u8, max_bytes: usize) -> Option<usize> {
+    match kind {
+        CALL => Some(max_bytes + MAX_CALL_OVERHEAD),
+        REPLY | ITEM => Some(max_bytes),
+        _ => None,
+    }
+}
+
+pub fn check_size(name: &str, len: usize, most: usize) -> Result<()> {
+    if len <= most {
+        return Ok(());
+    }
+    Err(Error::new(ErrorKind::MessageSize, format!("the {name} has {len} bytes, and the peer accepts {most}")))
+}
+
+/// What a server adds to its OPEN.
+pub fn server_additions(limit: usize, methods: &[&str]) -> Result<Vec<u8>> {
+    let names = encode(methods, Vec::new())?.to_bytes();
+    Ok([&(limit as u32).to_le_bytes()[..], &(names.len() as u32).to_le_bytes(), &names].concat())
+}
+
+/// Returns the limit on calls, and the methods.
+pub fn read_server_additions(mut additions: Bytes) -> Result<(usize, Vec<String>)> {
+    let (limit, len) = (additions.try_get_u32_le()? as usize, additions.try_get_u32_le()?);
+    additions.truncate(len as usize);
+    let methods: Vec<String> = decode(additions)?;
+    require((1..=MAX_CONCURRENT_CALLS).contains(&limit), "its limit on calls is out of range")?;
+    require(methods.len() <= MAX_METHODS, "it lists too many methods")?;
+    Ok((limit, methods))
+}
+
+fn check_headers(headers: &Headers) -> Result<()> {
+    let bytes = headers.iter().map(|(name, value)| name.len() + value.len()).sum();
+    check_range("the length of the headers", bytes, 0, MAX_HEADER_BYTES)
+}
+
+/// What a CALL has before its request.
+#[derive(Default)]
+pub struct CallHead {
+    pub timeout: Option<Duration>,
+    pub expects_stream: bool,
+    pub streams_request: bool,
+    /// Encoded, or empty for none.
+    pub headers: Bytes,
+}
+
+impl CallHead {
+    pub fn encode_headers(headers: &Headers) -> Result<Bytes> {
+        check_headers(headers)?;
+        Ok(if headers.is_empty() { Bytes::new() } else { encode(headers, Vec::new())?.to_bytes() })
+    }
+
+    pub fn decode_headers(&self) -> Result<Headers> {
+        let headers = if self.headers.is_empty() { Headers::new() } else { decode(self.headers.clone())? };
+        check_headers(&headers)?;
+        Ok(headers)
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let millis = self.timeout.and_then(|timeout| i32::try_from(timeout.as_micros().div_ceil(1000).max(1)).ok());
+        let mut out = Vec::with_capacity(128 + self.headers.len());
+        out.put_u32_le(millis.unwrap_or(0) as u32);
+        out.put_u16_le(self.headers.len() as u16);
+        out.put_u16_le(
+            u16::from(self.expects_stream) * EXPECTS_STREAM + u16::from(self.streams_request) * STREAMS_REQUEST,
+        );
+        out.put_slice(&self.headers);
+        out.resize(out.len().next_multiple_of(8), 0);
+        out
+    }
+
+    /// Leaves the request in `frame`.
+    pub fn decode(frame: &mut Bytes) -> Result<Self> {
+        let (millis, len, flags) = (frame.try_get_u32_le()?, frame.try_get_u16_le()?.into(), frame.try_get_u16_le()?);
+        require(usize::next_multiple_of(len, 8) <= frame.len(), "a frame is cut short")?;
+        Ok(Self {
+            timeout: (millis != 0).then(|| Duration::from_millis(millis.into())),
+            expects_stream: flags & EXPECTS_STREAM != 0,
+            streams_request: flags & STREAMS_REQUEST != 0,
+            headers: frame.split_to(len.next_multiple_of(8)).slice(..len),
+        })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum Code {
+    Text(String),
+    Number(f64),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Thrown {
+    name: String,
+    message: String,
+    code: Option<Code>,
+}
+
+pub fn encode_thrown(RemoteError { name, message, code }: &RemoteError) -> Body {
+    let cut = |text: &String| text.chars().take(LONGEST_ERROR_TEXT).collect();
+    let thrown = Thrown { name: cut(name), message: cut(message), code: code.as_ref().map(cut).map(Code::Text) };
+    encode(&thrown, Vec::new()).unwrap_or(Body::EMPTY)
+}
+
+pub fn decode_thrown(body: Bytes) -> Result<RemoteError> {
+    let Thrown { name, message, code } = decode(body)?;
+    let code = code.map(|code| match code {
+        Code::Text(text) => text,
+        Code::Number(number) => number.to_string(),
+    });
+    Ok(RemoteError { name, message, code })
+}
