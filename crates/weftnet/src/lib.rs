@@ -49,6 +49,7 @@ mod rma;
 #[cfg(test)]
 mod seeded;
 mod table;
+mod topics;
 mod transport;
 pub mod value;
 
@@ -65,6 +66,7 @@ pub use memory::{Buffers, PoolSize, Region, RegionSlice, RegistrationCacheStats}
 pub use options::{ConnectionOptions, ManagerOptions, Protocol};
 pub use remote_error::RemoteError;
 pub use rma::Access;
+pub use topics::{Delivery, Gap, Publication, SubscriberStats, SubscriptionEvent, Topic, TopicFilter, WhenSlow};
 
 /// What the Node bindings and the fuzz targets need. It may change in any release.
 #[cfg(feature = "unstable-internals")]

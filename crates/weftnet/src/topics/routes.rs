@@ -1,0 +1,99 @@
+//! Finds the subscriptions that a topic reaches, and numbers the topics that are in use.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use super::{Topic, TopicFilter};
+
+const MAX_TOPIC_IDS: usize = 1 << 16;
+
+/// What stands for a topic on the wire, until the ids run out and a new epoch begins.
+#[derive(Clone, Copy)]
+pub struct TopicId {
+    pub id: u16,
+    pub epoch: u64,
+}
+
+#[derive(Clone)]
+pub struct Route {
+    pub topic_id: TopicId,
+    pub subscriptions: Arc<[usize]>,
+    /// That of the filters when `subscriptions` was worked out.
+    version: u64,
+}
+
+#[derive(Default)]
+pub struct Routes {
+    by_topic: HashMap<Topic, BTreeSet<usize>>,
+    /// By length first, so that a topic is looked up once for each length in use.
+    by_prefix: BTreeMap<usize, HashMap<Arc<str>, BTreeSet<usize>>>,
+    cache: HashMap<Topic, Route>,
+    epoch: u64,
+    version: u64,
+}
+
+impl Routes {
+    pub fn add(&mut self, subscription: usize, filters: &[TopicFilter]) {
+        self.version += 1;
+        for filter in filters {
+            let set = match filter {
+                TopicFilter::Topic(topic) => self.by_topic.entry(topic.clone()).or_default(),
+                TopicFilter::Prefix(prefix) => {
+                    self.by_prefix.entry(prefix.len()).or_default().entry(prefix.clone()).or_default()
+                }
+            };
+            set.insert(subscription);
+        }
+    }
+
+    pub fn remove(&mut self, subscription: usize, filters: &[TopicFilter]) {
+        self.version += 1;
+        for filter in filters {
+            match filter {
+                TopicFilter::Topic(topic) => remove_from(&mut self.by_topic, topic, subscription),
+                TopicFilter::Prefix(prefix) => {
+                    remove_from(self.by_prefix.entry(prefix.len()).or_default(), prefix, subscription)
+                }
+            }
+        }
+        self.by_prefix.retain(|_, of_length| !of_length.is_empty());
+    }
+
+    /// Its id holds until the next call.
+    pub fn find(&mut self, topic: &Topic) -> Route {
+        let topic_id = match self.cache.get(topic) {
+            Some(route) if route.version == self.version => return route.clone(),
+            Some(route) => route.topic_id,
+            None => self.next_id(),
+        };
+        let route = Route { topic_id, subscriptions: self.matching(topic), version: self.version };
+        self.cache.insert(topic.clone(), route.clone());
+        route
+    }
+
+    fn next_id(&mut self) -> TopicId {
+        if self.cache.len() == MAX_TOPIC_IDS {
+            self.cache.clear();
+            self.epoch += 1;
+        }
+        TopicId { id: self.cache.len() as u16, epoch: self.epoch }
+    }
+
+    fn matching(&self, topic: &Topic) -> Arc<[usize]> {
+        let mut matches = self.by_topic.get(topic).cloned().unwrap_or_default();
+        if let Topic::Name(name) = topic {
+            matches.extend(
+                self.by_prefix.iter().filter_map(|(len, of_length)| of_length.get(name.get(..*len)?)).flatten(),
+            );
+        }
+        matches.into_iter().collect()
+    }
+}
+
+fn remove_from<Key: Eq + std::hash::Hash>(sets: &mut HashMap<Key, BTreeSet<usize>>, key: &Key, subscription: usize) {
+    let Some(set) = sets.get_mut(key) else { return };
+    set.remove(&subscription);
+    if set.is_empty() {
+        sets.remove(key);
+    }
+}
