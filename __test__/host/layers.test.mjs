@@ -7,6 +7,11 @@ import test from 'ava'
 const root = fileURLToPath(new URL('../..', import.meta.url))
 
 const RUST = {
+  patterns: ['api', 'calls', 'topics'],
+  calls: ['value'],
+  topics: ['frames'],
+  value: ['frames'],
+  frames: ['protocol'],
   api: ['driver'],
   driver: ['engine'],
   engine: ['connection'],

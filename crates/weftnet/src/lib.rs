@@ -20,6 +20,7 @@
 //! ```
 //!
 //! Start with [`listen`] and [`connect`], or with a [`Manager`] for options. Every type may be used from many threads.
+//! For request and reply see [`RpcServer`], and for publish and subscribe [`Publisher`]; these two need a tokio runtime.
 //! For libfabric messages with no protocol on top, see [`endpoint`].
 //!
 //! Any executor will do. Sparse messages come soonest on a tokio runtime with I/O, where the first wait spawns one task
@@ -42,6 +43,7 @@ mod fabric;
 mod frames;
 mod memory;
 mod options;
+mod patterns;
 mod platform;
 mod protocol;
 mod remote_error;
@@ -64,6 +66,10 @@ pub use error::{Error, ErrorKind, Result};
 pub use fabric::{FabricInfo, LibrarySource, ProviderInfo, fabric_info};
 pub use memory::{Buffers, PoolSize, Region, RegionSlice, RegistrationCacheStats};
 pub use options::{ConnectionOptions, ManagerOptions, Protocol};
+pub use patterns::{
+    Call, CallContext, ItemSender, Items, PublishOptions, Publisher, Reply, Request, RequestSender, RpcClient,
+    RpcServer, ServeOptions, Service, SubscribeOptions, Subscriber, Subscription,
+};
 pub use remote_error::RemoteError;
 pub use rma::Access;
 pub use topics::{Delivery, Gap, Publication, SubscriberStats, SubscriptionEvent, Topic, TopicFilter, WhenSlow};
@@ -82,6 +88,7 @@ pub mod internals {
     pub use crate::memory::{
         Block, Exposable, JsMemory, Memory, Span, SpanMut, Target, VolatileSlice, VolatileSliceMut,
     };
+    pub use crate::patterns::fuzzing::patterns as fuzz_patterns;
     pub use crate::protocol::{Delivery, LARGE_MESSAGE, MemberId, Pattern, fuzzing};
     pub use crate::table::{Id, IdMap};
     pub use crate::transport::shm::check as check_shared_memory;

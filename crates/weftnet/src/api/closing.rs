@@ -32,6 +32,11 @@ impl Connection {
         self.0.runtime.with_engine(|engine| engine.destroy(self.0.id, closed("the connection was destroyed"))).ok();
     }
 
+    /// For a close that has yet to be called, as its owner is still sending. Dropping the result calls it off.
+    pub(crate) fn destroy_if_stalled(&self) -> impl Send + use<> {
+        self.0.destroy_if_stalled("close")
+    }
+
     /// Waits until it has closed. An error unless that was graceful; then
     /// [`messages_acknowledged`](crate::ConnectionStats::messages_acknowledged) says where to resume.
     pub async fn closed(&self) -> Result<()> {

@@ -17,7 +17,7 @@ type Admit = Arc<dyn Fn(&Address, &[u8]) -> bool + Send + Sync>;
 /// Settings for listening.
 #[derive(Clone, Default)]
 pub struct ListenOptions {
-    pub(super) connection: ConnectionOptions,
+    pub(crate) connection: ConnectionOptions,
     max_connections: Option<usize>,
     admit: Option<Admit>,
 }

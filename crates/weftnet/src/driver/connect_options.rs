@@ -9,7 +9,7 @@ pub const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Settings for dialling.
 #[derive(Clone, Debug)]
 pub struct ConnectOptions {
-    pub(super) connection: ConnectionOptions,
+    pub(crate) connection: ConnectionOptions,
     timeout: Duration,
     retry: bool,
     pub(super) local_host: Option<String>,

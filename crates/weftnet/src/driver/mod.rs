@@ -22,6 +22,7 @@ pub use background::BackgroundThread;
 pub use connect_options::{ConnectOptions, DIAL_TIMEOUT};
 pub use listening::Listening;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+pub use retry::Backoff;
 use spin::{SpinPolicy, Wait};
 
 use crate::connection::{ConnectionId, PagePolicy};

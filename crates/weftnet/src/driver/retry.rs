@@ -25,6 +25,24 @@ impl AttemptLimits {
     pub const NONE: Self = Self { answer: Duration::MAX, handshake: Duration::MAX };
 }
 
+/// The waits between attempts, which double up to a limit.
+pub struct Backoff(Duration);
+
+impl Default for Backoff {
+    fn default() -> Self {
+        Self(FIRST_BACKOFF)
+    }
+}
+
+impl Backoff {
+    pub fn next_wait(&mut self) -> Duration {
+        let longest = self.0;
+        self.0 = LONGEST_BACKOFF.min(longest * 2);
+        // Jitter keeps a thousand senders from coming back all at once.
+        longest / 2 + longest * (getrandom::u32().unwrap_or(0) % 256) / 512
+    }
+}
+
 /// When and for how long to dial.
 #[derive(Clone, Copy, Debug)]
 pub struct Schedule {
@@ -60,7 +78,7 @@ impl Schedule {
         }
         let peer_timeout = self.peer_timeout.unwrap_or(DEFAULT_PEER_TIMEOUT).max(UNANSWERED_TIME);
         let mut limits = AttemptLimits { answer: UNANSWERED_TIME, handshake: peer_timeout };
-        let mut backoff = FIRST_BACKOFF;
+        let mut backoff = Backoff::default();
         loop {
             let error = match attempt(limits).await {
                 Err(error) if may_pass(&error) => error,
@@ -72,9 +90,7 @@ impl Schedule {
                 limits.handshake = limits.handshake.saturating_mul(2);
             }
             *last = Some(error);
-            // Jitter keeps a thousand senders from coming back all at once.
-            sleep(backoff / 2 + backoff * (getrandom::u32().unwrap_or(0) % 256) / 512).await;
-            backoff = LONGEST_BACKOFF.min(backoff * 2);
+            sleep(backoff.next_wait()).await;
         }
     }
 }

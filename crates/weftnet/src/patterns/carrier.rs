@@ -1,0 +1,123 @@
+//! Carries frames between one connection and the rules.
+
+use std::task::Waker;
+
+use scopeguard::ScopeGuard;
+
+use super::waiting::wait;
+use crate::error::{check_range, closed};
+use crate::frames::{Frame, FrameLimit, FrameReader, FrameWriter, MAX_MESSAGE_BYTES, Open, Part, Transmit, Wait};
+use crate::protocol::{MAX_MESSAGE, Pattern};
+use crate::{Buffers, Connection, ConnectionOptions, Error, ErrorKind, Protocol, Result};
+
+/// One connection's part of the rules.
+pub trait Session: Send + Sync + 'static {
+    fn handle_frames(&self, frames: Vec<Frame>) -> Result<()>;
+    fn poll_transmits(&self, waker: &Waker) -> Wait<Option<Vec<Transmit>>>;
+    /// Called once, and last. The error is `None` if either end had sent all that it meant to.
+    fn handle_close(&self, error: Option<&Error>);
+}
+
+/// How an end opens its connections.
+#[derive(Clone)]
+pub struct Opening {
+    limit: FrameLimit,
+    /// The largest value or message that it accepts.
+    pub max_bytes: usize,
+    pub additions: Vec<u8>,
+}
+
+impl Opening {
+    /// Changes the user's options into those of the pattern's connections.
+    pub fn new(options: &mut ConnectionOptions, pattern: Pattern, limit: FrameLimit) -> Result<Self> {
+        if options.protocol == Protocol::Raw || options.send == Buffers::None || options.receive == Buffers::None {
+            return Err(Error::new(ErrorKind::InvalidInput, "calls and topics speak the weftnet protocol, both ways"));
+        }
+        let max_bytes = std::mem::replace(&mut options.max_message, MAX_MESSAGE_BYTES);
+        options.pattern = pattern;
+        check_range("max_message_size", max_bytes, 0, MAX_MESSAGE)?;
+        Ok(Self { limit, max_bytes, additions: Vec::new() })
+    }
+
+    /// Exchanges the first frames. If that fails or the future is dropped, the connection is destroyed.
+    pub async fn open(&self, connection: Connection) -> Result<(Carrier, Open)> {
+        let guarded = scopeguard::guard(connection, |connection| connection.destroy());
+        let mut reader = FrameReader::new(self.limit, self.max_bytes);
+        for transmit in FrameWriter::opening(self.max_bytes, &self.additions) {
+            send(&guarded, transmit).await?;
+        }
+        loop {
+            let message =
+                guarded.recv().await?.ok_or_else(|| closed("the peer is closing").at(guarded.remote_address()))?;
+            let first = reader.handle_message(&message.data, message.tag)?;
+            if let Some(frame) = first {
+                let open = Open::of(frame)?;
+                return Ok((Carrier { connection: ScopeGuard::into_inner(guarded), reader }, open));
+            }
+        }
+    }
+}
+
+pub struct Carrier {
+    pub connection: Connection,
+    reader: FrameReader,
+}
+
+impl Carrier {
+    /// Runs until the connection has closed. Dropping the future destroys it, even before the first poll.
+    pub fn run<S: Session>(self, session: S) -> impl Future<Output = ()> + Send + use<S> {
+        let Self { connection, mut reader } = self;
+        let outcome = Err(closed("the connection was destroyed"));
+        let mut state = scopeguard::guard((connection, session, outcome), |(connection, session, outcome)| {
+            connection.destroy();
+            session.handle_close(outcome.as_ref().err());
+        });
+        async move {
+            let (connection, session, outcome) = &mut *state;
+            let carried = tokio::select! {
+                biased;
+                sent = send_all(connection, session) => sent,
+                received = receive_all(connection, &mut reader, session) => received,
+            };
+            *outcome = carried.map_err(|error| error.at(connection.remote_address()));
+            if outcome.is_ok() {
+                // It fails if the peer has closed before a last frame of this end's, which it then has no use for.
+                connection.close().await.ok();
+            }
+        }
+    }
+}
+
+async fn send(connection: &Connection, Transmit { tag, data }: Transmit) -> Result<()> {
+    match data {
+        Part::Bytes(bytes) => connection.send_tagged(bytes, tag).await,
+        Part::Lent(loan) => connection.send_zero_copy(&[], std::slice::from_ref(&loan.slice), tag).await,
+    }
+}
+
+/// Returns when the session has finished. If a send fails, what has arrived is still to be handled, so it leaves the
+/// report to the receiving side.
+async fn send_all(connection: &Connection, session: &impl Session) -> Result<()> {
+    while let Some(transmits) = wait(|waker| session.poll_transmits(waker)).await {
+        for transmit in transmits {
+            match send(connection, transmit).await {
+                Err(error) if matches!(error.kind(), ErrorKind::Closed | ErrorKind::Reset | ErrorKind::TimedOut) => {
+                    std::future::pending().await
+                }
+                sent => sent?,
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Returns when the peer has ended.
+async fn receive_all(connection: &Connection, reader: &mut FrameReader, session: &impl Session) -> Result<()> {
+    while let Some(batch) = connection.recv_many().await? {
+        let frames = batch.iter().filter_map(|(data, tag)| reader.handle_message(data, tag).transpose());
+        session.handle_frames(frames.collect::<Result<_>>()?)?;
+        // The tasks that those frames have woken run before this one polls the network again.
+        tokio::task::yield_now().await;
+    }
+    Ok(())
+}

@@ -1,0 +1,133 @@
+//! Feeds arbitrary bytes to the decoders of calls, topics and values, for the fuzz target and a property test. Nothing
+//! here may panic.
+
+use std::collections::BTreeMap;
+use std::task::Waker;
+use std::time::Instant;
+
+use bytes::Bytes;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use crate::calls::{self, Client, NewCall, Server};
+use crate::error::closed;
+use crate::frames::{Body, Frame, FrameLimit, FrameReader, Head, Open};
+use crate::topics::{self, Feed, Inboxes, Terms};
+use crate::value::{Array, Timestamp, decode};
+use crate::{Address, Result, Topic, WhenSlow};
+
+const MAX_BYTES: usize = 200;
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+#[allow(dead_code, reason = "it is only decoded")]
+enum Value {
+    Bytes(Array<u8>),
+    Floats(Array<f64>),
+    Time(Timestamp),
+    List(Vec<Value>),
+    Map(BTreeMap<String, Value>),
+    Other(IgnoredAny),
+}
+
+/// Cuts the input into messages, each after three bytes: its kind and channel, its argument, and its length.
+fn for_each_frame(mut input: &[u8], limit: FrameLimit, mut handle: impl FnMut(Frame) -> Result<()>) -> Result<()> {
+    let mut reader = FrameReader::new(limit, MAX_BYTES);
+    reader.handle_message(&[0; 4], 0)?;
+    while let Some((&[first, argument, len], rest)) = input.split_first_chunk() {
+        let (head, data);
+        (data, input) = rest.split_at(rest.len().min(len.into()));
+        head = Head::new(first & 15, u32::from(first >> 4 & 3)).with((argument % 4).into());
+        reader.handle_message(data, head.tag())?.map_or(Ok(()), &mut handle)?;
+    }
+    Ok(())
+}
+
+fn server(input: &[u8], now: Instant) -> Result<()> {
+    let mut server = Server::new([false, true].into(), 2, MAX_BYTES, MAX_BYTES);
+    for_each_frame(input, calls::frame_limit, |frame| {
+        let Some(call) = server.handle_frame(frame, now)? else { return Ok(()) };
+        let decoded = call.head.decode_headers().and_then(|_| decode::<Value>(call.request));
+        if !call.head.streams_request {
+            server.finish(call.key, decoded.map(|_| Some(Body::EMPTY)).map_err(Into::into), now);
+        }
+        Ok(())
+    })
+}
+
+fn client(input: &[u8], address: &Address, now: Instant) -> Result<()> {
+    let mut client = Client::default();
+    client.add_session(address, Open { max_bytes: 0, additions: Bytes::copy_from_slice(input) }).ok();
+    let additions = calls::server_additions(2, &["m"])?.into();
+    let session = client.add_session(address, Open { max_bytes: MAX_BYTES, additions })?;
+    for streams in [false, true, true] {
+        let (method, frame, timeout) = ("m".into(), Body::EMPTY, None);
+        let (expects_stream, streams_request) = (streams, streams);
+        client.start(
+            NewCall { method, frame, request_bytes: 0, expects_stream, streams_request, is_idempotent: true, timeout },
+            now,
+        )?;
+    }
+    let outcome = for_each_frame(input, calls::frame_limit, |frame| {
+        client.poll_item(1, now, Waker::noop()).ok();
+        client.handle_frame(session, frame, now)
+    });
+    client.handle_close(session, &closed("fuzzed"), now);
+    outcome
+}
+
+fn publisher(input: &[u8], address: &Address, now: Instant) -> Result<()> {
+    let mut feed = Feed::new(None);
+    let id = feed.add_subscriber(address, MAX_BYTES);
+    let outcome = for_each_frame(input, topics::frame_limit, |frame| {
+        feed.handle_frame(id, frame, now)?;
+        feed.publish(Topic::from("é"), Body::EMPTY, now).map(drop)
+    });
+    feed.stats();
+    feed.handle_close(id, now);
+    outcome
+}
+
+fn subscriber(input: &[u8]) -> Result<()> {
+    let mut inboxes = Inboxes::default();
+    let terms = Terms { filters: ["a".into()].into(), when_slow: WhenSlow::Latest, window: 100 };
+    let (kept, leaving) = (inboxes.subscribe(terms.clone())?, inboxes.subscribe(terms)?);
+    inboxes.handle_open();
+    inboxes.unsubscribe(leaving);
+    let outcome = for_each_frame(input, topics::frame_limit, |frame| inboxes.handle_frame(frame));
+    inboxes.poll_delivery(kept, Waker::noop());
+    inboxes.handle_close(false);
+    outcome
+}
+
+/// The first byte chooses the decoder.
+pub fn patterns(input: &[u8]) {
+    let (Some((choice, input)), Ok(address)) = (input.split_first(), Address::new("127.0.0.1", 1, None)) else {
+        return;
+    };
+    let now = Instant::now();
+    let outcome = match choice % 5 {
+        0 => server(input, now),
+        1 => client(input, &address, now),
+        2 => publisher(input, &address, now),
+        3 => subscriber(input),
+        _ => decode::<Value>(Bytes::copy_from_slice(input)).map(drop),
+    };
+    drop(outcome);
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::seeded::for_each_seed;
+
+    #[test]
+    fn no_input_makes_a_decoder_panic() {
+        for_each_seed(0..20_000, |mut random| {
+            let mut byte = |_| {
+                let bound = random.pick(&[1, 4, 32, 256]);
+                random.below(bound) as u8
+            };
+            super::patterns(&(0..80).map(&mut byte).collect::<Vec<_>>());
+        });
+    }
+}

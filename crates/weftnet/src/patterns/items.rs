@@ -1,0 +1,110 @@
+//! The two ends of a stream of values, in a request or a reply.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::task::Waker;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::waiting::try_wait;
+use crate::Result;
+use crate::calls::{CallId, Client};
+use crate::error::closed;
+use crate::frames::{Body, Wait};
+use crate::value::{decode, encode};
+
+/// One call, at either end.
+pub trait CallEnd: Send + Sync {
+    fn poll_item(&self, waker: &Waker) -> Result<Wait<Option<Bytes>>>;
+    fn poll_send(&self, item: &Body, waker: &Waker) -> Result<Wait<()>>;
+}
+
+/// A stream of values that arrives only as fast as it is read. Dropping that of a reply cancels the call.
+pub struct Items<T> {
+    call: Arc<dyn CallEnd>,
+    item: PhantomData<fn() -> T>,
+}
+
+impl<T: DeserializeOwned> Items<T> {
+    pub(super) fn new(call: Arc<dyn CallEnd>) -> Self {
+        Self { call, item: PhantomData }
+    }
+
+    /// The next item, or `None` at the end. Dropping the future loses nothing.
+    pub async fn next(&mut self) -> Result<Option<T>> {
+        try_wait(|waker| self.call.poll_item(waker)).await?.map(decode).transpose()
+    }
+}
+
+/// Sends the items of a method's reply. The stream ends when the method returns.
+pub struct ItemSender<T: ?Sized> {
+    call: Arc<dyn CallEnd>,
+    item: PhantomData<fn(&T)>,
+}
+
+impl<T: Serialize + ?Sized> ItemSender<T> {
+    pub(super) fn new(call: Arc<dyn CallEnd>) -> Self {
+        Self { call, item: PhantomData }
+    }
+
+    /// Waits until the reader has room, and fails if the call is over. If the future is dropped, the item is not sent.
+    pub fn send(&mut self, item: &T) -> impl Future<Output = Result<()>> + Send + use<'_, T> {
+        let (item, call) = (encode(item, Vec::new()), &self.call);
+        async move {
+            let item = item?;
+            try_wait(|waker| call.poll_send(&item, waker)).await
+        }
+    }
+}
+
+/// Sends the items of a request. Dropping it without [`finish`](Self::finish) cancels the call, so that the method never
+/// takes part of a stream for the whole.
+pub struct RequestSender<T: ?Sized> {
+    pub(super) items: ItemSender<T>,
+    /// Until it has finished.
+    pub(super) call: Option<(Arc<Mutex<Client>>, CallId)>,
+}
+
+impl<T: Serialize + ?Sized> RequestSender<T> {
+    /// As [`ItemSender::send`].
+    pub fn send(&mut self, item: &T) -> impl Future<Output = Result<()>> + Send + use<'_, T> {
+        self.items.send(item)
+    }
+
+    /// Ends the stream.
+    pub fn finish(mut self) {
+        if let Some((client, id)) = self.call.take() {
+            client.lock().end_request(id);
+        }
+    }
+}
+
+impl<T: ?Sized> Drop for RequestSender<T> {
+    fn drop(&mut self) {
+        if let Some((client, id)) = self.call.take() {
+            client.lock().abort(id, closed("the request's sender was dropped before it had finished"));
+        }
+    }
+}
+
+impl<T> fmt::Debug for Items<T> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("Items")
+    }
+}
+
+impl<T: ?Sized> fmt::Debug for ItemSender<T> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("ItemSender")
+    }
+}
+
+impl<T: ?Sized> fmt::Debug for RequestSender<T> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("RequestSender")
+    }
+}

@@ -1,0 +1,190 @@
+use std::collections::BTreeSet;
+use std::fmt;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::background::{Background, CLOSE_TIME, Signal};
+use super::carrier::Session;
+use super::redialling::{self, Dialler};
+use super::waiting::{try_wait, wait};
+use crate::driver::DIAL_TIMEOUT;
+use crate::frames::{Frame, FrameLimit, FrameWriter, Open, Transmit, Wait};
+use crate::protocol::Pattern;
+use crate::topics::{self, Inboxes, SubscriptionId, Terms};
+use crate::{Address, ConnectOptions, Delivery, Error, ErrorKind, Manager, Result, ToAddresses, TopicFilter, WhenSlow};
+
+/// Settings for one subscription.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct SubscribeOptions {
+    queue_bytes: usize,
+    when_slow: WhenSlow,
+    timeout: Duration,
+}
+
+impl Default for SubscribeOptions {
+    fn default() -> Self {
+        Self { queue_bytes: 4 << 20, when_slow: WhenSlow::Wait, timeout: DIAL_TIMEOUT }
+    }
+}
+
+impl SubscribeOptions {
+    /// How much may be unread, up to 1 GiB. A message counts for at least 64 bytes, and one larger message is let in
+    /// when nothing else waits. The default is 4 MiB.
+    pub fn queue_bytes(self, queue_bytes: usize) -> Self {
+        Self { queue_bytes, ..self }
+    }
+
+    /// What happens when the queue is full.
+    pub fn when_slow(self, when_slow: WhenSlow) -> Self {
+        Self { when_slow, ..self }
+    }
+
+    /// How long subscribing may take. The default is 10 s.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+}
+
+#[derive(Default)]
+struct Shared {
+    inboxes: Mutex<Inboxes>,
+    stopped: Signal,
+}
+
+/// Subscribes to the topics of one [`Publisher`](crate::Publisher), in Rust or in Node.js. It redials a lost, closed or
+/// restarted one, and subscribes again. `max_message_size` limits each message; a larger one is a gap.
+///
+/// Clones are handles to the same subscriber. It closes when they and its subscriptions have all been dropped.
+#[derive(Clone)]
+pub struct Subscriber {
+    shared: Arc<Shared>,
+    background: Arc<Background>,
+}
+
+impl Subscriber {
+    /// Connects. Several addresses are the publisher's rails.
+    pub async fn connect(
+        manager: &Manager,
+        publisher: impl ToAddresses,
+        options: impl Into<ConnectOptions>,
+    ) -> Result<Self> {
+        let shared = Arc::new(Shared::default());
+        let background = redialling::connect(shared.clone(), manager, vec![publisher.to_addresses()?], options.into());
+        Ok(Self { background: background.await?.into(), shared })
+    }
+
+    /// Returns once the publisher has it, so that it covers everything published after that.
+    pub async fn subscribe(
+        &self,
+        topics: impl IntoIterator<Item = impl Into<TopicFilter>>,
+        options: SubscribeOptions,
+    ) -> Result<Subscription> {
+        let filters = topics.into_iter().map(Into::into).collect::<BTreeSet<_>>().into_iter().collect();
+        let terms = Terms { filters, when_slow: options.when_slow, window: options.queue_bytes as u64 };
+        let id = self.shared.inboxes.lock().subscribe(terms)?;
+        let subscription = Subscription { subscriber: self.clone(), id };
+        let subscribed = try_wait(|waker| self.shared.inboxes.lock().poll_subscribed(id, waker));
+        let late =
+            |_| Error::new(ErrorKind::TimedOut, format!("could not subscribe in {} ms", options.timeout.as_millis()));
+        tokio::time::timeout(options.timeout, subscribed).await.map_err(late)??;
+        Ok(subscription)
+    }
+
+    /// Whether it has its publisher now.
+    pub fn is_connected(&self) -> bool {
+        self.shared.inboxes.lock().writer.is_some()
+    }
+
+    /// Ends its subscriptions, dropping what is unread, and closes its connection.
+    pub async fn close(&self) {
+        self.shared.inboxes.lock().close();
+        self.background.close(CLOSE_TIME).await;
+    }
+}
+
+/// Each matching message once, in the order in which the publisher took them, and a gap wherever any is missing.
+/// Dropping it unsubscribes.
+pub struct Subscription {
+    subscriber: Subscriber,
+    id: SubscriptionId,
+}
+
+impl Subscription {
+    /// The next message or gap, or `None` once the feed is over or the subscriber is closed. Dropping the future loses
+    /// nothing.
+    pub async fn recv(&mut self) -> Option<Delivery> {
+        wait(|waker| self.subscriber.shared.inboxes.lock().poll_delivery(self.id, waker)).await
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        self.subscriber.shared.inboxes.lock().unsubscribe(self.id);
+    }
+}
+
+impl Dialler for Shared {
+    type Session = SubscriberSession;
+    const PATTERN: Pattern = Pattern::Topics;
+    const FRAME_LIMIT: FrameLimit = topics::frame_limit;
+
+    fn add_session(self: &Arc<Self>, _: &Address, _: Open, retired: Signal) -> Result<SubscriberSession> {
+        self.inboxes.lock().handle_open();
+        Ok(SubscriberSession { shared: self.clone(), retired })
+    }
+
+    fn handle_dial_error(&self, error: &Error) {
+        tracing::debug!(%error, "a subscriber could not reach its publisher");
+    }
+
+    fn stopped(&self) -> &Signal {
+        &self.stopped
+    }
+
+    async fn wind_down(&self) {}
+
+    fn finish_sessions(&self) {
+        self.inboxes.lock().writer.iter_mut().for_each(FrameWriter::finish);
+    }
+}
+
+struct SubscriberSession {
+    shared: Arc<Shared>,
+    retired: Signal,
+}
+
+impl Session for SubscriberSession {
+    fn handle_frames(&self, frames: Vec<Frame>) -> Result<()> {
+        let mut inboxes = self.shared.inboxes.lock();
+        frames.into_iter().try_for_each(|frame| inboxes.handle_frame(frame))
+    }
+
+    fn poll_transmits(&self, waker: &Waker) -> Wait<Option<Vec<Transmit>>> {
+        self.shared.inboxes.lock().writer.as_mut().map_or(Wait::Ready(None), |writer| writer.poll_transmits(waker))
+    }
+
+    fn handle_close(&self, error: Option<&Error>) {
+        let mut inboxes = self.shared.inboxes.lock();
+        inboxes.handle_close(error.is_none());
+        if inboxes.has_ended {
+            self.shared.stopped.raise();
+        }
+        self.retired.raise();
+    }
+}
+
+impl fmt::Debug for Subscriber {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Subscriber").field("is_connected", &self.is_connected()).finish()
+    }
+}
+
+impl fmt::Debug for Subscription {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "Subscription({})", self.id)
+    }
+}

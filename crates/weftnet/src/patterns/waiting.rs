@@ -1,0 +1,42 @@
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Poll, Waker, ready};
+
+use tokio::task::coop;
+use tokio::time::{Sleep, sleep_until};
+
+use crate::Result;
+use crate::frames::Wait;
+
+/// Asks the rules until they are ready: again whenever they wake this task, and at the time that they name.
+pub async fn wait<T>(mut ask: impl FnMut(&Waker) -> Wait<T>) -> T {
+    let mut timer: Option<Pin<Box<Sleep>>> = None;
+    poll_fn(|context| {
+        // A loop that never has to wait must let the connections' tasks run.
+        let budget = ready!(coop::poll_proceed(context));
+        loop {
+            let deadline = match ask(context.waker()) {
+                Wait::Ready(result) => {
+                    budget.made_progress();
+                    return Poll::Ready(result);
+                }
+                Wait::Until(None) => return Poll::Pending,
+                Wait::Until(Some(deadline)) => deadline.into(),
+            };
+            let timer = timer.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
+            timer.as_mut().reset(deadline);
+            ready!(timer.as_mut().poll(context));
+        }
+    })
+    .await
+}
+
+/// The same, for a question that can fail.
+pub async fn try_wait<T>(mut ask: impl FnMut(&Waker) -> Result<Wait<T>>) -> Result<T> {
+    wait(|waker| match ask(waker) {
+        Ok(Wait::Ready(result)) => Wait::Ready(Ok(result)),
+        Ok(Wait::Until(deadline)) => Wait::Until(deadline),
+        Err(error) => Wait::Ready(Err(error)),
+    })
+    .await
+}
