@@ -6,10 +6,12 @@ import { promisify } from 'node:util'
 import test from 'ava'
 import { resultOf, root } from '../helpers/child.mjs'
 import { freePort, MiB, manager, pattern } from '../helpers/fabric.mjs'
+import { collect, dial, follow, publish, serve } from '../helpers/patterns.mjs'
 
 const run = promisify(execFile)
-/** `cargo test` builds it. */
+/** `cargo test` builds them. */
 const pingPong = `${root}target/debug/examples/ping_pong`
+const tensors = `${root}target/debug/examples/tensors`
 
 test('a Rust program calls Node, and Node calls a Rust program', async (t) => {
   const owner = manager(t)
@@ -27,6 +29,60 @@ test('a Rust program calls Node, and Node calls a Rust program', async (t) => {
   }
   const [[code]] = await Promise.all([once(rust, 'exit'), connection.close()])
   t.is(code, 0)
+})
+
+const sumOf = (numbers) => numbers.reduce((sum, number) => sum + number, 0)
+const FEED = [
+  ...Array.from({ length: 100 }, (_, step) => ['log.step', `${step}`]),
+  [2n ** 64n - 1n, '\x07'.repeat(MiB)],
+]
+
+test('Node calls a Rust server, and subscribes to a Rust publisher', async (t) => {
+  const rust = spawn(tensors, ['serve'])
+  const exited = once(rust, 'exit')
+  t.teardown(() => rust.kill())
+  const [server, publisher] = `${(await once(rust.stdout, 'data'))[0]}`.trim().split(' ')
+  const client = await dial(t, server)
+  const tensor = { name: 'w', step: 2 ** 40, saved: new Date(-1), data: new Float32Array(200_000).fill(1) }
+  const scaled = await client.call('scale', tensor, { headers: { factor: '2' } })
+  t.deepEqual(scaled, { ...tensor, step: 2n ** 40n, data: tensor.data.map(() => 2) })
+  const failure = async (request) => (await t.throwsAsync(client.call('scale', request), { code: 'ERR_REMOTE' })).cause
+  t.like(await failure({ ...tensor, saved: undefined }), { name: 'Error', message: 'name a factor', code: 'E_FACTOR' })
+  t.regex((await failure({ ...tensor, data: new Float64Array(1) })).message, /expected a typed array of f32/)
+  async function* rows() {
+    for (let row = 0; row < 100; row++) yield new Float32Array(1000).fill(row)
+  }
+  t.is(sumOf(await collect(client.stream('sums', rows()))), 4_950_000)
+
+  const subscriber = await follow(t, { address: publisher })
+  const subscription = await subscriber.subscribe([{ prefix: 'log.' }, 2n ** 64n - 1n], { queueBytes: 1000 })
+  subscription.on('gap', () => t.fail())
+  await client.call('stop')
+  t.deepEqual(
+    (await collect(subscription)).map(({ topic, data }) => [topic, `${data}`]),
+    FEED,
+  )
+  t.deepEqual(await exited, [0, null])
+})
+
+test('Rust calls a Node server, and subscribes to a Node publisher', async (t) => {
+  const publisher = await publish(t)
+  const server = await serve(t, {
+    scale(tensor, { headers }) {
+      if (!headers.factor) throw Object.assign(new Error('name a factor'), { code: 22 })
+      return { ...tensor, step: Number(tensor.step), data: tensor.data.map((x) => x * headers.factor) }
+    },
+    async *sums(rows) {
+      for await (const row of rows) yield sumOf(row)
+    },
+    stop() {
+      for (const [topic, text] of FEED) publisher.publish(topic, text)
+      publisher.close({ end: true })
+    },
+  })
+  const { stdout } = await run(tensors, ['use', `${server.address}`, `${publisher.address}`])
+  const feed = FEED.map(([topic, text]) => `${topic} ${text.length}`)
+  t.deepEqual(stdout.trim().split('\n'), ['w 1099511627776 true 400000', 'Some("22")', '4950000 None', ...feed])
 })
 
 test('fi_pingpong passes its data check against a raw listener', async (t) => {
