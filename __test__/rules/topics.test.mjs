@@ -176,3 +176,21 @@ test('topics keep their names when there are more than ids', async (t) => {
   )
   t.is(log.events.length, 7)
 })
+
+test('a subscriber that takes nothing has 64 MiB queued, and its wait subscriptions still lose nothing', async (t) => {
+  const world = new World(1)
+  const feed = new Feed(world, Infinity)
+  const subscriber = feed.addSubscriber()
+  const logs = [1, 2, 3].map(() => feed.subscribe(subscriber, { filters: ['a'], policy: 'wait', window: 2 ** 30 }))
+  await world.run()
+  const body = new Body([Buffer.alloc(1 << 20)])
+  let count = 0
+  while (feed.dispatcher.tryPublish('a', body)) count++
+  t.is(count, 22)
+  for (const log of logs) log.flow(true)
+  await world.run()
+  t.deepEqual(
+    logs.map(({ events }) => events.filter(({ topic }) => topic).length),
+    [22, 22, 22],
+  )
+})

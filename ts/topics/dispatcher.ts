@@ -74,8 +74,12 @@ export class Dispatcher implements Feed {
   #deliver(route: Route<RemoteSubscription>, body: Body): void {
     let copy = body.lent.length === 0 ? body : undefined
     for (const subscription of this.routes.subscriptionsOf(route)) {
-      if (!subscription.isWaitedFor) copy ??= Body.borrowing([...body.parts])
-      subscription.offer(route, subscription.isWaitedFor ? body : (copy as Body))
+      if (subscription.isWaitedFor) {
+        subscription.offer(route, body)
+      } else {
+        copy ??= Body.borrowing([...body.parts])
+        subscription.offer(route, copy)
+      }
     }
   }
 

@@ -135,11 +135,14 @@ export class RemoteSubscription {
     this.#sendFrame(TopicKind.Stalled, 0)
   }
 
-  /** Sends a message, or keeps or drops it if there is no room. */
+  /**
+   * Sends a message, or keeps or drops it if there is no room. If it is waited for, the publish has found room already,
+   * and its other subscriptions must not take that away.
+   */
   offer(route: Route<RemoteSubscription>, body: Body): void {
     const number = this.#offered++
     if (!this.#accepts(body.length)) this.#drop()
-    else if (this.#kept.size === 0 && this.#hasRoom(body.length)) this.#send(route, body, number)
+    else if (this.isWaitedFor || (this.#kept.size === 0 && this.#hasRoom(body.length))) this.#send(route, body, number)
     else if (this.#policy === 'latest') this.#keep(route.topic, body, number)
     else this.#drop()
   }

@@ -81,7 +81,7 @@ export class Routes<Subscription> {
       if (typeof topic !== 'string') break
       for (const subscription of ofLength.get(topic.slice(0, length)) ?? []) matches.add(subscription)
     }
-    route.subscriptions = [...matches]
+    route.subscriptions = Array.from(matches)
     this.#resolved.add(route)
     return route.subscriptions
   }

@@ -34,10 +34,14 @@ export const MAX_TOPIC_IDS = 2 ** 16
 export const MAX_WINDOW = 2 ** 30
 const MAX_NAME_BYTES = 255
 
-export const costOfMessage = (length: number): number => Math.max(length, 64)
+export function costOfMessage(length: number): number {
+  return Math.max(length, 64)
+}
 
 /** The rule of the window: a message must fit, unless nothing else is unread. */
-export const admits = (window: number, unread: number, cost: number): boolean => unread === 0 || unread + cost <= window
+export function admits(window: number, unread: number, cost: number): boolean {
+  return unread === 0 || unread + cost <= window
+}
 
 function checkName(name: string, value: string): string {
   if (!value.isWellFormed()) throw typeError(`${name} has half a surrogate pair, which UTF-8 cannot hold`)

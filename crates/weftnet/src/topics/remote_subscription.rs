@@ -106,13 +106,15 @@ impl RemoteSubscription {
         self.sent_at_last_drop = self.sent;
     }
 
-    /// Sends a message, or keeps or drops it if there is no room.
+    /// Sends a message, or keeps or drops it if there is no room. If it is waited for, the publish has found room
+    /// already, and its other subscriptions must not take that away.
     pub fn offer(&mut self, account: &mut Account, topic: &Topic, topic_id: TopicId, body: &Body) {
         let number = self.offered;
         self.offered += 1;
         if body.len() > account.max_bytes {
             self.drop_one(account);
-        } else if self.kept.is_empty() && self.has_room(account, body.len(), self.terms.window) {
+        } else if self.is_waited_for || (self.kept.is_empty() && self.has_room(account, body.len(), self.terms.window))
+        {
             self.send(account, topic, topic_id, body.clone(), number);
         } else if self.terms.when_slow == WhenSlow::Latest {
             self.keep(account, topic, body, number);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::*;
 use crate::Address;
 use crate::frames::simulation::{MAX_BYTES, Wire};
-use crate::frames::{Body, Wait};
+use crate::frames::{Body, Frame, Head, Wait};
 use crate::seeded::{Random, cover, for_each_seed, take_coverage};
 
 fn topic(index: usize) -> Topic {
@@ -213,4 +213,18 @@ fn each_subscription_gets_every_message_or_an_exact_gap() {
         assert_eq!(world.feed.subscriber_count(&topic(1)), 0);
     });
     assert_eq!(take_coverage().into_keys().collect::<Vec<_>>(), ["exact from the start", "slow", "withdrawn"]);
+}
+
+#[test]
+fn a_subscriber_that_takes_nothing_has_64_mib_queued_and_its_wait_subscriptions_still_lose_nothing() {
+    let (mut feed, now) = (Feed::new(None), Instant::now());
+    let id = feed.add_subscriber(&Address::new("127.0.0.1", 1, None).unwrap(), MAX_BYTES);
+    let terms = Terms { filters: ["a".into()].into(), when_slow: WhenSlow::Wait, window: 1 << 30 };
+    for channel in 1..=3 {
+        let frame = Frame { head: Head::new(wire::SUBSCRIBE, channel), body: terms.encode(0).to_bytes() };
+        feed.handle_frame(id, frame, now).unwrap();
+    }
+    let body = Body::from(vec![0; 1 << 20]);
+    while feed.try_publish(&"a".into(), &body, now).unwrap() {}
+    assert_eq!((feed.stats()[0].delivered, feed.stats()[0].dropped), (66, 0));
 }
