@@ -115,7 +115,14 @@ function damage(bytes, random) {
 /** Returns why the end dropped the connection, if it did. */
 export function converse(name, frames) {
   let dropped
-  const link = { remoteAddress: ADDRESS, trySend: () => true, isRegion: never, soon: never, close: never }
+  const link = {
+    remoteAddress: ADDRESS,
+    trySend: () => true,
+    allocate: Buffer.alloc,
+    yieldToPromises: never,
+    cork: never,
+    close: never,
+  }
   link.destroy = (reason) => {
     dropped = reason
   }

@@ -47,6 +47,14 @@ class SimulatedLink {
     return view.length % 2 === 1
   }
 
+  allocate(length) {
+    return Buffer.allocUnsafeSlow(length)
+  }
+
+  cork() {}
+
+  yieldToPromises() {}
+
   soon(action) {
     this.#world.clock.after(0, action)
   }

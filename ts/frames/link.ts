@@ -9,10 +9,18 @@ export interface Link {
   /** Waits for room. `done` is called when the parts are no longer used, whether they were sent or not. */
   send(parts: Uint8Array[], tag: number, done: () => void): void
   sendZeroCopy(parts: Uint8Array[], tag: number, done: () => void): void
+  /** Whether more has arrived than the message that is being handled. */
+  readonly hasUnread: boolean
+  /** What is sent in this run of JavaScript is to leave together. */
+  cork(): void
   /** Whether `sendZeroCopy` would leave this view uncopied. */
   isRegion(view: Uint8Array): boolean
+  /** Memory for a large frame, with anything in it. */
+  allocate(length: number): Buffer
   /** Runs `action` after what has arrived meanwhile has been handled. */
   soon(action: () => void): void
+  /** Hands over no more messages until the promises that have been settled have run. */
+  yieldToPromises(): void
   /** Delivers what has been sent, and closes. */
   close(): void
   destroy(reason: Error): void

@@ -41,6 +41,7 @@ export class Multiplexer {
   peerMaxBytes = 0
   readonly #handler: FrameHandler
   readonly #unfinished = new Map<number, UnfinishedFrame>()
+  #hasDeliveredSincePart = false
   #state: 'opening' | 'open' | 'closed' = 'opening'
 
   constructor(link: Link, handler: FrameHandler) {
@@ -104,7 +105,7 @@ export class Multiplexer {
     expect(length > 0 && kind < 16, 'BEGIN is malformed')
     expect(this.#unfinished.size < MAX_UNFINISHED_FRAMES, 'too many frames are unfinished')
     this.#checkFrame(kind, length)
-    this.#unfinished.set(channel, { kind, argument, body: Buffer.allocUnsafeSlow(length), filled: 0 })
+    this.#unfinished.set(channel, { kind, argument, body: this.link.allocate(length), filled: 0 })
   }
 
   #continue(frame: UnfinishedFrame, kind: number, channel: number, data: Buffer): void {
@@ -114,6 +115,9 @@ export class Multiplexer {
     }
     expect(kind === FrameKind.Part, 'a frame interrupts another')
     expect(frame.filled + data.length <= frame.body.length, 'a part overruns its frame')
+    // Otherwise whoever awaits a small frame would wait for every part that has come behind it.
+    if (this.#hasDeliveredSincePart) this.link.yieldToPromises()
+    this.#hasDeliveredSincePart = false
     frame.body.set(data, frame.filled)
     frame.filled += data.length
     if (frame.filled < frame.body.length) return
@@ -123,6 +127,7 @@ export class Multiplexer {
 
   #deliver(kind: number, argument: number, channel: number, body: Buffer): void {
     if (kind !== FrameKind.Open) {
+      this.#hasDeliveredSincePart = true
       this.#handler.handleFrame(kind, argument, channel, body)
       return
     }

@@ -17,13 +17,25 @@ export const MAX_UNFINISHED_FRAMES = 32
 /** No end accepts a larger value or message. */
 export const MAX_PAYLOAD_BYTES = 2 ** 31
 
-export const tagOf = (kind: number, argument: number, channel: number): number =>
-  kind + 16 * argument + 2 ** 20 * channel
-export const kindOf = (tag: number): number => tag & 15
-export const argumentOf = (tag: number): number => (tag >>> 4) & 0xffff
-export const channelOf = (tag: number): number => Math.floor(tag / 2 ** 20)
+export function tagOf(kind: number, argument: number, channel: number): number {
+  return kind + 16 * argument + 2 ** 20 * channel
+}
 
-export const padded = (length: number): number => length + (-length & 7)
+export function kindOf(tag: number): number {
+  return tag & 15
+}
+
+export function argumentOf(tag: number): number {
+  return (tag >>> 4) & 0xffff
+}
+
+export function channelOf(tag: number): number {
+  return tag < 2 ** 32 ? tag >>> 20 : Math.floor(tag / 2 ** 20)
+}
+
+export function padded(length: number): number {
+  return length + (-length & 7)
+}
 
 /** Throws what drops the connection. */
 export function expect(holds: unknown, otherwise: string): asserts holds {
@@ -44,7 +56,12 @@ export function u64(value: number): Buffer {
 
 export function readU32(body: Buffer, offset = 0): number {
   expect(body.length >= offset + 4, 'a frame is cut short')
-  return body.readUInt32LE(offset)
+  return (body[offset] | (body[offset + 1] << 8) | (body[offset + 2] << 16) | (body[offset + 3] << 24)) >>> 0
+}
+
+/** Buffer's own methods check their arguments, which shows in the cost of a small call. */
+export function writeU32(bytes: Uint8Array, offset: number, value: number): void {
+  for (let index = 0; index < 4; index++) bytes[offset + index] = value >>> (8 * index)
 }
 
 export function readU64(body: Buffer, offset = 0): number {

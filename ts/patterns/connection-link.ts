@@ -9,6 +9,7 @@ import type { Clock, Link } from '../frames/link'
 import type { Multiplexer } from '../frames/multiplexer'
 import { regionOf } from '../memory/region'
 import type { Driver } from '../runtime/driver'
+import { native } from '../runtime/native'
 
 /** Its timers keep no process alive. Whatever waits for one does. */
 export const CLOCK: Clock = { now, after: (ms, action) => afterAnyTime(ms, action, false) }
@@ -64,12 +65,31 @@ export class ConnectionLink implements Link {
     if (!(error instanceof WeftError && error.code === 'ERR_CLOSED')) this.destroy(error as Error)
   }
 
+  get hasUnread(): boolean {
+    return this.state.receiver.hasUnread
+  }
+
+  cork(): void {
+    this.state.sender.pageWriter.cork()
+  }
+
   isRegion(view: Uint8Array): boolean {
     return regionOf(view) !== undefined
   }
 
+  allocate(length: number): Buffer {
+    const memory = Buffer.allocUnsafeSlow(length)
+    native.preferHugePages(memory)
+    return memory
+  }
+
   soon(action: () => void): void {
     this.#driver.soon(action)
+  }
+
+  yieldToPromises(): void {
+    this.connection.pause()
+    queueMicrotask(() => this.connection.resume())
   }
 
   /** A close from inside a 'message' listener would drop the messages that have yet to be handled. */

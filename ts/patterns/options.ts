@@ -24,6 +24,8 @@ export enum Pattern {
 }
 
 const DEFAULT_MAX_BYTES = 64 << 20
+/** A small reply can find a whole window of parts in front of it, so calls have half of the usual one. */
+const CALLS_WINDOW_BYTES = 2 << 20
 
 /** @internal */
 export interface PatternOptions {
@@ -44,6 +46,7 @@ export function patternOptions(given: unknown, pattern: Pattern, own: string[] =
   for (const pool of ['sendBuffers', 'receiveBuffers'])
     if (options[pool] === false) throw typeError(`${pool} must not be false, as calls and topics send both ways`)
   const settings = connectionSettings(options, ['manager', ...own])
+  if (pattern === Pattern.Calls) settings.receiveWindowBytes ??= CALLS_WINDOW_BYTES
   return {
     manager: ConnectionManager.stateOf(options.manager),
     options,

@@ -1,6 +1,7 @@
 // Takes deliveries from the engine's inbox, cuts them into messages, and gives window back as they are read.
 
 import { DeliveryKind, Slot } from '../binding'
+import * as buffers from '../common/buffers'
 import { throwLater } from '../common/errors'
 import { Queue } from '../common/queue'
 import type { Driver } from '../runtime/driver'
@@ -9,10 +10,8 @@ import { copyOf, Slab } from './slab'
 const NO_MEMORY = new ArrayBuffer(0)
 const NO_WORDS = new Int32Array(NO_MEMORY)
 
-/** Node's own way to make a Buffer over existing memory, at half the cost of `subarray`. */
-const FastBuffer = (
-  Buffer as unknown as { [Symbol.species]: new (memory: ArrayBufferLike, offset: number, length: number) => Buffer }
-)[Symbol.species]
+/** A constant, which the compiler need not look up for each message. */
+const { FastBuffer } = buffers
 
 /** Called as the emitter's method, a listener gets its `this` for nothing, and V8 can inline it. */
 export const SOLE_LISTENER = Symbol('sole listener')

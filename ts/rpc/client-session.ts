@@ -57,6 +57,8 @@ export class ClientSession implements FrameHandler, CallCarrier {
     } else if (call.requestBytes > peerMaxBytes) {
       call.fail(tooLarge(link.remoteAddress, 'request', call.requestBytes, peerMaxBytes))
     } else {
+      // A lone call leaves at once. With others under way, more are likely to be made with it.
+      if (this.#unsettledCalls > 0) link.cork()
       const channel = this.#freeChannels.pop() ?? this.#newChannel()
       this.#calls[channel.id] = call
       this.channelsInUse++
@@ -137,6 +139,8 @@ export class ClientSession implements FrameHandler, CallCarrier {
     argument: number,
     body: Buffer,
   ): void {
+    // Callers that are woken together are likely to call again together.
+    if (this.multiplexer.link.hasUnread) this.multiplexer.link.cork()
     channel.discardQueued()
     if (call !== CANCELLED) {
       call.leaveChannel()

@@ -37,7 +37,8 @@ export class ServerSession implements FrameHandler, CallHost {
   readonly peerMetadata: Buffer
   readonly maxBytes: number
   readonly #terms: ServerTerms
-  readonly #calls = new Map<number, ServedCall>()
+  /** By channel. A Map would be rebuilt over and over as calls come and go. */
+  readonly #calls: (ServedCall | undefined)[] = [undefined]
 
   constructor(link: Link, peerMetadata: Buffer, terms: ServerTerms, clock: Clock) {
     this.multiplexer = new Multiplexer(link, this)
@@ -62,7 +63,7 @@ export class ServerSession implements FrameHandler, CallHost {
 
   handleFrame(kind: number, argument: number, channel: number, body: Buffer): void {
     expect(channel !== CONNECTION && channel <= this.#terms.maxConcurrentCalls, 'a call is past the limit')
-    const call = this.#calls.get(channel)
+    const call = this.#calls[channel]
     if (kind === CallKind.Call) this.#start(call, argument, channel, body)
     else if (call) call.handleFrame(kind, argument, body)
     else if (kind === CallKind.Cancel) this.#withdrawReply(channel)
@@ -80,19 +81,20 @@ export class ServerSession implements FrameHandler, CallHost {
     expect(method, 'it has called a method that is not listed')
     // Otherwise a client that reads nothing could have any number of replies held for it.
     expect(!earlier && this.multiplexer.writer.queuedBytesOn(channel) === 0, 'it has called on a channel in use')
+    // Calls that have come together are answered together.
+    if (this.multiplexer.link.hasUnread) this.multiplexer.link.cork()
     const call = new ServedCall(this, new CallChannel(this.multiplexer, channel))
-    this.#calls.set(channel, call)
+    this.#calls[channel] = call
     call.start(method, frame)
   }
 
   handleFinished(channel: number): void {
-    this.#calls.delete(channel)
+    this.#calls[channel] = undefined
   }
 
   handleClose(cause: Error | undefined): void {
-    if (this.#calls.size === 0) return
     const { remoteAddress } = this.multiplexer.link
     const error = errorAt(remoteAddress, 'ECONNRESET', "the caller's connection is lost", cause && { cause })
-    for (const call of this.#calls.values()) call.abort(error)
+    for (const call of this.#calls) call?.abort(error)
   }
 }

@@ -5,7 +5,7 @@ import { errorAt, rangeError } from '../common/errors'
 import { printable } from '../common/printable'
 import type { Address } from '../common/types'
 import type { Body } from '../frames/body'
-import { expect, padded } from '../frames/wire'
+import { expect, padded, writeU32 } from '../frames/wire'
 import { decodeValue } from '../values/decode'
 import { encodePlain, encodeValue } from '../values/encode'
 import { isPlainObject } from '../values/snapshot'
@@ -43,7 +43,9 @@ const LONGEST_ERROR_TEXT = 16 << 10
 
 export const FIRST_STREAM_WINDOW = 32 << 10
 export const LARGEST_STREAM_WINDOW = 4 << 20
-export const costOfItem = (length: number): number => Math.max(length, 1024)
+export function costOfItem(length: number): number {
+  return Math.max(length, 1024)
+}
 
 export type Headers = Readonly<Record<string, string>>
 
@@ -62,18 +64,19 @@ export function encodeHeaders(headers: unknown): Uint8Array {
   return encodePlain(checkHeaders(headers), 'headers')
 }
 
-export const callHeadBytes = (headers: Uint8Array | undefined): number => CALL_HEAD_BYTES + padded(headers?.length ?? 0)
+export function callHeadBytes(headers: Uint8Array | undefined): number {
+  return CALL_HEAD_BYTES + padded(headers?.length ?? 0)
+}
 
 /** Fills in all of a CALL's head but its timeout. */
 export function writeCallHead(head: Buffer, headers: Uint8Array | undefined, flags: number): void {
-  head.writeUInt16LE(headers?.length ?? 0, 4)
-  head.writeUInt16LE(flags, 6)
+  writeU32(head, 4, (headers?.length ?? 0) | (flags << 16))
   if (headers) head.fill(0, CALL_HEAD_BYTES, callHeadBytes(headers)).set(headers, CALL_HEAD_BYTES)
 }
 
 /** 0 stands for none, and for one that is too long to matter. */
 export function writeCallTimeout(head: Buffer, timeoutMs: number): void {
-  head.writeUInt32LE(timeoutMs < 2 ** 31 ? Math.max(1, Math.ceil(timeoutMs)) : 0, 0)
+  writeU32(head, 0, timeoutMs < 2 ** 31 ? Math.max(1, Math.ceil(timeoutMs)) : 0)
 }
 
 export function isAsyncIterable(value: unknown): value is AsyncIterable<unknown> {

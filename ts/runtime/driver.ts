@@ -111,6 +111,12 @@ export class Driver {
     if (mustPoll) this.#pollSoon()
   }
 
+  /** Has what is packed from now on wait for the next poll. */
+  cork(connection: number): void {
+    this.#fastCalls.cork(connection)
+    this.#pollSoon()
+  }
+
   /** Gives window back to a connection's peer. */
   consume(connection: number, charge: number): void {
     const hasSent = this.#fastCalls.consume(connection, charge)

@@ -94,6 +94,11 @@ export class PageWriter {
     return true
   }
 
+  /** For a burst that is known of in advance, so that not even its first message leaves alone. */
+  cork(): void {
+    if (this.#cursor[CursorWord.Corked] === 0) this.#driver.cork(this.#id)
+  }
+
   #sendPacked(): void {
     this.#driver.sendPacked(this.#id)
     // A slow producer may never fill a page, and so never take the long way, which yields.

@@ -1,6 +1,6 @@
 import { Encoder } from '@msgpack/msgpack'
 import { Body } from '../frames/body'
-import { padded } from '../frames/wire'
+import { padded, writeU32 } from '../frames/wire'
 import { releaseLent, takeMark } from './lend'
 import { Snapshot } from './snapshot'
 import { HEAD_BYTES, MAX_DEPTH, typeOfView } from './wire'
@@ -50,8 +50,8 @@ function encodeView(view: ArrayBufferView, type: number, headroom: number): Body
 
 function startWith(headroom: number, packedLength: number, type: number, content: Uint8Array): Buffer {
   const start = Buffer.allocUnsafe(headroom + HEAD_BYTES + content.length)
-  start.writeUInt32LE(packedLength, headroom)
-  start.writeUInt32LE(type, headroom + 4)
+  writeU32(start, headroom, packedLength)
+  writeU32(start, headroom + 4, type)
   // An empty view may be a detached one, which `set` refuses.
   if (content.length > 0) start.set(content, headroom + HEAD_BYTES)
   return start

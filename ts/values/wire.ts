@@ -1,4 +1,5 @@
 // How a value is laid out. `docs/patterns-protocol.md` specifies it.
+import { FastBuffer } from '../common/buffers'
 import { expect } from '../frames/wire'
 
 export const HEAD_BYTES = 8
@@ -48,7 +49,7 @@ export function typeOfView(view: ArrayBufferView): number {
 
 /** A view of part of `bytes`, which start at a multiple of 8. */
 export function viewOfType(type: number, bytes: Buffer, offset: number, length: number): ArrayBufferView {
-  if (type === BUFFER) return bytes.subarray(offset, offset + length)
+  if (type === BUFFER) return new FastBuffer(bytes.buffer, bytes.byteOffset + offset, length)
   const View = VIEW_CLASSES[type - 1]
   expect(View, `it has a ${VIEW_NAMES[type - 1] ?? 'kind of array'} that this end cannot make`)
   const elements = length / (View.BYTES_PER_ELEMENT ?? 1)

@@ -90,6 +90,16 @@ impl FastCalls {
         Ok(self.driver.send_packed(id(call.argument(0)?), call.argument(1)?).unwrap_or(true))
     }
 
+    /// A poll must follow.
+    fn cork(&self, call: &Call) -> Result<()> {
+        let connection = id(call.argument(0)?);
+        if let Ok(mut engine) = self.driver.lock() {
+            engine.take_lease();
+            engine.cork(connection);
+        }
+        Ok(())
+    }
+
     /// Describes the next delivery in the results. Its bytes are returned, or else copied into the slab at the offset.
     fn take_delivery(&self, call: &Call) -> Result<Either<ExternalBuffer, ()>> {
         let (connection, mut slab, offset): (_, View, u32) =
@@ -187,6 +197,7 @@ impl Core {
             busyPoll(hasActed: boolean, pollsOnce: boolean): number
             pollWhenWoken(): number
             sendPacked(connection: number, hasSlept: boolean): boolean
+            cork(connection: number): void
             send(connection: number, data: Uint8Array, tag: number, overflow: Overflow): number
             takeDelivery(connection: number, slab: Uint8Array, offset: number): ArrayBuffer | undefined
             forgetBatch(connection: number, copy: Uint8Array | undefined): void
@@ -218,6 +229,7 @@ impl Core {
         export(env, &mut object, "busyPoll", &calls, FastCalls::busy_poll)?;
         export(env, &mut object, "pollWhenWoken", &calls, FastCalls::poll_when_woken)?;
         export(env, &mut object, "sendPacked", &calls, FastCalls::send_packed)?;
+        export(env, &mut object, "cork", &calls, FastCalls::cork)?;
         export(env, &mut object, "send", &calls, FastCalls::send)?;
         export(env, &mut object, "takeDelivery", &calls, FastCalls::take_delivery)?;
         export(env, &mut object, "forgetBatch", &calls, FastCalls::forget_batch)?;

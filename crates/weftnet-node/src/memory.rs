@@ -59,6 +59,11 @@ impl RegionMemory {
     }
 }
 
+#[napi(catch_unwind)]
+pub fn prefer_huge_pages(#[napi(ts_arg_type = "Uint8Array")] fresh: View) {
+    weftnet::internals::prefer_huge_pages(fresh.start(), fresh.size());
+}
+
 /// A buffer that is out of its pool.
 struct CheckedOut {
     span: Mutex<Option<Target>>,

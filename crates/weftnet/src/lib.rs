@@ -86,7 +86,7 @@ pub mod internals {
     pub use crate::engine::{Admission, Engine, ListenerEvent};
     pub use crate::fabric::set_carried_library;
     pub use crate::memory::{
-        Block, Exposable, JsMemory, Memory, Span, SpanMut, Target, VolatileSlice, VolatileSliceMut,
+        Block, Exposable, JsMemory, Memory, Span, SpanMut, Target, VolatileSlice, VolatileSliceMut, prefer_huge_pages,
     };
     pub use crate::patterns::fuzzing::patterns as fuzz_patterns;
     pub use crate::protocol::{Delivery, LARGE_MESSAGE, MemberId, Pattern, fuzzing};

@@ -8,7 +8,7 @@ use super::worklist::Worklist;
 use super::{Engine, gone};
 use crate::Result;
 use crate::connection::{
-    Connection, ConnectionId, Interrupted, Io, Notices, Outgoing, PagePolicy, Part, Polled, Room, SendOutcome,
+    Connection, ConnectionId, Interrupted, Io, Notices, Outgoing, PagePolicy, Part, Polled, Room, SendOutcome, Urgency,
 };
 use crate::memory::{Pool, PoolSize, STUCK_TIME, SpanMut};
 use crate::protocol::record::MAX_HEADER;
@@ -121,6 +121,15 @@ impl Engine {
     pub fn send_packed(&mut self, id: ConnectionId) {
         self.sends.pages_need_look = true;
         self.update(id, Connection::send_packed).ok();
+    }
+
+    /// See [`Connection::cork`].
+    pub fn cork(&mut self, id: ConnectionId) {
+        let Ok(connection) = self.connection_mut(id) else { return };
+        connection.cork();
+        self.sends.pages_need_look = true;
+        self.sync_timer_and_notices(id);
+        self.apply_urgency(Urgency::AwaitsPoll);
     }
 }
 

@@ -6,6 +6,7 @@ use bytes::{Buf, Bytes};
 
 use super::{ABANDON, BEGIN, Frame, Head, MAX_CONTROL_BYTES, MAX_UNFINISHED_FRAMES, OPEN, PART};
 use crate::Result;
+use crate::memory::prefer_huge_pages;
 use crate::protocol::require;
 
 /// The most bytes that a frame of a kind may have, given the largest value or message that this end accepts. `None`
@@ -61,6 +62,7 @@ impl FrameReader {
         self.check(kind, len)?;
         let mut body = Vec::new();
         require(body.try_reserve_exact(len).is_ok(), "a frame is too large for this end's memory")?;
+        prefer_huge_pages(body.as_ptr(), len);
         self.unfinished.insert(head.channel, Unfinished { head: Head { kind, ..head }, len, body });
         Ok(None)
     }

@@ -67,6 +67,17 @@ impl Memory {
     }
 }
 
+/// For fresh memory that is about to be filled, where a fault for each small page would cost more than the copy.
+pub fn prefer_huge_pages(start: *const u8, len: usize) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let skipped = start.align_offset(HUGE_PAGE);
+    let whole = len.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+    if whole > 0 {
+        // SAFETY: this advice changes no byte and no mapping, whatever the range is.
+        unsafe { libc::madvise(start.wrapping_add(skipped).cast_mut().cast(), whole, libc::MADV_HUGEPAGE) };
+    }
+}
+
 impl Drop for Memory {
     fn drop(&mut self) {
         self.unregister();

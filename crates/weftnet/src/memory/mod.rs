@@ -22,7 +22,7 @@ pub use block_pool::BlockPool;
 pub use buffers::Buffers;
 pub use cache::{RegistrationCache, RegistrationCacheStats};
 pub use js_memory::JsMemory;
-pub use mapping::Memory;
+pub use mapping::{Memory, prefer_huge_pages};
 pub use pool::{Pool, PoolSize, Quota, STUCK_TIME};
 pub use region::{Region, RegionSlice};
 pub use remote_keys::{DomainRegistration, Exposable, KeyRequest, PendingKeys, RemoteKeys};

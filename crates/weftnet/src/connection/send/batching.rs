@@ -99,6 +99,13 @@ impl Connection {
         batching.is_active = true;
     }
 
+    /// For a writer that knows of a burst before its first message.
+    pub fn cork(&mut self) {
+        let Some(framed) = self.as_framed_mut() else { return };
+        framed.page.cursor().cork();
+        framed.batching.is_active = true;
+    }
+
     /// Whether the next poll is to call [`Self::flush_page`].
     pub fn has_active_page(&self) -> bool {
         self.as_framed().is_some_and(|framed| framed.batching.is_active)
