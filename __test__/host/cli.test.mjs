@@ -6,6 +6,7 @@ import { buffer, text } from 'node:stream/consumers'
 import test from 'ava'
 import { root } from '../helpers/child.mjs'
 import { MiB, pattern } from '../helpers/fabric.mjs'
+import { publish, serve } from '../helpers/patterns.mjs'
 
 function start(t, line, env) {
   const command = spawn(process.execPath, [`${root}dist/cli/main.js`, ...line.split(' ')], {
@@ -129,4 +130,54 @@ test('perf measures latency and bandwidth', async (t) => {
     t.is(transport, 'shm')
     t.deepEqual([bandwidth.size, (await served).code], [size === '100' ? 100 : MiB, 0])
   }
+})
+
+test('call prints a reply or a stream as JSON, and names what went wrong', async (t) => {
+  const { address } = await serve(t, {
+    echo: (value) => [value, typeof value?.id],
+    exotic: () => ({ text: '\x1b\x9b', bytes: Buffer.of(1), ids: BigUint64Array.of(2n ** 64n - 1n), at: new Date(0) }),
+    fail: () => Promise.reject(new Error('no\x1b[2J')),
+    async *count() {
+      yield* [1, 2]
+    },
+  })
+  const request = '{"id":18446744073709551615,"x":-1.5e3,"s":"12345678901234567890"}'
+  for (const [line, code, stdout, stderr] of [
+    [`echo ${request}`, 0, `[${request.replace('1.5e3', 1500)},"bigint"]\n`, /^$/],
+    ['echo', 0, '[null,"undefined"]\n', /^$/],
+    [
+      'exotic',
+      0,
+      '{"text":"\\u001b\\u009b","bytes":[1],"ids":[18446744073709551615],"at":"1970-01-01T00:00:00.000Z"}\n',
+      /^$/,
+    ],
+    ['count --stream', 0, '1\n2\n', /^$/],
+    ['count', 1, '', /add --stream/],
+    ['fail', 1, '', /threw Error: no\\x1b.*ERR_REMOTE/],
+    ['absent', 1, '', /does not exist/],
+    ['echo {a:1}', 2, '', /not JSON.*Quote it/],
+    ['echo {"a": 1}', 2, '', /left over/],
+  ]) {
+    const result = await finish(start(t, `call ${address} ${line}`))
+    t.deepEqual([result.code, `${result.stdout}`], [code, stdout], line)
+    t.regex(result.stderr, stderr)
+  }
+})
+
+test('sub prints a feed as text or JSON until it ends', async (t) => {
+  const publisher = await publish(t)
+  const commands = ['', ' --json --wait'].map((flags) => start(t, `sub ${publisher.address} log.* 0x2a${flags}`))
+  await Promise.all(commands.map(({ stderr }) => once(stderr, 'readable')))
+  const results = Promise.all(commands.map(finish))
+  await publisher.publish('log.\x1b', 'two\nlines')
+  await publisher.publish('other', 'unwanted')
+  await publisher.publish(42n, Buffer.of(0xff, 0))
+  await publisher.close({ end: true })
+  t.deepEqual(
+    (await results).map(({ code, stdout }) => [code, `${stdout}`]),
+    [
+      [0, 'log.\\x1b\ttwo\\x0alines\n42\t0xff00\n'],
+      [0, '{"topic":"log.\\u001b","text":"two\\nlines"}\n{"topic":42,"base64":"/wA="}\n'],
+    ],
+  )
 })

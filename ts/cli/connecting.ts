@@ -1,7 +1,7 @@
 // Where a command listens or dials.
 import { nameOf } from '../common/address'
 import { printable } from '../common/printable'
-import { type Connection, connect, type Listener, listen, type WeftError } from '../index'
+import { type Connection, type ConnectOptions, connect, type Listener, listen, type WeftError } from '../index'
 
 export class UsageError extends Error {}
 
@@ -22,9 +22,10 @@ function secretHint(secret: PeerOptions['secret']): string {
   return "; look for a stray space or blank line in the other end's"
 }
 
-function explain(error: WeftError, command: string, secret: PeerOptions['secret']): WeftError {
+export function explain(error: WeftError, secret: PeerOptions['secret'], command?: string): WeftError {
   if (error.code === 'ERR_AUTH' && error.message.includes('differ')) error.message += secretHint(secret)
-  if (error.code === 'ERR_REJECTED') error.message += `; both ends must run \`${command}\`, one caller at a time`
+  if (error.code === 'ERR_REJECTED' && command)
+    error.message += `; both ends must run \`${command}\`, one caller at a time`
   return error
 }
 
@@ -40,14 +41,20 @@ export async function listenAt(
     admit: ({ metadata }) => `${metadata}` === command,
   })
   listener.on('rejected', (error) =>
-    console.error(`weftnet: turned down ${printable(explain(error, command, secret).message)}`),
+    console.error(`weftnet: turned down ${printable(explain(error, secret, command).message)}`),
   )
   console.error(`listening on ${listener.addresses.map(nameOf).join(' ')} (${listener.address.provider})`)
   return listener
 }
 
-export function dial({ addresses, secret, retries }: PeerOptions, command: string): Promise<Connection> {
-  return connect(addresses, { secret, retry: retries, metadata: command }).catch((error: WeftError) => {
-    throw explain(error, command, secret)
-  })
+export function dialOptions({ secret, retries }: PeerOptions): ConnectOptions {
+  return { secret, retry: retries }
+}
+
+export function dial(peerOptions: PeerOptions, command: string): Promise<Connection> {
+  return connect(peerOptions.addresses, { ...dialOptions(peerOptions), metadata: command }).catch(
+    (error: WeftError) => {
+      throw explain(error, peerOptions.secret, command)
+    },
+  )
 }

@@ -3,10 +3,12 @@
 import { existsSync, readFileSync, statSync } from 'node:fs'
 import { parseArgs } from 'node:util'
 import { printable } from '../common/printable'
+import { call } from './call'
 import { cat } from './cat'
 import { type PeerOptions, UsageError } from './connecting'
 import { info } from './info'
 import { perf } from './perf'
+import { sub } from './sub'
 
 const HELP = `Usage:
   weftnet info [--json]                   the libfabric in use, its providers, and why verbs is or is not there
@@ -14,12 +16,17 @@ const HELP = `Usage:
   weftnet perf ADDRESS [--json]           measure latency and bandwidth to a listener
   weftnet cat --listen ADDRESS            write one caller's bytes to standard output
   weftnet cat ADDRESS                     send standard input
+  weftnet call ADDRESS METHOD [JSON]      call an RpcServer's method, and print the reply as JSON
+  weftnet sub ADDRESS TOPIC... [--json]   print a Publisher's messages until its feed ends
 
-ADDRESS is host:port, tcp://host:port, verbs://host:port or shm://host:port. Give several for rails.
+ADDRESS is host:port, tcp://host:port, verbs://host:port or shm://host:port. perf and cat take several, as rails.
+TOPIC is a name, a 64-bit id such as 42 or 0x2a, or a prefix such as 'hits.*'.
 
 Options:
   --size BYTES        perf: the message size for bandwidth, such as 64, 4K or 1M (default 1M)
   --seconds N         perf: how long to measure bandwidth (default 5)
+  --stream            call: the method streams; print each item on a line
+  --wait              sub: slow the publisher down rather than miss messages
   --retry             keep dialling for 10 s until the listener is there
   --secret-file PATH  the secret that both ends must hold; the default is $WEFTNET_SECRET
   -h, --help          this text
@@ -35,6 +42,8 @@ const OPTIONS = {
   once: flag,
   json: flag,
   retry: flag,
+  stream: flag,
+  wait: flag,
   size: text,
   seconds: text,
   'secret-file': text,
@@ -75,9 +84,12 @@ async function main(): Promise<void> {
   if (values.version) return console.log(require('../../package.json').version)
   if (command === 'info' && addresses.length > 0) throw new UsageError(`info takes no argument, not ${addresses[0]}`)
   if (command === 'info') return info(values.json === true)
-  if (command !== 'perf' && command !== 'cat')
+  const isPattern = command === 'call' || command === 'sub'
+  if (command !== 'perf' && command !== 'cat' && !isPattern)
     throw new UsageError(command ? `unknown command ${command}` : 'name a command')
   if (addresses.length === 0) throw new UsageError(`${command} needs an address`)
+  if (isPattern && values.listen) throw new UsageError(`${command} only dials, so it takes no --listen`)
+  const words = isPattern ? addresses.splice(1) : []
   const path = addresses.find((address) => command === 'cat' && !address.includes(':') && existsSync(address))
   if (path) throw new UsageError(`cat names no file: use \`${values.listen ? '>' : '<'} ${path}\``)
   const file = values['secret-file']
@@ -89,6 +101,8 @@ async function main(): Promise<void> {
     listens: values.listen === true,
     retries: values.retry === true,
   }
+  if (command === 'call') return call(peerOptions, words, values.stream === true)
+  if (command === 'sub') return sub(peerOptions, words, { json: values.json === true, wait: values.wait === true })
   if (command === 'cat') return cat(peerOptions)
   return perf(peerOptions, {
     size: sizeOf(values.size ?? '1M'),

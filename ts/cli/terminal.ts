@@ -1,4 +1,16 @@
+import { pipeline } from 'node:stream/promises'
+
 const PROGRESS_MS = 250
+
+/** Takes lines only as fast as standard output does. A reader that has seen enough, such as `head`, is no failure. */
+export async function printLines(lines: AsyncIterable<string>): Promise<void> {
+  async function* ended(): AsyncGenerator<string> {
+    for await (const line of lines) yield `${line}\n`
+  }
+  await pipeline(ended, process.stdout, { end: false }).catch((error: NodeJS.ErrnoException) => {
+    if (error.code !== 'EPIPE') throw error
+  })
+}
 
 export function formatBytes(bytes: number): string {
   const power = Math.min(4, Math.floor(Math.log10(Math.max(1, bytes)) / 3))
