@@ -1,5 +1,6 @@
-// Measurements that need a setting of their own: node bench/scenarios.mjs rails|sparse|fan-in|many|large
+// Measurements that need a setting of their own: node bench/scenarios.mjs rails|sparse|fan-in|many|topics|large
 import { child } from '../__test__/helpers/child.mjs'
+import { manyTopics } from '../__test__/helpers/many-topics.mjs'
 import { twoHosts } from '../__test__/helpers/namespaces.mjs'
 import { scoped } from '../__test__/helpers/scope.mjs'
 import { manyConnections } from './many-connections.mjs'
@@ -176,6 +177,15 @@ const SCENARIOS = {
     console.log(`the first 1000 open in ${figures.firstQuarterMs} ms, and the fourth in ${figures.lastQuarterMs} ms`)
     console.log(`beside 4000 idle connections, a round trip takes ${figures.slowdown}x as long`)
     console.log(`after heavy traffic each takes ${figures.diallerKiB} KiB, and ${figures.listenerKiB} at the listener`)
+  },
+  async topics() {
+    for (const sizes of [
+      { topics: 2000, subscribers: 100 },
+      { topics: 10_000, subscribers: 500 },
+    ]) {
+      const { cpuMs, heapMiB } = await medians(() => scoped((scope) => manyTopics(scope, sizes)))
+      console.log(`${sizes.topics} topics, ${sizes.subscribers} subscribers: ${cpuMs} ms, ${heapMiB} MiB of heap`)
+    }
   },
   async large() {
     for (const mebibytes of [100, 1024]) {

@@ -3,6 +3,7 @@ import { execFile } from 'node:child_process'
 import { once } from 'node:events'
 import { promisify } from 'node:util'
 import test from 'ava'
+import { RpcClient } from 'weftnet'
 import { child, root } from '../helpers/child.mjs'
 import { manager } from '../helpers/fabric.mjs'
 import { release1 } from '../helpers/release-1.mjs'
@@ -50,4 +51,5 @@ test('release 1 stays on tcp as either end, and a dial that demands shared memor
   for (const end of ends) end.closed.then(() => {})
   t.deepEqual([ends[0].transport, ends[1].transport], ['tcp', 'tcp'])
   await t.throwsAsync(owner.connect(`shm://${address}`), { code: 'ERR_NO_PROVIDER', message: /release of weftnet/ })
+  await t.throwsAsync(RpcClient.connect(address), { code: 'ERR_PROTOCOL', message: /RpcClient.*plain listener/ })
 })
