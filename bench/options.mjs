@@ -1,15 +1,17 @@
 // The benchmark's options, checked before anything is measured.
 import { fileURLToPath } from 'node:url'
 import { parseArgs } from 'node:util'
+import { PATTERN_TESTS } from './patterns.mjs'
 
-const TESTS = ['rtt', 'stream', 'paced', 'crowded']
+const MESSAGE_TESTS = ['rtt', 'stream', 'paced', 'crowded']
+const TESTS = [...MESSAGE_TESTS, ...Object.keys(PATTERN_TESTS)]
 /** The default `maxMessageSize`, which the peers keep. */
 const LARGEST_SIZE = 64 << 20
 const DEFAULTS = {
-  peers: 'weftnet,weftnet-zero-copy,weftnet-rust,weftnet-rust-many,net-batched,zeromq,bare-c',
+  peers: 'weftnet,weftnet-zero-copy,weftnet-rust,weftnet-rust-many,net-batched,zeromq,grpc,nats,bare-c',
   tests: TESTS.join(),
   sizes: '8,64,4096,65536,1048576,16777216',
-  // For `paced` and `crowded`.
+  // For all but `rtt` and `stream`.
   'request-sizes': '64',
   rounds: '3',
   seconds: '1',
@@ -41,7 +43,7 @@ function parse() {
 
 export function readOptions(knownPeers) {
   const { help, ...typed } = parse()
-  const given = { ...DEFAULTS, ...(typed.remote ? { provider: 'tcp' } : {}), ...typed }
+  const given = { ...DEFAULTS, ...(typed.remote ? { provider: 'tcp', tests: MESSAGE_TESTS.join() } : {}), ...typed }
   if (help) {
     console.log(USAGE)
     process.exit(0)
@@ -57,7 +59,7 @@ export function readOptions(knownPeers) {
   return {
     ...given,
     peers: list('peers', ...among(knownPeers)),
-    tests: list('tests', ...among(TESTS)),
+    tests: list('tests', ...among(given.remote ? MESSAGE_TESTS : TESTS)),
     provider: list(
       'provider',
       (text) => text !== '' && !(text === 'shm' && given.remote),

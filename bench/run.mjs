@@ -11,6 +11,7 @@ import { fileURLToPath } from 'node:url'
 import { Worker } from 'node:worker_threads'
 import { fabricInfo } from 'weftnet'
 import { readOptions, refuse } from './options.mjs'
+import { measurePattern, PATTERN_TESTS, runsPattern } from './patterns.mjs'
 import { formatSize, plot } from './plot.mjs'
 
 const at = (path) => fileURLToPath(new URL(path, import.meta.url))
@@ -36,17 +37,20 @@ const ONLY_STREAMS = { 'weftnet-zero-copy': (size) => size >= 65536, 'weftnet-ru
 /** The C programs never sleep, so they are no reference for these. */
 const WAKING_TESTS = ['paced', 'crowded']
 
-function applies(peer, test, size) {
+function applies({ provider, peer }, test, size) {
+  if (test in PATTERN_TESTS) return runsPattern({ provider, peer }, test)
+  if (!(peer in PEERS)) return false
   if (peer in ONLY_STREAMS) return test === 'stream' && ONLY_STREAMS[peer](size)
   return peer !== 'bare-c' || !WAKING_TESTS.includes(test)
 }
 
-const options = readOptions(Object.keys(PEERS))
+const options = readOptions([...Object.keys(PEERS), 'grpc', 'nats'])
 const { peers, tests, provider: providers } = options
-const sizesOf = (test) => (WAKING_TESTS.includes(test) ? options['request-sizes'] : options.sizes)
-if (!tests.some((test) => sizesOf(test).some((size) => peers.some((peer) => applies(peer, test, size)))))
+const settings = providers.flatMap((provider) => peers.map((peer) => ({ provider, peer })))
+const sizesOf = (test) => (test === 'rtt' || test === 'stream' ? options.sizes : options['request-sizes'])
+if (!tests.some((test) => sizesOf(test).some((size) => settings.some((setting) => applies(setting, test, size)))))
   refuse(
-    'nothing to run: weftnet-zero-copy is for streams of 64 KiB or more, weftnet-rust-many for smaller ones, and bare-c for rtt and stream',
+    'nothing to run: weftnet-zero-copy is for streams of 64 KiB or more, weftnet-rust-many for smaller ones, bare-c for rtt and stream, and grpc and nats for calls and topics on tcp',
   )
 
 function start([program, ...words]) {
@@ -68,6 +72,7 @@ async function crowd() {
 }
 
 async function measure({ provider, peer }, test, size) {
+  if (test in PATTERN_TESTS) return measurePattern({ provider, peer }, test, size, options.seconds)
   const command = (role, port) => [
     ...PEERS[peer](provider),
     role,
@@ -105,8 +110,7 @@ function summarise(runs) {
 const rows = []
 for (const test of tests) {
   for (const size of sizesOf(test)) {
-    const applying = peers.filter((peer) => applies(peer, test, size))
-    const runs = new Map(providers.flatMap((provider) => applying.map((peer) => [{ provider, peer }, []])))
+    const runs = new Map(settings.filter((setting) => applies(setting, test, size)).map((setting) => [setting, []]))
     console.error(`${test} at ${formatSize(size)}`)
     for (let round = 0; round < options.rounds; round++) {
       for (const [setting, done] of runs) {
@@ -128,12 +132,14 @@ if (rows.length === 0) refuse('no peer gave a result, so nothing was written')
 const round = (value) => Number(value.toPrecision(3))
 const short = new Intl.NumberFormat('en', { notation: 'compact', maximumSignificantDigits: 3 }).format
 const withSpread = ({ median, min, max }, show = round) => `${show(median)} (${show(min)} to ${show(max)})`
-const latencies = (row) => ({
-  'p50 µs': withSpread(row.p50Us),
-  'p99 µs': round(row.p99Us.median),
-  'p99.9 µs': round(row.p999Us.median),
-})
+const percentiles = (row) => ({ 'p50 µs': withSpread(row.p50Us), 'p99 µs': round(row.p99Us.median) })
+const costs = (row) => ({ 'CPU µs/message': round(row.cpuUsPerMessage.median), MiB: round(row.residentMiB.median) })
+const latencies = (row) => ({ ...percentiles(row), 'p99.9 µs': round(row.p999Us.median), ...costs(row) })
 const COLUMNS = {
+  call: percentiles,
+  calls: (row) => ({ 'calls/s': withSpread(row.messagesPerSecond, short), ...percentiles(row) }),
+  'beside-bulk': (row) => ({ ...percentiles(row), 'bulk MB/s': withSpread(row.bulkMegabytesPerSecond) }),
+  'fan-out': (row) => ({ 'publishes/s': withSpread(row.messagesPerSecond, short) }),
   rtt: latencies,
   paced: latencies,
   // A rate counts the stalls that a median would hide.
@@ -141,6 +147,7 @@ const COLUMNS = {
   stream: (row) => ({
     'messages/s': withSpread(row.messagesPerSecond, short),
     'GB/s': round((row.messagesPerSecond.median * row.size) / 1e9),
+    ...costs(row),
   }),
 }
 const PLOTS = {
@@ -157,8 +164,6 @@ function report(provider, test) {
       size: formatSize(row.size),
       peer: row.peer,
       ...COLUMNS[test](row),
-      'CPU µs/message': round(row.cpuUsPerMessage.median),
-      MiB: round(row.residentMiB.median),
     })),
   )
   if (!(test in PLOTS) || own.length === 0) return

@@ -4,7 +4,7 @@ import { root } from '../helpers/child.mjs'
 
 test('the benchmark names a mistaken option before it measures anything', (t) => {
   for (const [words, reason] of [
-    [['--tests', 'rtt, latency'], /--tests takes any of rtt, stream, paced, crowded, not 'latency'/],
+    [['--tests', 'rtt, latency'], /--tests takes any of rtt, stream, paced, crowded, call, .*, not 'latency'/],
     [['--peers', 'weftnet,'], /--peers takes any of .*, not ''/],
     [['--sizes', '4k'], /--sizes takes numbers of bytes .*, not '4k'/],
     [['--sizes', '64,0'], /--sizes takes .*, not '0'/],
