@@ -4,8 +4,8 @@ import { readFileSync } from 'node:fs'
 import { promisify } from 'node:util'
 import test from 'ava'
 
-/** Declares a test for each of the folder's examples, and for each block of code in its docs. */
-export function testExamples(folder) {
+/** Declares a test for each of the folder's examples, and for each block of code in its docs. `more` are those since release 1. */
+export function testExamples(folder, more = []) {
   const node = (...words) => promisify(execFile)(process.execPath, words, { cwd: folder, timeout: 120_000 })
 
   test('the demo streams a file and checks it, or says why it cannot', async (t) => {
@@ -22,6 +22,7 @@ export function testExamples(folder) {
     ['event-builder', 'built 500 events from 40 links\n'],
     ['pull-model', 'pulled 1073741824 bytes, and the SHA-256 matches\n'],
     ['shuffle', 'shuffled 1200000 keys among 6 processes\n'],
+    ...more,
   ]) {
     test(`the ${example} example runs`, async (t) => {
       const { stdout, stderr } = await node(`examples/${example}.mjs`)
@@ -33,7 +34,8 @@ export function testExamples(folder) {
   // Each block is a whole program, and `// prints X` says what it prints.
   for (const page of ['README.md', 'docs/guide.md']) {
     const blocks = [...readFileSync(`${folder}${page}`, 'utf8').matchAll(/^```js\n(.*?)^```/gms)]
-    test(`${page} has code`, (t) => t.true(blocks.length > 0))
+    // The README's own example is TypeScript, which `types.test.mjs` runs.
+    if (page !== 'README.md') test(`${page} has code`, (t) => t.true(blocks.length > 0))
     for (const [index, [, code]] of blocks.entries()) {
       test(`block ${index + 1} of ${page} runs`, async (t) => {
         const stdout = [...code.matchAll(/\/\/ prints (.*)/g)].map(([, line]) => `${line}\n`).join('')
