@@ -100,11 +100,13 @@ async fn streams_move_only_as_fast_as_they_are_read_and_dropping_one_cancels_it(
     let count = move |(): (), mut items: ItemSender<usize>, _| {
         let (sent, report) = (counter.clone(), report.clone());
         async move {
+            let mut next = 0;
             let error = loop {
-                match items.send(&sent.load(SeqCst)).await {
-                    Ok(()) => sent.fetch_add(1, SeqCst),
+                match items.send(&next).await {
+                    Ok(()) => next += 1,
                     Err(error) => break error,
-                };
+                }
+                sent.fetch_add(1, SeqCst);
             };
             Ok(report.send(error.kind())?)
         }
@@ -128,6 +130,12 @@ async fn streams_move_only_as_fast_as_they_are_read_and_dropping_one_cancels_it(
     assert_eq!((reply.value().await.unwrap(), sent.load(SeqCst)), (5050, 32));
     let (_, unfinished) = client.method("sum").call_with_items::<u32, u32>().unwrap();
     assert_eq!(unfinished.value().await.unwrap_err().kind(), ErrorKind::Closed);
+
+    let mut unreadable = client.stream::<String>("count", &()).unwrap();
+    for _ in 0..2 {
+        assert_eq!(unreadable.next().await.unwrap_err().kind(), ErrorKind::Protocol);
+    }
+    assert_eq!(ends.recv().await, Some(ErrorKind::Closed));
 
     for expected in 0..200 {
         assert_eq!(items.next().await.unwrap(), Some(expected));
@@ -165,6 +173,32 @@ async fn a_method_hears_why_its_caller_no_longer_waits() {
     assert_eq!(unsent.unwrap_err().kind(), ErrorKind::Unavailable);
     client.close().await;
     assert_eq!(client.call::<()>("hang", &()).await.unwrap_err().kind(), ErrorKind::Closed);
+}
+
+#[tokio::test]
+async fn every_task_that_closes_a_client_returns_with_its_last_call() {
+    let nap = async |(): (), _| {
+        sleep(MOMENT).await;
+        Ok(())
+    };
+    let (client, _server) = served(Service::new().method("nap", nap)).await;
+    let close = |client: RpcClient| tokio::spawn(async move { client.close_within(Duration::MAX).await });
+    let closers = [close(client.clone()), close(client.clone())];
+    client.call::<()>("nap", &()).await.unwrap();
+    for closer in closers {
+        timeout(Duration::from_secs(60), closer).await.unwrap().unwrap();
+    }
+}
+
+#[test]
+fn a_subscription_ends_with_a_gap_when_its_runtime_stops() {
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let mut subscription = runtime().block_on(async {
+        let (_publisher, subscriber, _) = feed(PublishOptions::default()).await;
+        subscriber.subscribe(["a"], SubscribeOptions::default()).await.unwrap()
+    });
+    let rest = runtime().block_on(async { [subscription.recv().await, subscription.recv().await] });
+    assert_eq!(rest, [Some(Delivery::Gap(Gap::Disconnected)), None]);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

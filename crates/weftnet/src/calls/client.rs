@@ -11,7 +11,7 @@ use slab::Slab;
 use super::stream::{Credit, ItemQueue};
 use super::wire::*;
 use crate::error::closed;
-use crate::frames::{Body, CONNECTION, Frame, FrameWriter, Head, Open, Wait, Waiter};
+use crate::frames::{Body, CONNECTION, Frame, FrameWriter, Head, Open, Wait, Waiter, Waiters};
 use crate::protocol::violation;
 use crate::{Address, Error, ErrorKind, Result};
 
@@ -81,7 +81,10 @@ pub struct Client {
     /// Why the last dial failed.
     pub last_error: Option<Error>,
     unsettled_calls: usize,
-    closer: Waiter,
+    /// Of the unsettled calls that have a timeout. It passes whether or not their callers are asking.
+    deadlines: BTreeSet<(Instant, CallId)>,
+    timer: Waiter,
+    closers: Waiters,
     is_closing: bool,
 }
 
@@ -97,6 +100,18 @@ impl Call {
     fn wake(&mut self) {
         self.replies.reader.wake();
         self.requests.sender.wake();
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.started.checked_add(self.terms.timeout?)
+    }
+
+    /// Its CALL, with the time that is left.
+    fn frame_at(&self, now: Instant) -> Body {
+        match self.deadline().filter(|_| now > self.started) {
+            Some(deadline) => CallHead::with_timeout(&self.terms.frame, deadline.saturating_duration_since(now)),
+            None => self.terms.frame.clone(),
+        }
     }
 
     fn error(&self, kind: ErrorKind, what: &str) -> Error {
@@ -143,10 +158,16 @@ impl Client {
         };
         self.next_id += 1;
         self.unsettled_calls += 1;
+        if let Some(deadline) = call.deadline() {
+            self.deadlines.insert((deadline, id));
+            if self.deadlines.first() == Some(&(deadline, id)) {
+                self.timer.wake();
+            }
+        }
         self.calls.insert(id, call);
         self.waiting.insert(id);
         self.check_deadline(id, now);
-        self.assign_waiting();
+        self.assign_waiting(now);
         Ok(id)
     }
 
@@ -188,7 +209,7 @@ impl Client {
     }
 
     /// Fails a call for the caller's own reasons, unless it has settled. What is unread is dropped.
-    pub fn abort(&mut self, id: CallId, why: Error) {
+    pub fn abort(&mut self, id: CallId, why: Error, now: Instant) {
         let Some(call) = self.calls.get_mut(&id) else { return };
         match call.place {
             Place::Settled(_) => return,
@@ -200,28 +221,37 @@ impl Client {
         }
         call.replies.clear();
         self.settle(id, Err(why));
-        self.assign_waiting();
+        self.assign_waiting(now);
     }
 
     /// Nobody will read its reply.
-    pub fn forget(&mut self, id: CallId) {
+    pub fn forget(&mut self, id: CallId, now: Instant) {
         if self.calls.get(&id).is_some_and(|call| !matches!(call.place, Place::Settled(_))) {
-            self.abort(id, closed("the call has been cancelled"));
+            self.abort(id, closed("the call has been cancelled"), now);
         }
         self.calls.remove(&id);
+    }
+
+    /// Fails the calls whose time is up. It is never ready.
+    pub fn poll_timeouts(&mut self, now: Instant, waker: &Waker) -> Wait<()> {
+        while let Some(&(_, id)) = self.deadlines.first().filter(|(at, _)| *at <= now) {
+            self.deadlines.pop_first();
+            self.check_deadline(id, now);
+        }
+        self.timer.until(waker, self.deadlines.first().map(|(at, _)| *at))
     }
 
     /// Takes no more calls, and is ready when those under way have settled.
     pub fn poll_close(&mut self, waker: &Waker) -> Wait<()> {
         self.is_closing = true;
-        if self.unsettled_calls == 0 { Wait::Ready(()) } else { self.closer.until(waker, None) }
+        if self.unsettled_calls == 0 { Wait::Ready(()) } else { self.closers.wait(waker) }
     }
 
-    pub fn abort_all(&mut self, why: &Error) {
+    pub fn abort_all(&mut self, why: &Error, now: Instant) {
         self.is_closing = true;
         self.waiting.clear();
         for id in self.calls.keys().copied().collect::<Vec<_>>() {
-            self.abort(id, why.clone());
+            self.abort(id, why.clone(), now);
         }
     }
 
@@ -235,7 +265,7 @@ impl Client {
         let call = self.calls.get(&id).filter(|call| !matches!(call.place, Place::Settled(_)))?;
         let stranded_since = self.unavailable_since.filter(|_| matches!(call.place, Place::Waiting));
         let deadline = match call.terms.timeout {
-            Some(timeout) => call.started.checked_add(timeout)?,
+            Some(_) => call.deadline()?,
             None => stranded_since?.max(call.started) + UNAVAILABLE_TIME,
         };
         if now < deadline {
@@ -246,7 +276,7 @@ impl Client {
             (Some(loss), None) => loss.clone(),
             _ => call.timed_out(),
         };
-        self.abort(id, why);
+        self.abort(id, why, now);
         None
     }
 
@@ -261,36 +291,39 @@ impl Client {
 
     fn settle(&mut self, id: CallId, outcome: Result<()>) {
         let Some(call) = self.calls.get_mut(&id) else { return };
+        if let Some(deadline) = call.deadline() {
+            self.deadlines.remove(&(deadline, id));
+        }
         call.place = Place::Settled(outcome);
         call.terms.frame = Body::EMPTY;
         call.wake();
         self.unsettled_calls -= 1;
         if self.unsettled_calls == 0 {
-            self.closer.wake();
+            self.closers.wake();
         }
     }
 
-    fn assign_waiting(&mut self) {
+    fn assign_waiting(&mut self, now: Instant) {
         while let Some(&id) = self.waiting.first() {
             let with_room = self.sessions.iter().filter(|(_, it)| !it.is_draining && it.channels.len() < it.limit);
             let best = with_room.min_by_key(|(session, it)| (it.channels.len(), *session <= self.turn));
             let Some((session, _)) = best else { return };
             self.turn = session;
             self.waiting.remove(&id);
-            if let Err(error) = self.send(id, session) {
+            if let Err(error) = self.send(id, session, now) {
                 self.settle(id, Err(error.at(&self.sessions[session].address)));
             }
         }
     }
 
-    fn send(&mut self, id: CallId, session_id: SessionId) -> Result<()> {
+    fn send(&mut self, id: CallId, session_id: SessionId, now: Instant) -> Result<()> {
         let (session, Some(call)) = (&mut self.sessions[session_id], self.calls.get_mut(&id)) else { return Ok(()) };
         let method = session.methods.get(&call.terms.method);
         let method = *method.ok_or_else(|| call.error(ErrorKind::NoMethod, "does not exist"))?;
         check_size("request", call.terms.request_bytes, session.peer_max_bytes)?;
         let channel = session.channels.insert(Some(id)) as u32 + 1;
         session.unsettled_calls += 1;
-        session.writer.send(Head::new(CALL, channel).with(method), call.terms.frame.clone());
+        session.writer.send(Head::new(CALL, channel).with(method), call.frame_at(now));
         if call.has_request_ended {
             session.writer.send(Head::new(END, channel), Body::EMPTY);
         }
@@ -317,7 +350,7 @@ fn cancel(session: &mut Session, channel: u32, reason: u16) {
 
 /// What the connections do. A session's id holds from `add_session` until `handle_close`.
 impl Client {
-    pub fn add_session(&mut self, address: &Address, open: Open) -> Result<SessionId> {
+    pub fn add_session(&mut self, address: &Address, open: Open, now: Instant) -> Result<SessionId> {
         let (limit, names) = read_server_additions(open.additions)?;
         let session = self.sessions.insert(Session {
             writer: FrameWriter::default(),
@@ -330,7 +363,7 @@ impl Client {
             is_draining: false,
         });
         self.unavailable_since = None;
-        self.assign_waiting();
+        self.assign_waiting(now);
         Ok(session)
     }
 
@@ -372,7 +405,7 @@ impl Client {
             if let Some(id) = id {
                 self.settle(id, outcome);
             }
-            self.assign_waiting();
+            self.assign_waiting(now);
         }
         Ok(())
     }
@@ -414,6 +447,6 @@ impl Client {
             call.wake();
             self.waiting.insert(id);
         }
-        self.assign_waiting();
+        self.assign_waiting(now);
     }
 }

@@ -62,7 +62,7 @@ impl World {
     fn connect(&mut self) {
         let additions = server_additions(self.limit, &["echo", "mirror"]).unwrap();
         let ((up, _), (down, open)) = (Wire::open(frame_limit, &[]), Wire::open(frame_limit, &additions));
-        let session = self.client.add_session(&Address::new("127.0.0.1", 1, None).unwrap(), open).unwrap();
+        let session = self.client.add_session(&Address::new("127.0.0.1", 1, None).unwrap(), open, self.now).unwrap();
         let server = Server::new([false, true].into(), self.limit, MAX_BYTES, MAX_BYTES);
         self.links.push(Link { session, server, up, down, methods: Vec::new(), frozen_until: self.now });
     }
@@ -123,7 +123,7 @@ impl World {
                 _ => panic!("{error}"),
             },
         }
-        self.client.forget(caller.id);
+        self.client.forget(caller.id, self.now);
         caller.is_over = true;
     }
 
@@ -213,4 +213,26 @@ fn every_call_settles_rightly_and_runs_once_unless_it_is_idempotent() {
     });
     let reached: Vec<_> = take_coverage().into_keys().collect();
     assert_eq!(reached, ["cancelled", "drained", "reset", "run", "run again", "timed out"]);
+}
+
+#[test]
+fn a_call_that_nobody_asks_about_tells_the_time_that_is_left_and_ends_at_its_deadline() {
+    let (mut client, start, waker) = (Client::default(), Instant::now(), Waker::noop());
+    let after = |seconds| start + Duration::from_secs(seconds);
+    let [unsent, sent] = [1, 10].map(|seconds| {
+        let timeout = Some(Duration::from_secs(seconds));
+        let (method, frame) = ("m".into(), CallHead { timeout, ..CallHead::default() }.encode().into());
+        let (expects_stream, streams_request, is_idempotent) = (false, false, false);
+        let call = NewCall { method, frame, request_bytes: 0, expects_stream, streams_request, is_idempotent, timeout };
+        client.start(call, start).unwrap()
+    });
+    assert!(matches!(client.poll_timeouts(after(1), waker), Wait::Until(Some(next)) if next == after(10)));
+    let (mut up, _) = Wire::open(frame_limit, &[]);
+    let (_, open) = Wire::open(frame_limit, &server_additions(2, &["m"]).unwrap());
+    let session = client.add_session(&Address::new("127.0.0.1", 1, None).unwrap(), open, after(4)).unwrap();
+    let mut call = up.step(client.writer(session)).unwrap();
+    assert_eq!(CallHead::decode(&mut call.body).unwrap().timeout, Some(Duration::from_secs(6)));
+    client.poll_timeouts(after(10), waker);
+    assert_eq!(up.step(client.writer(session)).unwrap().head.kind, wire::CANCEL);
+    assert!([unsent, sent].iter().all(|id| client.poll_item(*id, start, waker).is_err()));
 }

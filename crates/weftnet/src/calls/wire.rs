@@ -5,7 +5,7 @@ use bytes::{Buf, BufMut, Bytes};
 use serde::{Deserialize, Serialize};
 
 use crate::error::check_range;
-use crate::frames::Body;
+use crate::frames::{Body, Part};
 use crate::protocol::require;
 use crate::value::{decode, encode};
 use crate::{Error, ErrorKind, RemoteError, Result};
@@ -72,6 +72,11 @@ fn check_headers(headers: &Headers) -> Result<()> {
     check_range("the length of the headers", bytes, 0, MAX_HEADER_BYTES)
 }
 
+/// In milliseconds. One that is too long to state is none.
+fn encode_timeout(timeout: Duration) -> u32 {
+    i32::try_from(timeout.as_micros().div_ceil(1000).max(1)).unwrap_or(0) as u32
+}
+
 /// What a CALL has before its request.
 #[derive(Default)]
 pub struct CallHead {
@@ -95,9 +100,8 @@ impl CallHead {
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let millis = self.timeout.and_then(|timeout| i32::try_from(timeout.as_micros().div_ceil(1000).max(1)).ok());
         let mut out = Vec::with_capacity(128 + self.headers.len());
-        out.put_u32_le(millis.unwrap_or(0) as u32);
+        out.put_u32_le(self.timeout.map_or(0, encode_timeout));
         out.put_u16_le(self.headers.len() as u16);
         out.put_u16_le(
             u16::from(self.expects_stream) * EXPECTS_STREAM + u16::from(self.streams_request) * STREAMS_REQUEST,
@@ -105,6 +109,18 @@ impl CallHead {
         out.put_slice(&self.headers);
         out.resize(out.len().next_multiple_of(8), 0);
         out
+    }
+
+    /// A copy of a whole CALL, with another timeout.
+    pub fn with_timeout(frame: &Body, timeout: Duration) -> Body {
+        let mut parts = match frame {
+            Body::Whole(bytes) => vec![Part::Bytes(bytes.clone())],
+            Body::Parts(parts) => parts.to_vec(),
+        };
+        if let Some(Part::Bytes(first)) = parts.first_mut() {
+            *first = [&encode_timeout(timeout).to_le_bytes(), &first[size_of::<u32>()..]].concat().into();
+        }
+        Body::of_parts(parts)
     }
 
     /// Leaves the request in `frame`.

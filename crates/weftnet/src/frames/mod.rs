@@ -11,7 +11,7 @@ mod writer;
 pub use body::{Body, Loan, Part};
 use bytes::Bytes;
 pub use reader::{FrameLimit, FrameReader, Open};
-pub use waiting::{Wait, Waiter};
+pub use waiting::{Wait, Waiter, Waiters};
 pub use writer::{FrameWriter, PART_BYTES, Transmit};
 
 const OPEN: u8 = 0;
@@ -22,7 +22,7 @@ const ABANDON: u8 = 3;
 /// The channel of frames that concern the whole connection.
 pub const CONNECTION: u32 = 0;
 pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
-const MAX_CONTROL_BYTES: usize = 16 << 20;
+pub const MAX_CONTROL_BYTES: usize = 16 << 20;
 const MAX_UNFINISHED_FRAMES: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -25,3 +25,20 @@ impl Waiter {
         }
     }
 }
+
+/// The tasks that wait for the same thing.
+#[derive(Default)]
+pub struct Waiters(Vec<Waker>);
+
+impl Waiters {
+    pub fn wait<T>(&mut self, waker: &Waker) -> Wait<T> {
+        if !self.0.iter().any(|known| known.will_wake(waker)) {
+            self.0.push(waker.clone());
+        }
+        Wait::Until(None)
+    }
+
+    pub fn wake(&mut self) {
+        self.0.drain(..).for_each(Waker::wake);
+    }
+}

@@ -4,9 +4,10 @@ use std::task::Waker;
 
 use scopeguard::ScopeGuard;
 
+use super::background::current_runtime;
 use super::waiting::wait;
 use crate::error::{check_range, closed};
-use crate::frames::{Frame, FrameLimit, FrameReader, FrameWriter, MAX_MESSAGE_BYTES, Open, Part, Transmit, Wait};
+use crate::frames::{Frame, FrameLimit, FrameReader, FrameWriter, Loan, MAX_MESSAGE_BYTES, Open, Part, Transmit, Wait};
 use crate::protocol::{MAX_MESSAGE, Pattern};
 use crate::{Buffers, Connection, ConnectionOptions, Error, ErrorKind, Protocol, Result};
 
@@ -91,8 +92,23 @@ impl Carrier {
 async fn send(connection: &Connection, Transmit { tag, data }: Transmit) -> Result<()> {
     match data {
         Part::Bytes(bytes) => connection.send_tagged(bytes, tag).await,
-        Part::Lent(loan) => connection.send_zero_copy(&[], std::slice::from_ref(&loan.slice), tag).await,
+        Part::Lent(loan) => send_lent(connection, loan, tag).await,
     }
+}
+
+/// A send is given up only as its connection closes, and the memory may be in use until then.
+async fn send_lent(connection: &Connection, loan: Loan, tag: u64) -> Result<()> {
+    let loan = scopeguard::guard(loan, |loan| {
+        let connection = connection.clone();
+        let hold_until_closed = async move {
+            connection.closed().await.ok();
+            drop(loan);
+        };
+        current_runtime().map(|runtime| runtime.spawn(hold_until_closed)).ok();
+    });
+    connection.send_zero_copy(&[], std::slice::from_ref(&loan.slice), tag).await?;
+    ScopeGuard::into_inner(loan);
+    Ok(())
 }
 
 /// Returns when the session has finished. If a send fails, what has arrived is still to be handled, so it leaves the

@@ -57,9 +57,9 @@ fn server(input: &[u8], now: Instant) -> Result<()> {
 
 fn client(input: &[u8], address: &Address, now: Instant) -> Result<()> {
     let mut client = Client::default();
-    client.add_session(address, Open { max_bytes: 0, additions: Bytes::copy_from_slice(input) }).ok();
+    client.add_session(address, Open { max_bytes: 0, additions: Bytes::copy_from_slice(input) }, now).ok();
     let additions = calls::server_additions(2, &["m"])?.into();
-    let session = client.add_session(address, Open { max_bytes: MAX_BYTES, additions })?;
+    let session = client.add_session(address, Open { max_bytes: MAX_BYTES, additions }, now)?;
     for streams in [false, true, true] {
         let (method, frame, timeout) = ("m".into(), Body::EMPTY, None);
         let (expects_stream, streams_request) = (streams, streams);

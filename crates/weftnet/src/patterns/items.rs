@@ -4,6 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::Instant;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -25,18 +26,24 @@ pub trait CallEnd: Send + Sync {
 
 /// A stream of values that arrives only as fast as it is read. Dropping that of a reply cancels the call.
 pub struct Items<T> {
-    call: Arc<dyn CallEnd>,
+    /// Or why an item could not be read, which ends the stream.
+    call: Result<Arc<dyn CallEnd>>,
     item: PhantomData<fn() -> T>,
 }
 
 impl<T: DeserializeOwned> Items<T> {
     pub(super) fn new(call: Arc<dyn CallEnd>) -> Self {
-        Self { call, item: PhantomData }
+        Self { call: Ok(call), item: PhantomData }
     }
 
     /// The next item, or `None` at the end. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Result<Option<T>> {
-        try_wait(|waker| self.call.poll_item(waker)).await?.map(decode).transpose()
+        let call = self.call.as_ref().map_err(Clone::clone)?;
+        let item = try_wait(|waker| call.poll_item(waker)).await?.map(decode).transpose();
+        if let Err(error) = &item {
+            self.call = Err(error.clone());
+        }
+        item
     }
 }
 
@@ -86,7 +93,7 @@ impl<T: Serialize + ?Sized> RequestSender<T> {
 impl<T: ?Sized> Drop for RequestSender<T> {
     fn drop(&mut self) {
         if let Some((client, id)) = self.call.take() {
-            client.lock().abort(id, closed("the request's sender was dropped before it had finished"));
+            client.lock().abort(id, closed("the request's sender was dropped before it had finished"), Instant::now());
         }
     }
 }

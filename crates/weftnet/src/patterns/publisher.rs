@@ -194,7 +194,7 @@ impl Shared {
     async fn run_until_finishing(&self, closing: Signal) {
         let winding_down = async {
             closing.wait().await;
-            wait(|waker| self.feed.lock().poll_close(waker)).await;
+            wait(|waker| self.feed.lock().poll_close(Instant::now(), waker)).await;
         };
         tokio::select! {
             () = winding_down => self.finishing.raise(),

@@ -25,10 +25,12 @@ pub trait Dialler: Send + Sync + 'static {
     fn handle_dial_error(&self, error: &Error);
     /// Raised when nobody is to be dialled any more.
     fn stopped(&self) -> &Signal;
-    /// Ready when the connections may close.
-    fn wind_down(&self) -> impl Future<Output = ()> + Send;
+    /// Keeps its timers, and is ready when `closing` has been raised and the connections may close.
+    fn run(&self, closing: Signal) -> impl Future<Output = ()> + Send;
     /// Has each session close after what waits to be sent.
     fn finish_sessions(&self);
+    /// Nothing more will happen: it has closed, or its runtime has stopped.
+    fn handle_tasks_ended(&self);
 }
 
 struct Peer<D> {
@@ -51,14 +53,14 @@ pub async fn connect<D: Dialler>(
     let (report, mut reports) = mpsc::channel(peers.len());
     let (mut unanswered, manager) = (peers.len(), manager.clone());
     let background = Background::spawn(current_runtime()?, CLOSE_TIME, |closing| async move {
+        scopeguard::defer!(dialler.handle_tasks_ended(););
         let mut tasks = JoinSet::new();
         for addresses in peers {
             let (dialler, manager, options, opening) =
                 (dialler.clone(), manager.clone(), options.clone(), opening.clone());
             tasks.spawn(Peer { dialler, manager, addresses, options, opening }.run(report.clone()));
         }
-        closing.wait().await;
-        dialler.wind_down().await;
+        dialler.run(closing).await;
         dialler.stopped().raise();
         tasks.join_all().await;
     });

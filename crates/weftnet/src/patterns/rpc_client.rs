@@ -87,7 +87,7 @@ impl RpcClient {
     pub async fn close_within(&self, limit: Duration) {
         let started = Instant::now();
         tokio::time::timeout(limit, wait(|waker| self.client.lock().poll_close(waker))).await.ok();
-        self.client.lock().abort_all(&closed("the client was closed before the call had finished"));
+        self.client.lock().abort_all(&closed("the client was closed before the call had finished"), Instant::now());
         self.background.close(limit.saturating_sub(started.elapsed())).await;
     }
 }
@@ -200,7 +200,7 @@ impl CallEnd for ClientCall {
 impl Drop for ClientCall {
     fn drop(&mut self) {
         if self.is_reader {
-            self.client.lock().forget(self.id);
+            self.client.lock().forget(self.id, Instant::now());
         }
     }
 }
@@ -217,7 +217,8 @@ impl Dialler for ClientDialler {
     const FRAME_LIMIT: FrameLimit = calls::frame_limit;
 
     fn add_session(self: &Arc<Self>, server: &Address, open: Open, retired: Signal) -> Result<ClientSession> {
-        Ok(ClientSession { id: self.client.lock().add_session(server, open)?, client: self.client.clone(), retired })
+        let id = self.client.lock().add_session(server, open, Instant::now())?;
+        Ok(ClientSession { id, client: self.client.clone(), retired })
     }
 
     fn handle_dial_error(&self, error: &Error) {
@@ -228,19 +229,23 @@ impl Dialler for ClientDialler {
         &self.stopped
     }
 
-    async fn wind_down(&self) {
-        wait(|waker| self.client.lock().poll_close(waker)).await;
+    async fn run(&self, closing: Signal) {
+        let winding_down = async {
+            closing.wait().await;
+            wait(|waker| self.client.lock().poll_close(waker)).await;
+        };
+        tokio::select! {
+            () = winding_down => {}
+            () = wait(|waker| self.client.lock().poll_timeouts(Instant::now(), waker)) => {}
+        }
     }
 
     fn finish_sessions(&self) {
         self.client.lock().retire_all(Instant::now());
     }
-}
 
-/// Its tasks have ended, so nothing more can happen to a call.
-impl Drop for ClientDialler {
-    fn drop(&mut self) {
-        self.client.lock().abort_all(&closed("the client is closed"));
+    fn handle_tasks_ended(&self) {
+        self.client.lock().abort_all(&closed("the client is closed"), Instant::now());
     }
 }
 

@@ -145,10 +145,18 @@ impl Dialler for Shared {
         &self.stopped
     }
 
-    async fn wind_down(&self) {}
+    async fn run(&self, closing: Signal) {
+        closing.wait().await;
+    }
 
     fn finish_sessions(&self) {
         self.inboxes.lock().writer.iter_mut().for_each(FrameWriter::finish);
+    }
+
+    fn handle_tasks_ended(&self) {
+        let mut inboxes = self.inboxes.lock();
+        inboxes.handle_close(false);
+        inboxes.has_ended = true;
     }
 }
 

@@ -19,6 +19,8 @@ use crate::protocol::{MAX_MESSAGE, require, violation};
 use crate::{Address, Error, ErrorKind, Result};
 
 const MOST_WAITING: usize = 1 << 22;
+/// During a close, a subscription that makes no progress is waited for no longer than this.
+const SLOW_TIMEOUT_WHEN_CLOSING: Duration = Duration::from_secs(10);
 
 /// Never used twice, and in the order of the calls.
 pub type PublishId = u64;
@@ -163,17 +165,29 @@ impl Feed {
             self.subscriptions[key].stop_waiting_for();
             self.handle_room(key, now);
         }
-        // All timeouts are equally long, so one that is added later never comes sooner.
-        match self.timeouts.first() {
-            Some((at, _)) => Wait::Until(Some(*at)),
-            None => self.timer.until(waker, None),
-        }
+        self.timer.until(waker, self.timeouts.first().map(|(at, _)| *at))
     }
 
     /// Takes no more publishes, and is ready when none waits.
-    pub fn poll_close(&mut self, waker: &Waker) -> Wait<()> {
+    pub fn poll_close(&mut self, now: Instant, waker: &Waker) -> Wait<()> {
         self.is_closing = true;
+        if self.slow_timeout.is_none_or(|timeout| timeout > SLOW_TIMEOUT_WHEN_CLOSING) {
+            self.restart_timers(SLOW_TIMEOUT_WHEN_CLOSING, now);
+        }
         if self.waiting.is_empty() { Wait::Ready(()) } else { self.closer.until(waker, None) }
+    }
+
+    fn restart_timers(&mut self, slow_timeout: Duration, now: Instant) {
+        self.slow_timeout = Some(slow_timeout);
+        while let Some(&(_, key)) = self.timeouts.first() {
+            self.stop_timer(key);
+        }
+        let oldest: Vec<_> = self.waiting_by_topic.values().filter_map(|of_topic| of_topic.first().copied()).collect();
+        for id in oldest {
+            let WaitingPublish { topic, body, .. } = &self.waiting[&id];
+            let (route, len) = (self.routes.find(topic), body.len());
+            self.find_blocker(&route, len, id, now);
+        }
     }
 
     /// All that hold it up are told, so that their timeouts run side by side.
@@ -199,7 +213,9 @@ impl Feed {
         if subscription.times_out_at.is_none() {
             subscription.times_out_at = self.slow_timeout.and_then(|timeout| now.checked_add(timeout));
             self.timeouts.extend(subscription.times_out_at.map(|at| (at, key)));
-            self.timer.wake();
+            if self.timeouts.first().is_some_and(|(_, first)| *first == key) {
+                self.timer.wake();
+            }
         }
     }
 

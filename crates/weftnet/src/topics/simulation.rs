@@ -198,7 +198,7 @@ fn each_subscription_gets_every_message_or_an_exact_gap() {
         for reader in &mut world.readers {
             reader.is_stalled &= slow_timeout.is_some() || reader.terms.when_slow != WhenSlow::Wait;
         }
-        world.step_until(|world| matches!(world.feed.poll_close(Waker::noop()), Wait::Ready(())));
+        world.step_until(|world| matches!(world.feed.poll_close(world.now, Waker::noop()), Wait::Ready(())));
         for (id, ..) in world.peers.iter().filter_map(|peer| peer.link.as_ref()) {
             world.feed.finish(*id, true);
         }
@@ -227,4 +227,31 @@ fn a_subscriber_that_takes_nothing_has_64_mib_queued_and_its_wait_subscriptions_
     let body = Body::from(vec![0; 1 << 20]);
     while feed.try_publish(&"a".into(), &body, now).unwrap() {}
     assert_eq!((feed.stats()[0].delivered, feed.stats()[0].dropped), (66, 0));
+}
+
+#[test]
+fn a_close_waits_10_s_for_stuck_subscriptions_whatever_the_timeout() {
+    for slow_timeout in [None, Some(Duration::from_secs(3600))] {
+        let (mut feed, now, waker) = (Feed::new(slow_timeout), Instant::now(), Waker::noop());
+        let id = feed.add_subscriber(&Address::new("127.0.0.1", 1, None).unwrap(), MAX_BYTES);
+        let terms = Terms { filters: ["a".into()].into(), when_slow: WhenSlow::Wait, window: 1 };
+        for channel in 1..=2 {
+            let frame = Frame { head: Head::new(wire::SUBSCRIBE, channel), body: terms.encode(0).to_bytes() };
+            feed.handle_frame(id, frame, now).unwrap();
+        }
+        let waiting = [0, 1].map(|_| feed.publish("a".into(), Body::EMPTY, now).unwrap().is_some());
+        assert_eq!(waiting, [false, true]);
+        let is_closed = [0, 9, 10].map(|seconds| {
+            feed.poll_timeouts(now + Duration::from_secs(seconds), waker);
+            matches!(feed.poll_close(now + Duration::from_secs(seconds), waker), Wait::Ready(()))
+        });
+        assert_eq!(is_closed, [false, false, true]);
+    }
+}
+
+#[test]
+fn topics_that_do_not_fit_one_frame_are_refused() {
+    let filters = (0..1 << 16).map(|index| format!("{index:255}").as_str().into()).collect();
+    let refusal = Inboxes::default().subscribe(Terms { filters, when_slow: WhenSlow::Wait, window: 1 }).unwrap_err();
+    assert!(refusal.to_string().contains("the length of the topics in all"), "{refusal}");
 }

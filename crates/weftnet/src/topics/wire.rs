@@ -5,7 +5,7 @@ use bytes::{Buf, BufMut};
 use super::{Topic, TopicFilter};
 use crate::Result;
 use crate::error::check_range;
-use crate::frames::Body;
+use crate::frames::{Body, MAX_CONTROL_BYTES};
 use crate::protocol::{require, violation};
 
 pub const SUBSCRIBE: u8 = 4;
@@ -68,7 +68,8 @@ impl Terms {
         self.filters.iter().try_for_each(|filter| match filter {
             TopicFilter::Topic(topic) => check_topic(topic),
             TopicFilter::Prefix(prefix) => check_range("the length of a prefix", prefix.len(), 0, MAX_NAME_BYTES),
-        })
+        })?;
+        check_range("the length of the topics in all", self.encode(0).len(), 0, MAX_CONTROL_BYTES)
     }
 
     pub fn encode(&self, unread: u64) -> Body {
