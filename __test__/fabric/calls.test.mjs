@@ -1,5 +1,7 @@
 // Calls and their values, with both ends in one process. `host/calls.test.mjs` has what needs several.
 import { once } from 'node:events'
+import { createReadStream } from 'node:fs'
+import { PassThrough } from 'node:stream'
 import test from 'ava'
 import { lend } from 'weftnet'
 import { codeOf, freePort, hosts, isPending, MiB, pattern, provider, sleep, until } from '../helpers/fabric.mjs'
@@ -46,6 +48,31 @@ test('anything else is a TypeError that names its path, and in a reply it is as 
   const { cause } = await t.throwsAsync(client.call('bad'), { code: 'ERR_REMOTE' })
   t.is(cause.name, 'TypeError')
   t.regex(cause.message, /^reply\.list\[0\] is an instance of Set/)
+})
+
+test('async methods that return at once may share scratch memory, and a copy of the context has its signal', async (t) => {
+  const scratch = Buffer.alloc(1)
+  const [client] = await served(t, {
+    fill: async (byte) => scratch.fill(byte),
+    copy: (_, context) => ({ ...context }).signal === context.signal && context.signal instanceof AbortSignal,
+  })
+  const bytes = Array.from({ length: 200 }, (_, index) => index)
+  t.deepEqual([...Buffer.concat(await Promise.all(bytes.map((byte) => client.call('fill', byte))))], bytes)
+  t.true(await client.call('copy'))
+})
+
+test('a Node stream is destroyed with its call, even unread or idle', async (t) => {
+  const streams = []
+  const keep = (stream) => streams[streams.push(stream) - 1]
+  const service = { missing: () => keep(createReadStream('/no/such/file')), idle: () => keep(new PassThrough()), echo }
+  const [client] = await served(t, service, { maxConcurrentCalls: 1 })
+  await t.throwsAsync(client.call('missing'), { code: 'ERR_NO_METHOD' })
+  const idle = client.stream('idle')
+  await until(() => streams.length === 2)
+  await idle.return()
+  t.is(await client.call('echo', 1), 1)
+  await t.throwsAsync(client.call('echo', keep(new PassThrough()), { timeoutMs: -1 }))
+  await until(() => streams.every((stream) => stream.destroyed))
 })
 
 test('a value is taken as it stands when it is passed or returned', async (t) => {

@@ -1,5 +1,7 @@
 // One connection as channels of frames: opens it, puts large frames together, and drops a peer that breaks the rules.
 import { errorAt, WeftError } from '../common/errors'
+import { RESOLVED } from '../common/promises'
+import { Queue } from '../common/queue'
 import { Body } from './body'
 import { FrameWriter } from './frame-writer'
 import type { Link } from './link'
@@ -41,6 +43,9 @@ export class Multiplexer {
   peerMaxBytes = 0
   readonly #handler: FrameHandler
   readonly #unfinished = new Map<number, UnfinishedFrame>()
+  /** Messages that wait for a microtask. No more arrive until every microtask has run. */
+  readonly #deferred = new Queue<[data: Buffer, tag: number]>()
+  #isDeferring = false
   #hasDeliveredSincePart = false
   #state: 'opening' | 'open' | 'closed' = 'opening'
 
@@ -54,7 +59,28 @@ export class Multiplexer {
     this.writer.send(FrameKind.Open, 0, CONNECTION, new Body([u32(maxBytes), ...additions]))
   }
 
+  /** Whether more has arrived than the message that is being handled. */
+  get hasUnread(): boolean {
+    return this.#deferred.size > 0 || this.link.hasUnread
+  }
+
+  /** Handles no more frames until the microtasks that are queued now have run. */
+  deferFrames(): void {
+    this.#isDeferring = true
+    void RESOLVED.then(this.#handleDeferred)
+  }
+
+  readonly #handleDeferred = (): void => {
+    this.#isDeferring = false
+    while (!this.#isDeferring && this.#deferred.size > 0) this.#handle(...(this.#deferred.shift() as [Buffer, number]))
+  }
+
   handleMessage(data: Buffer, tag: number): void {
+    if (this.#isDeferring) this.#deferred.push([data, tag])
+    else this.#handle(data, tag)
+  }
+
+  #handle(data: Buffer, tag: number): void {
     if (this.#state === 'closed') return
     try {
       this.#route(kindOf(tag), argumentOf(tag), channelOf(tag), data)

@@ -7,7 +7,8 @@ import { deferred } from '../common/promises'
 import type { Address, ConnectOptions, Deadline } from '../common/types'
 import { Balancer } from '../rpc/balancer'
 import type { CallTerms, ClientCall } from '../rpc/client-call'
-import { encodeHeaders } from '../rpc/wire'
+import { closeSource } from '../rpc/item-sender'
+import { encodeHeaders, isAsyncIterable } from '../rpc/wire'
 import { releaseLent } from '../values/lend'
 import { closeBy, DEFAULT_CLOSE_MS } from './closing'
 import { CLOCK } from './connection-link'
@@ -158,7 +159,8 @@ export class RpcClient<S = AnyService>
       terms.signal?.throwIfAborted()
       if (this.#closing) throw errorAt(this.#balancer.address, 'ERR_CLOSED', 'the client is closed')
     } catch (error) {
-      releaseLent(request)
+      if (isAsyncIterable(request)) void closeSource(request)
+      else releaseLent(request)
       throw error
     }
     return this.#balancer.prepare(method, request, expectsStream, terms)

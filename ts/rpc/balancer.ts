@@ -36,7 +36,7 @@ export class Balancer {
   #turn = 0
   readonly #waiting = new Queue<ClientCall>()
   /** Those of the waiting calls that have no deadline, while no server is connected. */
-  readonly #untimed = new Set<ClientCall>()
+  readonly #waitingWithoutDeadline = new Set<ClientCall>()
   #cancelTimer: Cancel | undefined
 
   constructor(clock: Clock, owner: BalancerOwner) {
@@ -148,13 +148,13 @@ export class Balancer {
   #timeWait(call: ClientCall): void {
     if (call.timeoutMs !== undefined) return
     call.waitingSince = this.#clock.now()
-    this.#untimed.add(call)
+    this.#waitingWithoutDeadline.add(call)
     this.#cancelTimer ??= this.#clock.after(UNAVAILABLE_MS, this.#failOverdue)
   }
 
   readonly #failOverdue = (): void => {
     this.#cancelTimer = undefined
-    for (const call of this.#untimed) {
+    for (const call of this.#waitingWithoutDeadline) {
       const leftMs = call.waitingSince + UNAVAILABLE_MS - this.#clock.now()
       if (leftMs > 0) {
         this.#cancelTimer = this.#clock.after(leftMs, this.#failOverdue)
@@ -165,7 +165,7 @@ export class Balancer {
   }
 
   #stopTimingWaits(): void {
-    this.#untimed.clear()
+    this.#waitingWithoutDeadline.clear()
     this.#cancelTimer?.()
     this.#cancelTimer = undefined
   }
@@ -173,8 +173,8 @@ export class Balancer {
   readonly #handleSettled = (call: ClientCall): void => {
     if (call.waiting) {
       this.#waiting.remove(call.waiting)
-      this.#untimed.delete(call)
-      if (this.#untimed.size === 0) this.#stopTimingWaits()
+      this.#waitingWithoutDeadline.delete(call)
+      if (this.#waitingWithoutDeadline.size === 0) this.#stopTimingWaits()
     }
     this.unsettledCalls--
     if (this.unsettledCalls === 0) this.#owner.handleBusy(false)

@@ -146,8 +146,12 @@ export class ClientCall implements ItemOrigin, ItemDestination {
       return errorAt(this.remoteAddress, 'ERR_NO_METHOD', `${this.#name} ${advice}`)
     }
     expect(reason === FailureReason.Threw, 'it has failed a call for no known reason')
-    const cause = decodeThrown(body)
-    return errorAt(this.remoteAddress, 'ERR_REMOTE', `${this.#name} threw ${cause.stack}`, { cause })
+    try {
+      const cause = decodeThrown(body)
+      return errorAt(this.remoteAddress, 'ERR_REMOTE', `${this.#name} threw ${cause.stack}`, { cause })
+    } catch (error) {
+      return errorAt(this.remoteAddress, 'ERR_PROTOCOL', (error as Error).message)
+    }
   }
 
   get #name(): string {

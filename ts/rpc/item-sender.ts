@@ -1,3 +1,4 @@
+import { Readable } from 'node:stream'
 import { nothing } from '../common/deadline'
 import type { Body } from '../frames/body'
 import { encodeValue } from '../values/encode'
@@ -10,6 +11,19 @@ export interface ItemDestination {
   sendItem(item: Body): void
   handleEnd(): void
   handleError(error: unknown): void
+}
+
+/** Ends a source early. Resolves when it has cleaned up, and never rejects. */
+export async function closeSource(source: AsyncIterable<unknown>, iterator?: AsyncIterator<unknown>): Promise<void> {
+  // Its cleaning up is user code.
+  await undefined
+  try {
+    // A Node stream's iterator ignores `return` before its first item, and while it waits for one.
+    if (source instanceof Readable) source.on('error', nothing).destroy()
+    await (iterator ?? source[Symbol.asyncIterator]()).return?.()
+  } catch {
+    // The call has its outcome already.
+  }
 }
 
 /** Pulls a stream from its source, as fast as its reader gives credit. */
@@ -44,9 +58,7 @@ export class ItemSender {
 
   /** Resolves when the source has cleaned up. Never rejects. */
   stop(): Promise<void> {
-    this.#stopped ??= Promise.resolve()
-      .then(() => this.#open().return?.())
-      .then(nothing, nothing)
+    this.#stopped ??= closeSource(this.#source, this.#iterator)
     this.#wake()
     return this.#stopped
   }

@@ -47,24 +47,30 @@ const NO_HEADERS: Headers = Object.freeze({})
 
 /** Making a signal costs more than all the rest of a call, so it is made when it is asked for. */
 class Context implements CallContext {
+  declare signal: AbortSignal
   headers: Headers
   remoteAddress: Address
   peerMetadata: Buffer
   readonly #call: ServedCall
+
+  /** It is each context's own property, so that `{ ...context }` has it. */
+  static readonly #signal: PropertyDescriptor & ThisType<Context> = {
+    enumerable: true,
+    configurable: true,
+    get() {
+      return this.#call.signal
+    },
+    set(value: AbortSignal) {
+      Object.defineProperty(this, 'signal', { value, writable: true })
+    },
+  }
 
   constructor(call: ServedCall, headers: Headers, peerMetadata: Buffer) {
     this.#call = call
     this.headers = headers
     this.remoteAddress = call.remoteAddress
     this.peerMetadata = peerMetadata
-  }
-
-  get signal(): AbortSignal {
-    return this.#call.signal
-  }
-
-  set signal(value: AbortSignal) {
-    Object.defineProperty(this, 'signal', { value, writable: true, configurable: true, enumerable: true })
+    Object.defineProperty(this, 'signal', Context.#signal)
   }
 }
 
@@ -137,7 +143,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     if (isStream) this.#replyItems = new ItemSender(result, this)
     if (this.#aborted || isStream !== this.#expectsStream) {
       if (!isStream) releaseLent(result)
-      this.#fail(FailureReason.WrongShape)
+      this.#fail(this.#aborted?.reason ?? FailureReason.WrongShape)
     } else if (this.#replyItems) {
       this.#replyItems.setCredit(FIRST_STREAM_WINDOW)
     } else {

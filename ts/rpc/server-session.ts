@@ -82,10 +82,13 @@ export class ServerSession implements FrameHandler, CallHost {
     // Otherwise a client that reads nothing could have any number of replies held for it.
     expect(!earlier && this.multiplexer.writer.queuedBytesOn(channel) === 0, 'it has called on a channel in use')
     // Calls that have come together are answered together.
-    if (this.multiplexer.link.hasUnread) this.multiplexer.link.cork()
+    const hasMore = this.multiplexer.hasUnread
+    if (hasMore) this.multiplexer.link.cork()
     const call = new ServedCall(this, new CallChannel(this.multiplexer, channel))
     this.#calls[channel] = call
     call.start(method, frame)
+    // An async method that has returned at once has its result taken before the next can change it.
+    if (hasMore && this.#calls[channel]) this.multiplexer.deferFrames()
   }
 
   handleFinished(channel: number): void {

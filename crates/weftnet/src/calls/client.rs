@@ -1,6 +1,7 @@
 //! A client: gives each call to the connected server with the fewest under way, and holds calls while none has room.
 
 use std::collections::{BTreeSet, HashMap};
+use std::convert::identity;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -125,7 +126,7 @@ impl Call {
 
     fn failure(&self, reason: u16, body: Bytes) -> Result<Error> {
         Ok(match reason {
-            THREW => Error::thrown_by(&self.terms.method, decode_thrown(body)?),
+            THREW => decode_thrown(body).map_or_else(identity, |thrown| Error::thrown_by(&self.terms.method, thrown)),
             WRONG_SHAPE if self.terms.expects_stream => self.error(ErrorKind::NoMethod, "returns no stream"),
             WRONG_SHAPE => self.error(ErrorKind::NoMethod, "returns a stream"),
             EXPIRED => self.timed_out(),
