@@ -1,9 +1,9 @@
 // Topics between processes: subscribers that come, go, stall and die, and many of them.
 import test from 'ava'
 import { child } from '../helpers/child.mjs'
-import { seeded, sleep } from '../helpers/fabric.mjs'
+import { MiB, seeded, sleep, until } from '../helpers/fabric.mjs'
 import { manyTopics } from '../helpers/many-topics.mjs'
-import { dial } from '../helpers/patterns.mjs'
+import { dial, feed, managerOf, publish } from '../helpers/patterns.mjs'
 
 /** Numbers its messages across 200 topics, without a pause, until it is told to end. */
 async function publishing({ Publisher, RpcServer, freePort, tell }) {
@@ -108,4 +108,38 @@ test('an awaited loop of publishes that never has to wait lets timers fire', asy
     await tell('fired')
   }
   t.is(await child(t, program).next(), 'fired')
+})
+
+test('a large queue fills while nobody reads it', async (t) => {
+  const [publisher, subscriber] = await feed(t, { slowSubscriberTimeoutMs: 0 })
+  await subscriber.subscribe('a', { queueBytes: 512 * MiB })
+  const data = Buffer.alloc(MiB)
+  await Promise.all(Array.from({ length: 100 }, () => publisher.publish('a', data)))
+  t.like(publisher.stats().subscribers, [{ delivered: 100, dropped: 0 }])
+})
+
+test('a subscriber whose thread is blocked does not hold up a zero-copy publish', async (t) => {
+  const publisher = await publish(t, { slowSubscriberTimeoutMs: 200 })
+  const blocked = async ({ Subscriber, tell }, address) => {
+    await (await Subscriber.connect(address)).subscribe('a')
+    await tell()
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 120_000)
+  }
+  await child(t, blocked, publisher.address).next()
+  await publisher.publishZeroCopy('a', managerOf(t).allocate(64 * MiB).data)
+  await until(() => publisher.subscriberCount('a') === 0)
+  t.pass()
+})
+
+test('a close gives up on a stuck subscription even if publishes never would', async (t) => {
+  const [publisher, subscriber] = await feed(t, { slowSubscriberTimeoutMs: 0 })
+  await subscriber.subscribe('a', { queueBytes: 1 })
+  const publishes = [publisher.publish('a', 'x'), publisher.publish('a', 'y')]
+  await t.notThrowsAsync(Promise.all([publisher.close(), ...publishes]))
+})
+
+test('topics that do not fit one frame are refused', async (t) => {
+  const [, subscriber] = await feed(t)
+  const topics = Array.from({ length: 1 << 16 }, (_, index) => `${index}`.padEnd(255))
+  await t.throwsAsync(subscriber.subscribe(topics), { instanceOf: RangeError, message: /bytes in all/ })
 })

@@ -1,5 +1,6 @@
 // Sends frames: in order on each channel, and with the channels taking turns.
 import { sizeOf } from '../common/checks'
+import { nothing } from '../common/deadline'
 import { errorAt, typeError } from '../common/errors'
 import { Queue, type QueueEntry } from '../common/queue'
 import { type Body, BodyCursor, NO_BODY } from './body'
@@ -47,6 +48,10 @@ class Channel {
 
 export class FrameWriter {
   queuedBytes = 0
+  /** How many times a send that had to wait has finished. */
+  waitsEnded = 0
+  /** Called after each of those, with what was queued before it. */
+  onProgress: (queuedBefore: number) => void = nothing
   readonly #link: Link
   readonly #fail: (reason: Error) => void
   readonly #channels = new Map<number, Channel>()
@@ -56,6 +61,7 @@ export class FrameWriter {
   #queuedFrames = 0
   #unfinishedFrames = 0
   #uncopiedBytes = 0
+  #lentBodies = 0
   /** It waits for room, or has yielded after a burst. */
   #isPaused = false
   #state: 'open' | 'finishing' | 'closed' = 'open'
@@ -69,6 +75,11 @@ export class FrameWriter {
   /** 0 if nothing waits on the channel. */
   queuedBytesOn(channel: number): number {
     return this.#channels.size === 0 ? 0 : (this.#channels.get(channel)?.bytes ?? 0)
+  }
+
+  /** Whether somebody's memory is waiting to be sent. */
+  get holdsLent(): boolean {
+    return this.#lentBodies > 0
   }
 
   /** If the frame has to wait, the writer holds its body meanwhile. */
@@ -116,6 +127,16 @@ export class FrameWriter {
     this.#fail(reason)
   }
 
+  #hold(body: Body): void {
+    body.hold()
+    if (body.lent.length > 0) this.#lentBodies++
+  }
+
+  #release(body: Body): void {
+    if (body.lent.length > 0) this.#lentBodies--
+    body.release()
+  }
+
   #isUncopied({ lent }: Body): boolean {
     return lent.length > 0 && lent.some((view) => this.#link.isRegion(view))
   }
@@ -131,7 +152,7 @@ export class FrameWriter {
   }
 
   #enqueue(channel: Channel, frame: Frame): void {
-    frame.body.hold()
+    this.#hold(frame.body)
     channel.frames.push(frame)
     channel.bytes += countedBytes(frame)
     this.queuedBytes += countedBytes(frame)
@@ -143,7 +164,7 @@ export class FrameWriter {
     channel.bytes -= countedBytes(frame)
     this.queuedBytes -= countedBytes(frame)
     this.#queuedFrames--
-    frame.body.release()
+    this.#release(frame.body)
     return frame
   }
 
@@ -175,7 +196,14 @@ export class FrameWriter {
 
   readonly #resume = (): void => {
     this.#isPaused = false
+    this.#handleWaitEnded()
+  }
+
+  #handleWaitEnded(): void {
+    const queuedBefore = this.queuedBytes
+    this.waitsEnded++
     this.#sendQueued()
+    if (this.#state === 'open') this.onProgress(queuedBefore)
   }
 
   /** Sends a channel's next message. Returns how many bytes that was. */
@@ -228,22 +256,22 @@ export class FrameWriter {
     }
     const isSent = this.#link.trySend(parts, tag)
     if (isSent) return
-    body.hold()
+    this.#hold(body)
     this.#isPaused = true
     this.#link.send(parts, tag, () => {
-      body.release()
+      this.#release(body)
       this.#resume()
     })
   }
 
   #transmitUncopied(parts: Uint8Array[], tag: number, body: Body): void {
     const bytes = Math.max(sizeOf(parts), LEAST_BYTES)
-    body.hold()
+    this.#hold(body)
     this.#uncopiedBytes += bytes
     this.#link.sendZeroCopy(parts, tag, () => {
-      body.release()
+      this.#release(body)
       this.#uncopiedBytes -= bytes
-      this.#sendQueued()
+      this.#handleWaitEnded()
     })
   }
 }

@@ -116,7 +116,10 @@ export class Publisher
     return this.#dispatcher.tryPublish(topic, this.#borrow(data))
   }
 
-  /** Views of a Region go uncopied to 'wait' subscriptions; the others share one copy. Resolves when `data` may be reused. */
+  /**
+   * Views of a Region go uncopied to 'wait' subscriptions; the others share one copy. Resolves when `data` may be reused.
+   * A subscriber that holds that up, and takes nothing for `slowSubscriberTimeoutMs`, is disconnected.
+   */
   publishZeroCopy(topic: Topic, data: ArrayBufferView | readonly ArrayBufferView[]): Promise<void> {
     try {
       const [parts, released] = [viewsOf(data), deferredSend()]
@@ -201,6 +204,7 @@ export class Publisher
     const deadline = deadlineOf(options, 'end')
     const isFeedOver = optional(optionsOf(options), 'end', flag) ?? false
     this.#closing ??= this.#listener.close(() => {
+      this.#dispatcher.limitSlowTimeout(DEFAULT_SLOW_TIMEOUT_MS)
       this.#onIdle = () => queueMicrotask(() => this.#finishSessions(isFeedOver))
       if (this.#waiting.size === 0) this.#finishSessions(isFeedOver)
     })

@@ -8,7 +8,7 @@ import type { Driver } from '../runtime/driver'
 import type { QueueTerms } from '../topics/subscription-queue'
 import { SubscriptionTable } from '../topics/subscription-table'
 import type { TopicFilter } from '../topics/types'
-import { checkFilter, MAX_WINDOW, SLOW_POLICIES, type SlowPolicy } from '../topics/wire'
+import { checkFilter, encodeFilter, MAX_FILTER_BYTES, MAX_WINDOW, SLOW_POLICIES, type SlowPolicy } from '../topics/wire'
 import { closeBy, DEFAULT_CLOSE_MS } from './closing'
 import { Pattern, type PatternOptions, patternOptions, type Rails, type Shared } from './options'
 import { PatternDialler } from './pattern-dialler'
@@ -41,7 +41,10 @@ function termsOf(topics: unknown, options: Record<string, unknown>): QueueTerms 
   if (!SLOW_POLICIES.includes(policy)) throw wrongType('whenSlow', "'wait', 'drop' or 'latest'", policy)
   // Each filter counts once, in the limits and in the publisher's events.
   const keyOf = (filter: TopicFilter) => `${typeof filter} ${typeof filter === 'object' ? filter.prefix : filter}`
-  return { filters: [...new Map(filters.map((filter) => [keyOf(filter), filter])).values()], policy, window }
+  const distinct = [...new Map(filters.map((filter) => [keyOf(filter), filter])).values()]
+  const bytes = distinct.reduce<number>((sum, filter) => sum + encodeFilter(filter).length, 0)
+  if (bytes > MAX_FILTER_BYTES) throw rangeError(`topics may have ${MAX_FILTER_BYTES} bytes in all, not ${bytes}`)
+  return { filters: distinct, policy, window }
 }
 
 /**

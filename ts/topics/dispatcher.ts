@@ -14,7 +14,7 @@ const MOST_WAITING = 2 ** 22
 export class Dispatcher implements Feed {
   readonly routes = new Routes<RemoteSubscription>()
   readonly clock: Clock
-  readonly slowTimeoutMs: number
+  slowTimeoutMs: number
   readonly #address: Address
   /** Publishes on one topic keep their order. */
   readonly #waiting = new Map<Topic, Queue<WaitingPublish>>()
@@ -56,6 +56,20 @@ export class Dispatcher implements Feed {
       queue.remove(entry)
       this.#handleGone(publish, queue)
       if (blocker) this.handleRoom(blocker)
+    }
+  }
+
+  /** From now on no subscription is waited for longer than this without progress. */
+  limitSlowTimeout(ms: number): void {
+    if (this.slowTimeoutMs <= ms) return
+    this.slowTimeoutMs = ms
+    for (const { first } of this.#waiting.values()) {
+      if (!first) continue
+      const { topic, body, order } = first.value
+      const route = this.routes.find(topic)
+      for (const subscription of this.routes.subscriptionsOf(route))
+        if (subscription.holdsUp(body.length, order)) subscription.stopSlowTimer()
+      this.#findBlocker(route, body.length, order)
     }
   }
 

@@ -1,8 +1,10 @@
 // A publisher's connection to one subscriber: keeps its subscriptions, and passes its credit on to them.
+import { errorAt } from '../common/errors'
+import type { Cancel } from '../common/timers'
 import type { Link } from '../frames/link'
 import { type FrameHandler, Multiplexer } from '../frames/multiplexer'
 import { CONNECTION, expect, readU64 } from '../frames/wire'
-import { type Feed, RemoteSubscription, type SubscriberAccount } from './remote-subscription'
+import { type Feed, MOST_HELD_BYTES, RemoteSubscription, type SubscriberAccount } from './remote-subscription'
 import type { TopicFilter } from './types'
 import { decodeFilters, MAX_FILTERS, MAX_SUBSCRIPTIONS, MAX_WINDOW, SLOW_POLICIES, TopicKind } from './wire'
 
@@ -19,12 +21,30 @@ export class PublisherSession implements FrameHandler, SubscriberAccount {
   readonly #subscriptions = new Map<number, RemoteSubscription>()
   #filterCount = 0
   #isFinishing = false
+  #cancelLentTimer: Cancel | undefined
 
   constructor(link: Link, feed: Feed, observer: FilterObserver) {
     this.multiplexer = new Multiplexer(link, this)
     this.#feed = feed
     this.#observer = observer
     this.multiplexer.open(0)
+    this.multiplexer.writer.onProgress = (queuedBefore) => {
+      if (queuedBefore < MOST_HELD_BYTES) return
+      for (const subscription of this.#subscriptions.values()) subscription.handleDrain()
+    }
+  }
+
+  /** Lent memory cannot be dropped once it is on its way, so a subscriber that takes none of it loses its connection. */
+  handleLent(): void {
+    const [{ clock, slowTimeoutMs }, { writer, link }] = [this.#feed, this.multiplexer]
+    if (this.#cancelLentTimer || slowTimeoutMs === Infinity || !writer.holdsLent) return
+    const { waitsEnded } = writer
+    this.#cancelLentTimer = clock.after(slowTimeoutMs, () => {
+      this.#cancelLentTimer = undefined
+      if (!writer.holdsLent || writer.waitsEnded > waitsEnded) return this.handleLent()
+      const why = `the subscriber has taken nothing for ${slowTimeoutMs} ms, and a zero-copy publish waits for it`
+      this.multiplexer.destroy(errorAt(link.remoteAddress, 'ETIMEDOUT', why))
+    })
   }
 
   /** What is held here for it, and what it is known to have left unread. */
@@ -82,6 +102,7 @@ export class PublisherSession implements FrameHandler, SubscriberAccount {
 
   handleClose(): void {
     const subscriptions = [...this.#subscriptions.values()]
+    this.#cancelLentTimer?.()
     this.#subscriptions.clear()
     this.#remove(subscriptions)
   }

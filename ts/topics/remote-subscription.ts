@@ -10,7 +10,7 @@ import type { Topic, TopicFilter } from './types'
 import { admits, costOfMessage, encodeFilter, type SlowPolicy, TopicKind } from './wire'
 
 /** A subscriber chooses its windows, so what it can make the publisher queue, and keep as latest, is bounded here. */
-const MOST_HELD_BYTES = 64 << 20
+export const MOST_HELD_BYTES = 64 << 20
 
 /** A publish that waits for room. */
 export interface WaitingPublish extends HeapItem {
@@ -38,6 +38,8 @@ export interface SubscriberAccount {
   delivered: number
   dropped: number
   keptBytes: number
+  /** It has been sent lent memory, for which a publish waits. */
+  handleLent(): void
 }
 
 export interface SubscriptionTerms {
@@ -118,13 +120,13 @@ export class RemoteSubscription {
   }
 
   #stopWaitingFor(): void {
-    this.#stopSlowTimer()
+    this.stopSlowTimer()
     this.isWaitedFor = false
     this.#sentAtLastDrop = this.#sent
     this.#feed.handleRoom(this)
   }
 
-  #stopSlowTimer(): void {
+  stopSlowTimer(): void {
     this.#cancelSlowTimer?.()
     this.#cancelSlowTimer = undefined
   }
@@ -185,6 +187,7 @@ export class RemoteSubscription {
     this.#told = number + 1
     this.#sent += costOfMessage(body.length)
     this.#subscriber.delivered++
+    if (body.lent.length > 0) this.#subscriber.handleLent()
   }
 
   #name({ topic, id, epoch }: Route<RemoteSubscription>): void {
@@ -212,11 +215,19 @@ export class RemoteSubscription {
     expect(this.#read + credit <= this.#sent, 'it has given credit for more than it was sent')
     this.#read += credit
     this.#isStalled = false
-    this.#stopSlowTimer()
+    if (credit > 0 || this.#read === this.#sent) this.stopSlowTimer()
     if (this.#policy === 'wait' && this.#read >= this.#sentAtLastDrop) this.isWaitedFor = true
     this.#sendKept(this.#window)
     if (this.#kept.size > 0) this.#stall()
     else this.#reportGapBefore(this.#offered)
+    this.#feed.handleRoom(this)
+  }
+
+  /** Some of what was queued for its subscriber has left, after there had been too much. */
+  handleDrain(): void {
+    const first = this.blocked.first
+    if (first && this.#hasRoom(first.body.length)) this.stopSlowTimer()
+    this.#sendKept(this.#window)
     this.#feed.handleRoom(this)
   }
 
@@ -242,7 +253,7 @@ export class RemoteSubscription {
 
   /** Call `handleRoom` afterwards, once every subscription that ends with it has been closed. */
   close(): void {
-    this.#stopSlowTimer()
+    this.stopSlowTimer()
     this.#forgetAllKept()
     this.isWaitedFor = false
     this.#feed.routes.remove(this, this.filters)

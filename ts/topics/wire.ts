@@ -2,7 +2,7 @@
 import { isUtf8 } from 'node:buffer'
 import { wrongType } from '../common/checks'
 import { rangeError, typeError } from '../common/errors'
-import { expect } from '../frames/wire'
+import { expect, MAX_CONTROL_BYTES } from '../frames/wire'
 import type { Topic, TopicFilter } from './types'
 
 export enum TopicKind {
@@ -31,6 +31,8 @@ enum FilterType {
 export const MAX_SUBSCRIPTIONS = 2 ** 14
 export const MAX_FILTERS = 2 ** 16
 export const MAX_TOPIC_IDS = 2 ** 16
+/** What SUBSCRIBE has room for. */
+export const MAX_FILTER_BYTES = MAX_CONTROL_BYTES - 16
 export const MAX_WINDOW = 2 ** 30
 const MAX_NAME_BYTES = 255
 

@@ -8,13 +8,14 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use common::{free_port, manager, pattern, region_of};
+use tokio::runtime::Builder;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{sleep, timeout};
 use weftnet::value::{Array, lend};
 use weftnet::{
-    Address, CallContext, ConnectOptions, Delivery, ErrorKind, Gap, ItemSender, Items, Manager, PublishOptions,
-    Publisher, RemoteError, RpcClient, RpcServer, ServeOptions, Service, SubscribeOptions, Subscriber, Subscription,
-    Topic, TopicFilter, WhenSlow,
+    Address, CallContext, ConnectOptions, ConnectionOptions, Delivery, ErrorKind, Gap, ItemSender, Items, Manager,
+    PublishOptions, Publisher, RemoteError, RpcClient, RpcServer, ServeOptions, Service, SubscribeOptions, Subscriber,
+    Subscription, Topic, TopicFilter, WhenSlow,
 };
 
 const MOMENT: Duration = Duration::from_millis(50);
@@ -192,7 +193,7 @@ async fn every_task_that_closes_a_client_returns_with_its_last_call() {
 
 #[test]
 fn a_subscription_ends_with_a_gap_when_its_runtime_stops() {
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = || Builder::new_current_thread().enable_all().build().unwrap();
     let mut subscription = runtime().block_on(async {
         let (_publisher, subscriber, _) = feed(PublishOptions::default()).await;
         subscriber.subscribe(["a"], SubscribeOptions::default()).await.unwrap()
@@ -279,4 +280,28 @@ async fn a_subscription_outlasts_a_timeout_and_a_restart_until_the_feed_ends() {
     assert_eq!(read(&mut subscription, 1).await, [Ok(3)]);
     assert_eq!(subscription.recv().await, None);
     assert_eq!(subscriber.subscribe(["a"], SubscribeOptions::default()).await.unwrap_err().kind(), ErrorKind::Closed);
+}
+
+#[test]
+fn a_subscriber_that_takes_nothing_does_not_hold_up_a_zero_copy_publish() {
+    let [publishing, stopped] = [0, 1].map(|_| Builder::new_current_thread().enable_all().build().unwrap());
+    let (manager, options) = (manager(), PublishOptions::default().slow_subscriber_timeout(MOMENT));
+    let publisher = publishing.block_on(Publisher::listen(&manager, free_port(0), options)).unwrap();
+    let mut region = region_of(&pattern(2 << 20, 0));
+    let (subscribed, address) = (Notify::new(), publisher.address());
+    std::thread::scope(|scope| {
+        let subscribing = scope.spawn(|| {
+            stopped.block_on(async {
+                let options = ConnectionOptions::default().receive_window_bytes(4096);
+                let subscriber = Subscriber::connect(&common::manager(), address, options).await.unwrap();
+                let subscription = subscriber.subscribe(["a"], SubscribeOptions::default()).await.unwrap();
+                subscribed.notify_one();
+                subscription
+            })
+        });
+        publishing.block_on(subscribed.notified());
+        let _subscription = subscribing.join().unwrap();
+        publishing.block_on(publisher.publish_zero_copy("a", &[], &[region.slice(..).unwrap()])).unwrap();
+    });
+    assert!(region.get_mut().is_some() && publisher.subscriber_count("a") == 0);
 }

@@ -79,6 +79,10 @@ impl Body {
         }
     }
 
+    pub fn has_lent(&self) -> bool {
+        matches!(self, Self::Parts(parts) if parts.iter().any(|part| matches!(part, Part::Lent(_))))
+    }
+
     /// In one piece, which holds on to no lent memory.
     pub fn to_bytes(&self) -> Bytes {
         match self {

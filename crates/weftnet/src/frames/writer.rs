@@ -47,6 +47,9 @@ pub struct FrameWriter {
     queued_frames: usize,
     unfinished_frames: usize,
     is_finishing: bool,
+    /// How many times messages have been taken, and whether the last of them, which are being sent, had lent memory.
+    bursts: u64,
+    is_sending_lent: bool,
     sender: Waiter,
 }
 
@@ -68,6 +71,12 @@ impl FrameWriter {
     /// 0 if nothing waits on the channel.
     pub fn queued_bytes_on(&self, channel: u32) -> usize {
         self.channels.get(&channel).map_or(0, |channel| channel.bytes)
+    }
+
+    /// While somebody's memory is waiting to be sent, a number that grows as the connection takes messages.
+    pub fn progress_with_lent(&self) -> Option<u64> {
+        let is_queued = self.channels.values().flat_map(|channel| &channel.frames).any(|(_, body)| body.has_lent());
+        (is_queued || self.is_sending_lent).then_some(self.bursts)
     }
 
     /// Fails if the peer goes on asking for frames, and does not read them.
@@ -133,6 +142,8 @@ impl FrameWriter {
             bytes += transmit.as_ref().map_or(0, |transmit| transmit.data.len().max(LEAST_BYTES));
             transmits.extend(transmit);
         }
+        self.bursts += 1;
+        self.is_sending_lent = transmits.iter().any(|transmit| matches!(transmit.data, Part::Lent(_)));
         match (transmits.is_empty(), self.is_finishing) {
             (false, _) => Wait::Ready(Some(transmits)),
             (true, true) => Wait::Ready(None),

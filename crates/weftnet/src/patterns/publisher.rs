@@ -1,4 +1,5 @@
 use std::fmt;
+use std::future::pending;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -6,6 +7,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{SetOnce, broadcast};
+use tokio::time::sleep;
 
 use super::background::{Background, Signal, current_runtime};
 use super::carrier::{Carrier, Opening, Session};
@@ -136,7 +138,8 @@ impl Publisher {
     }
 
     /// Publishes a copied header and uncopied parts as one message, and returns when the parts are no longer used.
-    /// Subscriptions that are not waited for share one copy.
+    /// Subscriptions that are not waited for share one copy. A subscriber that holds it up, and takes nothing for the
+    /// slow subscriber timeout, is disconnected.
     pub async fn publish_zero_copy(&self, topic: impl Into<Topic>, header: &[u8], parts: &[RegionSlice]) -> Result<()> {
         let (loans, released) = Loan::of(parts.iter().cloned());
         let parts = [Part::Bytes(Bytes::copy_from_slice(header))].into_iter().chain(loans.into_iter().map(Part::Lent));
@@ -208,10 +211,25 @@ impl Shared {
         let mut running = std::pin::pin!(carrier.run(PublisherSession { shared: self.clone(), id }));
         tokio::select! {
             () = &mut running => return,
+            () = self.until_stuck_with_lent(id) => return,
             () = self.finishing.wait() => self.feed.lock().finish(id, self.is_feed_over.get() == Some(&true)),
         }
         let _deadline = connection.destroy_if_stalled();
         running.await;
+    }
+
+    /// Lent memory cannot be dropped once it is on its way, so a subscriber that takes none of it loses its connection.
+    async fn until_stuck_with_lent(&self, id: SubscriberId) {
+        let Some(slow_timeout) = self.feed.lock().slow_timeout else { return pending().await };
+        let mut before = None;
+        loop {
+            sleep(slow_timeout).await;
+            let progress = self.feed.lock().writer(id).progress_with_lent();
+            if progress.is_some() && progress == before {
+                return;
+            }
+            before = progress;
+        }
     }
 
     fn announce(&self, events: impl IntoIterator<Item = SubscriptionEvent>) {
@@ -236,7 +254,7 @@ impl Session for PublisherSession {
     }
 
     fn poll_transmits(&self, waker: &Waker) -> Wait<Option<Vec<Transmit>>> {
-        self.shared.feed.lock().writer(self.id).poll_transmits(waker)
+        self.shared.feed.lock().poll_transmits(self.id, Instant::now(), waker)
     }
 
     fn handle_close(&self, _: Option<&Error>) {

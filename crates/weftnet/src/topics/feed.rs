@@ -14,7 +14,7 @@ use super::routes::{Route, Routes};
 use super::wire::*;
 use super::{Topic, TopicFilter};
 use crate::error::{check_range, closed};
-use crate::frames::{Body, CONNECTION, Frame, FrameWriter, Head, Wait, Waiter};
+use crate::frames::{Body, CONNECTION, Frame, FrameWriter, Head, Transmit, Wait, Waiter};
 use crate::protocol::{MAX_MESSAGE, require, violation};
 use crate::{Address, Error, ErrorKind, Result};
 
@@ -73,7 +73,7 @@ struct WaitingPublish {
 #[derive(Default)]
 pub struct Feed {
     /// `None` is never.
-    slow_timeout: Option<Duration>,
+    pub slow_timeout: Option<Duration>,
     routes: Routes,
     subscribers: Slab<Subscriber>,
     subscriptions: Slab<RemoteSubscription>,
@@ -304,6 +304,30 @@ impl Feed {
         &mut self.subscribers[id].account.writer
     }
 
+    /// What leaves may make room for what waited because too much was queued.
+    pub fn poll_transmits(&mut self, id: SubscriberId, now: Instant, waker: &Waker) -> Wait<Option<Vec<Transmit>>> {
+        let subscriber = &mut self.subscribers[id];
+        let was_backed_up = subscriber.account.is_backed_up();
+        let transmits = subscriber.account.writer.poll_transmits(waker);
+        if was_backed_up && !subscriber.is_finishing {
+            for key in subscriber.subscriptions.values().copied().collect::<Vec<_>>() {
+                self.handle_drain(key, now);
+            }
+        }
+        transmits
+    }
+
+    fn handle_drain(&mut self, key: usize, now: Instant) {
+        let first = self.subscriptions[key].blocked.first();
+        if first.is_some_and(|id| !self.holds_up(key, self.waiting[id].body.len(), *id)) {
+            self.stop_timer(key);
+        }
+        let subscription = &mut self.subscriptions[key];
+        let account = &mut self.subscribers[subscription.subscriber].account;
+        subscription.send_kept(account, &mut self.routes, subscription.terms.window);
+        self.handle_room(key, now);
+    }
+
     pub fn handle_frame(&mut self, id: SubscriberId, frame: Frame, now: Instant) -> Result<Option<SubscriptionEvent>> {
         let (Frame { head, mut body }, subscriber) = (frame, &mut self.subscribers[id]);
         subscriber.account.writer.check_backlog()?;
@@ -311,12 +335,11 @@ impl Feed {
             _ if subscriber.is_finishing => Ok(None),
             (SUBSCRIBE, None) => self.subscribe(id, head, &body).map(Some),
             (CREDIT, Some(key)) => {
-                self.subscriptions[key].handle_credit(
-                    &mut subscriber.account,
-                    &mut self.routes,
-                    body.try_get_u64_le()?,
-                )?;
-                self.stop_timer(key);
+                let (account, credit) = (&mut subscriber.account, body.try_get_u64_le()?);
+                let is_progress = self.subscriptions[key].handle_credit(account, &mut self.routes, credit)?;
+                if is_progress {
+                    self.stop_timer(key);
+                }
                 self.handle_room(key, now);
                 Ok(None)
             }

@@ -24,6 +24,12 @@ pub struct Account {
     pub kept_bytes: u64,
 }
 
+impl Account {
+    pub fn is_backed_up(&self) -> bool {
+        self.writer.queued_bytes() as u64 >= MOST_HELD_BYTES
+    }
+}
+
 pub struct RemoteSubscription {
     pub subscriber: SubscriberId,
     channel: u32,
@@ -81,8 +87,8 @@ impl RemoteSubscription {
         if self.is_stalled { (self.sent - self.read).saturating_sub(queued) } else { 0 }
     }
 
-    fn has_room(&self, Account { writer, .. }: &Account, len: usize, window: u64) -> bool {
-        let is_backed_up = writer.queued_bytes() as u64 >= MOST_HELD_BYTES && writer.queued_bytes_on(self.channel) > 0;
+    fn has_room(&self, account: &Account, len: usize, window: u64) -> bool {
+        let is_backed_up = account.is_backed_up() && account.writer.queued_bytes_on(self.channel) > 0;
         !is_backed_up && admits(window, self.sent - self.read, cost(len))
     }
 
@@ -185,9 +191,11 @@ impl RemoteSubscription {
         self.told = number;
     }
 
-    pub fn handle_credit(&mut self, account: &mut Account, routes: &mut Routes, credit: u64) -> Result<()> {
+    /// Returns whether that is progress.
+    pub fn handle_credit(&mut self, account: &mut Account, routes: &mut Routes, credit: u64) -> Result<bool> {
         require(credit <= self.sent - self.read, "it has given credit for more than it was sent")?;
         self.read += credit;
+        let is_progress = credit > 0 || self.read == self.sent;
         self.is_stalled = false;
         self.is_waited_for |= self.terms.when_slow == WhenSlow::Wait && self.read >= self.sent_at_last_drop;
         self.send_kept(account, routes, self.terms.window);
@@ -196,10 +204,10 @@ impl RemoteSubscription {
         } else {
             self.stall(account);
         }
-        Ok(())
+        Ok(is_progress)
     }
 
-    fn send_kept(&mut self, account: &mut Account, routes: &mut Routes, window: u64) {
+    pub fn send_kept(&mut self, account: &mut Account, routes: &mut Routes, window: u64) {
         while let Some((&number, (_, body))) = self.kept.first_key_value()
             && self.has_room(account, body.len(), window)
         {

@@ -227,6 +227,11 @@ fn a_subscriber_that_takes_nothing_has_64_mib_queued_and_its_wait_subscriptions_
     let body = Body::from(vec![0; 1 << 20]);
     while feed.try_publish(&"a".into(), &body, now).unwrap() {}
     assert_eq!((feed.stats()[0].delivered, feed.stats()[0].dropped), (66, 0));
+
+    let waiting = feed.publish("a".into(), body, now).unwrap().unwrap();
+    while matches!(feed.poll_published(waiting, Waker::noop()), Wait::Until(_)) {
+        assert!(matches!(feed.poll_transmits(id, now, Waker::noop()), Wait::Ready(Some(_))), "it needs credit");
+    }
 }
 
 #[test]
@@ -242,6 +247,8 @@ fn a_close_waits_10_s_for_stuck_subscriptions_whatever_the_timeout() {
         let waiting = [0, 1].map(|_| feed.publish("a".into(), Body::EMPTY, now).unwrap().is_some());
         assert_eq!(waiting, [false, true]);
         let is_closed = [0, 9, 10].map(|seconds| {
+            let no_credit = Frame { head: Head::new(wire::CREDIT, 1), body: wire::count(0).to_bytes() };
+            feed.handle_frame(id, no_credit, now + Duration::from_secs(seconds)).unwrap();
             feed.poll_timeouts(now + Duration::from_secs(seconds), waker);
             matches!(feed.poll_close(now + Duration::from_secs(seconds), waker), Wait::Ready(()))
         });
