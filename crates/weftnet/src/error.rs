@@ -49,18 +49,18 @@ pub enum ErrorKind {
     Capability,
     /// The peer has not exposed this memory for this access.
     RemoteAccess,
-    /// The method of a call failed. [`Error::remote`] says how.
-    Remote,
-    /// The server has no such method, or it streams where no stream was expected, or the reverse.
-    NoMethod,
-    /// A call was never sent, as no server was connected in time.
-    Unavailable,
     /// libfabric has no such provider for the address.
     NoProvider,
     /// libfabric could not be loaded.
     NoLibfabric,
     /// libfabric failed in another way.
     Fabric,
+    /// The method of a call failed. [`Error::remote`] says how.
+    Remote,
+    /// The server has no such method, or it streams where no stream was expected, or the reverse.
+    NoMethod,
+    /// A call was never sent, as no server was connected in time.
+    Unavailable,
 }
 
 impl ErrorKind {
