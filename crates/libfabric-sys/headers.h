@@ -5,3 +5,4 @@
 #include <rdma/fi_errno.h>
 #include <rdma/fi_ext.h>
 #include <rdma/fi_rma.h>
+#include <rdma/fi_tagged.h>

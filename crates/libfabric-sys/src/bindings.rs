@@ -42,6 +42,7 @@ pub const FI_MAJOR_VERSION: u32 = 1;
 pub const FI_MINOR_VERSION: u32 = 17;
 pub const FI_MSG: u32 = 2;
 pub const FI_RMA: u32 = 4;
+pub const FI_TAGGED: u32 = 8;
 pub const FI_READ: u32 = 256;
 pub const FI_WRITE: u32 = 512;
 pub const FI_RECV: u32 = 1024;
@@ -52,15 +53,19 @@ pub const FI_REMOTE_CQ_DATA: u32 = 131072;
 pub const FI_COMPLETION: u32 = 16777216;
 pub const FI_INJECT: u32 = 33554432;
 pub const FI_DELIVERY_COMPLETE: u32 = 268435456;
+pub const FI_PROV_ATTR_ONLY: u64 = 18014398509481984;
 pub const FI_NUMERICHOST: u64 = 36028797018963968;
 pub const FI_SOURCE: u64 = 144115188075855872;
 pub const FI_MR_LOCAL: u32 = 4;
 pub const FI_MR_VIRT_ADDR: u32 = 16;
 pub const FI_MR_ALLOCATED: u32 = 32;
 pub const FI_MR_PROV_KEY: u32 = 64;
+pub const FI_MR_ENDPOINT: u32 = 512;
 pub const FI_ORDER_SAW: u32 = 128;
 pub const FI_ORDER_SAS: u32 = 256;
+pub const FI_CONTEXT: u64 = 576460752303423488;
 pub const FI_RX_CQ_DATA: u64 = 72057594037927936;
+pub const FI_CONTEXT2: u64 = 4503599627370496;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct iovec {
@@ -651,6 +656,26 @@ pub const FI_GET_VAL: _bindgen_ty_7 = 17;
 pub const FI_SET_VAL: _bindgen_ty_7 = 18;
 pub const FI_EXPORT_FID: _bindgen_ty_7 = 19;
 pub type _bindgen_ty_7 = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct fi_context2 {
+    pub internal: [*mut ::core::ffi::c_void; 8usize],
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_context2"][::core::mem::size_of::<fi_context2>() - 64usize];
+    ["Alignment of fi_context2"][::core::mem::align_of::<fi_context2>() - 8usize];
+    ["Offset of field: fi_context2::internal"][::core::mem::offset_of!(fi_context2, internal) - 0usize];
+};
+impl Default for fi_context2 {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 pub const FI_WAIT_NONE: fi_wait_obj = 0;
 pub const FI_WAIT_UNSPEC: fi_wait_obj = 1;
 pub const FI_WAIT_SET: fi_wait_obj = 2;
@@ -1088,27 +1113,152 @@ const _: () = {
     ["Alignment of fid_cntr"][::core::mem::align_of::<fid_cntr>() - 8usize];
 };
 #[repr(C)]
-#[repr(align(8))]
-#[derive(Debug, Default, Copy, Clone)]
+#[derive(Debug, Copy, Clone)]
 pub struct fi_av_attr {
-    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 48usize]>,
+    pub type_: fi_av_type,
+    pub rx_ctx_bits: ::core::ffi::c_int,
+    pub count: usize,
+    pub ep_per_node: usize,
+    pub name: *const ::core::ffi::c_char,
+    pub map_addr: *mut ::core::ffi::c_void,
+    pub flags: u64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
     ["Size of fi_av_attr"][::core::mem::size_of::<fi_av_attr>() - 48usize];
     ["Alignment of fi_av_attr"][::core::mem::align_of::<fi_av_attr>() - 8usize];
+    ["Offset of field: fi_av_attr::type_"][::core::mem::offset_of!(fi_av_attr, type_) - 0usize];
+    ["Offset of field: fi_av_attr::rx_ctx_bits"][::core::mem::offset_of!(fi_av_attr, rx_ctx_bits) - 4usize];
+    ["Offset of field: fi_av_attr::count"][::core::mem::offset_of!(fi_av_attr, count) - 8usize];
+    ["Offset of field: fi_av_attr::ep_per_node"][::core::mem::offset_of!(fi_av_attr, ep_per_node) - 16usize];
+    ["Offset of field: fi_av_attr::name"][::core::mem::offset_of!(fi_av_attr, name) - 24usize];
+    ["Offset of field: fi_av_attr::map_addr"][::core::mem::offset_of!(fi_av_attr, map_addr) - 32usize];
+    ["Offset of field: fi_av_attr::flags"][::core::mem::offset_of!(fi_av_attr, flags) - 40usize];
 };
+impl Default for fi_av_attr {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[repr(C)]
 #[repr(align(8))]
 #[derive(Debug, Default, Copy, Clone)]
+pub struct fi_av_set_attr {
+    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 56usize]>,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_av_set_attr"][::core::mem::size_of::<fi_av_set_attr>() - 56usize];
+    ["Alignment of fi_av_set_attr"][::core::mem::align_of::<fi_av_set_attr>() - 8usize];
+};
+#[repr(C)]
+#[derive(Debug)]
+pub struct fid_av_set {
+    _unused: [u8; 0],
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct fi_ops_av {
+    pub size: usize,
+    pub insert: ::core::option::Option<
+        unsafe extern "C" fn(
+            av: *mut fid_av,
+            addr: *const ::core::ffi::c_void,
+            count: usize,
+            fi_addr: *mut fi_addr_t,
+            flags: u64,
+            context: *mut ::core::ffi::c_void,
+        ) -> ::core::ffi::c_int,
+    >,
+    pub insertsvc: ::core::option::Option<
+        unsafe extern "C" fn(
+            av: *mut fid_av,
+            node: *const ::core::ffi::c_char,
+            service: *const ::core::ffi::c_char,
+            fi_addr: *mut fi_addr_t,
+            flags: u64,
+            context: *mut ::core::ffi::c_void,
+        ) -> ::core::ffi::c_int,
+    >,
+    pub insertsym: ::core::option::Option<
+        unsafe extern "C" fn(
+            av: *mut fid_av,
+            node: *const ::core::ffi::c_char,
+            nodecnt: usize,
+            service: *const ::core::ffi::c_char,
+            svccnt: usize,
+            fi_addr: *mut fi_addr_t,
+            flags: u64,
+            context: *mut ::core::ffi::c_void,
+        ) -> ::core::ffi::c_int,
+    >,
+    pub remove: ::core::option::Option<
+        unsafe extern "C" fn(av: *mut fid_av, fi_addr: *mut fi_addr_t, count: usize, flags: u64) -> ::core::ffi::c_int,
+    >,
+    pub lookup: ::core::option::Option<
+        unsafe extern "C" fn(
+            av: *mut fid_av,
+            fi_addr: fi_addr_t,
+            addr: *mut ::core::ffi::c_void,
+            addrlen: *mut usize,
+        ) -> ::core::ffi::c_int,
+    >,
+    pub straddr: ::core::option::Option<
+        unsafe extern "C" fn(
+            av: *mut fid_av,
+            addr: *const ::core::ffi::c_void,
+            buf: *mut ::core::ffi::c_char,
+            len: *mut usize,
+        ) -> *const ::core::ffi::c_char,
+    >,
+    pub av_set: ::core::option::Option<
+        unsafe extern "C" fn(
+            av: *mut fid_av,
+            attr: *mut fi_av_set_attr,
+            av_set: *mut *mut fid_av_set,
+            context: *mut ::core::ffi::c_void,
+        ) -> ::core::ffi::c_int,
+    >,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_ops_av"][::core::mem::size_of::<fi_ops_av>() - 64usize];
+    ["Alignment of fi_ops_av"][::core::mem::align_of::<fi_ops_av>() - 8usize];
+    ["Offset of field: fi_ops_av::size"][::core::mem::offset_of!(fi_ops_av, size) - 0usize];
+    ["Offset of field: fi_ops_av::insert"][::core::mem::offset_of!(fi_ops_av, insert) - 8usize];
+    ["Offset of field: fi_ops_av::insertsvc"][::core::mem::offset_of!(fi_ops_av, insertsvc) - 16usize];
+    ["Offset of field: fi_ops_av::insertsym"][::core::mem::offset_of!(fi_ops_av, insertsym) - 24usize];
+    ["Offset of field: fi_ops_av::remove"][::core::mem::offset_of!(fi_ops_av, remove) - 32usize];
+    ["Offset of field: fi_ops_av::lookup"][::core::mem::offset_of!(fi_ops_av, lookup) - 40usize];
+    ["Offset of field: fi_ops_av::straddr"][::core::mem::offset_of!(fi_ops_av, straddr) - 48usize];
+    ["Offset of field: fi_ops_av::av_set"][::core::mem::offset_of!(fi_ops_av, av_set) - 56usize];
+};
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct fid_av {
-    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 32usize]>,
+    pub fid: fid,
+    pub ops: *mut fi_ops_av,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
     ["Size of fid_av"][::core::mem::size_of::<fid_av>() - 32usize];
     ["Alignment of fid_av"][::core::mem::align_of::<fid_av>() - 8usize];
+    ["Offset of field: fid_av::fid"][::core::mem::offset_of!(fid_av, fid) - 0usize];
+    ["Offset of field: fid_av::ops"][::core::mem::offset_of!(fid_av, ops) - 24usize];
 };
+impl Default for fid_av {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct fid_mr {
@@ -1600,11 +1750,6 @@ const _: () = {
 };
 #[repr(C)]
 #[derive(Debug)]
-pub struct fi_ops_tagged {
-    _unused: [u8; 0],
-}
-#[repr(C)]
-#[derive(Debug)]
 pub struct fi_ops_atomic {
     _unused: [u8; 0],
 }
@@ -1982,4 +2127,139 @@ const _: () = {
     ["Offset of field: fi_ops_rma::inject"][::core::mem::offset_of!(fi_ops_rma, inject) - 56usize];
     ["Offset of field: fi_ops_rma::writedata"][::core::mem::offset_of!(fi_ops_rma, writedata) - 64usize];
     ["Offset of field: fi_ops_rma::injectdata"][::core::mem::offset_of!(fi_ops_rma, injectdata) - 72usize];
+};
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct fi_msg_tagged {
+    pub msg_iov: *const iovec,
+    pub desc: *mut *mut ::core::ffi::c_void,
+    pub iov_count: usize,
+    pub addr: fi_addr_t,
+    pub tag: u64,
+    pub ignore: u64,
+    pub context: *mut ::core::ffi::c_void,
+    pub data: u64,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_msg_tagged"][::core::mem::size_of::<fi_msg_tagged>() - 64usize];
+    ["Alignment of fi_msg_tagged"][::core::mem::align_of::<fi_msg_tagged>() - 8usize];
+    ["Offset of field: fi_msg_tagged::msg_iov"][::core::mem::offset_of!(fi_msg_tagged, msg_iov) - 0usize];
+    ["Offset of field: fi_msg_tagged::desc"][::core::mem::offset_of!(fi_msg_tagged, desc) - 8usize];
+    ["Offset of field: fi_msg_tagged::iov_count"][::core::mem::offset_of!(fi_msg_tagged, iov_count) - 16usize];
+    ["Offset of field: fi_msg_tagged::addr"][::core::mem::offset_of!(fi_msg_tagged, addr) - 24usize];
+    ["Offset of field: fi_msg_tagged::tag"][::core::mem::offset_of!(fi_msg_tagged, tag) - 32usize];
+    ["Offset of field: fi_msg_tagged::ignore"][::core::mem::offset_of!(fi_msg_tagged, ignore) - 40usize];
+    ["Offset of field: fi_msg_tagged::context"][::core::mem::offset_of!(fi_msg_tagged, context) - 48usize];
+    ["Offset of field: fi_msg_tagged::data"][::core::mem::offset_of!(fi_msg_tagged, data) - 56usize];
+};
+impl Default for fi_msg_tagged {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct fi_ops_tagged {
+    pub size: usize,
+    pub recv: ::core::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *mut ::core::ffi::c_void,
+            len: usize,
+            desc: *mut ::core::ffi::c_void,
+            src_addr: fi_addr_t,
+            tag: u64,
+            ignore: u64,
+            context: *mut ::core::ffi::c_void,
+        ) -> isize,
+    >,
+    pub recvv: ::core::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const iovec,
+            desc: *mut *mut ::core::ffi::c_void,
+            count: usize,
+            src_addr: fi_addr_t,
+            tag: u64,
+            ignore: u64,
+            context: *mut ::core::ffi::c_void,
+        ) -> isize,
+    >,
+    pub recvmsg:
+        ::core::option::Option<unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> isize>,
+    pub send: ::core::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::core::ffi::c_void,
+            len: usize,
+            desc: *mut ::core::ffi::c_void,
+            dest_addr: fi_addr_t,
+            tag: u64,
+            context: *mut ::core::ffi::c_void,
+        ) -> isize,
+    >,
+    pub sendv: ::core::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const iovec,
+            desc: *mut *mut ::core::ffi::c_void,
+            count: usize,
+            dest_addr: fi_addr_t,
+            tag: u64,
+            context: *mut ::core::ffi::c_void,
+        ) -> isize,
+    >,
+    pub sendmsg:
+        ::core::option::Option<unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> isize>,
+    pub inject: ::core::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::core::ffi::c_void,
+            len: usize,
+            dest_addr: fi_addr_t,
+            tag: u64,
+        ) -> isize,
+    >,
+    pub senddata: ::core::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::core::ffi::c_void,
+            len: usize,
+            desc: *mut ::core::ffi::c_void,
+            data: u64,
+            dest_addr: fi_addr_t,
+            tag: u64,
+            context: *mut ::core::ffi::c_void,
+        ) -> isize,
+    >,
+    pub injectdata: ::core::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::core::ffi::c_void,
+            len: usize,
+            data: u64,
+            dest_addr: fi_addr_t,
+            tag: u64,
+        ) -> isize,
+    >,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_ops_tagged"][::core::mem::size_of::<fi_ops_tagged>() - 80usize];
+    ["Alignment of fi_ops_tagged"][::core::mem::align_of::<fi_ops_tagged>() - 8usize];
+    ["Offset of field: fi_ops_tagged::size"][::core::mem::offset_of!(fi_ops_tagged, size) - 0usize];
+    ["Offset of field: fi_ops_tagged::recv"][::core::mem::offset_of!(fi_ops_tagged, recv) - 8usize];
+    ["Offset of field: fi_ops_tagged::recvv"][::core::mem::offset_of!(fi_ops_tagged, recvv) - 16usize];
+    ["Offset of field: fi_ops_tagged::recvmsg"][::core::mem::offset_of!(fi_ops_tagged, recvmsg) - 24usize];
+    ["Offset of field: fi_ops_tagged::send"][::core::mem::offset_of!(fi_ops_tagged, send) - 32usize];
+    ["Offset of field: fi_ops_tagged::sendv"][::core::mem::offset_of!(fi_ops_tagged, sendv) - 40usize];
+    ["Offset of field: fi_ops_tagged::sendmsg"][::core::mem::offset_of!(fi_ops_tagged, sendmsg) - 48usize];
+    ["Offset of field: fi_ops_tagged::inject"][::core::mem::offset_of!(fi_ops_tagged, inject) - 56usize];
+    ["Offset of field: fi_ops_tagged::senddata"][::core::mem::offset_of!(fi_ops_tagged, senddata) - 64usize];
+    ["Offset of field: fi_ops_tagged::injectdata"][::core::mem::offset_of!(fi_ops_tagged, injectdata) - 72usize];
 };
