@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use libfabric_sys as sys;
 use rustix::process::{Resource, getrlimit};
 
+use super::bound_registrations::BoundRegistrations;
 use super::library::delay_exit;
 use super::{Fid, Info, Limits, check, load, provider_cache};
 use crate::rma::{Access, DeviceId, RemoteAddress};
@@ -33,9 +34,10 @@ impl Fabric {
     }
 }
 
-/// One device.
+/// One device or, where registrations are bound to endpoints, one endpoint's view of it.
 pub struct Domain {
-    pub(super) fid: Fid<sys::fid_domain>,
+    pub(super) bound: Option<BoundRegistrations>,
+    pub(super) fid: Arc<Fid<sys::fid_domain>>,
     pub fabric: Arc<Fabric>,
     pub limits: Limits,
     /// A fault of tcp and net on 1.17, which their endpoints must steer clear of.
@@ -44,35 +46,51 @@ pub struct Domain {
     pub reads_visit_endpoints: bool,
     /// Unique in the process.
     pub id: DeviceId,
-    registered_bytes: AtomicUsize,
+    registered_bytes: Arc<AtomicUsize>,
+}
+
+fn next_id() -> DeviceId {
+    static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+    DeviceId(NEXT_ID.fetch_add(1, Ordering::Relaxed))
 }
 
 impl Domain {
     pub fn open(info: &Info) -> Result<Arc<Self>> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let fabric = Fabric::open(info)?;
         let raw = fabric.0.ptr();
         let _running = delay_exit();
         // SAFETY: the fabric is open and outlives the domain, and the info is complete.
         let fid = unsafe { Fid::open("fi_domain", |out| call!((*raw).ops, domain(raw, info.ptr(), out, null_mut()))) }?;
-        let id = DeviceId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
         let limits = info.limits();
         let is_1_17 = super::load()?.version == (1 << 16 | 17);
         let frees_reads_twice = is_1_17 && matches!(&*info.provider(), "tcp" | "net");
         let reads_visit_endpoints = is_1_17 && info.provider() == "tcp";
         let domain = Arc::new(Self {
-            fid,
+            bound: None,
+            fid: fid.into(),
             fabric,
             limits,
             frees_reads_twice,
             reads_visit_endpoints,
-            id,
-            registered_bytes: 0.into(),
+            id: next_id(),
+            registered_bytes: Arc::default(),
         });
-        if limits.pins_memory {
+        if limits.pins_memory && limits.registers_local {
             provider_cache::require_disabled(&domain)?;
         }
         Ok(domain)
+    }
+
+    /// The same device under another id, whose registrations open memory through this endpoint alone.
+    pub(super) fn bound_to(&self, endpoint: Arc<Fid<sys::fid_ep>>) -> Arc<Self> {
+        Arc::new(Self {
+            bound: Some(BoundRegistrations::new(endpoint)),
+            fid: self.fid.clone(),
+            fabric: self.fabric.clone(),
+            id: next_id(),
+            registered_bytes: self.registered_bytes.clone(),
+            ..*self
+        })
     }
 
     pub fn registered_bytes(&self) -> usize {
@@ -108,6 +126,7 @@ impl Domain {
         // A provider that lets us choose keys gives them no other protection.
         let key =
             getrandom::u64().map_err(|error| Error::new(ErrorKind::Fabric, format!("no random numbers: {error}")))?;
+        let key = key >> (8 * (8 - self.limits.key_size.clamp(1, 8)));
         // SAFETY: the domain is open and outlives the registration. Registering does not touch the bytes.
         let fid = unsafe {
             Fid::open("fi_mr_reg", |out| {
@@ -118,8 +137,14 @@ impl Domain {
             })
         };
         let fid = fid.map_err(|error| self.explain_locked_memory(error, bytes))?;
+        // SAFETY: the registration is open.
+        let (descriptor, key) = unsafe { ((*fid.ptr()).mem_desc as usize, (*fid.ptr()).key) };
+        let (keeper, key) = match self.bound.as_ref() {
+            None => (Keeper::Own { _fid: fid }, key),
+            Some(bound) => bound.add(fid)?.map_or((Keeper::Nobody, 0), |(place, key)| (Keeper::Endpoint(place), key)),
+        };
         self.registered_bytes.fetch_add(bytes, Ordering::Relaxed);
-        Ok(Arc::new(Registration { fid, domain: self.clone(), start: start.addr(), bytes }))
+        Ok(Arc::new(Registration { keeper, domain: self.clone(), descriptor, key, start: start.addr(), bytes }))
     }
 
     fn explain_locked_memory(&self, error: Error, bytes: usize) -> Error {
@@ -159,9 +184,22 @@ pub unsafe trait Buffer {
 /// No Rust reference at all to the bytes exists while the value lives.
 pub unsafe trait WritableBuffer: Buffer {}
 
+/// What closes a registration.
+enum Keeper {
+    Own {
+        _fid: Fid<sys::fid_mr>,
+    },
+    /// At this place among its domain's bound registrations.
+    Endpoint(usize),
+    /// Its endpoint was closing already, so it opens nothing.
+    Nobody,
+}
+
 pub struct Registration {
-    fid: Fid<sys::fid_mr>,
+    keeper: Keeper,
     domain: Arc<Domain>,
+    descriptor: usize,
+    key: u64,
     start: usize,
     bytes: usize,
 }
@@ -178,25 +216,25 @@ impl Registration {
     /// How a peer names a buffer that this covers.
     pub fn remote_address(&self, buffer: &impl Buffer) -> RemoteAddress {
         let base = if self.domain.limits.virtual_addresses { 0 } else { self.start };
-        // SAFETY: the registration is open.
-        let key = unsafe { (*self.fid.ptr()).key };
-        RemoteAddress { address: buffer.raw().0.addr().wrapping_sub(base) as u64, key }
+        RemoteAddress { address: buffer.raw().0.addr().wrapping_sub(base) as u64, key: self.key }
     }
 
     pub(super) fn descriptor(&self) -> *mut c_void {
-        // SAFETY: the registration is open.
-        unsafe { (*self.fid.ptr()).mem_desc }
+        self.descriptor as *mut c_void
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
+        if let (Keeper::Endpoint(place), Some(bound)) = (&self.keeper, &self.domain.bound) {
+            bound.remove(*place);
+        }
         self.domain.registered_bytes.fetch_sub(self.bytes, Ordering::Relaxed);
     }
 }
 
-/// A buffer, with a registration that covers it.
+/// A buffer, with a registration that covers it if its device wants one.
 pub struct Registered<B> {
-    pub registration: Arc<Registration>,
+    pub registration: Option<Arc<Registration>>,
     pub buffer: B,
 }

@@ -37,12 +37,20 @@ pub struct Limits {
     pub is_tcp: bool,
     /// Registering pins pages: it is slow, and counts against `ulimit -l`.
     pub pins_memory: bool,
+    /// The buffers of its own operations are registered.
+    pub registers_local: bool,
+    /// A registration opens memory through one endpoint, and not through all of the domain's.
+    pub binds_registrations: bool,
+    /// A message arrives only after the writes that were posted before it.
+    pub orders_sends_after_writes: bool,
+    /// The bytes of a key.
+    pub key_size: usize,
     /// Remote memory is addressed by its owner's pointers, not by offsets.
     pub virtual_addresses: bool,
 }
 
 /// libfabric has deprecated this provider, and a thread of its own crashes the process as a caller is accepted.
-const CRASHING_PROVIDER: &str = "sockets";
+pub(super) const CRASHING_PROVIDER: &str = "sockets";
 
 /// Owns an `fi_info`.
 pub struct Info {
@@ -125,7 +133,7 @@ impl Info {
     }
 
     /// Every usable provider at every local address.
-    pub(super) fn all() -> Result<Vec<Self>> {
+    pub fn all() -> Result<Vec<Self>> {
         require_descriptors("list the providers")?;
         let mut all = Self::hints()?.query(ptr::null(), ptr::null(), 0)?;
         let mut hosts: Vec<_> = all.iter().filter_map(Self::source).filter(|host| !host.ip().is_loopback()).collect();
@@ -140,7 +148,7 @@ impl Info {
         Ok(all)
     }
 
-    fn hints() -> Result<Self> {
+    pub(super) fn hints() -> Result<Self> {
         // SAFETY: given null, `fi_dupinfo` allocates a zeroed `fi_info` with all of its attributes.
         unsafe {
             let hints = Self::own((load()?.dupinfo)(ptr::null()))?;
@@ -156,7 +164,7 @@ impl Info {
         }
     }
 
-    fn query(&self, node: *const c_char, service: *const c_char, flags: u64) -> Result<Vec<Self>> {
+    pub(super) fn query(&self, node: *const c_char, service: *const c_char, flags: u64) -> Result<Vec<Self>> {
         let _running = delay_exit();
         let mut next = ptr::null_mut();
         // SAFETY: the strings are null or outlive the call.
@@ -201,12 +209,12 @@ impl Info {
 
     /// Whether its connections are kernel TCP sockets.
     pub fn is_tcp(&self) -> bool {
-        self.provider() == "tcp"
+        self.provider() == "tcp" && !self.is_connectionless()
     }
 
     pub fn source(&self) -> Option<SocketAddr> {
         // SAFETY: the address is null or has this length.
-        unsafe { socket_address((*self.ptr()).src_addr, (*self.ptr()).src_addrlen) }
+        unsafe { socket_address((*self.ptr()).src_addr, (*self.ptr()).src_addrlen) }.filter(|_| self.has_ip_addresses())
     }
 
     pub fn destination(&self) -> Option<SocketAddr> {
@@ -219,6 +227,8 @@ impl Info {
         unsafe {
             let raw = &*self.ptr();
             let mr_mode = (*raw.domain_attr).mr_mode as u32;
+            let (is_connected, needs_descriptors) = (!self.is_connectionless(), mr_mode & sys::FI_MR_LOCAL != 0);
+            let is_verbs = self.provider().starts_with(VERBS);
             Limits {
                 max_message: (*raw.ep_attr).max_msg_size,
                 inject: (*raw.tx_attr).inject_size,
@@ -227,9 +237,13 @@ impl Info {
                 receive_depth: (*raw.rx_attr).size,
                 remote_data_bytes: (*raw.domain_attr).cq_data_size,
                 has_shared_receives: (*raw.domain_attr).max_ep_srx_ctx > 0,
-                confirms_writes: self.is_tcp(),
+                confirms_writes: if is_connected { self.is_tcp() } else { !is_verbs },
                 is_tcp: self.is_tcp(),
-                pins_memory: mr_mode & sys::FI_MR_LOCAL != 0,
+                pins_memory: needs_descriptors || (!is_connected && mr_mode & sys::FI_MR_ALLOCATED != 0),
+                registers_local: needs_descriptors || is_connected,
+                binds_registrations: mr_mode & sys::FI_MR_ENDPOINT != 0,
+                orders_sends_after_writes: (*raw.tx_attr).msg_order & u64::from(sys::FI_ORDER_SAW) != 0,
+                key_size: (*raw.domain_attr).mr_key_size,
                 virtual_addresses: mr_mode & sys::FI_MR_VIRT_ADDR != 0,
             }
         }

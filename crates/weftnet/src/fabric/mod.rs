@@ -11,6 +11,7 @@ macro_rules! call {
     };
 }
 
+mod bound_registrations;
 mod callers;
 mod domain;
 mod endpoint;
@@ -20,6 +21,8 @@ mod operations;
 mod passive;
 mod provider_cache;
 mod queues;
+mod rdm_endpoint;
+mod rdm_info;
 mod sockets;
 
 use std::ffi::CStr;
@@ -32,9 +35,10 @@ pub use domain::{Buffer, Domain, Fabric, Registered, Registrable, Registration, 
 pub use endpoint::{Bindings, Endpoint};
 pub use info::{Info, Limits, Role};
 pub use library::{FabricInfo, LibrarySource, ProviderInfo, environment_hint, fabric_info, load, set_carried_library};
-pub use operations::{MAX_PARTS, Operation, SharedReceiveContext};
+pub use operations::{MAX_PARTS, Operation, Posted, SharedReceiveContext};
 pub use passive::{PassiveEndpoint, Request};
 pub use queues::{Completion, CompletionQueue, ConnectionEvent, EventQueue};
+pub use rdm_endpoint::RdmEndpoint;
 
 use crate::{Error, ErrorKind, Result};
 
@@ -108,6 +112,19 @@ impl<T> Fid<T> {
         self.ptr().cast()
     }
 
+    /// Returns whether it has closed.
+    ///
+    /// # Safety
+    ///
+    /// It is not used again, or dropped.
+    unsafe fn close(&mut self) -> bool {
+        // SAFETY: the object is open.
+        let closed = check(unsafe { call!((*self.fid()).ops, close(self.fid())) });
+        closed
+            .inspect_err(|errno| tracing::warn!(%errno, object = std::any::type_name::<T>(), "fi_close failed"))
+            .is_ok()
+    }
+
     /// # Safety
     ///
     /// `other` stays open for as long as `self`.
@@ -119,9 +136,7 @@ impl<T> Fid<T> {
 
 impl<T> Drop for Fid<T> {
     fn drop(&mut self) {
-        // SAFETY: the object is open, and this is its only owner.
-        if let Err(errno) = check(unsafe { call!((*self.fid()).ops, close(self.fid())) }) {
-            tracing::warn!(%errno, object = std::any::type_name::<T>(), "fi_close failed");
-        }
+        // SAFETY: this is the object's only owner, and its last use.
+        unsafe { self.close() };
     }
 }

@@ -45,32 +45,69 @@ pub struct Posted<R, W> {
 
 /// An operation's buffers, as libfabric takes them.
 #[derive(Default)]
-struct Vectors {
-    ranges: ArrayVec<sys::iovec, MAX_PARTS>,
-    descriptors: ArrayVec<*mut c_void, MAX_PARTS>,
+pub(super) struct Vectors {
+    pub ranges: ArrayVec<sys::iovec, MAX_PARTS>,
+    pub descriptors: ArrayVec<*mut c_void, MAX_PARTS>,
 }
 
 impl Vectors {
-    fn of<R: Buffer, W: Buffer>(operation: &Operation<R, W>, device: DeviceId) -> Result<Self, Errno> {
+    pub fn of<R: Buffer, W: Buffer>(operation: &Operation<R, W>, device: DeviceId) -> Result<Self, Errno> {
         let mut vectors = Self::default();
         match operation {
             Operation::Send { parts, .. } => parts.iter().try_for_each(|part| vectors.push(part, device))?,
             Operation::Receive(into) | Operation::Read { into, .. } => vectors.push(into, device)?,
             Operation::Write { from, .. } => vectors.push(from, device)?,
         }
-        Ok(vectors)
+        // verbs reads the first descriptor whatever the count.
+        if vectors.ranges.is_empty() { Err(Errno(libc::EINVAL)) } else { Ok(vectors) }
     }
 
     /// A provider would use another device's descriptor without checking it.
     fn push(&mut self, part: &Registered<impl Buffer>, device: DeviceId) -> Result<(), Errno> {
-        if part.registration.device() != device {
+        if part.registration.as_ref().is_some_and(|registration| registration.device() != device) {
             return Err(Errno(libc::EINVAL));
         }
         let (start, iov_len) = part.buffer.raw();
         self.ranges.push(sys::iovec { iov_base: start.cast(), iov_len });
-        self.descriptors.push(part.registration.descriptor());
+        self.descriptors.push(part.registration.as_ref().map_or(null_mut(), |registration| registration.descriptor()));
         Ok(())
     }
+
+    /// Posts a read or a write of its one buffer. `write_flags` makes it a write.
+    ///
+    /// # Safety
+    ///
+    /// The endpoint is open. The buffer stays until the completion or the endpoint's close, and for a read it is writable.
+    pub unsafe fn transfer(
+        &mut self,
+        (endpoint, peer): (*mut sys::fid_ep, sys::fi_addr_t),
+        remote: &RemoteAddress,
+        write_flags: Option<u64>,
+        context: *mut c_void,
+    ) -> isize {
+        let message = sys::fi_msg_rma {
+            msg_iov: self.ranges.as_ptr(),
+            desc: self.descriptors.as_mut_ptr(),
+            iov_count: 1,
+            addr: peer,
+            rma_iov: &sys::fi_rma_iov { addr: remote.address, len: self.ranges[0].iov_len, key: remote.key },
+            rma_iov_count: 1,
+            context,
+            data: 0,
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            match write_flags {
+                Some(flags) => call!((*endpoint).rma, writemsg(endpoint, &message, flags)),
+                None => call!((*endpoint).rma, readmsg(endpoint, &message, sys::FI_COMPLETION.into())),
+            }
+        }
+    }
+}
+
+/// Asks for a completion, and perhaps for more.
+pub(super) fn completion_and(flag: u32, is_wanted: bool) -> u64 {
+    (sys::FI_COMPLETION | if is_wanted { flag } else { 0 }).into()
 }
 
 /// The fields drop in this order, so the provider has let go of the buffers before they are freed.
@@ -128,26 +165,10 @@ impl<R, W> OperationQueue<R, W> {
 impl<R: Buffer, W: WritableBuffer> OperationQueue<R, W> {
     pub fn post(&mut self, posted: Posted<R, W>) -> Result<(), Errno> {
         let context = self.next_completion_context()?;
-        let Vectors { ranges, mut descriptors } = Vectors::of(&posted.operation, self.device)?;
-        // verbs reads the first descriptor whatever the count.
-        if ranges.is_empty() {
-            return Err(Errno(libc::EINVAL));
-        }
-        let (msg_iov, desc, iov_count) = (ranges.as_ptr(), descriptors.as_mut_ptr(), ranges.len());
+        let mut vectors = Vectors::of(&posted.operation, self.device)?;
+        let (msg_iov, desc, iov_count) =
+            (vectors.ranges.as_ptr(), vectors.descriptors.as_mut_ptr(), vectors.ranges.len());
         let message = |data| sys::fi_msg { msg_iov, desc, iov_count, addr: 0, context, data };
-        let remote = |at: &RemoteAddress| sys::fi_rma_iov { addr: at.address, len: ranges[0].iov_len, key: at.key };
-        let transfer = |rma_iov: &sys::fi_rma_iov| sys::fi_msg_rma {
-            msg_iov,
-            desc,
-            iov_count,
-            addr: 0,
-            rma_iov,
-            rma_iov_count: 1,
-            context,
-            data: 0,
-        };
-        let completion = u64::from(sys::FI_COMPLETION);
-        let completion_and = |flag: u32, is_wanted: bool| completion | u64::from(if is_wanted { flag } else { 0 });
         let raw = self.fid.ptr();
         // SAFETY: the endpoint is open. The buffers are kept below until their completion, or until it has closed, and
         // those that the provider writes are writable.
@@ -157,11 +178,10 @@ impl<R: Buffer, W: WritableBuffer> OperationQueue<R, W> {
                     let flags = completion_and(sys::FI_REMOTE_CQ_DATA, remote_data.is_some());
                     call!((*raw).msg, sendmsg(raw, &message(remote_data.unwrap_or(0)), flags))
                 }
-                Operation::Receive(_) => call!((*raw).msg, recvmsg(raw, &message(0), completion)),
-                Operation::Read { from, .. } => call!((*raw).rma, readmsg(raw, &transfer(&remote(from)), completion)),
+                Operation::Receive(_) => call!((*raw).msg, recvmsg(raw, &message(0), sys::FI_COMPLETION.into())),
+                Operation::Read { from, .. } => vectors.transfer((raw, 0), from, None, context),
                 Operation::Write { to, confirm, .. } => {
-                    let flags = completion_and(sys::FI_DELIVERY_COMPLETE, *confirm);
-                    call!((*raw).rma, writemsg(raw, &transfer(&remote(to)), flags))
+                    vectors.transfer((raw, 0), to, Some(completion_and(sys::FI_DELIVERY_COMPLETE, *confirm)), context)
                 }
             }
         })?;

@@ -16,7 +16,7 @@ const BATCH: usize = 64;
 const PRIVATE_DATA: usize = 256;
 pub(super) const SLOT_BITS: u32 = 16;
 
-fn wait_descriptor<T>(queue: &Fid<T>) -> Result<RawFd> {
+pub(super) fn wait_descriptor<T>(queue: &Fid<T>) -> Result<RawFd> {
     let mut descriptor: RawFd = -1;
     // SAFETY: the queue was opened with FI_WAIT_FD, for which this command stores one `int`.
     let result = unsafe {
@@ -30,7 +30,7 @@ fn wait_descriptor<T>(queue: &Fid<T>) -> Result<RawFd> {
 /// The end of an operation. Only a queue makes one, and it is used up in releasing the operation's buffers.
 #[derive(Debug)]
 pub struct Completion {
-    context: u64,
+    pub(super) context: u64,
     pub outcome: Result<usize, Errno>,
     pub remote_data: Option<u64>,
 }
@@ -46,33 +46,18 @@ impl Completion {
     }
 }
 
-pub struct CompletionQueue {
-    pub(super) fid: Fid<sys::fid_cq>,
-    descriptor: RawFd,
-    /// tcp's own signal to sleepers, which the descriptor does not show.
-    signal: Option<sockets::Socket>,
-    pub(super) domain: Arc<Domain>,
-}
-
-impl CompletionQueue {
-    pub fn open(domain: &Arc<Domain>, size: usize) -> Result<Arc<Self>> {
-        // 1.17 turns the default wait object into a kind that has no single descriptor.
-        let mut attr =
-            sys::fi_cq_attr { size, format: sys::FI_CQ_FORMAT_DATA, wait_obj: sys::FI_WAIT_FD, ..Default::default() };
+impl Fid<sys::fid_cq> {
+    /// The domain must outlive it.
+    pub(super) fn open_queue(domain: &Domain, size: usize, wait_obj: sys::fi_wait_obj) -> Result<Self> {
+        let mut attr = sys::fi_cq_attr { size, format: sys::FI_CQ_FORMAT_DATA, wait_obj, ..Default::default() };
         let raw = domain.fid.ptr();
-        // SAFETY: the domain is open and outlives the queue.
-        let fid =
-            unsafe { Fid::open("fi_cq_open", |out| call!((*raw).ops, cq_open(raw, &mut attr, out, null_mut()))) }?;
-        let mut queue = Self { descriptor: wait_descriptor(&fid)?, signal: None, fid, domain: domain.clone() };
-        if domain.limits.is_tcp {
-            queue.signal = sockets::ignore_completion_signal(queue.as_fd());
-        }
-        Ok(Arc::new(queue))
+        // SAFETY: the domain is open.
+        unsafe { Fid::open("fi_cq_open", |out| call!((*raw).ops, cq_open(raw, &mut attr, out, null_mut()))) }
     }
 
     /// Makes progress, and appends one batch. Returns whether there was anything.
-    pub fn read(&self, out: &mut Vec<Completion>) -> bool {
-        let raw = self.fid.ptr();
+    pub(super) fn read(&self, out: &mut Vec<Completion>) -> bool {
+        let raw = self.ptr();
         let mut entries = [const { std::mem::MaybeUninit::<sys::fi_cq_data_entry>::uninit() }; BATCH];
         // SAFETY: the queue is open, and has this format.
         match check(unsafe { call!((*raw).ops, read(raw, entries.as_mut_ptr().cast(), BATCH)) }) {
@@ -97,23 +82,48 @@ impl CompletionQueue {
         }
     }
 
-    /// Makes progress, and leaves the completions for the next read. Returns whether there are any.
-    pub fn progress(&self) -> bool {
-        let raw = self.fid.ptr();
-        // SAFETY: the queue is open, and with a count of 0 nothing is written.
-        check(unsafe { call!((*raw).ops, read(raw, null_mut(), 0)) }) != Err(Errno::AGAIN)
-    }
-
     fn read_error(&self) -> Option<Completion> {
         /// Later versions append fields.
         #[repr(C)]
         #[derive(Default)]
         struct Roomy(sys::fi_cq_err_entry, [u64; 4]);
-        let (raw, mut entry) = (self.fid.ptr(), Roomy::default());
+        let (raw, mut entry) = (self.ptr(), Roomy::default());
         // SAFETY: the queue is open, and the entry is at least as large as the provider's.
         check(unsafe { call!((*raw).ops, readerr(raw, (&raw mut entry).cast(), 0)) }).ok()?;
         let errno = Errno(entry.0.err.saturating_abs());
         Some(Completion { context: entry.0.op_context as u64, outcome: Err(errno), remote_data: None })
+    }
+}
+
+pub struct CompletionQueue {
+    pub(super) fid: Fid<sys::fid_cq>,
+    descriptor: RawFd,
+    /// tcp's own signal to sleepers, which the descriptor does not show.
+    signal: Option<sockets::Socket>,
+    pub(super) domain: Arc<Domain>,
+}
+
+impl CompletionQueue {
+    pub fn open(domain: &Arc<Domain>, size: usize) -> Result<Arc<Self>> {
+        // 1.17 turns the default wait object into a kind that has no single descriptor.
+        let fid = Fid::open_queue(domain, size, sys::FI_WAIT_FD)?;
+        let mut queue = Self { descriptor: wait_descriptor(&fid)?, signal: None, fid, domain: domain.clone() };
+        if domain.limits.is_tcp {
+            queue.signal = sockets::ignore_completion_signal(queue.as_fd());
+        }
+        Ok(Arc::new(queue))
+    }
+
+    /// Makes progress, and appends one batch. Returns whether there was anything.
+    pub fn read(&self, out: &mut Vec<Completion>) -> bool {
+        self.fid.read(out)
+    }
+
+    /// Makes progress, and leaves the completions for the next read. Returns whether there are any.
+    pub fn progress(&self) -> bool {
+        let raw = self.fid.ptr();
+        // SAFETY: the queue is open, and with a count of 0 nothing is written.
+        check(unsafe { call!((*raw).ops, read(raw, null_mut(), 0)) }) != Err(Errno::AGAIN)
     }
 
     pub fn try_wait(&self) -> bool {

@@ -92,6 +92,9 @@ impl RegistrationCache {
     }
 
     pub fn register<B: AsRef<Span>>(&mut self, domain: &Arc<Domain>, buffer: B) -> Result<Registered<B>> {
+        if !domain.limits.registers_local {
+            return Ok(Registered { registration: None, buffer });
+        }
         let span = buffer.as_ref();
         let memory = span.memory();
         let mut key = Key { domain: domain.id, start: 0, end: memory.size(), open_to: None };
@@ -100,11 +103,14 @@ impl RegistrationCache {
             key.end = key.end.min((span.offset() + span.len()).next_multiple_of(GRANULE));
         }
         let registration = self.find_or_register(domain, memory, key, !span.is_pooled())?;
-        Ok(Registered { registration, buffer })
+        Ok(Registered { registration: Some(registration), buffer })
     }
 
     /// Registers a pool's memory now, so that a failure comes before any message depends on it.
     pub fn pin(&mut self, domain: &Arc<Domain>, memory: &Arc<Memory>) -> Result<()> {
+        if !domain.limits.registers_local {
+            return Ok(());
+        }
         let key = Key { domain: domain.id, start: 0, end: memory.size(), open_to: None };
         self.find_or_register(domain, memory, key, false).map(drop)
     }
