@@ -158,6 +158,8 @@ impl Framed {
                 self.try_end();
             }
             self.transmit(io);
+        } else {
+            self.page.block_writes();
         }
         for rail in &self.rails.links {
             if self.session.ending().is_some() || !self.session.rails.is_up(rail.rail) {
@@ -201,6 +203,11 @@ impl Framed {
         }
         // A header would return the credits of receives that cannot be posted yet.
         if self.unfinished_copies > 0 && self.rails.links.iter().any(|rail| !rail.link.capabilities.buffers_messages) {
+            ready_rails = 0;
+        }
+        // Once the peer hears that a rail is lost, it writes the same memory by another. Until the lost one's link has
+        // closed, an earlier write may still be landing there.
+        if self.rails.links.iter().any(|rail| !self.session.rails.is_up(rail.rail)) {
             ready_rails = 0;
         }
         while let Some(page) = self.session.poll_transmit(ready_rails, io.now) {
