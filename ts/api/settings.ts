@@ -61,11 +61,17 @@ function buffers(name: string, value: unknown): PoolSize | boolean {
   throw wrongType(name, "{ count, size }, 'shared' or false", value)
 }
 
+function names(name: string, value: unknown): string[] {
+  if (!Array.isArray(value)) throw wrongType(name, 'an array of names', value)
+  return Array.from(value, (item, index) => text(`${name}[${index}]`, item))
+}
+
 export function managerSettings(value: unknown): ManagerSettings {
   const options = optionsOf(value)
   refuseUnknown(options, MANAGER)
   return {
     provider: optional(options, 'provider', text),
+    devices: optional(options, 'devices', names),
     spinMicroseconds: optional(options, 'spinMicroseconds', amount),
     sharedSendBuffers: optional(options, 'sharedSendBuffers', poolSize),
     sharedReceiveBuffers: optional(options, 'sharedReceiveBuffers', poolSize),

@@ -52,6 +52,7 @@ export function optional<T>(options: Options, name: string, check: (name: string
 
 export const MANAGER = [
   'provider',
+  'devices',
   'spinMicroseconds',
   'sharedSendBuffers',
   'sharedReceiveBuffers',

@@ -6,6 +6,7 @@ import type { WeftError } from './errors'
  * or an object. Port 0 listens on a free port, and every address of a host name is tried.
  *
  * With no provider at either end, two ends on one host use shared memory. `shm://` demands it, and `tcp://` forbids it.
+ * A connectionless provider, as in `efa://host:port`, is demanded likewise, and its ends meet over tcp at that address.
  */
 export type AddressLike = string | URL | { host: string; port: number; provider?: string | undefined }
 
@@ -14,7 +15,7 @@ export interface Address {
   /** An IP address, without brackets. */
   host: string
   port: number
-  /** What two ends meet over: `'tcp'` or `'verbs'`. A listener's may be `'shm'`, or `'auto'` if it offers more than one. */
+  /** What two ends meet over: `'tcp'` or `'verbs'`. A listener's may be one that they move onto, or `'auto'` if it offers more than one. */
   provider: string
 }
 
@@ -61,10 +62,15 @@ export interface PoolSize {
 /** Settings for everything that one {@link ConnectionManager} opens. */
 export interface ManagerOptions {
   /**
-   * Default 'auto': verbs where both ends have it, else shared memory on one host, else tcp. An address's own provider
-   * wins.
+   * Default 'auto': verbs where both ends have it, else shared memory on one host, else efa or cxi, else tcp. An address's
+   * own provider wins.
    */
   provider?: 'auto' | 'tcp' | 'verbs' | 'shm' | (string & {}) | undefined
+  /**
+   * Use only these devices, named as `weftnet info` lists them, for verbs and the connectionless providers. With an
+   * unknown one, listening and dialling reject with ERR_NO_PROVIDER.
+   */
+  devices?: readonly string[] | undefined
   /** The longest that it keeps polling after traffic before it sleeps. 0 never spins. By default mostly 200, and at most 1,000. */
   spinMicroseconds?: number | undefined
   /** The pool that connections send from with `sendBuffers: 'shared'`. Each may hold a quarter of it. */

@@ -42,6 +42,22 @@ pub fn fabric_info(env: Env) -> Result<FabricInfo> {
     })
 }
 
+#[napi(object)]
+pub struct ConnectionlessProvider {
+    pub provider: String,
+    pub is_automatic: bool,
+    pub devices: Vec<String>,
+    pub why_unusable: Option<String>,
+}
+
+#[napi(catch_unwind)]
+pub fn connectionless_providers(env: Env) -> Result<Vec<ConnectionlessProvider>> {
+    let convert = |weftnet::ConnectionlessProvider { provider, is_automatic, devices, why_unusable, .. }| {
+        ConnectionlessProvider { provider, is_automatic, devices, why_unusable }
+    };
+    Ok(weftnet::connectionless_providers().or_throw(&env)?.into_iter().map(convert).collect())
+}
+
 /// In bytes, or nothing if there is none.
 #[napi(catch_unwind)]
 pub fn locked_memory_limit() -> Option<f64> {

@@ -34,6 +34,7 @@ fn with<O, T>(options: O, value: Option<T>, set: impl Fn(O, T) -> O) -> O {
 #[napi(object)]
 pub struct ManagerSettings {
     pub provider: Option<String>,
+    pub devices: Option<Vec<String>>,
     pub spin_microseconds: Option<f64>,
     pub shared_send_buffers: Option<PoolSize>,
     pub shared_receive_buffers: Option<PoolSize>,
@@ -43,6 +44,7 @@ pub struct ManagerSettings {
 impl From<ManagerSettings> for ManagerOptions {
     fn from(given: ManagerSettings) -> Self {
         let options = with(Self::default(), given.provider.as_deref(), Self::provider);
+        let options = with(options, given.devices, Self::devices);
         let options = with(options, given.spin_microseconds.map(|spin| milliseconds(spin / 1e3)), Self::spin);
         let options = with(options, given.shared_send_buffers.map(Into::into), Self::shared_send_buffers);
         let options = with(options, given.shared_receive_buffers.map(Into::into), Self::shared_receive_buffers);

@@ -7,7 +7,8 @@ use crate::{Error, ErrorKind, Result};
 /// The longest host name that DNS allows.
 const MAX_HOST: usize = 253;
 
-/// A host and port, and optionally the provider to reach them by: `tcp`, `verbs`, or `shm` for shared memory.
+/// A host and port, and optionally the provider to reach them by: `tcp`, `verbs`, `shm` for shared memory, or a
+/// connectionless one such as `efa`.
 ///
 /// ```
 /// let address: weftnet::Address = " VERBS://[::1]:9000 ".parse()?;
@@ -65,6 +66,11 @@ impl Address {
         self.host.contains(':') || self.host.parse::<Ipv4Addr>().is_ok()
     }
 
+    /// For an address whose host is an IP address, as a link's are.
+    pub(crate) fn socket(&self) -> Result<SocketAddr> {
+        self.resolve()?.pop().ok_or_else(|| Error::new(ErrorKind::NotFound, "the host has no address"))
+    }
+
     /// Every IP address of the host. This blocks while a name is looked up.
     pub(crate) fn resolve(&self) -> Result<Vec<SocketAddr>> {
         let found = (self.host.as_str(), self.port).to_socket_addrs();
@@ -107,10 +113,10 @@ fn parse_host(text: &str) -> Result<String> {
 
 pub(crate) fn parse_provider(text: &str) -> Result<String> {
     let name = text.trim();
-    if name.len() <= 64 && is_name(name) {
+    if name.len() <= 64 && name.split(';').all(is_name) {
         return Ok(name.to_ascii_lowercase());
     }
-    Err(invalid("provider", text, "expected a name such as auto, tcp, verbs or shm"))
+    Err(invalid("provider", text, "expected a name such as auto, tcp, verbs, shm or efa"))
 }
 
 impl FromStr for Address {
@@ -205,6 +211,7 @@ mod tests {
             ("  TCP://Node-7.example:80/\n", "tcp://Node-7.example:80"),
             ("[::1]:0", "[::1]:0"),
             ("verbs://[fe80::1%ib0]:65535", "verbs://[fe80::1%ib0]:65535"),
+            ("UDP;ofi_rxd://host:1", "udp;ofi_rxd://host:1"),
             ("localhost : 9000", "localhost:9000"),
         ] {
             assert_eq!(text.parse::<Address>().unwrap().to_string(), expected);

@@ -73,6 +73,7 @@ pub use patterns::{
 pub use remote_error::RemoteError;
 pub use rma::Access;
 pub use topics::{Delivery, Gap, Publication, SubscriberStats, SubscriptionEvent, Topic, TopicFilter, WhenSlow};
+pub use transport::{ConnectionlessProvider, connectionless_providers};
 
 /// What the Node bindings and the fuzz targets need. It may change in any release.
 #[cfg(feature = "unstable-internals")]

@@ -7,6 +7,7 @@ use crate::address::parse_provider;
 use crate::error::{check_range, incapable};
 use crate::memory::{Buffers, PoolSize};
 use crate::protocol::{MAX_MESSAGE, MAX_METADATA, Pattern, Secret};
+use crate::transport::Devices;
 
 /// How long a thread goes on polling while it finds nothing.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +27,7 @@ impl SpinBudget {
 #[derive(Clone, Debug)]
 pub struct ManagerOptions {
     pub(crate) provider: String,
+    pub(crate) devices: Devices,
     pub(crate) spin: SpinBudget,
     pub(crate) shared_send: Option<PoolSize>,
     pub(crate) shared_receive: Option<PoolSize>,
@@ -36,6 +38,7 @@ impl Default for ManagerOptions {
     fn default() -> Self {
         Self {
             provider: "auto".into(),
+            devices: Devices::default(),
             spin: SpinBudget { usual: Duration::from_micros(200), longest: Duration::from_millis(1) },
             shared_send: None,
             shared_receive: None,
@@ -46,9 +49,15 @@ impl Default for ManagerOptions {
 
 impl ManagerOptions {
     /// The provider for addresses that name none. The default, `auto`, is verbs where both ends have it, else shared
-    /// memory on one host, else tcp.
+    /// memory on one host, else efa or cxi, else tcp.
     pub fn provider(self, provider: &str) -> Self {
         Self { provider: provider.into(), ..self }
+    }
+
+    /// Uses only these devices, named as `weftnet info` lists them, for verbs and the connectionless providers. With an
+    /// unknown one, listening and dialling fail with [`NoProvider`](crate::ErrorKind::NoProvider).
+    pub fn devices(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { devices: Devices::named(names.into_iter().map(Into::into).collect()), ..self }
     }
 
     /// The longest that a waiting task polls before it sleeps. Zero never spins. By default it is mostly 200 µs, and

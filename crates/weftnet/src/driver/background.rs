@@ -31,7 +31,7 @@ impl BackgroundThread {
     pub fn start(options: ManagerOptions, host: Arc<dyn Host>) -> Result<Self> {
         let options = options.checked()?;
         let reactor = Arc::new(Reactor::with_host()?);
-        let transport = transport::open(&reactor, options.registration_cache_bytes)?;
+        let transport = transport::open(&reactor, options.registration_cache_bytes, &options.devices)?;
         let mut engine = Engine::new(options.clone(), transport, reactor.clone())?;
         if !host.is_single_threaded() {
             engine.defer_copies();

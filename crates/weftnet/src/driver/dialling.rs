@@ -90,10 +90,11 @@ impl Dialler {
     }
 
     async fn dial(&self, candidate: Candidate, dial: &Dial, limits: AttemptLimits) -> Result<ConnectionId> {
-        let route = if candidate.may_block() {
-            ROUTING.run(move || candidate.find_route()).await
+        let devices = self.driver.options.devices.clone();
+        let route = if candidate.may_block(&devices) {
+            ROUTING.run(move || candidate.find_route(&devices)).await
         } else {
-            candidate.find_route()
+            candidate.find_route(&devices)
         }?;
         let (link, outcome) = self.driver.with_engine_then_wake(|engine| engine.dial(route, dial))??;
         let mut waiting = scopeguard::guard(outcome, |mut outcome| {
@@ -153,6 +154,26 @@ impl Dialler {
             }
         };
         let undo = scopeguard::guard(id, |id| _ = self.driver.with_engine_then_wake(|engine| engine.release(id)));
+        let missing = self.for_each_device(id)?.join_rails(id, first).await;
+        let member = self.driver.lock()?.connection(id)?.description().member;
+        self.driver.with_engine_then_wake(|engine| engine.finish_dialling(id, missing))?;
+        ScopeGuard::into_inner(undo);
+        Ok((id, member))
+    }
+
+    /// Where one address has led to a fabric with several devices, each of them is a rail that meets at the same place.
+    fn for_each_device(&self, id: ConnectionId) -> Result<Self> {
+        let engine = self.driver.lock()?;
+        let (rails, description) = (engine.rail_count(id), engine.connection(id)?.description());
+        if rails <= self.addresses.len() {
+            return Ok(self.clone());
+        }
+        let addresses = vec![description.remote.clone().with_provider(&description.transport); rails];
+        Ok(Self { lookups: addresses.iter().map(|_| Mutex::default()).collect(), addresses, ..self.clone() })
+    }
+
+    /// Opens all rails but the first, side by side. Returns those that failed.
+    async fn join_rails(&self, id: ConnectionId, first: usize) -> Vec<(usize, Address)> {
         let mut missing: Vec<_> =
             self.addresses.iter().cloned().enumerate().filter(|(rail, _)| *rail != first).collect();
         let mut joins = JoinSet::new();
@@ -168,10 +189,7 @@ impl Dialler {
                 failure => tracing::warn!(address = %self.addresses[rail], ?failure, "a rail did not join"),
             }
         }
-        let member = self.driver.lock()?.connection(id)?.description().member;
-        self.driver.with_engine_then_wake(|engine| engine.finish_dialling(id, missing))?;
-        ScopeGuard::into_inner(undo);
-        Ok((id, member))
+        missing
     }
 
     /// Repeats `attempt` if asked to, all within the deadline.

@@ -33,7 +33,8 @@ impl Driver {
         }
         let addresses = self.with_provider(addresses);
         let threads = if addresses.iter().all(Address::is_ip) { &ROUTING } else { &LOOKUPS };
-        let resolve = move || addresses.iter().map(|address| ListenPlan::resolve(address, is_raw)).collect();
+        let devices = self.options.devices.clone();
+        let resolve = move || addresses.iter().map(|address| ListenPlan::resolve(address, is_raw, &devices)).collect();
         let plans: Vec<_> = threads.run(resolve).await?;
         self.with_engine_then_wake(|engine| {
             let (id, addresses) = engine.listen(plans, options.into(), admission)?;

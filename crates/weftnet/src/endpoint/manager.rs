@@ -13,7 +13,7 @@ use super::{ActiveEndpoint, Config, Event, Parameters};
 use crate::address::parse_provider;
 use crate::platform::{Reactor, Readiness};
 use crate::table::Id;
-use crate::transport::{Candidate, LinkRequest, ListenPlan, PollScope, candidates};
+use crate::transport::{Candidate, Devices, LinkRequest, ListenPlan, PollScope, candidates};
 use crate::{Address, Result};
 
 /// A loop that never waits reads connection events at one poll in this many.
@@ -74,7 +74,7 @@ impl ConnectionManager {
 
     /// Listens, and accepts every caller with these parameters. This blocks while a host name is looked up.
     pub fn listen(&self, address: &Address, parameters: Parameters) -> Result<ListenSocket> {
-        let plan = ListenPlan::resolve(&self.prepare(address, &parameters)?, true)?;
+        let plan = ListenPlan::resolve(&self.prepare(address, &parameters)?, true, &Devices::default())?;
         self.0.change(|state| {
             let (sockets, address) = state.transport.listen(plan, 0)?;
             let id = sockets.first().copied().unwrap_or(Id(0));
@@ -172,7 +172,8 @@ impl ConnectionManager {
 
 /// The routes that exist, or if none does, why the last does not. This blocks, so it is called with no lock.
 fn find_routes(candidates: &[Candidate]) -> Result<Vec<LinkRequest>> {
-    let (found, failed): (Vec<_>, Vec<_>) = candidates.iter().map(Candidate::find_route).partition(Result::is_ok);
+    let (found, failed): (Vec<_>, Vec<_>) =
+        candidates.iter().map(|candidate| candidate.find_route(&Devices::default())).partition(Result::is_ok);
     if found.is_empty() { failed.into_iter().rev().collect() } else { found.into_iter().collect() }
 }
 

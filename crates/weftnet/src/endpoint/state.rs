@@ -156,7 +156,10 @@ impl State {
                 accepted.err().map(|error| QueuedEvent::Failed(None, error))
             }
             TransportEvent::CannotAccept { error, .. } => Some(QueuedEvent::Failed(None, error)),
-            TransportEvent::SocketClosed(_) | TransportEvent::Readable(_) | TransportEvent::Writable(_) => None,
+            TransportEvent::SocketClosed(_)
+            | TransportEvent::EndpointOpened(_)
+            | TransportEvent::Readable(_)
+            | TransportEvent::Writable(_) => None,
             TransportEvent::Connected { link, local, .. } => {
                 let id = *self.by_link.get(&link)?;
                 self.entries.get_mut(id)?.handle_connected(local);

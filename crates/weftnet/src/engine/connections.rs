@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use super::ListenerId;
-use super::link_handshake::LinkSettings;
+use super::link_settings::LinkSettings;
 use super::worklist::Worklist;
 use crate::Result;
 use crate::connection::{Connection, ConnectionId, Notices};

@@ -4,7 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::connections::{Entry, JoinTerms, Setup};
 use super::handshakes::{HANDSHAKE_TIME, Pending};
-use super::link_handshake::{Agreed, LinkSettings};
+use super::link_handshake::Agreed;
+use super::link_settings::LinkSettings;
 use super::timers::Timer;
 use super::{Engine, ListenerEvent, ListenerId, gone};
 use crate::connection::{Connection, ConnectionId, Description, Notices, SendBuffers};

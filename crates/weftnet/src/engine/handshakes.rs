@@ -6,14 +6,16 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use super::link_handshake::{HandshakeProgress, LinkHandshake, LinkSettings};
+use super::link_handshake::{HandshakeProgress, LinkHandshake};
+use super::link_move::{LinkMove, Meeting, MoveStep};
+use super::link_settings::LinkSettings;
 use super::timers::Timer;
 use super::{Engine, ListenerEvent, ListenerId, gone};
 use crate::connection::ConnectionId;
 use crate::error::closed;
 use crate::protocol::{Greeting, Handshake, RailId, Refusal, Side};
 use crate::table::IdMap;
-use crate::transport::{CloseCause, LinkId, LinkRequest, MovePolicy, SocketId};
+use crate::transport::{CloseCause, LinkId, LinkRequest, MovePolicy, OpenEndpoint, SocketId};
 use crate::{Address, ConnectionOptions, Error, ErrorKind, Protocol, Result};
 
 /// How long a caller has for its handshake, and how many may be at it for each listener.
@@ -112,7 +114,7 @@ impl Engine {
         if request.move_policy == MovePolicy::IfPossible
             && let Some(of_member) = dial.mesh.and_then(|mesh| self.listeners.get(mesh)?.move_policy())
         {
-            request.move_policy = of_member;
+            request.move_policy = of_member.clone();
         }
         let (settings, joined_cookie) = match dial.joins {
             Some(id) => {
@@ -224,14 +226,35 @@ impl Engine {
         let met_on = self.handshakes.handshake_of(link);
         let Some(Pending { link_handshake, .. }) = self.handshakes.get_mut(met_on) else { return };
         let progress = link_handshake.handle_page(&mut self.io, link, page);
-        let links = [Some(link_handshake.link.id), link_handshake.link_move.inactive_link()];
-        for offered in links.into_iter().flatten().filter(|link| *link != met_on) {
-            self.handshakes.met_on_by_offered.insert(offered, met_on);
-        }
         self.handle_progress(met_on, progress);
     }
 
+    pub(super) fn handle_endpoint_opened(&mut self, opened: OpenEndpoint) {
+        let met_on = self.handshakes.handshake_of(opened.link.id);
+        self.step_move(met_on, |link_move, meeting| link_move.handle_endpoint_opened(meeting, opened));
+    }
+
+    pub(super) fn step_move(&mut self, met_on: LinkId, step: impl FnOnce(&mut LinkMove, Meeting) -> Result<MoveStep>) {
+        let Some(pending) = self.handshakes.get_mut(met_on) else { return };
+        let stepped = pending.link_handshake.step_move(&mut self.io, step);
+        self.handle_progress(met_on, stepped.map(|()| HandshakeProgress::Waiting));
+    }
+
+    /// Notes the link that a handshake may move onto, and the deadline of its probe.
+    fn track_move(&mut self, met_on: LinkId) {
+        let Some(Pending { link_handshake, .. }) = self.handshakes.pending.get(&met_on) else { return };
+        let links = [Some(link_handshake.link.id), link_handshake.link_move.offered()];
+        for offered in links.into_iter().flatten().filter(|link| *link != met_on) {
+            self.handshakes.met_on_by_offered.insert(offered, met_on);
+        }
+        match link_handshake.link_move.probe_deadline() {
+            Some(deadline) => self.timers.set(Timer::Probe(met_on), deadline),
+            None => self.timers.cancel(Timer::Probe(met_on)),
+        }
+    }
+
     fn handle_progress(&mut self, link: LinkId, progress: Result<HandshakeProgress>) {
+        self.track_move(link);
         match progress {
             Ok(HandshakeProgress::Waiting) => {}
             Ok(HandshakeProgress::Heard) => self.admit_or_ask_host(link),
@@ -246,8 +269,12 @@ impl Engine {
 
     pub(super) fn handle_handshake_closed(&mut self, closed: LinkId, cause: &CloseCause) {
         let link = self.handshakes.handshake_of(closed);
-        // The peer closes the inactive link as soon as it has finished, which may be before this end has.
-        if self.handshakes.get(link).is_none_or(|pending| pending.link_handshake.link.id != closed) {
+        let Some(Pending { link_handshake, .. }) = self.handshakes.get(link) else { return };
+        if link_handshake.link_move.offered() == Some(closed) {
+            return self.step_move(link, |link_move, meeting| link_move.handle_offered_closed(meeting, cause));
+        }
+        // The peer closes the link that they have left as soon as it has finished, which may be before this end has.
+        if link_handshake.link.id != closed {
             return;
         }
         let refusal = if let CloseCause::Failed { rejection, .. } = cause { Refusal::decode(rejection) } else { None };
@@ -291,12 +318,14 @@ impl Engine {
 
     pub(super) fn take_handshake(&mut self, link: LinkId) -> Option<Pending> {
         self.timers.cancel(Timer::Handshake(link));
+        self.timers.cancel(Timer::Probe(link));
         self.unlist_handshake(link);
         let mut pending = self.handshakes.pending.remove(&link)?;
-        self.handshakes.met_on_by_offered.remove(&pending.link_handshake.link.id);
-        if let Some(inactive) = pending.link_handshake.link_move.take_inactive_link() {
-            self.handshakes.met_on_by_offered.remove(&inactive);
-            self.io.transport.close(inactive);
+        let LinkHandshake { link, link_move, .. } = &mut pending.link_handshake;
+        self.handshakes.met_on_by_offered.remove(&link.id);
+        link_move.withdraw_offer(&mut self.io);
+        if let Some(met_on) = link_move.met_on() {
+            self.io.transport.retire(met_on, link.id);
         }
         Some(pending)
     }

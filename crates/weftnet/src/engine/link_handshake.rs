@@ -1,81 +1,15 @@
 //! One link, dialled or accepted, on its way through its handshake.
 
-use std::sync::Arc;
-
-use super::link_move::LinkMove;
+use super::handshake_pages::{post_handshake_receives, send_page};
+use super::link_move::{LinkMove, Meeting, MoveStep};
+use super::link_settings::LinkSettings;
 use crate::connection::{Io, RailLink};
 use crate::memory::{Buffers, Pool, PoolSize};
-use crate::protocol::record::MAX_HEADER;
 use crate::protocol::{
-    CONTROL_PAGE, Features, Greeting, HANDSHAKE_PAGE, Handshake, Hello, MAX_CREDITS, Member, PAGE_OVERHEAD, Pattern,
-    RailId, RailTerms, Refusal, Secret, Side, Step,
+    Greeting, HANDSHAKE_PAGE, Handshake, Hello, MAX_RAILS, Pattern, RailId, RailTerms, Refusal, Side, Step,
 };
-use crate::transport::{Capabilities, CloseCause, Link, LinkId, LinkRequest, MovePolicy, PostError, RawLink, Receives};
-use crate::{Address, ConnectionOptions, ManagerOptions, Result};
-
-const MOST_CREDITS: usize = 128;
-const CREDITS_WITHOUT_A_POOL: usize = 8;
-/// Receive buffers beyond the credits, for pages that need none.
-const SPARE_BUFFERS: usize = 2;
-/// Where the link buffers messages, the other pages wait there. Fewer buffers stay in the processor's cache.
-const POSTED_ON_A_BUFFERING_LINK: usize = 2;
-
-/// This end's side of a link: what it says in its hello, and what it receives into.
-#[derive(Clone)]
-pub struct LinkSettings {
-    pub options: Arc<ConnectionOptions>,
-    pub secret: Option<Secret>,
-    pub hello: Hello,
-    /// The manager's receive pool, if the link uses that.
-    shared_receives: Option<PoolSize>,
-}
-
-impl LinkSettings {
-    /// For a connection's first rail.
-    pub fn new(
-        options: &Arc<ConnectionOptions>,
-        manager: &ManagerOptions,
-        capabilities: &Capabilities,
-        rails: usize,
-        member: Option<Member>,
-    ) -> Self {
-        let own = capabilities.own_pool_size(options.receive);
-        let shared_receives = manager.shared_receive.filter(|_| options.receive == Buffers::Shared);
-        let page = own.or(shared_receives).map_or(0, |pool| pool.size.next_multiple_of(8) + MAX_HEADER + PAGE_OVERHEAD);
-        let hello = Hello {
-            features: Features::ALL,
-            sends: options.send != Buffers::None,
-            receives: options.receive != Buffers::None,
-            rails: rails as u8,
-            credits: own.map_or(CREDITS_WITHOUT_A_POOL, |pool| pool.count.min(MOST_CREDITS)) as u16,
-            max_page: page.max(CONTROL_PAGE),
-            window: options.window as u64,
-            max_message: options.max_message,
-            timeout: options.effective_peer_timeout(),
-            member,
-            metadata: options.metadata.clone(),
-            generation: 0,
-            pattern: options.pattern,
-        };
-        Self { options: options.clone(), secret: options.secret.clone(), hello, shared_receives }
-    }
-
-    /// For its further rails, which prove a secret that the first has derived.
-    pub fn for_further_rails(&self, secret: Secret) -> Self {
-        Self { secret: Some(secret), hello: Hello { metadata: Vec::new(), ..self.hello.clone() }, ..self.clone() }
-    }
-
-    /// Credits protect receive buffers, so a link that has none gives as many as it can.
-    fn credits_on(&self, capabilities: &Capabilities) -> u16 {
-        if capabilities.receives_in_place { MAX_CREDITS } else { self.hello.credits }
-    }
-
-    fn own_receives(&self, capabilities: &Capabilities) -> PoolSize {
-        let for_credits = usize::from(self.hello.credits) + SPARE_BUFFERS;
-        let count = if capabilities.buffers_messages { POSTED_ON_A_BUFFERING_LINK } else { for_credits };
-        PoolSize { count, size: self.hello.max_page }
-    }
-}
+use crate::transport::{Link, LinkId, LinkRequest, MovePolicy, RawLink, Receives};
+use crate::{Address, Result};
 
 enum State {
     /// A raw link, which has no handshake.
@@ -131,17 +65,17 @@ impl LinkHandshake {
     }
 
     pub fn dial(io: &mut Io, request: LinkRequest, settings: LinkSettings, greeting: Greeting) -> Result<Self> {
-        let (move_policy, link) = (request.move_policy, open_link(io, request, &settings, &greeting)?);
+        let (move_policy, link) = (request.move_policy.clone(), open_link(io, request, &settings, &greeting)?);
         Ok(Self::new(link, move_policy, Side::Dialler, settings, State::AwaitingGreeting(greeting)))
     }
 
     pub fn accept(io: &mut Io, request: LinkRequest, settings: LinkSettings, handshake: Handshake) -> Result<Self> {
-        let (move_policy, link) = (request.move_policy, open_link(io, request, &settings, &handshake.ours)?);
+        let (move_policy, link) = (request.move_policy.clone(), open_link(io, request, &settings, &handshake.ours)?);
         Ok(Self::new(link, move_policy, Side::Acceptor, settings, State::Handshaking(handshake)))
     }
 
     fn new(link: Link, move_policy: MovePolicy, side: Side, settings: LinkSettings, state: State) -> Self {
-        Self { link, link_move: LinkMove::new(move_policy), side, settings, state, rail_link: None }
+        Self { link, link_move: LinkMove::new(move_policy, side), side, settings, state, rail_link: None }
     }
 
     /// This end's greeting, unless the link is raw or has failed.
@@ -195,56 +129,76 @@ impl LinkHandshake {
         let proof = handshake.start();
         self.state = State::Handshaking(handshake);
         match proof {
-            Some(proof) => self.send_page(io, &proof)?,
-            None => self.ask_to_move_or_send_hello(io)?,
+            Some(proof) => send_page(io, self.link.id, &proof)?,
+            None => self.step_move(io, LinkMove::try_next)?,
         }
         Ok(HandshakeProgress::Waiting)
     }
 
     pub fn handle_page(&mut self, io: &mut Io, link: LinkId, page: &[u8]) -> Result<HandshakeProgress> {
-        if self.has_failed() {
+        if self.link_move.offered() == Some(link) {
+            self.step_move(io, |link_move, meeting| Ok(link_move.handle_offered_page(meeting, page)))?;
+            // Only the page that moves an acceptor is also the handshake's.
+            if self.side == Side::Dialler {
+                return Ok(HandshakeProgress::Waiting);
+            }
+        }
+        if self.has_failed() || link != self.link.id {
             return Ok(HandshakeProgress::Waiting);
         }
-        if link != self.link.id {
-            // The dialler has taken the link that it was offered.
-            self.link_move.switch(&mut self.link);
-        }
-        let handshake = match &mut self.state {
-            State::Handshaking(handshake) if link == self.link.id => handshake,
-            _ => return Err(Refusal::Malformed.error()),
-        };
+        let State::Handshaking(handshake) = &mut self.state else { return Err(Refusal::Malformed.error()) };
         match handshake.handle_page(page)? {
             Step::Refuse(refusal) => return Ok(HandshakeProgress::Refuse(refusal)),
-            Step::Proved(Some(proof)) => self.send_page(io, &proof)?,
-            Step::Proved(None) => self.ask_to_move_or_send_hello(io)?,
-            Step::Move { wants_shared_memory } => {
-                let answer = self.link_move.answer(io, &self.link, handshake, wants_shared_memory);
-                self.send_move_page(io, &answer)?;
+            Step::Proved(Some(proof)) => send_page(io, self.link.id, &proof)?,
+            Step::Proved(None) => self.step_move(io, LinkMove::try_next)?,
+            Step::Move(request) => {
+                self.step_move(io, |link_move, meeting| link_move.handle_request(meeting, request))?
             }
             Step::MoveAnswered(answer) => {
-                self.link_move.handle_answer(io, &mut self.link, handshake, answer)?;
-                self.send_hello(io)?;
+                self.step_move(io, |link_move, meeting| link_move.handle_answer(meeting, answer))?;
             }
-            Step::Hello(theirs) => return Ok(self.handle_hello(theirs)),
+            Step::Hello(theirs) => {
+                self.link_move.withdraw_offer(io);
+                return Ok(self.handle_hello(theirs));
+            }
         }
         Ok(HandshakeProgress::Waiting)
     }
 
-    fn ask_to_move_or_send_hello(&mut self, io: &mut Io) -> Result<()> {
+    /// Lets its move take a step, and does what that asks for.
+    pub fn step_move(
+        &mut self,
+        io: &mut Io,
+        step: impl FnOnce(&mut LinkMove, Meeting) -> Result<MoveStep>,
+    ) -> Result<()> {
         let State::Handshaking(handshake) = &mut self.state else { return Ok(()) };
-        match self.link_move.ask(&self.link, handshake)? {
-            Some(request) => self.send_move_page(io, &request),
-            None => self.send_hello(io),
+        let (is_first_rail, before) = (!handshake.is_of_further_rail(), self.link.id);
+        let step = step(&mut self.link_move, Meeting { io, link: &mut self.link, handshake })?;
+        if self.link.id != before && !self.link.capabilities.receives_in_place {
+            self.settle_on_endpoint(is_first_rail)?;
         }
+        match step {
+            MoveStep::Wait => Ok(()),
+            MoveStep::Send(page) => self.send_move_page(io, &page),
+            MoveStep::SendHello => self.send_hello(io),
+        }
+    }
+
+    fn settle_on_endpoint(&mut self, is_first_rail: bool) -> Result<()> {
+        self.settings.adapt_to_endpoint(&self.link.capabilities, is_first_rail);
+        // A dial of one address gets a rail for each device.
+        if self.side == Side::Dialler && self.settings.hello.rails == 1 {
+            self.settings.hello.rails = self.link_move.device_count().clamp(1, MAX_RAILS) as u8;
+        }
+        RailLink::check_device(&self.link.capabilities)
     }
 
     /// It first posts a buffer for the one page more that a move brings each end.
     fn send_move_page(&self, io: &mut Io, page: &[u8]) -> Result<()> {
         if self.settings.shared_receives.is_none() {
-            let pool = Pool::new(PoolSize { count: 1, size: HANDSHAKE_PAGE })?;
-            io.transport.post_receives(self.link.id, &|| pool.take())?;
+            post_handshake_receives(io, self.link.id, 1)?;
         }
-        self.send_page(io, page)
+        send_page(io, self.link.id, page)
     }
 
     fn handle_hello(&mut self, theirs: Hello) -> HandshakeProgress {
@@ -287,7 +241,7 @@ impl LinkHandshake {
         let receives = has_own_receives.then(|| self.settings.own_receives(capabilities));
         self.rail_link =
             Some(RailLink::open(io, rail, self.link.clone(), cookie, self.settings.hello.max_page, receives)?);
-        self.send_page(io, &page)
+        send_page(io, self.link.id, &page)
     }
 
     /// Returns whether the peer has something to read before the link closes.
@@ -297,16 +251,7 @@ impl LinkHandshake {
         if self.rail_link.is_some() && self.side == Side::Dialler {
             return false;
         }
-        self.send_page(io, &handshake.refusal_page(refusal)).is_ok()
-    }
-
-    fn send_page(&self, io: &mut Io, page: &[u8]) -> Result<()> {
-        let staged = io.staging.take(page.len())?.into_copy_of(page.into());
-        io.transport.send(self.link.id, &[&staged], None, 0).map_err(|error| match error {
-            // The queue is empty, so the link is closing.
-            PostError::Busy => CloseCause::Peer.error_once_open(),
-            PostError::Failed(error) => error,
-        })
+        send_page(io, self.link.id, &handshake.refusal_page(refusal)).is_ok()
     }
 
     /// `None` unless both hellos have been sent, or the link is raw.

@@ -1,147 +1,319 @@
-//! Moves a link that has met its peer over tcp onto shared memory, between the proofs and the hellos.
+//! Moves a link that has met its peer over tcp onto a faster transport, between the proofs and the hellos.
 //!
-//! The dialler asks, and the acceptor offers the memory. The move is made when the dialler sends its hello there. Until the
-//! handshake is over, both links stay open, so a move that fails can be given up.
+//! The dialler asks for one transport after another, and the acceptor offers or declines each. A fabric must also carry a
+//! probe each way. The move is made when the dialler sends its hello on the new link. Until the handshake is over both links
+//! stay open, so a move that fails can be given up.
 
-use std::net::SocketAddr;
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
+use super::handshake_pages::{post_handshake_receives, send_page};
 use crate::connection::Io;
-use crate::protocol::{Handshake, MoveAnswer, MoveKeys, Side};
+use crate::protocol::{Declined, Handshake, MoveAnswer, MoveKeys, MoveRequest, Side};
 use crate::transport::shm::{self, Rendezvous};
-use crate::transport::{Link, LinkId, MovePolicy};
-use crate::{Address, Error, ErrorKind, Result};
+use crate::transport::{CloseCause, EndpointRequest, Link, LinkId, MovePolicy, OpenEndpoint, automatic_providers};
+use crate::{Error, ErrorKind, Result};
+
+/// How long a probe may take if the link could stay on tcp, and if it could not.
+const PROBE_TIME: Duration = Duration::from_secs(1);
+const REQUIRED_PROBE_TIME: Duration = Duration::from_secs(5);
+/// A fabric's handshake pages: the probe, and the hello.
+const PAGES_ON_A_FABRIC: usize = 2;
+
+enum Stage {
+    /// No transport is being tried.
+    Idle,
+    /// The dialler has asked for shared memory.
+    AwaitingMemory(Rendezvous),
+    /// An endpoint is being opened. The acceptor has the name of the dialler's.
+    Opening(LinkId, Vec<u8>),
+    /// The dialler has named its endpoint.
+    AwaitingEndpoint(Link),
+    /// The dialler has sent its probe.
+    Probing(Link, Instant),
+    /// The acceptor waits to see which link the dialler takes.
+    Offered(Link),
+    /// This has the link that the ends met on.
+    Moved(LinkId),
+}
+
+/// What a move works on.
+pub struct Meeting<'a> {
+    pub io: &'a mut Io,
+    /// The link that the handshake speaks on, which the move replaces.
+    pub link: &'a mut Link,
+    pub handshake: &'a mut Handshake,
+}
+
+/// What the handshake is to do next.
+#[derive(Debug, PartialEq, Eq)]
+pub enum MoveStep {
+    Wait,
+    /// Send this MOVE or MOVED.
+    Send(Vec<u8>),
+    /// The dialler has moved, or stays.
+    SendHello,
+}
 
 pub struct LinkMove {
     policy: MovePolicy,
-    rendezvous: Option<Rendezvous>,
-    /// The link that is not in use: the offered one, or after the move, the one that the ends met on.
-    inactive_link: Option<Link>,
-    has_moved: bool,
+    side: Side,
+    stage: Stage,
+    /// The dialler's: the transport that it is trying, and those that it may try next.
+    transport: String,
+    untried: VecDeque<String>,
+    /// The fewer of the two ends'.
+    device_count: usize,
 }
 
 impl LinkMove {
-    pub fn new(policy: MovePolicy) -> Self {
-        Self { policy, rendezvous: None, inactive_link: None, has_moved: false }
-    }
-
-    fn is_allowed(&self) -> bool {
-        self.policy != MovePolicy::Never
+    pub fn new(policy: MovePolicy, side: Side) -> Self {
+        let untried = match (&policy, side) {
+            (MovePolicy::Never, _) | (_, Side::Acceptor) => VecDeque::new(),
+            (MovePolicy::IfPossible, _) => {
+                [shm::NAME].iter().chain(automatic_providers()).map(|name| (*name).into()).collect()
+            }
+            (MovePolicy::Required(transport), _) => [transport.to_string()].into(),
+        };
+        Self { policy, side, stage: Stage::Idle, transport: String::new(), untried, device_count: 1 }
     }
 
     pub fn is_required_but_not_made(&self) -> bool {
-        self.policy == MovePolicy::Required && !self.has_moved
+        self.policy.required().is_some() && self.met_on().is_none()
     }
 
-    pub fn inactive_link(&self) -> Option<LinkId> {
-        self.inactive_link.as_ref().map(|link| link.id)
+    /// The link that the ends met on, once they have left it.
+    pub fn met_on(&self) -> Option<LinkId> {
+        if let Stage::Moved(met_on) = self.stage { Some(met_on) } else { None }
     }
 
-    pub fn take_inactive_link(&mut self) -> Option<LinkId> {
-        self.inactive_link.take().map(|link| link.id)
-    }
-
-    /// For the dialler. Returns the page that asks, or `None` if the link is to stay.
-    pub fn ask(&mut self, link: &Link, handshake: &mut Handshake) -> Result<Option<Vec<u8>>> {
-        if !self.is_allowed() {
-            return Ok(None);
+    /// The link that they may move onto.
+    pub fn offered(&self) -> Option<LinkId> {
+        match &self.stage {
+            Stage::Opening(link, _) => Some(*link),
+            Stage::AwaitingEndpoint(link) | Stage::Probing(link, _) | Stage::Offered(link) => Some(link.id),
+            Stage::Idle | Stage::AwaitingMemory(_) | Stage::Moved(_) => None,
         }
-        match listen_for_peer(link, handshake) {
-            Ok(rendezvous) => self.rendezvous = Some(rendezvous),
-            Err(error) => return self.stay(error).map(|()| None),
-        }
-        Ok(Some(handshake.move_page()))
     }
 
-    /// For the acceptor. Returns the page that answers.
-    pub fn answer(
-        &mut self,
-        io: &mut Io,
-        link: &Link,
-        handshake: &mut Handshake,
-        wants_shared_memory: bool,
-    ) -> Vec<u8> {
-        if !self.is_allowed() || !wants_shared_memory {
-            return handshake.move_answer_page(MoveAnswer::NotOffered);
+    /// How many rails the transport that it has moved onto has devices for.
+    pub fn device_count(&self) -> usize {
+        self.device_count
+    }
+
+    pub fn probe_deadline(&self) -> Option<Instant> {
+        if let Stage::Probing(_, deadline) = self.stage { Some(deadline) } else { None }
+    }
+
+    /// Closes the link that they might have moved onto.
+    pub fn withdraw_offer(&mut self, io: &mut Io) {
+        if let Some(offered) = self.offered() {
+            io.transport.close(offered);
+            self.stage = Stage::Idle;
         }
-        let channel = keys_of(link, Side::Acceptor, handshake).and_then(|keys| shm::call(&keys.name, &keys.proof()));
-        let answer = match channel.and_then(|channel| io.transport.open_shared(channel, link)) {
-            Ok(offered) => {
-                self.inactive_link = Some(offered);
-                MoveAnswer::Offered
-            }
-            Err(error) => {
-                tracing::debug!(%error, remote = %link.remote, "no shared memory for a caller");
-                if error.kind() == ErrorKind::Refused { MoveAnswer::OutOfReach } else { MoveAnswer::Failed }
-            }
+    }
+
+    pub fn handle_endpoint_opened(&mut self, meeting: Meeting, opened: OpenEndpoint) -> Result<MoveStep> {
+        let OpenEndpoint { link, name, device_count } = opened;
+        let Stage::Opening(_, peer_name) = &self.stage else { return Ok(MoveStep::Wait) };
+        self.device_count = device_count;
+        if self.side == Side::Dialler {
+            let (provider, path) = (self.transport.clone(), keys_of(&meeting, self.side)?.path);
+            self.stage = Stage::AwaitingEndpoint(link);
+            return Ok(MoveStep::Send(meeting.handshake.move_page(&MoveRequest::Fabric {
+                provider,
+                path,
+                endpoint: name,
+            })));
+        }
+        if let Err(error) = connect_endpoint(meeting.io, &link, peer_name) {
+            return self.handle_failure(meeting, error);
+        }
+        self.stage = Stage::Offered(link);
+        let answer = MoveAnswer::Offered { device_count: device_count.try_into().unwrap_or(u8::MAX), endpoint: name };
+        Ok(MoveStep::Send(meeting.handshake.move_answer_page(&answer)))
+    }
+
+    pub fn handle_offered_closed(&mut self, meeting: Meeting, cause: &CloseCause) -> Result<MoveStep> {
+        let error = match (cause, &self.stage) {
+            // The other end has the next word, whatever has become of the link.
+            (_, Stage::Offered(_) | Stage::AwaitingEndpoint(_)) => return Ok(MoveStep::Wait),
+            (CloseCause::Failed { error, .. }, _) => error.clone(),
+            _ => cause.error_while_connecting(),
         };
-        handshake.move_answer_page(answer)
+        self.handle_failure(meeting, error)
     }
 
-    /// For the dialler. Afterwards `link` is the one to send its hello on.
-    pub fn handle_answer(
-        &mut self,
-        io: &mut Io,
-        link: &mut Link,
-        handshake: &Handshake,
-        answer: MoveAnswer,
-    ) -> Result<()> {
-        let rendezvous = self.rendezvous.take().filter(|_| answer == MoveAnswer::Offered);
-        let Some(rendezvous) = rendezvous else { return self.stay(no_shared_memory(answer.reason())) };
-        let keys = keys_of(link, Side::Dialler, handshake)?;
-        let channel = rendezvous.accept(|proof| keys.is_proof(proof));
-        match channel.and_then(|channel| io.transport.open_shared(channel, link)) {
-            Ok(offered) => {
-                self.inactive_link = Some(offered);
-                self.switch(link);
-                Ok(())
+    /// The dialler moves with the acceptor's probe. The acceptor answers a probe, and moves with any other page.
+    pub fn handle_offered_page(&mut self, meeting: Meeting, page: &[u8]) -> MoveStep {
+        match (&self.stage, meeting.handshake.is_probe(page)) {
+            (Stage::Probing(..), true) => {
+                self.switch(meeting.link);
+                return MoveStep::SendHello;
             }
-            Err(error) if error.kind() == ErrorKind::Protocol => Err(error),
-            Err(error) => self.stay(error),
+            // If the answer cannot be sent, the dialler's deadline passes.
+            (Stage::Offered(link), true) => _ = send_page(meeting.io, link.id, &meeting.handshake.probe_page()),
+            (Stage::Offered(_), false) => self.switch(meeting.link),
+            _ => {}
         }
+        MoveStep::Wait
     }
 
-    /// Puts the offered link in the place of `link`, unless that has been done.
-    pub fn switch(&mut self, link: &mut Link) {
-        if let Some(offered) = self.inactive_link.as_mut().filter(|_| !self.has_moved) {
+    fn switch(&mut self, link: &mut Link) {
+        if let Stage::Probing(offered, _) | Stage::Offered(offered) = &mut self.stage {
             std::mem::swap(link, offered);
-            self.has_moved = true;
+            self.stage = Stage::Moved(offered.id);
         }
     }
 
-    fn stay(&self, reason: Error) -> Result<()> {
-        tracing::debug!(%reason, "a link stays on tcp");
-        if self.policy == MovePolicy::Required { Err(reason) } else { Ok(()) }
+    /// This transport cannot be used. The acceptor says so, and the dialler goes on to the next if it may.
+    pub fn handle_failure(&mut self, meeting: Meeting, error: Error) -> Result<MoveStep> {
+        tracing::debug!(%error, transport = self.transport, remote = %meeting.link.remote, "a link cannot move");
+        self.withdraw_offer(meeting.io);
+        (self.stage, self.device_count) = (Stage::Idle, 1);
+        if self.side == Side::Acceptor {
+            return Ok(decline(meeting, reason_to_decline(&error)));
+        }
+        let Some(required) = self.policy.required() else { return self.try_next(meeting) };
+        let name = if required == shm::NAME { "shared memory" } else { required };
+        let is_shortage = matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::TooManyFiles);
+        let kind = if is_shortage { error.kind() } else { ErrorKind::NoProvider };
+        Err(Error::refusal(kind, format!("{name} cannot be used: {}", error.cause())))
+    }
+
+    fn open_endpoint(&mut self, meeting: &mut Meeting, peer_name: Vec<u8>) -> Result<MoveStep> {
+        let request = EndpointRequest {
+            provider: self.transport.clone(),
+            rail: meeting.handshake.greeting_of(Side::Dialler).rail().into(),
+            is_automatic: self.policy == MovePolicy::IfPossible,
+        };
+        self.stage = Stage::Opening(meeting.io.transport.open_endpoint(request, meeting.link)?, peer_name);
+        Ok(MoveStep::Wait)
     }
 }
 
-fn no_shared_memory(why: &str) -> Error {
-    Error::refusal(ErrorKind::NoProvider, format!("shared memory cannot be used: {why}"))
+/// What only the dialler does.
+impl LinkMove {
+    pub fn try_next(&mut self, mut meeting: Meeting) -> Result<MoveStep> {
+        let Some(transport) = self.untried.pop_front() else { return Ok(MoveStep::SendHello) };
+        self.transport = transport;
+        let step = if !meeting.handshake.can_move() {
+            Err(unusable("the peer's release of weftnet has none"))
+        } else if self.transport == shm::NAME {
+            self.ask_for_memory(&mut meeting)
+        } else {
+            self.open_endpoint(&mut meeting, Vec::new())
+        };
+        step.or_else(|error| self.handle_failure(meeting, error))
+    }
+
+    fn ask_for_memory(&mut self, meeting: &mut Meeting) -> Result<MoveStep> {
+        if !shm::may_be_local(meeting.link.remote.socket()?) {
+            return Err(unusable("the peer is on another host, or in another network namespace"));
+        }
+        self.stage = Stage::AwaitingMemory(Rendezvous::listen(&keys_of(meeting, self.side)?.name)?);
+        Ok(MoveStep::Send(meeting.handshake.move_page(&MoveRequest::SharedMemory)))
+    }
+
+    pub fn handle_answer(&mut self, mut meeting: Meeting, answer: MoveAnswer) -> Result<MoveStep> {
+        let step = match answer {
+            MoveAnswer::Declined(declined) => Err(unusable(declined.reason())),
+            MoveAnswer::Offered { device_count, endpoint } => self.take_offer(&mut meeting, device_count, &endpoint),
+        };
+        match step {
+            Err(error) if error.kind() != ErrorKind::Protocol => self.handle_failure(meeting, error),
+            step => step,
+        }
+    }
+
+    fn take_offer(&mut self, meeting: &mut Meeting, device_count: u8, peer_name: &[u8]) -> Result<MoveStep> {
+        match std::mem::replace(&mut self.stage, Stage::Idle) {
+            Stage::AwaitingMemory(rendezvous) => {
+                let keys = keys_of(meeting, self.side)?;
+                let channel = rendezvous.accept(|proof| keys.is_proof(proof))?;
+                self.stage = Stage::Offered(meeting.io.transport.open_shared(channel, meeting.link)?);
+                self.switch(meeting.link);
+                Ok(MoveStep::SendHello)
+            }
+            Stage::AwaitingEndpoint(link) => {
+                let time = if self.policy.required().is_some() { REQUIRED_PROBE_TIME } else { PROBE_TIME };
+                self.stage = Stage::Probing(link.clone(), meeting.io.now + time);
+                self.device_count = self.device_count.min(device_count.into());
+                connect_endpoint(meeting.io, &link, peer_name)?;
+                send_page(meeting.io, link.id, &meeting.handshake.probe_page())?;
+                Ok(MoveStep::Wait)
+            }
+            _ => Err(unusable("it was not asked for")),
+        }
+    }
+
+    pub fn handle_probe_timeout(&mut self, meeting: Meeting) -> Result<MoveStep> {
+        let why = "a probe got no answer, so the fabric does not join the two ends, or a firewall is between them";
+        self.handle_failure(meeting, unusable(why))
+    }
 }
 
-fn listen_for_peer(link: &Link, handshake: &Handshake) -> Result<Rendezvous> {
-    if !handshake.can_move() {
-        return Err(no_shared_memory("the peer's release of weftnet has none"));
+/// What only the acceptor does.
+impl LinkMove {
+    pub fn handle_request(&mut self, mut meeting: Meeting, request: MoveRequest) -> Result<MoveStep> {
+        self.withdraw_offer(meeting.io);
+        self.transport = match &request {
+            MoveRequest::SharedMemory => shm::NAME.into(),
+            MoveRequest::Fabric { provider, .. } => provider.clone(),
+            MoveRequest::Unknown => return Ok(decline(meeting, Declined::NotOffered)),
+        };
+        if !self.policy.allows(&self.transport) || self.met_on().is_some() {
+            return Ok(decline(meeting, Declined::NotOffered));
+        }
+        let step = keys_of(&meeting, self.side).and_then(|keys| match request {
+            MoveRequest::Fabric { path, endpoint, .. } if path == keys.path => {
+                self.open_endpoint(&mut meeting, endpoint)
+            }
+            MoveRequest::Fabric { .. } => Err(Error::new(ErrorKind::Refused, Declined::OutOfReach.reason())),
+            _ => self.offer_memory(&mut meeting, &keys),
+        });
+        step.or_else(|error| self.handle_failure(meeting, error))
     }
-    if !shm::may_be_local(socket_of(&link.remote)?) {
-        return Err(no_shared_memory("the peer is on another host, or in another network namespace"));
+
+    fn offer_memory(&mut self, meeting: &mut Meeting, keys: &MoveKeys) -> Result<MoveStep> {
+        let channel = shm::call(&keys.name, &keys.proof())?;
+        self.stage = Stage::Offered(meeting.io.transport.open_shared(channel, meeting.link)?);
+        let answer = MoveAnswer::Offered { device_count: 1, endpoint: Vec::new() };
+        Ok(MoveStep::Send(meeting.handshake.move_answer_page(&answer)))
     }
-    Rendezvous::listen(&keys_of(link, Side::Dialler, handshake)?.name)
+}
+
+fn unusable(why: &str) -> Error {
+    Error::new(ErrorKind::NoProvider, why)
+}
+
+fn decline(meeting: Meeting, reason: Declined) -> MoveStep {
+    MoveStep::Send(meeting.handshake.move_answer_page(&MoveAnswer::Declined(reason)))
+}
+
+fn reason_to_decline(error: &Error) -> Declined {
+    match error.kind() {
+        ErrorKind::Refused => Declined::OutOfReach,
+        ErrorKind::NoProvider => Declined::NoDevice,
+        ErrorKind::OutOfRange => Declined::TooManyEndpoints,
+        _ => Declined::Failed,
+    }
+}
+
+fn connect_endpoint(io: &mut Io, link: &Link, peer_name: &[u8]) -> Result<()> {
+    io.transport.connect_endpoint(link.id, peer_name)?;
+    post_handshake_receives(io, link.id, PAGES_ON_A_FABRIC)
 }
 
 /// They follow from the two addresses as this end sees them. Through a proxy or NAT the peer sees others, and so has
 /// other keys.
-fn keys_of(link: &Link, side: Side, handshake: &Handshake) -> Result<MoveKeys> {
-    let (local, mut remote) = (socket_of(&link.local)?, socket_of(&link.remote)?);
+fn keys_of(Meeting { link, handshake, .. }: &Meeting, side: Side) -> Result<MoveKeys> {
+    let (local, mut remote) = (link.local.socket()?, link.remote.socket()?);
     // Linux takes a wildcard that is dialled to mean this host.
     if remote.ip().is_unspecified() {
         remote.set_ip(local.ip());
     }
     let keys =
         if side == Side::Dialler { handshake.move_keys(local, remote) } else { handshake.move_keys(remote, local) };
-    keys.ok_or_else(|| no_shared_memory("its keys cannot be derived"))
-}
-
-/// A link's addresses are numeric, so this does not block.
-fn socket_of(address: &Address) -> Result<SocketAddr> {
-    address.resolve()?.pop().ok_or_else(|| no_shared_memory("the link has no IP address"))
+    keys.ok_or_else(|| unusable("its keys cannot be derived"))
 }

@@ -63,12 +63,12 @@ impl Listener {
     }
 
     /// What its first address says.
-    pub fn move_policy(&self) -> Option<MovePolicy> {
-        self.sockets.first().map(|(_, policy)| *policy)
+    pub fn move_policy(&self) -> Option<&MovePolicy> {
+        self.sockets.first().map(|(_, policy)| policy)
     }
 
-    pub fn move_policy_of(&self, socket: SocketId) -> Option<MovePolicy> {
-        self.sockets.iter().find(|(id, _)| *id == socket).map(|(_, policy)| *policy)
+    pub fn move_policy_of(&self, socket: SocketId) -> Option<&MovePolicy> {
+        self.sockets.iter().find(|(id, _)| *id == socket).map(|(_, policy)| policy)
     }
 
     pub fn member(&self) -> Option<Member> {
@@ -151,11 +151,11 @@ impl Engine {
         let id = self.listeners.all.insert_with(|_| Ok(listener))?;
         let mut addresses = Vec::new();
         for plan in plans {
-            let move_policy = plan.move_policy;
+            let move_policy = plan.move_policy.clone();
             let (sockets, address) =
                 self.io.transport.listen(plan, request_size).inspect_err(|_| self.release_listener(id))?;
             if let Some(listener) = self.listeners.get_mut(id) {
-                listener.sockets.extend(sockets.into_iter().map(|socket| (socket, move_policy)));
+                listener.sockets.extend(sockets.into_iter().map(|socket| (socket, move_policy.clone())));
             }
             addresses.push(move_policy.advertise(address));
         }

@@ -8,9 +8,11 @@ mod connections;
 mod copying;
 mod establishing;
 mod handing_out;
+mod handshake_pages;
 mod handshakes;
 mod link_handshake;
 mod link_move;
+mod link_settings;
 mod listeners;
 mod mesh;
 mod polling;
@@ -107,6 +109,11 @@ impl Engine {
         self.connections.get_mut(id).map(|entry| &mut entry.connection).ok_or_else(gone)
     }
 
+    /// How many rails a connection may have.
+    pub fn rail_count(&self, id: ConnectionId) -> usize {
+        self.connections.join_terms(id).map_or(1, |terms| terms.rails)
+    }
+
     /// Changes a connection, and lets it act on that.
     pub fn update<T>(&mut self, id: ConnectionId, change: impl FnOnce(&mut Connection, &mut Io) -> T) -> Result<T> {
         let entry = self.connections.get_mut(id).ok_or_else(gone)?;
@@ -185,7 +192,8 @@ impl Engine {
         self.update(id, |connection, _| connection.fail(error)).ok();
     }
 
-    /// Closes a connection at once. It is closed when this returns.
+    /// Closes a connection at once. It is closed when this returns, unless it has a connectionless link: that closes on a
+    /// worker, and a `status` notice follows.
     pub fn destroy(&mut self, id: ConnectionId, error: Error) {
         self.fail(id, error);
         self.poll(PagePolicy::KeepFilling, PollScope::Data);

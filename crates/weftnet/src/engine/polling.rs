@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use super::Engine;
+use super::link_move::LinkMove;
 use super::timers::Timer;
 use crate::connection::{ConnectionId, Notices, PagePolicy, SMALL_PAGE, Urgency};
 use crate::memory::SpanMut;
@@ -118,6 +119,7 @@ impl Engine {
             TransportEvent::CannotAccept { socket, error } => self.listeners.handle_cannot_accept(socket, error),
             TransportEvent::SocketClosed(socket) => self.listeners.handle_socket_closed(socket),
             TransportEvent::Connected { link, local, data } => self.handle_connected(link, local, &data),
+            TransportEvent::EndpointOpened(opened) => self.handle_endpoint_opened(*opened),
             // Its connection misses a page, or loses its link.
             TransportEvent::SharedOverflow { .. } => {}
             TransportEvent::Completed { link, context } => {
@@ -202,6 +204,7 @@ impl Engine {
         while let Some(timer) = self.timers.pop_due(now) {
             match timer {
                 Timer::Handshake(link) => self.handle_handshake_timeout(link),
+                Timer::Probe(link) => self.step_move(link, LinkMove::handle_probe_timeout),
                 Timer::Connection(id) => self.handle_connection_timeout(id, now),
             }
         }

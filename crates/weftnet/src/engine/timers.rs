@@ -10,6 +10,7 @@ use crate::transport::LinkId;
 pub enum Timer {
     Connection(ConnectionId),
     Handshake(LinkId),
+    Probe(LinkId),
 }
 
 /// Each timer is set at most once.

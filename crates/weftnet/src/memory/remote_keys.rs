@@ -124,7 +124,16 @@ pub struct DomainRegistration {
 }
 
 impl DomainRegistration {
-    pub fn start(domains: Vec<Arc<Domain>>, request: KeyRequest, cache: &mut RegistrationCache) -> Self {
+    /// Registers with those of the domains that are wanted, once each.
+    pub fn start(
+        mut domains: Vec<Arc<Domain>>,
+        wanted: &[DeviceId],
+        request: KeyRequest,
+        cache: &mut RegistrationCache,
+    ) -> Self {
+        domains.retain(|domain| wanted.contains(&domain.id));
+        domains.sort_by_key(|domain| domain.id);
+        domains.dedup_by_key(|domain| domain.id);
         let span = request.memory.span();
         let devices = domains.iter().map(|domain| domain.id).collect();
         let (mut cached, mut extents) = (Vec::new(), Vec::new());

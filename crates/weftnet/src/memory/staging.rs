@@ -25,6 +25,8 @@ fn class_of(len: usize) -> usize {
 }
 
 impl Staging {
+    pub const LARGEST: usize = CLASSES[CLASSES.len() - 1];
+
     /// A span of `len` bytes, or of the largest class if that is less.
     pub fn take(self: &Arc<Self>, len: usize) -> Result<SpanMut> {
         let class = class_of(len);

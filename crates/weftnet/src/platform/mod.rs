@@ -5,11 +5,13 @@ mod reactor;
 mod ready_set;
 #[cfg(test)]
 pub mod simulated;
+mod worker;
 
 use std::time::{Duration, Instant};
 
 pub use reactor::{EventFd, Reactor, Readiness, Sleeper, Watchers, is_readable};
 pub use ready_set::ReadySet;
+pub use worker::Worker;
 
 use crate::{Error, ErrorKind, Result};
 

@@ -128,6 +128,13 @@ impl Reactor {
         Ok(())
     }
 
+    /// Closing it is not enough while a child process has it too.
+    pub fn remove(&self, queue: impl AsFd) {
+        for set in self.host_set.iter().chain([&self.set]) {
+            epoll::delete(set, &queue).ok();
+        }
+    }
+
     pub fn watch(&self, sleeper: Sleeper, queue: impl AsFd, is_watched: bool) {
         let (set, interest) = match (sleeper, &self.host_set) {
             (Sleeper::Background, _) => (&self.set, EventFlags::IN | EventFlags::ONESHOT),

@@ -7,8 +7,8 @@ use bytes::Bytes;
 
 use super::record::{Record, RecordTotals, fragmented_charge};
 use super::{
-    Delivery, Features, Frame, Greeting, Handshake, Header, Hello, Keys, MoveAnswer, Payload, Place, RailTerms,
-    Refusal, Secret, Session, Side, Step, UpperLayer,
+    Declined, Delivery, Features, Frame, Greeting, Handshake, Header, Hello, Keys, MoveAnswer, Payload, Place,
+    RailTerms, Refusal, Secret, Session, Side, Step, UpperLayer,
 };
 use crate::Result;
 use crate::memory::{Source, VolatileSlice};
@@ -87,9 +87,9 @@ pub fn handshake(input: &[u8]) {
                 assert!(Session::<Bytes>::new(&hello(1), &theirs, usize::MAX).outbound.max_payload() >= 64);
             }
             Ok(Step::Proved(_)) => assert!(secret.is_none(), "a stranger proved the secret"),
-            Ok(Step::Move { .. } | Step::MoveAnswered(_)) => {
-                assert!(secret.is_none(), "a stranger could ask for shared memory");
-                handshake.move_answer_page(MoveAnswer::NotOffered);
+            Ok(Step::Move(_) | Step::MoveAnswered(_)) => {
+                assert!(secret.is_none(), "a stranger could ask to move");
+                handshake.move_answer_page(&MoveAnswer::Declined(Declined::NotOffered));
             }
             Ok(Step::Refuse(_)) | Err(_) => return,
         }

@@ -8,15 +8,17 @@ use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
 use super::hello::put_socket;
-use super::moving::SHARED_MEMORY;
 use super::wire::{Header, kind};
-use super::{Greeting, Hello, MoveAnswer, MoveKeys, Refusal, require, violation};
+use super::{Greeting, Hello, MoveAnswer, MoveKeys, MoveRequest, Refusal, require, violation};
 use crate::Result;
 
 const MAC_SIZE: usize = 32;
 const RAILS_LABEL: Label = b"rails\0\0\0";
 const SOCKET_LABEL: Label = b"shm-name";
 const CALL_LABEL: Label = b"shm-call";
+const PATH_LABEL: Label = b"fab-path";
+/// How many transports a dialler may ask for, one after another.
+const MOST_MOVES: u8 = 4;
 
 /// Keeps the uses of one secret apart.
 type Label = &'static [u8; 8];
@@ -56,21 +58,14 @@ impl Side {
 pub enum Step {
     /// The peer is proved. Send the page if there is one; then the dialler asks to move, or sends its hello.
     Proved(Option<Vec<u8>>),
-    /// The dialler asks to move the link, to shared memory or to a transport that this end does not know.
-    Move { wants_shared_memory: bool },
-    /// The dialler moves or stays, and then sends its hello.
+    /// The acceptor offers the transport, or declines.
+    Move(MoveRequest),
+    /// The dialler moves or stays and then sends its hello, or asks for another transport.
     MoveAnswered(MoveAnswer),
     /// The acceptor answers with its own hello, or refuses.
     Hello(Hello),
     /// Refuse the peer.
     Refuse(Refusal),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum MoveStage {
-    NotAsked,
-    Asked,
-    Answered,
 }
 
 /// One rail's handshake, from when both greetings are known.
@@ -81,7 +76,8 @@ pub struct Handshake {
     pub ours: Greeting,
     pub theirs: Greeting,
     is_proved: bool,
-    move_stage: MoveStage,
+    /// Its MOVE and MOVED pages so far. It is odd while an answer is due.
+    move_pages: u8,
     /// The bodies of the pages that have passed since the proofs, each after its length.
     transcript: Vec<u8>,
 }
@@ -91,15 +87,7 @@ impl Handshake {
         if ours.has_secret() != theirs.has_secret() {
             return Err(Refusal::SecretOnOneEnd);
         }
-        Ok(Self {
-            side,
-            is_proved: secret.is_none(),
-            secret,
-            ours,
-            theirs,
-            move_stage: MoveStage::NotAsked,
-            transcript: Vec::new(),
-        })
+        Ok(Self { side, is_proved: secret.is_none(), secret, ours, theirs, move_pages: 0, transcript: Vec::new() })
     }
 
     /// How many pages each end receives before the session begins, unless the dialler asks to move.
@@ -133,14 +121,14 @@ impl Handshake {
             }
             kind::PROOF if !self.is_proved => Ok(self.handle_proof(body)),
             kind::MOVE if self.side == Side::Acceptor && self.can_move() => {
-                self.record_move(MoveStage::Asked, body);
-                Ok(Step::Move { wants_shared_memory: body.first() == Some(&SHARED_MEMORY) })
+                self.record_move(body);
+                Ok(Step::Move(MoveRequest::decode(body)))
             }
-            kind::MOVED if self.side == Side::Dialler && self.move_stage == MoveStage::Asked => {
-                self.record_move(MoveStage::Answered, body);
+            kind::MOVED if self.side == Side::Dialler && self.is_answer_due() => {
+                self.record_move(body);
                 Ok(Step::MoveAnswered(MoveAnswer::decode(body)))
             }
-            kind::HELLO if self.is_proved && self.move_stage != MoveStage::Asked => self.handle_hello(body),
+            kind::HELLO if self.is_proved && !self.is_answer_due() => self.handle_hello(body),
             _ => Err(violation("a page is out of place in the handshake")),
         }
     }
@@ -171,24 +159,37 @@ impl Handshake {
     }
 
     /// The hellos' MACs cover it, so nobody on the path can keep a link on tcp.
-    fn record_move(&mut self, stage: MoveStage, body: &[u8]) {
-        self.move_stage = stage;
+    fn record_move(&mut self, body: &[u8]) {
+        self.move_pages += 1;
         self.record(body);
+    }
+
+    fn is_answer_due(&self) -> bool {
+        self.move_pages % 2 == 1
     }
 
     /// Whether the dialler may ask to move now. Version 1 cannot.
     pub fn can_move(&self) -> bool {
-        self.version() > 1 && self.is_proved && self.move_stage == MoveStage::NotAsked
+        self.version() > 1 && self.is_proved && !self.is_answer_due() && self.move_pages < 2 * MOST_MOVES
     }
 
-    pub fn move_page(&mut self) -> Vec<u8> {
-        self.record_move(MoveStage::Asked, &[SHARED_MEMORY]);
-        self.page(kind::MOVE, &[SHARED_MEMORY])
+    pub fn move_page(&mut self, request: &MoveRequest) -> Vec<u8> {
+        self.record_move(&request.encode());
+        self.page(kind::MOVE, &request.encode())
     }
 
-    pub fn move_answer_page(&mut self, answer: MoveAnswer) -> Vec<u8> {
-        self.record_move(MoveStage::Answered, &[answer as u8]);
-        self.page(kind::MOVED, &[answer as u8])
+    pub fn move_answer_page(&mut self, answer: &MoveAnswer) -> Vec<u8> {
+        self.record_move(&answer.encode());
+        self.page(kind::MOVED, &answer.encode())
+    }
+
+    /// The first page on a fabric, each way.
+    pub fn probe_page(&self) -> Vec<u8> {
+        self.page(kind::PROBE, &[])
+    }
+
+    pub fn is_probe(&self, page: &[u8]) -> bool {
+        Header::decode(page).is_ok_and(|(header, _)| (header.kind, header.cookie) == (kind::PROBE, self.ours.cookie()))
     }
 
     pub fn move_keys(&self, dialler: SocketAddr, acceptor: SocketAddr) -> Option<MoveKeys> {
@@ -196,7 +197,8 @@ impl Handshake {
         put_socket(&mut sockets, dialler);
         put_socket(&mut sockets, acceptor);
         let name = *self.mac(SOCKET_LABEL, &sockets)?.first_chunk()?;
-        Some(MoveKeys { name, proof: self.hmac(CALL_LABEL, &sockets)? })
+        let path = *self.mac(PATH_LABEL, &sockets)?.first_chunk()?;
+        Some(MoveKeys { name, path, proof: self.hmac(CALL_LABEL, &sockets)? })
     }
 
     /// Every MAC covers both greetings, so neither the nonces nor the versions can be changed.
@@ -248,9 +250,11 @@ impl Handshake {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::Features;
     use crate::protocol::fuzzing::hello;
     use crate::protocol::wire::HEADER;
+    use crate::protocol::{Declined, Features};
+
+    const NOT_OFFERED: MoveAnswer = MoveAnswer::Declined(Declined::NotOffered);
 
     fn pair(secrets: [&str; 2], seeds: [u8; 2]) -> [Handshake; 2] {
         let [dialler, acceptor] = seeds.map(|seed| Greeting::new([seed; 32], true, 0, None));
@@ -305,14 +309,14 @@ mod tests {
     fn nobody_on_the_path_can_answer_a_move_for_the_acceptor() {
         for is_forged in [false, true] {
             let [mut dialler, mut acceptor] = proved_pair();
-            let request = dialler.move_page();
+            let request = dialler.move_page(&MoveRequest::SharedMemory);
             let answer = if is_forged {
-                acceptor.page(kind::MOVED, &[MoveAnswer::NotOffered as u8])
+                acceptor.page(kind::MOVED, &NOT_OFFERED.encode())
             } else {
-                assert!(matches!(acceptor.handle_page(&request), Ok(Step::Move { wants_shared_memory: true })));
-                acceptor.move_answer_page(MoveAnswer::NotOffered)
+                assert!(matches!(acceptor.handle_page(&request), Ok(Step::Move(MoveRequest::SharedMemory))));
+                acceptor.move_answer_page(&NOT_OFFERED)
             };
-            assert!(matches!(dialler.handle_page(&answer), Ok(Step::MoveAnswered(MoveAnswer::NotOffered))));
+            assert!(matches!(dialler.handle_page(&answer), Ok(Step::MoveAnswered(NOT_OFFERED))));
             let step = acceptor.handle_page(&dialler.hello_page(&hello(1)));
             assert_eq!(matches!(step, Ok(Step::Refuse(Refusal::Altered))), is_forged);
         }
@@ -321,9 +325,9 @@ mod tests {
     #[test]
     fn a_move_is_asked_for_once_after_the_proofs_and_its_keys_follow_the_addresses() {
         let [mut stranger, mut unproved] = pair(["guess", "key"], [1, 2]);
-        assert!(unproved.handle_page(&stranger.move_page()).is_err());
+        assert!(unproved.handle_page(&stranger.move_page(&MoveRequest::SharedMemory)).is_err());
         let [mut dialler, mut acceptor] = proved_pair();
-        let request = dialler.move_page();
+        let request = dialler.move_page(&MoveRequest::SharedMemory);
         assert!(acceptor.handle_page(&request).is_ok() && acceptor.handle_page(&request).is_err());
 
         let [from, proxy, to] = ["127.0.0.1:1", "127.0.0.1:2", "127.0.0.1:3"].map(|text| text.parse().unwrap());
@@ -332,6 +336,21 @@ mod tests {
         assert_eq!(is_match(acceptor.move_keys(from, to).unwrap()), (true, true));
         assert_eq!(is_match(acceptor.move_keys(proxy, to).unwrap()), (false, false));
         assert_eq!(is_match(stranger.move_keys(from, to).unwrap()), (false, false));
+    }
+
+    #[test]
+    fn a_dialler_may_ask_for_four_transports_in_turn() {
+        let [mut dialler, mut acceptor] = proved_pair();
+        let request = MoveRequest::Fabric { provider: "udp;ofi_rxd".into(), path: [7; 16], endpoint: vec![1, 2, 3] };
+        for _ in 0..MOST_MOVES {
+            let answer = MoveAnswer::Offered { device_count: 2, endpoint: vec![4, 5] };
+            assert!(
+                matches!(acceptor.handle_page(&dialler.move_page(&request)), Ok(Step::Move(got)) if got == request)
+            );
+            let answered = dialler.handle_page(&acceptor.move_answer_page(&answer));
+            assert!(matches!(answered, Ok(Step::MoveAnswered(got)) if got == answer));
+        }
+        assert!(acceptor.handle_page(&dialler.move_page(&request)).is_err());
     }
 
     /// Runs a handshake whose six messages pass through `relay`. Returns each end's view of the other's hello, or the

@@ -33,7 +33,7 @@ pub use handshake::{Handshake, Secret, Side, Step};
 pub use hello::{HANDSHAKE_PAGE, Hello, MAX_CREDITS, MAX_METADATA};
 pub use inbound::{Offer, Place};
 pub use inbox::{Delivery, Inbox};
-pub use moving::{MoveAnswer, MoveKeys};
+pub use moving::{Declined, MoveAnswer, MoveKeys, MoveRequest};
 pub use outbound::{LARGE_MESSAGE, Payload};
 pub use pattern::Pattern;
 pub use rails::{PageCounts, RailId, RailTerms, Transmit};

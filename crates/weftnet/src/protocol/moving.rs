@@ -1,33 +1,108 @@
-//! What two ends say, and derive, to move a link onto shared memory.
+//! What two ends say, and derive, to move a link onto shared memory or a connectionless fabric.
 
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
-/// In MOVE, the transport that is asked for.
-pub(super) const SHARED_MEMORY: u8 = 1;
+const SHARED_MEMORY: u8 = 1;
+const FABRIC: u8 = 2;
 
-/// The acceptor's answer to MOVE.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The body of MOVE.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum MoveRequest {
+    SharedMemory,
+    Fabric {
+        provider: String,
+        path: [u8; 16],
+        endpoint: Vec<u8>,
+    },
+    /// A transport of a later release.
+    Unknown,
+}
+
+impl MoveRequest {
+    pub(super) fn encode(&self) -> Vec<u8> {
+        match self {
+            Self::SharedMemory => vec![SHARED_MEMORY],
+            Self::Fabric { provider, path, endpoint } => {
+                [&[FABRIC][..], path, &[provider.len() as u8], provider.as_bytes(), endpoint].concat()
+            }
+            Self::Unknown => Vec::new(),
+        }
+    }
+
+    pub(super) fn decode(body: &[u8]) -> Self {
+        let fabric = |rest: &[u8]| {
+            let (&path, rest) = rest.split_first_chunk()?;
+            let (&len, rest) = rest.split_first()?;
+            let (provider, endpoint) = rest.split_at_checked(len.into())?;
+            let provider = crate::address::parse_provider(str::from_utf8(provider).ok()?).ok()?;
+            Some(Self::Fabric { provider, path, endpoint: endpoint.into() })
+        };
+        match body.split_first() {
+            Some((&SHARED_MEMORY, _)) => Self::SharedMemory,
+            Some((&FABRIC, rest)) => fabric(rest).unwrap_or(Self::Unknown),
+            _ => Self::Unknown,
+        }
+    }
+}
+
+/// The body of MOVED.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum MoveAnswer {
-    /// It has called at the dialler's socket, with the memory.
-    Offered = 0,
+    /// For shared memory it has called at the dialler's socket, and has no endpoint to name.
+    Offered {
+        device_count: u8,
+        endpoint: Vec<u8>,
+    },
+    Declined(Declined),
+}
+
+/// Why an acceptor offers nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Declined {
     NotOffered = 1,
     OutOfReach = 2,
     Failed = 3,
+    NoDevice = 4,
+    TooManyEndpoints = 5,
 }
 
 impl MoveAnswer {
-    pub(super) fn decode(body: &[u8]) -> Self {
-        let is_it = |answer: &Self| body.first() == Some(&(*answer as u8));
-        [Self::Offered, Self::NotOffered, Self::OutOfReach].into_iter().find(is_it).unwrap_or(Self::Failed)
+    pub(super) fn encode(&self) -> Vec<u8> {
+        match self {
+            Self::Offered { endpoint, .. } if endpoint.is_empty() => vec![0],
+            Self::Offered { device_count, endpoint } => [&[0, *device_count], &endpoint[..]].concat(),
+            Self::Declined(reason) => vec![*reason as u8],
+        }
     }
 
+    pub(super) fn decode(body: &[u8]) -> Self {
+        use Declined::*;
+        match body {
+            [0] => Self::Offered { device_count: 1, endpoint: Vec::new() },
+            [0, device_count, endpoint @ ..] => {
+                Self::Offered { device_count: *device_count, endpoint: endpoint.into() }
+            }
+            _ => {
+                let is_it = |reason: &Declined| body.first() == Some(&(*reason as u8));
+                Self::Declined(
+                    [NotOffered, OutOfReach, NoDevice, TooManyEndpoints].into_iter().find(is_it).unwrap_or(Failed),
+                )
+            }
+        }
+    }
+}
+
+impl Declined {
     pub fn reason(self) -> &'static str {
         match self {
-            Self::Offered => "it was not asked for",
-            Self::NotOffered => "the listener's address names tcp",
+            Self::NotOffered => "the listener's address names tcp, or another provider",
             Self::OutOfReach => "a proxy or NAT is between the two ends, or they are in different network namespaces",
-            Self::Failed => "the listener could not make it; it may be short of memory or descriptors",
+            Self::Failed => "the listener could not make its end; it may be short of memory or descriptors",
+            Self::NoDevice => "the listener has no device for it; `weftnet info` there says why",
+            Self::TooManyEndpoints => {
+                "the listener has as many endpoints as it opens unless its address names the provider"
+            }
         }
     }
 }
@@ -36,6 +111,8 @@ impl MoveAnswer {
 pub struct MoveKeys {
     /// Of the dialler's socket. Any process on the host can see it, which tells nothing of the proof.
     pub name: [u8; 16],
+    /// Shows a fabric's acceptor that both ends see the same two addresses.
+    pub path: [u8; 16],
     pub(super) proof: Hmac<Sha256>,
 }
 

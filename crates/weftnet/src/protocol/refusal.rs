@@ -22,7 +22,7 @@ pub enum Refusal {
     Altered,
     /// A further rail is on another device than before, or can do less than the others.
     UnfitRail,
-    /// The listener's address names shared memory, and the link has not moved there.
+    /// The listener's address names a transport to move onto, and the link has not moved there.
     MustMove,
     Pattern {
         dialler: Pattern,
@@ -96,8 +96,8 @@ impl Refusal {
             }
             Self::MustMove => (
                 ErrorKind::NoProvider,
-                "the listener takes shared memory only: the caller must be on its host, with no proxy between, and name \
-                 shm or no provider",
+                "the listener takes only the provider that its address names: name that too, with no proxy between, and \
+                 for shared memory be on its host",
             ),
             Self::Mesh => (ErrorKind::Rejected, "only one end is a mesh member"),
             Self::Malformed => {

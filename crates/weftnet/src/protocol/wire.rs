@@ -117,6 +117,7 @@ pub mod kind {
     pub const REFUSE: u8 = 0x03;
     pub const MOVE: u8 = 0x04;
     pub const MOVED: u8 = 0x05;
+    pub const PROBE: u8 = 0x06;
     pub const STATE: u8 = 0x10;
     pub const LOST: u8 = 0x11;
     pub const RECORDS: u8 = 0x20;

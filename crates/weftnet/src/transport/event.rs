@@ -1,6 +1,6 @@
 //! What polling a transport gives out.
 
-use super::{LinkId, LinkRequest, SocketId};
+use super::{LinkId, LinkRequest, OpenEndpoint, SocketId};
 use crate::memory::SpanMut;
 use crate::{Address, Error, ErrorKind};
 
@@ -13,6 +13,8 @@ pub enum TransportEvent {
     SocketClosed(SocketId),
     /// Until now a link may not have known its own address. A dialler gets the acceptor's private data.
     Connected { link: LinkId, local: Address, data: Vec<u8> },
+    /// A connectionless link waits for its peer's name.
+    EndpointOpened(Box<OpenEndpoint>),
     /// Shared receives do not say which link a message came by. Dropping the buffer returns it to its pool.
     Received { link: Option<LinkId>, buffer: SpanMut, remote_data: Option<u64> },
     /// A link that receives in place has messages. Each poll says so until they have been taken.

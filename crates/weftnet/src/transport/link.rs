@@ -35,6 +35,24 @@ pub struct LinkRequest {
     pub(super) details: Box<dyn Any + Send>,
 }
 
+/// What a connectionless link is opened from.
+pub struct EndpointRequest {
+    pub provider: String,
+    /// It picks the device, where there are several.
+    pub rail: usize,
+    /// This end has not named the provider, so it is held to a number of endpoints.
+    pub is_automatic: bool,
+}
+
+/// A connectionless link that has yet to be given its peer.
+pub struct OpenEndpoint {
+    pub link: Link,
+    /// What the peer needs to reach it.
+    pub name: Vec<u8>,
+    /// How many devices a connection's rails could be spread over.
+    pub device_count: usize,
+}
+
 /// Where a link's receives come from.
 pub enum Receives {
     /// Its own buffers. `first` is posted before the link connects, and there is room for `depth` in all.

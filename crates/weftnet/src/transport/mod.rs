@@ -1,15 +1,18 @@
 //! Carries bytes between two processes. The engine and the `endpoint` API are its two clients, and nothing above it
 //! knows of libfabric.
 //!
-//! `connected` is libfabric, and `shm` is shared memory. `combined.rs` makes one [`Transport`] of the two, and
-//! `resolve.rs` says which addresses lead to which.
+//! `connected` and `connectionless` are libfabric's two kinds of endpoint, and `shm` is shared memory. `combined.rs` makes
+//! one [`Transport`] of the three, and `resolve.rs` says which addresses lead to which.
 #![forbid(unsafe_code)]
 
 mod capabilities;
 mod combined;
 mod connected;
+mod connectionless;
+mod devices;
 mod event;
 mod fallback;
+mod gather;
 mod link;
 mod moving;
 mod pools;
@@ -24,9 +27,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use capabilities::Capabilities;
+pub use connectionless::{ConnectionlessProvider, automatic_providers, connectionless_providers};
+pub use devices::Devices;
 pub use event::{CloseCause, TransportEvent};
 pub use fallback::{Fallback, UNANSWERED_TIME, may_try_another};
-pub use link::{Link, LinkActivity, LinkId, LinkRequest, Receives};
+pub use link::{EndpointRequest, Link, LinkActivity, LinkId, LinkRequest, OpenEndpoint, Receives};
 pub use moving::MovePolicy;
 pub use pools::choose_send_pool;
 pub use raw::RawLink;
@@ -66,7 +71,7 @@ pub enum PollScope {
 pub enum Sleep {
     /// No: it must poll again.
     NotYet,
-    /// This long, and not on its descriptors: they would wake it for nothing. A transport with none always says so.
+    /// This long, and not on its descriptors: they would wake it for nothing.
     ByTheClock(Duration),
     /// No longer than this, as something may come that no descriptor shows.
     AtMost(Duration),
@@ -84,6 +89,16 @@ impl Sleep {
 
     pub fn uses_descriptors(self) -> bool {
         matches!(self, Self::AtMost(_) | Self::UntilWoken)
+    }
+
+    /// The sleep that suits two transports.
+    fn and(self, other: Self) -> Self {
+        match self.limit().into_iter().chain(other.limit()).min() {
+            _ if self == Self::NotYet || other == Self::NotYet => Self::NotYet,
+            Some(limit) if self.uses_descriptors() && other.uses_descriptors() => Self::AtMost(limit),
+            Some(limit) => Self::ByTheClock(limit),
+            None => Self::UntilWoken,
+        }
     }
 }
 
@@ -108,6 +123,22 @@ pub trait Transport: Send {
     /// Makes a link in shared memory, beside the one that its ends have met on. It is connected already.
     fn open_shared(&mut self, _channel: shm::Channel, _met_on: &Link) -> Result<Link> {
         Err(Error::new(ErrorKind::NoProvider, "this transport has no shared memory"))
+    }
+
+    /// Begins a link on a connectionless fabric, beside the one that its ends have met on.
+    /// [`TransportEvent::EndpointOpened`] or [`TransportEvent::Closed`] follows.
+    fn open_endpoint(&mut self, _request: EndpointRequest, _met_on: &Link) -> Result<LinkId> {
+        Err(Error::new(ErrorKind::NoProvider, "this transport has no connectionless fabric"))
+    }
+
+    /// Gives such a link the name of its peer's endpoint. It can be used from then on.
+    fn connect_endpoint(&mut self, _link: LinkId, _peer_name: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Closes the link that two ends have met on, as soon as the one that they have moved to has no more use for it.
+    fn retire(&mut self, met_on: LinkId, _moved_to: LinkId) {
+        self.close(met_on);
     }
 
     /// Turns a caller down, with private data that says why. Dropping its request does the same with none.
@@ -181,13 +212,12 @@ pub trait Transport: Send {
 
 /// libfabric alone, for links that never move. Its devices are opened as they are first used.
 pub fn open_connected(reactor: &Arc<Reactor>, registration_cache_bytes: usize) -> Box<dyn Transport> {
-    Box::new(connected::ConnectedTransport::new(reactor.clone(), registration_cache_bytes))
+    Box::new(connected::ConnectedTransport::new(reactor.clone(), registration_cache_bytes, Devices::default()))
 }
 
 /// Every transport of this host.
-pub fn open(reactor: &Arc<Reactor>, registration_cache_bytes: usize) -> Result<Box<dyn Transport>> {
-    let connected = connected::ConnectedTransport::new(reactor.clone(), registration_cache_bytes);
-    Ok(Box::new(combined::CombinedTransport { connected, rings: shm::RingLinks::new(reactor.clone())? }))
+pub fn open(reactor: &Arc<Reactor>, registration_cache_bytes: usize, devices: &Devices) -> Result<Box<dyn Transport>> {
+    Ok(Box::new(combined::CombinedTransport::new(reactor, registration_cache_bytes, devices)?))
 }
 
 /// Loads libfabric, if this is the first use. That takes a while and touches signal handlers, so the caller picks the

@@ -1,48 +1,48 @@
-//! Whether a link that has met its peer over tcp goes on to shared memory.
+//! Whether a link that has met its peer over tcp goes on to a faster transport.
 
-use super::shm;
+use std::sync::Arc;
+
+use super::resolve::AUTO;
 use crate::{Address, Error, ErrorKind};
 
 /// What an end's address says about that.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum MovePolicy {
-    /// It names another provider.
+    /// It names a provider that ends meet over.
     Never,
     /// It names none.
     IfPossible,
-    /// It names shared memory.
-    Required,
+    /// It names shared memory, or a connectionless provider.
+    Required(Arc<str>),
 }
 
 impl MovePolicy {
-    pub(super) fn of(provider: &str) -> Self {
-        match provider {
-            super::resolve::AUTO => Self::IfPossible,
-            shm::NAME => Self::Required,
-            _ => Self::Never,
-        }
+    /// For a link or a socket at this address. Only tcp is left for something faster.
+    pub fn at(&self, address: &Address) -> Self {
+        if address.provider() == Some("tcp") { self.clone() } else { Self::Never }
     }
 
-    /// For a link or a socket at this address. Only tcp is left for something faster.
-    pub fn at(self, address: &Address) -> Self {
-        if address.provider() == Some("tcp") { self } else { Self::Never }
+    pub fn allows(&self, transport: &str) -> bool {
+        *self == Self::IfPossible || self.required() == Some(transport)
+    }
+
+    pub fn required(&self) -> Option<&str> {
+        if let Self::Required(transport) = self { Some(transport) } else { None }
     }
 
     /// The address to give the callers of a socket.
-    pub fn advertise(self, address: Address) -> Address {
+    pub fn advertise(&self, address: Address) -> Address {
         match self.at(&address) {
             Self::Never => address,
-            Self::IfPossible => address.with_provider(super::resolve::AUTO),
-            Self::Required => address.with_provider(shm::NAME),
+            Self::IfPossible => address.with_provider(AUTO),
+            Self::Required(transport) => address.with_provider(&transport),
         }
     }
 
     /// For a link with no handshake, which has no way to move.
-    pub fn for_raw_link(self) -> crate::Result<Self> {
-        if self == Self::Required {
-            let cause = "shared memory needs the weftnet protocol: a raw connection has no handshake to move in";
-            return Err(Error::refusal(ErrorKind::NoProvider, cause));
-        }
-        Ok(Self::Never)
+    pub fn for_raw_link(&self) -> crate::Result<Self> {
+        let Some(transport) = self.required() else { return Ok(Self::Never) };
+        let cause = format!("{transport} needs the weftnet protocol: a raw connection has no handshake to move in");
+        Err(Error::refusal(ErrorKind::NoProvider, cause))
     }
 }

@@ -1,10 +1,12 @@
 //! Listens at one address, on tcp and on verbs where the host has both.
 
+use std::net::SocketAddr;
+
 use super::ConnectedTransport;
 use super::routes::find;
 use crate::fabric::{Info, Role, environment_hint};
 use crate::transport::resolve::{AUTO, may_have_verbs};
-use crate::transport::{SocketId, Transport};
+use crate::transport::{Devices, SocketId, Transport};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// How many ports that tcp picks may turn out to be taken on verbs.
@@ -22,11 +24,16 @@ pub struct Binding {
 }
 
 impl Binding {
-    pub fn plan(address: &Address, provider: &str) -> Result<Self> {
-        let choose = |socket| match provider {
-            AUTO if may_have_verbs(socket) => find_both(Role::Listen(socket)),
-            AUTO => Ok((find("tcp", Role::Listen(socket))?, None)),
-            named => Ok((find(named, Role::Listen(socket))?, None)),
+    pub fn plan(address: &Address, provider: &str, devices: &Devices) -> Result<Self> {
+        let choose = |socket: SocketAddr| {
+            let (first, verbs) = match provider {
+                AUTO if may_have_verbs(socket) => find_both(Role::Listen(socket))?,
+                AUTO => (find("tcp", Role::Listen(socket))?, None),
+                named => (find(named, Role::Listen(socket))?, None),
+            };
+            // A wildcard has every device, so there it is each caller's that is looked at.
+            let is_allowed = |info: &Info| socket.ip().is_unspecified() || devices.allow(info);
+            if is_allowed(&first) { Ok((first, verbs.filter(is_allowed))) } else { Err(devices.refusal(&first)) }
         };
         Ok(Self { address: address.clone(), choices: address.resolve()?.into_iter().map(choose).collect() })
     }

@@ -37,8 +37,8 @@ impl Links {
         self.all.get_mut(link)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.all.len() == 0
+    pub fn len(&self) -> usize {
+        self.all.len()
     }
 
     pub fn is_any_connecting(&self) -> bool {

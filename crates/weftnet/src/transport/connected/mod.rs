@@ -4,7 +4,6 @@ mod binding;
 mod blank;
 mod completion_queues;
 mod device;
-mod gather;
 mod link;
 mod links;
 mod listen_thread;
@@ -18,7 +17,6 @@ use std::time::Duration;
 pub use binding::Binding;
 use blank::trim_if_blank;
 use device::Device;
-use gather::gather;
 use link::post_receives;
 use links::{ANSWER_CHECK, Links};
 use listen_thread::{Arrival, ListenThread};
@@ -26,9 +24,10 @@ use routes::Route;
 pub use routes::find_route;
 use shared_receives::SharedReceives;
 
+use super::gather::gather;
 use super::{
-    Link, LinkActivity, LinkId, LinkRequest, ListenPlan, PollScope, PostError, Receives, Sleep, SocketId, Transport,
-    TransportEvent,
+    Devices, Link, LinkActivity, LinkId, LinkRequest, ListenPlan, PollScope, PostError, Receives, Sleep, SocketId,
+    Transport, TransportEvent,
 };
 use crate::fabric::{Domain, Errno, Info, Operation};
 use crate::memory::{
@@ -52,6 +51,7 @@ pub struct ConnectedTransport {
     report_arrival: SyncSender<Arrival>,
     sockets: Table<ListenThread>,
     devices: Vec<Device>,
+    allowed: Devices,
     cache: RegistrationCache,
     reactor: Arc<Reactor>,
     fruitless_polls: u32,
@@ -59,7 +59,7 @@ pub struct ConnectedTransport {
 }
 
 impl ConnectedTransport {
-    pub fn new(reactor: Arc<Reactor>, registration_cache_bytes: usize) -> Self {
+    pub fn new(reactor: Arc<Reactor>, registration_cache_bytes: usize, allowed: Devices) -> Self {
         let (report_arrival, arrivals) = sync_channel(WAITING_REQUESTS);
         Self {
             links: Links::default(),
@@ -67,6 +67,7 @@ impl ConnectedTransport {
             report_arrival,
             sockets: Table::default(),
             devices: Vec::new(),
+            allowed,
             cache: RegistrationCache::new(registration_cache_bytes),
             reactor,
             fruitless_polls: 0,
@@ -75,8 +76,12 @@ impl ConnectedTransport {
     }
 
     #[inline]
-    pub fn has_links(&self) -> bool {
-        !self.links.is_empty()
+    pub fn link_count(&self) -> usize {
+        self.links.len()
+    }
+
+    pub fn domains(&self) -> impl Iterator<Item = &Arc<Domain>> {
+        self.devices.iter().map(|device| &device.domain)
     }
 
     fn open_socket(&mut self, info: &Info, request_size: usize) -> Result<(SocketId, Address)> {
@@ -122,6 +127,10 @@ impl ConnectedTransport {
         for _ in 0..WAITING_REQUESTS {
             let Ok(arrival) = self.arrivals.try_recv() else { return };
             events.push(match arrival {
+                // Dropping it turns the caller down with no reason, so that it goes on to tcp.
+                Arrival::Request(socket, request) if !self.allowed.allow(request.info()) => {
+                    TransportEvent::CannotAccept { socket, error: self.allowed.refusal(request.info()) }
+                }
                 Arrival::Request(socket, mut request) => {
                     let data = std::mem::take(&mut request.data);
                     match Route::Accept(request).into_link_request() {
@@ -237,8 +246,8 @@ impl Transport for ConnectedTransport {
     }
 
     fn register_for_peers(&mut self, devices: &[DeviceId], request: KeyRequest) -> Box<dyn PendingKeys> {
-        let domains = self.devices.iter().map(|device| &device.domain).filter(|domain| devices.contains(&domain.id));
-        Box::new(DomainRegistration::start(domains.cloned().collect(), request, &mut self.cache))
+        let domains: Vec<_> = self.domains().cloned().collect();
+        Box::new(DomainRegistration::start(domains, devices, request, &mut self.cache))
     }
 
     fn registration_cache(&mut self) -> &mut RegistrationCache {

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use super::link::capabilities_of;
 use crate::fabric::{Errno, Info, Request, Role};
 use crate::transport::resolve::may_have_verbs;
-use crate::transport::{LinkRequest, MovePolicy};
+use crate::transport::{Devices, LinkRequest, MovePolicy};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// What this transport keeps in an [`LinkRequest`].
@@ -37,8 +37,17 @@ impl Route {
     }
 }
 
-pub fn find_route(provider: &str, to: SocketAddr, from: Option<SocketAddr>) -> Result<LinkRequest> {
-    Route::Dial(find(provider, Role::Dial { to, from })?).into_link_request()
+pub fn find_route(provider: &str, to: SocketAddr, from: Option<SocketAddr>, devices: &Devices) -> Result<LinkRequest> {
+    let usual = find(provider, Role::Dial { to, from })?;
+    if devices.allow(&usual) {
+        return Route::Dial(usual).into_link_request();
+    }
+    // A source address is what picks the device.
+    let allowed =
+        Info::all()?.into_iter().filter(|info| from.is_none() && info.provider() == provider && devices.allow(info));
+    let sources = allowed.filter_map(|info| info.source()).filter(|source| source.is_ipv4() == to.is_ipv4());
+    let mut routes = sources.filter_map(|source| Info::find(provider, Role::Dial { to, from: Some(source) }).ok());
+    Route::Dial(routes.find(|info| devices.allow(info)).ok_or_else(|| devices.refusal(&usual))?).into_link_request()
 }
 
 pub fn find(provider: &str, role: Role) -> Result<Info> {

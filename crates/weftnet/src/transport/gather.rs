@@ -1,9 +1,12 @@
 //! Fits a send's parts to what a device gathers and registers.
 
+use std::sync::Arc;
+
 use arrayvec::ArrayVec;
 
+use crate::Result;
 use crate::fabric::{Limits, MAX_PARTS};
-use crate::memory::Span;
+use crate::memory::{Span, Staging};
 
 /// The buffers of one send. There are no more than the device gathers.
 pub fn gather(parts: &[&Span], limits: &Limits) -> ArrayVec<Span, MAX_PARTS> {
@@ -26,4 +29,14 @@ pub fn gather(parts: &[&Span], limits: &Limits) -> ArrayVec<Span, MAX_PARTS> {
         index += 1;
     }
     gathered
+}
+
+/// The same for a device that gathers nothing: a copy of them all, which must fit one staging buffer.
+pub fn join(parts: &[&Span], staging: &Arc<Staging>) -> Result<ArrayVec<Span, MAX_PARTS>> {
+    let mut whole = staging.take(parts.iter().map(|part| part.len()).sum())?;
+    let mut filled = 0;
+    for part in parts {
+        filled += whole.as_volatile_mut().skip(filled).fill(part.as_volatile());
+    }
+    Ok([whole.freeze()].into_iter().collect())
 }

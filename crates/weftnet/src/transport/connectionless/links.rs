@@ -1,0 +1,283 @@
+//! All of a manager's connectionless links, from their opening to their close.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::link::{EndpointLink, must_join_parts};
+use super::opening::{Opened, Opener};
+use super::sleep::SleepSchedule;
+use crate::fabric::{Domain, Operation};
+use crate::memory::{RegistrationCache, Span, SpanMut, Staging, Target};
+use crate::platform::{Platform, Reactor, Sleeper, Watchers, Worker};
+use crate::table::{Id, Table};
+use crate::transport::gather::{gather, join};
+use crate::transport::{
+    CloseCause, Devices, EndpointRequest, Link, LinkId, OpenEndpoint, PollScope, PostError, Sleep, TransportEvent,
+};
+use crate::{ErrorKind, Result};
+
+/// It keeps these links' ids apart from those of other transports.
+const ID_TAG: u64 = Id::FIRST_TAG << 1;
+/// cxi's manual advises against trusting its descriptor for long.
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+/// A provider that refuses this many sleeps in a row, and has nothing to show, is polled by the clock.
+const MOST_REFUSED_SLEEPS: u32 = 16;
+/// A poll that takes this long has been serving a peer's read or write, of which it says nothing.
+const BUSY_POLL: Duration = Duration::from_micros(100);
+/// How often a link whose peer has gone is read for what had arrived.
+const LAST_READS: usize = 64;
+
+enum State {
+    /// The link is the one that its ends have met on. With a cause, it is to close as soon as it has opened.
+    Opening(Worker<Result<Opened>>, Box<(Link, String)>, Option<CloseCause>),
+    Open(Box<EndpointLink>),
+    /// The worker gives the buffers back when the provider has let go of them.
+    Closing(Worker<Box<EndpointLink>>, CloseCause),
+    Closed(CloseCause),
+}
+
+pub struct EndpointLinks {
+    all: Table<State>,
+    opener: Arc<Opener>,
+    devices: Vec<Arc<Domain>>,
+    staging: Arc<Staging>,
+    watchers: Watchers,
+    refused_sleeps: u32,
+    schedule: SleepSchedule,
+    reactor: Arc<Reactor>,
+}
+
+impl EndpointLinks {
+    pub fn new(reactor: Arc<Reactor>, allowed: Devices) -> Self {
+        Self {
+            all: Table::with_tag(ID_TAG),
+            opener: Opener::new(allowed).into(),
+            devices: Vec::new(),
+            staging: Arc::default(),
+            watchers: Watchers::default(),
+            refused_sleeps: 0,
+            schedule: SleepSchedule::new(Instant::now()),
+            reactor,
+        }
+    }
+
+    #[inline]
+    pub fn owns(link: LinkId) -> bool {
+        link.0 & ID_TAG != 0
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.all.len() == 0
+    }
+
+    pub fn get_mut(&mut self, id: LinkId) -> Option<&mut EndpointLink> {
+        if let Some(State::Open(link)) = self.all.get_mut(id) { Some(link) } else { None }
+    }
+
+    fn open_links(&self) -> impl Iterator<Item = &EndpointLink> {
+        self.all.iter().filter_map(|(_, state)| if let State::Open(link) = state { Some(&**link) } else { None })
+    }
+
+    /// What memory for peers is registered with. Several links may have the same.
+    pub fn domains(&self) -> impl Iterator<Item = &Arc<Domain>> {
+        self.open_links().map(|link| &link.endpoint.domain)
+    }
+
+    pub fn registered_bytes(&self) -> usize {
+        self.devices.iter().map(|device| device.registered_bytes()).sum()
+    }
+
+    pub fn open(&mut self, request: EndpointRequest, met_on: &Link) -> Result<LinkId> {
+        let (opener, local) = (self.opener.clone(), met_on.local.socket()?);
+        let terms = (met_on.clone(), request.provider.clone()).into();
+        let worker = Worker::start("weftnet-open", &self.reactor, move || opener.open(&request, local))?;
+        self.all.insert_with(|_| Ok(State::Opening(worker, terms, None)))
+    }
+
+    pub fn close(&mut self, id: LinkId, cause: CloseCause) {
+        let Some(state) = self.all.get_mut(id) else { return };
+        *state = match std::mem::replace(state, State::Closed(CloseCause::Local)) {
+            State::Opening(worker, terms, earlier) => State::Opening(worker, terms, earlier.or(Some(cause))),
+            State::Open(mut link) => {
+                if let Some(descriptor) = link.endpoint.descriptor() {
+                    self.reactor.remove(descriptor);
+                }
+                let close = move || {
+                    link.endpoint.close();
+                    link
+                };
+                // Without a thread the link is dropped here, which closes it too.
+                Worker::start("weftnet-close", &self.reactor, close)
+                    .map_or(State::Closed(cause.clone()), |worker| State::Closing(worker, cause))
+            }
+            closing => closing,
+        };
+    }
+
+    /// Gives out what had arrived, and closes the link.
+    pub fn handle_peer_gone(&mut self, id: LinkId, events: &mut Vec<TransportEvent>) {
+        for _ in 0..LAST_READS {
+            let Some(Ok(true)) = self.get_mut(id).map(|link| link.poll(id, events)) else { break };
+        }
+        self.close(id, CloseCause::Peer);
+    }
+
+    pub fn post_receives(
+        &mut self,
+        id: LinkId,
+        take: &dyn Fn() -> Option<SpanMut>,
+        cache: &mut RegistrationCache,
+    ) -> Result<()> {
+        let Some(link) = self.get_mut(id) else { return Ok(()) };
+        while link.has_room_to_receive() {
+            let Some(buffer) = take() else { break };
+            link.post(Operation::Receive(cache.register(&link.endpoint.domain, buffer.into_target())?), 0);
+        }
+        Ok(())
+    }
+
+    pub fn send(
+        &mut self,
+        id: LinkId,
+        parts: &[&Span],
+        context: u64,
+        cache: &mut RegistrationCache,
+    ) -> Result<(), PostError> {
+        let staging = self.staging.clone();
+        self.post(id, context, |domain| {
+            let is_joined = parts.len() > 1 && must_join_parts(&domain.limits);
+            let parts = if is_joined { join(parts, &staging)? } else { gather(parts, &domain.limits) };
+            let parts = parts.into_iter().map(|part| cache.register(domain, part)).collect::<Result<_>>()?;
+            Ok(Operation::Send { parts, remote_data: None })
+        })
+    }
+
+    pub fn post(
+        &mut self,
+        id: LinkId,
+        context: u64,
+        register: impl FnOnce(&Arc<Domain>) -> Result<Operation<Span, Target>>,
+    ) -> Result<(), PostError> {
+        self.schedule.note_traffic();
+        let link = self.get_mut(id).filter(|link| link.has_room_to_send()).ok_or(PostError::Busy)?;
+        match register(&link.endpoint.domain) {
+            Ok(operation) => link.post(operation, context),
+            // What is in flight will free locked memory.
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && link.sends > 0 => return Err(PostError::Busy),
+            Err(error) => return Err(PostError::Failed(error)),
+        }
+        Ok(())
+    }
+
+    pub fn poll(&mut self, scope: PollScope, events: &mut Vec<TransportEvent>) {
+        let (mut opened, mut failed, mut closed) = (Vec::new(), Vec::new(), Vec::new());
+        let before = events.len();
+        for (id, state) in self.all.iter_mut() {
+            match state {
+                State::Opening(worker, ..) => opened.extend(worker.take_result().map(|result| (id, result))),
+                State::Open(link) => {
+                    let started = (scope == PollScope::All).then(Instant::now);
+                    failed.extend(link.poll(id, events).err().map(|cause| (id, cause)));
+                    if started.is_some_and(|started| started.elapsed() >= BUSY_POLL) {
+                        self.schedule.note_traffic();
+                    }
+                }
+                State::Closing(worker, cause) => closed.extend(worker.take_result().map(|_| (id, cause.clone()))),
+                State::Closed(cause) => closed.push((id, cause.clone())),
+            }
+        }
+        for (id, result) in opened {
+            self.handle_opened(id, result, events);
+        }
+        for (id, cause) in failed {
+            self.close(id, cause);
+        }
+        for (link, cause) in closed {
+            self.all.remove(link);
+            events.push(TransportEvent::Closed { link, cause });
+        }
+        if events.len() > before {
+            self.refused_sleeps = 0;
+            self.schedule.note_traffic();
+        }
+    }
+
+    fn handle_opened(&mut self, id: LinkId, result: Result<Opened>, events: &mut Vec<TransportEvent>) {
+        let failed = |error| CloseCause::Failed { error, rejection: Vec::new() };
+        let Some(state) = self.all.get_mut(id) else { return };
+        let State::Opening(_, terms, cause) = std::mem::replace(state, State::Closed(CloseCause::Local)) else {
+            return;
+        };
+        let first_tag = (&*self.reactor as &dyn Platform).random().map(u32::from_ne_bytes);
+        let (Opened { endpoint, counted, device, device_count }, first_tag) = match (result, first_tag) {
+            (Ok(opened), Ok(first_tag)) => (opened, first_tag),
+            (Err(error), _) | (_, Err(error)) => {
+                *state = State::Closed(failed(error));
+                return;
+            }
+        };
+        let (link, (met_on, transport)) = (EndpointLink::new(endpoint, counted, first_tag), *terms);
+        let described =
+            Link { id, transport, device: link.endpoint.domain.id, capabilities: link.capabilities, ..met_on };
+        let announcement = OpenEndpoint { link: described, name: link.name(), device_count };
+        *state = State::Open(link.into());
+        if !self.devices.iter().any(|known| known.id == device.id) {
+            self.devices.push(device);
+        }
+        self.add_descriptor(id);
+        match cause {
+            Some(cause) => self.close(id, cause),
+            None => events.push(TransportEvent::EndpointOpened(announcement.into())),
+        }
+    }
+
+    /// rxm's is three epoll sets deep, and Linux allows five in all. A link whose descriptor cannot be added does without.
+    fn add_descriptor(&mut self, id: LinkId) {
+        // The next sleep then watches them all.
+        self.watch(Sleeper::Host, false);
+        let Some(State::Open(link)) = self.all.get_mut(id) else { return };
+        let Some(descriptor) = link.endpoint.descriptor() else { return };
+        if let Err(error) = self.reactor.add(descriptor) {
+            tracing::debug!(%error, "a link is polled by the clock");
+            self.reactor.remove(descriptor);
+            link.endpoint.forget_descriptor();
+        }
+    }
+
+    pub fn prepare_to_sleep(&mut self) -> Sleep {
+        if self.all.iter().any(|(_, state)| matches!(state, State::Closed(_))) {
+            return Sleep::NotYet;
+        }
+        let (mut needs_clock, mut is_refused) = (false, false);
+        for link in self.open_links() {
+            let has_descriptor = link.endpoint.descriptor().is_some();
+            needs_clock |= !has_descriptor || link.needs_polling();
+            if has_descriptor {
+                is_refused |= !link.endpoint.try_wait();
+            }
+        }
+        self.refused_sleeps = if is_refused { self.refused_sleeps.saturating_add(1) } else { 0 };
+        let by_the_clock = self.schedule.next_sleep(Instant::now());
+        match self.refused_sleeps {
+            0 if !needs_clock => Sleep::AtMost(LONGEST_SLEEP),
+            1..MOST_REFUSED_SLEEPS => Sleep::NotYet,
+            _ => Sleep::AtMost(by_the_clock),
+        }
+    }
+
+    #[inline]
+    pub fn watch(&mut self, sleeper: Sleeper, is_watched: bool) {
+        let is_watched = is_watched && !self.is_empty() && self.refused_sleeps < MOST_REFUSED_SLEEPS;
+        let must_tell_reactor = self.watchers.set(sleeper, is_watched);
+        if must_tell_reactor {
+            for descriptor in self.open_links().filter_map(|link| link.endpoint.descriptor()) {
+                self.reactor.watch(sleeper, descriptor, is_watched);
+            }
+        }
+    }
+
+    pub fn trim(&self) {
+        self.staging.trim();
+    }
+}
