@@ -21,43 +21,49 @@ function whyNoVerbs(): string {
   return `libfabric cannot use ${devices.join(', ')}. Install ibverbs-providers (or your vendor's), give the device's interface an IP address, and check that you may open /dev/infiniband/*. FI_LOG_LEVEL=info shows more.`
 }
 
-export function info(asJson: boolean): void {
+/** What this host has, and why it lacks the rest. */
+export function describeHost() {
   const fabric = fabricInfo()
-  const limit = native.lockedMemoryLimit()
-  const settings = Object.entries(process.env).filter(([name]) => name.startsWith('FI_'))
-  const verbsUnavailable = fabric.providers.some(({ provider }) => provider === 'verbs') ? null : whyNoVerbs()
-  const shmUnavailable = native.whyNoSharedMemory()
-  if (asJson) {
-    console.log(
-      JSON.stringify({
-        ...fabric,
-        lockedMemoryLimit: limit,
-        verbsUnavailable,
-        shmUnavailable,
-        environment: Object.fromEntries(settings),
-      }),
-    )
-    return
+  return {
+    ...fabric,
+    connectionless: native.connectionlessProviders(),
+    lockedMemoryLimit: native.lockedMemoryLimit(),
+    verbsUnavailable: fabric.providers.some(({ provider }) => provider === 'verbs') ? null : whyNoVerbs(),
+    shmUnavailable: native.whyNoSharedMemory(),
+    environment: Object.fromEntries(Object.entries(process.env).filter(([name]) => /^(FI|SLINGSHOT)_/.test(name))),
   }
-  console.log(`libfabric ${fabric.version} (${fabric.source}): ${fabric.library}`)
-  for (const { provider, domain, host } of fabric.providers)
-    console.log(`  ${provider.padEnd(8)} ${domain.padEnd(12)} ${host}`)
-  const hasTcp = fabric.providers.some(({ provider }) => provider === 'tcp')
-  if (!hasTcp) console.log('tcp is unavailable')
-  if (settings.length > 0) {
-    const all = settings.map(([name, value]) => `${name}=${value}`).join(' ')
-    console.log(`the environment limits or changes what libfabric does: ${printable(all)}`)
-  }
+}
+
+export type Host = ReturnType<typeof describeHost>
+
+export function* hostLines(host: Host): Generator<string> {
+  const { providers, lockedMemoryLimit: limit, verbsUnavailable, shmUnavailable } = host
+  yield `libfabric ${host.version} (${host.source}): ${host.library}`
+  for (const { provider, domain, host } of providers) yield `  ${provider.padEnd(8)} ${domain.padEnd(12)} ${host}`
+  const hasTcp = providers.some(({ provider }) => provider === 'tcp')
+  if (!hasTcp) yield 'tcp is unavailable'
+  const settings = Object.entries(host.environment).map(([name, value]) => `${name}=${value}`)
+  if (settings.length > 0) yield `the environment limits or changes what libfabric does: ${settings.join(' ')}`
   const advice =
     !verbsUnavailable && limit !== null && limit < 64 << 20
       ? '. verbs locks about 2 MiB for each connection; raise it with `ulimit -l`'
       : ''
-  console.log(`locked memory: ${limit === null ? 'unlimited' : `${limit / 1024} KiB`}${advice}`)
-  console.log(
-    shmUnavailable
-      ? `shm is unavailable: ${shmUnavailable}`
-      : 'shm is available: two ends on this host that name no provider move from tcp onto shared memory',
-  )
-  const fallback = hasTcp ? ', so weftnet uses tcp' : ''
-  console.log(verbsUnavailable ? `verbs is unavailable${fallback}: ${verbsUnavailable}` : 'verbs is available')
+  yield `locked memory: ${limit === null ? 'unlimited' : `${limit / 1024} KiB`}${advice}`
+  yield shmUnavailable
+    ? `shm is unavailable: ${shmUnavailable}`
+    : 'shm is available: two ends on this host that name no provider move from tcp onto shared memory'
+  const hasFaster = host.connectionless.some(({ isAutomatic, devices }) => isAutomatic && devices.length > 0)
+  const fallback = hasTcp && !hasFaster ? ', so weftnet uses tcp' : ''
+  yield verbsUnavailable ? `verbs is unavailable${fallback}: ${verbsUnavailable}` : 'verbs is available'
+  for (const { provider, isAutomatic, devices, whyUnusable } of host.connectionless) {
+    const use = isAutomatic ? 'ends that name no provider move onto it' : 'it is used when it is named'
+    yield whyUnusable
+      ? `${provider} is unavailable: ${whyUnusable}.`
+      : `${provider} is available on ${devices.join(', ')}: ${use}`
+  }
+}
+
+export function info(asJson: boolean): void {
+  const host = describeHost()
+  console.log(asJson ? JSON.stringify(host) : Array.from(hostLines(host), printable).join('\n'))
 }

@@ -1,6 +1,6 @@
 //! All of a manager's connectionless links, from their opening to their close.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::link::{EndpointLink, must_join_parts};
@@ -39,7 +39,7 @@ enum State {
 pub struct EndpointLinks {
     all: Table<State>,
     opener: Arc<Opener>,
-    devices: Vec<Arc<Domain>>,
+    devices: Vec<Weak<Domain>>,
     staging: Arc<Staging>,
     watchers: Watchers,
     refused_sleeps: u32,
@@ -85,7 +85,7 @@ impl EndpointLinks {
     }
 
     pub fn registered_bytes(&self) -> usize {
-        self.devices.iter().map(|device| device.registered_bytes()).sum()
+        self.devices.iter().filter_map(Weak::upgrade).map(|device| device.registered_bytes()).sum()
     }
 
     pub fn open(&mut self, request: EndpointRequest, met_on: &Link) -> Result<LinkId> {
@@ -222,9 +222,8 @@ impl EndpointLinks {
             Link { id, transport, device: link.endpoint.domain.id, capabilities: link.capabilities, ..met_on };
         let announcement = OpenEndpoint { link: described, name: link.name(), device_count };
         *state = State::Open(link.into());
-        if !self.devices.iter().any(|known| known.id == device.id) {
-            self.devices.push(device);
-        }
+        self.devices.retain(|known| known.upgrade().is_some_and(|known| known.id != device.id));
+        self.devices.push(Arc::downgrade(&device));
         self.add_descriptor(id);
         match cause {
             Some(cause) => self.close(id, cause),

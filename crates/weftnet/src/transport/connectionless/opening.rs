@@ -74,6 +74,11 @@ impl Opener {
     }
 
     fn domain(&self, name: String, info: &Info) -> Result<Arc<Domain>> {
+        // A provider over sockets pins nothing, so its endpoints gain nothing by sharing. On libfabric 2 their queues would
+        // all watch the domain's one epoll set, which Linux refuses past a handful.
+        if info.has_ip_addresses() && !info.limits().pins_memory {
+            return Domain::open(info);
+        }
         // A domain has addresses of one form.
         let key = (name, info.source().is_some_and(|source| source.is_ipv6()));
         let mut domains = self.domains.lock();
