@@ -1,36 +1,12 @@
-import { spawn, spawnSync } from 'node:child_process'
+import { spawnSync } from 'node:child_process'
 import { once } from 'node:events'
 import { mkdtempSync, readFileSync, rmSync, writeFileSync } from 'node:fs'
 import { tmpdir } from 'node:os'
-import { buffer, text } from 'node:stream/consumers'
 import test from 'ava'
 import { root } from '../helpers/child.mjs'
+import { finish, listening, start } from '../helpers/command.mjs'
 import { MiB, pattern } from '../helpers/fabric.mjs'
 import { publish, serve } from '../helpers/patterns.mjs'
-
-function start(t, line, env) {
-  const command = spawn(process.execPath, [`${root}dist/cli/main.js`, ...line.split(' ')], {
-    env: { ...process.env, ...env },
-  })
-  command.stdin.on('error', () => {})
-  t.teardown(() => command.kill('SIGKILL'))
-  return command
-}
-
-async function finish(command) {
-  const [stdout, stderr, [code]] = await Promise.all([
-    command.stdout.destroyed || buffer(command.stdout),
-    text(command.stderr),
-    once(command, 'exit'),
-  ])
-  return { stdout, stderr, code }
-}
-
-async function listening(t, line, env) {
-  const command = start(t, `${line} --listen 127.0.0.1:0`, env)
-  await once(command.stderr, 'readable')
-  return [command, /127\.0\.0\.1:\d+/.exec(command.stderr.read())[0]]
-}
 
 test('help, version, and status 2 for a wrong command line', async (t) => {
   t.regex(`${(await finish(start(t, '--help'))).stdout}`, /^Usage:/)

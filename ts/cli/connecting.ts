@@ -1,7 +1,7 @@
 // Where a command listens or dials.
 import { nameOf } from '../common/address'
 import { printable } from '../common/printable'
-import { type Connection, type ConnectOptions, connect, type Listener, listen, type WeftError } from '../index'
+import type { Connection, ConnectionManager, ConnectOptions, Listener, WeftError } from '../index'
 
 export class UsageError extends Error {}
 
@@ -10,6 +10,7 @@ export interface PeerOptions {
   secret: string | Buffer | undefined
   listens: boolean
   retries: boolean
+  manager: ConnectionManager
 }
 
 /** Only one final newline is dropped from a file, since a secret of random bytes may end in any other. */
@@ -31,11 +32,11 @@ export function explain(error: WeftError, secret: PeerOptions['secret'], command
 
 /** Each command names itself in its metadata, so that `cat` and `perf` cannot be paired by mistake. */
 export async function listenAt(
-  { addresses, secret }: PeerOptions,
+  { addresses, secret, manager }: PeerOptions,
   command: string,
   maxConnections: number,
 ): Promise<Listener> {
-  const listener = await listen(addresses, {
+  const listener = await manager.listen(addresses, {
     secret,
     maxConnections,
     admit: ({ metadata }) => `${metadata}` === command,
@@ -47,14 +48,17 @@ export async function listenAt(
   return listener
 }
 
-export function dialOptions({ secret, retries }: PeerOptions): ConnectOptions {
-  return { secret, retry: retries }
+export function dialOptions({
+  secret,
+  retries,
+  manager,
+}: PeerOptions): ConnectOptions & { manager: ConnectionManager } {
+  return { secret, retry: retries, manager }
 }
 
 export function dial(peerOptions: PeerOptions, command: string): Promise<Connection> {
-  return connect(peerOptions.addresses, { ...dialOptions(peerOptions), metadata: command }).catch(
-    (error: WeftError) => {
-      throw explain(error, peerOptions.secret, command)
-    },
-  )
+  const { manager, ...options } = dialOptions(peerOptions)
+  return manager.connect(peerOptions.addresses, { ...options, metadata: command }).catch((error: WeftError) => {
+    throw explain(error, peerOptions.secret, command)
+  })
 }

@@ -3,15 +3,19 @@
 import { existsSync, readFileSync, statSync } from 'node:fs'
 import { parseArgs } from 'node:util'
 import { printable } from '../common/printable'
+import { ConnectionManager } from '../index'
 import { call } from './call'
 import { cat } from './cat'
+import { check } from './check'
 import { type PeerOptions, UsageError } from './connecting'
 import { info } from './info'
 import { perf } from './perf'
 import { sub } from './sub'
 
 const HELP = `Usage:
-  weftnet info [--json]                   the libfabric in use, its providers, and why verbs is or is not there
+  weftnet info [--json]                   the libfabric in use, its providers, and why any is not usable
+  weftnet check --listen ADDRESS [--once] answer self-tests
+  weftnet check ADDRESS [--json]          run every data path to a listener with checked contents, and report
   weftnet perf --listen ADDRESS [--once]  answer measurements
   weftnet perf ADDRESS [--json]           measure latency and bandwidth to a listener
   weftnet cat --listen ADDRESS            write one caller's bytes to standard output
@@ -19,14 +23,16 @@ const HELP = `Usage:
   weftnet call ADDRESS METHOD [JSON]      call an RpcServer's method, and print the reply as JSON
   weftnet sub ADDRESS TOPIC... [--json]   print a Publisher's messages until its feed ends
 
-ADDRESS is host:port, tcp://host:port, verbs://host:port or shm://host:port. perf and cat take several, as rails.
+ADDRESS is host:port, or PROVIDER://host:port with tcp, verbs, shm, efa, cxi or any other that info lists.
+check, perf and cat take several, as rails.
 TOPIC is a name, a 64-bit id such as 42 or 0x2a, or a prefix such as 'hits.*'.
 
 Options:
   --size BYTES        perf: the message size for bandwidth, such as 64, 4K or 1M (default 1M)
-  --seconds N         perf: how long to measure bandwidth (default 5)
+  --seconds N         perf: how long to measure bandwidth (default 5). check: how long in all (default 60)
   --stream            call: the method streams; print each item on a line
   --wait              sub: slow the publisher down rather than miss messages
+  --devices NAME,...  use only these devices, named as info lists them
   --retry             keep dialling for 10 s until the listener is there
   --secret-file PATH  the secret that both ends must hold; the default is $WEFTNET_SECRET
   -h, --help          this text
@@ -46,6 +52,7 @@ const OPTIONS = {
   wait: flag,
   size: text,
   seconds: text,
+  devices: text,
   'secret-file': text,
   help: { ...flag, short: 'h' },
   version: { ...flag, short: 'v' },
@@ -85,7 +92,7 @@ async function main(): Promise<void> {
   if (command === 'info' && addresses.length > 0) throw new UsageError(`info takes no argument, not ${addresses[0]}`)
   if (command === 'info') return info(values.json === true)
   const isPattern = command === 'call' || command === 'sub'
-  if (command !== 'perf' && command !== 'cat' && !isPattern)
+  if (command !== 'perf' && command !== 'cat' && command !== 'check' && !isPattern)
     throw new UsageError(command ? `unknown command ${command}` : 'name a command')
   if (addresses.length === 0) throw new UsageError(`${command} needs an address`)
   if (isPattern && values.listen) throw new UsageError(`${command} only dials, so it takes no --listen`)
@@ -100,15 +107,18 @@ async function main(): Promise<void> {
     secret,
     listens: values.listen === true,
     retries: values.retry === true,
+    manager: new ConnectionManager({ devices: values.devices?.split(',').map((name) => name.trim()) }),
   }
   if (command === 'call') return call(peerOptions, words, values.stream === true)
   if (command === 'sub') return sub(peerOptions, words, { json: values.json === true, wait: values.wait === true })
   if (command === 'cat') return cat(peerOptions)
+  const [asJson, once] = [values.json === true, values.once === true]
+  if (command === 'check') return check(peerOptions, { seconds: secondsOf(values.seconds ?? '60'), asJson, once })
   return perf(peerOptions, {
     size: sizeOf(values.size ?? '1M'),
     seconds: secondsOf(values.seconds ?? '5'),
-    asJson: values.json === true,
-    once: values.once === true,
+    asJson,
+    once,
   })
 }
 

@@ -1,0 +1,47 @@
+// `weftnet info` and `weftnet check`, as someone who has the hardware would run them.
+import test from 'ava'
+import { finish, listening, start } from '../helpers/command.mjs'
+import { onStrictFabric } from '../helpers/connectionless.mjs'
+
+const outputOf = async (...command) => `${(await finish(start(...command))).stdout}`
+
+test('info lists the connectionless providers, and says why one is not usable', async (t) => {
+  const info = await outputOf(t, 'info', onStrictFabric('cxi', { DEVICES: 2 }).env)
+  t.regex(info, /^cxi is available on cxi0, cxi1: ends that name no provider move onto it$/m)
+  t.regex(info, /^udp;ofi_rxd is available on .*lo.*: it is used when it is named$/m)
+  t.regex(info, /^efa is unavailable: (this libfabric does not have it|it finds no device)/m)
+  const { connectionless } = JSON.parse(await outputOf(t, 'info --json', onStrictFabric('efa', { DEVICES: 0 }).env))
+  t.like(connectionless[0], { provider: 'efa', isAutomatic: true, devices: [] })
+  t.regex(connectionless[0].whyUnusable, /finds no device.*EFA interface/)
+})
+
+test('check runs every path both ways, and reports as JSON', async (t) => {
+  const { env } = onStrictFabric('efa', { DEVICES: 3 })
+  const [listener, address] = await listening(t, 'check --once', env)
+  const [served, checked] = await Promise.all([
+    finish(listener),
+    finish(start(t, `check efa://${address} --json --seconds 0.5 --devices efa0,efa2`, env)),
+  ])
+  const report = JSON.parse(checked.stdout)
+  t.deepEqual([report.failures, checked.code, served.code], [[], 0, 0])
+  t.like(report, { hasPassed: true, transport: 'efa', rails: [{ up: true }, { up: true }] })
+  t.like(report.listener, { node: process.version, connectionless: [{ devices: ['efa0', 'efa1', 'efa2'] }] })
+  t.is(report.runs.filter(({ bytes, seconds }) => bytes > 0 && seconds > 0).length, 16)
+})
+
+test('check names each path that a faulty fabric spoils, and goes on to the rest', async (t) => {
+  const { env } = onStrictFabric('cxi', { EARLY: 1 })
+  const [, address] = await listening(t, 'check', env)
+  const { stdout, code } = await finish(start(t, `check cxi://${address} --seconds 0.5`, env))
+  t.is(code, 1)
+  t.regex(`${stdout}`, /^dialler: weftnet .*^listener: weftnet .*^over cxi, on 1 rail:/ms)
+  t.regex(`${stdout}`, /Region to Region +from the dialler +FAILED .*listener: number \d+ is wrong from byte/)
+  t.regex(`${stdout}`, /remote reads of 1 MiB +from the listener +ok /)
+})
+
+test('check reports a peer that is not there, beside what this host has', async (t) => {
+  const { stdout, code } = await finish(start(t, 'check 127.0.0.1:1 --json'))
+  t.like([code, JSON.parse(stdout)], [1, { hasPassed: false, runs: [], dialler: { node: process.version } }])
+  t.regex(JSON.parse(stdout).failures[0], /ECONNREFUSED/)
+  t.is((await finish(start(t, 'check nowhere'))).code, 2)
+})
