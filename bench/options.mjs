@@ -16,7 +16,7 @@ const DEFAULTS = {
   rounds: '3',
   seconds: '1',
   // With `remote`, only 'tcp'.
-  provider: 'tcp,shm',
+  provider: 'tcp,shm,tcp;ofi_rxm,udp;ofi_rxd',
   // Where the serving end listens, and the command that starts it there, such as 'ssh node2'.
   host: '127.0.0.1',
   remote: '',
@@ -58,6 +58,7 @@ export function readOptions(knownPeers) {
   const sizesOf = (name) => list(name, isSize, `numbers of bytes from 1 to ${LARGEST_SIZE}`).map(Number)
   return {
     ...given,
+    hasNamedProviders: typed.provider !== undefined,
     peers: list('peers', ...among(knownPeers)),
     tests: list('tests', ...among(given.remote ? MESSAGE_TESTS : TESTS)),
     provider: list(

@@ -17,6 +17,8 @@ import { formatSize, plot } from './plot.mjs'
 const at = (path) => fileURLToPath(new URL(path, import.meta.url))
 const inNode = (name) => () => ['node', at('peers/node.mjs'), name]
 const inRust = (style) => () => [at('../target/release/weftnet-bench'), style]
+/** Any other provider is connectionless. */
+const BARE_PROGRAMS = { tcp: 'fabric', verbs: 'fabric', net: 'fabric', shm: 'ring' }
 /** Each gives its command for a provider. */
 const PEERS = {
   weftnet: inNode('weftnet'),
@@ -27,7 +29,7 @@ const PEERS = {
   net: inNode('net'),
   'net-batched': inNode('net-batched'),
   zeromq: inNode('zeromq'),
-  'bare-c': (provider) => [at(`../target/release/bare-${provider === 'shm' ? 'ring' : 'fabric'}`)],
+  'bare-c': (provider) => [at(`../target/release/bare-${BARE_PROGRAMS[provider] ?? 'rdm'}`)],
 }
 /** What the other peers run on beside shared memory. */
 const BESIDE_SHM = { net: 'Unix', 'net-batched': 'Unix', zeromq: 'Unix', 'bare-c': 'ring' }
@@ -37,7 +39,14 @@ const ONLY_STREAMS = { 'weftnet-zero-copy': (size) => size >= 65536, 'weftnet-ru
 /** The C programs never sleep, so they are no reference for these. */
 const WAKING_TESTS = ['paced', 'crowded']
 
+/** The peers that use a connectionless provider, and the traffic at which they are compared there by default. */
+const ON_ANY_PROVIDER = /^(weftnet|bare-c)/
+const isDefaultOnConnectionless = (test, size) => (test === 'stream' ? size === 65536 : test === 'rtt' && size === 64)
+
 function applies({ provider, peer }, test, size) {
+  const isConnectionless = !(provider in BARE_PROGRAMS)
+  if (isConnectionless && !ON_ANY_PROVIDER.test(peer)) return false
+  if (isConnectionless && !options.hasNamedProviders && !isDefaultOnConnectionless(test, size)) return false
   if (test in PATTERN_TESTS) return runsPattern({ provider, peer }, test)
   if (!(peer in PEERS)) return false
   if (peer in ONLY_STREAMS) return test === 'stream' && ONLY_STREAMS[peer](size)
@@ -169,7 +178,7 @@ function report(provider, test) {
   if (!(test in PLOTS) || own.length === 0) return
   const [title, ...scale] = PLOTS[test]
   const labels = Object.keys(PEERS).map((peer) => labelOf(peer, provider))
-  const name = provider === providers[0] ? test : `${test}-${provider}`
+  const name = provider === providers[0] ? test : `${test}-${provider.replace(';', '-')}`
   writeFileSync(`${options.out}/${name}.svg`, plot(labelled, labels, `${provider}: ${title}`, ...scale))
 }
 

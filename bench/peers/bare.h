@@ -1,4 +1,4 @@
-// The measurements of the two C peers, which each define the five functions that are declared here.
+// The measurements of the C peers, which each define the five functions that are declared here.
 //
 //   PROGRAM serve|call rtt|stream SIZE SECONDS PROVIDER HOST PORT
 #include <stdio.h>
