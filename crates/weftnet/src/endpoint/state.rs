@@ -158,6 +158,7 @@ impl State {
             TransportEvent::CannotAccept { error, .. } => Some(QueuedEvent::Failed(None, error)),
             TransportEvent::SocketClosed(_)
             | TransportEvent::EndpointOpened(_)
+            | TransportEvent::Transferring
             | TransportEvent::Readable(_)
             | TransportEvent::Writable(_) => None,
             TransportEvent::Connected { link, local, .. } => {

@@ -119,6 +119,7 @@ impl Engine {
             TransportEvent::CannotAccept { socket, error } => self.listeners.handle_cannot_accept(socket, error),
             TransportEvent::SocketClosed(socket) => self.listeners.handle_socket_closed(socket),
             TransportEvent::Connected { link, local, data } => self.handle_connected(link, local, &data),
+            TransportEvent::Transferring => self.apply_urgency(Urgency::Transferring),
             TransportEvent::EndpointOpened(opened) => self.handle_endpoint_opened(*opened),
             // Its connection misses a page, or loses its link.
             TransportEvent::SharedOverflow { .. } => {}

@@ -204,7 +204,7 @@ impl Transport for CombinedTransport {
             self.rings.poll(scope, events);
         }
         if !self.endpoints.is_empty() {
-            self.endpoints.poll(scope, events);
+            self.endpoints.poll(events);
         }
         if !self.endpoints_by_met_on.is_empty() {
             self.close_pairs(events, before);

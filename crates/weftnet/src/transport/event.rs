@@ -21,6 +21,8 @@ pub enum TransportEvent {
     Readable(LinkId),
     /// A link whose sends have no completions has room again.
     Writable(LinkId),
+    /// A provider is moving bytes of which nothing shows yet, or is about to. It does that only while it is polled.
+    Transferring,
     /// A message was larger than the shared receive buffers, and is lost.
     SharedOverflow { buffer_size: usize },
     /// A send, read or write has succeeded. One that fails closes its link.

@@ -15,6 +15,9 @@ use crate::{ErrorKind, Result};
 pub const SEND_DEPTH: usize = 128;
 pub const RECEIVE_DEPTH: usize = 160;
 
+/// A provider may take several exchanges over a longer message, and more such are likely to follow.
+const SMALL_MESSAGE: usize = 8 << 10;
+
 pub type Endpoint = RdmEndpoint<Span, Target>;
 
 /// Whether a page's head and payload have to be copied into one buffer, as on cxi.
@@ -144,18 +147,24 @@ impl EndpointLink {
     /// Returns whether anything has finished, or else why it must close.
     pub fn poll(&mut self, id: LinkId, events: &mut Vec<TransportEvent>) -> Result<bool, CloseCause> {
         let Self { endpoint, sends, receives, next_arrival_tag, .. } = self;
+        let mut longest = 0;
         let outcome = endpoint.read(|Posted { operation, context }, len| match operation {
             Operation::Receive(mut into) => {
+                longest = longest.max(len);
                 into.buffer.truncate(len);
                 if let Some(place) = receives.get_mut((context as u32).wrapping_sub(*next_arrival_tag) as usize) {
                     *place = into.buffer.into_mut();
                 }
             }
-            _ => {
+            sent => {
+                longest = longest.max(len_of(&sent));
                 *sends -= 1;
                 events.push(TransportEvent::Completed { link: id, context });
             }
         });
+        if longest > SMALL_MESSAGE {
+            events.push(TransportEvent::Transferring);
+        }
         while let Some(buffer) = self.receives.front_mut().and_then(Option::take) {
             self.receives.pop_front();
             self.next_arrival_tag = self.next_arrival_tag.wrapping_add(1);
@@ -163,6 +172,14 @@ impl EndpointLink {
         }
         self.post_backlogs();
         self.failure.map_or(outcome, Err).map_err(close_cause)
+    }
+}
+
+fn len_of(operation: &Operation<Span, Target>) -> usize {
+    match operation {
+        Operation::Send { parts, .. } => parts.iter().map(|part| part.buffer.len()).sum(),
+        Operation::Receive(into) | Operation::Read { into, .. } => into.buffer.len(),
+        Operation::Write { from, .. } => from.buffer.len(),
     }
 }
 

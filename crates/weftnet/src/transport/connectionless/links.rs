@@ -12,7 +12,7 @@ use crate::platform::{Platform, Reactor, Sleeper, Watchers, Worker};
 use crate::table::{Id, Table};
 use crate::transport::gather::{gather, join};
 use crate::transport::{
-    CloseCause, Devices, EndpointRequest, Link, LinkId, OpenEndpoint, PollScope, PostError, Sleep, TransportEvent,
+    CloseCause, Devices, EndpointRequest, Link, LinkId, OpenEndpoint, PostError, Sleep, TransportEvent,
 };
 use crate::{ErrorKind, Result};
 
@@ -22,7 +22,7 @@ const ID_TAG: u64 = Id::FIRST_TAG << 1;
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// A provider that refuses this many sleeps in a row, and has nothing to show, is polled by the clock.
 const MOST_REFUSED_SLEEPS: u32 = 16;
-/// A poll that takes this long has been serving a peer's read or write, of which it says nothing.
+/// A poll that takes this long has been moving part of a message, or serving a peer's read or write.
 const BUSY_POLL: Duration = Duration::from_micros(100);
 /// How often a link whose peer has gone is read for what had arrived.
 const LAST_READS: usize = 64;
@@ -170,17 +170,17 @@ impl EndpointLinks {
         Ok(())
     }
 
-    pub fn poll(&mut self, scope: PollScope, events: &mut Vec<TransportEvent>) {
+    pub fn poll(&mut self, events: &mut Vec<TransportEvent>) {
         let (mut opened, mut failed, mut closed) = (Vec::new(), Vec::new(), Vec::new());
         let before = events.len();
         for (id, state) in self.all.iter_mut() {
             match state {
                 State::Opening(worker, ..) => opened.extend(worker.take_result().map(|result| (id, result))),
                 State::Open(link) => {
-                    let started = (scope == PollScope::All).then(Instant::now);
+                    let started = Instant::now();
                     failed.extend(link.poll(id, events).err().map(|cause| (id, cause)));
-                    if started.is_some_and(|started| started.elapsed() >= BUSY_POLL) {
-                        self.schedule.note_traffic();
+                    if started.elapsed() >= BUSY_POLL {
+                        events.push(TransportEvent::Transferring);
                     }
                 }
                 State::Closing(worker, cause) => closed.extend(worker.take_result().map(|_| (id, cause.clone()))),
