@@ -7,7 +7,7 @@ export { sleep }
 export const onVerbs = Boolean(process.env.RDMA_ADDRESS)
 /** What libfabric drives, for tests of what shared memory has none of: raw links, relays and registration. */
 export const fabricProvider = onVerbs ? 'verbs' : 'tcp'
-/** `scripts/test-shm` sets it. */
+/** `scripts/test-shm` and `scripts/test-rdm` set it. */
 export const provider = process.env.WEFTNET_TEST_PROVIDER ?? fabricProvider
 export const hosts = onVerbs ? [process.env.RDMA_ADDRESS, process.env.RDMA_ADDRESS_2] : ['127.0.0.1', '127.0.0.2']
 export const freePort = `${provider}://${hosts[0]}:0`

@@ -29,6 +29,37 @@ test('an auto listener takes both providers on one port, and a named provider ne
   t.is(await codeOf(chosen(tcpOnly, 'verbs')), 'ECONNREFUSED')
 })
 
+test('`devices` keeps verbs to the devices that it names, at either end', async (t) => {
+  const [any, limited] = [manager(t), manager(t, { devices: ['rxe1'] })]
+  const metOver = async (dialler, { address }, host, provider) => {
+    const connection = await dialler.connect({ host, port: address.port, provider })
+    await connection.close()
+    return connection.remoteAddress.provider
+  }
+  const listeners = [await any.listen('0.0.0.0:0'), await limited.listen('0.0.0.0:0')]
+  for (const listener of listeners) listener.on('connection', () => {})
+  for (const [dialler, listener] of [
+    [limited, listeners[0]],
+    [any, listeners[1]],
+  ])
+    t.deepEqual(
+      [await metOver(dialler, listener, hosts[0]), await metOver(dialler, listener, hosts[1])],
+      ['tcp', 'verbs'],
+    )
+  const leftOut = { code: 'ERR_NO_PROVIDER', message: /rxe0, which `devices` leaves out/ }
+  await t.throwsAsync(metOver(limited, listeners[0], hosts[0], 'verbs'), leftOut)
+  await t.throwsAsync(limited.listen(`verbs://${hosts[0]}:0`), leftOut)
+})
+
+test('verbs;ofi_rxm carries messages, placed transfers and remote reads on both devices', async (t) => {
+  const [a, b, , owner] = await pair(t, {}, {}, { rails: 2, over: 'verbs;ofi_rxm' })
+  const [source, placed, copy] = [0, 1, 2].map(() => owner.allocate(2 * MiB).data)
+  source.set(pattern(2 * MiB))
+  await Promise.all([b.receiveInto(placed), a.sendZeroCopy(source), b.read(a.expose(source, 'read').token, copy)])
+  t.deepEqual([a.transport, placed.equals(source), copy.equals(source)], ['verbs;ofi_rxm', true, true])
+  t.true(a.stats().rails.every(({ up }) => up))
+})
+
 test('one manager serves several devices from a wildcard, and mixes providers in one connection', async (t) => {
   const owner = manager(t)
   const listener = await owner.listen('0.0.0.0:0')

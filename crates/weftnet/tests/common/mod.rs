@@ -2,14 +2,14 @@
 
 use weftnet::{Address, Connection, ConnectionOptions, Manager, ManagerOptions};
 
-/// A free port on loopback, for tcp or for `WEFTNET_TEST_PROVIDER`, or under Soft-RoCE, on that rail's verbs device.
+/// A free port on loopback for tcp, or under Soft-RoCE on that rail's device for verbs. `WEFTNET_TEST_PROVIDER` names
+/// another provider.
 pub fn free_port(rail: usize) -> Address {
-    let provider = std::env::var("WEFTNET_TEST_PROVIDER").unwrap_or("tcp".into());
-    match std::env::var(["RDMA_ADDRESS", "RDMA_ADDRESS_2"][rail]) {
-        Ok(host) => Address::new(&host, 0, Some("verbs")),
-        Err(_) => Address::new(["127.0.0.1", "127.0.0.2"][rail], 0, Some(&provider)),
-    }
-    .unwrap()
+    let (host, usual) = match std::env::var(["RDMA_ADDRESS", "RDMA_ADDRESS_2"][rail]) {
+        Ok(host) => (host, "verbs"),
+        Err(_) => (["127.0.0.1", "127.0.0.2"][rail].into(), "tcp"),
+    };
+    Address::new(&host, 0, Some(&std::env::var("WEFTNET_TEST_PROVIDER").unwrap_or(usual.into()))).unwrap()
 }
 
 pub fn manager() -> Manager {
