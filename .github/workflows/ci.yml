@@ -19,7 +19,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        script: [lint, test, "test:releases", "test:libfabric2", "test:rdm", "test:valgrind", "test:verbs", "test:package"]
+        script:
+          [lint, test, "test:releases", "test:libfabric2", "test:rdm", "test:valgrind", "test:verbs", "test:package"]
     steps:
       - uses: actions/checkout@v4
         with:

@@ -247,7 +247,7 @@ impl Engine {
         for offered in links.into_iter().flatten().filter(|link| *link != met_on) {
             self.handshakes.met_on_by_offered.insert(offered, met_on);
         }
-        match link_handshake.link_move.probe_deadline() {
+        match link_handshake.link_move.probe_deadline().filter(|_| !link_handshake.has_failed()) {
             Some(deadline) => self.timers.set(Timer::Probe(met_on), deadline),
             None => self.timers.cancel(Timer::Probe(met_on)),
         }

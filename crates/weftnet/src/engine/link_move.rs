@@ -11,7 +11,9 @@ use super::handshake_pages::{post_handshake_receives, send_page};
 use crate::connection::Io;
 use crate::protocol::{Declined, Handshake, MoveAnswer, MoveKeys, MoveRequest, Side};
 use crate::transport::shm::{self, Rendezvous};
-use crate::transport::{CloseCause, EndpointRequest, Link, LinkId, MovePolicy, OpenEndpoint, automatic_providers};
+use crate::transport::{
+    CloseCause, EndpointRequest, Link, LinkId, MovePolicy, OpenEndpoint, TOO_MANY_ENDPOINTS, automatic_providers,
+};
 use crate::{Error, ErrorKind, Result};
 
 /// How long a probe may take if the link could stay on tcp, and if it could not.
@@ -295,7 +297,7 @@ fn reason_to_decline(error: &Error) -> Declined {
     match error.kind() {
         ErrorKind::Refused => Declined::OutOfReach,
         ErrorKind::NoProvider => Declined::NoDevice,
-        ErrorKind::OutOfRange => Declined::TooManyEndpoints,
+        TOO_MANY_ENDPOINTS => Declined::TooManyEndpoints,
         _ => Declined::Failed,
     }
 }

@@ -45,9 +45,9 @@ impl BoundRegistrations {
         }
     }
 
-    /// Closes them all, and lets go of the endpoint.
+    /// Closes them all, and lets go of the endpoint. It holds the lock meanwhile, so that [`Self::remove`] returns only
+    /// when a key is dead.
     pub fn close(&self) {
-        let open = self.0.lock().take();
-        drop(open);
+        *self.0.lock() = None;
     }
 }

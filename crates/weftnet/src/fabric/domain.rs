@@ -10,7 +10,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::bound_registrations::BoundRegistrations;
 use super::library::delay_exit;
-use super::{Fid, Info, Limits, check, load, provider_cache};
+use super::{Fid, Info, Limits, check, cxi, load, provider_cache};
 use crate::rma::{Access, DeviceId, RemoteAddress};
 use crate::{Error, ErrorKind, Result};
 
@@ -60,7 +60,12 @@ impl Domain {
         let raw = fabric.0.ptr();
         let _running = delay_exit();
         // SAFETY: the fabric is open and outlives the domain, and the info is complete.
-        let fid = unsafe { Fid::open("fi_domain", |out| call!((*raw).ops, domain(raw, info.ptr(), out, null_mut()))) }?;
+        let fid = unsafe { Fid::open("fi_domain", |out| call!((*raw).ops, domain(raw, info.ptr(), out, null_mut()))) };
+        let fid = if info.provider() == cxi::NAME {
+            fid.inspect(cxi::make_keys_revocable).map_err(cxi::explain_domain_failure)?
+        } else {
+            fid?
+        };
         let limits = info.limits();
         let is_1_17 = super::load()?.version == (1 << 16 | 17);
         let frees_reads_twice = is_1_17 && matches!(&*info.provider(), "tcp" | "net");
@@ -97,7 +102,8 @@ impl Domain {
         self.registered_bytes.load(Ordering::Relaxed)
     }
 
-    /// Registers memory for this process's own operations. No peer can reach it by this.
+    /// Registers memory for this process's own operations. On tcp and verbs no peer can reach it by this. efa and rxm let one
+    /// read it, as that is how they send a large message.
     pub fn register(self: &Arc<Self>, memory: &impl Registrable) -> Result<Arc<Registration>> {
         self.register_for(memory, sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE)
     }

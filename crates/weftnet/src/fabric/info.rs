@@ -168,7 +168,7 @@ impl Info {
         let _running = delay_exit();
         let mut next = ptr::null_mut();
         // SAFETY: the strings are null or outlive the call.
-        let found = unsafe { (self.library.getinfo)(sys::API_VERSION, node, service, flags, self.ptr(), &mut next) };
+        let found = unsafe { (self.library.getinfo)(self.api_version(), node, service, flags, self.ptr(), &mut next) };
         match check(found as isize) {
             Ok(_) => {}
             Err(Errno(libc::ENODATA)) => return Ok(Vec::new()),
@@ -181,6 +181,12 @@ impl Info {
             offers.push(Self { library: self.library, raw });
         }
         Ok(offers)
+    }
+
+    /// The structures of 1.18 are those of 1.17. Asked for less, efa uses no RDMA on older devices, and aborts the process on
+    /// newer ones that have none.
+    fn api_version(&self) -> u32 {
+        if self.is_connectionless() { self.library.version.min(sys::API_VERSION + 1) } else { sys::API_VERSION }
     }
 
     /// iWARP makes the target of a read remotely writable, and drops the connection when no receive is posted.

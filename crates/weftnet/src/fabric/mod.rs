@@ -13,6 +13,7 @@ macro_rules! call {
 
 mod bound_registrations;
 mod callers;
+mod cxi;
 mod domain;
 mod endpoint;
 mod info;

@@ -9,9 +9,15 @@ use libfabric_sys::{self as sys, Library};
 use super::{Domain, Registrable};
 use crate::{Error, ErrorKind, Result};
 
+pub(super) const MONITOR_VARIABLE: &str = "FI_MR_CACHE_MONITOR";
+
 /// A domain caches only if the process's memory monitor starts. Importing a monitor makes it the process's, whatever
 /// the environment says, and once it is closed again it cannot start.
 pub(super) fn disable(library: &Library) {
+    // There is no monitor then. cxi takes one that cannot start for an error, if the variable is set.
+    if std::env::var_os(MONITOR_VARIABLE).is_some_and(|monitor| monitor == "disabled") {
+        return;
+    }
     let mut operations = sys::fi_ops_mem_monitor { size: size_of::<sys::fi_ops_mem_monitor>(), ..Default::default() };
     let mut monitor = sys::fid_mem_monitor { export_ops: &raw mut operations, ..Default::default() };
     monitor.fid.fclass = sys::FI_CLASS_MEM_MONITOR as usize;

@@ -12,6 +12,7 @@ use super::{Errno, Info};
 use crate::Result;
 use crate::address::host_of;
 
+const FI_REMOTE_COMM: u64 = 1 << 52;
 /// libfabric's own shared memory leaves files behind, and hangs a process whose peer is killed.
 const NEVER_USED: [&str; 3] = [CRASHING_PROVIDER, "shm", "sm2"];
 
@@ -27,6 +28,10 @@ impl Info {
         unsafe {
             let raw = &mut *hints.ptr();
             raw.caps = (sys::FI_TAGGED | sys::FI_RMA).into();
+            if provider == Some("efa") {
+                // Otherwise it uses libfabric's shared memory beside the device, and then has no descriptor.
+                raw.caps |= FI_REMOTE_COMM;
+            }
             raw.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2;
             (*raw.ep_attr).type_ = sys::FI_EP_RDM;
             (*raw.tx_attr).msg_order = 0;

@@ -27,7 +27,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use capabilities::Capabilities;
-pub use connectionless::{ConnectionlessProvider, automatic_providers, connectionless_providers};
+pub use connectionless::{ConnectionlessProvider, TOO_MANY_ENDPOINTS, automatic_providers, connectionless_providers};
 pub use devices::Devices;
 pub use event::{CloseCause, TransportEvent};
 pub use fallback::{Fallback, UNANSWERED_TIME, may_try_another};

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use super::opening::Counted;
+use super::opening::EndpointSlot;
 use crate::fabric::{Errno, Limits, MAX_PARTS, Operation, Posted, RdmEndpoint};
 use crate::memory::{Span, SpanMut, Staging, Target};
 use crate::transport::{Capabilities, CloseCause, LinkId, TransportEvent};
@@ -40,7 +40,8 @@ pub fn capabilities_of(limits: &Limits) -> Capabilities {
         receives_in_place: false,
         pins_memory: limits.pins_memory,
         has_remote_memory: true,
-        // Only verbs, which cannot confirm a write, is taken at its word.
+        // No real fabric promises this order, so rxm and rxd go the way that those do. Only verbs, which cannot confirm a
+        // write, must rely on it.
         orders_sends_after_writes: limits.orders_sends_after_writes && !limits.confirms_writes,
         confirms_writes: limits.confirms_writes,
     }
@@ -67,7 +68,7 @@ impl Backlog {
 pub struct EndpointLink {
     /// It closes before the buffers below are dropped.
     pub endpoint: Endpoint,
-    _counted: Counted,
+    _slot: EndpointSlot,
     pub capabilities: Capabilities,
     /// Unfinished sends, reads and writes.
     pub sends: usize,
@@ -82,11 +83,11 @@ pub struct EndpointLink {
 }
 
 impl EndpointLink {
-    pub fn new(endpoint: Endpoint, counted: Counted, first_tag: u32) -> Self {
+    pub fn new(endpoint: Endpoint, slot: EndpointSlot, first_tag: u32) -> Self {
         Self {
             capabilities: capabilities_of(&endpoint.domain.limits),
             endpoint,
-            _counted: counted,
+            _slot: slot,
             sends: 0,
             send_backlog: Backlog::default(),
             receive_backlog: Backlog::default(),

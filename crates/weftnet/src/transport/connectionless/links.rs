@@ -27,9 +27,16 @@ const BUSY_POLL: Duration = Duration::from_micros(100);
 /// How often a link whose peer has gone is read for what had arrived.
 const LAST_READS: usize = 64;
 
+struct Opening {
+    worker: Worker<Result<Opened>>,
+    met_on: Link,
+    provider: String,
+    /// It is to close as soon as it has opened.
+    close_cause: Option<CloseCause>,
+}
+
 enum State {
-    /// The link is the one that its ends have met on. With a cause, it is to close as soon as it has opened.
-    Opening(Worker<Result<Opened>>, Box<(Link, String)>, Option<CloseCause>),
+    Opening(Box<Opening>),
     Open(Box<EndpointLink>),
     /// The worker gives the buffers back when the provider has let go of them.
     Closing(Worker<Box<EndpointLink>>, CloseCause),
@@ -90,15 +97,19 @@ impl EndpointLinks {
 
     pub fn open(&mut self, request: EndpointRequest, met_on: &Link) -> Result<LinkId> {
         let (opener, local) = (self.opener.clone(), met_on.local.socket()?);
-        let terms = (met_on.clone(), request.provider.clone()).into();
+        let provider = request.provider.clone();
         let worker = Worker::start("weftnet-open", &self.reactor, move || opener.open(&request, local))?;
-        self.all.insert_with(|_| Ok(State::Opening(worker, terms, None)))
+        let opening = Opening { worker, met_on: met_on.clone(), provider, close_cause: None };
+        self.all.insert_with(|_| Ok(State::Opening(opening.into())))
     }
 
     pub fn close(&mut self, id: LinkId, cause: CloseCause) {
         let Some(state) = self.all.get_mut(id) else { return };
         *state = match std::mem::replace(state, State::Closed(CloseCause::Local)) {
-            State::Opening(worker, terms, earlier) => State::Opening(worker, terms, earlier.or(Some(cause))),
+            State::Opening(mut opening) => {
+                opening.close_cause.get_or_insert(cause);
+                State::Opening(opening)
+            }
             State::Open(mut link) => {
                 if let Some(descriptor) = link.endpoint.descriptor() {
                     self.reactor.remove(descriptor);
@@ -175,7 +186,7 @@ impl EndpointLinks {
         let before = events.len();
         for (id, state) in self.all.iter_mut() {
             match state {
-                State::Opening(worker, ..) => opened.extend(worker.take_result().map(|result| (id, result))),
+                State::Opening(opening) => opened.extend(opening.worker.take_result().map(|result| (id, result))),
                 State::Open(link) => {
                     let started = Instant::now();
                     failed.extend(link.poll(id, events).err().map(|cause| (id, cause)));
@@ -206,18 +217,19 @@ impl EndpointLinks {
     fn handle_opened(&mut self, id: LinkId, result: Result<Opened>, events: &mut Vec<TransportEvent>) {
         let failed = |error| CloseCause::Failed { error, rejection: Vec::new() };
         let Some(state) = self.all.get_mut(id) else { return };
-        let State::Opening(_, terms, cause) = std::mem::replace(state, State::Closed(CloseCause::Local)) else {
+        let State::Opening(opening) = std::mem::replace(state, State::Closed(CloseCause::Local)) else {
             return;
         };
         let first_tag = (&*self.reactor as &dyn Platform).random().map(u32::from_ne_bytes);
-        let (Opened { endpoint, counted, device, device_count }, first_tag) = match (result, first_tag) {
+        let (Opened { endpoint, slot, device, device_count }, first_tag) = match (result, first_tag) {
             (Ok(opened), Ok(first_tag)) => (opened, first_tag),
             (Err(error), _) | (_, Err(error)) => {
                 *state = State::Closed(failed(error));
                 return;
             }
         };
-        let (link, (met_on, transport)) = (EndpointLink::new(endpoint, counted, first_tag), *terms);
+        let Opening { met_on, provider: transport, close_cause, .. } = *opening;
+        let link = EndpointLink::new(endpoint, slot, first_tag);
         let described =
             Link { id, transport, device: link.endpoint.domain.id, capabilities: link.capabilities, ..met_on };
         let announcement = OpenEndpoint { link: described, name: link.name(), device_count };
@@ -225,7 +237,7 @@ impl EndpointLinks {
         self.devices.retain(|known| known.upgrade().is_some_and(|known| known.id != device.id));
         self.devices.push(Arc::downgrade(&device));
         self.add_descriptor(id);
-        match cause {
+        match close_cause {
             Some(cause) => self.close(id, cause),
             None => events.push(TransportEvent::EndpointOpened(announcement.into())),
         }

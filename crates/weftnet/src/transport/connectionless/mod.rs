@@ -10,6 +10,7 @@ mod providers;
 mod sleep;
 
 pub use links::EndpointLinks;
+pub use opening::TOO_MANY_ENDPOINTS;
 pub use providers::{
     ConnectionlessProvider, automatic_providers, connectionless_providers, find_automatic_providers, is_connectionless,
 };

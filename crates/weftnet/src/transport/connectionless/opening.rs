@@ -15,12 +15,15 @@ use crate::{Error, ErrorKind, Result};
 /// The most endpoints that a process opens on one device for `auto`, and at most half of those that the device has.
 const MOST_AUTOMATIC_ENDPOINTS: usize = 64;
 
-/// One of a device's endpoints, in the count of them.
-pub struct Counted(#[expect(dead_code, reason = "its clones are counted")] Arc<()>);
+/// How opening an endpoint fails past that.
+pub const TOO_MANY_ENDPOINTS: ErrorKind = ErrorKind::OutOfRange;
+
+/// It counts as one of its device's endpoints while it lives.
+pub struct EndpointSlot(#[expect(dead_code, reason = "its clones are counted")] Arc<()>);
 
 pub struct Opened {
     pub endpoint: Endpoint,
-    pub counted: Counted,
+    pub slot: EndpointSlot,
     pub device: Arc<Domain>,
     /// How many devices further rails could be spread over.
     pub device_count: usize,
@@ -45,10 +48,10 @@ impl Opener {
     pub fn open(&self, request: &EndpointRequest, local: SocketAddr) -> Result<Opened> {
         let (info, device_count) = self.choose(request, local)?;
         let name = format!("{}/{}", info.provider(), info.domain_name());
-        let counted = count_endpoint(&name, &info, request.is_automatic)?;
+        let slot = take_slot(&name, &info, request.is_automatic)?;
         let device = self.domain(name, &info)?;
         let endpoint = Endpoint::open(&device, &info, SEND_DEPTH + RECEIVE_DEPTH)?;
-        Ok(Opened { endpoint, counted, device, device_count })
+        Ok(Opened { endpoint, slot, device, device_count })
     }
 
     fn choose(
@@ -90,14 +93,15 @@ impl Opener {
     }
 }
 
-fn count_endpoint(device: &str, info: &Info, is_automatic: bool) -> Result<Counted> {
+/// Past the limit, the error is [`TOO_MANY_ENDPOINTS`].
+fn take_slot(device: &str, info: &Info, is_automatic: bool) -> Result<EndpointSlot> {
     static COUNTS: Mutex<BTreeMap<String, Arc<()>>> = Mutex::new(BTreeMap::new());
     let limit = info.most_endpoints().map_or(usize::MAX, |most| most.div_ceil(2)).min(MOST_AUTOMATIC_ENDPOINTS);
     let mut counts = COUNTS.lock();
     let count = counts.entry(device.into()).or_default();
     if is_automatic && Arc::strong_count(count) > limit {
         let cause = format!("{device} has {limit} endpoints open, the most that are opened unless it is named");
-        return Err(Error::new(ErrorKind::OutOfRange, cause));
+        return Err(Error::new(TOO_MANY_ENDPOINTS, cause));
     }
-    Ok(Counted(count.clone()))
+    Ok(EndpointSlot(count.clone()))
 }
