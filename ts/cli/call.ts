@@ -29,6 +29,8 @@ export async function call(peerOptions: PeerOptions, words: string[], streams: b
   }
   await printLines(lines()).catch((error: Error) => {
     error.message = error.message.replace(/use `stream`$/, 'add --stream').replace(/use `call`$/, 'leave out --stream')
+    const { code } = (error.cause ?? {}) as { code?: unknown }
+    if (code !== undefined) error.message += `, with the code ${code}`
     throw error
   })
   await client.close()

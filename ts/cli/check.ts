@@ -120,7 +120,9 @@ async function run(control: Connection, peerOptions: PeerOptions, order: Order):
   await tell(control, order)
   const opening = dial(peerOptions, COMMAND)
   const ours = await play(opening, order, 'dialler')
-  const theirs = await hear<Outcome>(control, order.seconds * 1000 + 2 * GRACE_MS)
+  const theirs = await hear<Outcome>(control, order.seconds * 1000 + 2 * GRACE_MS).catch(
+    (error: Error): Outcome => ({ error: `no word from it: ${textOf(error)}` }),
+  )
   const failures = [ours.error && `dialler: ${ours.error}`, theirs.error && `listener: ${theirs.error}`]
   const connection = await opening.catch(() => undefined)
   if (!ours.error && !theirs.error && (ours.sent !== theirs.received || theirs.sent !== ours.received))

@@ -53,7 +53,7 @@ export function* hostLines(host: Host): Generator<string> {
     ? `shm is unavailable: ${shmUnavailable}`
     : 'shm is available: two ends on this host that name no provider move from tcp onto shared memory'
   const hasFaster = host.connectionless.some(({ isAutomatic, devices }) => isAutomatic && devices.length > 0)
-  const fallback = hasTcp && !hasFaster ? ', so weftnet uses tcp' : ''
+  const fallback = hasTcp && !hasFaster ? ', so weftnet uses tcp between hosts' : ''
   yield verbsUnavailable ? `verbs is unavailable${fallback}: ${verbsUnavailable}` : 'verbs is available'
   for (const { provider, isAutomatic, devices, whyUnusable } of host.connectionless) {
     const use = isAutomatic ? 'ends that name no provider move onto it' : 'it is used when it is named'

@@ -23,7 +23,7 @@ const HELP = `Usage:
   weftnet call ADDRESS METHOD [JSON]      call an RpcServer's method, and print the reply as JSON
   weftnet sub ADDRESS TOPIC... [--json]   print a Publisher's messages until its feed ends
 
-ADDRESS is host:port, or PROVIDER://host:port with tcp, verbs, shm, efa, cxi or any other that info lists.
+ADDRESS is host:port, or PROVIDER://host:port with tcp, verbs, shm, efa, cxi or any other that info lists. Quote one with a ;
 check, perf and cat take several, as rails.
 TOPIC is a name, a 64-bit id such as 42 or 0x2a, or a prefix such as 'hits.*'.
 

@@ -9,8 +9,15 @@ import { printLines } from './terminal'
 /** A number may be meant as a name or as an id, so it is both. */
 function filtersOf(word: string): TopicFilter[] {
   if (word.endsWith('*')) return [{ prefix: word.slice(0, -1) }]
-  const digits = /^(\d+|0x[\da-f]+)n?$/i.exec(word)?.[1]
+  const digits = /^(\d+|0x[\da-f]+)n?$/i.exec(word.replace(/(?<=\w)_(?=\w)/g, ''))?.[1]
   return digits !== undefined && BigInt(digits) < 2n ** 64n ? [word, BigInt(digits)] : [word]
+}
+
+/** Says how a word was taken, since a mistyped id or prefix is a name that nobody publishes. */
+function describe(word: string): string {
+  const [first, id] = filtersOf(word)
+  if (typeof first === 'object') return `names that begin with ${JSON.stringify(first.prefix)}`
+  return `${id === undefined ? '' : `the id ${id} and `}the name ${JSON.stringify(first)}`
 }
 
 function asText({ topic, data }: Publication): string {
@@ -43,7 +50,7 @@ export async function sub(
   const subscription = await subscriber.subscribe(words.flatMap(filtersOf), { whenSlow: flags.wait ? 'wait' : 'drop' })
   subscription.on('gap', reportGap)
   subscriber.on('connect', () => console.error('the publisher is back'))
-  console.error(`subscribed to ${printable(words.join(' '))}`)
+  console.error(`subscribed to ${printable(words.map(describe).join('; '))}`)
   async function* lines(): AsyncGenerator<string> {
     for await (const publication of subscription) yield flags.json ? asJson(publication) : asText(publication)
   }
