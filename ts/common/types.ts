@@ -63,7 +63,7 @@ export interface PoolSize {
 export interface ManagerOptions {
   /**
    * Default 'auto': verbs where both ends have it, else shared memory on one host, else efa or cxi, else tcp. An address's
-   * own provider wins.
+   * own provider wins, even the 'auto' of a listener's address.
    */
   provider?: 'auto' | 'tcp' | 'verbs' | 'shm' | (string & {}) | undefined
   /**

@@ -188,7 +188,10 @@ impl Engine {
             None => (first_rail(), None),
         };
         let random = self.io.platform.random().map_err(|_| Refusal::NoResources)?;
-        let ours = theirs.answer(random, settings.secret.is_some());
+        let mut ours = theirs.answer(random, settings.secret.is_some());
+        if request.move_policy.required().is_some() {
+            ours.demand_move();
+        }
         let handshake = Handshake::new(Side::Acceptor, settings.secret.clone(), ours, theirs)?;
         Ok(AcceptPlan { settings, handshake: Some(handshake), joins })
     }

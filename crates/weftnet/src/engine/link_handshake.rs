@@ -130,7 +130,7 @@ impl LinkHandshake {
         self.state = State::Handshaking(handshake);
         match proof {
             Some(proof) => send_page(io, self.link.id, &proof)?,
-            None => self.step_move(io, LinkMove::try_next)?,
+            None => self.step_move(io, LinkMove::start)?,
         }
         Ok(HandshakeProgress::Waiting)
     }
@@ -150,7 +150,7 @@ impl LinkHandshake {
         match handshake.handle_page(page)? {
             Step::Refuse(refusal) => return Ok(HandshakeProgress::Refuse(refusal)),
             Step::Proved(Some(proof)) => send_page(io, self.link.id, &proof)?,
-            Step::Proved(None) => self.step_move(io, LinkMove::try_next)?,
+            Step::Proved(None) => self.step_move(io, LinkMove::start)?,
             Step::Move(request) => {
                 self.step_move(io, |link_move, meeting| link_move.handle_request(meeting, request))?
             }

@@ -196,7 +196,15 @@ impl LinkMove {
 
 /// What only the dialler does.
 impl LinkMove {
-    pub fn try_next(&mut self, mut meeting: Meeting) -> Result<MoveStep> {
+    /// One that names no provider takes the one that the listener names.
+    pub fn start(&mut self, meeting: Meeting) -> Result<MoveStep> {
+        if self.policy == MovePolicy::IfPossible && meeting.handshake.theirs.demands_move() {
+            return Ok(MoveStep::Send(meeting.handshake.move_page(&MoveRequest::Other)));
+        }
+        self.try_next(meeting)
+    }
+
+    fn try_next(&mut self, mut meeting: Meeting) -> Result<MoveStep> {
         let Some(transport) = self.untried.pop_front() else { return Ok(MoveStep::SendHello) };
         self.transport = transport;
         let step = if !meeting.handshake.can_move() {
@@ -219,6 +227,12 @@ impl LinkMove {
 
     pub fn handle_answer(&mut self, mut meeting: Meeting, answer: MoveAnswer) -> Result<MoveStep> {
         let step = match answer {
+            MoveAnswer::Demanded(transport) if self.policy == MovePolicy::IfPossible => {
+                self.withdraw_offer(meeting.io);
+                (self.policy, self.untried) = (MovePolicy::Required(transport.as_str().into()), [transport].into());
+                return self.try_next(meeting);
+            }
+            MoveAnswer::Demanded(transport) => Err(unusable(&format!("the listener's address names {transport}"))),
             MoveAnswer::Declined(declined) => Err(unusable(declined.reason())),
             MoveAnswer::Offered { device_count, endpoint } => self.take_offer(&mut meeting, device_count, &endpoint),
         };
@@ -262,10 +276,12 @@ impl LinkMove {
         self.transport = match &request {
             MoveRequest::SharedMemory => shm::NAME.into(),
             MoveRequest::Fabric { provider, .. } => provider.clone(),
-            MoveRequest::Unknown => return Ok(decline(meeting, Declined::NotOffered)),
+            MoveRequest::Other => String::new(),
         };
-        if !self.policy.allows(&self.transport) || self.met_on().is_some() {
-            return Ok(decline(meeting, Declined::NotOffered));
+        if request == MoveRequest::Other || !self.policy.allows(&self.transport) || self.met_on().is_some() {
+            let demand = self.policy.required().map(|transport| MoveAnswer::Demanded(transport.into()));
+            let answer = demand.unwrap_or(MoveAnswer::Declined(Declined::NotOffered));
+            return Ok(MoveStep::Send(meeting.handshake.move_answer_page(&answer)));
         }
         let step = keys_of(&meeting, self.side).and_then(|keys| match request {
             MoveRequest::Fabric { path, endpoint, .. } if path == keys.path => {

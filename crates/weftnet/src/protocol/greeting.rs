@@ -4,6 +4,7 @@ use super::{MAGIC, MAX_RAILS, NEWEST_VERSION, OLDEST_VERSION, Refusal};
 
 const HAS_SECRET: u8 = 1;
 const JOINS: u8 = 2;
+const DEMANDS_MOVE: u8 = 4;
 
 /// It is kept as its bytes, so that the proofs cover flags that this end does not know.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +37,17 @@ impl Greeting {
         let mut answer = Self::new(random, has_secret, self.rail(), None);
         answer.0[Self::OLDEST..=Self::NEWEST].fill(self.version());
         answer
+    }
+
+    /// For an acceptor whose address names a transport to move onto. Version 1 would take the flag for a wrong secret.
+    pub fn demand_move(&mut self) {
+        if self.version() > 1 {
+            self.0[Self::FLAGS] |= DEMANDS_MOVE;
+        }
+    }
+
+    pub fn demands_move(&self) -> bool {
+        self.0[Self::FLAGS] & DEMANDS_MOVE != 0
     }
 
     pub fn encode(&self) -> Vec<u8> {

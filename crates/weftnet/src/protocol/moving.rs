@@ -3,8 +3,15 @@
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
+use crate::address::parse_provider;
+
 const SHARED_MEMORY: u8 = 1;
 const FABRIC: u8 = 2;
+
+/// It passes only as a name, so it is safe to print.
+fn read_provider(bytes: &[u8]) -> Option<String> {
+    parse_provider(str::from_utf8(bytes).ok()?).ok()
+}
 
 /// The body of MOVE.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,8 +22,8 @@ pub enum MoveRequest {
         path: [u8; 16],
         endpoint: Vec<u8>,
     },
-    /// A transport of a later release.
-    Unknown,
+    /// It asks which transport the acceptor demands, or for one of a later release.
+    Other,
 }
 
 impl MoveRequest {
@@ -26,7 +33,7 @@ impl MoveRequest {
             Self::Fabric { provider, path, endpoint } => {
                 [&[FABRIC][..], path, &[provider.len() as u8], provider.as_bytes(), endpoint].concat()
             }
-            Self::Unknown => Vec::new(),
+            Self::Other => vec![0],
         }
     }
 
@@ -35,13 +42,12 @@ impl MoveRequest {
             let (&path, rest) = rest.split_first_chunk()?;
             let (&len, rest) = rest.split_first()?;
             let (provider, endpoint) = rest.split_at_checked(len.into())?;
-            let provider = crate::address::parse_provider(str::from_utf8(provider).ok()?).ok()?;
-            Some(Self::Fabric { provider, path, endpoint: endpoint.into() })
+            Some(Self::Fabric { provider: read_provider(provider)?, path, endpoint: endpoint.into() })
         };
         match body.split_first() {
             Some((&SHARED_MEMORY, _)) => Self::SharedMemory,
-            Some((&FABRIC, rest)) => fabric(rest).unwrap_or(Self::Unknown),
-            _ => Self::Unknown,
+            Some((&FABRIC, rest)) => fabric(rest).unwrap_or(Self::Other),
+            _ => Self::Other,
         }
     }
 }
@@ -55,6 +61,8 @@ pub enum MoveAnswer {
         endpoint: Vec<u8>,
     },
     Declined(Declined),
+    /// Its address names this other transport.
+    Demanded(String),
 }
 
 /// Why an acceptor offers nothing.
@@ -73,6 +81,7 @@ impl MoveAnswer {
             Self::Offered { endpoint, .. } if endpoint.is_empty() => vec![0],
             Self::Offered { device_count, endpoint } => [&[0, *device_count], &endpoint[..]].concat(),
             Self::Declined(reason) => vec![*reason as u8],
+            Self::Demanded(transport) => [&[Declined::NotOffered as u8], transport.as_bytes()].concat(),
         }
     }
 
@@ -83,11 +92,10 @@ impl MoveAnswer {
             [0, device_count, endpoint @ ..] => {
                 Self::Offered { device_count: *device_count, endpoint: endpoint.into() }
             }
+            [1, transport @ ..] => read_provider(transport).map_or(Self::Declined(NotOffered), Self::Demanded),
             _ => {
                 let is_it = |reason: &Declined| body.first() == Some(&(*reason as u8));
-                Self::Declined(
-                    [NotOffered, OutOfReach, NoDevice, TooManyEndpoints].into_iter().find(is_it).unwrap_or(Failed),
-                )
+                Self::Declined([OutOfReach, NoDevice, TooManyEndpoints].into_iter().find(is_it).unwrap_or(Failed))
             }
         }
     }
@@ -96,7 +104,7 @@ impl MoveAnswer {
 impl Declined {
     pub fn reason(self) -> &'static str {
         match self {
-            Self::NotOffered => "the listener's address names tcp, or another provider",
+            Self::NotOffered => "the listener's address names tcp",
             Self::OutOfReach => "a proxy or NAT is between the two ends, or they are in different network namespaces",
             Self::Failed => "the listener could not make its end; it may be short of memory or descriptors",
             Self::NoDevice => "the listener has no device for it; `weftnet info` there says why",

@@ -96,8 +96,8 @@ impl Refusal {
             }
             Self::MustMove => (
                 ErrorKind::NoProvider,
-                "the listener takes only the provider that its address names: name that too, with no proxy between, and \
-                 for shared memory be on its host",
+                "the listener takes only shared memory or the fabric that its address names, so dial it with no provider, \
+                 from a release of weftnet that has those",
             ),
             Self::Mesh => (ErrorKind::Rejected, "only one end is a mesh member"),
             Self::Malformed => {
