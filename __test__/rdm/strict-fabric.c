@@ -8,6 +8,7 @@
 //   STRICT_ENDPOINTS    how many each says that it has; by default 128
 //   STRICT_CLOSE_MS     how long an endpoint takes to close
 //   STRICT_CUT_OFF      no message leaves
+//   STRICT_DEAD         the number, from 1, of an endpoint that does nothing any more; it may be changed at any time
 //   STRICT_EARLY        a write completes at once, even with FI_DELIVERY_COMPLETE
 #include <arpa/inet.h>
 #include <dlfcn.h>
@@ -88,6 +89,7 @@ struct endpoint {
   struct operation *operations;
   _Atomic int bound_registrations;
   unsigned seed;
+  long number;
 };
 
 struct queue {
@@ -130,7 +132,10 @@ static ssize_t post(struct endpoint *endpoint, struct operation *op) {
   }
 }
 
+static bool is_dead(struct endpoint *endpoint) { return endpoint->number == setting("STRICT_DEAD", 0); }
+
 static void post_due(struct endpoint *endpoint) {
+  if (is_dead(endpoint)) return;
   uint64_t now = now_us();
   for (struct operation *op = endpoint->operations; op; op = op->next)
     if (!op->is_posted && op->due_us <= now) op->is_posted = post(endpoint, op) == 0;
@@ -213,6 +218,7 @@ static void *finish(struct endpoint *endpoint, struct operation *op) {
 static ssize_t read_queue(struct fid_cq *cq, void *room, size_t most) {
   struct queue *queue = container_of(cq->ops, struct queue, ops);
   struct fi_cq_data_entry *entries = room;
+  if (is_dead(queue->endpoint)) return -FI_EAGAIN;
   for (struct operation *op = queue->endpoint->operations; op; op = op->next)
     if (op->copy && op->context) {
       *entries = (struct fi_cq_data_entry){.op_context = take_context(op), .flags = FI_WRITE};
@@ -286,6 +292,8 @@ static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct
   struct fid_ep *real = *out;
   struct endpoint *endpoint = malloc(sizeof *endpoint);
   *endpoint = (struct endpoint){*real->fid.ops, real->fid.ops, {0}, real->tagged, {0}, real->rma, real};
+  static _Atomic long count;
+  endpoint->number = ++count;
   endpoint->fid_ops.bind = bind_endpoint;
   endpoint->fid_ops.close = close_endpoint;
   endpoint->tagged.sendmsg = send_message;
