@@ -1,7 +1,7 @@
 // What a connectionless fabric does not do for us: order, cancelling, notice of a dead peer, and a descriptor to sleep on.
 import { readdirSync } from 'node:fs'
 import test from 'ava'
-import { resultOf } from '../helpers/child.mjs'
+import { child, resultOf, root } from '../helpers/child.mjs'
 import { onStrictFabric } from '../helpers/connectionless.mjs'
 import { codeOf, MiB, manager, pair, pattern, until } from '../helpers/fabric.mjs'
 import { connectQuietly, echoing, isEchoed } from '../helpers/shared-memory.mjs'
@@ -112,6 +112,38 @@ for (const provider of PROVIDERS) {
     t.pass()
   })
 }
+
+test('on libfabric 2, rxm survives peers that die in the middle of a page of a few segments', async (t) => {
+  const env = { WEFTNET_LIBFABRIC: `${root}target/conda/libfabric/lib/libfabric.so.1`, FI_OFI_RXM_BUFFER_SIZE: 16_384 }
+  const receiveBuffers = { count: 128, size: 120_000 }
+  const survivor = await echoing(
+    t,
+    { address: 'tcp;ofi_rxm://127.0.0.1:0', options: { receiveBuffers, receiveWindowBytes: 64 * MiB } },
+    { env },
+  )
+  const flood = async ({ connect, tell }, { address, pid }) => {
+    const sendBuffers = { count: 128, size: 120_000 }
+    const connection = await connect(address, { sendBuffers })
+    // Its socket fills while the other end is stopped.
+    process.kill(pid, 'SIGSTOP')
+    for (let count = 0; count < 100; count++) connection.trySend(Buffer.alloc(110_000))
+    setTimeout(tell, 50)
+  }
+  for (let round = 0; round < 3; round++) {
+    const dying = child(t, flood, { address: survivor.address, pid: survivor.pid }, { env })
+    await dying.next()
+    dying.kill('SIGKILL')
+    await dying.exited
+    survivor.kill('SIGCONT')
+  }
+  const echoes = async ({ connect, tell }, address) => {
+    const connection = await connect(address)
+    await connection.send('alive')
+    await tell(`${(await connection.receive()).data}`)
+    await connection.close()
+  }
+  t.is(await resultOf(t, echoes, survivor.address, { env }), 'alive')
+})
 
 test('with no descriptor to sleep on, an idle process takes under 3% of a core, and still answers', async (t) => {
   const idle = async ({ listen, connect, sleep, tell }) => {

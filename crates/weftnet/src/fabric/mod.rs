@@ -24,6 +24,7 @@ mod provider_cache;
 mod queues;
 mod rdm_endpoint;
 mod rdm_info;
+mod rxm;
 mod sockets;
 
 use std::ffi::CStr;

@@ -8,7 +8,7 @@ use libfabric_sys as sys;
 
 use super::info::CRASHING_PROVIDER;
 use super::library::require_descriptors;
-use super::{Errno, Info};
+use super::{Errno, Info, rxm};
 use crate::Result;
 use crate::address::host_of;
 
@@ -23,6 +23,9 @@ fn c_string(text: &str) -> Result<CString> {
 impl Info {
     /// The connectionless offers that have all that weftnet needs: of one provider or of all, at one address or at any.
     pub fn connectionless(provider: Option<&str>, source: Option<SocketAddr>) -> Result<Vec<Self>> {
+        if provider.is_some_and(|provider| provider.ends_with(rxm::SUFFIX)) {
+            rxm::avoid_crashes();
+        }
         let hints = Self::hints()?;
         // SAFETY: the hints are complete, and ours alone.
         unsafe {
