@@ -59,7 +59,7 @@ impl Framed {
         // Afterwards nothing would show that these were posted on an earlier link.
         self.transfers.recover_lost_chunks(&self.session, &self.rails);
         self.session.rails.add(link.rail, terms, now);
-        self.session.outbound.limit_pages(link.link.capabilities.max_operation, link.link.capabilities.max_gather);
+        self.session.outbound.limit_pages(link.link.capabilities.max_message, link.link.capabilities.max_gather);
         self.rails.add(link);
     }
 

@@ -22,7 +22,8 @@ pub struct RailSet {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
-    pub max_operation: usize,
+    pub max_message: usize,
+    pub max_transfer: usize,
     pub max_gather: usize,
     pub has_remote_memory: bool,
     /// Whether any rail does.
@@ -30,12 +31,18 @@ pub struct Limits {
 }
 
 impl Limits {
-    const NONE: Self =
-        Self { max_operation: usize::MAX, max_gather: usize::MAX, has_remote_memory: true, pins_memory: false };
+    const NONE: Self = Self {
+        max_message: usize::MAX,
+        max_transfer: usize::MAX,
+        max_gather: usize::MAX,
+        has_remote_memory: true,
+        pins_memory: false,
+    };
 
     fn with(self, rail: &Capabilities) -> Self {
         Self {
-            max_operation: self.max_operation.min(rail.max_operation),
+            max_message: self.max_message.min(rail.max_message),
+            max_transfer: self.max_transfer.min(rail.max_transfer),
             max_gather: self.max_gather.min(rail.max_gather),
             has_remote_memory: self.has_remote_memory && rail.has_remote_memory,
             pins_memory: self.pins_memory || rail.pins_memory,

@@ -138,8 +138,8 @@ impl Engine {
             connection: match agreed {
                 Agreed::Raw(raw) => Connection::raw(id, description, buffers, *raw, settings.options.max_message),
                 Agreed::Rail(rail) => {
-                    let session =
-                        Session::new(&settings.hello, &rail.theirs, rail.link.link.capabilities.max_operation);
+                    let limits = rail.link.link.capabilities;
+                    let session = Session::new(&settings.hello, &rail.theirs, limits.max_message, limits.max_transfer);
                     let mut connection =
                         Connection::framed(id, description, buffers, session, settings.options.keeps_regions_open);
                     connection.add_rail(io, rail.link, rail.terms);

@@ -1,4 +1,4 @@
-//! Steers libfabric's rxm, up to 2.6 at least, away from two crashes as an endpoint closes. Only its environment can.
+//! Steers libfabric's rxm, up to 2.6 at least, away from two crashes as an endpoint closes, as only its environment can.
 
 use std::ffi::{CStr, c_char};
 use std::ptr::null;

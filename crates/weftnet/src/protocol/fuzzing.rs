@@ -84,7 +84,7 @@ pub fn handshake(input: &[u8]) {
         match handshake.handle_page(page) {
             Ok(Step::Hello(theirs)) => {
                 assert!(secret.is_none(), "a stranger got past the secret");
-                assert!(Session::<Bytes>::new(&hello(1), &theirs, usize::MAX).outbound.max_payload() >= 64);
+                assert!(Session::<Bytes>::new(&hello(1), &theirs, usize::MAX, usize::MAX).outbound.max_payload() >= 64);
             }
             Ok(Step::Proved(_)) => assert!(secret.is_none(), "a stranger proved the secret"),
             Ok(Step::Move(_) | Step::MoveAnswered(_)) => {
@@ -100,7 +100,7 @@ pub fn handshake(input: &[u8]) {
 pub fn session(input: &[u8]) {
     let Some((&setup, input)) = input.split_first() else { return };
     let (rails, mut now) = (setup % 3 + 1, Instant::now());
-    let mut session = Session::<Bytes>::new(&hello(rails), &hello(rails), usize::MAX);
+    let mut session = Session::<Bytes>::new(&hello(rails), &hello(rails), usize::MAX, usize::MAX);
     for rail in 0..rails {
         session.rails.add(rail.into(), terms(4, 4), now);
     }

@@ -86,12 +86,12 @@ pub struct Session<P> {
 }
 
 impl<P: Payload> Session<P> {
-    /// `largest_operation` is the provider's limit.
-    pub fn new(ours: &Hello, theirs: &Hello, largest_operation: usize) -> Self {
+    /// The largest page and write are the provider's limits.
+    pub fn new(ours: &Hello, theirs: &Hello, largest_page: usize, largest_write: usize) -> Self {
         let is_multiple = ours.rails.max(theirs.rails) > 1;
         let page = if is_multiple { theirs.max_page.min(PAGE_ON_RAILS) } else { theirs.max_page };
-        let page = payload_in(page.min(largest_operation));
-        let write = if is_multiple { WRITE_BYTES_ON_RAILS } else { WRITE_BYTES }.min(largest_operation);
+        let page = payload_in(page.min(largest_page));
+        let write = if is_multiple { WRITE_BYTES_ON_RAILS } else { WRITE_BYTES }.min(largest_write);
         Self {
             features: ours.features & theirs.features,
             outbound: Outbound::new(theirs.window, page, write),

@@ -1,8 +1,10 @@
 /// What a link can do. The layers above ask this, and never a provider's name.
 #[derive(Clone, Copy, Debug)]
 pub struct Capabilities {
-    /// The most bytes in one message, read or write.
-    pub max_operation: usize,
+    /// The most bytes in one message.
+    pub max_message: usize,
+    /// The most bytes in one read or write.
+    pub max_transfer: usize,
     /// The most spans in one message.
     pub max_gather: usize,
     /// The most bytes that can be injected.

@@ -75,7 +75,7 @@ impl RawLink {
     }
 
     fn check_send(&self, parts: &[Span], remote_data: Option<u64>) -> Result<()> {
-        let (largest, data_bytes) = (self.link.capabilities.max_operation, self.link.capabilities.remote_data_bytes);
+        let (largest, data_bytes) = (self.link.capabilities.max_message, self.link.capabilities.remote_data_bytes);
         if parts.iter().map(Span::len).sum::<usize>() > largest {
             return Err(Error::new(
                 ErrorKind::MessageSize,

@@ -178,7 +178,8 @@ mod tests {
 
     #[test]
     fn a_request_beyond_what_is_exposed_is_a_violation_and_changes_nothing() {
-        let (mut exposures, session) = (Exposures::default(), &mut Session::new(&hello(1), &hello(1), usize::MAX));
+        let (mut exposures, session) =
+            (Exposures::default(), &mut Session::new(&hello(1), &hello(1), usize::MAX, usize::MAX));
         let mut whole = SpanMut::zeroed(12).unwrap().into_target();
         let all = whole.clone();
         for (id, access) in [([1; 16], Access::Read), ([2; 16], Access::Write)] {

@@ -99,7 +99,8 @@ mod tests {
 
     /// A read of 4 bytes, and then two writes of 4.
     fn requested() -> Requests {
-        let (mut requests, mut session) = (Requests::default(), Session::new(&hello(1), &hello(1), usize::MAX));
+        let (mut requests, mut session) =
+            (Requests::default(), Session::new(&hello(1), &hello(1), usize::MAX, usize::MAX));
         let memory = SpanMut::zeroed(4).unwrap().into_target();
         requests.read(&mut session, [0; 16], 0, &memory, 1);
         requests.write(&mut session, [0; 16], 0, &memory, 2);

@@ -253,7 +253,7 @@ impl Transfers {
         }
         self.budgets.limit_to(session.larger_window(), &rails);
         // The session cuts a served chunk into pages.
-        let largest = if reach == Reach::Served { usize::MAX } else { rail_set.limits().max_operation };
+        let largest = if reach == Reach::Served { usize::MAX } else { rail_set.limits().max_transfer };
         let chunk_size = self.budgets.chunk_size(&rails).min(largest);
         let is_pinned = rail_set.limits().pins_memory;
         let most_chunks = match (transfer.is_staged(), rails.len()) {

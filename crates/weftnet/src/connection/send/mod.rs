@@ -116,7 +116,7 @@ impl Sender {
 
     pub fn limit_pages(&mut self, link: &Link) {
         if let Some(buffers) = &mut self.buffers {
-            buffers.limit_pages(payload_in(link.capabilities.max_operation));
+            buffers.limit_pages(payload_in(link.capabilities.max_message));
         }
     }
 

@@ -184,7 +184,7 @@ fn pick_send(handle: &mut Handle<'_>) -> Send {
     ];
     let mut len = random.pick(&sizes) % scenario.largest_message.min(description.max_message);
     if is_raw {
-        len = len.min(scenario.profile.capabilities.max_operation);
+        len = len.min(scenario.profile.capabilities.max_message);
     }
     let overflow = random.pick(&[Overflow::StageUpToLimit, Overflow::StageAll, Overflow::StageWithoutBuffer]);
     let way = match random.below(8) {

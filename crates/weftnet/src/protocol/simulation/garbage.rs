@@ -43,7 +43,7 @@ proptest! {
 
 /// Sends frames in sequence to a new session, and returns why it failed.
 fn violation(header: Header, frames: &[(Frame, &[u8])]) -> String {
-    let (mut session, now) = (Session::<Bytes>::new(&hello(1), &hello(1), usize::MAX), Instant::now());
+    let (mut session, now) = (Session::<Bytes>::new(&hello(1), &hello(1), usize::MAX, usize::MAX), Instant::now());
     session.rails.add(0, fuzzing::terms(4, 4), now);
     for (sequence, (frame, payload)) in frames.iter().enumerate() {
         let page =

@@ -168,7 +168,7 @@ impl Pair {
         let largest_operation = random.pick(&[1024, usize::MAX]);
         let peers = [0, 1].map(|side| {
             let (ours, theirs) = (&hellos[side], &hellos[1 - side]);
-            let mut session = Session::new(ours, theirs, largest_operation);
+            let mut session = Session::new(ours, theirs, largest_operation, largest_operation);
             (0..rails).for_each(|rail| session.rails.add(rail, terms(theirs.credits, ours.credits), now));
             Peer {
                 session,

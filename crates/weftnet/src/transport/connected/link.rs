@@ -13,7 +13,8 @@ const SEND_DEPTH: usize = 128;
 
 pub fn capabilities_of(limits: &Limits) -> Capabilities {
     Capabilities {
-        max_operation: limits.max_message,
+        max_message: limits.max_message,
+        max_transfer: limits.max_message,
         max_gather: limits.parts,
         max_inject: limits.inject,
         send_depth: SEND_DEPTH.min(limits.send_depth),

@@ -56,7 +56,8 @@ impl RingLink {
 
     pub fn capabilities(&self) -> Capabilities {
         Capabilities {
-            max_operation: self.writer.max_message(),
+            max_message: self.writer.max_message(),
+            max_transfer: 0,
             max_gather: MAX_GATHER,
             max_inject: self.writer.max_message(),
             send_depth: usize::MAX,

@@ -92,7 +92,7 @@ impl Simulated {
         operation: Operation,
     ) -> Result<(), PostError> {
         let mut network = self.network.lock();
-        assert!(bytes.len() <= network.profile.capabilities.max_operation);
+        assert!(bytes.len() <= network.profile.capabilities.max_message);
         let number = network.post(link, operation)?;
         let confirm = (!network.profile.completes_early).then_some(number);
         if confirm.is_none() {
@@ -104,7 +104,7 @@ impl Simulated {
 
     fn check_remote_access(&self, len: usize) {
         let capabilities = self.network.lock().profile.capabilities;
-        assert!(capabilities.has_remote_memory && len <= capabilities.max_operation);
+        assert!(capabilities.has_remote_memory && len <= capabilities.max_transfer);
     }
 }
 

@@ -15,7 +15,8 @@ pub struct Profile {
 }
 
 const LIKE_TCP: Capabilities = Capabilities {
-    max_operation: usize::MAX,
+    max_message: usize::MAX,
+    max_transfer: usize::MAX,
     max_gather: MAX_GATHER,
     max_inject: 128,
     send_depth: 256,
@@ -31,7 +32,8 @@ const LIKE_TCP: Capabilities = Capabilities {
 };
 
 const LIKE_VERBS: Capabilities = Capabilities {
-    max_operation: 1 << 30,
+    max_message: 1 << 30,
+    max_transfer: 1 << 30,
     remote_data_bytes: 4,
     completes_injects: true,
     buffers_messages: false,
@@ -52,8 +54,10 @@ impl Profile {
     pub fn pick(random: &mut Random, is_raw: bool) -> Self {
         let ring = if is_raw { MESSAGES_ONLY } else { LIKE_A_RING };
         let usual = random.pick(&[LIKE_TCP, LIKE_TCP, LIKE_VERBS, LIKE_VERBS, UNORDERED_WRITES, MESSAGES_ONLY, ring]);
+        let largest = random.pick(&[usual.max_message, usual.max_message, 40_000]);
         let capabilities = Capabilities {
-            max_operation: random.pick(&[usual.max_operation, usual.max_operation, 40_000]),
+            max_message: largest,
+            max_transfer: largest,
             max_gather: random.pick(&[usual.max_gather, 2]),
             send_depth: random.pick(&[usual.send_depth, 4]),
             receive_depth: random.pick(&[usual.receive_depth, usual.receive_depth, 4]),
