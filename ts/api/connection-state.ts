@@ -56,7 +56,7 @@ export class ConnectionState implements ConnectionHandler {
     this.receiver = new Receiver(driver, id, this.description, emitter, this.#context, (reason) => this.destroy(reason))
     driver.addConnection(id, this)
     // Notices that came before this have gone unheard.
-    driver.soon(() => this.handleNotices(Notice.Readable | Notice.Status))
+    driver.soon(() => this.handleNotices(Notice.Readable | Notice.Status | Notice.Rails))
   }
 
   /** Until a user has it, it emits nothing and does not keep the process alive. */
@@ -72,11 +72,19 @@ export class ConnectionState implements ConnectionHandler {
   }
 
   handleNotices(bits: number): void {
+    if (bits & Notice.Rails && !this.info) this.#announceRails()
     if (bits & Notice.Readable && !this.info) this.receiver.handleReadable()
     if (bits & Notice.Writable && !this.info) this.sender.sendQueued()
     if (bits & Notice.Status && !this.info) this.#handleStatus(this.#driver.status(this.#id))
     if (bits & Notice.RemoteMemory && !this.info) this.#remote?.handleNotice()
     if (bits & Notice.Idle && !this.info) this.#driver.update((core) => core.trim(this.#id))
+  }
+
+  #announceRails(): void {
+    const { core } = this.#driver
+    for (let change = core.takeRailChange(this.#id); change; change = core.takeRailChange(this.#id)) {
+      if (this.#isHandedOut) emitIn(this.#context, this.#emitter, 'rail', change)
+    }
   }
 
   #handleStatus(status: Status): void {

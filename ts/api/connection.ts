@@ -23,6 +23,8 @@ export interface ConnectionEvents {
   /** A listener's promise is not awaited: for slow work, iterate or `pause()`. */
   message: [data: Buffer, tag: number]
   close: [info: CloseInfo]
+  /** A rail has gone down or come up, and the connection goes on. `index` is its place among the dialler's addresses. */
+  rail: [change: { index: number; up: boolean }]
 }
 
 /**

@@ -103,6 +103,15 @@ export interface ConnectionOptions {
   maxMessageSize?: number | undefined
   /** A peer silent for this long is lost. Default 10,000; 0 turns it off. A busy event loop is not silence. */
   peerTimeoutMs?: number | undefined
+  /**
+   * How long the connection outlives its last rail while the dialler dials again. Calls wait meanwhile, and nothing is
+   * lost, repeated or reordered. After that it fails as it would have at once. The lower of the two ends' values holds;
+   * default 0. A peer that was restarted or that destroyed the connection is ECONNRESET as soon as it answers.
+   *
+   * A lost rail beside a live one is redialled whatever this is. Both need a peer newer than release 1, and its listener
+   * still open.
+   */
+  resumeTimeoutMs?: number | undefined
   /** Both ends prove that they hold it before anything else passes. It never crosses the wire. Not encryption. */
   secret?: string | Uint8Array | undefined
   /** Up to 4 KiB that the peer sees as `peerMetadata`. */
@@ -173,8 +182,8 @@ export interface ConnectionStats {
   bytesReceived: number
   /** Times that a send found no room. */
   sendStalls: number
-  /** In the order of the dialler's addresses. Their bytes include headers. */
-  rails: { remoteAddress: Address; up: boolean; bytesSent: number; bytesReceived: number }[]
+  /** In the order of the dialler's addresses. Their bytes include headers. `redials` counts the dials that joined. */
+  rails: { remoteAddress: Address; up: boolean; transport: string; redials: number; bytesSent: number; bytesReceived: number }[]
 }
 
 /** A manager's counters. */

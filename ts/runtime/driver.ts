@@ -37,6 +37,7 @@ type CoreQueries = Pick<
   | 'sendPool'
   | 'setBacklog'
   | 'stats'
+  | 'takeRailChange'
   | 'takeReport'
   | 'watchForStall'
 >

@@ -31,8 +31,16 @@ pub struct Description {
 pub struct RailStats {
     pub remote_address: Address,
     pub up: bool,
+    pub transport: String,
+    pub redials: f64,
     pub bytes_sent: f64,
     pub bytes_received: f64,
+}
+
+#[napi(object)]
+pub struct RailChange {
+    pub index: u32,
+    pub up: bool,
 }
 
 #[napi(object)]
@@ -129,6 +137,8 @@ impl Core {
         let rail = |rail: &weftnet::RailStats| RailStats {
             remote_address: (&rail.remote_address).into(),
             up: rail.up,
+            transport: rail.transport.clone(),
+            redials: rail.redials as f64,
             bytes_sent: rail.bytes_sent as f64,
             bytes_received: rail.bytes_received as f64,
         };
@@ -141,6 +151,12 @@ impl Core {
             send_stalls: stats.send_stalls as f64,
             rails: stats.rails.iter().map(rail).collect(),
         })
+    }
+
+    #[napi(catch_unwind)]
+    pub fn take_rail_change(&self, connection: f64) -> Option<RailChange> {
+        let change = self.query(connection, Connection::take_rail_change).ok()??;
+        Some(RailChange { index: change.index as u32, up: change.up })
     }
 
     /// Returns how many messages have been sent.

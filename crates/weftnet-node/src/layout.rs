@@ -48,15 +48,17 @@ pub enum Notice {
     Status = 4,
     RemoteMemory = 8,
     Idle = 16,
+    Rails = 32,
 }
 
-pub fn notice_bits(Notices { readable, writable, status, remote_memory, idle }: Notices) -> u64 {
+pub fn notice_bits(Notices { readable, writable, status, remote_memory, idle, rails }: Notices) -> u64 {
     let bit = |is_set: bool, notice: Notice| if is_set { notice as u64 } else { 0 };
     bit(readable, Notice::Readable)
         | bit(writable, Notice::Writable)
         | bit(status, Notice::Status)
         | bit(remote_memory, Notice::RemoteMemory)
         | bit(idle, Notice::Idle)
+        | bit(rails, Notice::Rails)
 }
 
 /// What a send does with bytes that the pool has no room for. The crate's `Overflow` describes each.

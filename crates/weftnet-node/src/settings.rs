@@ -68,6 +68,7 @@ pub struct ConnectionSettings {
     pub receive_window_bytes: Option<f64>,
     pub max_message_size: Option<f64>,
     pub peer_timeout_ms: Option<f64>,
+    pub resume_timeout_ms: Option<f64>,
     pub secret: Option<Buffer>,
     pub metadata: Option<Buffer>,
     pub keep_regions_open: Option<bool>,
@@ -90,6 +91,7 @@ impl From<ConnectionSettings> for ConnectionOptions {
         let options = with(options, given.receive_window_bytes.map(|bytes| bytes as usize), Self::receive_window_bytes);
         let options = with(options, given.max_message_size.map(|bytes| bytes as usize), Self::max_message_size);
         let options = with(options, given.peer_timeout_ms.map(milliseconds), Self::peer_timeout);
+        let options = with(options, given.resume_timeout_ms.map(milliseconds), Self::resume_timeout);
         let options = with(options, given.secret.as_deref(), Self::secret);
         let options = with(options, given.keep_regions_open, Self::keep_regions_open);
         with(options, given.metadata.as_deref(), Self::metadata)

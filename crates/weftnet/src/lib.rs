@@ -59,7 +59,7 @@ pub use address::{Address, ToAddresses};
 pub use api::{
     Batch, Connection, Exposure, ListenOptions, Listener, Manager, Mesh, Message, TransferOptions, connect, listen,
 };
-pub use connection::{ConnectionStats, RailStats, Token};
+pub use connection::{ConnectionStats, RailChange, RailStats, Token};
 pub use driver::ConnectOptions;
 pub use engine::ManagerStats;
 pub use error::{Error, ErrorKind, Result};

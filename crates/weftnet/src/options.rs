@@ -9,6 +9,9 @@ use crate::memory::{Buffers, PoolSize};
 use crate::protocol::{MAX_MESSAGE, MAX_METADATA, Pattern, Secret};
 use crate::transport::Devices;
 
+/// The most that a hello can say, which is 49 days.
+const LONGEST_TIMEOUT: Duration = Duration::from_millis(u32::MAX as u64);
+
 /// How long a thread goes on polling while it finds nothing.
 #[derive(Clone, Copy, Debug)]
 pub struct SpinBudget {
@@ -111,6 +114,7 @@ pub struct ConnectionOptions {
     pub(crate) max_message: usize,
     /// `None` until it is set.
     peer_timeout: Option<Duration>,
+    resume_timeout: Duration,
     pub(crate) secret: Option<Secret>,
     pub(crate) metadata: Vec<u8>,
     pub(crate) keeps_regions_open: bool,
@@ -126,6 +130,7 @@ impl Default for ConnectionOptions {
             window: 4 << 20,
             max_message: 64 << 20,
             peer_timeout: None,
+            resume_timeout: Duration::ZERO,
             secret: None,
             metadata: Vec::new(),
             keeps_regions_open: false,
@@ -165,6 +170,15 @@ impl ConnectionOptions {
         Self { peer_timeout: Some(timeout), ..self }
     }
 
+    /// How long the connection outlives its last rail while the dialler dials again. Calls wait meanwhile, and nothing is
+    /// lost, repeated or reordered. The lower of the two ends' values holds, and the default is zero.
+    ///
+    /// A lost rail beside a live one is redialled whatever this is. Both need a peer newer than release 1, and its
+    /// listener still open.
+    pub fn resume_timeout(self, resume_timeout: Duration) -> Self {
+        Self { resume_timeout, ..self }
+    }
+
     /// Both ends prove that they hold this before anything else passes. It is not encryption.
     pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
         Self { secret: Some(Secret(secret.as_ref().into())), ..self }
@@ -190,9 +204,13 @@ impl ConnectionOptions {
 
     /// `None` if a silent peer is never given up.
     pub(crate) fn effective_peer_timeout(&self) -> Option<Duration> {
-        let longest = Duration::from_millis(u32::MAX.into());
         Some(self.peer_timeout.unwrap_or(Duration::from_secs(10)))
-            .filter(|timeout| !timeout.is_zero() && *timeout <= longest)
+            .filter(|timeout| !timeout.is_zero() && *timeout <= LONGEST_TIMEOUT)
+    }
+
+    /// `None` if the connection ends with its last rail.
+    pub(crate) fn effective_resume_timeout(&self) -> Option<Duration> {
+        Some(self.resume_timeout.min(LONGEST_TIMEOUT)).filter(|timeout| !timeout.is_zero())
     }
 
     /// Refuses what cannot work, before anything is opened.
@@ -212,6 +230,7 @@ impl ConnectionOptions {
         let needs_protocol = [
             (self.receive == Buffers::Shared, "shared receive buffers, as they cannot tell senders apart"),
             (self.peer_timeout.is_some_and(|timeout| !timeout.is_zero()), "heartbeats, so peerTimeoutMs must be 0"),
+            (!self.resume_timeout.is_zero(), "resuming, so resumeTimeoutMs must be 0"),
             (self.secret.is_some(), "secret"),
             (!self.metadata.is_empty(), "metadata"),
             (rails > 1, "rails"),

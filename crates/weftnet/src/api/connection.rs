@@ -10,7 +10,7 @@ use super::runtime::{Runtime, Subject};
 use super::sending::SendOrder;
 use crate::connection::{self, ConnectionId, Description, Io, PageWriter, Status};
 use crate::engine::Engine;
-use crate::{Address, ConnectionStats, Error, Result};
+use crate::{Address, ConnectionStats, Error, RailChange, Result};
 
 pub(super) struct Inner {
     pub runtime: Arc<Runtime>,
@@ -87,6 +87,17 @@ impl Connection {
     /// The peer's [`metadata`](crate::ConnectionOptions::metadata).
     pub fn peer_metadata(&self) -> &[u8] {
         &self.0.description.peer_metadata
+    }
+
+    /// Waits until a rail goes down or comes up, and gives `None` once the connection has closed. Each change goes to one
+    /// caller, and dropping the future loses none.
+    pub async fn rail_change(&self) -> Option<RailChange> {
+        let Inner { runtime, signal, id, .. } = &*self.0;
+        let attempt = |engine: &mut Engine| {
+            let change = engine.connection_mut(*id).ok().and_then(|it| it.take_rail_change());
+            (change.is_some() || engine.status(*id).closed).then_some(change)
+        };
+        runtime.until_without_polling(signal, attempt).await.ok()?
     }
 
     /// Its counters.

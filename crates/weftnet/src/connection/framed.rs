@@ -11,7 +11,7 @@ use super::remote::{Exposures, Transfers};
 use super::send::{Batching, OpenPage};
 use super::{ConnectionId, Io, SMALL_PAGE, Urgency};
 use crate::memory::{DeferredCopy, Source, Span, SpanMut, VolatileSlice};
-use crate::protocol::{Features, HEADER, Header, RailId, RailTerms, Session, violation};
+use crate::protocol::{Features, HEADER, Header, MAX_RAILS, RailId, RailTerms, Session, violation};
 use crate::transport::{CloseCause, LinkId};
 use crate::{Error, ErrorKind, Result};
 
@@ -30,6 +30,9 @@ pub struct Framed {
     pub has_lost_send: bool,
     pub has_all_rails: bool,
     pub is_picked_by_peer: bool,
+    /// At the dialler, the generation of the latest try to open each rail.
+    pub latest_tries: [Option<u32>; MAX_RAILS],
+    has_sent_reset: bool,
     bytes_sent_at_advance: u64,
     /// Deferred copies, each of which may hold a receive buffer.
     unfinished_copies: usize,
@@ -39,8 +42,8 @@ impl Framed {
     pub fn new(id: ConnectionId, session: Session<Span>, keeps_regions_open: bool) -> Self {
         Self {
             id,
-            has_all_rails: !session.rails.is_multiple(),
-            rails: RailSet::new(session.rails.is_multiple() && session.features.contains(Features::LATE_RAILS)),
+            has_all_rails: !session.has_several_rails,
+            rails: RailSet::new(&session),
             session,
             page: OpenPage::default(),
             batching: Batching::default(),
@@ -50,6 +53,8 @@ impl Framed {
             is_send_closed: false,
             has_lost_send: false,
             is_picked_by_peer: false,
+            latest_tries: [None; MAX_RAILS],
+            has_sent_reset: false,
             bytes_sent_at_advance: 0,
             unfinished_copies: 0,
         }
@@ -58,9 +63,9 @@ impl Framed {
     pub fn add_rail(&mut self, link: RailLink, terms: RailTerms, now: Instant) {
         // Afterwards nothing would show that these were posted on an earlier link.
         self.transfers.recover_lost_chunks(&self.session, &self.rails);
-        self.session.rails.add(link.rail, terms, now);
+        self.session.add_rail(link.rail, terms, now);
         self.session.outbound.limit_pages(link.link.capabilities.max_message, link.link.capabilities.max_gather);
-        self.rails.add(link);
+        self.rails.add(link, terms.has_stale_keys);
     }
 
     /// Whether memory can be exposed: through the rails, or else served in frames.
@@ -135,14 +140,16 @@ impl Framed {
         }
     }
 
-    pub fn handle_link_closed(&mut self, link: LinkId, cause: &CloseCause) {
-        let Some(rail) = self.rails.remove(link) else { return };
+    /// Returns the link's rail.
+    pub fn handle_link_closed(&mut self, link: LinkId, cause: &CloseCause, now: Instant) -> Option<RailId> {
+        let rail = self.rails.remove(link)?;
         tracing::debug!(remote = %rail.link.remote, ?cause, "a rail closed");
         match cause {
             CloseCause::MessageTooLarge => self.session.fail(violation("a page is too large")),
             CloseCause::Violation(error) => self.session.fail(error.clone()),
-            other => self.session.lose_rail(rail.rail, other.error_once_open()),
+            other => self.session.lose_rail(rail.rail, other.error_once_open(), now),
         }
+        Some(rail.rail)
     }
 
     pub fn advance(&mut self, io: &mut Io, is_handed_out: bool) -> Urgency {
@@ -161,12 +168,25 @@ impl Framed {
         } else {
             self.page.block_writes();
         }
+        if self.session.is_resumable && self.session.ending().is_some() && !self.has_sent_reset {
+            self.send_reset(io);
+        }
         for rail in &self.rails.links {
             if self.session.ending().is_some() || !self.session.rails.is_up(rail.rail) {
                 io.transport.close(rail.link.id);
             }
         }
         self.urgency()
+    }
+
+    /// Nothing waits for it to leave: a peer that misses it finds out when it redials, or when its time is up.
+    fn send_reset(&mut self, io: &mut Io) {
+        self.has_sent_reset = true;
+        for rail in self.rails.links.iter_mut().filter(|rail| rail.is_ready()) {
+            if let Some(page) = self.session.transmit_reset(rail.rail, io.now) {
+                rail.send(io, page).ok();
+            }
+        }
     }
 
     fn try_end(&mut self) {
@@ -178,6 +198,9 @@ impl Framed {
     }
 
     fn urgency(&mut self) -> Urgency {
+        if self.rails.links.is_empty() {
+            return Urgency::Idle;
+        }
         let newly_sent = self.session.outbound.bytes - self.bytes_sent_at_advance;
         self.bytes_sent_at_advance = self.session.outbound.bytes;
         if self.placement.is_placing() || !self.transfers.is_idle() {
@@ -233,7 +256,7 @@ impl Framed {
         match outcome {
             Ok(()) => return u8::from(rail.is_ready()) << rail.rail,
             Err(error) if error.kind() == ErrorKind::OutOfMemory => self.session.fail(error),
-            Err(error) => self.session.lose_rail(rail.rail, error),
+            Err(error) => self.session.lose_rail(rail.rail, error, io.now),
         }
         io.transport.close(rail.link.id);
         0

@@ -8,7 +8,9 @@ mod closing;
 mod framed;
 mod frames;
 mod io;
+mod joining;
 mod progress;
+mod rail_history;
 mod rail_link;
 mod rail_set;
 mod raw;
@@ -21,13 +23,16 @@ mod status;
 mod trimming;
 mod wakeups;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::time::Instant;
 
 use framed::Framed;
 pub use io::Io;
+pub use joining::Join;
 pub use progress::Progress;
 use progress::ProgressMeter;
+pub use rail_history::RailChange;
+use rail_history::RailHistory;
 pub use rail_link::RailLink;
 use raw::Raw;
 pub use remote::{Local, Staged, Token};
@@ -42,12 +47,12 @@ use status::Reported;
 pub use status::{Description, Notices, Status};
 use trimming::Usage;
 
+use crate::Error;
 use crate::error::closed;
 use crate::memory::Span;
-use crate::protocol::{Ending, Frame, Inbox, RailId, RailTerms, Session};
+use crate::protocol::{Ending, Frame, Inbox, Session};
 use crate::table::Id;
-use crate::transport::{CloseCause, Link, LinkId, RawLink};
-use crate::{Address, Error, Result};
+use crate::transport::{CloseCause, LinkId, RawLink};
 
 pub type ConnectionId = Id;
 
@@ -75,8 +80,7 @@ pub struct Connection {
     id: ConnectionId,
     description: Description,
     kind: Kind,
-    /// The peer's end of each rail, joined or not.
-    rail_addresses: BTreeMap<RailId, Address>,
+    rail_history: RailHistory,
     sender: Sender,
     /// The numbers of acknowledged messages that flushes wait for.
     flush_targets: VecDeque<u64>,
@@ -107,9 +111,10 @@ impl Connection {
         link: RawLink,
         max_message: usize,
     ) -> Self {
+        let mut rail_history = RailHistory::default();
+        rail_history.handle_joined(0, &link.link, false);
         let raw = Raw::new(link, description.window, description.receives.then_some(max_message));
-        let rail_addresses = [(0, description.remote.clone())].into();
-        Self { rail_addresses, ..Self::new(id, description, buffers, Kind::Raw(raw.into())) }
+        Self { rail_history, ..Self::new(id, description, buffers, Kind::Raw(raw.into())) }
     }
 
     fn new(id: ConnectionId, description: Description, buffers: Option<SendBuffers>, kind: Kind) -> Self {
@@ -117,7 +122,7 @@ impl Connection {
             id,
             description,
             kind,
-            rail_addresses: BTreeMap::new(),
+            rail_history: RailHistory::default(),
             sender: Sender::new(buffers),
             flush_targets: VecDeque::new(),
             progress: ProgressMeter::default(),
@@ -199,47 +204,6 @@ impl Connection {
         error.at(&self.description.remote)
     }
 
-    /// Whether rails may join after it has been handed out.
-    pub fn takes_late_rails(&self) -> bool {
-        self.as_framed().is_some_and(|framed| framed.rails.takes_late_rails)
-    }
-
-    /// The generation that may join as this rail now, if any.
-    pub fn next_generation(&self, rail: RailId) -> Option<u32> {
-        let next = self.as_framed().filter(|_| self.is_live())?.session.rails.next_generation(rail);
-        next.filter(|generation| *generation == 0 || self.takes_late_rails())
-    }
-
-    /// Readies a link to join, or says why it cannot.
-    pub fn prepare_rail(&self, io: &mut Io, rail: RailId, generation: u32, link: &Link) -> Result<()> {
-        let framed = self.as_framed().filter(|_| self.next_generation(rail) == Some(generation));
-        let framed = framed.ok_or_else(|| closed("the connection cannot take the rail"))?;
-        framed.rails.check(rail, link, self.is_handed_out)?;
-        self.sender.register_pool(io, link.id)
-    }
-
-    pub fn add_rail(&mut self, io: &Io, link: RailLink, terms: RailTerms) {
-        self.rail_addresses.insert(link.rail, link.link.remote.clone());
-        self.sender.limit_pages(&link.link);
-        if let Some(framed) = self.as_framed_mut() {
-            framed.add_rail(link, terms, io.now);
-        }
-    }
-
-    /// For the dialler, which has opened all the rails that it will. `missing` are those that failed.
-    pub fn finish_joining(&mut self, missing: Vec<(RailId, Address)>) {
-        self.rail_addresses.extend(missing);
-        if let Some(framed) = self.as_framed_mut().filter(|framed| !framed.has_all_rails) {
-            framed.has_all_rails = true;
-            framed.session.send_control(Frame::Joined);
-        }
-    }
-
-    /// Whether the dialler has opened all the rails that it will.
-    pub fn has_all_rails(&self) -> bool {
-        self.as_framed().is_none_or(|framed| framed.has_all_rails)
-    }
-
     /// Whether the other mesh member has picked this connection.
     pub fn is_picked_by_peer(&self) -> bool {
         self.as_framed().is_some_and(|framed| framed.is_picked_by_peer)
@@ -256,6 +220,7 @@ impl Connection {
     /// reader.
     pub fn hand_out(&mut self) {
         self.is_handed_out = true;
+        self.rail_history.skip_changes();
     }
 
     pub fn handle_completion(&mut self, link: LinkId, context: u64, now: Instant) {
@@ -265,9 +230,15 @@ impl Connection {
         }
     }
 
-    pub fn handle_link_closed(&mut self, link: LinkId, cause: &CloseCause) {
+    pub fn handle_link_closed(&mut self, link: LinkId, cause: &CloseCause, now: Instant) {
         match &mut self.kind {
-            Kind::Framed(framed) => framed.handle_link_closed(link, cause),
+            Kind::Framed(framed) => {
+                let rail = framed.handle_link_closed(link, cause, now);
+                // The rails of a connection that ends are no news.
+                if let Some(rail) = rail.filter(|_| framed.session.ending().is_none() && !framed.session.is_done()) {
+                    self.rail_history.set_up(rail, false);
+                }
+            }
             Kind::Raw(raw) => raw.handle_link_closed(cause),
         }
     }
@@ -283,7 +254,7 @@ impl Connection {
         }
     }
 
-    /// Does everything that can be done now, and closes if no link is left.
+    /// Does everything that can be done now, and closes if no link is left and none can come back.
     pub fn advance(&mut self, io: &mut Io) -> Urgency {
         let (urgency, has_links) = match &mut self.kind {
             Kind::Framed(framed) => (framed.advance(io, self.is_handed_out), !framed.rails.links.is_empty()),
@@ -292,8 +263,8 @@ impl Connection {
                 (Urgency::AwaitsPoll, raw.link.is_some())
             }
         };
-        let awaits_peer = self.as_framed().is_some() && self.sender.awaits_peer();
-        if !has_links {
+        let awaits_peer = has_links && self.as_framed().is_some() && self.sender.awaits_peer();
+        if !has_links && !self.is_in_outage() {
             self.tear_down(io);
         }
         self.count_zero_copy_completions();

@@ -69,6 +69,8 @@ impl Connection {
             let sent = &framed.session.outbound;
             sent.acknowledged < sent.messages || !matches!(self.sender.blocked_on, Some(Awaited::Window(_)))
         });
+        // An outage has a deadline of its own.
+        self.progress.count += u64::from(self.is_in_outage());
         let meter = &mut self.progress;
         meter.count += u64::from(outbound.is_past(meter.outbound) || (awaits_answer && inbound.is_past(meter.inbound)));
         (meter.outbound, meter.inbound) = (outbound, inbound);

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use super::rail_link::RailLink;
 use crate::Result;
 use crate::error::{closed, incapable};
-use crate::protocol::RailId;
+use crate::memory::Span;
+use crate::protocol::{RailId, Session};
 use crate::rma::DeviceId;
 use crate::transport::{Capabilities, Link, LinkId};
 
@@ -18,6 +19,7 @@ pub struct RailSet {
     limits: Limits,
     /// Rails may join after the connection has been handed out.
     pub takes_late_rails: bool,
+    is_resumable: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,8 +53,21 @@ impl Limits {
 }
 
 impl RailSet {
-    pub fn new(takes_late_rails: bool) -> Self {
-        Self { links: Vec::new(), devices: BTreeMap::new(), limits: Limits::NONE, takes_late_rails }
+    pub fn new(session: &Session<Span>) -> Self {
+        Self {
+            links: Vec::new(),
+            devices: BTreeMap::new(),
+            limits: Limits::NONE,
+            takes_late_rails: session.takes_late_rails(),
+            is_resumable: session.is_resumable,
+        }
+    }
+
+    /// The rails that new keys are made for. A lost rail's device may have failed, so that is left out, unless the
+    /// connection may have to resume on it.
+    pub fn devices_for_keys(&self) -> Vec<(RailId, DeviceId)> {
+        let devices = self.devices.iter().map(|(rail, device)| (*rail, *device));
+        devices.filter(|(rail, _)| self.is_resumable || self.has_link(*rail)).collect()
     }
 
     pub fn limits(&self) -> Limits {
@@ -72,7 +87,8 @@ impl RailSet {
         if self.has_link(rail) || (is_late && !self.takes_late_rails) {
             return Err(closed("the connection cannot take the rail"));
         }
-        if self.devices.get(&rail).is_some_and(|device| *device != link.device) {
+        let has_keys = link.capabilities.has_remote_memory && link.capabilities.keeps_keys;
+        if has_keys && self.devices.get(&rail).is_some_and(|device| *device != link.device) {
             return Err(incapable("a rail cannot come back on another device"));
         }
         if is_late && self.limits.with(&link.capabilities) != self.limits {
@@ -81,7 +97,10 @@ impl RailSet {
         Ok(())
     }
 
-    pub fn add(&mut self, link: RailLink) {
+    pub fn add(&mut self, link: RailLink, has_stale_keys: bool) {
+        // A message that was granted a place must not depend on keys that a later link could not use.
+        let may_outlive_keys = has_stale_keys || (self.is_resumable && !link.link.capabilities.keeps_keys);
+        self.limits.has_remote_memory &= !may_outlive_keys;
         self.devices.insert(link.rail, link.link.device);
         self.limits = self.limits.with(&link.link.capabilities);
         self.links.push(link);

@@ -2,6 +2,8 @@
 
 use super::{Connection, Kind};
 use crate::Address;
+use crate::protocol::RailBytes;
+use crate::transport::AUTO;
 
 /// A connection's counters.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -31,6 +33,10 @@ pub struct RailStats {
     pub remote_address: Address,
     /// Whether it carries traffic.
     pub up: bool,
+    /// What carries it, or last did. Until it has joined, this is the provider that its address names, or `auto`.
+    pub transport: String,
+    /// How often it has been dialled again, and has joined.
+    pub redials: u64,
     /// Bytes sent on it.
     pub bytes_sent: u64,
     /// Bytes received on it.
@@ -53,13 +59,19 @@ impl Connection {
         }
         let (messages_sent, bytes_sent) = self.sent();
         let (messages_received, bytes_received) = (self.inbox().messages, self.inbox().bytes);
-        let rails = self.rail_addresses.iter().map(|(rail, address)| {
-            let remote_address = address.clone();
-            let Some(framed) = self.as_framed() else {
-                return RailStats { remote_address, up: !self.is_closed, bytes_sent, bytes_received };
+        let rails = self.rail_history.iter().map(|(rail, record)| {
+            let (up, bytes) = match self.as_framed() {
+                Some(framed) => (framed.session.rails.is_up(rail), framed.session.rails.bytes(rail)),
+                None => (!self.is_closed, RailBytes { sent: bytes_sent, received: bytes_received }),
             };
-            let (up, bytes) = (framed.session.rails.is_up(*rail), framed.session.rails.bytes(*rail));
-            RailStats { remote_address, up, bytes_sent: bytes.sent, bytes_received: bytes.received }
+            RailStats {
+                remote_address: record.address.clone(),
+                up,
+                transport: record.transport.as_deref().or(record.address.provider()).unwrap_or(AUTO).into(),
+                redials: record.redials,
+                bytes_sent: bytes.sent,
+                bytes_received: bytes.received,
+            }
         });
         ConnectionStats {
             messages_sent,

@@ -57,6 +57,8 @@ pub struct Notices {
     pub remote_memory: bool,
     /// It is idle, and only the thread that writes its open page can trim it.
     pub idle: bool,
+    /// A rail has gone down or come up.
+    pub rails: bool,
 }
 
 impl Notices {
@@ -72,6 +74,7 @@ impl BitOrAssign for Notices {
         self.status |= other.status;
         self.remote_memory |= other.remote_memory;
         self.idle |= other.idle;
+        self.rails |= other.rails;
     }
 }
 
@@ -80,6 +83,7 @@ impl BitOrAssign for Notices {
 pub(super) struct Reported {
     status: Status,
     remote_changes: u64,
+    rail_changes: u64,
     pub is_readable: bool,
 }
 
@@ -119,9 +123,11 @@ impl Connection {
             status: has_flushed || has_other_change,
             remote_memory: remote_changes != self.reported.remote_changes,
             idle: false,
+            rails: self.rail_history.changes() != self.reported.rail_changes,
         };
         self.reported.status = status;
         self.reported.remote_changes = remote_changes;
+        self.reported.rail_changes = self.rail_history.changes();
         notices
     }
 

@@ -119,7 +119,7 @@ impl Dialler {
     }
 
     /// Tries each IP address and provider of one rail. `has_another` says that a later rail could take its place.
-    async fn open_rail(
+    pub async fn open_rail(
         &self,
         rail: usize,
         joins: Option<ConnectionId>,
@@ -154,10 +154,12 @@ impl Dialler {
             }
         };
         let undo = scopeguard::guard(id, |id| _ = self.driver.with_engine_then_wake(|engine| engine.release(id)));
-        let missing = self.for_each_device(id)?.join_rails(id, first).await;
+        let dialler = self.for_each_device(id)?;
+        let missing = dialler.join_rails(id, first).await;
         let member = self.driver.lock()?.connection(id)?.description().member;
         self.driver.with_engine_then_wake(|engine| engine.finish_dialling(id, missing))?;
         ScopeGuard::into_inner(undo);
+        dialler.keep_rails_up(id);
         Ok((id, member))
     }
 
@@ -170,6 +172,13 @@ impl Dialler {
         }
         let addresses = vec![description.remote.clone().with_provider(&description.transport); rails];
         Ok(Self { lookups: addresses.iter().map(|_| Mutex::default()).collect(), addresses, ..self.clone() })
+    }
+
+    /// The same dial, with another address for one rail.
+    pub fn with_address(&self, rail: usize, address: Address) -> Self {
+        let mut dialler = self.clone();
+        dialler.addresses[rail] = address;
+        dialler
     }
 
     /// Opens all rails but the first, side by side. Returns those that failed.

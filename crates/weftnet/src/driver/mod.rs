@@ -11,6 +11,7 @@ mod connect_options;
 mod dialling;
 mod listening;
 mod mesh;
+mod redialling;
 mod retry;
 mod spin;
 

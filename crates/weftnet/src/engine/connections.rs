@@ -1,7 +1,10 @@
 //! The engine's table of connections: which link is whose, which need advancing, and which have notices.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Instant;
+
+use tokio::sync::Notify;
 
 use super::ListenerId;
 use super::link_settings::LinkSettings;
@@ -27,6 +30,8 @@ pub struct JoinTerms {
     pub cookie: u64,
     /// How many the dialler has named. Their numbers are below this.
     pub rails: usize,
+    /// Tells whoever redials that a link has closed, or that no more may join.
+    pub changed: Arc<Notify>,
 }
 
 pub struct Entry {
@@ -90,7 +95,10 @@ impl Connections {
     }
 
     pub fn remove_link(&mut self, link: LinkId) {
-        self.by_link.remove(&link);
+        let owner = self.by_link.remove(&link);
+        if let Some(terms) = owner.and_then(|id| self.join_terms(id)) {
+            terms.changed.notify_waiters();
+        }
     }
 
     pub fn owner_of(&self, link: LinkId) -> Option<ConnectionId> {
@@ -110,15 +118,21 @@ impl Connections {
     }
 
     pub fn end_joins(&mut self, id: ConnectionId) {
-        let terms = self.entries.get_mut(id).and_then(|entry| entry.join_terms.take());
+        let Some(terms) = self.entries.get_mut(id).and_then(|entry| entry.join_terms.take()) else { return };
+        terms.changed.notify_waiters();
         // A dialler's cookie is the peer's choice, and may be that of a connection which this engine has accepted.
-        if let Some(terms) = terms.filter(|terms| self.joinable.get(&terms.cookie) == Some(&id)) {
+        if self.joinable.get(&terms.cookie) == Some(&id) {
             self.joinable.remove(&terms.cookie);
         }
     }
 
     pub fn find_joinable(&self, cookie: u64) -> Option<ConnectionId> {
         self.joinable.get(&cookie).copied()
+    }
+
+    /// Whether this engine has accepted it, and rails can still join it.
+    pub fn is_joinable(&self, id: ConnectionId) -> bool {
+        self.join_terms(id).is_some_and(|terms| self.find_joinable(terms.cookie) == Some(id))
     }
 
     pub fn join_terms(&self, id: ConnectionId) -> Option<&JoinTerms> {

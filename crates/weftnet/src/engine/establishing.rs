@@ -1,6 +1,7 @@
 //! Admits a link whose peer has been heard, and makes it a connection or a further rail of one.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use super::connections::{Entry, JoinTerms, Setup};
 use super::handshakes::{HANDSHAKE_TIME, Pending};
@@ -42,13 +43,19 @@ impl Engine {
     pub fn decide(&mut self, link: LinkId, is_admitted: bool) {
         let Some(Pending { link_handshake, joins, listener, .. }) = self.handshakes.get(link) else { return };
         let Some(theirs) = link_handshake.peer_hello() else { return };
-        let is_further_rail = joins.is_some();
+        let (is_further_rail, join) = (joins.is_some(), joins.zip(link_handshake.join()));
         self.io.read_clock();
         if !is_further_rail && !listener.is_some_and(|listener| self.has_room_for(listener, theirs.member)) {
             return self.refuse(link, Refusal::Full, Refusal::Full.error());
         }
         if !is_admitted {
             return self.refuse(link, Refusal::NotAdmitted, Refusal::NotAdmitted.error());
+        }
+        if let Some((id, join)) = join {
+            let is_busy = self.update(id, |connection, io| connection.close_replaced_link(join, io.now));
+            if is_busy.unwrap_or(false) {
+                return self.refuse_for_now(link);
+            }
         }
         let established = self.establish(link);
         if let Err(error) = established {
@@ -98,11 +105,14 @@ impl Engine {
 
     /// Does what can fail. Returns the send buffers of a new connection.
     fn prepare_link(&mut self, link: LinkId) -> Result<Option<SendBuffers>> {
-        let Pending { link_handshake, joins, .. } = self.handshakes.get(link).ok_or_else(gone)?;
-        if let (Some(id), Some((rail, generation))) = (*joins, link_handshake.rail()) {
-            self.connections.join_terms(id).filter(|terms| rail < terms.rails).ok_or_else(gone)?;
-            let entry = self.connections.get(id).ok_or_else(gone)?;
-            entry.connection.prepare_rail(&mut self.io, rail, generation, &link_handshake.link)?;
+        let Pending { link_handshake, joins, .. } = self.handshakes.get_mut(link).ok_or_else(gone)?;
+        if let (Some(id), Some(join)) = (*joins, link_handshake.join()) {
+            self.connections.join_terms(id).filter(|terms| join.rail < terms.rails).ok_or_else(gone)?;
+            // Even a join that fails may have given it pages to send again.
+            self.connections.dirty.push(id);
+            let connection = &mut self.connections.get_mut(id).ok_or_else(gone)?.connection;
+            connection.prepare_rail(&mut self.io, join, &link_handshake.link)?;
+            link_handshake.settings.hello.pages_received = connection.pages_received_on(join.rail);
             return Ok(None);
         }
         let LinkSettings { options, hello, .. } = &link_handshake.settings;
@@ -182,15 +192,16 @@ impl Engine {
     }
 }
 
-/// `None` for a connection of one rail.
+/// `None` for a connection of one rail that cannot be resumed.
 fn join_terms(agreed: &Agreed, settings: &LinkSettings) -> Option<JoinTerms> {
     let Agreed::Rail(rail) = agreed else { return None };
     let rails = settings.hello.rails.max(rail.theirs.rails).into();
-    if rails == 1 {
+    if rails == 1 && settings.hello.resume_timeout_with(&rail.theirs).is_none() {
         return None;
     }
     let cookie = rail.handshake.greeting_of(Side::Acceptor).cookie();
-    Some(JoinTerms { settings: settings.for_further_rails(rail.handshake.rail_secret()?), cookie, rails })
+    let settings = settings.for_further_rails(rail.handshake.rail_secret()?);
+    Some(JoinTerms { settings, cookie, rails, changed: Arc::default() })
 }
 
 /// Where a member listens, as seen from here. A wildcard, or another host's loopback, tells only the port.

@@ -119,10 +119,11 @@ impl Engine {
         let (settings, joined_cookie) = match dial.joins {
             Some(id) => {
                 let terms = self.connections.join_terms(id).ok_or_else(gone)?;
-                let generation = self.connection(id)?.next_generation(dial.rail);
-                let mut settings = terms.settings.clone();
-                settings.hello.generation = generation.ok_or_else(|| closed("the connection cannot take the rail"))?;
-                (settings, Some(terms.cookie))
+                let (mut settings, cookie) = (terms.settings.clone(), terms.cookie);
+                let connection = self.connection_mut(id)?;
+                settings.hello.generation = connection.begin_join(dial.rail)?;
+                settings.hello.pages_received = connection.pages_received_on(dial.rail);
+                (settings, Some(cookie))
             }
             None => {
                 let member = dial.mesh.and_then(|mesh| self.listeners.get(mesh)?.member());
@@ -281,7 +282,7 @@ impl Engine {
             return;
         }
         let refusal = if let CloseCause::Failed { rejection, .. } = cause { Refusal::decode(rejection) } else { None };
-        self.report_failure(link, refusal.map_or_else(|| cause.error_while_connecting(), Refusal::error));
+        self.report_failure(link, refusal.map_or_else(|| cause.error_while_connecting(), Refusal::error_when_received));
         self.take_handshake(link);
     }
 
@@ -295,6 +296,14 @@ impl Engine {
         } else {
             self.fail_handshake(link, error);
         }
+    }
+
+    /// Has the dialler try again. That is no failure, so the listener's host is not told.
+    pub(super) fn refuse_for_now(&mut self, link: LinkId) {
+        let Some(Pending { link_handshake, .. }) = self.handshakes.get_mut(link) else { return };
+        link_handshake.send_refusal(&mut self.io, Refusal::RailBusy);
+        link_handshake.mark_failed();
+        self.timers.set(Timer::Handshake(link), self.io.now + REFUSAL_TIME);
     }
 
     pub(super) fn fail_handshake(&mut self, link: LinkId, error: Error) {

@@ -3,11 +3,9 @@
 use super::handshake_pages::{post_handshake_receives, send_page};
 use super::link_move::{LinkMove, Meeting, MoveStep};
 use super::link_settings::LinkSettings;
-use crate::connection::{Io, RailLink};
+use crate::connection::{Io, Join, RailLink};
 use crate::memory::{Buffers, Pool, PoolSize};
-use crate::protocol::{
-    Greeting, HANDSHAKE_PAGE, Handshake, Hello, MAX_RAILS, Pattern, RailId, RailTerms, Refusal, Side, Step,
-};
+use crate::protocol::{Greeting, HANDSHAKE_PAGE, Handshake, Hello, MAX_RAILS, Pattern, RailTerms, Refusal, Side, Step};
 use crate::transport::{Link, LinkId, LinkRequest, MovePolicy, RawLink, Receives};
 use crate::{Address, Result};
 
@@ -91,11 +89,12 @@ impl LinkHandshake {
         if let State::Heard(_, theirs) = &self.state { Some(theirs) } else { None }
     }
 
-    /// The rail that the dialler wants this link to be, and its generation, once the peer has been heard.
-    pub fn rail(&self) -> Option<(RailId, u32)> {
+    /// The rail that the dialler wants this link to be, once the peer has been heard.
+    pub fn join(&self) -> Option<Join> {
         let State::Heard(handshake, theirs) = &self.state else { return None };
         let of_dialler = if self.side == Side::Dialler { &self.settings.hello } else { theirs };
-        Some((handshake.greeting_of(Side::Dialler).rail().into(), of_dialler.generation))
+        let rail = handshake.greeting_of(Side::Dialler).rail().into();
+        Some(Join { rail, generation: of_dialler.generation, pages_received: theirs.pages_received })
     }
 
     /// Whether the peer has yet to answer at all.
@@ -256,7 +255,7 @@ impl LinkHandshake {
 
     /// `None` unless both hellos have been sent, or the link is raw.
     pub fn into_agreed(self) -> Option<Agreed> {
-        let generation = self.rail().map_or(0, |(_, generation)| generation);
+        let generation = self.join().map_or(0, |join| join.generation);
         match self.state {
             State::Raw(raw) => Some(Agreed::Raw(raw.into())),
             State::Heard(handshake, theirs) => {
@@ -265,6 +264,7 @@ impl LinkHandshake {
                     peer_cookie: handshake.theirs.cookie(),
                     peer_credits: theirs.credits,
                     own_credits: self.settings.credits_on(&self.link.capabilities),
+                    has_stale_keys: generation > 0 && !self.link.capabilities.keeps_keys,
                 };
                 Some(Agreed::Rail(AgreedRail { link: self.rail_link?, terms, handshake, theirs }.into()))
             }

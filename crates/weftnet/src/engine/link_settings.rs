@@ -57,6 +57,8 @@ impl LinkSettings {
             metadata: options.metadata.clone(),
             generation: 0,
             pattern: options.pattern,
+            resume_timeout: options.effective_resume_timeout(),
+            pages_received: 0,
         };
         Self { options: options.clone(), secret: options.secret.clone(), hello, shared_receives }
     }

@@ -201,6 +201,8 @@ impl Engine {
         for connection in connections {
             if self.connections.get(connection).is_some_and(|entry| entry.setup.is_some()) {
                 self.fail(connection, closed("the listener is closed"));
+            } else if self.connections.is_joinable(connection) {
+                self.update(connection, |connection, _| connection.stop_resuming()).ok();
             }
         }
     }

@@ -16,6 +16,7 @@ mod link_settings;
 mod listeners;
 mod mesh;
 mod polling;
+mod redialling;
 mod sending;
 #[cfg(test)]
 mod simulation;
@@ -34,6 +35,7 @@ pub use handshakes::Dial;
 use handshakes::Handshakes;
 use listeners::Listeners;
 pub use listeners::{Admission, ListenerEvent, ListenerId};
+pub use redialling::Redial;
 use sending::SendScheduler;
 use timers::Timers;
 use watchdog::Watchdog;

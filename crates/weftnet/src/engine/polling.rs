@@ -132,7 +132,7 @@ impl Engine {
             TransportEvent::Closed { link, cause } => {
                 let connection = self.connections.mark_dirty(link);
                 match connection {
-                    Some(connection) => connection.handle_link_closed(link, &cause),
+                    Some(connection) => connection.handle_link_closed(link, &cause, self.io.now),
                     None => self.handle_handshake_closed(link, &cause),
                 }
                 self.connections.remove_link(link);

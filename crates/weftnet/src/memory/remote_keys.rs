@@ -17,6 +17,7 @@ use crate::{ErrorKind, Result};
 const PINNED_AT_ONCE: usize = 4 << 20;
 
 /// Memory, with what a peer may do to it. Only a [`Target`] can be opened for writing.
+#[derive(Clone)]
 pub enum Exposable {
     ReadOnly(Span),
     Writable(Target, Access),

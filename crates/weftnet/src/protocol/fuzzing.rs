@@ -52,6 +52,8 @@ pub(crate) fn hello(rails: u8) -> Hello {
         features: Features::ALL,
         generation: 0,
         pattern: super::Pattern::Plain,
+        resume_timeout: None,
+        pages_received: 0,
     }
 }
 
@@ -100,7 +102,8 @@ pub fn handshake(input: &[u8]) {
 pub fn session(input: &[u8]) {
     let Some((&setup, input)) = input.split_first() else { return };
     let (rails, mut now) = (setup % 3 + 1, Instant::now());
-    let mut session = Session::<Bytes>::new(&hello(rails), &hello(rails), usize::MAX, usize::MAX);
+    let hello = Hello { resume_timeout: (setup >= 128).then_some(Duration::from_secs(1)), ..hello(rails) };
+    let mut session = Session::<Bytes>::new(&hello, &hello, usize::MAX, usize::MAX);
     for rail in 0..rails {
         session.rails.add(rail.into(), terms(4, 4), now);
     }

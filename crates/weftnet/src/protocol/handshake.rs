@@ -117,7 +117,8 @@ impl Handshake {
         require(header.cookie == self.ours.cookie(), "a page has the wrong cookie")?;
         match header.kind {
             kind::REFUSE => {
-                Err(Refusal::decode(body).map_or_else(|| violation("a refusal is malformed"), Refusal::error))
+                Err(Refusal::decode(body)
+                    .map_or_else(|| violation("a refusal is malformed"), Refusal::error_when_received))
             }
             kind::PROOF if !self.is_proved => Ok(self.handle_proof(body)),
             kind::MOVE if self.side == Side::Acceptor && self.can_move() => {

@@ -35,9 +35,13 @@ pub struct Hello {
     pub timeout: Option<Duration>,
     pub member: Option<Member>,
     pub metadata: Vec<u8>,
-    /// From the dialler, how many links this rail has had before.
+    /// From the dialler, a number that is higher than in any earlier try to open this rail.
     pub generation: u32,
     pub pattern: Pattern,
+    /// How long it would have the connection outlive its last rail.
+    pub resume_timeout: Option<Duration>,
+    /// The sequenced pages that it has had by this rail's earlier links, modulo 2^16.
+    pub pages_received: u16,
 }
 
 /// An IPv6 or IPv4-mapped address, and a port.
@@ -50,6 +54,14 @@ pub(super) fn put_socket(out: &mut Vec<u8>, socket: SocketAddr) {
     out.put_u16_le(socket.port());
 }
 
+fn to_milliseconds(timeout: Option<Duration>) -> u32 {
+    timeout.map_or(0, |timeout| timeout.as_millis().clamp(1, u32::MAX.into()) as u32)
+}
+
+fn from_milliseconds(timeout: u32) -> Option<Duration> {
+    (timeout != 0).then(|| Duration::from_millis(timeout.into()))
+}
+
 impl Hello {
     pub(super) fn encode(&self, version: u8) -> Vec<u8> {
         let mut out = Vec::new();
@@ -60,7 +72,7 @@ impl Hello {
         out.put_u32_le(self.max_page as u32);
         out.put_u32_le(self.window as u32);
         out.put_u32_le(self.max_message as u32);
-        out.put_u32_le(self.timeout.map_or(0, |timeout| timeout.as_millis().clamp(1, u32::MAX.into()) as u32));
+        out.put_u32_le(to_milliseconds(self.timeout));
         out.put_u32_le(self.metadata.len() as u32);
         let Member { id, address } =
             self.member.unwrap_or(Member { id: MemberId::default(), address: (Ipv6Addr::UNSPECIFIED, 0).into() });
@@ -70,6 +82,8 @@ impl Hello {
         if version > 1 {
             out.put_u32_le(self.generation);
             out.put_u8(self.pattern as u8);
+            out.put_u32_le(to_milliseconds(self.resume_timeout));
+            out.put_u16_le(self.pages_received);
         }
         out
     }
@@ -97,13 +111,22 @@ impl Hello {
             max_page: page as usize,
             window: window.into(),
             max_message: max_message as usize,
-            timeout: (timeout != 0).then(|| Duration::from_millis(timeout.into())),
+            timeout: from_milliseconds(timeout),
             member: (id != MemberId::default())
                 .then_some(Member { id, address: SocketAddr::new(ip.to_canonical(), port) }),
             metadata: metadata.to_vec(),
             generation: if version == 1 { 0 } else { rest.try_get_u32_le()? },
             pattern: if version == 1 { Pattern::Plain } else { Pattern::from_code(rest.try_get_u8()?) },
+            resume_timeout: if version == 1 { None } else { from_milliseconds(rest.try_get_u32_le()?) },
+            pages_received: if version == 1 { 0 } else { rest.try_get_u16_le()? },
         })
+    }
+
+    /// The lower of the two ends', if they can resume at all.
+    pub fn resume_timeout_with(&self, peer: &Self) -> Option<Duration> {
+        self.resume_timeout
+            .min(peer.resume_timeout)
+            .filter(|_| (self.features & peer.features).contains(Features::LATE_RAILS))
     }
 
     pub fn can_send_to(&self, peer: &Self) -> bool {

@@ -24,6 +24,8 @@ pub enum Refusal {
     UnfitRail,
     /// The listener's address names a transport to move onto, and the link has not moved there.
     MustMove,
+    /// The acceptor has yet to close the rail's last link.
+    RailBusy,
     Pattern {
         dialler: Pattern,
         acceptor: Pattern,
@@ -32,7 +34,7 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    const PLAIN: [Self; 12] = [
+    const PLAIN: [Self; 13] = [
         Self::SecretOnOneEnd,
         Self::WrongSecret,
         Self::NotAdmitted,
@@ -45,6 +47,7 @@ impl Refusal {
         Self::Altered,
         Self::UnfitRail,
         Self::MustMove,
+        Self::RailBusy,
     ];
 
     pub fn encode(self) -> [u8; 7] {
@@ -66,6 +69,14 @@ impl Refusal {
             }
             _ => Self::PLAIN.get(usize::from(reason).wrapping_sub(2)).copied().unwrap_or(Self::Other(reason)),
         })
+    }
+
+    /// The error of the end that is refused.
+    pub fn error_when_received(self) -> Error {
+        if self != Self::NoSuchConnection {
+            return self.error();
+        }
+        Error::refusal(ErrorKind::Reset, "connection reset: the peer was restarted, or has dropped the connection")
     }
 
     pub fn error(self) -> Error {
@@ -99,6 +110,7 @@ impl Refusal {
                 "the listener takes only shared memory or the fabric that its address names, so dial it with no provider, \
                  from a release of weftnet that has those",
             ),
+            Self::RailBusy => (ErrorKind::Rejected, "the listener is still closing the rail's last link"),
             Self::Mesh => (ErrorKind::Rejected, "only one end is a mesh member"),
             Self::Malformed => {
                 (ErrorKind::Protocol, "the other end does not speak the weftnet protocol; is it `protocol: 'raw'`?")

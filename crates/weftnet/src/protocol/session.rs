@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::inbound::{Inbound, Offer, Place};
+use super::outage::Outage;
 use super::outbound::{LARGE_MESSAGE, Outbound, OutgoingFrame, Payload};
-use super::rails::{RailId, Rails, Transmit};
+use super::rails::{RailId, RailTerms, Rails, Transmit};
 use super::served::ServedQueue;
 use super::wire::{DONE, END_SEEN, Frame, Header, PLACING, kind, payload_in};
 use super::{Features, Hello, Inbox, require};
@@ -39,9 +40,10 @@ pub trait UpperLayer<P> {
     fn handle_frame(&mut self, session: &mut Session<P>, frame: Frame, payload: VolatileSlice<'_>) -> Result<()>;
 }
 
-/// The counters in the last header sent.
+/// What the last header sent has said.
 #[derive(Debug, Default)]
 struct Reported {
+    flags: u8,
     messages_received: u64,
     consumed: u64,
 }
@@ -57,6 +59,11 @@ struct Blocked {
 pub struct Session<P> {
     /// Those that both ends have offered.
     pub features: Features,
+    /// The dialler has named more than one rail.
+    pub has_several_rails: bool,
+    /// Both ends have agreed to outlive the last rail.
+    pub is_resumable: bool,
+    outage: Outage,
     pub outbound: Outbound<P>,
     pub served: ServedQueue<P>,
     /// Messages and served memory take turns, a page each.
@@ -88,16 +95,21 @@ pub struct Session<P> {
 impl<P: Payload> Session<P> {
     /// The largest page and write are the provider's limits.
     pub fn new(ours: &Hello, theirs: &Hello, largest_page: usize, largest_write: usize) -> Self {
-        let is_multiple = ours.rails.max(theirs.rails) > 1;
-        let page = if is_multiple { theirs.max_page.min(PAGE_ON_RAILS) } else { theirs.max_page };
+        let features = ours.features & theirs.features;
+        let has_several_rails = ours.rails.max(theirs.rails) > 1;
+        let resume_timeout = ours.resume_timeout_with(theirs);
+        let page = if has_several_rails { theirs.max_page.min(PAGE_ON_RAILS) } else { theirs.max_page };
         let page = payload_in(page.min(largest_page));
-        let write = if is_multiple { WRITE_BYTES_ON_RAILS } else { WRITE_BYTES }.min(largest_write);
+        let write = if has_several_rails { WRITE_BYTES_ON_RAILS } else { WRITE_BYTES }.min(largest_write);
         Self {
-            features: ours.features & theirs.features,
+            features,
+            has_several_rails,
+            is_resumable: resume_timeout.is_some(),
+            outage: Outage::allowing(resume_timeout),
             outbound: Outbound::new(theirs.window, page, write),
             served: ServedQueue::default(),
             is_turn_of_served: false,
-            rails: Rails::new(is_multiple, theirs.window, page),
+            rails: Rails::new(has_several_rails || resume_timeout.is_some(), theirs.window, page),
             inbound: Inbound::new(ours.window, theirs.can_send_to(ours).then_some(ours.max_message)),
             control: VecDeque::new(),
             sends: ours.can_send_to(theirs),
@@ -228,7 +240,7 @@ impl<P: Payload> Session<P> {
 
     /// Ends the session. If every message has been delivered both ways, nothing has failed.
     pub fn fail(&mut self, error: Error) {
-        let is_done = self.flags & DONE != 0;
+        let is_done = self.is_done();
         self.ending.get_or_insert(if is_done { Ending::Graceful } else { Ending::Failed(error) });
     }
 
@@ -240,11 +252,51 @@ impl<P: Payload> Session<P> {
         self.inbound.drop_unfinished();
     }
 
-    pub fn lose_rail(&mut self, rail: RailId, error: Error) {
+    /// Whether rails may join after the dialler has said that it has tried them all.
+    pub fn takes_late_rails(&self) -> bool {
+        self.is_resumable || (self.has_several_rails && self.features.contains(Features::LATE_RAILS))
+    }
+
+    pub fn add_rail(&mut self, rail: RailId, terms: RailTerms, now: Instant) {
+        self.rails.add(rail, terms, now);
+        if self.outage.is_under_way() {
+            self.outage.end();
+            // The last header may have been lost, and nothing else would repeat it.
+            self.rails.request_state();
+        }
+    }
+
+    pub fn lose_rail(&mut self, rail: RailId, error: Error, now: Instant) {
         self.rails.lose(rail);
         if !self.rails.any_up() {
-            self.fail(error);
+            self.begin_outage(error, now);
         }
+    }
+
+    fn begin_outage(&mut self, error: Error, now: Instant) {
+        let needs_nothing_more = self.peer_flags & self.flags & DONE != 0;
+        let begun = if needs_nothing_more { Err(error) } else { self.outage.begin(error, now) };
+        begun.unwrap_or_else(|error| self.fail(error));
+    }
+
+    /// It can go on only when a rail comes back.
+    pub fn is_in_outage(&self) -> bool {
+        self.outage.is_under_way() && self.ending.is_none()
+    }
+
+    /// No rail can come back, so from now on the session ends with its last.
+    pub fn stop_resuming(&mut self) {
+        self.outage.forbid().unwrap_or_else(|error| self.fail(error));
+    }
+
+    /// Whether every message has been delivered both ways, so that its rails are expected to close.
+    pub fn is_done(&self) -> bool {
+        self.flags & DONE != 0
+    }
+
+    /// The last page of a rail, once a resumable session has ended. Without it, the peer would wait for the rail to come back.
+    pub fn transmit_reset(&mut self, rail: RailId, now: Instant) -> Option<Transmit<P>> {
+        self.rails.transmit_reset(rail, self.header(), now)
     }
 
     /// The caller has checked the header's cookie.
@@ -302,10 +354,15 @@ impl<P: Payload> Session<P> {
             if self.is_end_acknowledged() {
                 self.set_flag(DONE);
                 self.linger_until.get_or_insert(now + LINGER);
-                if self.peer_flags & DONE != 0 {
+                // A peer that can resume takes a closed rail for an outage, until it has heard that this end is done.
+                let may_close = !self.is_resumable || self.reported.flags & DONE != 0;
+                if self.peer_flags & DONE != 0 && may_close {
                     self.ending = Some(Ending::Graceful);
                 }
             }
+        }
+        if header.kind == kind::RESET {
+            return Err(Error::new(ErrorKind::Reset, "connection reset: the peer dropped it without a goodbye"));
         }
         Ok(())
     }
@@ -314,7 +371,7 @@ impl<P: Payload> Session<P> {
         let (frame, payload_len) = Frame::read(kind, body.bytes())?;
         let payload = body.into_tail(payload_len);
         match frame {
-            Frame::State => {}
+            Frame::State | Frame::Reset => {}
             Frame::Lost { rail, generation, pages_received } => {
                 require(
                     generation == 0 || self.features.contains(Features::LATE_RAILS),
@@ -365,14 +422,19 @@ impl<P: Payload> Session<P> {
             self.rails.request_state();
         }
         self.rails.handle_timeout(self.heartbeat, self.timeout, now);
-        if !self.rails.any_up() || self.linger_until.is_some_and(|until| until <= now) {
-            let silence = self.timeout.unwrap_or_default().as_millis();
-            self.fail(Error::new(ErrorKind::TimedOut, format!("the peer has been silent for {silence} ms")));
+        let silence = self.timeout.unwrap_or_default().as_millis();
+        let timed_out = || Error::new(ErrorKind::TimedOut, format!("the peer has been silent for {silence} ms"));
+        if !self.rails.any_up() {
+            self.begin_outage(timed_out(), now);
+        }
+        self.outage.handle_timeout(now).unwrap_or_else(|error| self.fail(error));
+        if self.linger_until.is_some_and(|until| until <= now) {
+            self.fail(timed_out());
         }
     }
 
     pub fn next_timeout(&self) -> Option<Instant> {
-        [self.ack_at, self.linger_until, self.rails.next_timeout(self.heartbeat, self.timeout)]
+        [self.ack_at, self.linger_until, self.outage.deadline(), self.rails.next_timeout(self.heartbeat, self.timeout)]
             .into_iter()
             .flatten()
             .min()
@@ -395,9 +457,13 @@ impl<P: Payload> Session<P> {
             || self.flush_wanted > self.outbound.acknowledged
     }
 
-    fn next_page(&mut self, ready: u8, now: Instant) -> Option<Transmit<P>> {
+    fn header(&self) -> Header {
         let (messages_received, consumed) = (self.inbox().messages, self.inbound.consumed);
-        let header = Header { flags: self.flags, messages_received, consumed, ..Header::default() };
+        Header { flags: self.flags, messages_received, consumed, ..Header::default() }
+    }
+
+    fn next_page(&mut self, ready: u8, now: Instant) -> Option<Transmit<P>> {
+        let header = self.header();
         let fresh = || {
             let frame = self.control.pop_front().map(Into::into).or_else(|| {
                 self.is_turn_of_served = !self.is_turn_of_served;
@@ -417,14 +483,15 @@ impl<P: Payload> Session<P> {
                 })
             })
         };
-        let transmit = match self.rails.poll_transmit(ready, header, fresh, now)? {
-            Ok(transmit) => transmit,
-            Err(error) => {
-                self.fail(error);
-                return None;
+        let Some(transmit) = self.rails.poll_transmit(ready, header, fresh, now) else {
+            if self.rails.is_oldest_unsent_stranded() {
+                let cause = "the connection broke: no rail that is left reaches the place of a message";
+                self.begin_outage(Error::new(ErrorKind::Reset, cause), now);
             }
+            return None;
         };
-        self.reported = Reported { messages_received, consumed };
+        let Header { flags, messages_received, consumed, .. } = header;
+        self.reported = Reported { flags, messages_received, consumed };
         self.ack_at = None;
         Some(transmit)
     }

@@ -120,6 +120,7 @@ pub mod kind {
     pub const PROBE: u8 = 0x06;
     pub const STATE: u8 = 0x10;
     pub const LOST: u8 = 0x11;
+    pub const RESET: u8 = 0x12;
     pub const RECORDS: u8 = 0x20;
     pub const FIRST: u8 = 0x21;
     pub const OFFER: u8 = 0x22;
@@ -166,6 +167,7 @@ pub enum Reach {
 pub enum Frame {
     State,
     Lost { rail: u8, generation: u32, pages_received: u16 },
+    Reset,
     Records,
     First { len: u32, tag: u64 },
     Offer { len: u32, tag: u64 },
@@ -224,6 +226,7 @@ impl Frame {
         match self {
             Self::State => kind::STATE,
             Self::Lost { .. } => kind::LOST,
+            Self::Reset => kind::RESET,
             Self::Records => kind::RECORDS,
             Self::First { .. } => kind::FIRST,
             Self::Offer { .. } => kind::OFFER,
@@ -253,7 +256,14 @@ impl Frame {
     pub fn encode(&self, header: Header) -> Head {
         let mut head = Header { kind: self.kind(), ..header }.encode();
         match self {
-            Self::State | Self::Records | Self::Stop | Self::End | Self::Joined | Self::Keep | Self::Data => &mut head,
+            Self::State
+            | Self::Reset
+            | Self::Records
+            | Self::Stop
+            | Self::End
+            | Self::Joined
+            | Self::Keep
+            | Self::Data => &mut head,
             Self::Lost { rail, generation, pages_received } => {
                 head.put([*rail, if *generation == 0 { 0 } else { HAS_GENERATION }]).put(pages_received.to_le_bytes());
                 if *generation == 0 { &mut head } else { head.put(generation.to_le_bytes()) }
@@ -300,6 +310,7 @@ impl Frame {
         let from = &mut body;
         let frame = match kind {
             kind::STATE => Self::State,
+            kind::RESET => Self::Reset,
             kind::RECORDS => Self::Records,
             kind::STOP => Self::Stop,
             kind::END => Self::End,
@@ -368,6 +379,7 @@ mod tests {
             Frame::State,
             Frame::Lost { rail: 7, generation: 0, pages_received: 65535 },
             Frame::Lost { rail: 7, generation: 1, pages_received: 65535 },
+            Frame::Reset,
             Frame::Records,
             Frame::First { len: 1 << 31, tag: super::super::MAX_TAG },
             Frame::Offer { len: 3, tag: 4 },

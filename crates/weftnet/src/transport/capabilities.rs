@@ -25,6 +25,8 @@ pub struct Capabilities {
     pub pins_memory: bool,
     /// It can read and write the peer's memory.
     pub has_remote_memory: bool,
+    /// Keys that were made for one link hold for a later one between the same addresses.
+    pub keeps_keys: bool,
     /// A message arrives only after the writes that were posted before it. With remote memory, this or
     /// `confirms_writes` must hold.
     pub orders_sends_after_writes: bool,

@@ -35,7 +35,7 @@ pub use link::{EndpointRequest, Link, LinkActivity, LinkId, LinkRequest, OpenEnd
 pub use moving::MovePolicy;
 pub use pools::choose_send_pool;
 pub use raw::RawLink;
-pub use resolve::{Candidate, ListenPlan, candidates};
+pub use resolve::{AUTO, Candidate, ListenPlan, candidates};
 
 pub use crate::fabric::environment_hint;
 use crate::memory::{KeyRequest, PendingKeys, Pool, RegistrationCache, Span, SpanMut, Target, VolatileSlice};

@@ -8,7 +8,7 @@ use super::connectionless::{find_automatic_providers, is_connectionless};
 use super::{Devices, LinkRequest, MovePolicy, connected, shm};
 use crate::{Address, Error, ErrorKind, Result};
 
-pub(super) const AUTO: &str = "auto";
+pub const AUTO: &str = "auto";
 
 /// RDMA devices have no loopback address.
 pub(super) fn may_have_verbs(socket: SocketAddr) -> bool {

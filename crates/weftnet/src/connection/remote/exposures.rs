@@ -11,23 +11,18 @@ use crate::{Access, Error, ErrorKind, Result};
 /// Each end keeps a table of the other's exposures, so both know this limit.
 pub const MAX_EXPOSURES: usize = 1 << 14;
 
-/// How the peer gets at an exposure.
-enum Opening {
-    /// `None` if the memory could not be registered.
-    Registered { keys: Option<RailKeys> },
-    /// This end copies for it. The answers to its reads are parts of `lent`.
-    Served { memory: Exposable, lent: Span },
-}
-
-/// An exposure that the peer has been told of.
+/// An exposure that the peer has been told of. It can always be served, as the rails that have its keys may be lost.
 struct Announced {
-    opening: Opening,
+    memory: Exposable,
+    /// The answers to the peer's reads are parts of this.
+    lent: Span,
+    _keys: Option<RailKeys>,
     is_revoking: bool,
 }
 
 #[derive(Default)]
 pub struct Exposures {
-    registering: Vec<(Token, PendingRailKeys)>,
+    registering: Vec<(Token, Exposable, PendingRailKeys)>,
     announced: HashMap<ExposureId, Announced>,
     /// The peer is done with these, but a rail may still hold an answer that was read from them.
     releasing: Vec<(ExposureId, WeakSpan)>,
@@ -56,34 +51,43 @@ impl Exposures {
         io: &mut Io,
         session: &mut Session<Span>,
         token: Token,
+        memory: Exposable,
         mut keys: PendingRailKeys,
     ) -> Result<()> {
         match keys.poll(io) {
-            Some(registered) => self.announce(session, token, Opening::Registered { keys: Some(registered?) }),
-            None => self.registering.push((token, keys)),
+            Some(registered) => self.announce_keys(session, token, memory, Some(registered?)),
+            None => self.registering.push((token, memory, keys)),
         }
         Ok(())
     }
 
     pub fn serve(&mut self, session: &mut Session<Span>, token: Token, memory: Exposable) {
-        self.announce(session, token, Opening::Served { lent: memory.span().lend(), memory });
+        self.announce(session, token, memory, Reach::Served, None);
     }
 
-    fn announce(&mut self, session: &mut Session<Span>, token: Token, opening: Opening) {
-        let reach = match &opening {
-            Opening::Registered { keys } => {
-                Reach::Keys(keys.as_ref().map_or(Keys::default(), |keys| keys.by_rail).into())
-            }
-            Opening::Served { .. } => Reach::Served,
-        };
+    /// With no keys, the memory could not be registered.
+    fn announce_keys(&mut self, session: &mut Session<Span>, token: Token, memory: Exposable, keys: Option<RailKeys>) {
+        let reach = Reach::Keys(keys.as_ref().map_or(Keys::default(), |keys| keys.by_rail).into());
+        self.announce(session, token, memory, reach, keys);
+    }
+
+    fn announce(
+        &mut self,
+        session: &mut Session<Span>,
+        token: Token,
+        memory: Exposable,
+        reach: Reach,
+        keys: Option<RailKeys>,
+    ) {
         session
             .send_control(Frame::Expose(Exposed { id: token.id, len: token.size, access: token.access, reach }.into()));
-        self.announced.insert(token.id, Announced { opening, is_revoking: false });
+        self.announced
+            .insert(token.id, Announced { lent: memory.span().lend(), memory, _keys: keys, is_revoking: false });
     }
 
     /// The memory of a request that the exposure allows. The peer checks its own, so any other is a violation.
     fn check_request(&self, id: &ExposureId, offset: u64, len: usize, wanted: Access) -> Result<(&Exposable, &Span)> {
-        let Some(Announced { opening: Opening::Served { memory, lent }, .. }) = self.announced.get(id) else {
+        let Some(Announced { memory, lent, .. }) = self.announced.get(id) else {
             return Err(violation("it asked for memory that is not exposed"));
         };
         let is_inside = offset.checked_add(len as u64).is_some_and(|end| end <= lent.len() as u64);
@@ -116,19 +120,19 @@ impl Exposures {
     /// Announces those whose memory has been registered since, and ends the revocations of those that are free.
     pub fn advance(&mut self, io: &mut Io, session: &mut Session<Span>) {
         self.revoked += self.releasing.extract_if(.., |(_, lent)| lent.is_released()).count() as u64;
-        for (token, mut keys) in std::mem::take(&mut self.registering) {
+        for (token, memory, mut keys) in std::mem::take(&mut self.registering) {
             match keys.poll(io) {
                 Some(registered) => {
                     let keys = registered.inspect_err(|error| tracing::warn!(%error)).ok();
-                    self.announce(session, token, Opening::Registered { keys });
+                    self.announce_keys(session, token, memory, keys);
                 }
-                None => self.registering.push((token, keys)),
+                None => self.registering.push((token, memory, keys)),
             }
         }
     }
 
     pub fn revoke(&mut self, session: &mut Session<Span>, id: ExposureId) {
-        if let Some(index) = self.registering.iter().position(|(token, _)| token.id == id) {
+        if let Some(index) = self.registering.iter().position(|(token, ..)| token.id == id) {
             // The peer may be waiting to hear of it.
             self.registering.swap_remove(index);
             session.send_control(Frame::Unknown(id));
@@ -147,7 +151,7 @@ impl Exposures {
     }
 
     fn is_registering(&self, id: &ExposureId) -> bool {
-        self.registering.iter().any(|(token, _)| token.id == *id)
+        self.registering.iter().any(|(token, ..)| token.id == *id)
     }
 
     /// An EXPOSE that has been sent is ahead of this answer, and one that has not will serve as the answer.
@@ -161,12 +165,8 @@ impl Exposures {
         if !self.announced.get(id).is_some_and(|announced| announced.is_revoking) {
             return;
         }
-        match self.announced.remove(id) {
-            Some(Announced { opening: Opening::Served { lent, .. }, .. }) => {
-                self.releasing.push((*id, lent.downgrade()))
-            }
-            _ => self.revoked += 1,
-        }
+        let announced = self.announced.remove(id);
+        self.releasing.extend(announced.map(|announced| (*id, announced.lent.downgrade())));
     }
 }
 

@@ -1,4 +1,4 @@
-//! Opens memory to the peer on every rail of a connection that is up. A lost rail's device may have failed.
+//! Opens memory to the peer on the rails of a connection.
 
 use crate::Result;
 use crate::connection::rail_set::RailSet;
@@ -23,7 +23,7 @@ pub struct PendingRailKeys {
 impl PendingRailKeys {
     /// With `keeps_open`, a device that pins gets the whole region, and keeps it for the connection's later requests.
     pub fn start(io: &mut Io, connection: ConnectionId, rails: &RailSet, memory: Exposable, keeps_open: bool) -> Self {
-        let devices: Vec<_> = rails.links.iter().map(|rail| (rail.rail, rail.link.device)).collect();
+        let devices = rails.devices_for_keys();
         let request =
             KeyRequest { memory, keep_for: keeps_open.then_some(connection), waker: io.wakeups.waker(connection) };
         let ids: Vec<_> = devices.iter().map(|(_, device)| *device).collect();

@@ -39,8 +39,8 @@ impl Connection {
             let token = Token { id: io.platform.random()?, size: memory.span().len() as u64, access: memory.access() };
             framed.exposures.check_room()?;
             if framed.rails.limits().has_remote_memory {
-                let keys = PendingRailKeys::start(io, framed.id, &framed.rails, memory, false);
-                framed.exposures.register(io, &mut framed.session, token, keys)?;
+                let keys = PendingRailKeys::start(io, framed.id, &framed.rails, memory.clone(), false);
+                framed.exposures.register(io, &mut framed.session, token, memory, keys)?;
             } else {
                 framed.exposures.serve(&mut framed.session, token, memory);
             }

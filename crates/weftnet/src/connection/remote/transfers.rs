@@ -15,7 +15,7 @@ use crate::connection::Io;
 use crate::connection::rail_link::RailLink;
 use crate::connection::rail_set::RailSet;
 use crate::memory::Span;
-use crate::protocol::{Exposed, ExposureId, Frame, Keys, MAX_RAILS, RailId, Reach, Session, violation};
+use crate::protocol::{Exposed, ExposureId, Features, Frame, Keys, MAX_RAILS, RailId, Reach, Session, violation};
 use crate::transport::PostError;
 use crate::{Error, ErrorKind, Result};
 
@@ -231,7 +231,7 @@ impl Transfers {
         if let Some(failure) = &transfer.failure {
             return Err(failure.clone());
         }
-        let Some(reach) = transfer.reach.clone() else {
+        let Some(mut reach) = transfer.reach.clone() else {
             // A token can outrun its EXPOSE.
             if !transfer.has_asked {
                 transfer.has_asked = true;
@@ -247,9 +247,16 @@ impl Transfers {
             return Ok(());
         }
 
-        let rails = usable_rails(&reach, session, rail_set);
+        if !session.rails.any_up() {
+            return Ok(());
+        }
+        let mut rails = usable_rails(&reach, session, rail_set);
         if rails.is_empty() {
-            return Err(denied("the memory is exposed on no rail that is left"));
+            if !session.features.contains(Features::SERVED_MEMORY) {
+                return Err(denied("the memory is exposed on no rail that is left"));
+            }
+            reach = Reach::Served;
+            rails.push(SERVED);
         }
         self.budgets.limit_to(session.larger_window(), &rails);
         // The session cuts a served chunk into pages.
@@ -309,7 +316,7 @@ impl Transfers {
 fn usable_rails(reach: &Reach, session: &Session<Span>, rail_set: &RailSet) -> ArrayVec<RailId, MAX_RAILS> {
     let Reach::Keys(keys) = reach else { return [SERVED].into_iter().collect() };
     // A rail that was not up when the memory was exposed has no key to it.
-    let is_usable = |rail: &RailId| session.rails.is_up(*rail) && keys[*rail].is_some();
+    let is_usable = |rail: &RailId| session.rails.can_use_keys(*rail) && keys[*rail].is_some();
     rail_set.links.iter().map(|link| link.rail).filter(is_usable).collect()
 }
 

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use super::scenario::{MOST_CONNECTIONS, Scenario};
 use crate::Result;
 use crate::connection::ConnectionId;
-use crate::engine::{Dial, Engine};
+use crate::engine::{Dial, Engine, Redial};
 use crate::protocol::RailId;
 use crate::seeded::{Random, cover};
 use crate::transport::LinkId;
@@ -22,7 +22,7 @@ struct Attempt {
     link: LinkId,
     outcome: oneshot::Receiver<Result<ConnectionId>>,
     deadline: Instant,
-    generation: u32,
+    has_joined_before: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -44,6 +44,9 @@ pub struct Dialler {
     /// When it next begins a dial, or looks for rails that are down.
     next_try: Option<Instant>,
     looks_left: usize,
+    /// The connection waits for a rail, and when it may next be dialled for that.
+    needs_redial: bool,
+    next_redial: Instant,
 }
 
 impl Dialler {
@@ -59,6 +62,8 @@ impl Dialler {
             joined,
             next_try: Some(begins_at),
             looks_left: 12,
+            needs_redial: false,
+            next_redial: begins_at,
         }
     }
 
@@ -70,9 +75,16 @@ impl Dialler {
         self.next_try.is_none() && self.attempts.is_empty()
     }
 
+    /// Stands in for the driver's being woken when a link closes.
+    pub fn watch(&mut self, engine: &Engine) {
+        let Stage::Open(id) = self.stage else { return };
+        self.needs_redial = (0..self.dial.rails).any(|rail| engine.redial(id, rail) == Redial::Urgent);
+    }
+
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
         let of_attempt = |attempt: &Attempt| if attempt.outcome.is_empty() { attempt.deadline } else { now };
-        self.attempts.values().map(of_attempt).min().or(self.next_try)
+        let of_outage = self.needs_redial.then_some(self.next_redial);
+        self.attempts.values().map(of_attempt).min().or(self.next_try.into_iter().chain(of_outage).min())
     }
 
     /// Returns the connection when it has just opened.
@@ -97,6 +109,11 @@ impl Dialler {
                 engine.finish_dialling(id, missing.map(|rail| (rail, address_of(self.peer, rail))).collect());
                 (self.stage, self.next_try) = (Stage::Open(id), Some(now + random.micros(2000)));
                 return Some(id);
+            }
+            Stage::Open(id) if self.needs_redial && self.next_redial <= now => {
+                cover("a connection has no rail");
+                self.next_redial = now + random.micros(20_000);
+                (0..scenario.rails).for_each(|rail| self.dial_rail(engine, rail, Some(id)));
             }
             Stage::Open(id) if self.next_try.is_some_and(|due| due <= now) => {
                 self.looks_left -= 1;
@@ -125,12 +142,13 @@ impl Dialler {
         (self.stage, self.next_try) = (Stage::NotBegun, Some(self.now()));
     }
 
-    /// The engine refuses a rail that is up, or not yet given up by both ends.
+    /// The engine refuses a rail that still has a link.
     fn dial_rail(&mut self, engine: &mut Engine, rail: RailId, joins: Option<ConnectionId>) {
-        let generation = joins.and_then(|id| engine.connection(id).ok()?.next_generation(rail)).unwrap_or(0);
+        let has_joined_before = joins.and_then(|id| engine.connection(id).ok()?.last_address_of(rail)).is_some();
         let dialled = engine.dial(route_to(&self.network, self.peer, rail), &Dial { rail, joins, ..self.dial.clone() });
         if let Ok((link, outcome)) = dialled {
-            self.attempts.insert(rail, Attempt { link, outcome, deadline: self.now() + HANDSHAKE_TIME, generation });
+            self.attempts
+                .insert(rail, Attempt { link, outcome, deadline: self.now() + HANDSHAKE_TIME, has_joined_before });
         }
     }
 
@@ -147,9 +165,15 @@ impl Dialler {
                         }
                     }
                 }
-                (Ok(Ok(_)), Stage::Open(_)) if attempt.generation == 0 => cover("a rail joins late"),
+                (Ok(Ok(_)), Stage::Open(_)) if !attempt.has_joined_before => cover("a rail joins late"),
                 (Ok(Ok(_)), Stage::Open(_)) => cover("a rail is replaced"),
                 (Ok(Ok(_)), _) => self.joined.push(rail),
+                (Ok(Err(error)), Stage::Open(id)) => {
+                    if error.cause().contains("still closing") {
+                        cover("a join finds the old link open");
+                    }
+                    engine.handle_failed_redial(id, rail, &error);
+                }
                 (Ok(Err(_)), _) => {}
                 (Err(_), _) if attempt.deadline <= now => engine.abandon_handshake(attempt.link),
                 (Err(_), _) => _ = self.attempts.insert(rail, attempt),

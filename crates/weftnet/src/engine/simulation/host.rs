@@ -105,6 +105,7 @@ impl Host {
         if self.users_due.is_none() && self.users.values().any(|user| user.can_act(scenario, may_end)) {
             self.wake_users();
         }
+        self.diallers.iter_mut().for_each(|dialler| dialler.watch(&self.engine));
         let dials = self.diallers.iter().filter_map(|dialler| dialler.next_due(now));
         dials.chain(self.background_due.or(wakeup)).chain(self.users_due.or(users_wakeup)).min()
     }
@@ -248,7 +249,10 @@ impl Host {
                         self.add_user(id, peer, number, scenario, ledger);
                     }
                     ListenerEvent::Rejected(error) => {
-                        assert!(scenario.is_fatal || scenario.rails > 1, "a caller was rejected: {error}")
+                        assert!(
+                            scenario.is_fatal || scenario.resumes || scenario.rails > 1,
+                            "a caller was rejected: {error}"
+                        )
                     }
                     ListenerEvent::Closed => self.engine.release_listener(listener),
                 }

@@ -29,9 +29,11 @@ const QUICK_SEEDS: Range<u64> = 0..400;
 const SITUATIONS: &[&str] = &[
     "a caller is admitted by its host",
     "a connection fails",
+    "a connection has no rail",
     "a connection is trimmed",
     "a copy is deferred",
     "a dial is repeated",
+    "a join finds the old link open",
     "a lent buffer is sent",
     "a link breaks",
     "a mesh is complete",

@@ -31,8 +31,10 @@ pub struct Scenario {
     pub shape: Shape,
     pub profile: Profile,
     pub rails: usize,
-    /// Every connection has this rail from its start, and only a fatal run breaks it.
+    /// Every connection has this rail from its start, and only a run that is fatal or resumes breaks it.
     pub sound_rail: usize,
+    /// Connections outlive their last rail, so any rail may break.
+    pub resumes: bool,
     /// The latest comes first.
     pub faults: Vec<Fault>,
     /// Every rail may break, and users may destroy their connections.
@@ -52,6 +54,8 @@ impl Scenario {
         let rails = if shape == Shape::Raw { 1 } else { 1 + random.below(3) };
         let (sound_rail, is_fatal) = (random.below(rails), matches!(shape, Shape::Client(_)) && random.one_in(5));
 
+        let resumes = shape != Shape::Raw && random.one_in(3);
+
         let mut faults = Vec::new();
         for _ in 0..random.below(6) {
             let longest = random.pick(&[300, 20_000, 100_000, 2_000_000]);
@@ -61,7 +65,13 @@ impl Scenario {
                 is_silent: random.one_in(3),
             });
         }
-        faults.retain(|fault| is_fatal || fault.rail != sound_rail);
+        faults.retain(|fault| is_fatal || resumes || fault.rail != sound_rail);
+        if let Some(&first) = faults.first().filter(|_| resumes) {
+            // An outage, and more of them while the connection is coming back.
+            for delay in [Duration::ZERO, random.micros(3000), random.micros(30_000)] {
+                faults.extend((0..rails).map(|rail| Fault { rail, after: first.after + delay, ..first }));
+            }
+        }
         faults.sort_by_key(|fault| std::cmp::Reverse(fault.after));
 
         // Heartbeats would make up for a missed wake-up, so most runs that can do without them do.
@@ -70,6 +80,9 @@ impl Scenario {
         if shape != Shape::Raw && random.one_in(3) {
             common = common.secret("shared");
         }
+        if resumes {
+            common = common.resume_timeout(Duration::from_secs(20));
+        }
         let largest_message = random.pick(&[3000, 300_000, 300_000]);
         let exposures = if shape == Shape::Raw { 0 } else { random.below(4) };
         let mut scenario = Self {
@@ -77,6 +90,7 @@ impl Scenario {
             profile,
             rails,
             sound_rail,
+            resumes,
             faults,
             is_fatal,
             options: Vec::new(),

@@ -1,7 +1,7 @@
 //! A session's rails, for its whole life: which are there, and the one order of the pages that they carry.
 //!
-//! A rail keeps its number. Once it is lost and settled, a new link may take its place, as its next generation. With one
-//! rail, no page is kept and none is reordered.
+//! A rail keeps its number, and its counts of pages. Once it is lost, a new link may take its place, as a later generation.
+//! With one rail and no resuming, no page is kept and none is reordered.
 
 mod rail;
 mod scheduling;
@@ -55,7 +55,8 @@ struct Sequenced<P> {
 pub struct Rails<P> {
     /// Every rail that has ever joined, in its latest generation.
     rails: Vec<Rail<P>>,
-    is_multiple: bool,
+    /// Each page is kept until the peer has it, so that it can be sent again by another link.
+    keeps_pages: bool,
     /// The peer's window, and the most payload in one of its pages.
     window: u64,
     page: usize,
@@ -72,10 +73,10 @@ pub struct Rails<P> {
 }
 
 impl<P: Payload> Rails<P> {
-    pub fn new(is_multiple: bool, window: u64, page: usize) -> Self {
+    pub fn new(keeps_pages: bool, window: u64, page: usize) -> Self {
         Self {
             rails: Vec::new(),
-            is_multiple,
+            keeps_pages,
             window,
             page,
             sent: PageCounts::default(),
@@ -88,26 +89,25 @@ impl<P: Payload> Rails<P> {
         }
     }
 
-    pub fn is_multiple(&self) -> bool {
-        self.is_multiple
+    /// That of the rail's latest link, if it has had one.
+    pub fn generation(&self, id: RailId) -> Option<u32> {
+        self.get(id).map(|rail| rail.terms.generation)
     }
 
-    /// The generation that may join as this rail now. `None` until its last one is settled.
-    pub fn next_generation(&self, id: RailId) -> Option<u32> {
-        match self.get(id) {
-            None => Some(0),
-            Some(rail) if rail.state == RailState::Settled => rail.terms.generation.checked_add(1),
-            Some(_) => None,
-        }
+    /// The sequenced pages that have come by all of the rail's links, modulo 2^16.
+    pub fn pages_received(&self, id: RailId) -> u16 {
+        self.get(id).map_or(0, Rail::pages_received)
     }
 
-    /// The terms must have the rail's [`Self::next_generation`].
+    /// If the rail has had a link, that must be settled, and of an earlier generation.
     pub fn add(&mut self, id: RailId, terms: RailTerms, now: Instant) {
         let mut rail = Rail::new(id, terms, now);
-        rail.bytes = self.bytes(id);
+        if let Some(earlier) = self.get(id) {
+            rail.continue_counts_of(earlier);
+        }
         self.rails.retain(|other| other.id != id);
         for other in &mut self.rails {
-            // Both ends have settled the last generation, or this one could not have joined.
+            // The hellos of this link have said all that a LOST would.
             other.losses_due &= !(1 << id);
         }
         rail.losses_due = self.lost();
@@ -148,6 +148,11 @@ impl<P: Payload> Rails<P> {
         self.live().next().is_some()
     }
 
+    /// Whether keys that the peer has given out hold on this rail's link.
+    pub fn can_use_keys(&self, id: RailId) -> bool {
+        self.get(id).is_some_and(|rail| rail.is_up() && !rail.terms.has_stale_keys)
+    }
+
     /// Counts traffic that passed outside of pages. Any that came in is a sign of life.
     pub fn record_traffic(&mut self, id: RailId, sent: usize, received: usize, heard: Option<Instant>) {
         if let Some(rail) = self.get_mut(id) {
@@ -182,14 +187,14 @@ impl<P: Payload> Rails<P> {
         }
         self.received.sequenced += 1;
         rail.handle_sequenced_page();
-        // With several rails the sender paces each by its receipts, and keeps every page until it has one.
-        rail.is_state_due |= self.is_multiple;
+        // A sender that keeps pages holds their buffers until it has their receipts, and paces each rail by those.
+        rail.is_state_due |= self.keeps_pages;
         let ahead = u64::from(header.sequence.wrapping_sub(self.expected as u32));
         if ahead == 0 {
             self.expected += 1;
             return Ok(None);
         }
-        require(self.is_multiple && ahead < REORDER_PAGES, "a page is out of sequence")?;
+        require(self.keeps_pages && ahead < REORDER_PAGES, "a page is out of sequence")?;
         Ok(Some(self.expected + ahead))
     }
 
@@ -217,22 +222,26 @@ impl<P: Payload> Rails<P> {
     }
 
     pub fn handle_lost(&mut self, id: RailId, generation: u32, pages_received: u16, now: Instant) -> Result<()> {
-        let unknown = || violation("it lost a rail that does not exist");
-        if !self.is_multiple || id >= MAX_RAILS {
-            return Err(unknown());
-        }
-        if self.next_generation(id) == Some(generation) {
-            // It joined at the peer's end alone, and the peer waits to hear that nothing came by it.
-            self.add(id, RailTerms { generation, ..RailTerms::default() }, now);
-        }
-        let latest = self.get(id).map(|rail| rail.terms.generation).filter(|latest| generation <= *latest);
-        if generation < latest.ok_or_else(unknown)? {
+        require(self.keeps_pages && id < MAX_RAILS, "it lost a rail that does not exist")?;
+        let latest = self.generation(id);
+        if Some(generation) < latest {
             // A loss is told on every rail, and a slow one can bring it after the rail has been replaced.
             return Ok(());
         }
+        self.settle(id, pages_received, now)?;
+        if Some(generation) > latest {
+            // It joined at the peer's end alone, and the peer waits to hear that nothing came by it.
+            self.add(id, RailTerms { generation, ..RailTerms::default() }, now);
+            self.settle(id, pages_received, now)?;
+        }
+        Ok(())
+    }
+
+    /// The peer has closed the rail, and had so many pages by it. The rest are sent again.
+    pub fn settle(&mut self, id: RailId, pages_received: u16, now: Instant) -> Result<()> {
         self.lose(id);
-        if let Some(rail) = self.rails.iter_mut().find(|rail| rail.id == id && rail.state == RailState::Lost) {
-            rail.acknowledge(pages_received, now)?;
+        if let Some(rail) = self.rails.iter_mut().find(|rail| rail.id == id) {
+            self.sent.sequenced += rail.acknowledge(pages_received, now)?;
             rail.state = RailState::Settled;
             self.unsent.extend(rail.take_in_flight().map(|page| (page.sequence, page)));
         }

@@ -14,13 +14,15 @@ use crate::protocol::wire::{Frame, Header};
 /// What a rail's handshake has settled.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RailTerms {
-    /// How many links the rail has had before this one.
+    /// It is higher than that of any link that the rail has had before.
     pub generation: u32,
     /// What each page to the peer must begin with.
     pub peer_cookie: u64,
     /// How many pages may be in flight to the peer, and from it.
     pub peer_credits: u16,
     pub own_credits: u16,
+    /// The keys that were made for the rail's earlier links do not hold on this one.
+    pub has_stale_keys: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,12 +47,12 @@ pub struct Rail<P> {
     pub terms: RailTerms,
     pub state: RailState,
     pub bytes: RailBytes,
-    /// These four count sequenced pages, modulo 2^16.
+    /// These four count the sequenced pages of all its links, modulo 2^16. Those that a lost link did not deliver are left out.
     sent: u16,
     delivered: u16,
     received: u16,
     reported: u16,
-    /// With several rails, the pages that may have to be sent again.
+    /// The pages that may have to be sent again.
     in_flight: VecDeque<(Sequenced<P>, InFlight)>,
     pub bytes_in_flight: usize,
     pub rate: DeliveryRate,
@@ -83,6 +85,17 @@ impl<P: Payload> Rail<P> {
         }
     }
 
+    /// For a link that takes the place of a settled one.
+    pub fn continue_counts_of(&mut self, earlier: &Self) {
+        self.bytes = earlier.bytes;
+        (self.sent, self.delivered) = (earlier.delivered, earlier.delivered);
+        (self.received, self.reported) = (earlier.received, earlier.received);
+    }
+
+    pub fn pages_received(&self) -> u16 {
+        self.received
+    }
+
     pub fn is_up(&self) -> bool {
         self.state == RailState::Up
     }
@@ -103,7 +116,7 @@ impl<P: Payload> Rail<P> {
 
     /// A place that was granted before this rail first joined has no key for it.
     pub fn can_carry(&self, frame: &OutgoingFrame<P>) -> bool {
-        frame.write.as_ref().is_none_or(|write| write.keys[self.id].is_some())
+        frame.write.as_ref().is_none_or(|write| write.keys[self.id].is_some() && !self.terms.has_stale_keys)
     }
 
     pub fn oldest_in_flight(&self) -> Option<u64> {
@@ -129,7 +142,7 @@ impl<P: Payload> Rail<P> {
     }
 
     pub fn take_in_flight(&mut self) -> impl Iterator<Item = Sequenced<P>> {
-        self.bytes_in_flight = 0;
+        (self.sent, self.bytes_in_flight) = (self.delivered, 0);
         self.in_flight.drain(..).map(|(page, _)| page)
     }
 

@@ -6,7 +6,6 @@ use super::rail::Rail;
 use super::{REORDER_PAGES, RailId, Rails, Sequenced, Transmit};
 use crate::protocol::outbound::{OutgoingFrame, Payload};
 use crate::protocol::wire::{Frame, Header};
-use crate::{Error, ErrorKind, Result};
 
 /// A rail may have its share of the window in flight, going by its rate: with more, a slow rail would hold up the
 /// others. It may always have this much, so that its rate can be learnt.
@@ -31,17 +30,13 @@ impl<P: Payload> Rails<P> {
         header: Header,
         fresh: impl FnOnce() -> Option<OutgoingFrame<P>>,
         now: Instant,
-    ) -> Option<Result<Transmit<P>>> {
+    ) -> Option<Transmit<P>> {
         // A page that has its number is older, and may be what the others wait for.
         let new_page = if self.unsent.is_empty() { self.next_new(ready, fresh) } else { None };
         if let Some((index, page)) = new_page.or_else(|| self.next_unsent(ready)) {
-            return Some(Ok(self.rails[index].transmit_sequenced(header, page, self.is_multiple, now)));
+            return Some(self.rails[index].transmit_sequenced(header, page, self.keeps_pages, now));
         }
-        if self.is_oldest_unsent_stranded() {
-            let cause = "the connection broke: no rail that is left reaches the place of a message";
-            return Some(Err(Error::new(ErrorKind::Reset, cause)));
-        }
-        self.next_unsequenced(ready, header, now).map(Ok)
+        self.next_unsequenced(ready, header, now)
     }
 
     /// Returns the rail's index too.
@@ -73,7 +68,13 @@ impl<P: Payload> Rails<P> {
         Some((index, self.unsent.pop_first()?.1))
     }
 
-    fn is_oldest_unsent_stranded(&self) -> bool {
+    /// A RESET for this rail, unless it is down.
+    pub fn transmit_reset(&mut self, id: RailId, header: Header, now: Instant) -> Option<Transmit<P>> {
+        Some(self.get_mut(id).filter(|rail| rail.is_up())?.transmit(header, Frame::Reset.into(), now))
+    }
+
+    /// Whether the page that all others wait for can go by no rail that is up.
+    pub fn is_oldest_unsent_stranded(&self) -> bool {
         self.unsent.values().next().is_some_and(|page| !self.live().any(|rail| rail.can_carry(&page.frame)))
     }
 

@@ -209,7 +209,9 @@ impl Pair {
                         Some((_, Packet::Page(page))) if peer.open[id] && peer.session.rails.is_up(id) => {
                             peer.take(*page, self.now)
                         }
-                        Some((_, Packet::Closed)) => peer.session.lose_rail(id, Error::new(ErrorKind::Reset, "reset")),
+                        Some((_, Packet::Closed)) => {
+                            peer.session.lose_rail(id, Error::new(ErrorKind::Reset, "reset"), self.now)
+                        }
                         _ => {}
                     }
                 }

@@ -26,7 +26,7 @@ fn in_flight(window: usize) -> [usize; 2] {
             rails.handle_page(rail, &Header { pages_received, ..Header::default() }, 0, now).unwrap();
         }
         while let Some(transmit) = rails.poll_transmit(0b11, Header::default(), || Some(page()), now) {
-            sent[transmit.unwrap().rail] += 1;
+            sent[transmit.rail] += 1;
         }
     }
     [0, 1].map(|rail| usize::from(sent[rail] - received[rail]) * PAGE)

@@ -25,6 +25,7 @@ pub fn capabilities_of(limits: &Limits) -> Capabilities {
         receives_in_place: false,
         pins_memory: limits.pins_memory,
         has_remote_memory: true,
+        keeps_keys: true,
         // `Info` asks for this order.
         orders_sends_after_writes: true,
         confirms_writes: limits.confirms_writes,

@@ -68,6 +68,7 @@ impl RingLink {
             receives_in_place: true,
             pins_memory: false,
             has_remote_memory: false,
+            keeps_keys: true,
             orders_sends_after_writes: false,
             confirms_writes: false,
         }

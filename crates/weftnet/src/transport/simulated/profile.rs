@@ -27,6 +27,7 @@ const LIKE_TCP: Capabilities = Capabilities {
     receives_in_place: false,
     pins_memory: false,
     has_remote_memory: true,
+    keeps_keys: true,
     orders_sends_after_writes: true,
     confirms_writes: true,
 };
@@ -58,6 +59,7 @@ impl Profile {
         let capabilities = Capabilities {
             max_message: largest,
             max_transfer: largest,
+            keeps_keys: !random.one_in(5),
             max_gather: random.pick(&[usual.max_gather, 2]),
             send_depth: random.pick(&[usual.send_depth, 4]),
             receive_depth: random.pick(&[usual.receive_depth, usual.receive_depth, 4]),

@@ -1,0 +1,129 @@
+//! Lets links join a connection as its rails: at its start, later, and in place of those that it has lost.
+
+use std::time::Instant;
+
+use super::{Connection, Io, RailChange, RailLink};
+use crate::error::closed;
+use crate::protocol::{Frame, RailId, RailTerms};
+use crate::transport::Link;
+use crate::{Address, Error, ErrorKind, Result};
+
+/// What a link's handshake has said of the rail that it is to be.
+#[derive(Clone, Copy)]
+pub struct Join {
+    pub rail: RailId,
+    pub generation: u32,
+    /// How many pages the peer has had by the rail's earlier links.
+    pub pages_received: u16,
+}
+
+fn cannot_take() -> Error {
+    closed("the connection cannot take the rail")
+}
+
+impl Connection {
+    /// Whether rails may join after it has been handed out.
+    pub fn takes_late_rails(&self) -> bool {
+        self.as_framed().is_some_and(|framed| framed.rails.takes_late_rails)
+    }
+
+    /// Whether the rail has no link, not even one that is closing.
+    pub fn lacks_rail(&self, rail: RailId) -> bool {
+        self.as_framed().is_some_and(|framed| !framed.rails.has_link(rail))
+    }
+
+    /// It can go on only when a rail comes back.
+    pub fn is_in_outage(&self) -> bool {
+        self.as_framed().is_some_and(|framed| framed.session.is_in_outage())
+    }
+
+    /// Where the rail's last link led, with the transport that carried it.
+    pub fn last_address_of(&self, rail: RailId) -> Option<Address> {
+        let record = self.rail_history.get(rail)?;
+        Some(record.address.clone().with_provider(record.transport.as_ref()?))
+    }
+
+    /// How many pages this end has had by the rail's links, for the hello of its next.
+    pub fn pages_received_on(&self, rail: RailId) -> u16 {
+        self.as_framed().map_or(0, |framed| framed.session.rails.pages_received(rail))
+    }
+
+    /// For the dialler: the generation of a new try to open this rail. Each try has its own, as the acceptor may have taken
+    /// one whose answer never came.
+    pub fn begin_join(&mut self, rail: RailId) -> Result<u32> {
+        let (is_missing, takes_late_rails) = (self.lacks_rail(rail), self.takes_late_rails());
+        let framed = self.as_framed_mut().filter(|_| is_missing).ok_or_else(cannot_take)?;
+        let latest = framed.session.rails.generation(rail).max(framed.latest_tries[rail]);
+        let generation = match latest.filter(|_| takes_late_rails) {
+            Some(latest) => latest.checked_add(1).ok_or_else(cannot_take)?,
+            None => 0,
+        };
+        framed.latest_tries[rail] = Some(generation);
+        Ok(generation)
+    }
+
+    fn is_newest(&self, Join { rail, generation, .. }: Join) -> bool {
+        self.as_framed().is_some_and(|framed| {
+            Some(generation) > framed.session.rails.generation(rail)
+                && Some(generation) >= framed.latest_tries[rail]
+                && (generation == 0 || self.takes_late_rails())
+        })
+    }
+
+    /// For the acceptor, which may learn only from a new link that the dialler has lost the old one. Returns whether that
+    /// has yet to close: a write could still land by it, so the new one must try again.
+    pub fn close_replaced_link(&mut self, join: Join, now: Instant) -> bool {
+        let is_replaced = self.is_newest(join) && !self.lacks_rail(join.rail);
+        if let Some(framed) = self.as_framed_mut().filter(|_| is_replaced) {
+            let error = Error::new(ErrorKind::Reset, "the connection broke: the peer has lost the rail");
+            framed.session.lose_rail(join.rail, error, now);
+        }
+        is_replaced
+    }
+
+    /// Readies a link to join, or says why it cannot.
+    pub fn prepare_rail(&mut self, io: &mut Io, join: Join, link: &Link) -> Result<()> {
+        let (is_newest, is_late) = (self.is_live() && self.is_newest(join), self.is_handed_out);
+        let framed = self.as_framed_mut().filter(|_| is_newest).ok_or_else(cannot_take)?;
+        framed.rails.check(join.rail, link, is_late)?;
+        let settled = framed.session.rails.settle(join.rail, join.pages_received, io.now);
+        settled.inspect_err(|error| framed.session.fail(error.clone()))?;
+        self.sender.register_pool(io, link.id)
+    }
+
+    pub fn add_rail(&mut self, io: &Io, link: RailLink, terms: RailTerms) {
+        self.rail_history.handle_joined(link.rail, &link.link, self.is_handed_out);
+        self.sender.limit_pages(&link.link);
+        if let Some(framed) = self.as_framed_mut() {
+            framed.add_rail(link, terms, io.now);
+        }
+    }
+
+    /// For the dialler, which has tried all of its rails once. `missing` are those that failed.
+    pub fn finish_joining(&mut self, missing: Vec<(RailId, Address)>) {
+        for (rail, address) in missing {
+            self.rail_history.name(rail, address);
+        }
+        if let Some(framed) = self.as_framed_mut().filter(|framed| !framed.has_all_rails) {
+            framed.has_all_rails = true;
+            framed.session.send_control(Frame::Joined);
+        }
+    }
+
+    /// Whether the dialler has tried all of its rails once.
+    pub fn has_all_rails(&self) -> bool {
+        self.as_framed().is_none_or(|framed| framed.has_all_rails)
+    }
+
+    /// No rail can come back, so from now on it ends with its last.
+    pub fn stop_resuming(&mut self) {
+        if let Some(framed) = self.as_framed_mut() {
+            framed.session.stop_resuming();
+        }
+    }
+
+    /// A `rails` notice says that there is one.
+    pub fn take_rail_change(&mut self) -> Option<RailChange> {
+        self.rail_history.take_change()
+    }
+}
