@@ -33,7 +33,7 @@ const ENDS = {
         yield* items
       }
       const terms = { ...methodsOf({ echo: (value) => value, stream }), maxConcurrentCalls: 4, maxBytes: 4096 }
-      return new ServerSession(link, Buffer.alloc(0), terms, CLOCK)
+      return new ServerSession(link, { peerMetadata: Buffer.alloc(0) }, terms, CLOCK)
     },
     [
       [0, 0, 0, u32(4096)],

@@ -89,7 +89,7 @@ async function simulate(seed, faults) {
     const redial = () => world.clock.after(world.random(20), () => connect(index))
     sessions[index] = world.connect(
       (link) => balancer.addSession(link, MAX_BYTES, { handleReady: never, handleRetired: redial }),
-      (link) => new ServerSession(link, Buffer.alloc(0), terms, world.clock),
+      (link) => new ServerSession(link, { peerMetadata: Buffer.alloc(0) }, terms, world.clock),
     )
   }
   for (const index of [0, 1, 2]) connect(index)
@@ -160,7 +160,7 @@ test('with no server, a call without a deadline waits 10,000 ms from when the la
   const terms = { ...methodsOf({ hang: () => new Promise(never) }), maxConcurrentCalls: 1, maxBytes: MAX_BYTES }
   const [, server] = world.connect(
     (link) => balancer.addSession(link, MAX_BYTES, { handleReady: never, handleRetired: never }),
-    (link) => new ServerSession(link, Buffer.alloc(0), terms, world.clock),
+    (link) => new ServerSession(link, { peerMetadata: Buffer.alloc(0) }, terms, world.clock),
   )
   const endings = []
   const callAt = (ms, options) =>

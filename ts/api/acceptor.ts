@@ -1,5 +1,6 @@
 // What a listener and a mesh share: the engine's listener, its callers and its connections.
 import { AsyncResource } from 'node:async_hooks'
+import { X509Certificate } from 'node:crypto'
 import type { Caller, ConnectionSettings, ListenerEvent, Outcome } from '../binding'
 import { named } from '../common/address'
 import { addressesOf } from '../common/checks'
@@ -114,10 +115,11 @@ export class Acceptor {
     if (error.code === 'EMFILE' || error.code === 'ENOMEM') warnUnlessObserved(error, () => isHeard)
   }
 
-  async #decide({ link, remoteAddress, metadata }: Caller): Promise<void> {
+  async #decide({ link, remoteAddress, metadata, certificate }: Caller): Promise<void> {
     let isAdmitted = false
     try {
-      isAdmitted = (await this.#admit?.({ remoteAddress: named(remoteAddress), metadata })) === true
+      const proved = certificate && { certificate: new X509Certificate(certificate) }
+      isAdmitted = (await this.#admit?.({ remoteAddress: named(remoteAddress), metadata, ...proved })) === true
     } catch (error) {
       this.#admitErrors.set(JSON.stringify(remoteAddress), error)
       this.driver.soon(() => this.driver.soon(() => this.#admitErrors.delete(JSON.stringify(remoteAddress))))

@@ -1,3 +1,4 @@
+import { X509Certificate } from 'node:crypto'
 import { EventEmitter } from 'node:events'
 import type { Duplex } from 'node:stream'
 import { named } from '../common/address'
@@ -36,6 +37,8 @@ export interface ConnectionEvents {
  * What arrived before a close can still be read, and listeners get it before 'close'.
  */
 export class Connection extends EventEmitter<ConnectionEvents> implements AsyncIterable<Message>, AsyncDisposable {
+  /** The same at both ends, unless it is raw, and no secret: for logs. */
+  readonly id: string
   readonly localAddress: Address
   /** Its `provider` is the one that the two ends met over. */
   readonly remoteAddress: Address
@@ -48,12 +51,14 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
   readonly #state: ConnectionState
   readonly #pageWriter: PageWriter
   #stream: Duplex | undefined
+  #peerCertificate: X509Certificate | undefined
 
   private constructor(driver: Driver, id: number) {
     super()
     this.#state = new ConnectionState(driver, id, this as EventEmitter)
     this.#pageWriter = this.#state.sender.pageWriter
     const { localAddress, remoteAddress, transport, peerMetadata, sends, receives } = this.#state.description
+    this.id = this.#state.description.id
     this.localAddress = named(localAddress)
     this.remoteAddress = named(remoteAddress)
     this.transport = transport
@@ -73,6 +78,13 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
     afterAdding(Connection.prototype, 'data', () =>
       process.emitWarning("a Connection never emits 'data': listen for 'message', or use stream()", 'WeftWarning'),
     )
+  }
+
+  /** The certificate that the peer proved. `admit` gets it too, as `certificate`. */
+  get peerCertificate(): X509Certificate | undefined {
+    const encoded = this.#state.description.peerCertificate
+    this.#peerCertificate ??= encoded && new X509Certificate(encoded)
+    return this.#peerCertificate
   }
 
   /**

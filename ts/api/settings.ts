@@ -1,6 +1,6 @@
 // Checks the options of managers, listeners and connections, and gives them the shape that the addon takes.
 import { types } from 'node:util'
-import type { ConnectionSettings, DialSettings, ListenSettings, ManagerSettings } from '../binding'
+import type { ConnectionSettings, DialSettings, ListenSettings, ManagerSettings, TlsSettings } from '../binding'
 import {
   amount,
   callback,
@@ -26,6 +26,7 @@ const CONNECTION = [
   'peerTimeoutMs',
   'resumeTimeoutMs',
   'secret',
+  'tls',
   'metadata',
   'keepRegionsOpen',
 ]
@@ -62,6 +63,20 @@ function buffers(name: string, value: unknown): PoolSize | boolean {
   throw wrongType(name, "{ count, size }, 'shared' or false", value)
 }
 
+function tls(name: string, value: unknown): TlsSettings | undefined {
+  if (typeof value === 'boolean') return value ? { usesCertificates: false } : undefined
+  // A key or a secret may have been put here by mistake, so the value is not shown.
+  if (typeof value !== 'object' || value === null || Array.isArray(value) || ArrayBuffer.isView(value))
+    throw typeError(`${name} must be true, or an object with cert, key, ca or servername`)
+  const options = optionsOf(value)
+  refuseUnknown(options, ['cert', 'key', 'ca', 'servername'])
+  const pem = (part: string) => optional(options, part, (_, given) => bytes(`${name}.${part}`, given))
+  const [cert, key, ca] = [pem('cert'), pem('key'), pem('ca')]
+  if (!cert !== !key) throw typeError(`${name}.cert and ${name}.key must be given together`)
+  const servername = optional(options, 'servername', (_, given) => text(`${name}.servername`, given))
+  return { usesCertificates: true, cert, key, ca, servername }
+}
+
 function names(name: string, value: unknown): string[] {
   if (!Array.isArray(value)) throw wrongType(name, 'an array of names', value)
   return Array.from(value, (item, index) => text(`${name}[${index}]`, item))
@@ -95,6 +110,7 @@ export function connectionSettings(value: unknown, others: string[] = []): Conne
     peerTimeoutMs: optional(options, 'peerTimeoutMs', amount),
     resumeTimeoutMs: optional(options, 'resumeTimeoutMs', amount),
     secret: optional(options, 'secret', bytes),
+    tls: optional(options, 'tls', tls),
     metadata: optional(options, 'metadata', bytes),
     keepRegionsOpen: optional(options, 'keepRegionsOpen', flag),
   }

@@ -8,6 +8,7 @@ export class UsageError extends Error {}
 export interface PeerOptions {
   addresses: string[]
   secret: string | Buffer | undefined
+  tls: ConnectOptions['tls']
   listens: boolean
   retries: boolean
   manager: ConnectionManager
@@ -23,6 +24,11 @@ function secretHint(secret: PeerOptions['secret']): string {
   return "; look for a stray space or blank line in the other end's"
 }
 
+/** The library's errors name its options. */
+export function withFlagNames(message: string): string {
+  return message.replace(/\btls\.(cert|key|ca)\b/g, '--$1').replace(', or else set tls.servername', '')
+}
+
 export function explain(error: WeftError, secret: PeerOptions['secret'], command?: string): WeftError {
   if (error.code === 'ERR_AUTH' && error.message.includes('differ')) error.message += secretHint(secret)
   if (error.code === 'ERR_REJECTED' && command)
@@ -32,17 +38,18 @@ export function explain(error: WeftError, secret: PeerOptions['secret'], command
 
 /** Each command names itself in its metadata, so that `cat` and `perf` cannot be paired by mistake. */
 export async function listenAt(
-  { addresses, secret, manager }: PeerOptions,
+  { addresses, secret, tls, manager }: PeerOptions,
   command: string,
   maxConnections: number,
 ): Promise<Listener> {
   const listener = await manager.listen(addresses, {
     secret,
+    tls,
     maxConnections,
     admit: ({ metadata }) => `${metadata}` === command,
   })
   listener.on('rejected', (error) =>
-    console.error(`weftnet: turned down ${printable(explain(error, secret, command).message)}`),
+    console.error(`weftnet: turned down ${printable(withFlagNames(explain(error, secret, command).message))}`),
   )
   console.error(`listening on ${listener.addresses.map(nameOf).join(' ')} (${listener.address.provider})`)
   return listener
@@ -50,10 +57,11 @@ export async function listenAt(
 
 export function dialOptions({
   secret,
+  tls,
   retries,
   manager,
 }: PeerOptions): ConnectOptions & { manager: ConnectionManager } {
-  return { secret, retry: retries, manager }
+  return { secret, tls, retry: retries, manager }
 }
 
 export function dial(peerOptions: PeerOptions, command: string): Promise<Connection> {

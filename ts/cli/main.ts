@@ -7,7 +7,7 @@ import { ConnectionManager } from '../index'
 import { call } from './call'
 import { cat } from './cat'
 import { check } from './check'
-import { type PeerOptions, UsageError } from './connecting'
+import { type PeerOptions, UsageError, withFlagNames } from './connecting'
 import { info } from './info'
 import { perf } from './perf'
 import { sub } from './sub'
@@ -35,6 +35,10 @@ Options:
   --devices NAME,...  use only these devices, named as info lists them
   --retry             keep dialling for 10 s until the listener is there
   --secret-file PATH  the secret that both ends must hold; the default is $WEFTNET_SECRET
+  --tls               encrypt, with the secret vouching for the keys
+  --cert PATH         encrypt, with this PEM certificate or chain; a listener needs one
+  --key PATH          its private key
+  --ca PATH           encrypt, and trust the peers that this has signed; a listener then demands a certificate
   -h, --help          this text
   -v, --version       weftnet's version
 
@@ -54,6 +58,10 @@ const OPTIONS = {
   seconds: text,
   devices: text,
   'secret-file': text,
+  tls: flag,
+  cert: text,
+  key: text,
+  ca: text,
   help: { ...flag, short: 'h' },
   version: { ...flag, short: 'v' },
 } as const
@@ -78,10 +86,21 @@ function secondsOf(given: string): number {
   throw new UsageError(`--seconds must be a positive number, not ${given}`)
 }
 
+function readFile(option: string, file: string): Buffer {
+  if (existsSync(file) && statSync(file).isDirectory()) throw new UsageError(`--${option} ${file} is a directory`)
+  return readFileSync(file)
+}
+
+function tlsOf(values: ReturnType<typeof parse>['values']): PeerOptions['tls'] {
+  const [cert, key, ca] = (['cert', 'key', 'ca'] as const).map((option) =>
+    values[option] === undefined ? undefined : readFile(option, values[option]),
+  )
+  return cert || key || ca ? { cert, key, ca } : values.tls
+}
+
 function readSecret(file: string): Buffer {
-  if (existsSync(file) && statSync(file).isDirectory()) throw new UsageError(`--secret-file ${file} is a directory`)
   // An editor's final newline is no part of the secret.
-  return Buffer.from(readFileSync(file, 'latin1').replace(/\r?\n$/, ''), 'latin1')
+  return Buffer.from(readFile('secret-file', file).toString('latin1').replace(/\r?\n$/, ''), 'latin1')
 }
 
 async function main(): Promise<void> {
@@ -105,6 +124,7 @@ async function main(): Promise<void> {
   const peerOptions: PeerOptions = {
     addresses,
     secret,
+    tls: tlsOf(values),
     listens: values.listen === true,
     retries: values.retry === true,
     manager: new ConnectionManager({ devices: values.devices?.split(',').map((name) => name.trim()) }),
@@ -127,6 +147,6 @@ main().catch((error: Error) => {
   const { code } = error as { code?: string }
   const message = code === 'EPIPE' ? 'standard output was closed before everything had been written' : error.message
   const suffix = isUsage ? '\nTry `weftnet --help`.' : code && !message.includes(code) ? ` (${code})` : ''
-  console.error(`weftnet: ${printable(message)}${suffix}`)
+  console.error(`weftnet: ${printable(withFlagNames(message))}${suffix}`)
   process.exit(isUsage ? 2 : 1)
 })

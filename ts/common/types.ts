@@ -1,4 +1,5 @@
 // The plain data of the public API. A callback is declared as a method, so that its parameters may be narrower.
+import type { X509Certificate } from 'node:crypto'
 import type { WeftError } from './errors'
 
 /**
@@ -87,7 +88,7 @@ export interface ConnectionOptions {
    * 'messages' (default): the weftnet protocol.
    * 'raw': one send is one libfabric message and nothing else is on the wire, to talk to any FI_EP_MSG program. A
    * message must fit one buffer (64 KiB or more by default), `flush` and `close` wait only for local completion, and
-   * `end` closes. Tags, heartbeats, secret, rails, remote memory and shared receives fail with ERR_CAPABILITY.
+   * `end` closes. Tags, heartbeats, secret, tls, rails, resuming, remote memory and shared receives fail with ERR_CAPABILITY.
    */
   protocol?: 'messages' | 'raw' | undefined
   /** `false` makes this end receive-only. */
@@ -112,8 +113,24 @@ export interface ConnectionOptions {
    * still open.
    */
   resumeTimeoutMs?: number | undefined
-  /** Both ends prove that they hold it before anything else passes. It never crosses the wire. Not encryption. */
+  /** Both ends prove that they hold it before anything else passes. It never crosses the wire. Only `tls` encrypts. */
   secret?: string | Uint8Array | undefined
+  /**
+   * TLS 1.3 keys seal everything after the greeting, `metadata` and remote memory included. Both ends must set it, or the
+   * dial fails with ERR_AUTH, as does a certificate that does not verify. `true` needs no certificates: `secret` vouches
+   * for the keys, and without one it is a TypeError. With certificates, the dialler needs `ca` and the listener `cert`
+   * and `key`; a listener with `ca` demands a certificate of each caller; a `secret` must match too. All are PEM.
+   * `servername` is by default the host that was dialled.
+   */
+  tls?:
+    | boolean
+    | {
+        cert?: string | Uint8Array | undefined
+        key?: string | Uint8Array | undefined
+        ca?: string | Uint8Array | undefined
+        servername?: string | undefined
+      }
+    | undefined
   /** Up to 4 KiB that the peer sees as `peerMetadata`. */
   metadata?: string | Uint8Array | undefined
   /**
@@ -140,7 +157,7 @@ export interface ListenOptions extends ConnectionOptions {
   /** Callers past this, or turned down by `admit`, fail with ERR_REJECTED. */
   maxConnections?: number | undefined
   /** Decides on each caller, once it has proved the secret. Only `true` admits; a throw turns the caller down. */
-  admit?: { admit(peer: { remoteAddress: Address; metadata: Buffer }): boolean | Promise<boolean> }['admit'] | undefined
+  admit?: { admit(peer: { remoteAddress: Address; metadata: Buffer; certificate?: X509Certificate | undefined }): boolean | Promise<boolean> }['admit'] | undefined
 }
 
 /** A message that has arrived. */

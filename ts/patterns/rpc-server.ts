@@ -43,7 +43,7 @@ export class RpcServer implements AsyncDisposable {
     this.#owners = manager.owners.add(this)
     this.#listener = new PatternListener(
       acceptor,
-      (link) => new ServerSession(link, link.connection.peerMetadata, terms, CLOCK),
+      (link) => new ServerSession(link, link.connection, terms, CLOCK),
     )
   }
 

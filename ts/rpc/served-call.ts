@@ -1,4 +1,5 @@
 // One call at its server, from its CALL until its method has stopped.
+import type { X509Certificate } from 'node:crypto'
 import { errorAt } from '../common/errors'
 import type { Cancel } from '../common/timers'
 import type { Address } from '../common/types'
@@ -31,13 +32,18 @@ export interface CallContext {
   remoteAddress: Address
   /** The client's `metadata` option. */
   peerMetadata: Buffer
+  /** The certificate that the client proved, if the server's `tls` has a `ca`. */
+  peerCertificate: X509Certificate | undefined
 }
+
+/** What is the same for all of a connection's calls. */
+export type Client = Pick<CallContext, 'peerMetadata' | 'peerCertificate'>
 
 export type BoundMethod = (request: unknown, context: CallContext) => unknown
 
 export interface CallHost {
   readonly clock: Clock
-  readonly peerMetadata: Buffer
+  readonly client: Client
   readonly maxBytes: number
   /** The call has sent its last frame. */
   handleFinished(channel: number): void
@@ -51,6 +57,7 @@ class Context implements CallContext {
   headers: Headers
   remoteAddress: Address
   peerMetadata: Buffer
+  peerCertificate: X509Certificate | undefined
   readonly #call: ServedCall
 
   /** It is each context's own property, so that `{ ...context }` has it. */
@@ -65,11 +72,12 @@ class Context implements CallContext {
     },
   }
 
-  constructor(call: ServedCall, headers: Headers, peerMetadata: Buffer) {
+  constructor(call: ServedCall, headers: Headers, { peerMetadata, peerCertificate }: Client) {
     this.#call = call
     this.headers = headers
     this.remoteAddress = call.remoteAddress
     this.peerMetadata = peerMetadata
+    this.peerCertificate = peerCertificate
     Object.defineProperty(this, 'signal', Context.#signal)
   }
 }
@@ -121,7 +129,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
           ? NO_HEADERS
           : checkHeaders(decodeValue(frame.subarray(0, CALL_HEAD_BYTES + headerBytes), CALL_HEAD_BYTES))
       const request = this.#requestItems?.iterator ?? decodeValue(frame, valueStart)
-      const result = method(request, new Context(this, headers, this.#host.peerMetadata))
+      const result = method(request, new Context(this, headers, this.#host.client))
       if (typeof (result as PromiseLike<unknown> | undefined)?.then === 'function') void this.#await(result)
       else this.#handleResult(result)
     } catch (error) {

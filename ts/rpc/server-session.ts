@@ -7,7 +7,7 @@ import { CONNECTION, expect, u32 } from '../frames/wire'
 import { encodePlain } from '../values/encode'
 import { isPlainObject } from '../values/snapshot'
 import { CallChannel } from './call-channel'
-import { type BoundMethod, type CallHost, ServedCall } from './served-call'
+import { type BoundMethod, type CallHost, type Client, ServedCall } from './served-call'
 import { CallKind, FailureReason, MAX_CALL_OVERHEAD, MAX_METHODS } from './wire'
 
 /** What all of a server's connections share. */
@@ -34,16 +34,16 @@ export function methodsOf(service: unknown): Pick<ServerTerms, 'methods' | 'name
 export class ServerSession implements FrameHandler, CallHost {
   readonly multiplexer: Multiplexer
   readonly clock: Clock
-  readonly peerMetadata: Buffer
+  readonly client: Client
   readonly maxBytes: number
   readonly #terms: ServerTerms
   /** By channel. A Map would be rebuilt over and over as calls come and go. */
   readonly #calls: (ServedCall | undefined)[] = [undefined]
 
-  constructor(link: Link, peerMetadata: Buffer, terms: ServerTerms, clock: Clock) {
+  constructor(link: Link, { peerMetadata, peerCertificate }: Client, terms: ServerTerms, clock: Clock) {
     this.multiplexer = new Multiplexer(link, this)
     this.clock = clock
-    this.peerMetadata = peerMetadata
+    this.client = { peerMetadata, peerCertificate }
     this.maxBytes = terms.maxBytes
     this.#terms = terms
     this.multiplexer.open(terms.maxBytes, [u32(terms.maxConcurrentCalls), u32(terms.names.length), terms.names])

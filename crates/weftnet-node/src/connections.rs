@@ -15,10 +15,12 @@ use crate::values::{Address, Failure, OrThrow, id, member_name};
 
 #[napi(object, object_from_js = false)]
 pub struct Description {
+    pub id: String,
     pub transport: String,
     pub local_address: Address,
     pub remote_address: Address,
     pub peer_metadata: Buffer,
+    pub peer_certificate: Option<Buffer>,
     pub sends: bool,
     pub receives: bool,
     pub sends_from_shared_pool: bool,
@@ -60,10 +62,12 @@ impl Core {
     pub fn describe(&self, env: Env, connection: f64) -> Result<Description> {
         let description = self.query(connection, |connection| connection.description().clone()).or_throw(&env)?;
         Ok(Description {
+            id: description.id,
             transport: description.transport,
             local_address: (&description.local).into(),
             remote_address: (&description.remote).into(),
             peer_metadata: description.peer_metadata.into(),
+            peer_certificate: description.peer_certificate.map(Into::into),
             sends: description.sends,
             receives: description.receives,
             sends_from_shared_pool: description.sends_from_shared_pool,

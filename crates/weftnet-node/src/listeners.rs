@@ -24,6 +24,7 @@ pub struct Caller {
     pub link: f64,
     pub remote_address: Address,
     pub metadata: Buffer,
+    pub certificate: Option<Buffer>,
 }
 
 #[napi(object)]
@@ -71,9 +72,13 @@ impl Core {
     #[napi(catch_unwind)]
     pub fn next_listener_event(&self, listener: f64) -> Option<ListenerEvent> {
         Some(match self.lock_engine(|engine| engine.next_listener_event(id(listener))).ok()?? {
-            internals::ListenerEvent::Caller { link, remote, metadata } => {
-                let caller =
-                    Caller { link: link.0 as f64, remote_address: (&remote).into(), metadata: metadata.into() };
+            internals::ListenerEvent::Caller { link, remote, metadata, certificate } => {
+                let caller = Caller {
+                    link: link.0 as f64,
+                    remote_address: (&remote).into(),
+                    metadata: metadata.into(),
+                    certificate: certificate.map(Into::into),
+                };
                 ListenerEvent { caller: Some(caller), ..ListenerEvent::default() }
             }
             internals::ListenerEvent::Connection(id) => {

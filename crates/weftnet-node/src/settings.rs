@@ -5,7 +5,7 @@ use napi::{Env, Result};
 use napi_derive::napi;
 use std::time::Duration;
 use weftnet::internals::Pattern;
-use weftnet::{Buffers, ConnectOptions, ConnectionOptions, ManagerOptions, Protocol};
+use weftnet::{Buffers, ConnectOptions, ConnectionOptions, ManagerOptions, Protocol, TlsOptions};
 
 use crate::values::OrThrow;
 
@@ -58,6 +58,24 @@ pub fn check_manager_settings(env: Env, settings: ManagerSettings) -> Result<()>
 }
 
 #[napi(object)]
+pub struct TlsSettings {
+    pub uses_certificates: bool,
+    pub cert: Option<Buffer>,
+    pub key: Option<Buffer>,
+    pub ca: Option<Buffer>,
+    pub servername: Option<String>,
+}
+
+impl From<TlsSettings> for TlsOptions {
+    fn from(given: TlsSettings) -> Self {
+        let options = if given.uses_certificates { Self::certificates() } else { Self::from_secret() };
+        let options = with(options, given.cert.zip(given.key), |options, (cert, key)| options.identity(cert, key));
+        let options = with(options, given.ca, Self::ca);
+        with(options, given.servername, Self::server_name)
+    }
+}
+
+#[napi(object)]
 pub struct ConnectionSettings {
     pub is_raw: bool,
     /// Its code in the hello. None is a plain connection.
@@ -70,6 +88,7 @@ pub struct ConnectionSettings {
     pub peer_timeout_ms: Option<f64>,
     pub resume_timeout_ms: Option<f64>,
     pub secret: Option<Buffer>,
+    pub tls: Option<TlsSettings>,
     pub metadata: Option<Buffer>,
     pub keep_regions_open: Option<bool>,
 }
@@ -93,6 +112,7 @@ impl From<ConnectionSettings> for ConnectionOptions {
         let options = with(options, given.peer_timeout_ms.map(milliseconds), Self::peer_timeout);
         let options = with(options, given.resume_timeout_ms.map(milliseconds), Self::resume_timeout);
         let options = with(options, given.secret.as_deref(), Self::secret);
+        let options = with(options, given.tls.map(Into::into), Self::tls);
         let options = with(options, given.keep_regions_open, Self::keep_regions_open);
         with(options, given.metadata.as_deref(), Self::metadata)
     }

@@ -51,13 +51,15 @@ mod rma;
 #[cfg(test)]
 mod seeded;
 mod table;
+mod tls;
 mod topics;
 mod transport;
 pub mod value;
 
 pub use address::{Address, ToAddresses};
 pub use api::{
-    Batch, Connection, Exposure, ListenOptions, Listener, Manager, Mesh, Message, TransferOptions, connect, listen,
+    Batch, Caller, Connection, Exposure, ListenOptions, Listener, Manager, Mesh, Message, TransferOptions, connect,
+    listen,
 };
 pub use connection::{ConnectionStats, RailChange, RailStats, Token};
 pub use driver::ConnectOptions;
@@ -72,6 +74,7 @@ pub use patterns::{
 };
 pub use remote_error::RemoteError;
 pub use rma::Access;
+pub use tls::TlsOptions;
 pub use topics::{Delivery, Gap, Publication, SubscriberStats, SubscriptionEvent, Topic, TopicFilter, WhenSlow};
 pub use transport::{ConnectionlessProvider, connectionless_providers};
 

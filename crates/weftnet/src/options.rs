@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use crate::Result;
 use crate::address::parse_provider;
 use crate::error::{check_range, incapable};
 use crate::memory::{Buffers, PoolSize};
 use crate::protocol::{MAX_MESSAGE, MAX_METADATA, Pattern, Secret};
+use crate::tls::{Tls, TlsMode};
 use crate::transport::Devices;
+use crate::{Error, ErrorKind, Result, TlsOptions};
 
 /// The most that a hello can say, which is 49 days.
 const LONGEST_TIMEOUT: Duration = Duration::from_millis(u32::MAX as u64);
@@ -116,6 +117,7 @@ pub struct ConnectionOptions {
     peer_timeout: Option<Duration>,
     resume_timeout: Duration,
     pub(crate) secret: Option<Secret>,
+    pub(crate) tls: Option<Tls>,
     pub(crate) metadata: Vec<u8>,
     pub(crate) keeps_regions_open: bool,
 }
@@ -132,6 +134,7 @@ impl Default for ConnectionOptions {
             peer_timeout: None,
             resume_timeout: Duration::ZERO,
             secret: None,
+            tls: None,
             metadata: Vec::new(),
             keeps_regions_open: false,
         }
@@ -179,9 +182,15 @@ impl ConnectionOptions {
         Self { resume_timeout, ..self }
     }
 
-    /// Both ends prove that they hold this before anything else passes. It is not encryption.
+    /// Both ends prove that they hold this before anything else passes. Without [`tls`](Self::tls), nothing is encrypted.
     pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
         Self { secret: Some(Secret(secret.as_ref().into())), ..self }
+    }
+
+    /// Seals everything after the greeting with TLS 1.3 keys, metadata and remote memory included. Both ends must set it,
+    /// or the dial fails with [`ErrorKind::Auth`], as does a certificate that does not verify. A `secret` must match too.
+    pub fn tls(self, tls: TlsOptions) -> Self {
+        Self { tls: Some(Tls::new(&tls)), ..self }
     }
 
     /// Up to 4 KiB for the peer to see.
@@ -232,12 +241,18 @@ impl ConnectionOptions {
             (self.peer_timeout.is_some_and(|timeout| !timeout.is_zero()), "heartbeats, so peerTimeoutMs must be 0"),
             (!self.resume_timeout.is_zero(), "resuming, so resumeTimeoutMs must be 0"),
             (self.secret.is_some(), "secret"),
+            (self.tls.is_some(), "tls"),
             (!self.metadata.is_empty(), "metadata"),
             (rails > 1, "rails"),
         ];
-        match needs_protocol.iter().find(|(is_asked, _)| *is_asked && self.protocol == Protocol::Raw) {
-            Some((_, what)) => Err(incapable(&format!("a raw connection has no {what}"))),
-            None => Ok(()),
+        if let Some((_, what)) = needs_protocol.iter().find(|(is_asked, _)| *is_asked && self.protocol == Protocol::Raw)
+        {
+            return Err(incapable(&format!("a raw connection has no {what}")));
         }
+        if self.secret.is_none() && self.tls.as_ref().is_some_and(|tls| tls.mode == TlsMode::Anonymous) {
+            let cause = "tls with no certificates needs a secret, or someone in the middle could read everything";
+            return Err(Error::new(ErrorKind::InvalidInput, cause));
+        }
+        Ok(())
     }
 }

@@ -69,6 +69,11 @@ impl Connection {
         })))
     }
 
+    /// The same at both ends, unless it is raw, and no secret: for logs.
+    pub fn id(&self) -> &str {
+        &self.0.description.id
+    }
+
     /// This end's address.
     pub fn local_address(&self) -> &Address {
         &self.0.description.local
@@ -87,6 +92,11 @@ impl Connection {
     /// The peer's [`metadata`](crate::ConnectionOptions::metadata).
     pub fn peer_metadata(&self) -> &[u8] {
         &self.0.description.peer_metadata
+    }
+
+    /// The certificate that the peer has proved, as DER.
+    pub fn peer_certificate(&self) -> Option<&[u8]> {
+        self.0.description.peer_certificate.as_deref()
     }
 
     /// Waits until a rail goes down or comes up, and gives `None` once the connection has closed. Each change goes to one

@@ -12,7 +12,19 @@ use crate::engine::{Admission, Engine, ListenerEvent};
 use crate::error::closed;
 use crate::{Address, ConnectionOptions, Result};
 
-type Admit = Arc<dyn Fn(&Address, &[u8]) -> bool + Send + Sync>;
+type Admit = Arc<dyn Fn(&Caller) -> bool + Send + Sync>;
+
+/// Who asks to be admitted.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Caller {
+    /// Where it dials from.
+    pub remote_address: Address,
+    /// Its [`metadata`](ConnectionOptions::metadata).
+    pub metadata: Vec<u8>,
+    /// The certificate that it has proved, as DER, if the listener has a [`ca`](crate::TlsOptions::ca).
+    pub certificate: Option<Vec<u8>>,
+}
 
 /// Settings for listening.
 #[derive(Clone, Default)]
@@ -37,6 +49,11 @@ impl ListenOptions {
     /// Decides on each caller by its address and metadata, once it has proved the secret. This runs inside
     /// [`Listener::accept`], so callers wait until that is called. If it panics, the caller is turned down.
     pub fn admit(self, admit: impl Fn(&Address, &[u8]) -> bool + Send + Sync + 'static) -> Self {
+        self.admit_caller(move |caller| admit(&caller.remote_address, &caller.metadata))
+    }
+
+    /// As [`admit`](Self::admit), and in its place, with the caller's certificate too.
+    pub fn admit_caller(self, admit: impl Fn(&Caller) -> bool + Send + Sync + 'static) -> Self {
         Self { admit: Some(Arc::new(admit)), ..self }
     }
 }
@@ -95,8 +112,9 @@ impl Listener {
             };
             match self.runtime.until_without_polling(&self.signal, next).await? {
                 ListenerEvent::Connection(id) => return Connection::new(&self.runtime, id),
-                ListenerEvent::Caller { link, remote, metadata } => {
-                    let admits = || self.admit.as_ref().is_none_or(|admit| admit(&remote, &metadata));
+                ListenerEvent::Caller { link, remote, metadata, certificate } => {
+                    let caller = Caller { remote_address: remote, metadata, certificate };
+                    let admits = || self.admit.as_ref().is_none_or(|admit| admit(&caller));
                     let is_admitted = catch_unwind(AssertUnwindSafe(admits)).unwrap_or(false);
                     self.runtime.with_engine(|engine| engine.decide(link, is_admitted))?;
                 }

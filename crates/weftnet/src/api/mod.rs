@@ -13,7 +13,7 @@ mod sending;
 mod watcher;
 
 pub use connection::Connection;
-pub use listener::{ListenOptions, Listener};
+pub use listener::{Caller, ListenOptions, Listener};
 pub use manager::{Manager, connect, listen};
 pub use mesh::Mesh;
 pub use receiving::{Batch, Message};

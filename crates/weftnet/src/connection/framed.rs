@@ -33,6 +33,7 @@ pub struct Framed {
     /// At the dialler, the generation of the latest try to open each rail.
     pub latest_tries: [Option<u32>; MAX_RAILS],
     has_sent_reset: bool,
+    is_encrypted: bool,
     bytes_sent_at_advance: u64,
     /// Deferred copies, each of which may hold a receive buffer.
     unfinished_copies: usize,
@@ -55,6 +56,7 @@ impl Framed {
             is_picked_by_peer: false,
             latest_tries: [None; MAX_RAILS],
             has_sent_reset: false,
+            is_encrypted: false,
             bytes_sent_at_advance: 0,
             unfinished_copies: 0,
         }
@@ -63,6 +65,7 @@ impl Framed {
     pub fn add_rail(&mut self, link: RailLink, terms: RailTerms, now: Instant) {
         // Afterwards nothing would show that these were posted on an earlier link.
         self.transfers.recover_lost_chunks(&self.session, &self.rails);
+        self.is_encrypted |= link.cipher.is_some();
         self.session.add_rail(link.rail, terms, now);
         self.session.outbound.limit_pages(link.link.capabilities.max_message, link.link.capabilities.max_gather);
         self.rails.add(link, terms.has_stale_keys);
@@ -74,7 +77,11 @@ impl Framed {
     }
 
     /// Returns the copies that it has deferred.
-    pub fn handle_page(&mut self, io: &Io, link: LinkId, page: SpanMut) -> Vec<Arc<DeferredCopy>> {
+    pub fn handle_page(&mut self, io: &Io, link: LinkId, mut page: SpanMut) -> Vec<Arc<DeferredCopy>> {
+        if self.is_encrypted {
+            let Some(len) = self.open(link, &mut page, io.now) else { return Vec::new() };
+            page.truncate(len);
+        }
         let Some((rail, header)) = self.check_header(link, page.as_volatile()) else { return Vec::new() };
         let kept = if header.has_records() { page.into_block(HEADER) } else { Err(page) };
         match kept {
@@ -98,6 +105,28 @@ impl Framed {
     /// For a page that lies in the peer's reach, and is gone after the call. [`Self::take_deferred_copies`] must follow.
     #[inline]
     pub fn handle_page_in_place(&mut self, link: LinkId, page: VolatileSlice<'_>, now: Instant) {
+        if !self.is_encrypted {
+            return self.handle_borrowed_page(link, page, now);
+        }
+        let mut copy = page.to_vec();
+        if let Some(len) = self.open(link, &mut copy, now) {
+            self.handle_borrowed_page(link, copy[..len].into(), now);
+        }
+    }
+
+    /// Returns the page's length without its tag. One that does not open is not the peer's, so it costs only its rail.
+    fn open(&mut self, link: LinkId, page: &mut [u8], now: Instant) -> Option<usize> {
+        let rail = self.rails.find_mut(link).filter(|rail| self.session.rails.is_up(rail.rail))?;
+        let len = rail.cipher.as_mut()?.open(page);
+        if len.is_none() {
+            tracing::warn!(remote = %rail.link.remote, rail = rail.rail, "a page failed its authentication");
+            self.session.lose_rail(rail.rail, tampered(), now);
+        }
+        len
+    }
+
+    #[inline]
+    fn handle_borrowed_page(&mut self, link: LinkId, page: VolatileSlice<'_>, now: Instant) {
         if let Some((rail, header)) = self.check_header(link, page) {
             self.handle_body(rail, &header, Source::Borrowed(page.skip(HEADER)), now);
         }
@@ -145,6 +174,7 @@ impl Framed {
         let rail = self.rails.remove(link)?;
         tracing::debug!(remote = %rail.link.remote, ?cause, "a rail closed");
         match cause {
+            CloseCause::MessageTooLarge if self.is_encrypted => self.session.lose_rail(rail.rail, tampered(), now),
             CloseCause::MessageTooLarge => self.session.fail(violation("a page is too large")),
             CloseCause::Violation(error) => self.session.fail(error.clone()),
             other => self.session.lose_rail(rail.rail, other.error_once_open(), now),
@@ -255,7 +285,9 @@ impl Framed {
         let rail = &self.rails.links[index];
         match outcome {
             Ok(()) => return u8::from(rail.is_ready()) << rail.rail,
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => self.session.fail(error),
+            Err(error) if matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::Capability) => {
+                self.session.fail(error)
+            }
             Err(error) => self.session.lose_rail(rail.rail, error, io.now),
         }
         io.transport.close(rail.link.id);
@@ -293,4 +325,8 @@ impl Framed {
         self.placement.tear_down(io, self.id);
         self.exposures = Exposures::default();
     }
+}
+
+fn tampered() -> Error {
+    Error::new(ErrorKind::Reset, "the connection broke: a page was altered, lost or repeated on its way")
 }

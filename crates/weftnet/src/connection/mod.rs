@@ -16,6 +16,7 @@ mod rail_set;
 mod raw;
 mod receive;
 mod remote;
+mod sealing;
 mod send;
 mod stall;
 mod stats;
@@ -36,6 +37,7 @@ use rail_history::RailHistory;
 pub use rail_link::RailLink;
 use raw::Raw;
 pub use remote::{Local, Staged, Token};
+pub use sealing::sealed_capabilities;
 use send::Sender;
 pub use send::{
     Interrupted, Outgoing, Overflow, Packed, PageCursor, PagePolicy, PageWriter, Part, Polled, Room, SendBuffers,

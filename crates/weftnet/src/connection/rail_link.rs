@@ -5,10 +5,12 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 
 use super::Io;
+use super::sealing::{concatenate, seal};
 use crate::Result;
 use crate::error::incapable;
-use crate::memory::{BlockPool, Pool, PoolSize, Span, SpanMut, VolatileSliceMut};
+use crate::memory::{BlockPool, Pool, PoolSize, Span, SpanMut};
 use crate::protocol::{CONTROL_PAGE, Payload, RailId, Transmit};
+use crate::tls::Cipher;
 use crate::transport::{Capabilities, Link, MAX_GATHER, PostError, environment_hint};
 
 /// The context of a page, and of a write that nothing waits for. Every context but these two is a transfer's chunk.
@@ -66,6 +68,7 @@ pub struct RailLink {
     pub cookie: u64,
     /// The most bytes in one. A link that receives in place has no buffer to hold the peer to that.
     pub max_page: usize,
+    pub cipher: Option<Box<Cipher>>,
     /// `None` on shared receives.
     receives: Option<ReceivePool>,
     has_unposted_receives: bool,
@@ -111,6 +114,7 @@ impl RailLink {
             link,
             cookie,
             max_page,
+            cipher: None,
             receives,
             has_unposted_receives: false,
             heads,
@@ -144,12 +148,20 @@ impl RailLink {
 
     /// Tries the held page again.
     pub fn resume(&mut self, io: &mut Io) -> Result<()> {
-        self.held.take().map_or(Ok(()), |page| self.send(io, *page))
+        self.held.take().map_or(Ok(()), |page| self.post_or_hold(io, *page))
     }
 
     /// Posts a page, or holds it until the link can take it.
     #[inline]
     pub fn send(&mut self, io: &mut Io, mut page: Transmit<Span>) -> Result<()> {
+        if let Some(cipher) = &mut self.cipher {
+            seal(cipher, io, &mut page)?;
+        }
+        self.post_or_hold(io, page)
+    }
+
+    #[inline]
+    fn post_or_hold(&mut self, io: &mut Io, mut page: Transmit<Span>) -> Result<()> {
         match self.post(io, &mut page) {
             Ok(()) => {}
             Err(PostError::Busy) => self.held = Some(page.into()),
@@ -179,7 +191,8 @@ impl RailLink {
             return self.inject(io, page);
         }
         let head = self.heads.take().ok_or(PostError::Busy)?.into_copy_of(page.head[..].into());
-        let parts: ArrayVec<_, MAX_GATHER> = [&head].into_iter().chain(&page.parts).collect();
+        let parts: ArrayVec<_, MAX_GATHER> =
+            [&head].into_iter().filter(|head| !head.is_empty()).chain(&page.parts).collect();
         io.transport.send(self.link.id, &parts, None, PAGE_CONTEXT)?;
         self.injected_in_a_row = 0;
         Ok(())
@@ -187,11 +200,9 @@ impl RailLink {
 
     fn inject(&mut self, io: &mut Io, page: &Transmit<Span>) -> Result<(), PostError> {
         let mut whole = [0; CONTROL_PAGE];
-        let mut len = page.head.len();
-        whole[..len].copy_from_slice(&page.head);
-        for part in &page.parts {
-            len += VolatileSliceMut::from(&mut whole[len..]).fill(part.as_volatile());
-        }
+        let (head, rest) = whole.split_at_mut(page.head.len());
+        head.copy_from_slice(&page.head);
+        let len = head.len() + concatenate(&page.parts, rest);
         io.transport.inject(self.link.id, &whole[..len], PAGE_CONTEXT)?;
         self.injected_in_a_row += 1;
         Ok(())

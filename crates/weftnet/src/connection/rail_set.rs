@@ -78,6 +78,11 @@ impl RailSet {
         self.links.iter().any(|link| link.rail == rail)
     }
 
+    /// Whether the rail's link may read and write with keys, whatever the peer has offered.
+    pub fn allows_keys(&self, rail: RailId) -> bool {
+        self.links.iter().any(|link| link.rail == rail && link.link.capabilities.has_remote_memory)
+    }
+
     pub fn find_mut(&mut self, link: LinkId) -> Option<&mut RailLink> {
         self.links.iter_mut().find(|rail| rail.link.id == link)
     }
@@ -87,7 +92,7 @@ impl RailSet {
         if self.has_link(rail) || (is_late && !self.takes_late_rails) {
             return Err(closed("the connection cannot take the rail"));
         }
-        let has_keys = link.capabilities.has_remote_memory && link.capabilities.keeps_keys;
+        let has_keys = self.limits.has_remote_memory && link.capabilities.keeps_keys;
         if has_keys && self.devices.get(&rail).is_some_and(|device| *device != link.device) {
             return Err(incapable("a rail cannot come back on another device"));
         }

@@ -9,11 +9,15 @@ use crate::protocol::Member;
 /// What is fixed when a connection opens.
 #[derive(Clone, Debug)]
 pub struct Description {
+    /// The same at both ends, unless it is raw.
+    pub id: String,
     /// What carries its first rail.
     pub transport: String,
     pub local: Address,
     pub remote: Address,
     pub peer_metadata: Vec<u8>,
+    /// As DER.
+    pub peer_certificate: Option<Vec<u8>>,
     /// What both ends' options allow.
     pub sends: bool,
     pub receives: bool,

@@ -18,6 +18,7 @@ use crate::connection::ConnectionId;
 use crate::engine::{Dial, Engine, ListenerId};
 use crate::error::closed;
 use crate::protocol::Member;
+use crate::tls::Tls;
 use crate::transport::{Candidate, Fallback, UNANSWERED_TIME, candidates};
 use crate::{Address, ConnectionOptions, Error, ErrorKind, Result};
 
@@ -59,6 +60,7 @@ impl Dialler {
         mesh: Option<ListenerId>,
     ) -> Result<Self> {
         options.connection.check(&driver.options, addresses.len())?;
+        options.connection.tls.as_ref().map_or(Ok(()), Tls::check_dialling)?;
         if let Some(host) = &options.local_host {
             Address::new(host, 0, None).map_err(|error| Error::new(error.kind(), format!("localHost: {error}")))?;
         }
@@ -126,7 +128,14 @@ impl Dialler {
         has_another: bool,
         limits: AttemptLimits,
     ) -> Result<ConnectionId> {
-        let dial = Dial { options: self.options.clone(), rail, rails: self.addresses.len(), joins, mesh: self.mesh };
+        let dial = Dial {
+            options: self.options.clone(),
+            host: self.addresses[rail].host().into(),
+            rail,
+            rails: self.addresses.len(),
+            joins,
+            mesh: self.mesh,
+        };
         let hurried = AttemptLimits { answer: UNANSWERED_TIME, ..limits };
         let limits = if has_another { hurried } else { limits };
         let all = self.look_up(rail, limits.answer).await.map_err(|error| error.at(&self.addresses[rail]))?;

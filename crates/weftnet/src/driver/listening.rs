@@ -24,6 +24,12 @@ impl Driver {
         is_mesh: bool,
     ) -> Result<Listening> {
         options.check(&self.options, addresses.len())?;
+        if let Some(tls) = &options.tls {
+            tls.check_listening()?;
+            if is_mesh {
+                tls.check_dialling()?;
+            }
+        }
         let is_raw = options.protocol == Protocol::Raw;
         if is_raw && (is_mesh || admission.asks_host) {
             return Err(Error::new(

@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use super::connections::{Entry, JoinTerms, Setup};
 use super::handshakes::{HANDSHAKE_TIME, Pending};
-use super::link_handshake::Agreed;
+use super::link_handshake::{Agreed, LinkHandshake};
 use super::link_settings::LinkSettings;
 use super::timers::Timer;
 use super::{Engine, ListenerEvent, ListenerId, gone};
 use crate::connection::{Connection, ConnectionId, Description, Notices, SendBuffers};
 use crate::memory::{Buffers, PoolSize};
 use crate::protocol::record::MAX_HEADER;
-use crate::protocol::{Hello, Member, Refusal, Session, Side};
-use crate::transport::{Link, LinkId, choose_send_pool};
+use crate::protocol::{Member, Refusal, Session, Side};
+use crate::transport::{LinkId, choose_send_pool};
 use crate::{Address, ErrorKind, Result};
 
 impl Engine {
@@ -34,6 +34,7 @@ impl Engine {
             link,
             remote: link_handshake.link.remote.clone(),
             metadata: theirs.metadata.clone(),
+            certificate: link_handshake.heard().and_then(|handshake| handshake.peer_certificate.clone()),
         };
         self.timers.cancel(Timer::Handshake(link));
         self.listeners.report(id, caller);
@@ -111,7 +112,7 @@ impl Engine {
             // Even a join that fails may have given it pages to send again.
             self.connections.dirty.push(id);
             let connection = &mut self.connections.get_mut(id).ok_or_else(gone)?.connection;
-            connection.prepare_rail(&mut self.io, join, &link_handshake.link)?;
+            connection.prepare_rail(&mut self.io, join, &link_handshake.link_as_rail())?;
             link_handshake.settings.hello.pages_received = connection.pages_received_on(join.rail);
             return Ok(None);
         }
@@ -139,7 +140,7 @@ impl Engine {
         buffers: Option<SendBuffers>,
     ) -> Result<ConnectionId> {
         let (side, settings) = (link_handshake.side, link_handshake.settings.clone());
-        let description = self.describe(&link_handshake.link, &settings, link_handshake.peer_hello());
+        let description = self.describe(&link_handshake)?;
         let agreed = link_handshake.into_agreed().ok_or_else(|| Refusal::Malformed.error())?;
         let join_terms = join_terms(&agreed, &settings);
         let join_cookie = join_terms.as_ref().map(|terms| terms.cookie);
@@ -171,16 +172,24 @@ impl Engine {
         Ok(id)
     }
 
-    /// A raw link has no hello from its peer.
-    fn describe(&self, link: &Link, settings: &LinkSettings, theirs: Option<&Hello>) -> Description {
+    /// A raw link has no handshake, and no hello from its peer.
+    fn describe(&self, link_handshake: &LinkHandshake) -> Result<Description> {
+        let LinkHandshake { link, settings, .. } = link_handshake;
+        let (handshake, theirs) = (link_handshake.heard(), link_handshake.peer_hello());
+        let id = match handshake {
+            Some(handshake) => handshake.connection_id(),
+            None => u64::from_be_bytes(self.io.platform.random()?),
+        };
         let LinkSettings { options, hello: ours, .. } = settings;
         let send_pool = link.capabilities.own_pool_size(options.send).or(self.options.shared_send);
         let buffer_size = send_pool.map_or(0, |pool| pool.size);
-        Description {
+        Ok(Description {
+            id: format!("{id:016x}"),
             transport: link.transport.clone(),
             local: link.local.clone(),
             remote: link.remote.clone(),
             peer_metadata: theirs.map(|theirs| theirs.metadata.clone()).unwrap_or_default(),
+            peer_certificate: handshake.and_then(|handshake| handshake.peer_certificate.clone()),
             sends: theirs.map_or(ours.sends, |theirs| ours.can_send_to(theirs)),
             receives: theirs.map_or(ours.receives, |theirs| theirs.can_send_to(ours)),
             sends_from_shared_pool: options.send == Buffers::Shared,
@@ -188,7 +197,7 @@ impl Engine {
             window: options.window,
             buffer_size,
             member: theirs.and_then(|theirs| theirs.member).map(|member| seen_from_here(member, &link.remote)),
-        }
+        })
     }
 }
 

@@ -15,6 +15,7 @@ use crate::connection::ConnectionId;
 use crate::error::closed;
 use crate::protocol::{Greeting, Handshake, RailId, Refusal, Side};
 use crate::table::IdMap;
+use crate::tls::Tls;
 use crate::transport::{CloseCause, LinkId, LinkRequest, MovePolicy, OpenEndpoint, SocketId};
 use crate::{Address, ConnectionOptions, Error, ErrorKind, Protocol, Result};
 
@@ -28,6 +29,8 @@ const REFUSAL_TIME: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 pub struct Dial {
     pub options: Arc<ConnectionOptions>,
+    /// As the user has named it, for its certificate.
+    pub host: String,
     pub rail: RailId,
     /// How many rails the connection is to have.
     pub rails: usize,
@@ -134,8 +137,9 @@ impl Engine {
             LinkHandshake::raw(&mut self.io, request, Side::Dialler, settings)?
         } else {
             let greeting =
-                Greeting::new(self.io.platform.random()?, settings.secret.is_some(), dial.rail as u8, joined_cookie);
-            LinkHandshake::dial(&mut self.io, request, settings, greeting)?
+                Greeting::new(self.io.platform.random()?, settings.secret.is_some(), dial.rail as u8, joined_cookie)
+                    .with_tls(settings.tls_mode());
+            LinkHandshake::dial(&mut self.io, request, settings, greeting, &dial.host)?
         };
         let (reply, outcome) = oneshot::channel();
         let link = self.handshakes.insert(Pending {
@@ -189,11 +193,12 @@ impl Engine {
             None => (first_rail(), None),
         };
         let random = self.io.platform.random().map_err(|_| Refusal::NoResources)?;
-        let mut ours = theirs.answer(random, settings.secret.is_some());
+        let mut ours = theirs.answer(random, settings.secret.is_some()).with_tls(settings.tls_mode());
         if request.move_policy.required().is_some() {
             ours.demand_move();
         }
-        let handshake = Handshake::new(Side::Acceptor, settings.secret.clone(), ours, theirs)?;
+        let tls = settings.tls.as_ref().map(Tls::accept).transpose().map_err(|_| Refusal::NoResources)?;
+        let handshake = Handshake::new(Side::Acceptor, settings.secret.clone(), tls, ours, theirs)?;
         Ok(AcceptPlan { settings, handshake: Some(handshake), joins })
     }
 
@@ -288,7 +293,7 @@ impl Engine {
 
     /// Tells the peer the refusal, and this end the error. The link stays open for a moment, or the peer might never read it.
     pub(super) fn refuse(&mut self, link: LinkId, refusal: Refusal, error: Error) {
-        let Some(pending) = self.handshakes.get(link) else { return };
+        let Some(pending) = self.handshakes.get_mut(link) else { return };
         let is_sent = pending.link_handshake.send_refusal(&mut self.io, refusal);
         if is_sent {
             self.report_failure(link, error);

@@ -3,9 +3,10 @@
 use super::handshake_pages::{post_handshake_receives, send_page};
 use super::link_move::{LinkMove, Meeting, MoveStep};
 use super::link_settings::LinkSettings;
-use crate::connection::{Io, Join, RailLink};
+use crate::connection::{Io, Join, RailLink, sealed_capabilities};
 use crate::memory::{Buffers, Pool, PoolSize};
 use crate::protocol::{Greeting, HANDSHAKE_PAGE, Handshake, Hello, MAX_RAILS, Pattern, RailTerms, Refusal, Side, Step};
+use crate::tls::Exchange;
 use crate::transport::{Link, LinkId, LinkRequest, MovePolicy, RawLink, Receives};
 use crate::{Address, Result};
 
@@ -13,7 +14,7 @@ enum State {
     /// A raw link, which has no handshake.
     Raw(RawLink),
     /// The dialler waits for the acceptor's greeting.
-    AwaitingGreeting(Greeting),
+    AwaitingGreeting(Greeting, Option<Box<Exchange>>),
     Handshaking(Handshake),
     /// The peer's hello has come.
     Heard(Handshake, Hello),
@@ -62,9 +63,16 @@ impl LinkHandshake {
         Ok(Self::new(raw.link.clone(), MovePolicy::Never, side, settings, State::Raw(raw)))
     }
 
-    pub fn dial(io: &mut Io, request: LinkRequest, settings: LinkSettings, greeting: Greeting) -> Result<Self> {
+    pub fn dial(
+        io: &mut Io,
+        request: LinkRequest,
+        settings: LinkSettings,
+        greeting: Greeting,
+        host: &str,
+    ) -> Result<Self> {
+        let tls = settings.tls.as_ref().map(|tls| tls.dial(host).map(Box::new)).transpose()?;
         let (move_policy, link) = (request.move_policy.clone(), open_link(io, request, &settings, &greeting)?);
-        Ok(Self::new(link, move_policy, Side::Dialler, settings, State::AwaitingGreeting(greeting)))
+        Ok(Self::new(link, move_policy, Side::Dialler, settings, State::AwaitingGreeting(greeting, tls)))
     }
 
     pub fn accept(io: &mut Io, request: LinkRequest, settings: LinkSettings, handshake: Handshake) -> Result<Self> {
@@ -79,7 +87,7 @@ impl LinkHandshake {
     /// This end's greeting, unless the link is raw or has failed.
     pub fn greeting(&self) -> Option<&Greeting> {
         match &self.state {
-            State::AwaitingGreeting(greeting) => Some(greeting),
+            State::AwaitingGreeting(greeting, _) => Some(greeting),
             State::Handshaking(handshake) | State::Heard(handshake, _) => Some(&handshake.ours),
             State::Raw(_) | State::Failed => None,
         }
@@ -97,9 +105,23 @@ impl LinkHandshake {
         Some(Join { rail, generation: of_dialler.generation, pages_received: theirs.pages_received })
     }
 
+    /// Its handshake, once the peer has been heard.
+    pub fn heard(&self) -> Option<&Handshake> {
+        if let State::Heard(handshake, _) = &self.state { Some(handshake) } else { None }
+    }
+
+    /// Its link, with what that can do as a rail.
+    pub fn link_as_rail(&self) -> Link {
+        let mut link = self.link.clone();
+        if let Some(theirs) = self.peer_hello().filter(|_| self.settings.tls.is_some()) {
+            link.capabilities = sealed_capabilities(link.capabilities, theirs.max_page);
+        }
+        link
+    }
+
     /// Whether the peer has yet to answer at all.
     pub fn is_unanswered(&self) -> bool {
-        matches!(self.state, State::AwaitingGreeting(_) | State::Raw(_))
+        matches!(self.state, State::AwaitingGreeting(..) | State::Raw(_))
     }
 
     pub fn has_failed(&self) -> bool {
@@ -112,9 +134,9 @@ impl LinkHandshake {
 
     pub fn handle_connected(&mut self, io: &mut Io, local: Address, data: &[u8]) -> Result<HandshakeProgress> {
         self.link.local = local;
-        let ours = match &self.state {
+        let (ours, tls) = match &mut self.state {
             State::Raw(_) => return Ok(HandshakeProgress::Heard),
-            State::AwaitingGreeting(ours) => ours.clone(),
+            State::AwaitingGreeting(ours, tls) => (ours.clone(), tls.take().map(|tls| *tls)),
             _ => return Ok(HandshakeProgress::Waiting),
         };
         let theirs = Greeting::decode(data).map_err(Refusal::error)?;
@@ -123,15 +145,11 @@ impl LinkHandshake {
         if theirs.version() == 1 && dialler != Pattern::Plain {
             return Err(Refusal::Pattern { dialler, acceptor: Pattern::Plain }.error());
         }
-        let handshake =
-            Handshake::new(Side::Dialler, self.settings.secret.clone(), ours, theirs).map_err(Refusal::error)?;
-        let proof = handshake.start();
+        let mut handshake =
+            Handshake::new(Side::Dialler, self.settings.secret.clone(), tls, ours, theirs).map_err(Refusal::error)?;
+        let step = handshake.start();
         self.state = State::Handshaking(handshake);
-        match proof {
-            Some(proof) => send_page(io, self.link.id, &proof)?,
-            None => self.step_move(io, LinkMove::start)?,
-        }
-        Ok(HandshakeProgress::Waiting)
+        self.take_step(io, step)
     }
 
     pub fn handle_page(&mut self, io: &mut Io, link: LinkId, page: &[u8]) -> Result<HandshakeProgress> {
@@ -146,10 +164,16 @@ impl LinkHandshake {
             return Ok(HandshakeProgress::Waiting);
         }
         let State::Handshaking(handshake) = &mut self.state else { return Err(Refusal::Malformed.error()) };
-        match handshake.handle_page(page)? {
+        let step = handshake.handle_page(page)?;
+        self.take_step(io, step)
+    }
+
+    fn take_step(&mut self, io: &mut Io, step: Step) -> Result<HandshakeProgress> {
+        match step {
             Step::Refuse(refusal) => return Ok(HandshakeProgress::Refuse(refusal)),
-            Step::Proved(Some(proof)) => send_page(io, self.link.id, &proof)?,
-            Step::Proved(None) => self.step_move(io, LinkMove::start)?,
+            Step::SendTls(page) => self.send_extra_page(io, &page)?,
+            Step::SendProof(proof) => send_page(io, self.link.id, &proof)?,
+            Step::Proved => self.step_move(io, LinkMove::start)?,
             Step::Move(request) => {
                 self.step_move(io, |link_move, meeting| link_move.handle_request(meeting, request))?
             }
@@ -178,7 +202,7 @@ impl LinkHandshake {
         }
         match step {
             MoveStep::Wait => Ok(()),
-            MoveStep::Send(page) => self.send_move_page(io, &page),
+            MoveStep::Send(page) => self.send_extra_page(io, &page),
             MoveStep::SendHello => self.send_hello(io),
         }
     }
@@ -192,8 +216,8 @@ impl LinkHandshake {
         RailLink::check_device(&self.link.capabilities)
     }
 
-    /// It first posts a buffer for the one page more that a move brings each end.
-    fn send_move_page(&self, io: &mut Io, page: &[u8]) -> Result<()> {
+    /// It first posts a buffer for the one page more that each turn of TLS, or of a move, brings each end.
+    fn send_extra_page(&self, io: &mut Io, page: &[u8]) -> Result<()> {
         if self.settings.shared_receives.is_none() {
             post_handshake_receives(io, self.link.id, 1)?;
         }
@@ -244,8 +268,8 @@ impl LinkHandshake {
     }
 
     /// Returns whether the peer has something to read before the link closes.
-    pub fn send_refusal(&self, io: &mut Io, refusal: Refusal) -> bool {
-        let (State::Handshaking(handshake) | State::Heard(handshake, _)) = &self.state else { return false };
+    pub fn send_refusal(&mut self, io: &mut Io, refusal: Refusal) -> bool {
+        let (State::Handshaking(handshake) | State::Heard(handshake, _)) = &mut self.state else { return false };
         // Once it has this end's hello, the peer may be using the link as a rail, where a refusal would be a violation.
         if self.rail_link.is_some() && self.side == Side::Dialler {
             return false;
@@ -256,9 +280,12 @@ impl LinkHandshake {
     /// `None` unless both hellos have been sent, or the link is raw.
     pub fn into_agreed(self) -> Option<Agreed> {
         let generation = self.join().map_or(0, |join| join.generation);
+        let as_rail = self.link_as_rail();
         match self.state {
             State::Raw(raw) => Some(Agreed::Raw(raw.into())),
-            State::Heard(handshake, theirs) => {
+            State::Heard(mut handshake, theirs) => {
+                let mut link = self.rail_link?;
+                (link.link, link.cipher) = (as_rail, handshake.take_cipher());
                 let terms = RailTerms {
                     generation,
                     peer_cookie: handshake.theirs.cookie(),
@@ -266,7 +293,7 @@ impl LinkHandshake {
                     own_credits: self.settings.credits_on(&self.link.capabilities),
                     has_stale_keys: generation > 0 && !self.link.capabilities.keeps_keys,
                 };
-                Some(Agreed::Rail(AgreedRail { link: self.rail_link?, terms, handshake, theirs }.into()))
+                Some(Agreed::Rail(AgreedRail { link, terms, handshake, theirs }.into()))
             }
             _ => None,
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::memory::{Buffers, PoolSize};
 use crate::protocol::record::MAX_HEADER;
 use crate::protocol::{CONTROL_PAGE, Features, Hello, MAX_CREDITS, Member, PAGE_OVERHEAD, Secret};
+use crate::tls::{Tls, TlsMode};
 use crate::transport::Capabilities;
 use crate::{ConnectionOptions, ManagerOptions};
 
@@ -27,6 +28,7 @@ fn max_page_for(pool: Option<PoolSize>) -> usize {
 pub struct LinkSettings {
     pub options: Arc<ConnectionOptions>,
     pub secret: Option<Secret>,
+    pub tls: Option<Tls>,
     pub hello: Hello,
     /// The manager's receive pool, if the link uses that.
     pub shared_receives: Option<PoolSize>,
@@ -60,12 +62,27 @@ impl LinkSettings {
             resume_timeout: options.effective_resume_timeout(),
             pages_received: 0,
         };
-        Self { options: options.clone(), secret: options.secret.clone(), hello, shared_receives }
+        Self {
+            options: options.clone(),
+            secret: options.secret.clone(),
+            tls: options.tls.clone(),
+            hello,
+            shared_receives,
+        }
     }
 
-    /// For its further rails, which prove a secret that the first has derived.
+    /// For its further rails, which prove a secret that the first has derived, and so need no certificates.
     pub fn for_further_rails(&self, secret: Secret) -> Self {
-        Self { secret: Some(secret), hello: Hello { metadata: Vec::new(), ..self.hello.clone() }, ..self.clone() }
+        Self {
+            secret: Some(secret),
+            tls: self.tls.as_ref().map(|_| Tls::anonymous()),
+            hello: Hello { metadata: Vec::new(), ..self.hello.clone() },
+            ..self.clone()
+        }
+    }
+
+    pub fn tls_mode(&self) -> Option<TlsMode> {
+        self.tls.as_ref().map(|tls| tls.mode)
     }
 
     /// For a link that has moved onto an endpoint, which may pin its pools and cannot share them. The first rail settles the

@@ -35,6 +35,7 @@ pub enum ListenerEvent {
         link: LinkId,
         remote: Address,
         metadata: Vec<u8>,
+        certificate: Option<Vec<u8>>,
     },
     /// Whoever takes this must release the connection. A mesh reports those that it dialled, too.
     Connection(ConnectionId),

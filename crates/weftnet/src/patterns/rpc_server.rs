@@ -10,12 +10,12 @@ use super::background::{Background, CLOSE_TIME, Signal, current_runtime};
 use super::carrier::{Carrier, Opening, Session};
 use super::items::CallEnd;
 use super::listening::serve_callers;
-use super::service::{CallContext, Caller, Incoming, Method, Service};
+use super::service::{CallContext, Incoming, Method, Service};
 use crate::calls::{self, CallKey, MAX_CONCURRENT_CALLS, MAX_METHODS, Server, Started};
 use crate::error::check_range;
 use crate::frames::{Body, Frame, Transmit, Wait};
 use crate::protocol::Pattern;
-use crate::{Address, Error, ListenOptions, Manager, RemoteError, Result, ToAddresses};
+use crate::{Address, Caller, Error, ListenOptions, Manager, RemoteError, Result, ToAddresses};
 
 /// Settings for an [`RpcServer`]. `max_message_size` limits each value that it accepts.
 #[derive(Clone)]
@@ -116,7 +116,11 @@ impl RpcServer {
 
 async fn serve(carrier: Carrier, server: Server, methods: Arc<[Method]>, closing: Signal) {
     let (server, connection) = (Arc::new(Mutex::new(server)), &carrier.connection);
-    let caller = Caller { address: connection.remote_address().clone(), metadata: connection.peer_metadata().into() };
+    let caller = Caller {
+        remote_address: connection.remote_address().clone(),
+        metadata: connection.peer_metadata().into(),
+        certificate: connection.peer_certificate().map(Vec::from),
+    };
     let mut running =
         std::pin::pin!(carrier.run(ServerSession { server: server.clone(), methods, caller: caller.into() }));
     tokio::select! {

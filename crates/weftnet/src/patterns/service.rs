@@ -15,14 +15,7 @@ use super::items::{CallEnd, ItemSender, Items};
 use crate::calls::{Headers, expired};
 use crate::frames::Body;
 use crate::value::{decode, encode};
-use crate::{Address, Error, ErrorKind, RemoteError, Result};
-
-/// The client at the other end of a connection.
-#[derive(Debug)]
-pub(super) struct Caller {
-    pub address: Address,
-    pub metadata: Vec<u8>,
-}
+use crate::{Address, Caller, Error, ErrorKind, RemoteError, Result};
 
 /// What a method is told of its call.
 #[derive(Clone, Debug)]
@@ -41,12 +34,17 @@ impl CallContext {
 
     /// The client's address.
     pub fn remote_address(&self) -> &Address {
-        &self.caller.address
+        &self.caller.remote_address
     }
 
     /// The client's [`metadata`](crate::ConnectionOptions::metadata).
     pub fn peer_metadata(&self) -> &[u8] {
         &self.caller.metadata
+    }
+
+    /// The certificate that the client has proved, as DER.
+    pub fn peer_certificate(&self) -> Option<&[u8]> {
+        self.caller.certificate.as_deref()
     }
 
     /// When the caller stops waiting.

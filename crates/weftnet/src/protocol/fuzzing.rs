@@ -13,6 +13,7 @@ use super::{
 use crate::Result;
 use crate::memory::{Source, VolatileSlice};
 use crate::rma::RemoteAddress;
+use crate::tls::Tls;
 
 const WINDOW: u64 = 4096;
 const MAX_MESSAGE: usize = 8192;
@@ -78,8 +79,9 @@ pub fn handshake(input: &[u8]) {
     Refusal::decode(request).map(Refusal::error);
     let Ok(theirs) = Greeting::decode(request) else { return };
     let secret = theirs.has_secret().then(|| Secret(b"a secret that the fuzzer cannot guess"[..].into()));
-    let ours = theirs.answer([0; 32], secret.is_some());
-    let Ok(mut handshake) = Handshake::new(Side::Acceptor, secret.clone(), ours, theirs) else { return };
+    let ours = theirs.answer([0; 32], secret.is_some()).with_tls(theirs.tls());
+    let tls = theirs.tls().and_then(|_| Tls::anonymous().accept().ok());
+    let Ok(mut handshake) = Handshake::new(Side::Acceptor, secret.clone(), tls, ours, theirs) else { return };
     for page in pieces {
         // In version 2 a hello is decoded only behind a MAC, which the fuzzer would never hit.
         Hello::decode(page, 2).ok();
@@ -88,7 +90,8 @@ pub fn handshake(input: &[u8]) {
                 assert!(secret.is_none(), "a stranger got past the secret");
                 assert!(Session::<Bytes>::new(&hello(1), &theirs, usize::MAX, usize::MAX).outbound.max_payload() >= 64);
             }
-            Ok(Step::Proved(_)) => assert!(secret.is_none(), "a stranger proved the secret"),
+            Ok(Step::SendTls(_)) => {}
+            Ok(Step::SendProof(_) | Step::Proved) => assert!(secret.is_none(), "a stranger proved the secret"),
             Ok(Step::Move(_) | Step::MoveAnswered(_)) => {
                 assert!(secret.is_none(), "a stranger could ask to move");
                 handshake.move_answer_page(&MoveAnswer::Declined(Declined::NotOffered));

@@ -1,10 +1,13 @@
 //! The private data of a connection request, and of its acceptance. The two settle the protocol's version.
 
 use super::{MAGIC, MAX_RAILS, NEWEST_VERSION, OLDEST_VERSION, Refusal};
+use crate::tls::TlsMode;
 
 const HAS_SECRET: u8 = 1;
 const JOINS: u8 = 2;
 const DEMANDS_MOVE: u8 = 4;
+const ENCRYPTS: u8 = 8;
+const USES_CERTIFICATES: u8 = 16;
 
 /// It is kept as its bytes, so that the proofs cover flags that this end does not know.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,6 +47,22 @@ impl Greeting {
         if self.version() > 1 {
             self.0[Self::FLAGS] |= DEMANDS_MOVE;
         }
+    }
+
+    pub fn with_tls(mut self, mode: Option<TlsMode>) -> Self {
+        self.0[Self::FLAGS] |= match mode {
+            None => 0,
+            Some(TlsMode::Anonymous) => ENCRYPTS,
+            Some(TlsMode::Certificates) => ENCRYPTS | USES_CERTIFICATES,
+        };
+        self
+    }
+
+    /// Version 1 has none. Its hellos have no MAC, so nothing would show that a greeting had been lowered to it.
+    pub fn tls(&self) -> Option<TlsMode> {
+        let flags = self.0[Self::FLAGS];
+        let mode = if flags & USES_CERTIFICATES == 0 { TlsMode::Anonymous } else { TlsMode::Certificates };
+        (flags & ENCRYPTS != 0 && self.version() > 1).then_some(mode)
     }
 
     pub fn demands_move(&self) -> bool {

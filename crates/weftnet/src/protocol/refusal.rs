@@ -1,8 +1,12 @@
-use super::{MAGIC, NEWEST_VERSION, OLDEST_VERSION, Pattern};
+use super::{MAGIC, NEWEST_VERSION, OLDEST_VERSION, Pattern, Side};
+use crate::tls::CertificateFault;
 use crate::{Error, ErrorKind};
 
 /// The first of 16 reasons, one for each pair of patterns.
 const PATTERNS: u8 = 0x80;
+/// The first of 16 reasons for the dialler's certificate, and of 16 for the acceptor's.
+const DIALLER_CERTIFICATE: u8 = 0x90;
+const ACCEPTOR_CERTIFICATE: u8 = 0xa0;
 
 /// Why one end turns the other down. It is a number, so that no peer's text reaches a log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +30,11 @@ pub enum Refusal {
     MustMove,
     /// The acceptor has yet to close the rail's last link.
     RailBusy,
+    TlsOnOneEnd,
+    CertificatesOnOneEnd,
+    TlsFailed,
+    /// That of this side does not verify.
+    Certificate(Side, CertificateFault),
     Pattern {
         dialler: Pattern,
         acceptor: Pattern,
@@ -34,7 +43,7 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    const PLAIN: [Self; 13] = [
+    const PLAIN: [Self; 16] = [
         Self::SecretOnOneEnd,
         Self::WrongSecret,
         Self::NotAdmitted,
@@ -48,12 +57,17 @@ impl Refusal {
         Self::UnfitRail,
         Self::MustMove,
         Self::RailBusy,
+        Self::TlsOnOneEnd,
+        Self::CertificatesOnOneEnd,
+        Self::TlsFailed,
     ];
 
     pub fn encode(self) -> [u8; 7] {
         let [w, e, f, t] = MAGIC;
         let reason = match self {
             Self::Pattern { dialler, acceptor } => PATTERNS + 4 * dialler as u8 + acceptor as u8,
+            Self::Certificate(Side::Dialler, fault) => DIALLER_CERTIFICATE + fault as u8,
+            Self::Certificate(Side::Acceptor, fault) => ACCEPTOR_CERTIFICATE + fault as u8,
             _ => Self::PLAIN.iter().position(|plain| *plain == self).map_or(1, |index| index as u8 + 2),
         };
         [w, e, f, t, OLDEST_VERSION, NEWEST_VERSION, reason]
@@ -62,11 +76,15 @@ impl Refusal {
     /// `None` if the bytes are not weftnet's.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let &[oldest, newest, reason] = bytes.strip_prefix(&MAGIC)?.first_chunk()?;
+        let fault =
+            CertificateFault::ALL.get(usize::from(reason & 0x0f)).copied().unwrap_or(CertificateFault::Unusable);
         Some(match reason {
             1 => Self::Version(oldest, newest),
             _ if reason & 0xf0 == PATTERNS => {
                 Self::Pattern { dialler: Pattern::from_code(reason >> 2 & 3), acceptor: Pattern::from_code(reason & 3) }
             }
+            _ if reason & 0xf0 == DIALLER_CERTIFICATE => Self::Certificate(Side::Dialler, fault),
+            _ if reason & 0xf0 == ACCEPTOR_CERTIFICATE => Self::Certificate(Side::Acceptor, fault),
             _ => Self::PLAIN.get(usize::from(reason).wrapping_sub(2)).copied().unwrap_or(Self::Other(reason)),
         })
     }
@@ -90,6 +108,13 @@ impl Refusal {
             Self::Other(reason) => {
                 return Error::refusal(ErrorKind::Rejected, format!("the peer refused, for reason {reason}"));
             }
+            Self::Certificate(side, fault) => {
+                let owner = if side == Side::Dialler { "caller" } else { "listener" };
+                return Error::refusal(ErrorKind::Auth, format!("the {owner}'s certificate {fault}"));
+            }
+            Self::TlsOnOneEnd => (ErrorKind::Auth, "only one end has tls; both must set it, and release 1 cannot"),
+            Self::CertificatesOnOneEnd => (ErrorKind::Auth, "one end's tls has certificates, and the other's has none"),
+            Self::TlsFailed => (ErrorKind::Auth, "the TLS handshake failed: it was malformed, or altered on its way"),
             Self::SecretOnOneEnd => (ErrorKind::Auth, "only one end has a secret; give both the same"),
             Self::WrongSecret => (ErrorKind::Auth, "the two ends' secrets differ"),
             Self::Altered => (ErrorKind::Auth, "the handshake was altered on its way between the two ends"),
@@ -141,7 +166,9 @@ mod tests {
             dialler: Pattern::from_code(pair / 4),
             acceptor: Pattern::from_code(pair % 4),
         });
-        for refusal in Refusal::PLAIN.into_iter().chain(patterns) {
+        let certificates = [Side::Dialler, Side::Acceptor]
+            .map(|side| CertificateFault::ALL.map(|fault| Refusal::Certificate(side, fault)));
+        for refusal in Refusal::PLAIN.into_iter().chain(patterns).chain(certificates.concat()) {
             assert_eq!(Refusal::decode(&refusal.encode()), Some(refusal));
         }
     }

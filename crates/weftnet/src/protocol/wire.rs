@@ -118,6 +118,7 @@ pub mod kind {
     pub const MOVE: u8 = 0x04;
     pub const MOVED: u8 = 0x05;
     pub const PROBE: u8 = 0x06;
+    pub const TLS: u8 = 0x07;
     pub const STATE: u8 = 0x10;
     pub const LOST: u8 = 0x11;
     pub const RESET: u8 = 0x12;

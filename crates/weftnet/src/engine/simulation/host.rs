@@ -53,7 +53,14 @@ impl Host {
             engine.join_mesh(listener, &addresses[0]).unwrap();
         }
         let diallers = scenario.dials_of(index).into_iter().map(|(peer, number)| {
-            let dial = Dial { options: options_for(number), rail: 0, rails: scenario.rails, joins: None, mesh };
+            let dial = Dial {
+                options: options_for(number),
+                host: String::new(),
+                rail: 0,
+                rails: scenario.rails,
+                joins: None,
+                mesh,
+            };
             let latest = random.pick(&[10, 5000]);
             Dialler::new(network.clone(), (peer, number), dial, platform.now() + random.micros(latest))
         });

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::seeded::Random;
 use crate::transport::simulated::Profile;
-use crate::{Buffers, ConnectionOptions, ManagerOptions, PoolSize, Protocol};
+use crate::{Buffers, ConnectionOptions, ManagerOptions, PoolSize, Protocol, TlsOptions};
 
 /// Between two hosts.
 pub const MOST_CONNECTIONS: usize = 3;
@@ -79,6 +79,9 @@ impl Scenario {
         let mut common = ConnectionOptions::default().peer_timeout(Duration::from_secs(has_heartbeats.into()));
         if shape != Shape::Raw && random.one_in(3) {
             common = common.secret("shared");
+            if random.one_in(2) {
+                common = common.tls(TlsOptions::from_secret());
+            }
         }
         if resumes {
             common = common.resume_timeout(Duration::from_secs(20));

@@ -1,0 +1,157 @@
+//! From a user's options to rustls's configurations, for both sides.
+
+use std::fmt;
+use std::sync::{Arc, LazyLock};
+
+use rustls::client::danger::ServerCertVerifier;
+use rustls::client::{Resumption, WebPkiServerVerifier};
+use rustls::crypto::CryptoProvider;
+use rustls::crypto::ring::{self as ring_provider, cipher_suite};
+use rustls::pki_types::ServerName;
+use rustls::server::danger::ClientCertVerifier;
+use rustls::server::{NoClientAuth, ResolvesServerCert, WebPkiClientVerifier};
+use rustls::sign::SingleCertAndKey;
+use rustls::version::TLS13;
+use rustls::{ClientConfig, ServerConfig, quic};
+
+use super::anonymous::{AnyRawKey, throwaway_identity};
+use super::pem::{self, invalid};
+use super::self_signed::OrSelfSigned;
+use super::{Exchange, TlsOptions};
+use crate::{Error, Result};
+
+/// So that a certificate's handshake with another protocol cannot be passed off as this one's.
+const ALPN: &[u8] = b"weftnet";
+
+static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+    let fastest_first = vec![
+        cipher_suite::TLS13_AES_128_GCM_SHA256,
+        cipher_suite::TLS13_AES_256_GCM_SHA384,
+        cipher_suite::TLS13_CHACHA20_POLY1305_SHA256,
+    ];
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, as docs/security.md says")]
+    let usual = ring_provider::default_provider();
+    CryptoProvider { cipher_suites: fastest_first, ..usual }.into()
+});
+
+/// What a greeting says of encryption.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TlsMode {
+    /// A secret vouches for the keys.
+    Anonymous,
+    Certificates,
+}
+
+/// Each side has its configuration, or the reason that these options cannot serve it.
+#[derive(Clone)]
+pub struct Tls {
+    pub mode: TlsMode,
+    client: Result<Arc<ClientConfig>>,
+    server: Result<Arc<ServerConfig>>,
+    server_name: Option<String>,
+}
+
+impl Tls {
+    pub fn new(options: &TlsOptions) -> Self {
+        if !options.uses_certificates {
+            return Self::anonymous();
+        }
+        let (client, server) = with_certificates(options).unwrap_or_else(|error| (Err(error.clone()), Err(error)));
+        Self { mode: TlsMode::Certificates, client, server, server_name: options.server_name.clone() }
+    }
+
+    pub fn anonymous() -> Self {
+        static SHARED: LazyLock<Tls> = LazyLock::new(|| {
+            let identity = throwaway_identity(&PROVIDER).map_err(unusable);
+            Tls {
+                mode: TlsMode::Anonymous,
+                client: client_config(Arc::new(AnyRawKey(PROVIDER.signature_verification_algorithms)), None),
+                server: identity.and_then(|identity| server_config(Arc::new(NoClientAuth), Arc::new(identity))),
+                // Nothing checks it, and an IP address is not sent.
+                server_name: Some("0.0.0.0".into()),
+            }
+        });
+        SHARED.clone()
+    }
+
+    /// `host` is the one that is dialled.
+    pub fn dial(&self, host: &str) -> Result<Exchange> {
+        // A zone is no part of an address that a certificate can have.
+        let name = self.server_name.as_deref().unwrap_or(host.split('%').next().unwrap_or(host));
+        let name = ServerName::try_from(name.to_owned())
+            .map_err(|_| invalid(format!("tls.servername must be a host name or an IP address, not {name:?}")))?;
+        let connection = quic::ClientConnection::new(self.client.clone()?, quic::Version::V1, name, Vec::new());
+        Ok(Exchange::new(connection.map_err(unusable)?.into(), self.mode))
+    }
+
+    pub fn accept(&self) -> Result<Exchange> {
+        let connection = quic::ServerConnection::new(self.server.clone()?, quic::Version::V1, Vec::new());
+        Ok(Exchange::new(connection.map_err(unusable)?.into(), self.mode))
+    }
+
+    pub fn check_dialling(&self) -> Result<()> {
+        self.client.clone().map(drop)
+    }
+
+    pub fn check_listening(&self) -> Result<()> {
+        self.server.clone().map(drop)
+    }
+}
+
+impl fmt::Debug for Tls {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "Tls({:?})", self.mode)
+    }
+}
+
+fn unusable(error: impl fmt::Display) -> Error {
+    invalid(format!("tls cannot be set up: {error}"))
+}
+
+type Configs = (Result<Arc<ClientConfig>>, Result<Arc<ServerConfig>>);
+
+fn with_certificates(options: &TlsOptions) -> Result<Configs> {
+    let identity = options.identity.as_ref().map(|(cert, key)| pem::identity(cert, key, &PROVIDER)).transpose()?;
+    let identity = identity.map(|identity| Arc::new(SingleCertAndKey::from(identity)));
+    let (client, callers): (_, Arc<dyn ClientCertVerifier>) = match &options.ca {
+        None => (Err(invalid("to dial with certificates, tls.ca is needed")), Arc::new(NoClientAuth)),
+        Some(ca) => {
+            let trusted = pem::certificates("ca", ca)?;
+            let roots = Arc::new(pem::roots(&trusted)?);
+            let of_servers = WebPkiServerVerifier::builder_with_provider(roots.clone(), PROVIDER.clone()).build();
+            let of_clients = WebPkiClientVerifier::builder_with_provider(roots, PROVIDER.clone()).build();
+            let of_servers = OrSelfSigned { verifier: of_servers.map_err(unusable)?, trusted: trusted.clone() };
+            let of_clients = OrSelfSigned { verifier: of_clients.map_err(unusable)?, trusted };
+            (client_config(Arc::new(of_servers), identity.clone()), Arc::new(of_clients))
+        }
+    };
+    let identity = identity.ok_or_else(|| invalid("to listen with certificates, tls.cert and tls.key are needed"));
+    Ok((client, identity.and_then(|identity| server_config(callers, identity))))
+}
+
+/// No session is resumed from a ticket, so each handshake has fresh keys and checks its certificates.
+fn client_config(
+    verifier: Arc<dyn ServerCertVerifier>,
+    identity: Option<Arc<SingleCertAndKey>>,
+) -> Result<Arc<ClientConfig>> {
+    let builder = ClientConfig::builder_with_provider(PROVIDER.clone()).with_protocol_versions(&[&TLS13]);
+    let builder = builder.map_err(unusable)?.dangerous().with_custom_certificate_verifier(verifier);
+    let mut config = match identity {
+        Some(identity) => builder.with_client_cert_resolver(identity),
+        None => builder.with_no_client_auth(),
+    };
+    config.alpn_protocols = vec![ALPN.into()];
+    config.resumption = Resumption::disabled();
+    Ok(config.into())
+}
+
+fn server_config(
+    verifier: Arc<dyn ClientCertVerifier>,
+    identity: Arc<dyn ResolvesServerCert>,
+) -> Result<Arc<ServerConfig>> {
+    let builder = ServerConfig::builder_with_provider(PROVIDER.clone()).with_protocol_versions(&[&TLS13]);
+    let mut config = builder.map_err(unusable)?.with_client_cert_verifier(verifier).with_cert_resolver(identity);
+    config.alpn_protocols = vec![ALPN.into()];
+    config.send_tls13_tickets = 0;
+    Ok(config.into())
+}

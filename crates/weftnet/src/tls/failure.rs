@@ -1,0 +1,88 @@
+//! Why a TLS handshake has failed, in few enough kinds that the peer can be told by number.
+
+use std::fmt;
+
+use rustls::CertificateError;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TlsFailure {
+    PeerCertificate(CertificateFault),
+    /// Its messages are malformed, or have been altered.
+    Handshake,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CertificateFault {
+    Unusable,
+    Missing,
+    Untrusted,
+    Expired,
+    NotYetValid,
+    WrongName,
+    WrongPurpose,
+    OldVersion,
+}
+
+impl From<rustls::Error> for TlsFailure {
+    fn from(error: rustls::Error) -> Self {
+        // It can quote the names in the peer's certificate.
+        tracing::debug!(error = %error.to_string().escape_debug(), "a TLS handshake failed");
+        match error {
+            rustls::Error::InvalidCertificate(error) => Self::PeerCertificate(CertificateFault::of(&error)),
+            rustls::Error::NoCertificatesPresented => Self::PeerCertificate(CertificateFault::Missing),
+            _ => Self::Handshake,
+        }
+    }
+}
+
+/// What webpki has said, where rustls has no name for it.
+pub(super) fn webpki_error(error: &CertificateError) -> Option<&webpki::Error> {
+    if let CertificateError::Other(other) = error { other.0.downcast_ref() } else { None }
+}
+
+impl CertificateFault {
+    /// In the order of their numbers on the wire.
+    pub const ALL: [Self; 8] = [
+        Self::Unusable,
+        Self::Missing,
+        Self::Untrusted,
+        Self::Expired,
+        Self::NotYetValid,
+        Self::WrongName,
+        Self::WrongPurpose,
+        Self::OldVersion,
+    ];
+
+    pub(super) fn of(error: &CertificateError) -> Self {
+        use CertificateError::*;
+        match (error, webpki_error(error)) {
+            (UnknownIssuer | BadSignature, _) | (_, Some(webpki::Error::CaUsedAsEndEntity)) => Self::Untrusted,
+            (Expired | ExpiredContext { .. }, _) => Self::Expired,
+            (NotValidYet | NotValidYetContext { .. }, _) => Self::NotYetValid,
+            (NotValidForName | NotValidForNameContext { .. }, _) => Self::WrongName,
+            (InvalidPurpose | InvalidPurposeContext { .. }, _) => Self::WrongPurpose,
+            (_, Some(webpki::Error::UnsupportedCertVersion)) => Self::OldVersion,
+            _ => Self::Unusable,
+        }
+    }
+}
+
+/// It follows the name of the certificate.
+impl fmt::Display for CertificateFault {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::Unusable => "is malformed, or uses an algorithm or an extension that is not supported",
+            Self::Missing => "is missing: a listener with tls.ca demands tls.cert and tls.key of each caller",
+            Self::Untrusted => {
+                "is not trusted: nothing in the other end's tls.ca has signed it, or its chain is incomplete"
+            }
+            Self::Expired => "has expired, or one in its chain has",
+            Self::NotYetValid => "is not valid yet: check both hosts' clocks",
+            Self::WrongName => {
+                "does not match the name that was dialled: that must be in its subjectAltName, or else set tls.servername"
+            }
+            Self::WrongPurpose => "has an extendedKeyUsage that does not allow this use",
+            Self::OldVersion => "is of X.509 version 1: make it anew with an extension, such as subjectAltName",
+        })
+    }
+}
