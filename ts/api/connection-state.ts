@@ -3,6 +3,7 @@ import { AsyncResource } from 'node:async_hooks'
 import type { EventEmitter } from 'node:events'
 import { type Description, Notice } from '../binding'
 import { nothing, timedOut, watchDeadline } from '../common/deadline'
+import { RAIL } from '../common/diagnostics'
 import { emitIn } from '../common/emitters'
 import { errorAt, errorOf, WeftError } from '../common/errors'
 import { deferred, deferredSend, markObserved, warnUnlessObserved } from '../common/promises'
@@ -36,7 +37,7 @@ export class ConnectionState implements ConnectionHandler {
   readonly #ended = deferred<void>()
   readonly #keepAlive: KeepAlive
   #remote: RemoteMemory | undefined
-  #lastStats: ConnectionStats | undefined
+  #lastStats: ReturnType<Driver['core']['stats']> | undefined
   #wantsRef = true
   #isHandedOut = false
   #isObserved = false
@@ -83,6 +84,7 @@ export class ConnectionState implements ConnectionHandler {
   #announceRails(): void {
     const { core } = this.#driver
     for (let change = core.takeRailChange(this.#id); change; change = core.takeRailChange(this.#id)) {
+      RAIL.publish({ connection: this.#emitter, ...change })
       if (this.#isHandedOut) emitIn(this.#context, this.#emitter, 'rail', change)
     }
   }
@@ -119,7 +121,8 @@ export class ConnectionState implements ConnectionHandler {
     if (!own) this.#destroyed = undefined
     if (own || this.#hasObserver()) markObserved(error)
 
-    this.#lastStats = core.stats(this.#id)
+    // The receiver is about to take all that is unread.
+    this.#lastStats = { ...core.stats(this.#id), unreadBytes: 0 }
     this.info = { ...(error && { error }), messagesAcknowledged: acknowledged, pendingKeys: this.sender.pendingKeys }
     this.receiver.close()
     this.receiver.end(closedWith, !failure || own?.hasReason === false)
@@ -272,7 +275,8 @@ export class ConnectionState implements ConnectionHandler {
   }
 
   stats(): ConnectionStats {
-    return structuredClone(this.#lastStats) ?? this.#driver.core.stats(this.#id)
+    const stats = structuredClone(this.#lastStats) ?? this.#driver.core.stats(this.#id)
+    return { ...stats, unreadBytes: stats.unreadBytes + this.receiver.unreadBytes, waitingFor: stats.waitingFor }
   }
 }
 

@@ -1,6 +1,7 @@
 // What a manager keeps: its driver, started on first use, and everything that it has opened.
 import type { AddressParts, ConnectionSettings, DialSettings, ManagerSettings, Outcome } from '../binding'
 import { addressesOf, deadlineAmong } from '../common/checks'
+import { CONNECTION_CLOSE, CONNECTION_OPEN } from '../common/diagnostics'
 import { managerClosed } from '../common/errors'
 import type { ConnectOptions, Deadline, ManagerStats } from '../common/types'
 import { Driver } from '../runtime/driver'
@@ -18,6 +19,17 @@ export interface Dial {
   keepsAlive: boolean
 }
 
+const UNUSED: Omit<ManagerStats, 'connections'> = {
+  connectionsOpened: 0,
+  connectionsFailed: 0,
+  messagesSent: 0,
+  messagesReceived: 0,
+  bytesSent: 0,
+  bytesReceived: 0,
+  registeredBytes: 0,
+  registrationCache: { searches: 0, hits: 0, deletes: 0, bytes: 0 },
+}
+
 export class ManagerState {
   readonly connections = new Set<Connection>()
   /** Its listeners and meshes, and the ends of patterns, which close their own connections. */
@@ -26,6 +38,8 @@ export class ManagerState {
   readonly #settings: ManagerSettings
   #driver: Driver | undefined
   #isClosed = false
+  /** The engine has none once it has stopped. */
+  #finalTotals: Partial<ManagerStats> = {}
 
   constructor(settings: ManagerSettings) {
     this.#settings = settings
@@ -52,10 +66,12 @@ export class ManagerState {
   adopt(connection: Connection, state: ConnectionState, { pattern }: ConnectionSettings): void {
     this.connections.add(connection)
     if (pattern === undefined) this.#states.add(state)
-    state.onClosed.push(() => {
+    state.onClosed.push((info) => {
       this.connections.delete(connection)
       this.#states.delete(state)
+      CONNECTION_CLOSE.publish({ connection, ...info })
     })
+    CONNECTION_OPEN.publish({ connection })
   }
 
   async connect(address: unknown, options: ConnectOptions | undefined): Promise<Connection> {
@@ -75,8 +91,8 @@ export class ManagerState {
   }
 
   stats(): ManagerStats {
-    const idle = { registeredBytes: 0, registrationCache: { searches: 0, hits: 0, deletes: 0, bytes: 0 } }
-    return { connections: this.connections.size, ...(this.#driver?.core.memoryStats() ?? idle) }
+    const counters = this.#driver?.core.managerStats() ?? structuredClone(UNUSED)
+    return { connections: this.connections.size, ...counters, ...this.#finalTotals }
   }
 
   async close(deadline: Deadline): Promise<void> {
@@ -84,6 +100,8 @@ export class ManagerState {
     this.#driver?.tasks.cancelAll(managerClosed)
     const closing = [...this.owners].map((owner) => owner.close(deadline))
     const outcomes = await Promise.allSettled([...closing, closeAll(this.#states, deadline)])
+    const { connections: _open, registeredBytes: _bytes, registrationCache: _cache, ...totals } = this.stats()
+    this.#finalTotals = totals
     this.#driver?.stop()
     const failed = outcomes.find((outcome) => outcome.status === 'rejected')
     if (failed) throw failed.reason

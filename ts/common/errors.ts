@@ -81,6 +81,20 @@ export function errorOf({ code, message, address }: Failure): Error {
 }
 
 /**
+ * Rejects with a copy of the error whose stack is that of the function that awaits it. V8 finds that function by
+ * following the promises, so a call that succeeds pays nothing for it.
+ * @internal
+ */
+export async function throwToCaller({ message, code, address, cause }: WeftError): Promise<never> {
+  // It takes two microtasks for the promise that is resolved with this one to be linked to it.
+  await undefined
+  await undefined
+  const error = new WeftError(message, { code, address, ...(cause !== undefined && { cause }) })
+  Error.captureStackTrace(error, throwToCaller)
+  throw error
+}
+
+/**
  * Makes what a user's callback threw an uncaught exception, without unwinding through the caller.
  * @internal
  */

@@ -199,13 +199,27 @@ export interface ConnectionStats {
   bytesReceived: number
   /** Times that a send found no room. */
   sendStalls: number
+  /** The bytes of the messages that have arrived and that nobody has read. */
+  unreadBytes: number
+  /** Why a send would wait now: the peer's reader, this end's pool, or a rail that is full or down. */
+  waitingFor: 'reader' | 'buffers' | 'link' | undefined
+  /** Since anything came from the peer, heartbeats included. */
+  silentMs: number
   /** In the order of the dialler's addresses. Their bytes include headers. `redials` counts the dials that joined. */
   rails: { remoteAddress: Address; up: boolean; transport: string; redials: number; bytesSent: number; bytesReceived: number }[]
 }
 
-/** A manager's counters. */
+/** A manager's counters. The totals are over every connection that it has had, so they never fall. */
 export interface ManagerStats {
+  /** Those that are open. */
   connections: number
+  connectionsOpened: number
+  /** Those that have opened, and then ended without a goodbye. */
+  connectionsFailed: number
+  messagesSent: number
+  messagesReceived: number
+  bytesSent: number
+  bytesReceived: number
   /** Everything that is registered with a device: pools, the cache and exposures. */
   registeredBytes: number
   registrationCache: { searches: number; hits: number; deletes: number; bytes: number }

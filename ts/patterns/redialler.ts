@@ -21,6 +21,7 @@ export class Redialler {
   /** The caller's `retry` and `timeoutMs` are for the first dial alone. */
   #dialling: DialSettings
   readonly #stop = new AbortController()
+  #hasWarned = false
   #backoffMs = FIRST_BACKOFF_MS
   #cancelTimer: Cancel = nothing
 
@@ -39,6 +40,7 @@ export class Redialler {
       const { driver } = manager
       const dial = { addresses: this.#addresses, settings, dialling, signal, keepsAlive: false }
       const [connection, state] = await manager.dial(dial)
+      if (state.description.hasForeignRail) this.#warnOfForeignRail()
       if (signal.aborted) connection.destroy()
       else this.#handler.handleLink(new ConnectionLink(driver, connection, state))
     } catch (error) {
@@ -46,6 +48,13 @@ export class Redialler {
       this.redial()
       this.#handler.handleDialError(error as Error)
     }
+  }
+
+  #warnOfForeignRail(): void {
+    if (this.#hasWarned) return
+    this.#hasWarned = true
+    const why = 'an array of addresses is the rails of one peer, but these lead to different peers, so only one is used'
+    process.emitWarning(`${why}; give an RpcClient several servers as { servers: [...] }`, 'WeftWarning')
   }
 
   /** The peer has answered in earnest, so the next loss starts with a short wait. */

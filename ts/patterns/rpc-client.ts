@@ -1,6 +1,7 @@
 import { addAbortListener, EventEmitter } from 'node:events'
 import { addressesOf, deadlineOf, flag, optional, optionsOf, text, wrongType } from '../common/checks'
 import { nothing } from '../common/deadline'
+import { CALL, isTraced } from '../common/diagnostics'
 import { emitSafely } from '../common/emitters'
 import { errorAt, rangeError } from '../common/errors'
 import { deferred } from '../common/promises'
@@ -129,7 +130,7 @@ export class RpcClient<S = AnyService>
   call<M extends NameOf<S, false>>(method: M, ...args: ArgumentsOf<S[M]>): Promise<ResultOf<S[M]>>
   call(method: string, request?: unknown, options?: CallOptions): Promise<unknown> {
     try {
-      const call = this.#prepare(method, request, false, options)
+      const call = this.#prepareAndTrace(method, request, false, options)
       const reply = call.reply()
       this.#start(call, options?.signal)
       return reply
@@ -142,13 +143,27 @@ export class RpcClient<S = AnyService>
   stream<M extends NameOf<S, true>>(method: M, ...args: ArgumentsOf<S[M]>): AsyncIterableIterator<ItemOf<S[M]>>
   stream(method: string, request?: unknown, options?: CallOptions): AsyncIterableIterator<unknown> {
     try {
-      const call = this.#prepare(method, request, true, options)
+      const call = this.#prepareAndTrace(method, request, true, options)
       const items = call.replyItems()
       this.#start(call, options?.signal)
       return items
     } catch (error) {
       return failing(error)
     }
+  }
+
+  /** A subscriber to `start` may add headers, so the call is prepared inside the trace. */
+  #prepareAndTrace(method: string, request: unknown, expectsStream: boolean, options: CallOptions | undefined): ClientCall {
+    if (!isTraced(CALL)) return this.#prepare(method, request, expectsStream, options)
+    const [context, outcome] = [{ method, request, headers: { ...options?.headers } }, deferred<unknown>()]
+    let call!: ClientCall
+    const prepare = () => {
+      call = this.#prepare(method, request, expectsStream, { ...options, headers: context.headers })
+      call.outcome = outcome
+      return outcome.promise
+    }
+    CALL.tracePromise(prepare, context).catch(nothing)
+    return call
   }
 
   #prepare(method: string, request: unknown, expectsStream: boolean, options: unknown): ClientCall {

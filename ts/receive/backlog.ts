@@ -102,6 +102,7 @@ const EMPTY = new Log(HEADER_CELLS)
 
 export class Backlog {
   size = 0
+  bytes = 0
   #log = EMPTY
   #cellsInUse = 0
 
@@ -127,6 +128,7 @@ export class Backlog {
     this.#log.append(isShared ? copyOf(data) : data, tag, charge)
     this.#cellsInUse += cells
     this.size++
+    this.bytes += data.length
   }
 
   /** Takes the oldest message with this tag, which must be there. */
@@ -141,6 +143,7 @@ export class Backlog {
     log.remove(entry)
     this.#cellsInUse -= cellsFor(message.data.length)
     this.size--
+    this.bytes -= message.data.length
     if (this.size === 0 && log.tags.length > FIRST_CELLS) this.#log = EMPTY
     return message
   }

@@ -29,6 +29,23 @@ interface Delivery {
   charge: number
 }
 
+/** The bytes of the messages in these records. Detached memory has none. */
+function bytesInRecords(memory: ArrayBufferLike, from: number, to: number): number {
+  const words = memory.byteLength === 0 ? NO_WORDS : new Int32Array(memory)
+  let bytes = 0
+  for (let at = from; at < to && at < memory.byteLength; ) {
+    const length = words[at >> 2] & 0x7fffffff
+    bytes += length
+    at += (words[at >> 2] < 0 ? 16 : 8) + ((length + 7) & ~7)
+  }
+  return bytes
+}
+
+function bytesIn({ kind, memory, offset, length }: Delivery): number {
+  const hasRecords = kind === DeliveryKind.Record || kind === DeliveryKind.Batch
+  return hasRecords ? bytesInRecords(memory, offset, offset + length) : length
+}
+
 export class DeliveryReader {
   /** Of the message that `next` last gave. */
   length = 0
@@ -85,6 +102,13 @@ export class DeliveryReader {
   /** Whether there is a message for `next`. */
   get hasNext(): boolean {
     return this.#at < this.#end || this.#whole !== undefined
+  }
+
+  /** Of the messages that it has taken from the engine, and not yet given. */
+  get unreadBytes(): number {
+    let bytes = bytesInRecords(this.#memory, this.#at, this.#end) + (this.#whole?.length ?? 0)
+    for (const delivery of this.#leftAtClose.values()) bytes += bytesIn(delivery)
+    return bytes
   }
 
   /** Takes a delivery from the engine, unless a message is at hand. */

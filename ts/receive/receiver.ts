@@ -361,6 +361,11 @@ export class Receiver {
     return this.iterators + this.#waiters.size > 0 && !this.#end?.isProper
   }
 
+  /** Of the messages that have left the engine. */
+  get unreadBytes(): number {
+    return this.#backlog.bytes + this.#deliveries.unreadBytes
+  }
+
   get hasUnread(): boolean {
     return this.#backlog.size > 0 || !this.#deliveries.isEmpty
   }

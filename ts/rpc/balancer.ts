@@ -1,5 +1,5 @@
 // Gives each call to the connected server with the fewest under way, and holds calls while none has room.
-import { errorAt } from '../common/errors'
+import { errorAt, type WeftError } from '../common/errors'
 import { Queue } from '../common/queue'
 import type { Cancel } from '../common/timers'
 import type { Address } from '../common/types'
@@ -80,7 +80,7 @@ export class Balancer {
   start(call: ClientCall): void {
     const { timeoutMs } = call
     if (timeoutMs === 0) {
-      call.abort(this.#ready.length > 0 ? call.timedOut() : this.#unavailable(call))
+      call.expire(this.#ready.length > 0 ? call.timedOut() : this.#unavailable(call))
     } else if (this.#waiting.size >= MOST_WAITING) {
       call.fail(errorAt(this.address, 'ENOMEM', `${MOST_WAITING} calls are waiting for a server; await some of them`))
     } else {
@@ -102,7 +102,7 @@ export class Balancer {
     }
   }
 
-  #unavailable(call: ClientCall): Error {
+  #unavailable(call: ClientCall): WeftError {
     const cause = this.#owner.lastError()
     const why = `no server was connected in ${call.timeoutMs ?? UNAVAILABLE_MS} ms, so the call was never sent`
     return errorAt(this.address, 'ERR_UNAVAILABLE', cause ? `${why}: ${cause.message}` : why, cause && { cause })
@@ -180,7 +180,7 @@ export class Balancer {
     if (this.unsettledCalls === 0) this.#owner.handleBusy(false)
   }
 
-  failAll(reason: Error): void {
+  failAll(reason: WeftError): void {
     for (const call of this.#waiting.drain()) call.fail(reason)
     for (const session of this.#sessions) for (const call of session.calls()) call.fail(reason)
   }

@@ -1,7 +1,8 @@
 // One call at its caller, from when it is made until it has settled, on however many connections.
 import { nothing } from '../common/deadline'
-import { errorAt } from '../common/errors'
+import { errorAt, throwToCaller, type WeftError } from '../common/errors'
 import { printable } from '../common/printable'
+import type { Deferred } from '../common/promises'
 import type { QueueEntry } from '../common/queue'
 import type { Address } from '../common/types'
 import { Body } from '../frames/body'
@@ -48,11 +49,13 @@ export class ClientCall implements ItemOrigin, ItemDestination {
   /** Of the server that it was last given to. */
   remoteAddress: Address
   /** Why its last connection was lost, if it has had one. */
-  lostWith: Error | undefined
+  lostWith: WeftError | undefined
   /** Its place, while it waits for a server. */
   waiting: QueueEntry<ClientCall> | undefined
   waitingSince = 0
   stopWatching = nothing
+  /** For a call that is traced: it settles as the call does. */
+  outcome: Deferred<unknown> | undefined
   readonly #onSettled: (call: ClientCall) => void
   /** Kept until it will not be sent again. */
   #request: Body | undefined
@@ -61,7 +64,6 @@ export class ClientCall implements ItemOrigin, ItemDestination {
   #hasRequestEnded = false
   #replyItems: ItemReceiver | undefined
   #resolve: (value: unknown) => void = nothing
-  #reject: (error: unknown) => void = nothing
   #carrier: CallCarrier | undefined
   #channel: CallChannel | undefined
   #cancelReason = FailureReason.Cancelled
@@ -92,9 +94,8 @@ export class ClientCall implements ItemOrigin, ItemDestination {
 
   /** One of these two is called, once, before the call is started. */
   reply(): Promise<unknown> {
-    return new Promise((resolve, reject) => {
+    return new Promise((resolve) => {
       this.#resolve = resolve
-      this.#reject = reject
     })
   }
 
@@ -132,14 +133,16 @@ export class ClientCall implements ItemOrigin, ItemDestination {
 
   #handleReply(body: Buffer): void {
     try {
-      this.#resolve(decodeValue(body))
+      const reply = decodeValue(body)
+      this.#resolve(reply)
+      this.outcome?.resolve(reply)
       this.#settle()
     } catch (error) {
       this.fail(errorAt(this.remoteAddress, 'ERR_PROTOCOL', (error as Error).message))
     }
   }
 
-  #errorFor(reason: FailureReason, body: Buffer): Error {
+  #errorFor(reason: FailureReason, body: Buffer): WeftError {
     if (reason === FailureReason.Expired) return this.timedOut()
     if (reason === FailureReason.WrongShape) {
       const advice = this.#replyItems ? 'returns no stream: use `call`' : 'returns a stream: use `stream`'
@@ -158,11 +161,11 @@ export class ClientCall implements ItemOrigin, ItemDestination {
     return `the method ${printable(JSON.stringify(this.method))}`
   }
 
-  timedOut(): Error {
+  timedOut(): WeftError {
     return errorAt(this.remoteAddress, 'ETIMEDOUT', `${this.#name} did not finish in ${this.timeoutMs} ms`)
   }
 
-  noSuchMethod(): Error {
+  noSuchMethod(): WeftError {
     return errorAt(this.remoteAddress, 'ERR_NO_METHOD', `${this.#name} does not exist`)
   }
 
@@ -181,18 +184,24 @@ export class ClientCall implements ItemOrigin, ItemDestination {
   }
 
   /** The items that have come can still be read. */
-  fail(error: unknown): void {
-    this.#finish(() => (this.#replyItems ? this.#replyItems.fail(error) : this.#reject(error)))
+  fail(error: WeftError): void {
+    this.outcome?.reject(error)
+    this.#finish(() => (this.#replyItems ? this.#replyItems.fail(error) : this.#resolve(throwToCaller(error))))
   }
 
-  /** For the caller's own reasons, so what is unread is dropped. */
+  /** For the caller's own reasons, so what is unread is dropped, and the error stays as it is. */
   abort(error: unknown): void {
-    this.#finish(() => (this.#replyItems ? this.#replyItems.abort(error) : this.#reject(error)))
+    this.#giveUp(error, () => Promise.reject(error))
   }
 
-  expire(error: Error): void {
+  expire(error: WeftError): void {
     this.#cancelReason = FailureReason.Expired
-    this.abort(error)
+    this.#giveUp(error, () => throwToCaller(error))
+  }
+
+  #giveUp(error: unknown, reject: () => Promise<never>): void {
+    this.outcome?.reject(error)
+    this.#finish(() => (this.#replyItems ? this.#replyItems.abort(reject) : this.#resolve(reject())))
   }
 
   #finish(tellCaller: () => void): void {
@@ -203,6 +212,7 @@ export class ClientCall implements ItemOrigin, ItemDestination {
 
   #settle(): void {
     this.#isSettled = true
+    this.outcome?.resolve(undefined)
     this.stopWatching()
     this.#releaseRequest()
     void this.#requestItems?.stop()

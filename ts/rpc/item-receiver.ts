@@ -1,4 +1,4 @@
-import { errorAt } from '../common/errors'
+import { errorAt, throwToCaller, type WeftError } from '../common/errors'
 import { type Deferred, deferred } from '../common/promises'
 import { Queue } from '../common/queue'
 import type { Address } from '../common/types'
@@ -8,6 +8,11 @@ import { decodeValue } from '../values/decode'
 import { costOfItem, FIRST_STREAM_WINDOW, LARGEST_STREAM_WINDOW } from './wire'
 
 type Step = IteratorResult<unknown, undefined>
+
+/** What the reader is still to be thrown, if anything. */
+interface End {
+  reject?(): Promise<never>
+}
 
 const DONE: Step = { value: undefined, done: true }
 
@@ -31,8 +36,8 @@ export class ItemReceiver {
   #credit = FIRST_STREAM_WINDOW
   #readSinceGrant = 0
   #hasWaitedSinceGrant = false
-  /** Once no more will come: what the reader is still to be thrown, if anything. */
-  #end: { error?: unknown } | undefined
+  /** Set once no more will come. */
+  #end: End | undefined
 
   /** What the user sees of it. */
   readonly iterator: AsyncIterableIterator<unknown> = {
@@ -65,18 +70,18 @@ export class ItemReceiver {
   }
 
   /** The reader gets the error after the items that have come. */
-  fail(error: unknown): void {
-    this.#finish({ error })
+  fail(error: WeftError): void {
+    this.#finish({ reject: () => throwToCaller(error) })
   }
 
-  /** The reader gets the error next. */
-  abort(error: unknown): void {
+  /** The reader's next step is what `reject` gives. */
+  abort(reject: () => Promise<never>): void {
     this.#items.clear()
     this.#end = undefined
-    this.fail(error)
+    this.#finish({ reject })
   }
 
-  #finish(end: { error?: unknown }): void {
+  #finish(end: End): void {
     this.#end ??= end
     for (const reader of this.#readers.drain()) this.#afterLastItem().then(reader.resolve, reader.reject)
   }
@@ -84,7 +89,7 @@ export class ItemReceiver {
   #afterLastItem(): Promise<Step> {
     const end = this.#end ?? {}
     this.#end = {}
-    return 'error' in end ? Promise.reject(end.error) : Promise.resolve(DONE)
+    return end.reject?.() ?? Promise.resolve(DONE)
   }
 
   #next(): Promise<Step> {

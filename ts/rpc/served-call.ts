@@ -1,6 +1,9 @@
 // One call at its server, from its CALL until its method has stopped.
 import type { X509Certificate } from 'node:crypto'
+import { nothing } from '../common/deadline'
+import { isTraced, SERVE } from '../common/diagnostics'
 import { errorAt } from '../common/errors'
+import { type Deferred, deferred } from '../common/promises'
 import type { Cancel } from '../common/timers'
 import type { Address } from '../common/types'
 import type { Body } from '../frames/body'
@@ -39,7 +42,10 @@ export interface CallContext {
 /** What is the same for all of a connection's calls. */
 export type Client = Pick<CallContext, 'peerMetadata' | 'peerCertificate'>
 
-export type BoundMethod = (request: unknown, context: CallContext) => unknown
+export interface BoundMethod {
+  readonly name: string
+  readonly run: (request: unknown, context: CallContext) => unknown
+}
 
 export interface CallHost {
   readonly clock: Clock
@@ -93,6 +99,8 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   #requestItems: ItemReceiver | undefined
   #replyItems: ItemSender | undefined
   #isFinished = false
+  /** For a call that is traced: it settles as the call does. */
+  #outcome: Deferred<unknown> | undefined
 
   constructor(host: CallHost, channel: CallChannel) {
     this.#host = host
@@ -129,7 +137,28 @@ export class ServedCall implements ItemOrigin, ItemDestination {
           ? NO_HEADERS
           : checkHeaders(decodeValue(frame.subarray(0, CALL_HEAD_BYTES + headerBytes), CALL_HEAD_BYTES))
       const request = this.#requestItems?.iterator ?? decodeValue(frame, valueStart)
-      const result = method(request, new Context(this, headers, this.#host.client))
+      const context = new Context(this, headers, this.#host.client)
+      if (isTraced(SERVE)) this.#runTraced(method, request, context)
+      else this.#run(method, request, context)
+    } catch (error) {
+      this.handleError(error)
+    }
+  }
+
+  #runTraced(method: BoundMethod, request: unknown, context: Context): void {
+    const outcome = deferred<unknown>()
+    this.#outcome = outcome
+    const run = () => {
+      this.#run(method, request, context)
+      return outcome.promise
+    }
+    const { headers, remoteAddress } = context
+    SERVE.tracePromise(run, { method: method.name, request, headers, remoteAddress }).catch(nothing)
+  }
+
+  #run({ run }: BoundMethod, request: unknown, context: Context): void {
+    try {
+      const result = run(request, context)
       if (typeof (result as PromiseLike<unknown> | undefined)?.then === 'function') void this.#await(result)
       else this.#handleResult(result)
     } catch (error) {
@@ -161,6 +190,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
       } finally {
         reply.release()
       }
+      this.#outcome?.resolve(result)
       this.#finish()
     }
   }
@@ -188,7 +218,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   abort(error: Error, reason = FailureReason.Cancelled): void {
     if (this.#aborted) return
     this.#aborted = { reason, error }
-    this.#requestItems?.abort(error)
+    this.#requestItems?.abort(() => Promise.reject(error))
     if (this.#replyItems) this.#fail(reason)
     this.#controller?.abort(error)
   }
@@ -198,6 +228,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     const report = () => {
       if (this.#isFinished) return
       const given = this.#aborted?.reason ?? reason
+      this.#outcome?.reject(this.#aborted?.error ?? (given === FailureReason.Threw ? thrown : this.#wrongShape()))
       this.#channel.send(CallKind.Failed, given, given === FailureReason.Threw ? encodeThrown(thrown) : undefined)
       this.#finish()
     }
@@ -205,10 +236,16 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     else report()
   }
 
+  #wrongShape(): Error {
+    const what = this.#expectsStream ? 'no stream, where its caller expects one' : 'a stream, where its caller expects none'
+    return errorAt(this.remoteAddress, 'ERR_NO_METHOD', `the method has returned ${what}`)
+  }
+
   #finish(): void {
     this.#isFinished = true
     this.#cancelTimer?.()
-    this.#requestItems?.abort(errorAt(this.remoteAddress, 'ERR_CLOSED', 'the method has finished'))
+    this.#outcome?.resolve(undefined)
+    this.#requestItems?.abort(() => Promise.reject(errorAt(this.remoteAddress, 'ERR_CLOSED', 'the method has finished')))
     this.#host.handleFinished(this.#channel.id)
   }
 

@@ -26,7 +26,7 @@ export function methodsOf(service: unknown): Pick<ServerTerms, 'methods' | 'name
   if (entries.length > MAX_METHODS) throw rangeError(`a service may have ${MAX_METHODS} methods, not ${entries.length}`)
   const methods = entries.map(([name, method]) => {
     if (typeof method !== 'function') throw wrongType(`service.${name}`, 'a function', method)
-    return method.bind(service)
+    return { name, run: method.bind(service) }
   })
   return { methods, names: encodePlain(Object.keys(service), 'the list of methods') }
 }

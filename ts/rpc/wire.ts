@@ -83,7 +83,7 @@ export function isAsyncIterable(value: unknown): value is AsyncIterable<unknown>
   return typeof (value as AsyncIterable<unknown> | undefined)?.[Symbol.asyncIterator] === 'function'
 }
 
-export function tooLarge(address: Address, name: string, length: number, most: number): Error {
+export function tooLarge(address: Address, name: string, length: number, most: number): WeftError {
   return errorAt(address, 'EMSGSIZE', `the ${name} has ${length} bytes, and the peer's maxMessageSize is ${most}`)
 }
 

@@ -28,8 +28,8 @@ type CoreQueries = Pick<
   Core,
   | 'describe'
   | 'failure'
+  | 'managerStats'
   | 'memberAt'
-  | 'memoryStats'
   | 'nextListenerEvent'
   | 'pageCursor'
   | 'checkLostSend'

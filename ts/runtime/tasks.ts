@@ -35,6 +35,10 @@ export class Tasks {
     signal?.addEventListener('abort', abort)
     try {
       return await result.promise
+    } catch (error) {
+      // It was made in a poll, and from here its stack is the caller's.
+      if (error instanceof Error && error !== signal?.reason) Error.captureStackTrace(error)
+      throw error
     } finally {
       signal?.removeEventListener('abort', abort)
     }

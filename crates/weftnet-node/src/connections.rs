@@ -6,7 +6,7 @@ use napi::bindgen_prelude::Buffer;
 use napi::{Env, Result};
 use napi_derive::napi;
 use weftnet::internals::{Connection, Outgoing, PageCursor, PagePolicy};
-use weftnet::{Error, ErrorKind};
+use weftnet::{Error, ErrorKind, WaitingFor};
 
 use crate::boundary::{ExternalBuffer, View};
 use crate::core::Core;
@@ -26,6 +26,7 @@ pub struct Description {
     pub sends_from_shared_pool: bool,
     pub max_message_size: f64,
     pub window: f64,
+    pub has_foreign_rail: bool,
     pub member: Option<String>,
 }
 
@@ -45,7 +46,7 @@ pub struct RailChange {
     pub up: bool,
 }
 
-#[napi(object)]
+#[napi(object, object_from_js = false)]
 pub struct ConnectionStats {
     pub messages_sent: f64,
     pub messages_received: f64,
@@ -53,6 +54,11 @@ pub struct ConnectionStats {
     pub bytes_sent: f64,
     pub bytes_received: f64,
     pub send_stalls: f64,
+    /// Of those that are still in the engine.
+    pub unread_bytes: f64,
+    #[napi(ts_type = "'reader' | 'buffers' | 'link'")]
+    pub waiting_for: Option<&'static str>,
+    pub silent_ms: f64,
     pub rails: Vec<RailStats>,
 }
 
@@ -73,6 +79,7 @@ impl Core {
             sends_from_shared_pool: description.sends_from_shared_pool,
             max_message_size: description.max_message as f64,
             window: description.window as f64,
+            has_foreign_rail: description.has_foreign_rail,
             member: description.member.map(|member| member_name(member.id)),
         })
     }
@@ -137,7 +144,7 @@ impl Core {
 
     #[napi(catch_unwind)]
     pub fn stats(&self, env: Env, connection: f64) -> Result<ConnectionStats> {
-        let stats = self.query(connection, Connection::stats).or_throw(&env)?;
+        let stats = self.lock_engine(|engine| engine.connection_stats(id(connection))).flatten().or_throw(&env)?;
         let rail = |rail: &weftnet::RailStats| RailStats {
             remote_address: (&rail.remote_address).into(),
             up: rail.up,
@@ -153,6 +160,13 @@ impl Core {
             bytes_sent: stats.bytes_sent as f64,
             bytes_received: stats.bytes_received as f64,
             send_stalls: stats.send_stalls as f64,
+            unread_bytes: stats.unread_bytes as f64,
+            waiting_for: stats.waiting_for.map(|cause| match cause {
+                WaitingFor::Reader => "reader",
+                WaitingFor::Buffers => "buffers",
+                _ => "link",
+            }),
+            silent_ms: stats.silent_for.as_millis() as f64,
             rails: stats.rails.iter().map(rail).collect(),
         })
     }

@@ -55,7 +55,13 @@ pub struct CacheStats {
 }
 
 #[napi(object)]
-pub struct MemoryStats {
+pub struct ManagerStats {
+    pub connections_opened: f64,
+    pub connections_failed: f64,
+    pub messages_sent: f64,
+    pub messages_received: f64,
+    pub bytes_sent: f64,
+    pub bytes_received: f64,
     pub registered_bytes: f64,
     pub registration_cache: CacheStats,
 }
@@ -127,12 +133,18 @@ impl Core {
     }
 
     #[napi(catch_unwind)]
-    pub fn memory_stats(&self) -> MemoryStats {
+    pub fn manager_stats(&self) -> ManagerStats {
         let stats = self.lock_engine(Engine::stats).unwrap_or_default();
         let cache = stats.registration_cache;
         let [searches, hits, deletes, bytes] =
             [cache.searches, cache.hits, cache.deletes, cache.bytes as u64].map(|count| count as f64);
-        MemoryStats {
+        ManagerStats {
+            connections_opened: stats.connections_opened as f64,
+            connections_failed: stats.connections_failed as f64,
+            messages_sent: stats.messages_sent as f64,
+            messages_received: stats.messages_received as f64,
+            bytes_sent: stats.bytes_sent as f64,
+            bytes_received: stats.bytes_received as f64,
             registered_bytes: stats.registered_bytes as f64,
             registration_cache: CacheStats { searches, hits, deletes, bytes },
         }

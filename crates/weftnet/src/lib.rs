@@ -28,6 +28,8 @@
 //! with `panic = "abort"`, a background thread sleeps and wakes the task.
 //!
 //! libfabric 1.17 or newer is loaded at run time: the file that `WEFTNET_LIBFABRIC` names, or else the system's.
+//!
+//! The crate logs through `tracing`. In a program with no subscriber, `WEFTNET_LOG=debug` prints that log.
 #![deny(unsafe_code)]
 #![cfg_attr(not(feature = "unstable-internals"), deny(missing_docs), allow(dead_code, unused_imports))]
 
@@ -41,6 +43,7 @@ mod engine;
 mod error;
 mod fabric;
 mod frames;
+mod log;
 mod memory;
 mod options;
 mod patterns;
@@ -61,7 +64,7 @@ pub use api::{
     Batch, Caller, Connection, Exposure, ListenOptions, Listener, Manager, Mesh, Message, TransferOptions, connect,
     listen,
 };
-pub use connection::{ConnectionStats, RailChange, RailStats, Token};
+pub use connection::{ConnectionStats, RailChange, RailStats, Token, WaitingFor};
 pub use driver::ConnectOptions;
 pub use engine::ManagerStats;
 pub use error::{Error, ErrorKind, Result};

@@ -112,11 +112,9 @@ impl Connection {
 
     /// Its counters.
     pub fn stats(&self) -> ConnectionStats {
-        self.0
-            .runtime
-            .with_engine(|engine| engine.connection_mut(self.0.id).map(|it| it.stats()))
-            .flatten()
-            .unwrap_or_default()
+        let stats =
+            self.0.runtime.with_engine(|engine| engine.connection_stats(self.0.id)).flatten().unwrap_or_default();
+        ConnectionStats { unread_bytes: stats.unread_bytes + self.0.reader.unread_bytes(), ..stats }
     }
 }
 

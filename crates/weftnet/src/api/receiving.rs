@@ -67,6 +67,15 @@ pub struct Reader {
     order: tokio::sync::Mutex<()>,
 }
 
+impl Reader {
+    /// The bytes of the messages that have left the engine, and have not been read.
+    pub fn unread_bytes(&self) -> u64 {
+        let Taken { records, offset, whole, .. } = &*self.taken.lock();
+        let rest = Batch { records: records.slice(offset..), whole: whole.clone() };
+        rest.iter().map(|(data, _)| data.len() as u64).sum()
+    }
+}
+
 impl Taken {
     #[inline]
     fn next_len(&self) -> Option<usize> {

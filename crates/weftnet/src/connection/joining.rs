@@ -92,6 +92,9 @@ impl Connection {
     }
 
     pub fn add_rail(&mut self, io: &Io, link: RailLink, terms: RailTerms) {
+        if self.is_handed_out {
+            tracing::info!(id = self.description.id, rail = link.rail, remote = %link.link.remote, "a rail is up");
+        }
         self.rail_history.handle_joined(link.rail, &link.link, self.is_handed_out);
         self.sender.limit_pages(&link.link);
         if let Some(framed) = self.as_framed_mut() {
@@ -113,6 +116,11 @@ impl Connection {
     /// Whether the dialler has tried all of its rails once.
     pub fn has_all_rails(&self) -> bool {
         self.as_framed().is_none_or(|framed| framed.has_all_rails)
+    }
+
+    /// For the dialler, when the listener at one of its rails does not know the connection.
+    pub fn note_foreign_rail(&mut self) {
+        self.description.has_foreign_rail = true;
     }
 
     /// No rail can come back, so from now on it ends with its last.

@@ -44,7 +44,7 @@ pub use send::{
     SendOutcome,
 };
 pub use stall::{StallSubject, StallWatch};
-pub use stats::{ConnectionStats, RailStats};
+pub use stats::{ConnectionStats, RailStats, WaitingFor};
 use status::Reported;
 pub use status::{Description, Notices, Status};
 use trimming::Usage;
@@ -112,10 +112,11 @@ impl Connection {
         buffers: Option<SendBuffers>,
         link: RawLink,
         max_message: usize,
+        now: Instant,
     ) -> Self {
         let mut rail_history = RailHistory::default();
         rail_history.handle_joined(0, &link.link, false);
-        let raw = Raw::new(link, description.window, description.receives.then_some(max_message));
+        let raw = Raw::new(link, description.window, description.receives.then_some(max_message), now);
         Self { rail_history, ..Self::new(id, description, buffers, Kind::Raw(raw.into())) }
     }
 
@@ -221,6 +222,8 @@ impl Connection {
     /// It has a user from now on. Until then it answers no goodbye, which would tell the peer that its messages have a
     /// reader.
     pub fn hand_out(&mut self) {
+        let Description { id, transport, remote, .. } = &self.description;
+        tracing::debug!(id, transport, %remote, "a connection opened");
         self.is_handed_out = true;
         self.rail_history.skip_changes();
     }
@@ -238,6 +241,8 @@ impl Connection {
                 let rail = framed.handle_link_closed(link, cause, now);
                 // The rails of a connection that ends are no news.
                 if let Some(rail) = rail.filter(|_| framed.session.ending().is_none() && !framed.session.is_done()) {
+                    let is_last = framed.session.is_in_outage();
+                    tracing::info!(id = self.description.id, rail, is_last, "a rail is down");
                     self.rail_history.set_up(rail, false);
                 }
             }
@@ -275,7 +280,11 @@ impl Connection {
 
     fn tear_down(&mut self, io: &mut Io) {
         let error = self.closed_error();
-        tracing::debug!(%error, connection = self.id.0, "a connection closed");
+        tracing::debug!(
+            id = self.description.id,
+            error = self.failure().map(tracing::field::display),
+            "a connection closed"
+        );
         self.is_closed = true;
         if let Some(framed) = self.as_framed_mut() {
             framed.tear_down(io, &error);

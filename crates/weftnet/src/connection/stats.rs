@@ -1,9 +1,15 @@
 //! The counters that users can ask for.
 
+use std::time::{Duration, Instant};
+
+use super::send::Awaited;
 use super::{Connection, Kind};
 use crate::Address;
 use crate::protocol::RailBytes;
 use crate::transport::AUTO;
+
+/// What an empty message takes of the window.
+const SMALLEST_CHARGE: u64 = 8;
 
 /// A connection's counters.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -21,8 +27,26 @@ pub struct ConnectionStats {
     pub bytes_received: u64,
     /// Times that a send found no room.
     pub send_stalls: u64,
+    /// The bytes of the messages that have arrived and that nobody has read.
+    pub unread_bytes: u64,
+    /// Why a send would wait now, if it would.
+    pub waiting_for: Option<WaitingFor>,
+    /// The time since anything came from the peer, heartbeats included.
+    pub silent_for: Duration,
     /// In the order of the dialler's addresses.
     pub rails: Vec<RailStats>,
+}
+
+/// What holds a send up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WaitingFor {
+    /// The peer has the messages, and its program has not read them.
+    Reader,
+    /// This end's pool has no free buffer.
+    Buffers,
+    /// A rail is full, or the last is down.
+    Link,
 }
 
 /// One rail's counters. They include headers and remote memory that this end read or wrote.
@@ -52,13 +76,39 @@ impl Connection {
         }
     }
 
-    /// It first hands the session what has been packed, so that the counters include that.
-    pub fn stats(&mut self) -> ConnectionStats {
+    /// The messages that it has sent and their bytes, and the same of those received. It first hands the session what has
+    /// been packed, so that they include that.
+    pub fn traffic(&mut self) -> [(u64, u64); 2] {
         if let Some(framed) = self.as_framed_mut() {
             framed.queue_packed();
         }
-        let (messages_sent, bytes_sent) = self.sent();
-        let (messages_received, bytes_received) = (self.inbox().messages, self.inbox().bytes);
+        [self.sent(), (self.inbox().messages, self.inbox().bytes)]
+    }
+
+    fn waiting_for(&self, now: Instant) -> Option<WaitingFor> {
+        if !self.is_live() || !self.description.sends {
+            return None;
+        }
+        let session = self.as_framed().map(|framed| &framed.session);
+        let own_cause = match self.sender.blocked_on {
+            _ if self.is_in_outage() => WaitingFor::Link,
+            Some(Awaited::Link) => WaitingFor::Link,
+            Some(Awaited::Window(_)) => WaitingFor::Reader,
+            _ if session.is_some_and(|session| !session.outbound.admits(SMALLEST_CHARGE)) => WaitingFor::Reader,
+            Some(Awaited::Buffer) => WaitingFor::Buffers,
+            None if !self.sender.has_buffer() && !self.has_open_page() => WaitingFor::Buffers,
+            None => return None,
+        };
+        // A slow path fills the window and holds the buffers too.
+        Some(if session.is_some_and(|session| session.is_path_behind(now)) { WaitingFor::Link } else { own_cause })
+    }
+
+    pub fn stats(&mut self, now: Instant) -> ConnectionStats {
+        let [(messages_sent, bytes_sent), (messages_received, bytes_received)] = self.traffic();
+        let last_heard = match &self.kind {
+            Kind::Framed(framed) => framed.session.rails.last_heard().unwrap_or(now),
+            Kind::Raw(raw) => raw.last_heard,
+        };
         let rails = self.rail_history.iter().map(|(rail, record)| {
             let (up, bytes) = match self.as_framed() {
                 Some(framed) => (framed.session.rails.is_up(rail), framed.session.rails.bytes(rail)),
@@ -80,6 +130,9 @@ impl Connection {
             bytes_sent,
             bytes_received,
             send_stalls: self.sender.stalls,
+            unread_bytes: self.inbox().unread_bytes(),
+            waiting_for: self.waiting_for(now),
+            silent_for: now.saturating_duration_since(last_heard),
             rails: rails.collect(),
         }
     }

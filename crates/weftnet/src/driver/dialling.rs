@@ -202,9 +202,12 @@ impl Dialler {
             });
         }
         while let Some(Ok((rail, outcome))) = joins.join_next().await {
-            match outcome {
-                Ok(Ok(_)) => missing.retain(|(other, _)| *other != rail),
-                failure => tracing::warn!(address = %self.addresses[rail], ?failure, "a rail did not join"),
+            match outcome.unwrap_or_else(|_| Err(timed_out("the peer did not answer"))) {
+                Ok(_) => missing.retain(|(other, _)| *other != rail),
+                Err(error) => {
+                    tracing::warn!(address = %self.addresses[rail], %error, "a rail did not join");
+                    self.driver.with_engine_then_wake(|engine| engine.handle_failed_join(id, rail, &error)).ok();
+                }
             }
         }
         missing

@@ -79,6 +79,6 @@ impl Dialler {
         let last_address = self.driver.lock()?.connection(id)?.last_address_of(rail);
         let dialler = last_address.map_or_else(|| self.clone(), |address| self.with_address(rail, address));
         let Err(error) = dialler.open_rail(rail, Some(id), false, LIMITS).await else { return Ok(true) };
-        self.driver.with_engine_then_wake(|engine| engine.handle_failed_redial(id, rail, &error))
+        self.driver.with_engine_then_wake(|engine| engine.handle_failed_join(id, rail, &error))
     }
 }

@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use tokio::sync::Notify;
 
-use super::ListenerId;
 use super::link_settings::LinkSettings;
 use super::worklist::Worklist;
+use super::{ListenerId, ManagerStats};
 use crate::Result;
 use crate::connection::{Connection, ConnectionId, Notices};
 use crate::table::{IdMap, Table};
@@ -61,6 +61,7 @@ pub struct Connections {
     /// Those that have had events since they were last advanced.
     pub dirty: Worklist,
     notified: Worklist,
+    pub totals_of_removed: ManagerStats,
 }
 
 impl Connections {
@@ -83,11 +84,9 @@ impl Connections {
     }
 
     pub fn remove(&mut self, id: ConnectionId) {
-        self.entries.remove(id);
-    }
-
-    pub fn count_open(&self) -> usize {
-        self.entries.iter().filter(|(_, entry)| !entry.connection.is_closed() && entry.setup.is_none()).count()
+        if let Some(mut entry) = self.entries.remove(id) {
+            self.totals_of_removed.add(&mut entry);
+        }
     }
 
     pub fn add_link(&mut self, link: LinkId, id: ConnectionId) {

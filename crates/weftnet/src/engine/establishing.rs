@@ -147,7 +147,9 @@ impl Engine {
         let io = &self.io;
         let id = self.connections.insert_with(|id| Entry {
             connection: match agreed {
-                Agreed::Raw(raw) => Connection::raw(id, description, buffers, *raw, settings.options.max_message),
+                Agreed::Raw(raw) => {
+                    Connection::raw(id, description, buffers, *raw, settings.options.max_message, io.now)
+                }
                 Agreed::Rail(rail) => {
                     let limits = rail.link.link.capabilities;
                     let session = Session::new(&settings.hello, &rail.theirs, limits.max_message, limits.max_transfer);
@@ -195,6 +197,7 @@ impl Engine {
             sends_from_shared_pool: options.send == Buffers::Shared,
             max_message: theirs.map_or(buffer_size, |theirs| theirs.max_message),
             window: options.window,
+            has_foreign_rail: false,
             buffer_size,
             member: theirs.and_then(|theirs| theirs.member).map(|member| seen_from_here(member, &link.remote)),
         })

@@ -21,6 +21,7 @@ mod sending;
 #[cfg(test)]
 mod simulation;
 mod sleeping;
+mod stats;
 mod timers;
 mod watchdog;
 mod worklist;
@@ -37,27 +38,15 @@ use listeners::Listeners;
 pub use listeners::{Admission, ListenerEvent, ListenerId};
 pub use redialling::Redial;
 use sending::SendScheduler;
+pub use stats::ManagerStats;
 use timers::Timers;
 use watchdog::Watchdog;
 
 use crate::connection::{Connection, ConnectionId, Io, Notices, PagePolicy, Progress, Status, Urgency};
 use crate::error::closed;
-use crate::memory::RegistrationCacheStats;
 use crate::platform::Platform;
 use crate::transport::{PollScope, Transport, TransportEvent};
 use crate::{Error, ManagerOptions, Result};
-
-/// A manager's counters.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct ManagerStats {
-    /// Connections that are open.
-    pub connections: usize,
-    /// Everything that is registered with a device: pools, the cache and exposures.
-    pub registered_bytes: usize,
-    /// The cache of regions and staging buffers.
-    pub registration_cache: RegistrationCacheStats,
-}
 
 pub struct Engine {
     io: Io,
@@ -239,14 +228,6 @@ impl Engine {
             self.connections.notify(id, Notices { idle: true, ..Notices::default() });
         } else {
             self.update(id, Connection::trim).ok();
-        }
-    }
-
-    pub fn stats(&mut self) -> ManagerStats {
-        ManagerStats {
-            connections: self.connections.count_open(),
-            registered_bytes: self.io.transport.registered_bytes(),
-            registration_cache: self.io.transport.registration_cache().stats(),
         }
     }
 }

@@ -34,14 +34,17 @@ impl Engine {
     }
 
     /// Returns whether the rail is worth another try.
-    pub fn handle_failed_redial(&mut self, id: ConnectionId, rail: RailId, error: &Error) -> bool {
+    pub fn handle_failed_join(&mut self, id: ConnectionId, rail: RailId, error: &Error) -> bool {
         let is_unknown_there = error.is_refusal() && error.kind() == ErrorKind::Reset;
-        let Some(connection) = self.connection(id).ok().filter(|_| is_unknown_there) else { return true };
-        // A rail that has never joined may lead to another peer altogether.
-        let has_joined_before = connection.last_address_of(rail).is_some();
-        if has_joined_before && connection.is_in_outage() {
+        let Some(connection) = self.connection_mut(id).ok().filter(|_| is_unknown_there) else { return true };
+        if connection.last_address_of(rail).is_none() {
+            // The rail has never joined, so its address is another peer's.
+            connection.note_foreign_rail();
+            return false;
+        }
+        if connection.is_in_outage() {
             self.fail(id, Error::new(ErrorKind::Reset, error.cause()));
         }
-        has_joined_before
+        true
     }
 }

@@ -44,7 +44,8 @@ impl Delivery {
 
 #[derive(Debug, Default)]
 pub struct Inbox {
-    waiting: VecDeque<Delivery<Assembly>>,
+    /// Each with the bytes of its messages.
+    waiting: VecDeque<(Delivery<Assembly>, u64)>,
     /// Every message that has ever been put in, and their bytes.
     pub messages: u64,
     pub bytes: u64,
@@ -60,10 +61,9 @@ impl Inbox {
         let is_small = matches!(&records, Source::Kept(block) if block.len() < MERGED_BYTES / 2);
         match self.last_with_room(records.bytes().len()).filter(|_| is_small) {
             Some(last) => last.extend(records.bytes()),
-            None => self.waiting.push_back(Delivery::Records(Assembly::of(records, copies)?)),
+            None => self.waiting.push_back((Delivery::Records(Assembly::of(records, copies)?), 0)),
         }
-        self.messages += totals.messages;
-        self.bytes += totals.bytes;
+        self.count_in_last(totals.messages, totals.bytes);
         Ok(())
     }
 
@@ -88,24 +88,35 @@ impl Inbox {
         block.extend(record.header()[..record.header_size()].into());
         block.extend(data);
         block.extend([0; 8][..record.size() - record.header_size() - data.len()].into());
-        self.waiting.extend(new_block.map(|block| Delivery::Records(Assembly::Ready(block))));
-        self.messages += 1;
-        self.bytes += data.len() as u64;
+        self.waiting.extend(new_block.map(|block| (Delivery::Records(Assembly::Ready(block)), 0)));
+        self.count_in_last(1, data.len() as u64);
         Ok(record.size() as u64)
     }
 
     /// The newest delivery, if so many more bytes of records may be merged into it.
     fn last_with_room(&mut self, len: usize) -> Option<&mut Block> {
-        match self.waiting.back_mut()? {
+        match &mut self.waiting.back_mut()?.0 {
             Delivery::Records(Assembly::Ready(last)) if last.len() + len <= MERGED_BYTES => Some(last),
             _ => None,
         }
     }
 
     pub(super) fn push_message(&mut self, message: Delivery<Assembly>, len: usize) {
-        self.waiting.push_back(message);
-        self.messages += 1;
-        self.bytes += len as u64;
+        self.waiting.push_back((message, 0));
+        self.count_in_last(1, len as u64);
+    }
+
+    fn count_in_last(&mut self, messages: u64, bytes: u64) {
+        self.messages += messages;
+        self.bytes += bytes;
+        if let Some((_, in_last)) = self.waiting.back_mut() {
+            *in_last += bytes;
+        }
+    }
+
+    /// The bytes of the messages that wait.
+    pub fn unread_bytes(&self) -> u64 {
+        self.waiting.iter().map(|(_, bytes)| bytes).sum()
     }
 
     pub(super) fn append(&mut self, mut later: Self) {
@@ -115,7 +126,7 @@ impl Inbox {
     }
 
     pub fn holds_placed(&self, wanted: u64) -> bool {
-        self.waiting.iter().any(|delivery| matches!(delivery, Delivery::Placed { index, .. } if *index == wanted))
+        self.waiting.iter().any(|(delivery, _)| matches!(delivery, Delivery::Placed { index, .. } if *index == wanted))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -124,12 +135,12 @@ impl Inbox {
 
     /// Whether the next delivery waits for a deferred copy.
     pub fn is_copying(&self) -> bool {
-        matches!(self.waiting.front(), Some(Delivery::Records(data) | Delivery::Message { data, .. }) if !data.is_ready())
+        matches!(self.waiting.front(), Some((Delivery::Records(data) | Delivery::Message { data, .. }, _)) if !data.is_ready())
     }
 
     /// It makes a deferred copy itself, if it must.
     pub fn pop(&mut self) -> Option<Delivery> {
-        Some(match self.waiting.pop_front()? {
+        Some(match self.waiting.pop_front()?.0 {
             Delivery::Records(records) => Delivery::Records(records.finish()),
             Delivery::Message { tag, data } => Delivery::Message { tag, data: data.finish() },
             Delivery::Placed { index, tag, len } => Delivery::Placed { index, tag, len },

@@ -79,6 +79,8 @@ pub struct Session<P> {
     peer_flags: u8,
     reported: Reported,
     ack_at: Option<Instant>,
+    /// Since when some message that has been sent has been unacknowledged, without a break.
+    unacknowledged_since: Option<Instant>,
     flush_wanted: u64,
     flush_asked: u64,
     peer_flush: Option<u64>,
@@ -120,6 +122,7 @@ impl<P: Payload> Session<P> {
             peer_flags: 0,
             reported: Reported::default(),
             ack_at: None,
+            unacknowledged_since: None,
             flush_wanted: 0,
             flush_asked: 0,
             peer_flush: None,
@@ -149,6 +152,12 @@ impl<P: Payload> Session<P> {
     /// Whether the next timeout would count against the peer on this rail.
     pub fn is_silence_check_due(&self, rail: RailId, now: Instant) -> bool {
         self.timeout.is_some_and(|timeout| self.rails.is_silence_check_due(rail, timeout, now))
+    }
+
+    /// Whether messages have been on their way for longer than an acknowledgement is put off. The peer's library
+    /// acknowledges whatever its reader does, so then it is the path that is slow.
+    pub fn is_path_behind(&self, now: Instant) -> bool {
+        self.unacknowledged_since.is_some_and(|since| now > since + 3 * ACK_DELAY)
     }
 
     /// Whether a message of this size should be offered before it is sent.
@@ -322,6 +331,9 @@ impl<P: Payload> Session<P> {
         upper: &mut impl UpperLayer<P>,
     ) -> Result<()> {
         self.outbound.handle_ack(header.messages_received, header.consumed)?;
+        if self.outbound.acknowledged == self.outbound.messages {
+            self.unacknowledged_since = None;
+        }
         if header.flags & END_SEEN != 0 {
             let is_whole =
                 self.outbound.ended && self.outbound.is_drained() && header.messages_received == self.outbound.messages;
@@ -492,6 +504,9 @@ impl<P: Payload> Session<P> {
         };
         let Header { flags, messages_received, consumed, .. } = header;
         self.reported = Reported { flags, messages_received, consumed };
+        if self.outbound.acknowledged < self.outbound.messages {
+            self.unacknowledged_since.get_or_insert(now);
+        }
         self.ack_at = None;
         Some(transmit)
     }

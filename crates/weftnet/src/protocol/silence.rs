@@ -20,6 +20,10 @@ impl Silence {
         Self { heard, parts_passed: 0, part_began: heard }
     }
 
+    pub fn last_heard(&self) -> Instant {
+        self.heard
+    }
+
     /// Takes a time from a coarse clock, which may be that of what was heard already.
     pub fn hear(&mut self, at: Instant) {
         if at > self.heard + CLOCK_STEP {

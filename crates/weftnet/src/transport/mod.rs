@@ -223,5 +223,6 @@ pub fn open(reactor: &Arc<Reactor>, registration_cache_bytes: usize, devices: &D
 /// Loads libfabric, if this is the first use. That takes a while and touches signal handlers, so the caller picks the
 /// thread.
 pub fn load() -> Result<()> {
+    crate::log::print_if_asked();
     crate::fabric::load().map(drop)
 }

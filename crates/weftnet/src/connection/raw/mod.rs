@@ -3,6 +3,7 @@
 mod gather;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::Io;
 use crate::error::incapable;
@@ -26,10 +27,11 @@ pub struct Raw {
     pub is_busy: bool,
     pub is_send_closed: bool,
     pub ending: Option<Ending>,
+    pub last_heard: Instant,
 }
 
 impl Raw {
-    pub fn new(link: RawLink, window: usize, max_message: Option<usize>) -> Self {
+    pub fn new(link: RawLink, window: usize, max_message: Option<usize>, now: Instant) -> Self {
         Self {
             max_message: max_message.map(|most| most.min(link.own_receive_size().unwrap_or(most))),
             link: Some(link),
@@ -42,6 +44,7 @@ impl Raw {
             is_busy: false,
             is_send_closed: false,
             ending: None,
+            last_heard: now,
         }
     }
 
@@ -50,7 +53,8 @@ impl Raw {
     }
 
     /// Returns the copies that it has deferred.
-    pub fn handle_message(&mut self, message: Source<'_>) -> Vec<Arc<DeferredCopy>> {
+    pub fn handle_message(&mut self, message: Source<'_>, now: Instant) -> Vec<Arc<DeferredCopy>> {
+        self.last_heard = now;
         let mut copies = Vec::new();
         if self.max_message.is_none_or(|most| message.bytes().len() > most) {
             self.fail(self.too_large());

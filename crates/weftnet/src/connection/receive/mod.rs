@@ -49,7 +49,7 @@ impl Connection {
     pub fn handle_message(&mut self, io: &Io, link: LinkId, message: SpanMut) -> Vec<Arc<DeferredCopy>> {
         match &mut self.kind {
             Kind::Framed(framed) => framed.handle_page(io, link, message),
-            Kind::Raw(raw) => with_source(io, message, 0, |message| raw.handle_message(message)),
+            Kind::Raw(raw) => with_source(io, message, 0, |message| raw.handle_message(message, io.now)),
         }
     }
 

@@ -138,7 +138,7 @@ impl Sender {
         self.blocked_on = Some(awaited);
     }
 
-    fn has_buffer(&self) -> bool {
+    pub fn has_buffer(&self) -> bool {
         self.buffers.as_ref().is_some_and(SendBuffers::has_buffer)
     }
 }

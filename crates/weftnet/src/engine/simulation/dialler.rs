@@ -172,7 +172,7 @@ impl Dialler {
                     if error.cause().contains("still closing") {
                         cover("a join finds the old link open");
                     }
-                    engine.handle_failed_redial(id, rail, &error);
+                    engine.handle_failed_join(id, rail, &error);
                 }
                 (Ok(Err(_)), _) => {}
                 (Err(_), _) if attempt.deadline <= now => engine.abandon_handshake(attempt.link),

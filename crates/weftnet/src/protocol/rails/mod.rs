@@ -148,6 +148,11 @@ impl<P: Payload> Rails<P> {
         self.live().next().is_some()
     }
 
+    /// When anything last came by any of them.
+    pub fn last_heard(&self) -> Option<Instant> {
+        self.rails.iter().map(|rail| rail.silence.last_heard()).max()
+    }
+
     /// Whether keys that the peer has given out hold on this rail's link.
     pub fn can_use_keys(&self, id: RailId) -> bool {
         self.get(id).is_some_and(|rail| rail.is_up() && !rail.terms.has_stale_keys)
