@@ -87,6 +87,8 @@ function secondsOf(given: string): number {
 }
 
 function readFile(option: string, file: string): Buffer {
+  // The error of a missing file would print it.
+  if (file.includes('-----BEGIN')) throw new UsageError(`--${option} takes the path of a file, not its contents`)
   if (existsSync(file) && statSync(file).isDirectory()) throw new UsageError(`--${option} ${file} is a directory`)
   return readFileSync(file)
 }
@@ -100,7 +102,12 @@ function tlsOf(values: ReturnType<typeof parse>['values']): PeerOptions['tls'] {
 
 function readSecret(file: string): Buffer {
   // An editor's final newline is no part of the secret.
-  return Buffer.from(readFile('secret-file', file).toString('latin1').replace(/\r?\n$/, ''), 'latin1')
+  return Buffer.from(
+    readFile('secret-file', file)
+      .toString('latin1')
+      .replace(/\r?\n$/, ''),
+    'latin1',
+  )
 }
 
 async function main(): Promise<void> {

@@ -9,5 +9,11 @@ export const SERVE: TracingChannel<unknown, object> = tracingChannel('weftnet:se
 
 /** Node has this as `hasSubscribers` only from 20.13. */
 export function isTraced({ start, end, asyncStart, asyncEnd, error }: TracingChannel<unknown, object>): boolean {
-  return start.hasSubscribers || end.hasSubscribers || asyncStart.hasSubscribers || asyncEnd.hasSubscribers || error.hasSubscribers
+  return (
+    start.hasSubscribers ||
+    end.hasSubscribers ||
+    asyncStart.hasSubscribers ||
+    asyncEnd.hasSubscribers ||
+    error.hasSubscribers
+  )
 }

@@ -157,7 +157,15 @@ export interface ListenOptions extends ConnectionOptions {
   /** Callers past this, or turned down by `admit`, fail with ERR_REJECTED. */
   maxConnections?: number | undefined
   /** Decides on each caller, once it has proved the secret. Only `true` admits; a throw turns the caller down. */
-  admit?: { admit(peer: { remoteAddress: Address; metadata: Buffer; certificate?: X509Certificate | undefined }): boolean | Promise<boolean> }['admit'] | undefined
+  admit?:
+    | {
+        admit(peer: {
+          remoteAddress: Address
+          metadata: Buffer
+          certificate?: X509Certificate | undefined
+        }): boolean | Promise<boolean>
+      }['admit']
+    | undefined
 }
 
 /** A message that has arrived. */
@@ -206,7 +214,14 @@ export interface ConnectionStats {
   /** Since anything came from the peer, heartbeats included. */
   silentMs: number
   /** In the order of the dialler's addresses. Their bytes include headers. `redials` counts the dials that joined. */
-  rails: { remoteAddress: Address; up: boolean; transport: string; redials: number; bytesSent: number; bytesReceived: number }[]
+  rails: {
+    remoteAddress: Address
+    up: boolean
+    transport: string
+    redials: number
+    bytesSent: number
+    bytesReceived: number
+  }[]
 }
 
 /** A manager's counters. The totals are over every connection that it has had, so they never fall. */

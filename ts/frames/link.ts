@@ -11,6 +11,8 @@ export interface Link {
   sendZeroCopy(parts: Uint8Array[], tag: number, done: () => void): void
   /** Whether more has arrived than the message that is being handled. */
   readonly hasUnread: boolean
+  /** It has no rail, and waits to be resumed. */
+  readonly isInOutage: boolean
   /** What is sent in this run of JavaScript is to leave together. */
   cork(): void
   /** Whether `sendZeroCopy` would leave this view uncopied. */

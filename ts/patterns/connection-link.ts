@@ -18,6 +18,7 @@ export class ConnectionLink implements Link {
   readonly remoteAddress: Address
   readonly connection: Connection
   readonly state: ConnectionState
+  isInOutage = false
   readonly #driver: Driver
 
   constructor(driver: Driver, connection: Connection, state: ConnectionState) {
@@ -33,6 +34,9 @@ export class ConnectionLink implements Link {
     this.connection.on('message', (data, tag) => multiplexer.handleMessage(data, tag))
     // A peer that has closed has no use for the last frames of this end, so their loss is no failure.
     this.connection.on('close', ({ error }) => multiplexer.handleClose(this.state.hasPeerEnded ? undefined : error))
+    this.connection.on('rail', () => {
+      this.isInOutage = this.connection.stats().rails.every(({ up }) => !up)
+    })
     this.state.handOut()
   }
 

@@ -130,7 +130,7 @@ export class RpcClient<S = AnyService>
   call<M extends NameOf<S, false>>(method: M, ...args: ArgumentsOf<S[M]>): Promise<ResultOf<S[M]>>
   call(method: string, request?: unknown, options?: CallOptions): Promise<unknown> {
     try {
-      const call = this.#prepareAndTrace(method, request, false, options)
+      const call = this.#prepare(method, request, false, options)
       const reply = call.reply()
       this.#start(call, options?.signal)
       return reply
@@ -143,7 +143,7 @@ export class RpcClient<S = AnyService>
   stream<M extends NameOf<S, true>>(method: M, ...args: ArgumentsOf<S[M]>): AsyncIterableIterator<ItemOf<S[M]>>
   stream(method: string, request?: unknown, options?: CallOptions): AsyncIterableIterator<unknown> {
     try {
-      const call = this.#prepareAndTrace(method, request, true, options)
+      const call = this.#prepare(method, request, true, options)
       const items = call.replyItems()
       this.#start(call, options?.signal)
       return items
@@ -152,33 +152,41 @@ export class RpcClient<S = AnyService>
     }
   }
 
-  /** A subscriber to `start` may add headers, so the call is prepared inside the trace. */
-  #prepareAndTrace(method: string, request: unknown, expectsStream: boolean, options: CallOptions | undefined): ClientCall {
-    if (!isTraced(CALL)) return this.#prepare(method, request, expectsStream, options)
+  #prepare(method: string, request: unknown, expectsStream: boolean, options: CallOptions | undefined): ClientCall {
+    if (!isTraced(CALL))
+      return this.#balancer.prepare(method, request, expectsStream, this.#check(method, request, options))
     const [context, outcome] = [{ method, request, headers: { ...options?.headers } }, deferred<unknown>()]
-    let call!: ClientCall
-    const prepare = () => {
-      call = this.#prepare(method, request, expectsStream, { ...options, headers: context.headers })
-      call.outcome = outcome
+    let prepared!: { call: ClientCall } | { error: unknown }
+    // A subscriber to `start` may add headers, so the call is prepared inside the trace.
+    const prepare = async () => {
+      try {
+        const terms = this.#check(method, request, options, context.headers)
+        prepared = { call: this.#balancer.prepare(method, request, expectsStream, terms) }
+        prepared.call.outcome = outcome
+      } catch (error) {
+        prepared = { error }
+        outcome.reject(error)
+      }
       return outcome.promise
     }
     CALL.tracePromise(prepare, context).catch(nothing)
-    return call
+    if ('error' in prepared) throw prepared.error
+    return prepared.call
   }
 
-  #prepare(method: string, request: unknown, expectsStream: boolean, options: unknown): ClientCall {
-    let terms: CallTerms & Deadline
+  /** If it throws, it has let go of the request. */
+  #check(method: string, request: unknown, options: unknown, tracedHeaders?: object): CallTerms {
     try {
       text('method', method)
-      terms = options === undefined ? NO_TERMS : termsOf(options)
+      const terms: CallTerms & Deadline = options === undefined ? NO_TERMS : termsOf(options)
       terms.signal?.throwIfAborted()
       if (this.#closing) throw errorAt(this.#balancer.address, 'ERR_CLOSED', 'the client is closed')
+      return tracedHeaders ? { ...terms, headers: encodeHeaders(tracedHeaders) } : terms
     } catch (error) {
       if (isAsyncIterable(request)) void closeSource(request)
       else releaseLent(request)
       throw error
     }
-    return this.#balancer.prepare(method, request, expectsStream, terms)
   }
 
   #start(call: ClientCall, signal: AbortSignal | undefined): void {

@@ -41,10 +41,7 @@ export class RpcServer implements AsyncDisposable {
     this.addresses = acceptor.addresses
     this.address = acceptor.addresses[0]
     this.#owners = manager.owners.add(this)
-    this.#listener = new PatternListener(
-      acceptor,
-      (link) => new ServerSession(link, link.connection, terms, CLOCK),
-    )
+    this.#listener = new PatternListener(acceptor, (link) => new ServerSession(link, link.connection, terms, CLOCK))
   }
 
   /** `maxConcurrentCalls` is for each connection: 1 to 65,536, default 1,024. Further calls wait at the caller. */

@@ -129,7 +129,7 @@ export class Balancer {
     this.#turn = this.#turn + 1 < ready.length ? this.#turn + 1 : 0
     for (let step = 0; step < ready.length; step++) {
       const session = ready[(this.#turn + step) % ready.length]
-      if (session.hasRoom && (!best || session.channelsInUse < best.channelsInUse)) best = session
+      if (session.hasRoom && (!best || session.load < best.load)) best = session
     }
     return best
   }

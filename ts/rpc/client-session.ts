@@ -43,6 +43,11 @@ export class ClientSession implements FrameHandler, CallCarrier {
     this.multiplexer.open(maxBytes)
   }
 
+  /** One that waits to be resumed counts as fuller than any other. */
+  get load(): number {
+    return this.multiplexer.link.isInOutage ? MAX_CONCURRENT_CALLS + this.channelsInUse : this.channelsInUse
+  }
+
   get hasRoom(): boolean {
     return this.channelsInUse < this.#limit
   }

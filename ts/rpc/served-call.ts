@@ -237,7 +237,9 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   }
 
   #wrongShape(): Error {
-    const what = this.#expectsStream ? 'no stream, where its caller expects one' : 'a stream, where its caller expects none'
+    const what = this.#expectsStream
+      ? 'no stream, where its caller expects one'
+      : 'a stream, where its caller expects none'
     return errorAt(this.remoteAddress, 'ERR_NO_METHOD', `the method has returned ${what}`)
   }
 
@@ -245,7 +247,9 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     this.#isFinished = true
     this.#cancelTimer?.()
     this.#outcome?.resolve(undefined)
-    this.#requestItems?.abort(() => Promise.reject(errorAt(this.remoteAddress, 'ERR_CLOSED', 'the method has finished')))
+    this.#requestItems?.abort(() =>
+      Promise.reject(errorAt(this.remoteAddress, 'ERR_CLOSED', 'the method has finished')),
+    )
     this.#host.handleFinished(this.#channel.id)
   }
 

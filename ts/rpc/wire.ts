@@ -1,7 +1,7 @@
 // The frames of calls. `docs/patterns-protocol.md` specifies them.
 import { types } from 'node:util'
 import { wrongType } from '../common/checks'
-import { errorAt, rangeError } from '../common/errors'
+import { errorAt, rangeError, type WeftError } from '../common/errors'
 import { printable } from '../common/printable'
 import type { Address } from '../common/types'
 import type { Body } from '../frames/body'

@@ -8,6 +8,7 @@ use super::rail_link::{PAGE_CONTEXT, RailLink, WRITE_CONTEXT};
 use super::rail_set::RailSet;
 use super::receive::{Placement, with_source};
 use super::remote::{Exposures, Transfers};
+use super::sealing::Sealing;
 use super::send::{Batching, OpenPage};
 use super::{ConnectionId, Io, SMALL_PAGE, Urgency};
 use crate::memory::{DeferredCopy, Source, Span, SpanMut, VolatileSlice};
@@ -43,7 +44,8 @@ impl Framed {
     pub fn new(id: ConnectionId, session: Session<Span>, keeps_regions_open: bool) -> Self {
         Self {
             id,
-            has_all_rails: !session.has_several_rails,
+            // Until JOINED comes, the dialler may never have had the acceptor's hello, and would never resume.
+            has_all_rails: !session.has_several_rails && !session.is_resumable,
             rails: RailSet::new(&session),
             session,
             page: OpenPage::default(),
@@ -65,7 +67,7 @@ impl Framed {
     pub fn add_rail(&mut self, link: RailLink, terms: RailTerms, now: Instant) {
         // Afterwards nothing would show that these were posted on an earlier link.
         self.transfers.recover_lost_chunks(&self.session, &self.rails);
-        self.is_encrypted |= link.cipher.is_some();
+        self.is_encrypted |= link.sealing.is_some();
         self.session.add_rail(link.rail, terms, now);
         self.session.outbound.limit_pages(link.link.capabilities.max_message, link.link.capabilities.max_gather);
         self.rails.add(link, terms.has_stale_keys);
@@ -117,7 +119,7 @@ impl Framed {
     /// Returns the page's length without its tag. One that does not open is not the peer's, so it costs only its rail.
     fn open(&mut self, link: LinkId, page: &mut [u8], now: Instant) -> Option<usize> {
         let rail = self.rails.find_mut(link).filter(|rail| self.session.rails.is_up(rail.rail))?;
-        let len = rail.cipher.as_mut()?.open(page);
+        let len = rail.sealing.as_mut()?.open(page, now);
         if len.is_none() {
             tracing::warn!(remote = %rail.link.remote, rail = rail.rail, "a page failed its authentication");
             self.session.lose_rail(rail.rail, tampered(), now);
@@ -297,7 +299,9 @@ impl Framed {
     /// On a slow link a page or a write can outlast the timeout, so a rail that seems silent is asked about its bytes.
     pub fn handle_timeout(&mut self, io: &Io) {
         for rail in &self.rails.links {
+            let is_believed = |sealing: &Sealing| sealing.believes_activity(self.session.peer_timeout(), io.now);
             if self.session.is_silence_check_due(rail.rail, io.now)
+                && rail.sealing.as_deref().is_none_or(is_believed)
                 && let Some(activity) = io.transport.activity(rail.link.id)
                 && let Some(heard) = io.platform.now().checked_sub(activity.silent_for)
             {

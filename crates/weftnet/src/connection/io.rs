@@ -11,6 +11,8 @@ pub struct Io {
     pub transport: Box<dyn Transport>,
     pub platform: Arc<dyn Platform>,
     pub staging: Arc<Staging>,
+    /// It never holds anything but sealed pages, for links whose peers can read what is sent from.
+    pub sealed_staging: Arc<Staging>,
     pub wakeups: Wakeups,
     /// Large pages are copied after the poll that brings them.
     pub defers_copies: bool,
@@ -23,6 +25,7 @@ impl Io {
         Self {
             transport,
             staging: Arc::default(),
+            sealed_staging: Arc::default(),
             wakeups: Wakeups::new(platform.clone()),
             defers_copies: false,
             now: platform.now(),

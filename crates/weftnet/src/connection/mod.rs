@@ -37,7 +37,7 @@ use rail_history::RailHistory;
 pub use rail_link::RailLink;
 use raw::Raw;
 pub use remote::{Local, Staged, Token};
-pub use sealing::sealed_capabilities;
+pub use sealing::{Sealing, sealed_capabilities};
 use send::Sender;
 pub use send::{
     Interrupted, Outgoing, Overflow, Packed, PageCursor, PagePolicy, PageWriter, Part, Polled, Room, SendBuffers,

@@ -45,6 +45,8 @@ pub struct Progress {
     pub count: u64,
     /// The longest of its rails', where that is known.
     pub round_trip: Duration,
+    /// How long it can take to tell that a connection which can resume has lost its path. No stall is shorter.
+    pub time_to_notice_outage: Duration,
 }
 
 impl Connection {
@@ -71,9 +73,11 @@ impl Connection {
         });
         // An outage has a deadline of its own.
         self.progress.count += u64::from(self.is_in_outage());
+        let resumable = self.as_framed().filter(|framed| framed.session.is_resumable);
+        let time_to_notice_outage = resumable.map_or(Duration::ZERO, |framed| framed.session.peer_timeout() * 3 / 2);
         let meter = &mut self.progress;
         meter.count += u64::from(outbound.is_past(meter.outbound) || (awaits_answer && inbound.is_past(meter.inbound)));
         (meter.outbound, meter.inbound) = (outbound, inbound);
-        Progress { count: meter.count, round_trip }
+        Progress { count: meter.count, round_trip, time_to_notice_outage }
     }
 }

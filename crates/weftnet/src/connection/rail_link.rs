@@ -5,12 +5,11 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 
 use super::Io;
-use super::sealing::{concatenate, seal};
+use super::sealing::{Sealing, concatenate};
 use crate::Result;
 use crate::error::incapable;
 use crate::memory::{BlockPool, Pool, PoolSize, Span, SpanMut};
 use crate::protocol::{CONTROL_PAGE, Payload, RailId, Transmit};
-use crate::tls::Cipher;
 use crate::transport::{Capabilities, Link, MAX_GATHER, PostError, environment_hint};
 
 /// The context of a page, and of a write that nothing waits for. Every context but these two is a transfer's chunk.
@@ -68,7 +67,7 @@ pub struct RailLink {
     pub cookie: u64,
     /// The most bytes in one. A link that receives in place has no buffer to hold the peer to that.
     pub max_page: usize,
-    pub cipher: Option<Box<Cipher>>,
+    pub sealing: Option<Box<Sealing>>,
     /// `None` on shared receives.
     receives: Option<ReceivePool>,
     has_unposted_receives: bool,
@@ -114,7 +113,7 @@ impl RailLink {
             link,
             cookie,
             max_page,
-            cipher: None,
+            sealing: None,
             receives,
             has_unposted_receives: false,
             heads,
@@ -154,8 +153,8 @@ impl RailLink {
     /// Posts a page, or holds it until the link can take it.
     #[inline]
     pub fn send(&mut self, io: &mut Io, mut page: Transmit<Span>) -> Result<()> {
-        if let Some(cipher) = &mut self.cipher {
-            seal(cipher, io, &mut page)?;
+        if let Some(sealing) = &mut self.sealing {
+            sealing.seal(io, &mut page)?;
         }
         self.post_or_hold(io, page)
     }

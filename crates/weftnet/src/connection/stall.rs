@@ -37,6 +37,9 @@ impl StallWatch {
         self.still_for =
             if progress.count == self.seen { self.still_for + Self::CHECK_INTERVAL } else { Duration::ZERO };
         self.seen = progress.count;
+        if self.still_for < progress.time_to_notice_outage {
+            return Ok(());
+        }
         // A congested link pauses for many round trips while it resends.
         let transfer_limit = STALL_TIME.min(Duration::from_secs(1) + 40 * progress.round_trip);
         let cause = match &self.subject {
@@ -73,7 +76,7 @@ mod tests {
     #[test]
     fn a_cancelled_transfer_gets_longer_on_a_long_link() {
         for (round_trip, limit) in [(0, 1), (100, 5), (5000, 10)] {
-            let progress = Progress { count: 0, round_trip: Duration::from_millis(round_trip) };
+            let progress = Progress { round_trip: Duration::from_millis(round_trip), ..Progress::default() };
             let mut watch = StallWatch::new(StallSubject::CancelledTransfer, progress);
             assert_eq!(time_to_fail(&mut watch, progress), Duration::from_secs(limit));
         }

@@ -85,6 +85,10 @@ impl Connection {
         [self.sent(), (self.inbox().messages, self.inbox().bytes)]
     }
 
+    pub fn has_queued_pages(&self) -> bool {
+        self.as_framed().is_some_and(|framed| framed.session.outbound.has_queued())
+    }
+
     fn waiting_for(&self, now: Instant) -> Option<WaitingFor> {
         if !self.is_live() || !self.description.sends {
             return None;

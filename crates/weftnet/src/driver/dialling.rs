@@ -14,10 +14,9 @@ use tracing::Instrument;
 use super::blocking::{LOOKUPS, ROUTING};
 use super::retry::AttemptLimits;
 use super::{ConnectOptions, Driver};
-use crate::connection::ConnectionId;
+use crate::connection::{ConnectionId, Description};
 use crate::engine::{Dial, Engine, ListenerId};
 use crate::error::closed;
-use crate::protocol::Member;
 use crate::tls::Tls;
 use crate::transport::{Candidate, Fallback, UNANSWERED_TIME, candidates};
 use crate::{Address, ConnectionOptions, Error, ErrorKind, Result};
@@ -153,7 +152,7 @@ impl Dialler {
     }
 
     /// The first rail that opens makes the connection, and the others join it.
-    pub async fn open(&self, limits: AttemptLimits) -> Result<(ConnectionId, Option<Member>)> {
+    pub async fn open(&self, limits: AttemptLimits) -> Result<(ConnectionId, Description)> {
         let mut rails = Fallback::new(0..self.addresses.len());
         let (first, id) = loop {
             let rail = rails.next_way()?;
@@ -165,11 +164,11 @@ impl Dialler {
         let undo = scopeguard::guard(id, |id| _ = self.driver.with_engine_then_wake(|engine| engine.release(id)));
         let dialler = self.for_each_device(id)?;
         let missing = dialler.join_rails(id, first).await;
-        let member = self.driver.lock()?.connection(id)?.description().member;
+        let description = self.driver.lock()?.connection(id)?.description().clone();
         self.driver.with_engine_then_wake(|engine| engine.finish_dialling(id, missing))?;
         ScopeGuard::into_inner(undo);
         dialler.keep_rails_up(id);
-        Ok((id, member))
+        Ok((id, description))
     }
 
     /// Where one address has led to a fabric with several devices, each of them is a rail that meets at the same place.

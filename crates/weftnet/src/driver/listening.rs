@@ -48,7 +48,9 @@ impl Driver {
                 Some(address) => Some(engine.join_mesh(id, address).inspect_err(|_| engine.release_listener(id))?),
                 None => None,
             };
-            tracing::debug!(?addresses, "listening");
+            for address in &addresses {
+                tracing::debug!(%address, "listening");
+            }
             Ok(Listening { id, addresses, member })
         })?
     }

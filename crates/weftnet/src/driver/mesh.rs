@@ -12,7 +12,8 @@ use tokio::time::timeout;
 use super::dialling::Dialler;
 use super::retry::AttemptLimits;
 use super::{ConnectOptions, Driver};
-use crate::engine::ListenerId;
+use crate::connection::Description;
+use crate::engine::{Engine, ListenerId};
 use crate::error::closed;
 use crate::protocol::MemberId;
 use crate::{Address, Error, ErrorKind, Result};
@@ -122,20 +123,28 @@ async fn until_closed(driver: &Driver, mesh: ListenerId) {
     }
 }
 
+fn check_paired(engine: &Engine, mesh: ListenerId, peer: MemberId, found: &Description) -> Result<bool> {
+    if engine.has_other_certificate(mesh, found) {
+        return Err(Error::refusal(ErrorKind::Auth, "a member with another certificate has claimed this one's id"));
+    }
+    Ok(engine.mesh(mesh)?.roster.get(&peer).is_some())
+}
+
 /// Dials until the pair has a connection, whichever of them opened it.
 async fn dial_until_paired(dialler: &Dialler, mesh: ListenerId, limits: AttemptLimits) -> Result<MemberId> {
     let driver = &dialler.driver;
     let me = driver.lock()?.mesh(mesh)?.roster.me.id;
     let changed = driver.lock()?.mesh(mesh)?.changed.clone();
     loop {
-        let (id, member) = dialler.open(limits).await?;
-        let Some(peer) = member.map(|member| member.id).filter(|peer| *peer != me) else {
+        let (id, found) = dialler.open(limits).await?;
+        let Some(peer) = found.member.map(|member| member.id).filter(|peer| *peer != me) else {
             return Err(Error::new(ErrorKind::OutOfRange, "this is the mesh member's own address"));
         };
         loop {
             let next_change = changed.notified();
             let has_lost = driver.lock()?.status(id).closed;
-            if driver.lock()?.mesh(mesh)?.roster.get(&peer).is_some() {
+            let is_paired = check_paired(&*driver.lock()?, mesh, peer, &found)?;
+            if is_paired {
                 return Ok(peer);
             }
             let has_changed = timeout(WINNER_TIME, next_change).await.is_ok();

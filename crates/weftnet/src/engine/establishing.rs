@@ -127,7 +127,7 @@ impl Engine {
     }
 
     fn add_rail(&mut self, id: ConnectionId, pending: Pending) -> Result<ConnectionId> {
-        let Some(Agreed::Rail(rail)) = pending.link_handshake.into_agreed() else {
+        let Some(Agreed::Rail(rail)) = pending.link_handshake.into_agreed(self.io.now) else {
             return Err(Refusal::Malformed.error());
         };
         self.connections.get_mut(id).ok_or_else(gone)?.connection.add_rail(&self.io, rail.link, rail.terms);
@@ -141,7 +141,7 @@ impl Engine {
     ) -> Result<ConnectionId> {
         let (side, settings) = (link_handshake.side, link_handshake.settings.clone());
         let description = self.describe(&link_handshake)?;
-        let agreed = link_handshake.into_agreed().ok_or_else(|| Refusal::Malformed.error())?;
+        let agreed = link_handshake.into_agreed(self.io.now).ok_or_else(|| Refusal::Malformed.error())?;
         let join_terms = join_terms(&agreed, &settings);
         let join_cookie = join_terms.as_ref().map(|terms| terms.cookie);
         let io = &self.io;

@@ -4,11 +4,12 @@
 use std::time::Duration;
 
 use super::connections::Setup;
+use super::mesh::connected_anew;
 use super::timers::Timer;
 use super::{Engine, ListenerEvent};
+use crate::Address;
 use crate::connection::{Connection, ConnectionId, Notices};
 use crate::protocol::{RailId, Verdict};
-use crate::{Address, Error, ErrorKind};
 
 /// Closing a mesh's duplicate at once could lose our hello, and its dialler would not learn whom it has reached.
 const DUPLICATE_TIME: Duration = Duration::from_millis(100);
@@ -36,6 +37,10 @@ impl Engine {
 
     /// For a listener's connection that has not been handed out.
     pub(super) fn try_hand_out(&mut self, id: ConnectionId) {
+        let is_impostor = self.has_id_of_another_member(id);
+        if !is_impostor {
+            self.drop_abandoned_connection(id);
+        }
         let Some(entry) = self.connections.get_mut(id) else { return };
         let is_held = entry.setup.as_ref().is_none_or(|setup| setup.is_held);
         if is_held || !entry.connection.is_live() || !entry.connection.has_all_rails() {
@@ -46,7 +51,9 @@ impl Engine {
         let (Some(mesh), Some(member)) = (&mut listener.mesh, entry.connection.description().member) else {
             return self.hand_out(id);
         };
-        match mesh.roster.judge(member, id, entry.connection.is_picked_by_peer()) {
+        let is_picked = entry.connection.is_picked_by_peer();
+        let verdict = if is_impostor { Verdict::Duplicate } else { mesh.roster.judge(member, id, is_picked) };
+        match verdict {
             Verdict::Wait => {}
             Verdict::Duplicate => {
                 entry.setup = Some(Setup { deadline: Some(self.io.now + DUPLICATE_TIME), is_held: true })
@@ -57,7 +64,7 @@ impl Engine {
                     entry.connection.pick();
                 }
                 for old in replaces {
-                    self.fail(old, Error::new(ErrorKind::Reset, "connection reset: the member has connected anew"));
+                    self.fail(old, connected_anew());
                 }
                 self.hand_out(id);
             }

@@ -1,9 +1,11 @@
 //! One link, dialled or accepted, on its way through its handshake.
 
+use std::time::Instant;
+
 use super::handshake_pages::{post_handshake_receives, send_page};
 use super::link_move::{LinkMove, Meeting, MoveStep};
 use super::link_settings::LinkSettings;
-use crate::connection::{Io, Join, RailLink, sealed_capabilities};
+use crate::connection::{Io, Join, RailLink, Sealing, sealed_capabilities};
 use crate::memory::{Buffers, Pool, PoolSize};
 use crate::protocol::{Greeting, HANDSHAKE_PAGE, Handshake, Hello, MAX_RAILS, Pattern, RailTerms, Refusal, Side, Step};
 use crate::tls::Exchange;
@@ -278,14 +280,16 @@ impl LinkHandshake {
     }
 
     /// `None` unless both hellos have been sent, or the link is raw.
-    pub fn into_agreed(self) -> Option<Agreed> {
+    pub fn into_agreed(self, now: Instant) -> Option<Agreed> {
         let generation = self.join().map_or(0, |join| join.generation);
         let as_rail = self.link_as_rail();
         match self.state {
             State::Raw(raw) => Some(Agreed::Raw(raw.into())),
             State::Heard(mut handshake, theirs) => {
                 let mut link = self.rail_link?;
-                (link.link, link.cipher) = (as_rail, handshake.take_cipher());
+                link.sealing =
+                    handshake.take_cipher().map(|cipher| Sealing::new(cipher, &as_rail.capabilities, now).into());
+                link.link = as_rail;
                 let terms = RailTerms {
                     generation,
                     peer_cookie: handshake.theirs.cookie(),

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use tokio::sync::Notify;
 
 use super::{Engine, ListenerId};
-use crate::connection::ConnectionId;
+use crate::connection::{ConnectionId, Description};
 use crate::error::closed;
 use crate::protocol::{Member, MemberId, Roster};
-use crate::{Address, Result};
+use crate::{Address, Error, ErrorKind, Result};
 
 pub struct Membership {
     pub roster: Roster<ConnectionId>,
@@ -33,6 +33,10 @@ impl Membership {
     }
 }
 
+pub(super) fn connected_anew() -> Error {
+    Error::new(ErrorKind::Reset, "connection reset: the member has connected anew")
+}
+
 impl Engine {
     /// Makes a listener a mesh member that others find at this address. Call this before the engine is next polled.
     pub fn join_mesh(&mut self, id: ListenerId, address: &Address) -> Result<MemberId> {
@@ -47,6 +51,31 @@ impl Engine {
     pub fn mesh(&self, id: ListenerId) -> Result<&Membership> {
         let listener = self.listeners.get_open(id);
         listener.and_then(|listener| listener.mesh.as_ref()).ok_or_else(|| closed("the mesh is closed"))
+    }
+
+    /// Whether this mesh has a connection to the member, on which that has proved another certificate. A member only
+    /// claims its id, so it could otherwise be sent what is meant for another.
+    pub fn has_other_certificate(&self, mesh: ListenerId, peer: &Description) -> bool {
+        let kept = || self.connection(self.mesh(mesh).ok()?.roster.get(&peer.member?.id)?).ok();
+        kept().is_some_and(|kept| kept.description().peer_certificate != peer.peer_certificate)
+    }
+
+    /// A member that dials anew has given up its earlier connection, and so will never resume that.
+    pub(super) fn drop_abandoned_connection(&mut self, new: ConnectionId) {
+        let earlier = || {
+            let entry = self.connections.get(new).filter(|entry| entry.connection.has_all_rails())?;
+            let old = self.mesh(entry.listener?).ok()?.roster.get(&entry.connection.description().member?.id)?;
+            let are_both_accepted = [old, new].iter().all(|id| self.connections.is_joinable(*id));
+            (are_both_accepted && self.connection(old).ok()?.is_in_outage()).then_some(old)
+        };
+        if let Some(old) = earlier() {
+            self.fail(old, connected_anew());
+        }
+    }
+
+    pub(super) fn has_id_of_another_member(&self, id: ConnectionId) -> bool {
+        let Some(entry) = self.connections.get(id) else { return false };
+        entry.listener.is_some_and(|mesh| self.has_other_certificate(mesh, entry.connection.description()))
     }
 
     /// For [`Membership::member_at`].

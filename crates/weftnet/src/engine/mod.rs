@@ -213,6 +213,7 @@ impl Engine {
     /// Call this every few seconds. Returns the connections to [`Self::trim`].
     pub fn survey_idle(&mut self) -> Vec<ConnectionId> {
         self.io.staging.trim();
+        self.io.sealed_staging.trim();
         self.io.transport.trim();
         let mut idle = Vec::new();
         for (id, entry) in self.connections.iter_mut() {

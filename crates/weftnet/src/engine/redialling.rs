@@ -36,8 +36,12 @@ impl Engine {
     /// Returns whether the rail is worth another try.
     pub fn handle_failed_join(&mut self, id: ConnectionId, rail: RailId, error: &Error) -> bool {
         let is_unknown_there = error.is_refusal() && error.kind() == ErrorKind::Reset;
-        let Some(connection) = self.connection_mut(id).ok().filter(|_| is_unknown_there) else { return true };
-        if connection.last_address_of(rail).is_none() {
+        let Ok(connection) = self.connection_mut(id) else { return false };
+        let has_joined_before = connection.last_address_of(rail).is_some();
+        if !is_unknown_there {
+            return has_joined_before || error.kind() != ErrorKind::Capability;
+        }
+        if !has_joined_before {
             // The rail has never joined, so its address is another peer's.
             connection.note_foreign_rail();
             return false;

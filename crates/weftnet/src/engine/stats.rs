@@ -54,12 +54,23 @@ impl Engine {
             registration_cache: self.io.transport.registration_cache().stats(),
             ..self.connections.totals_of_removed
         };
-        self.connections.iter_mut().for_each(|(_, entry)| stats.add(entry));
+        let mut with_pages = Vec::new();
+        for (id, entry) in self.connections.iter_mut() {
+            stats.add(entry);
+            with_pages.extend(entry.connection.has_queued_pages().then_some(id));
+        }
+        // Counting has taken what was packed out of the open pages, so flushing those would not send it.
+        with_pages.into_iter().for_each(|id| self.connections.dirty.push(id));
         stats
     }
 
     pub fn connection_stats(&mut self, id: ConnectionId) -> Result<ConnectionStats> {
         let now = self.io.platform.now();
-        Ok(self.connection_mut(id)?.stats(now))
+        let connection = self.connection_mut(id)?;
+        let stats = connection.stats(now);
+        if connection.has_queued_pages() {
+            self.connections.dirty.push(id);
+        }
+        Ok(stats)
     }
 }

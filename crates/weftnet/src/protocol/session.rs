@@ -149,6 +149,11 @@ impl<P: Payload> Session<P> {
         self.window.max(self.outbound.window())
     }
 
+    /// Zero if a silent peer is never given up.
+    pub fn peer_timeout(&self) -> Duration {
+        self.timeout.unwrap_or_default()
+    }
+
     /// Whether the next timeout would count against the peer on this rail.
     pub fn is_silence_check_due(&self, rail: RailId, now: Instant) -> bool {
         self.timeout.is_some_and(|timeout| self.rails.is_silence_check_due(rail, timeout, now))
@@ -434,7 +439,7 @@ impl<P: Payload> Session<P> {
             self.rails.request_state();
         }
         self.rails.handle_timeout(self.heartbeat, self.timeout, now);
-        let silence = self.timeout.unwrap_or_default().as_millis();
+        let silence = self.peer_timeout().as_millis();
         let timed_out = || Error::new(ErrorKind::TimedOut, format!("the peer has been silent for {silence} ms"));
         if !self.rails.any_up() {
             self.begin_outage(timed_out(), now);

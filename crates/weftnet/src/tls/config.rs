@@ -16,7 +16,7 @@ use rustls::{ClientConfig, ServerConfig, quic};
 
 use super::anonymous::{AnyRawKey, throwaway_identity};
 use super::pem::{self, invalid};
-use super::self_signed::OrSelfSigned;
+use super::verification::Verification;
 use super::{Exchange, TlsOptions};
 use crate::{Error, Result};
 
@@ -120,8 +120,8 @@ fn with_certificates(options: &TlsOptions) -> Result<Configs> {
             let roots = Arc::new(pem::roots(&trusted)?);
             let of_servers = WebPkiServerVerifier::builder_with_provider(roots.clone(), PROVIDER.clone()).build();
             let of_clients = WebPkiClientVerifier::builder_with_provider(roots, PROVIDER.clone()).build();
-            let of_servers = OrSelfSigned { verifier: of_servers.map_err(unusable)?, trusted: trusted.clone() };
-            let of_clients = OrSelfSigned { verifier: of_clients.map_err(unusable)?, trusted };
+            let of_servers = Verification { verifier: of_servers.map_err(unusable)?, trusted: trusted.clone() };
+            let of_clients = Verification { verifier: of_clients.map_err(unusable)?, trusted };
             (client_config(Arc::new(of_servers), identity.clone()), Arc::new(of_clients))
         }
     };

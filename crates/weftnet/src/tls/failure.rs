@@ -71,7 +71,7 @@ impl CertificateFault {
 impl fmt::Display for CertificateFault {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(match self {
-            Self::Unusable => "is malformed, or uses an algorithm or an extension that is not supported",
+            Self::Unusable => "is malformed, has a chain of more than 6, or uses an algorithm or an extension that is not supported",
             Self::Missing => "is missing: a listener with tls.ca demands tls.cert and tls.key of each caller",
             Self::Untrusted => {
                 "is not trusted: nothing in the other end's tls.ca has signed it, or its chain is incomplete"

@@ -8,7 +8,7 @@ mod exchange;
 mod failure;
 mod options;
 mod pem;
-mod self_signed;
+mod verification;
 
 pub use cipher::{Cipher, TAG};
 pub use config::{Tls, TlsMode};

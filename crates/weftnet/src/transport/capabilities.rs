@@ -27,6 +27,8 @@ pub struct Capabilities {
     pub has_remote_memory: bool,
     /// Keys that were made for one link hold for a later one between the same addresses.
     pub keeps_keys: bool,
+    /// The provider may have the peer read a large message from where it lies, with a key for the whole buffer.
+    pub exposes_sends: bool,
     /// A message arrives only after the writes that were posted before it. With remote memory, this or
     /// `confirms_writes` must hold.
     pub orders_sends_after_writes: bool,

@@ -214,13 +214,22 @@ impl Transfers {
         }
     }
 
-    /// Only when both ends have closed a rail can nothing of a chunk's first try arrive late.
+    /// Only when both ends have closed a rail can nothing of a chunk's first try arrive late. A transfer that has failed makes no
+    /// second try, so it has its memory back once this end has, and a barrier stands for a write that may yet land.
     pub fn recover_lost_chunks(&mut self, session: &Session<Span>, rail_set: &RailSet) {
-        for chunk in self.by_handle.values_mut().take(MOVING_TRANSFERS).flat_map(|transfer| &mut transfer.chunks) {
-            let ChunkState::Posted(rail, _) = chunk.state else { continue };
-            if session.rails.is_settled(rail) && !rail_set.has_link(rail) {
+        for transfer in self.by_handle.values_mut().take(MOVING_TRANSFERS) {
+            let (has_failed, is_write) = (transfer.failure.is_some(), !transfer.is_read());
+            for chunk in &mut transfer.chunks {
+                let ChunkState::Posted(rail, _) = chunk.state else { continue };
+                let is_settled = session.rails.is_settled(rail);
+                if rail_set.has_link(rail) || !(is_settled || has_failed) {
+                    continue;
+                }
                 self.budgets.handle_lost(rail, chunk.len);
                 chunk.state = ChunkState::Ready;
+                if is_write && !is_settled {
+                    transfer.barriers.require_on(rail);
+                }
             }
         }
     }
@@ -259,8 +268,8 @@ impl Transfers {
             rails.push(SERVED);
         }
         self.budgets.limit_to(session.larger_window(), &rails);
-        // The session cuts a served chunk into pages.
-        let largest = if reach == Reach::Served { usize::MAX } else { rail_set.limits().max_transfer };
+        // The session cuts a served chunk into pages. One of memory with keys may yet be posted, if their rail comes back.
+        let largest = if transfer.reach == Some(Reach::Served) { usize::MAX } else { rail_set.limits().max_transfer };
         let chunk_size = self.budgets.chunk_size(&rails).min(largest);
         let is_pinned = rail_set.limits().pins_memory;
         let most_chunks = match (transfer.is_staged(), rails.len()) {

@@ -70,7 +70,7 @@ impl Handshake {
     }
 
     /// For the rail, once both hellos have passed.
-    pub fn take_cipher(&mut self) -> Option<Box<Cipher>> {
-        self.cipher.take()
+    pub fn take_cipher(&mut self) -> Option<Cipher> {
+        self.cipher.take().map(|cipher| *cipher)
     }
 }

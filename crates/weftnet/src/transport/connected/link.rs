@@ -26,6 +26,7 @@ pub fn capabilities_of(limits: &Limits) -> Capabilities {
         pins_memory: limits.pins_memory,
         has_remote_memory: true,
         keeps_keys: true,
+        exposes_sends: false,
         // `Info` asks for this order.
         orders_sends_after_writes: true,
         confirms_writes: limits.confirms_writes,

@@ -44,6 +44,7 @@ pub fn capabilities_of(limits: &Limits) -> Capabilities {
         has_remote_memory: true,
         // Some providers bind keys to an endpoint, and others have a domain for each.
         keeps_keys: false,
+        exposes_sends: true,
         // No real fabric promises this order, so rxm and rxd go the way that those do. Only verbs, which cannot confirm a
         // write, must rely on it.
         orders_sends_after_writes: limits.orders_sends_after_writes && !limits.confirms_writes,

@@ -57,7 +57,7 @@ impl RingLink {
     pub fn capabilities(&self) -> Capabilities {
         Capabilities {
             max_message: self.writer.max_message(),
-            max_transfer: 0,
+            max_transfer: usize::MAX,
             max_gather: MAX_GATHER,
             max_inject: self.writer.max_message(),
             send_depth: usize::MAX,
@@ -69,6 +69,7 @@ impl RingLink {
             pins_memory: false,
             has_remote_memory: false,
             keeps_keys: true,
+            exposes_sends: false,
             orders_sends_after_writes: false,
             confirms_writes: false,
         }

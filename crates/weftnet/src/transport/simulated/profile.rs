@@ -28,6 +28,7 @@ const LIKE_TCP: Capabilities = Capabilities {
     pins_memory: false,
     has_remote_memory: true,
     keeps_keys: true,
+    exposes_sends: false,
     orders_sends_after_writes: true,
     confirms_writes: true,
 };
@@ -55,11 +56,13 @@ impl Profile {
     pub fn pick(random: &mut Random, is_raw: bool) -> Self {
         let ring = if is_raw { MESSAGES_ONLY } else { LIKE_A_RING };
         let usual = random.pick(&[LIKE_TCP, LIKE_TCP, LIKE_VERBS, LIKE_VERBS, UNORDERED_WRITES, MESSAGES_ONLY, ring]);
+        let is_connectionless = random.one_in(5);
         let largest = random.pick(&[usual.max_message, usual.max_message, 40_000]);
         let capabilities = Capabilities {
             max_message: largest,
             max_transfer: largest,
-            keeps_keys: !random.one_in(5),
+            keeps_keys: !is_connectionless,
+            exposes_sends: is_connectionless,
             max_gather: random.pick(&[usual.max_gather, 2]),
             send_depth: random.pick(&[usual.send_depth, 4]),
             receive_depth: random.pick(&[usual.receive_depth, usual.receive_depth, 4]),
