@@ -1,10 +1,11 @@
 // The two ends of an endless, checked stream, for children to run.
 
-export async function receiver({ listen, pattern, seeded, tell }, { addresses, options, seed }) {
+export async function receiver({ listen, pattern, seeded, tell }, { addresses, options, seed, heals }) {
   const listener = await listen(addresses, options)
   await tell(listener.addresses)
   const [connection, random] = [await listener.accept(), seeded(seed)]
-  await listener.close({ keepConnections: true })
+  if (heals) listener.unref()
+  else await listener.close({ keepConnections: true })
   let [count, isPrefix] = [0, true]
   connection.on('message', (data, tag) => {
     isPrefix &&= tag === count && data.equals(pattern(random(random(20) ? 2000 : 600_000), count))
@@ -14,13 +15,17 @@ export async function receiver({ listen, pattern, seeded, tell }, { addresses, o
   await tell({ code: error?.code, at: Date.now(), count, isPrefix, rails: connection.stats().rails })
 }
 
-/** SIGUSR2 makes it finish properly, a while after every rail but one is down. */
-export async function sender({ connect, allocate, pattern, seeded, tell }, { addresses, options, seed }) {
+/** SIGUSR2 makes it finish properly, a while after every rail but one is down, or if it `heals`, after all are back. */
+export async function sender({ connect, allocate, pattern, seeded, tell }, { addresses, options, seed, heals }) {
   const [connection, random] = [await connect(addresses, options), seeded(seed)]
   let [isFinishing, last, count, unsettled] = [false, Infinity, 0, 0]
   process.on('SIGUSR2', () => {
     isFinishing = true
   })
+  const isDue = (rails) => {
+    const down = rails.filter(({ up }) => !up).length
+    return heals ? down === 0 && rails.some(({ redials }) => redials > 0) : down === rails.length - 1
+  }
   try {
     for (; count < last; count++) {
       const data = pattern(random(random(20) ? 2000 : 600_000), count)
@@ -32,8 +37,7 @@ export async function sender({ connect, allocate, pattern, seeded, tell }, { add
       )
       if (count % 8) sent.catch(() => {})
       else await sent
-      if (isFinishing && last === Infinity && connection.stats().rails.filter((rail) => rail.up).length === 1)
-        last = count + 200
+      if (isFinishing && last === Infinity && isDue(connection.stats().rails)) last = count + 200
     }
     await connection.close({ timeoutMs: 60_000 })
   } catch {}

@@ -150,9 +150,9 @@ test('a rail that is reset under messages, placed transfers and remote reads los
   const owner = manager(t)
   const listener = await owner.listen(freeFabricPort)
   for (const first of [true, false]) {
-    const { address, cut } = await relay(t, listener.address)
+    const { address, down } = await relay(t, listener.address)
     const a = await owner.connect(first ? [address, listener.address] : [listener.address, address])
-    await survivesRailLoss(t, owner, a, await listener.accept(), cut)
+    await survivesRailLoss(t, owner, a, await listener.accept(), down)
     t.deepEqual(
       a.stats().rails.map((rail) => rail.up),
       [!first, first],
