@@ -49,7 +49,15 @@ function essence(text) {
   )
 }
 
-function keeps(old, current) {
+/** The library builds the objects in these, so they may gain fields. */
+const GIVEN_TO_CALLERS = /^(rails|admit\?)[:(]/
+
+function withoutNewFields(old, current) {
+  return current.replace(/ (\w+)\??: [\w |]+;/g, (field, name) => (old.includes(` ${name}: `) ? field : ''))
+}
+
+function keeps(old, declared) {
+  const current = GIVEN_TO_CALLERS.test(old) ? withoutNewFields(old, declared) : declared
   // There may be more codes.
   if (old.startsWith('export type ErrorCode ')) return old.match(/'\w+'/g).every((code) => current.includes(code))
   return essence(old) === essence(current) && current.split('undefined').length >= old.split('undefined').length
@@ -75,11 +83,13 @@ test('the TypeScript surface keeps all of release 1', (t) => {
   t.deepEqual(breaks(old, current), [])
 })
 
-test('a removal, a changed signature, a narrowed type and a required option are each caught', (t) => {
+test('a removal, a changed signature, a narrowed type, a renamed field and a required option are each caught', (t) => {
   const broken = new Map(old)
   broken.delete('weftnet!Connection#flush:member')
   broken.set('weftnet!allocate:function(1)', { text: 'export declare function allocate(byteLength: bigint): Region;' })
   broken.set('weftnet!ListenOptions#backlog:member', { text: 'backlog: number;', isOptional: false })
   broken.set('weftnet!ManagerOptions#provider:member', { text: "provider?: 'auto' | 'tcp' | 'verbs';" })
-  t.is(breaks(old, broken).length, 4)
+  const rails = 'weftnet!ConnectionStats#rails:member'
+  broken.set(rails, { text: old.get(rails).text.replace(' up: boolean;', ' isUp: boolean;') })
+  t.is(breaks(old, broken).length, 5)
 })
