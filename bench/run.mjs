@@ -24,15 +24,17 @@ const PEERS = {
   weftnet: inNode('weftnet'),
   'weftnet-await': inNode('weftnet-await'),
   'weftnet-zero-copy': inNode('weftnet-zero-copy'),
+  'weftnet-tls': inNode('weftnet-tls'),
   'weftnet-rust': inRust('each'),
   'weftnet-rust-many': inRust('many'),
   net: inNode('net'),
   'net-batched': inNode('net-batched'),
+  'tls-batched': inNode('tls-batched'),
   zeromq: inNode('zeromq'),
   'bare-c': (provider) => [at(`../target/release/bare-${BARE_PROGRAMS[provider] ?? 'rdm'}`)],
 }
 /** What the other peers run on beside shared memory. */
-const BESIDE_SHM = { net: 'Unix', 'net-batched': 'Unix', zeromq: 'Unix', 'bare-c': 'ring' }
+const BESIDE_SHM = { net: 'Unix', 'net-batched': 'Unix', 'tls-batched': 'Unix', zeromq: 'Unix', 'bare-c': 'ring' }
 const labelOf = (peer, provider) => (provider === 'shm' && peer in BESIDE_SHM ? `${peer}, ${BESIDE_SHM[peer]}` : peer)
 /** Sending from a Region is for streams of large messages, and batch calls for streams of small ones. */
 const ONLY_STREAMS = { 'weftnet-zero-copy': (size) => size >= 65536, 'weftnet-rust-many': (size) => size < 65536 }
