@@ -4,8 +4,8 @@ import { readFileSync } from 'node:fs'
 import { promisify } from 'node:util'
 import test from 'ava'
 
-/** Declares a test for each of the folder's examples, and for each block of code in its docs. `more` are those since release 1. */
-export function testExamples(folder, more = []) {
+/** Declares a test for each of the folder's examples, and for each block of code in its docs. `more` and `morePages` are those since release 1. */
+export function testExamples(folder, more = [], morePages = []) {
   const node = (...words) => promisify(execFile)(process.execPath, words, { cwd: folder, timeout: 120_000 })
 
   test('the demo streams a file and checks it, or says why it cannot', async (t) => {
@@ -32,7 +32,7 @@ export function testExamples(folder, more = []) {
   }
 
   // Each block is a whole program, and `// prints X` says what it prints.
-  for (const page of ['README.md', 'docs/guide.md']) {
+  for (const page of ['README.md', 'docs/guide.md', ...morePages]) {
     const blocks = [...readFileSync(`${folder}${page}`, 'utf8').matchAll(/^```js\n(.*?)^```/gms)]
     // The README's own example is TypeScript, which `types.test.mjs` runs.
     if (page !== 'README.md') test(`${page} has code`, (t) => t.true(blocks.length > 0))
