@@ -33,8 +33,8 @@ pub struct Limits {
     pub has_shared_receives: bool,
     /// It honours `FI_DELIVERY_COMPLETE`. verbs accepts the flag, and ignores it.
     pub confirms_writes: bool,
-    /// Messages must keep to the inject size. Over verbs, rxm answers a longer one on a connection that it may have freed.
-    pub needs_eager_messages: bool,
+    /// Messages must keep to this. Over verbs, rxm answers a longer one on a connection that it may have freed.
+    pub eager_limit: Option<usize>,
     /// Its connections are kernel TCP sockets.
     pub is_tcp: bool,
     /// Registering pins pages: it is slow, and counts against `ulimit -l`.
@@ -246,7 +246,7 @@ impl Info {
                 remote_data_bytes: (*raw.domain_attr).cq_data_size,
                 has_shared_receives: (*raw.domain_attr).max_ep_srx_ctx > 0,
                 confirms_writes: if is_connected { self.is_tcp() } else { !is_verbs },
-                needs_eager_messages: is_verbs && !is_connected,
+                eager_limit: (is_verbs && !is_connected).then(super::rxm::eager_limit),
                 is_tcp: self.is_tcp(),
                 pins_memory: needs_descriptors || (!is_connected && mr_mode & sys::FI_MR_ALLOCATED != 0),
                 registers_local: needs_descriptors || is_connected,

@@ -1,4 +1,4 @@
-//! Steers libfabric's rxm, up to 2.6 at least, away from two crashes as an endpoint closes, as only its environment can.
+//! Steers libfabric's rxm, up to 2.6 at least, away from its crashes as an endpoint closes.
 
 use std::ffi::{CStr, c_char};
 use std::ptr::null;
@@ -13,6 +13,11 @@ const SETTINGS: [(&str, &CStr); 2] = [
     // On libfabric 2, it takes a message of which only some segments have come for something else.
     ("FI_OFI_RXM_SAR_LIMIT", c"FI_OFI_RXM_SAR_LIMIT=0"),
 ];
+
+/// The longest message that it sends with no rendezvous. Its `fi_info` gives only the far smaller inject size.
+pub(super) fn eager_limit() -> usize {
+    std::env::var("FI_OFI_RXM_BUFFER_SIZE").ok().and_then(|size| size.parse().ok()).unwrap_or(16 << 10)
+}
 
 unsafe extern "C" {
     static mut environ: *mut *const c_char;

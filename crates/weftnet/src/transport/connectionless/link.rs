@@ -29,7 +29,7 @@ pub fn capabilities_of(limits: &Limits) -> Capabilities {
     let joins_parts = must_join_parts(limits);
     let max_transfer = limits.max_message.min(if joins_parts { Staging::LARGEST } else { usize::MAX });
     Capabilities {
-        max_message: if limits.needs_eager_messages { limits.inject } else { max_transfer },
+        max_message: limits.eager_limit.unwrap_or(max_transfer),
         max_transfer,
         max_gather: if joins_parts { MAX_PARTS } else { limits.parts },
         // What the provider turns away waits here, which an inject's bytes could not.
