@@ -26,13 +26,15 @@ export function selfSigned(name, key = 'ec') {
   return saved(name)
 }
 
-export function signed(name, by, { key = 'ec', extensions = LOCAL, years = [2020, 2120] } = {}) {
+export function signed(name, by, { key = 'ec', extensions = LOCAL, digest = 'default', years = [2020, 2120] } = {}) {
   writeFileSync(`${folder}/index`, '')
   writeFileSync(`${folder}/signing.cnf`, `${SIGNING}[any]\ncommonName=supplied\n[added]\n${extensions}\n`)
   openssl(`req -new -newkey ${KEYS[key]} -nodes -keyout ${name}.key -out ${name}.csr -subj /CN=${name}`)
   const dates = `-startdate ${years[0]}0101000000Z -enddate ${years[1]}0101000000Z`
   const signer = `-cert ${by.name}.pem -keyfile ${by.name}.key`
-  openssl(`ca -batch -config signing.cnf -extensions added ${signer} ${dates} -in ${name}.csr -out ${name}.pem`)
+  openssl(
+    `ca -batch -config signing.cnf -extensions added -md ${digest} ${signer} ${dates} -in ${name}.csr -out ${name}.pem`,
+  )
   return saved(name)
 }
 

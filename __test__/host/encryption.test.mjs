@@ -187,6 +187,7 @@ test('each mismatch and each fault of a certificate is ERR_AUTH at both ends, an
     [{ tls: identity(stranger) }, { tls: { ca: stranger.cert, servername: 'other' } }, /does not match the name/],
     [serving({ extensions: 'extendedKeyUsage=clientAuth' }), { tls: trust }, /extendedKeyUsage/],
     [demanding, { tls: { ...trust, key: client.key, cert: client.cert.repeat(7) } }, /chain of more than 6/],
+    [serving({ digest: 'sha512' }), { tls: trust }, /signed in a way that is not supported/],
     [demanding, { tls: trust }, /caller's certificate is missing/],
     [demanding, { tls: { ...identity(stranger), ...trust } }, /caller's certificate is not trusted/],
     [demanding, { tls: { ...expired, ...trust } }, /caller's certificate has expired/],
@@ -242,7 +243,7 @@ test('options that cannot work are a TypeError that names the part, and shows no
     [dial, identity(client), /tls.ca is needed/],
     [listen, { cert: server.cert }, /given together/],
     [listen, { ...identity(server), pfx: '' }, /unknown option 'pfx'/],
-    [listen, { cert: server.certFile, key: server.key }, /tls.cert holds no certificate: give the contents/],
+    [listen, { cert: server.certFile, key: server.key }, /tls.cert holds no certificate: it must be PEM text/],
     [listen, { cert: server.key, key: server.cert }, /tls.cert holds no certificate/],
     [listen, { cert: server.cert, key: Buffer.from(server.key, 'utf16le') }, /tls.key holds no private key.*UTF-8/],
     [listen, { cert: server.cert, key: server.key.slice(0, -40) }, /tls.key is damaged/],
@@ -270,7 +271,7 @@ test('the command takes --tls, --cert, --key and --ca', async (t) => {
   const files = ({ certFile, keyFile }) => `--cert ${certFile} --key ${keyFile} --ca ${authority.certFile}`
   for (const [listenWith, dialWith] of [
     ['--tls', '--tls'],
-    [files(server), files(client)],
+    [files(server), `${files(client)} --servername localhost`],
   ]) {
     const [receiving, address] = await listening(t, `cat ${listenWith}`, { WEFTNET_SECRET: 'word' })
     const plain = await finish(start(t, `cat ${address}`, { WEFTNET_SECRET: 'word' }))

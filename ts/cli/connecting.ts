@@ -26,7 +26,7 @@ function secretHint(secret: PeerOptions['secret']): string {
 
 /** The library's errors name its options. */
 export function withFlagNames(message: string): string {
-  return message.replace(/\btls\.(cert|key|ca)\b/g, '--$1').replace(', or else set tls.servername', '')
+  return message.replace(/\btls\.(cert|key|ca|servername)\b/g, '--$1').replace(' or a path', '')
 }
 
 export function explain(error: WeftError, secret: PeerOptions['secret'], command?: string): WeftError {

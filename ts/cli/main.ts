@@ -39,6 +39,7 @@ Options:
   --cert PATH         encrypt, with this PEM certificate or chain; a listener needs one
   --key PATH          its private key
   --ca PATH           encrypt, and trust the peers that this has signed; a listener then demands a certificate
+  --servername NAME   the name that the listener's certificate must have, if not the host that is dialled
   -h, --help          this text
   -v, --version       weftnet's version
 
@@ -62,6 +63,7 @@ const OPTIONS = {
   cert: text,
   key: text,
   ca: text,
+  servername: text,
   help: { ...flag, short: 'h' },
   version: { ...flag, short: 'v' },
 } as const
@@ -97,7 +99,8 @@ function tlsOf(values: ReturnType<typeof parse>['values']): PeerOptions['tls'] {
   const [cert, key, ca] = (['cert', 'key', 'ca'] as const).map((option) =>
     values[option] === undefined ? undefined : readFile(option, values[option]),
   )
-  return cert || key || ca ? { cert, key, ca } : values.tls
+  const { servername } = values
+  return cert || key || ca || servername ? { cert, key, ca, servername } : values.tls
 }
 
 function readSecret(file: string): Buffer {

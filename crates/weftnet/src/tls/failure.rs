@@ -21,6 +21,7 @@ pub enum CertificateFault {
     WrongName,
     WrongPurpose,
     OldVersion,
+    Algorithm,
 }
 
 impl From<rustls::Error> for TlsFailure {
@@ -42,7 +43,7 @@ pub(super) fn webpki_error(error: &CertificateError) -> Option<&webpki::Error> {
 
 impl CertificateFault {
     /// In the order of their numbers on the wire.
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Unusable,
         Self::Missing,
         Self::Untrusted,
@@ -51,6 +52,7 @@ impl CertificateFault {
         Self::WrongName,
         Self::WrongPurpose,
         Self::OldVersion,
+        Self::Algorithm,
     ];
 
     pub(super) fn of(error: &CertificateError) -> Self {
@@ -61,6 +63,10 @@ impl CertificateFault {
             (NotValidYet | NotValidYetContext { .. }, _) => Self::NotYetValid,
             (NotValidForName | NotValidForNameContext { .. }, _) => Self::WrongName,
             (InvalidPurpose | InvalidPurposeContext { .. }, _) => Self::WrongPurpose,
+            (
+                UnsupportedSignatureAlgorithmContext { .. } | UnsupportedSignatureAlgorithmForPublicKeyContext { .. },
+                _,
+            ) => Self::Algorithm,
             (_, Some(webpki::Error::UnsupportedCertVersion)) => Self::OldVersion,
             _ => Self::Unusable,
         }
@@ -71,7 +77,8 @@ impl CertificateFault {
 impl fmt::Display for CertificateFault {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(match self {
-            Self::Unusable => "is malformed, has a chain of more than 6, or uses an algorithm or an extension that is not supported",
+            Self::Unusable => "is malformed, has a chain of more than 6, or has an extension that is not supported",
+ Self::Algorithm => "is signed in a way that is not supported: use RSA or Ed25519, or P-256 or P-384 with SHA-256 or SHA-384",
             Self::Missing => "is missing: a listener with tls.ca demands tls.cert and tls.key of each caller",
             Self::Untrusted => {
                 "is not trusted: nothing in the other end's tls.ca has signed it, or its chain is incomplete"
@@ -79,10 +86,10 @@ impl fmt::Display for CertificateFault {
             Self::Expired => "has expired, or one in its chain has",
             Self::NotYetValid => "is not valid yet: check both hosts' clocks",
             Self::WrongName => {
-                "does not match the name that was dialled: that must be in its subjectAltName, or else set tls.servername"
+                "does not match the name that was dialled, or tls.servername: that must be in its subjectAltName, not just its CN"
             }
             Self::WrongPurpose => "has an extendedKeyUsage that does not allow this use",
-            Self::OldVersion => "is of X.509 version 1: make it anew with an extension, such as subjectAltName",
+            Self::OldVersion => "or one in its chain is of X.509 version 1: make it anew, with a subjectAltName or, to sign others, CA:TRUE",
         })
     }
 }

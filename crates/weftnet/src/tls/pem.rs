@@ -21,9 +21,7 @@ fn without_byte_order_mark(text: &[u8]) -> &[u8] {
 fn unreadable(option: &str, wanted: &str, error: &pem::Error) -> Error {
     invalid(match error {
         pem::Error::NoItemsFound => {
-            format!(
-                "tls.{option} holds no {wanted}: give the contents of a PEM file, in ASCII or UTF-8 and not indented"
-            )
+            format!("tls.{option} holds no {wanted}: it must be PEM text in ASCII or UTF-8, not DER or a path")
         }
         _ => format!("tls.{option} is damaged: a PEM section is cut short, or is not base64"),
     })
