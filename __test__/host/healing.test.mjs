@@ -6,7 +6,7 @@ import { Mesh } from 'weftnet'
 import { child, resultOf } from '../helpers/child.mjs'
 import { codeOf, freeFabricPort, isPending, MiB, manager, numbered, pair, sleep, until } from '../helpers/fabric.mjs'
 import { needingNamespaces, twoHosts } from '../helpers/namespaces.mjs'
-import { collect, dial, follow, managerOf, publish, serve } from '../helpers/patterns.mjs'
+import { collect, dial, follow, gate, managerOf, publish, serve } from '../helpers/patterns.mjs'
 import { survivesRailLoss } from '../helpers/rail-loss.mjs'
 import { relay, TCP_HEADER } from '../helpers/relay.mjs'
 import { receiver, sender } from '../helpers/streams.mjs'
@@ -217,7 +217,31 @@ test('a peer that was restarted, or has destroyed the connection, is ECONNRESET 
   t.is((await connection.closed).error.code, 'ECONNRESET')
 })
 
-test('a listener that closes gives up the connections that wait to be resumed', async (t) => {
+test('a listener, a server and a publisher that close in an outage wait for it, and take no new caller', async (t) => {
+  const { a, b, path, listener, owner } = await relayed(t, RESUMING)
+  const finish = gate()
+  const [server, publisher] = [
+    await serve(t, { slow: () => finish, quick() {} }, RESUMING, freeFabricPort),
+    await publish(t, RESUMING, freeFabricPort),
+  ]
+  const paths = [path, await relay(t, server.address), await relay(t, publisher.address)]
+  const [client, subscriber] = [await dial(t, paths[1].address, RESUMING), await follow(t, paths[2], RESUMING)]
+  const [reply, feed] = [client.call('slow'), collect(await subscriber.subscribe('news'))]
+  await client.call('quick')
+  for (const { down } of paths) down()
+  await until(() => [b, ...managerOf(t).connections].every(isDown))
+  await Promise.all([b.send('sent'), publisher.publish('news', 'published')])
+  const closing = Promise.all([listener.close(), server.close(), publisher.close({ end: true })])
+  finish.open('replied')
+  t.is(await codeOf(owner.connect(listener.address)), 'ECONNREFUSED')
+  t.true(await isPending(closing))
+  for (const { up } of paths) up()
+  await closing
+  t.deepEqual([`${(await a.receive()).data}`, await reply, `${(await feed)[0].data}`], ['sent', 'replied', 'published'])
+  await (await owner.listen(listener.address)).close()
+})
+
+test('a listener that closes and keeps its connections gives up those that wait to be resumed', async (t) => {
   const { b, path, listener } = await relayed(t, { resumeTimeoutMs: Infinity })
   path.down()
   await until(() => isDown(b))

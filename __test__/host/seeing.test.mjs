@@ -147,6 +147,7 @@ test('the errors of calls, streams and dials have the stack of their caller', as
     [() => client.call('hang', undefined, { timeoutMs: 10 }), 'ETIMEDOUT'],
     [() => collect(client.stream('breakOff')), 'ERR_REMOTE'],
     [() => manager(t).connect('127.0.0.1:1'), 'ECONNREFUSED'],
+    [() => dial(t, '127.0.0.1:1'), 'ECONNREFUSED'],
   ])
     t.regex((await t.throwsAsync(theCaller(start), { code })).stack, /at (async )?theCaller/)
 })

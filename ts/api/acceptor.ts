@@ -1,7 +1,7 @@
 // What a listener and a mesh share: the engine's listener, its callers and its connections.
 import { AsyncResource } from 'node:async_hooks'
 import { X509Certificate } from 'node:crypto'
-import type { Caller, ConnectionSettings, ListenerEvent, Outcome } from '../binding'
+import type { Caller, ConnectionSettings, Core, ListenerEvent, Outcome } from '../binding'
 import { named } from '../common/address'
 import { addressesOf } from '../common/checks'
 import { errorAt, errorOf, type WeftError } from '../common/errors'
@@ -38,6 +38,7 @@ export class Acceptor {
   readonly #admitErrors = new Map<string, unknown>()
   #handler: AcceptHandler | undefined
   #willTakeEvents = false
+  #isClosed = false
 
   static async open(
     manager: ManagerState,
@@ -144,19 +145,30 @@ export class Acceptor {
   }
 
   #handleClosed(): void {
+    this.#isClosed = true
     this.driver.releaseListener(this.id)
     this.#keepAlive.set(false)
     this.#portsFree.resolve()
   }
 
+  /** Takes no more connections. Resolves when the ports are free, which those that can resume put off until they have closed. */
+  drain(): Promise<void> {
+    this.#stop((core) => core.drainListener(this.id))
+    return this.#portsFree.promise
+  }
+
+  #stop(inEngine: (core: Core) => void): void {
+    if (this.#isClosed) return
+    this.#keepAlive.set(true)
+    this.isStopped = true
+    this.driver.update(inEngine)
+    this.#takeEvents(true)
+  }
+
   /** Resolves when the ports are free and, unless they are kept, the connections have closed. */
   async close(deadline: Deadline, keepsConnections: boolean): Promise<void> {
-    if (!this.isStopped) {
-      this.#keepAlive.set(true)
-      this.isStopped = true
-      this.driver.update((core) => core.stopListening(this.id))
-      this.#takeEvents(true)
-    }
+    if (keepsConnections) this.#stop((core) => core.stopListening(this.id))
+    else void this.drain()
     try {
       if (!keepsConnections) await closeAll(this.#states, deadline)
     } finally {

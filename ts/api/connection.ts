@@ -271,7 +271,8 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
   /**
    * Delivers everything sent, then closes both ways. Never waits for this end's unread messages: what the peer
    * still has queued beyond the window is refused, and the peer is told so with ERR_CLOSED.
-   * Rejects, and destroys, if it cannot by the deadline: by default, 10,000 ms in which nothing moves. A second call
+   * Rejects, and destroys, if it cannot by the deadline: by default, 10,000 ms in which nothing moves, not counting
+   * an outage. A second call
    * gives the same outcome. After `destroy`, it resolves and promises nothing.
    */
   close(options?: Deadline): Promise<void> {

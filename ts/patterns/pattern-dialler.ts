@@ -71,6 +71,8 @@ export class PatternDialler {
     } catch (error) {
       void this.stop()
       this.destroy(new Error('the dial was given up'))
+      // From here its stack is the caller's.
+      if (error instanceof Error && error !== signal?.reason) Error.captureStackTrace(error)
       throw error
     } finally {
       signal?.removeEventListener('abort', abort)

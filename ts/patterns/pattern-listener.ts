@@ -49,7 +49,7 @@ export class PatternListener<Session extends { multiplexer: Multiplexer }> {
   async close(closeSessions: () => void): Promise<void> {
     this.#isClosing = true
     this.#keepAlive.set(true)
-    const portsFree = this.acceptor.close({}, true)
+    const portsFree = this.acceptor.drain()
     const closed = new Promise<void>((resolve) => {
       this.#onEmpty = resolve
     })

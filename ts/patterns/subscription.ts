@@ -126,7 +126,7 @@ export class Subscription
     return this
   }
 
-  /** Unsubscribes and drops what is unread. Iteration ends. Resolves once the publisher knows, or is not connected. */
+  /** Unsubscribes and drops what is unread. Iteration ends. Resolves once the publisher knows, or its connection is lost for good. */
   close(): Promise<void> {
     this.#closing ??= new Promise((resolve) => this.#host.table.remove(this.#queue, resolve))
     return this.#closing

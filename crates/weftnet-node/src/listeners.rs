@@ -107,6 +107,11 @@ impl Core {
     }
 
     #[napi(catch_unwind)]
+    pub fn drain_listener(&self, listener: f64) {
+        self.update_engine(|engine| engine.drain_listener(id(listener))).ok();
+    }
+
+    #[napi(catch_unwind)]
     pub fn release_listener(&self, listener: f64) {
         self.update_engine(|engine| engine.release_listener(id(listener))).ok();
     }

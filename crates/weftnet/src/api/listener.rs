@@ -124,7 +124,13 @@ impl Listener {
         }
     }
 
-    /// Stops listening, and returns when the port is free. Connections that nobody has accepted are closed.
+    /// Takes no more connections, and lets those that it has go on resuming. `accept` fails once they have closed.
+    pub(crate) fn drain(&self) {
+        self.runtime.with_engine(|engine| engine.drain_listener(self.opened.id)).ok();
+    }
+
+    /// Stops listening, and returns when the port is free. Connections that nobody has accepted are closed. The others can resume no
+    /// more, so close those first.
     pub async fn close(&self) {
         self.runtime.with_engine(|engine| engine.stop_listening(self.opened.id)).ok();
         while self.accept().await.is_ok() {}

@@ -118,8 +118,16 @@ impl Mesh {
 
     /// Stops listening, and closes every connection gracefully.
     pub async fn close(&self) -> Result<()> {
-        let Members { listener, peers, .. } = &*self.members;
+        let listener = &self.members.listener;
+        listener.drain();
+        let outcome = self.close_peers().await;
+        // Until this returns, connections that were waiting can still become peers.
         listener.close().await;
+        outcome.and(self.close_peers().await)
+    }
+
+    async fn close_peers(&self) -> Result<()> {
+        let Members { listener, peers, .. } = &*self.members;
         let peers: Vec<_> = peers.lock().drain().map(|(_, peer)| peer).filter(is_open).collect();
         let closing: Vec<_> = peers
             .into_iter()

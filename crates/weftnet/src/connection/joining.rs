@@ -32,6 +32,10 @@ impl Connection {
         self.as_framed().is_some_and(|framed| !framed.rails.has_link(rail))
     }
 
+    pub fn is_resumable(&self) -> bool {
+        self.as_framed().is_some_and(|framed| framed.session.is_resumable)
+    }
+
     /// It can go on only when a rail comes back.
     pub fn is_in_outage(&self) -> bool {
         self.as_framed().is_some_and(|framed| framed.session.is_in_outage())

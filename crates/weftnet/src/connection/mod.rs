@@ -49,12 +49,12 @@ use status::Reported;
 pub use status::{Description, Notices, Status};
 use trimming::Usage;
 
-use crate::Error;
 use crate::error::closed;
 use crate::memory::Span;
 use crate::protocol::{Ending, Frame, Inbox, Session};
 use crate::table::Id;
 use crate::transport::{CloseCause, LinkId, RawLink};
+use crate::{Error, ErrorKind};
 
 pub type ConnectionId = Id;
 
@@ -280,11 +280,10 @@ impl Connection {
 
     fn tear_down(&mut self, io: &mut Io) {
         let error = self.closed_error();
-        tracing::debug!(
-            id = self.description.id,
-            error = self.failure().map(tracing::field::display),
-            "a connection closed"
-        );
+        match self.failure().filter(|failure| failure.kind() != ErrorKind::Closed) {
+            Some(error) => tracing::warn!(id = self.description.id, %error, "a connection failed"),
+            None => tracing::debug!(id = self.description.id, "a connection closed"),
+        }
         self.is_closed = true;
         if let Some(framed) = self.as_framed_mut() {
             framed.tear_down(io, &error);

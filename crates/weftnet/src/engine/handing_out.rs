@@ -111,5 +111,6 @@ impl Engine {
         } else if entry.setup.is_some() {
             self.listeners.report(listener_id, ListenerEvent::Rejected(entry.connection.closed_error()));
         }
+        self.close_sockets_if_drained(listener_id);
     }
 }

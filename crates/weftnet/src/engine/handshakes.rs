@@ -152,9 +152,8 @@ impl Engine {
     }
 
     pub(super) fn handle_request(&mut self, socket: SocketId, mut request: LinkRequest, data: &[u8]) {
-        let Some(listener) = self.listeners.owner_of(socket).filter(|id| self.listeners.get_open(*id).is_some()) else {
-            return;
-        };
+        let answers = |id: &ListenerId| self.listeners.get(*id).is_some_and(|listener| listener.answers(data));
+        let Some(listener) = self.listeners.owner_of(socket).filter(answers) else { return };
         let remote = request.remote.clone();
         if let Some(move_policy) = self.listeners.get(listener).and_then(|listener| listener.move_policy_of(socket)) {
             request.move_policy = move_policy.at(&remote);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Engine;
 use super::mesh::Membership;
 use super::worklist::Worklist;
-use crate::connection::ConnectionId;
+use crate::connection::{Connection, ConnectionId};
 use crate::error::closed;
 use crate::protocol::{Greeting, Member};
 use crate::table::{Id, Table};
@@ -48,7 +48,10 @@ pub struct Listener {
     pub options: Arc<ConnectionOptions>,
     pub admission: Admission,
     sockets: Vec<(SocketId, MovePolicy)>,
+    /// It takes no new connections.
     pub is_stopped: bool,
+    /// It has stopped, and keeps its sockets only for its connections to resume by.
+    pub is_draining: bool,
     /// Its callers' unfinished handshakes, oldest first.
     pub handshakes: VecDeque<LinkId>,
     pub connections: BTreeSet<ConnectionId>,
@@ -61,6 +64,12 @@ pub struct Listener {
 impl Listener {
     pub fn is_full(&self) -> bool {
         self.connections.len() >= self.admission.max_connections || self.events.len() + self.host_backlog >= BACKLOG
+    }
+
+    /// Whether it answers a caller whose request has this private data.
+    pub fn answers(&self, data: &[u8]) -> bool {
+        !self.is_stopped
+            || (self.is_draining && Greeting::decode(data).is_ok_and(|greeting| greeting.joins().is_some()))
     }
 
     /// What its first address says.
@@ -143,6 +152,7 @@ impl Engine {
             admission,
             sockets: Vec::new(),
             is_stopped: false,
+            is_draining: false,
             handshakes: VecDeque::new(),
             connections: BTreeSet::new(),
             events: VecDeque::new(),
@@ -184,11 +194,43 @@ impl Engine {
 
     /// Ends its handshakes too. [`ListenerEvent::Closed`] follows.
     pub fn stop_listening(&mut self, id: ListenerId) {
+        self.drain_listener(id);
+        self.close_sockets(id);
+    }
+
+    /// The same, but it keeps its ports until its connections that can resume have closed, so that an outage does not cut
+    /// their closes short.
+    pub fn drain_listener(&mut self, id: ListenerId) {
         let Some(listener) = self.listeners.get_mut(id).filter(|listener| !listener.is_stopped) else { return };
-        listener.is_stopped = true;
+        (listener.is_stopped, listener.is_draining) = (true, true);
         if let Some(mesh) = &listener.mesh {
             mesh.changed.notify_waiters();
         }
+        let (handshakes, connections) = (listener.handshakes.clone(), listener.connections.clone());
+        self.close_sockets_if_drained(id);
+        for link in handshakes {
+            self.abandon_handshake(link);
+        }
+        for connection in connections {
+            if self.connections.get(connection).is_some_and(|entry| entry.setup.is_some()) {
+                self.fail(connection, closed("the listener is closed"));
+            }
+        }
+    }
+
+    pub(super) fn close_sockets_if_drained(&mut self, id: ListenerId) {
+        let Some(listener) = self.listeners.get(id).filter(|listener| listener.is_draining) else { return };
+        let may_resume = |id: &ConnectionId| {
+            self.connections.is_joinable(*id) && self.connection(*id).is_ok_and(Connection::is_resumable)
+        };
+        if !listener.connections.iter().any(may_resume) {
+            self.close_sockets(id);
+        }
+    }
+
+    fn close_sockets(&mut self, id: ListenerId) {
+        let Some(listener) = self.listeners.get_mut(id).filter(|listener| listener.is_draining) else { return };
+        listener.is_draining = false;
         for (socket, _) in &listener.sockets {
             self.io.transport.stop_listening(*socket);
         }
@@ -200,9 +242,7 @@ impl Engine {
             self.abandon_handshake(link);
         }
         for connection in connections {
-            if self.connections.get(connection).is_some_and(|entry| entry.setup.is_some()) {
-                self.fail(connection, closed("the listener is closed"));
-            } else if self.connections.is_joinable(connection) {
+            if self.connections.is_joinable(connection) {
                 self.update(connection, |connection, _| connection.stop_resuming()).ok();
             }
         }

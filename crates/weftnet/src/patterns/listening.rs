@@ -5,7 +5,7 @@ use super::carrier::{Carrier, Opening};
 use crate::Listener;
 use crate::frames::Open;
 
-/// Runs `serve` on each caller until the signal. Then it frees the port, and waits for those that it has started.
+/// Runs `serve` on each caller until the signal. Then it takes no more, and waits for those that it has started.
 pub async fn serve_callers<F: Future<Output = ()> + Send>(
     listener: Listener,
     opening: Opening,
@@ -38,6 +38,7 @@ pub async fn serve_callers<F: Future<Output = ()> + Send>(
             }
         });
     }
-    listener.close().await;
+    listener.drain();
+    while listener.accept().await.is_ok() {}
     callers.join_all().await;
 }
