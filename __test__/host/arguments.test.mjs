@@ -14,11 +14,17 @@ test('import and require give the same few things', (t) => {
     'ConnectionManager',
     'Listener',
     'Mesh',
+    'Publisher',
+    'RpcClient',
+    'RpcServer',
+    'Subscriber',
+    'Subscription',
     'WeftError',
     'allocate',
     'connect',
     'describeToken',
     'fabricInfo',
+    'lend',
     'listen',
   ]
   t.deepEqual(Object.keys(required).toSorted(), names)
