@@ -31,8 +31,8 @@ test('an auto listener takes both providers on one port, and a named provider ne
 
 test('`devices` keeps verbs to the devices that it names, at either end', async (t) => {
   const [any, limited] = [manager(t), manager(t, { devices: ['rxe1'] })]
-  const metOver = async (dialler, { address }, host, provider) => {
-    const connection = await dialler.connect({ host, port: address.port, provider })
+  const metOver = async (dialler, { address }, host, provider, localHost) => {
+    const connection = await dialler.connect({ host, port: address.port, provider }, { localHost })
     await connection.close()
     return connection.remoteAddress.provider
   }
@@ -47,7 +47,8 @@ test('`devices` keeps verbs to the devices that it names, at either end', async 
       ['tcp', 'verbs'],
     )
   const leftOut = { code: 'ERR_NO_PROVIDER', message: /rxe0, which `devices` leaves out/ }
-  await t.throwsAsync(metOver(limited, listeners[0], hosts[0], 'verbs'), leftOut)
+  // With no `localHost`, it would leave by the device that it may use.
+  await t.throwsAsync(metOver(limited, listeners[0], hosts[0], 'verbs', hosts[0]), leftOut)
   await t.throwsAsync(limited.listen(`verbs://${hosts[0]}:0`), leftOut)
 })
 
