@@ -1,6 +1,7 @@
 //! From a user's options to rustls's configurations, for both sides.
 
 use std::fmt;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::{Arc, LazyLock};
 
 use rustls::client::danger::ServerCertVerifier;
@@ -97,6 +98,10 @@ impl Tls {
         self.server.clone().map(drop)
     }
 }
+
+// Nothing in it changes once it is made. rustls's trait objects would otherwise cost the public options these traits.
+impl UnwindSafe for Tls {}
+impl RefUnwindSafe for Tls {}
 
 impl fmt::Debug for Tls {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
