@@ -34,9 +34,9 @@ function expectContent(data: Buffer, index: number, size: number): void {
   const expected = contentOf(index, size)
   if (data.equals(expected)) return
   if (data.length !== size) throw new Error(`number ${index} has ${data.length} bytes, and should have ${size}`)
-  throw new Error(
-    `number ${index} is wrong from byte ${data.findIndex((byte, at) => byte !== expected[at])} of ${size}`,
-  )
+  const wrongFrom = data.findIndex((byte, at) => byte !== expected[at])
+  if (wrongFrom < 0) throw new Error(`number ${index} was wrong when it was handed over, and its bytes came later`)
+  throw new Error(`number ${index} is wrong from byte ${wrongFrom} of ${size}`)
 }
 
 /** `move` returns how many bytes it has moved. */
