@@ -78,11 +78,6 @@ impl RailSet {
         self.links.iter().any(|link| link.rail == rail)
     }
 
-    /// Whether the rail's link may read and write with keys, whatever the peer has offered.
-    pub fn allows_keys(&self, rail: RailId) -> bool {
-        self.links.iter().any(|link| link.rail == rail && link.link.capabilities.has_remote_memory)
-    }
-
     pub fn find_mut(&mut self, link: LinkId) -> Option<&mut RailLink> {
         self.links.iter_mut().find(|rail| rail.link.id == link)
     }

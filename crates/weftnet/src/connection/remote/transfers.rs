@@ -325,9 +325,15 @@ impl Transfers {
 fn usable_rails(reach: &Reach, session: &Session<Span>, rail_set: &RailSet) -> ArrayVec<RailId, MAX_RAILS> {
     let Reach::Keys(keys) = reach else { return [SERVED].into_iter().collect() };
     // A rail that was not up when the memory was exposed has no key to it.
-    let is_usable =
-        |rail: &RailId| rail_set.allows_keys(*rail) && session.rails.can_use_keys(*rail) && keys[*rail].is_some();
-    rail_set.links.iter().map(|link| link.rail).filter(is_usable).collect()
+    let is_usable = |rail: &RailId| session.rails.can_use_keys(*rail) && keys[*rail].is_some();
+    // A sealed link uses no keys, whatever the peer has offered.
+    rail_set
+        .links
+        .iter()
+        .filter(|link| link.link.capabilities.has_remote_memory)
+        .map(|link| link.rail)
+        .filter(is_usable)
+        .collect()
 }
 
 fn request_chunks(
