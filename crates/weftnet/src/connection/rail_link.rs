@@ -5,10 +5,10 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 
 use super::Io;
-use super::sealing::{Sealing, concatenate};
+use super::sealing::Sealing;
 use crate::Result;
 use crate::error::incapable;
-use crate::memory::{BlockPool, Pool, PoolSize, Span, SpanMut};
+use crate::memory::{BlockPool, Pool, PoolSize, Span, SpanMut, VolatileSliceMut};
 use crate::protocol::{CONTROL_PAGE, Payload, RailId, Transmit};
 use crate::transport::{Capabilities, Link, MAX_GATHER, PostError, environment_hint};
 
@@ -201,7 +201,7 @@ impl RailLink {
         let mut whole = [0; CONTROL_PAGE];
         let (head, rest) = whole.split_at_mut(page.head.len());
         head.copy_from_slice(&page.head);
-        let len = head.len() + concatenate(&page.parts, rest);
+        let len = head.len() + VolatileSliceMut::from(rest).fill_from_all(page.parts.iter().map(Span::as_volatile));
         io.transport.inject(self.link.id, &whole[..len], PAGE_CONTEXT)?;
         self.injected_in_a_row += 1;
         Ok(())

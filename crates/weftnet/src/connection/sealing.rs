@@ -42,7 +42,7 @@ impl Sealing {
         let len = head.len() + parts.iter().map(Span::len).sum::<usize>() + TAG;
         let mut seal_into = |copy: &mut [u8]| {
             copy[..head.len()].copy_from_slice(&head);
-            concatenate(&parts, &mut copy[head.len()..]);
+            VolatileSliceMut::from(&mut copy[head.len()..]).fill_from_all(parts.iter().map(Span::as_volatile));
             self.cipher.seal(copy)
         };
         if len <= CONTROL_PAGE {
@@ -70,12 +70,4 @@ impl Sealing {
     pub fn believes_activity(&self, peer_timeout: Duration, now: Instant) -> bool {
         now < self.last_opened + TIMEOUTS_FOR_A_PAGE * peer_timeout
     }
-}
-
-pub fn concatenate(parts: &[Span], into: &mut [u8]) -> usize {
-    let mut len = 0;
-    for part in parts {
-        len += VolatileSliceMut::from(&mut into[len..]).fill(part.as_volatile());
-    }
-    len
 }

@@ -128,6 +128,18 @@ impl VolatileSliceMut<'_> {
         source.len
     }
 
+    /// The same with several sources, one after another.
+    #[inline]
+    pub fn fill_from_all<'source>(mut self, sources: impl IntoIterator<Item = VolatileSlice<'source>>) -> usize {
+        let mut len = 0;
+        for source in sources {
+            let copied = self.fill(source);
+            self = self.skip(copied);
+            len += copied;
+        }
+        len
+    }
+
     /// Copies all of `source` to an offset. Returns false, having done nothing, if it does not fit.
     #[inline]
     pub fn write_at(&mut self, offset: usize, source: VolatileSlice<'_>) -> bool {

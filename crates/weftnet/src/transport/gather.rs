@@ -34,9 +34,6 @@ pub fn gather(parts: &[&Span], limits: &Limits) -> ArrayVec<Span, MAX_PARTS> {
 /// The same for a device that gathers nothing: a copy of them all, which must fit one staging buffer.
 pub fn join(parts: &[&Span], staging: &Arc<Staging>) -> Result<ArrayVec<Span, MAX_PARTS>> {
     let mut whole = staging.take(parts.iter().map(|part| part.len()).sum())?;
-    let mut filled = 0;
-    for part in parts {
-        filled += whole.as_volatile_mut().skip(filled).fill(part.as_volatile());
-    }
+    whole.as_volatile_mut().fill_from_all(parts.iter().map(|part| part.as_volatile()));
     Ok([whole.freeze()].into_iter().collect())
 }

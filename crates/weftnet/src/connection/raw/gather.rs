@@ -89,10 +89,7 @@ fn gather(parts: &[Part<'_>], mut buffer: Option<SpanMut>) -> Vec<Span> {
 }
 
 fn concatenate(parts: &[Part<'_>], mut buffer: SpanMut) -> Span {
-    let mut len = 0;
-    for part in parts {
-        len += buffer.as_volatile_mut().skip(len).fill(part.bytes());
-    }
+    let len = buffer.as_volatile_mut().fill_from_all(parts.iter().map(Part::bytes));
     buffer.truncate(len);
     buffer.freeze()
 }
