@@ -94,7 +94,8 @@ test('the types check under nodenext and bundler', async (t) => {
 test('npm builds it from a git URL', async (t) => {
   const { run } = project(t)
   // Optimising would take minutes, and show nothing more.
-  await run(`CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off npm install git+file://${root}`)
+  const profile = ['OPT_LEVEL=0', 'LTO=off', 'CODEGEN_UNITS=16'].map((setting) => `CARGO_PROFILE_RELEASE_${setting}`)
+  await run(`${profile.join(' ')} npm install git+file://${root}`)
   t.is(await run('node echo.mjs'), 'system')
 })
 
@@ -107,7 +108,9 @@ test('a Rust project uses the crate by git URL', async (t) => {
     `[package]\nname = "outside"\nedition = "2024"\n\n[dependencies]\n${dependencies}\n`,
   )
   t.regex(
-    await run(`cp ${root}crates/weftnet/examples/ping_pong.rs src/main.rs; cargo run --quiet`),
+    await run(
+      `cp ${root}crates/weftnet/examples/ping_pong.rs src/main.rs; cargo run --quiet --target-dir ${root}target/outside`,
+    ),
     /^2000 round trips/,
   )
 })

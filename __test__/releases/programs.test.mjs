@@ -20,7 +20,6 @@ test('the Rust example builds and runs', async (t) => {
   const manifest = `
     package = { name = "release-1-example", edition = "2024" }
     bin = [{ name = "release-1-example", path = "ping_pong.rs" }]
-    profile.dev = { opt-level = 1, debug = "line-tables-only" }
     workspace = {}
 
     [dependencies]
@@ -29,6 +28,6 @@ test('the Rust example builds and runs', async (t) => {
   writeFileSync(`${folder}Cargo.toml`, manifest)
   copyFileSync(`${root}Cargo.lock`, `${folder}Cargo.lock`)
   copyFileSync(`${release1}crates/weftnet/examples/ping_pong.rs`, `${folder}ping_pong.rs`)
-  const run = promisify(execFile)('cargo', ['run', '--quiet', '--target-dir', `${root}target`], { cwd: folder })
+  const run = promisify(execFile)('cargo', ['run', '--quiet', '--target-dir', `${root}target/outside`], { cwd: folder })
   t.regex((await run).stdout, /^2000 round trips/)
 })
