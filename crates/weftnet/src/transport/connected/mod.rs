@@ -222,14 +222,8 @@ impl Transport for ConnectedTransport {
     fn send(&mut self, link: LinkId, parts: &[&Span], remote_data: Option<u64>, context: u64) -> Result<(), PostError> {
         self.post(link, context, |domain, cache| {
             let mut registered = ArrayVec::new();
-            if let [only] = parts
-                && !domain.limits.pins_memory
-            {
-                registered.push(cache.register(domain, (*only).clone())?);
-            } else {
-                for part in gather(parts, &domain.limits) {
-                    registered.push(cache.register(domain, part)?);
-                }
+            for part in gather(parts, &domain.limits) {
+                registered.push(cache.register(domain, part)?);
             }
             Ok(Operation::Send { parts: registered, remote_data })
         })
