@@ -117,11 +117,32 @@ async function measure({ provider, peer }, test, size) {
 
 function summarise(runs) {
   const spread = (name) => {
-    const sorted = runs.map((run) => run[name]).sort((a, b) => a - b)
+    const sorted = runs.flatMap((run) => run[name] ?? []).sort((a, b) => a - b)
     const median = (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2
     return [name, { median, min: sorted[0], max: sorted.at(-1) }]
   }
-  return Object.fromEntries(Object.keys(runs[0]).map(spread))
+  return Object.fromEntries(Object.keys(Object.assign({}, ...runs)).map(spread))
+}
+
+async function measureRound(settings, test, size) {
+  const results = new Map()
+  for (const setting of settings) {
+    try {
+      results.set(setting, await measure(setting, test, size))
+    } catch {
+      console.error(`${setting.peer} gave no result on ${setting.provider} for ${test} at ${formatSize(size)}`)
+      process.exitCode = 1
+    }
+  }
+  return results
+}
+
+/** A host's speed drifts between rounds by more than close peers differ, so they are compared within one. */
+function addTimesBareC(results, test) {
+  const timeOf = (result) => (test === 'rtt' ? result.p50Us : 1 / result.messagesPerSecond)
+  for (const [{ provider }, bare] of [...results].filter(([{ peer }]) => peer === 'bare-c'))
+    for (const [setting, result] of results)
+      if (setting.provider === provider) result.timesBareC = timeOf(result) / timeOf(bare)
 }
 
 const rows = []
@@ -130,14 +151,9 @@ for (const test of tests) {
     const runs = new Map(settings.filter((setting) => applies(setting, test, size)).map((setting) => [setting, []]))
     console.error(`${test} at ${formatSize(size)}`)
     for (let round = 0; round < options.rounds; round++) {
-      for (const [setting, done] of runs) {
-        try {
-          done.push(await measure(setting, test, size))
-        } catch {
-          console.error(`${setting.peer} gave no result on ${setting.provider} for ${test} at ${formatSize(size)}`)
-          process.exitCode = 1
-        }
-      }
+      const results = await measureRound(runs.keys(), test, size)
+      addTimesBareC(results, test)
+      for (const [setting, result] of results) runs.get(setting).push(result)
     }
     for (const [setting, done] of runs)
       if (done.length > 0) rows.push({ test, size, ...setting, rounds: done.length, ...summarise(done) })
@@ -174,6 +190,7 @@ const PLOTS = {
 
 function report(provider, test) {
   const own = rows.filter((row) => row.provider === provider && row.test === test)
+  if (own.length === 0) return
   const labelled = own.map((row) => ({ ...row, peer: labelOf(row.peer, provider) }))
   console.log(`${test} on ${provider}`)
   console.table(
@@ -181,9 +198,10 @@ function report(provider, test) {
       size: formatSize(row.size),
       peer: row.peer,
       ...COLUMNS[test](row),
+      ...(row.timesBareC && { 'time / bare C': round(row.timesBareC.median) }),
     })),
   )
-  if (!(test in PLOTS) || own.length === 0) return
+  if (!(test in PLOTS)) return
   const [title, ...scale] = PLOTS[test]
   const labels = Object.keys(PEERS).map((peer) => labelOf(peer, provider))
   const name = provider === providers[0] ? test : `${test}-${provider.replace(';', '-')}`
