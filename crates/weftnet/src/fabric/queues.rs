@@ -113,7 +113,38 @@ impl CompletionQueue {
         if domain.limits.is_tcp {
             queue.signal = queue.descriptor().and_then(sockets::ignore_completion_signal);
         }
+        if domain.reads_visit_endpoints && !can_sleep {
+            queue.silence_completion_signal();
+        }
         Ok(Arc::new(queue))
+    }
+
+    /// What [`sockets::ignore_completion_signal`] does, for a queue that 1.17 has given a `poll` set, from which nothing can be
+    /// taken out. The provider writes its byte only once until it has read it, and reads only when it is there. So the byte
+    /// is taken here. `fi_trywait` would wait for it, and is never called on a queue with no descriptor.
+    fn silence_completion_signal(&self) {
+        #[repr(C)]
+        struct WaitPollFd {
+            change_index: u64,
+            nfds: usize,
+            fd: *mut libc::pollfd,
+        }
+        // The set takes in the signal at its first poll. It comes second, after the set's own.
+        self.progress();
+        let mut members = [libc::pollfd { fd: -1, events: 0, revents: 0 }; 2];
+        let mut set = WaitPollFd { change_index: 0, nfds: members.len(), fd: members.as_mut_ptr() };
+        let (raw, fid) = (self.fid.ptr(), self.fid.fid());
+        // SAFETY: the queue is open. For a `poll` set, this command fills a `fi_wait_pollfd` with at most `nfds` members.
+        let listed = unsafe { call!((*fid).ops, control(fid, sys::FI_GETWAIT as i32, (&raw mut set).cast())) };
+        if listed != 0 || set.nfds != members.len() || members[1].fd < 0 {
+            return;
+        }
+        // SAFETY: the queue is open, and so is the descriptor that it has named.
+        let signal = unsafe {
+            call!((*raw).ops, signal(raw));
+            BorrowedFd::borrow_raw(members[1].fd)
+        };
+        rustix::net::recv(signal, &mut [0], rustix::net::RecvFlags::DONTWAIT).ok();
     }
 
     /// Makes progress, and appends one batch. Returns whether there was anything.

@@ -3,6 +3,7 @@
 
 mod adapters;
 mod blocking;
+mod busy_polling;
 mod cancelling;
 mod cancelling_patterns;
 mod closing;
