@@ -82,6 +82,7 @@ impl RawLink {
     }
 
     /// Sends one message. A key comes back from [`Self::handle_completion`].
+    #[inline]
     pub fn send(
         &mut self,
         transport: &mut dyn Transport,
