@@ -1,5 +1,6 @@
+use std::task::Poll;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use weftnet::{ErrorKind, blocking};
 
@@ -33,4 +34,22 @@ fn it_needs_no_executor() {
 #[tokio::test]
 async fn it_does_not_hang_inside_a_task() {
     tokio::spawn(async { echo_through_a_thread() }).await.unwrap();
+}
+
+#[test]
+fn a_future_that_parks_its_thread_still_hears_its_waker() {
+    let mut polls = 0;
+    let future = std::future::poll_fn(|context| {
+        polls += 1;
+        if polls > 1 {
+            return Poll::Ready(Ok(()));
+        }
+        context.waker().wake_by_ref();
+        // This uses up the token that the waker has left.
+        thread::park();
+        Poll::Pending
+    });
+    let (limit, began) = (Duration::from_secs(60), Instant::now());
+    blocking::wait_timeout(limit, future).unwrap();
+    assert!(began.elapsed() < limit, "only the deadline woke it");
 }

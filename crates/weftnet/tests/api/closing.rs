@@ -107,3 +107,19 @@ async fn a_mesh_reports_how_each_member_left() {
     assert!(hub.next_disconnect().await.is_some_and(|(id, outcome)| id == staying.id() && outcome.is_ok()));
     assert!(hub.next_disconnect().await.is_none());
 }
+
+#[tokio::test]
+async fn a_second_close_of_a_mesh_waits_for_what_the_first_has_not_delivered() {
+    let manager = manager();
+    let listen = async || Mesh::listen(&manager, free_port(0), ListenOptions::default()).await.unwrap();
+    let (hub, member) = (listen().await, listen().await);
+    let connection = hub.peer(member.address(), ConnectOptions::default()).await.unwrap();
+    let (_, far_end) = member.accept().await.unwrap();
+    let permit = connection.reserve(1).await.unwrap();
+    drop(start(hub.close()).await);
+    let mut second = Box::pin(hub.close());
+    assert!(tokio::time::timeout(SOON, &mut second).await.is_err());
+    permit.send([7]).unwrap();
+    second.await.unwrap();
+    assert_eq!(first_bytes(&far_end).await, [7]);
+}
