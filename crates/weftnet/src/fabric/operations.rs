@@ -8,6 +8,7 @@ use arrayvec::ArrayVec;
 use libfabric_sys as sys;
 use parking_lot::Mutex;
 use slab::Slab;
+use smallvec::SmallVec;
 
 use super::queues::SLOT_BITS;
 use super::{Buffer, Completion, Domain, Errno, Fid, Registered, WritableBuffer, check};
@@ -18,10 +19,13 @@ use crate::table::Id;
 /// The most buffers that one operation gathers.
 pub const MAX_PARTS: usize = 4;
 
+/// A send's buffers. Only a header and a payload are held inline, as every operation is moved several times.
+pub type Parts<R> = SmallVec<[Registered<R>; 2]>;
+
 /// An operation with its buffers. The provider reads those of type `R`, and writes those of type `W`.
 pub enum Operation<R, W> {
     Send {
-        parts: ArrayVec<Registered<R>, MAX_PARTS>,
+        parts: Parts<R>,
         remote_data: Option<u64>,
     },
     Receive(Registered<W>),
@@ -62,9 +66,10 @@ impl Vectors {
         if vectors.ranges.is_empty() { Err(Errno(libc::EINVAL)) } else { Ok(vectors) }
     }
 
-    /// A provider would use another device's descriptor without checking it.
     fn push(&mut self, part: &Registered<impl Buffer>, device: DeviceId) -> Result<(), Errno> {
-        if part.registration.as_ref().is_some_and(|registration| registration.device() != device) {
+        // A provider would use another device's descriptor without checking it.
+        let is_foreign = part.registration.as_ref().is_some_and(|registration| registration.device() != device);
+        if is_foreign || self.ranges.is_full() {
             return Err(Errno(libc::EINVAL));
         }
         let (start, iov_len) = part.buffer.raw();
@@ -168,7 +173,7 @@ impl<R, W> OperationQueue<R, W> {
         let flags = u64::from(sys::FI_INJECT) | completion_and(sys::FI_REMOTE_CQ_DATA, remote_data.is_some());
         // SAFETY: the endpoint is open. With FI_INJECT the provider copies the bytes, and needs no descriptor.
         check(unsafe { call!((*raw).msg, sendmsg(raw, &message, flags)) })?;
-        let operation = Operation::Send { parts: ArrayVec::new(), remote_data };
+        let operation = Operation::Send { parts: Parts::new(), remote_data };
         self.posted.insert(Posted { operation, context });
         Ok(())
     }

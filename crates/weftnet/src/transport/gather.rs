@@ -2,38 +2,36 @@
 
 use std::sync::Arc;
 
-use arrayvec::ArrayVec;
-
 use crate::Result;
-use crate::fabric::{Limits, MAX_PARTS};
-use crate::memory::{Span, Staging};
+use crate::fabric::{Domain, MAX_PARTS, Parts};
+use crate::memory::{RegistrationCache, Span, Staging};
 
-/// The buffers of one send. There are no more than the device gathers.
-pub fn gather(parts: &[&Span], limits: &Limits) -> ArrayVec<Span, MAX_PARTS> {
-    let filled = parts.iter().copied().filter(|part| !part.is_empty());
-    let mut gathered: ArrayVec<_, MAX_PARTS> = filled.take(MAX_PARTS).cloned().collect();
-    if gathered.is_empty() {
-        // An empty message keeps one empty part, which must be a pool's.
-        gathered.extend(parts.first().copied().cloned());
-    }
+/// The registered buffers of one send. There are no more than the device gathers.
+#[inline]
+pub fn gather(parts: &[&Span], domain: &Arc<Domain>, cache: &mut RegistrationCache) -> Result<Parts<Span>> {
+    let filled = parts.iter().copied().filter(|part| !part.is_empty()).take(MAX_PARTS);
     // A raw message cannot be cut in two, but its parts can be, while there is room for more.
-    let mut index = 0;
-    while limits.pins_memory
-        && gathered.len() < limits.parts
-        && let Some(part) = gathered.get_mut(index)
-    {
-        if part.len_in_one_granule() < part.len() {
+    let limits = &domain.limits;
+    let mut cuts_left = if limits.pins_memory { limits.parts.saturating_sub(filled.clone().count()) } else { 0 };
+    let mut gathered = Parts::new();
+    for mut part in filled.cloned() {
+        while cuts_left > 0 && part.len_in_one_granule() < part.len() {
             let front = part.split_to(part.len_in_one_granule());
-            gathered.insert(index, front);
+            gathered.push(cache.register(domain, front)?);
+            cuts_left -= 1;
         }
-        index += 1;
+        gathered.push(cache.register(domain, part)?);
     }
-    gathered
+    // An empty message keeps one empty part, which must be a pool's.
+    if let Some(&first) = parts.first().filter(|_| gathered.is_empty()) {
+        gathered.push(cache.register(domain, first.clone())?);
+    }
+    Ok(gathered)
 }
 
-/// The same for a device that gathers nothing: a copy of them all, which must fit one staging buffer.
-pub fn join(parts: &[&Span], staging: &Arc<Staging>) -> Result<ArrayVec<Span, MAX_PARTS>> {
+/// For a device that gathers nothing: a copy of all the parts, which must fit one staging buffer.
+pub fn join(parts: &[&Span], staging: &Arc<Staging>) -> Result<Span> {
     let mut whole = staging.take(parts.iter().map(|part| part.len()).sum())?;
     whole.as_volatile_mut().fill_from_all(parts.iter().map(|part| part.as_volatile()));
-    Ok([whole.freeze()].into_iter().collect())
+    Ok(whole.freeze())
 }

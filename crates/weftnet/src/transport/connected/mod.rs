@@ -14,7 +14,6 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
 
-use arrayvec::ArrayVec;
 pub use binding::Binding;
 use blank::trim_if_blank;
 use device::Device;
@@ -221,11 +220,7 @@ impl Transport for ConnectedTransport {
 
     fn send(&mut self, link: LinkId, parts: &[&Span], remote_data: Option<u64>, context: u64) -> Result<(), PostError> {
         self.post(link, context, |domain, cache| {
-            let mut registered = ArrayVec::new();
-            for part in gather(parts, &domain.limits) {
-                registered.push(cache.register(domain, part)?);
-            }
-            Ok(Operation::Send { parts: registered, remote_data })
+            Ok(Operation::Send { parts: gather(parts, domain, cache)?, remote_data })
         })
     }
 

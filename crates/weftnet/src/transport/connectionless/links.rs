@@ -3,6 +3,8 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use smallvec::smallvec;
+
 use super::link::{EndpointLink, must_join_parts};
 use super::opening::{Opened, Opener};
 use super::sleep::SleepSchedule;
@@ -158,8 +160,11 @@ impl EndpointLinks {
         let staging = self.staging.clone();
         self.post(id, context, |domain| {
             let is_joined = parts.len() > 1 && must_join_parts(&domain.limits);
-            let parts = if is_joined { join(parts, &staging)? } else { gather(parts, &domain.limits) };
-            let parts = parts.into_iter().map(|part| cache.register(domain, part)).collect::<Result<_>>()?;
+            let parts = if is_joined {
+                smallvec![cache.register(domain, join(parts, &staging)?)?]
+            } else {
+                gather(parts, domain, cache)?
+            };
             Ok(Operation::Send { parts, remote_data: None })
         })
     }
