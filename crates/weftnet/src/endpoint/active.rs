@@ -211,10 +211,7 @@ impl SendEndpointBuffered {
         crate::error::check_range("the length", len, 0, buffer.len())?;
         buffer.span.truncate(len);
         self.0.change(|entry, transport| {
-            let parts = [buffer.span.freeze()];
-            entry.resources.raw.send(transport, &parts, remote_data, key).map_err(not_posted)?;
-            // Under the lock, so that the buffer is free by the time that its completion is read.
-            drop(parts);
+            entry.resources.raw.send_buffer(transport, buffer.span.freeze(), remote_data, key).map_err(not_posted)?;
             buffer.report.mark_sent();
             Ok(())
         })

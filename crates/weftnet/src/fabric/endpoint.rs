@@ -145,7 +145,7 @@ impl<R: Buffer, W: WritableBuffer> Endpoint<R, W> {
         read_address(|room, length| unsafe { call!((*fid.ptr()).cm, getname(fid.fid(), room, length)) })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, operation: Operation<R, W>, context: u64) -> Result<(), Errno> {
         // A socket that was not found had been reset, and the provider is about to say so.
         let is_read = matches!(operation, Operation::Read { .. });

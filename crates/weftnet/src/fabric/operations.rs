@@ -55,6 +55,7 @@ pub(super) struct Vectors {
 }
 
 impl Vectors {
+    #[inline(always)]
     pub fn of<R: Buffer, W: Buffer>(operation: &Operation<R, W>, device: DeviceId) -> Result<Self, Errno> {
         let mut vectors = Self::default();
         match operation {
@@ -180,6 +181,8 @@ impl<R, W> OperationQueue<R, W> {
 }
 
 impl<R: Buffer, W: WritableBuffer> OperationQueue<R, W> {
+    /// Inlined, so that each caller has only the code for its kind of operation, and builds that in place.
+    #[inline(always)]
     pub fn post(&mut self, posted: Posted<R, W>) -> Result<(), Errno> {
         let context = self.next_completion_context()?;
         let mut vectors = Vectors::of(&posted.operation, self.device)?;

@@ -7,7 +7,6 @@ use crate::fabric::{Domain, MAX_PARTS, Parts};
 use crate::memory::{RegistrationCache, Span, Staging};
 
 /// The registered buffers of one send. There are no more than the device gathers.
-#[inline]
 pub fn gather(parts: &[&Span], domain: &Arc<Domain>, cache: &mut RegistrationCache) -> Result<Parts<Span>> {
     let filled = parts.iter().copied().filter(|part| !part.is_empty()).take(MAX_PARTS);
     // A raw message cannot be cut in two, but its parts can be, while there is room for more.

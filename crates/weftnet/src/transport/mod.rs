@@ -163,6 +163,17 @@ pub trait Transport: Send {
     /// Sends the parts as one message. There is at least one, and at most [`Capabilities::max_gather`].
     fn send(&mut self, link: LinkId, parts: &[&Span], remote_data: Option<u64>, context: u64) -> Result<(), PostError>;
 
+    /// The same for one buffer of a pool, which it takes over. That spares a small message the cost of gathering.
+    fn send_buffer(
+        &mut self,
+        link: LinkId,
+        buffer: Span,
+        remote_data: Option<u64>,
+        context: u64,
+    ) -> Result<(), PostError> {
+        self.send(link, &[&buffer], remote_data, context)
+    }
+
     /// Sends a copy of up to [`Capabilities::max_inject`] bytes. It completes only if [`Capabilities::completes_injects`].
     fn inject(&mut self, link: LinkId, bytes: &[u8], remote_data: Option<u64>, context: u64) -> Result<(), PostError>;
 

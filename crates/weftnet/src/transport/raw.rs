@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 
-use super::{Link, LinkRequest, MAX_GATHER, PostError, Receives, Transport};
+use super::{Link, LinkId, LinkRequest, MAX_GATHER, PostError, Receives, Transport};
 use crate::memory::{Buffers, Pool, PoolSize, Span};
 use crate::{Error, ErrorKind, Result};
 
@@ -82,7 +82,6 @@ impl RawLink {
     }
 
     /// Sends one message. A key comes back from [`Self::handle_completion`].
-    #[inline]
     pub fn send(
         &mut self,
         transport: &mut dyn Transport,
@@ -90,10 +89,36 @@ impl RawLink {
         remote_data: Option<u64>,
         key: SendKey,
     ) -> Result<(), PostError> {
-        self.check_length(parts).and(self.check_remote_data(remote_data)).map_err(PostError::Failed)?;
-        let context = if key != SendKey::None { self.last_context + 1 } else { UNTRACKED };
+        let len = parts.iter().map(Span::len).sum();
         let parts: ArrayVec<_, MAX_GATHER> = parts.iter().take(MAX_GATHER).collect();
-        transport.send(self.link.id, &parts, remote_data, context)?;
+        self.post(len, remote_data, key, |link, context| transport.send(link, &parts, remote_data, context))
+    }
+
+    /// The same for one buffer of a pool.
+    #[inline]
+    pub fn send_buffer(
+        &mut self,
+        transport: &mut dyn Transport,
+        buffer: Span,
+        remote_data: Option<u64>,
+        key: SendKey,
+    ) -> Result<(), PostError> {
+        self.post(buffer.len(), remote_data, key, |link, context| {
+            transport.send_buffer(link, buffer, remote_data, context)
+        })
+    }
+
+    #[inline]
+    fn post(
+        &mut self,
+        len: usize,
+        remote_data: Option<u64>,
+        key: SendKey,
+        send: impl FnOnce(LinkId, u64) -> Result<(), PostError>,
+    ) -> Result<(), PostError> {
+        self.check_length(len).and(self.check_remote_data(remote_data)).map_err(PostError::Failed)?;
+        let context = if key != SendKey::None { self.last_context + 1 } else { UNTRACKED };
+        send(self.link.id, context)?;
         self.unfinished += 1;
         if key != SendKey::None {
             self.track(key);
@@ -101,9 +126,9 @@ impl RawLink {
         Ok(())
     }
 
-    fn check_length(&self, parts: &[Span]) -> Result<()> {
+    fn check_length(&self, len: usize) -> Result<()> {
         let largest = self.link.capabilities.max_message;
-        if parts.iter().map(Span::len).sum::<usize>() > largest {
+        if len > largest {
             return Err(Error::new(
                 ErrorKind::MessageSize,
                 format!("this provider's largest message is {largest} bytes"),

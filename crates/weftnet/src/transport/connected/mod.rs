@@ -23,6 +23,7 @@ use listen_thread::{Arrival, ListenThread};
 use routes::Route;
 pub use routes::find_route;
 use shared_receives::SharedReceives;
+use smallvec::smallvec;
 
 use super::gather::gather;
 use super::{
@@ -221,6 +222,18 @@ impl Transport for ConnectedTransport {
     fn send(&mut self, link: LinkId, parts: &[&Span], remote_data: Option<u64>, context: u64) -> Result<(), PostError> {
         self.post(link, context, |domain, cache| {
             Ok(Operation::Send { parts: gather(parts, domain, cache)?, remote_data })
+        })
+    }
+
+    fn send_buffer(
+        &mut self,
+        link: LinkId,
+        buffer: Span,
+        remote_data: Option<u64>,
+        context: u64,
+    ) -> Result<(), PostError> {
+        self.post(link, context, |domain, cache| {
+            Ok(Operation::Send { parts: smallvec![cache.register(domain, buffer)?], remote_data })
         })
     }
 
