@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")"
 
 types='fi_info|fid_(fabric|domain|ep|pep|eq|cq|av|mr|mem_monitor)|fi_(eq|cq)_(attr|err_entry)|fi_eq_cm_entry|fi_cq_data_entry|fi_msg(_rma|_tagged)?'
-types+='|fi_context2|fi_av_attr'
+types+='|fi_context2|fi_av_attr|fi_wait_pollfd'
 unused='fi_ops_(atomic|collective|cntr|poll|wait|av_set)|fid_(av_set|cntr|poll|wait|stx|mc|nic)'
 unused+='|fi_(av_set|cntr|poll|wait|mr|atomic|collective)_attr'
 constants='FI_(MAJOR|MINOR)_VERSION|FI_(MSG|RMA|READ|WRITE|RECV|SEND|REMOTE_(READ|WRITE|CQ_DATA)|SOURCE|NUMERICHOST)'

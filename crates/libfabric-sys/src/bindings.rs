@@ -676,6 +676,21 @@ impl Default for fi_context2 {
         }
     }
 }
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct pollfd {
+    pub fd: ::core::ffi::c_int,
+    pub events: ::core::ffi::c_short,
+    pub revents: ::core::ffi::c_short,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of pollfd"][::core::mem::size_of::<pollfd>() - 8usize];
+    ["Alignment of pollfd"][::core::mem::align_of::<pollfd>() - 4usize];
+    ["Offset of field: pollfd::fd"][::core::mem::offset_of!(pollfd, fd) - 0usize];
+    ["Offset of field: pollfd::events"][::core::mem::offset_of!(pollfd, events) - 4usize];
+    ["Offset of field: pollfd::revents"][::core::mem::offset_of!(pollfd, revents) - 6usize];
+};
 pub const FI_WAIT_NONE: fi_wait_obj = 0;
 pub const FI_WAIT_UNSPEC: fi_wait_obj = 1;
 pub const FI_WAIT_SET: fi_wait_obj = 2;
@@ -706,6 +721,30 @@ const _: () = {
     ["Size of fid_wait"][::core::mem::size_of::<fid_wait>() - 32usize];
     ["Alignment of fid_wait"][::core::mem::align_of::<fid_wait>() - 8usize];
 };
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct fi_wait_pollfd {
+    pub change_index: u64,
+    pub nfds: usize,
+    pub fd: *mut pollfd,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of fi_wait_pollfd"][::core::mem::size_of::<fi_wait_pollfd>() - 24usize];
+    ["Alignment of fi_wait_pollfd"][::core::mem::align_of::<fi_wait_pollfd>() - 8usize];
+    ["Offset of field: fi_wait_pollfd::change_index"][::core::mem::offset_of!(fi_wait_pollfd, change_index) - 0usize];
+    ["Offset of field: fi_wait_pollfd::nfds"][::core::mem::offset_of!(fi_wait_pollfd, nfds) - 8usize];
+    ["Offset of field: fi_wait_pollfd::fd"][::core::mem::offset_of!(fi_wait_pollfd, fd) - 16usize];
+};
+impl Default for fi_wait_pollfd {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[repr(C)]
 #[repr(align(8))]
 #[derive(Debug, Default, Copy, Clone)]

@@ -42,8 +42,8 @@ pub struct Domain {
     pub limits: Limits,
     /// A fault of tcp and net on 1.17, which their endpoints must steer clear of.
     pub(super) frees_reads_twice: bool,
-    /// tcp on 1.17 visits every endpoint of a completion queue each time that the queue is read.
-    pub reads_visit_endpoints: bool,
+    /// The tcp provider of libfabric 1.17, which has quirks of its own. Later versions' tcp is different code.
+    pub(super) is_tcp_1_17: bool,
     /// Unique in the process.
     pub id: DeviceId,
     registered_bytes: Arc<AtomicUsize>,
@@ -69,14 +69,14 @@ impl Domain {
         let limits = info.limits();
         let is_1_17 = super::load()?.version == (1 << 16 | 17);
         let frees_reads_twice = is_1_17 && matches!(&*info.provider(), "tcp" | "net");
-        let reads_visit_endpoints = is_1_17 && info.provider() == "tcp";
+        let is_tcp_1_17 = is_1_17 && info.provider() == "tcp";
         let domain = Arc::new(Self {
             bound: None,
             fid: fid.into(),
             fabric,
             limits,
             frees_reads_twice,
-            reads_visit_endpoints,
+            is_tcp_1_17,
             id: next_id(),
             registered_bytes: Arc::default(),
         });
@@ -96,6 +96,11 @@ impl Domain {
             registered_bytes: self.registered_bytes.clone(),
             ..*self
         })
+    }
+
+    /// Whether each read of a completion queue visits all of its endpoints.
+    pub fn reads_visit_endpoints(&self) -> bool {
+        self.is_tcp_1_17
     }
 
     pub fn registered_bytes(&self) -> usize {

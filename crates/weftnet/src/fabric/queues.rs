@@ -113,26 +113,20 @@ impl CompletionQueue {
         if domain.limits.is_tcp {
             queue.signal = queue.descriptor().and_then(sockets::ignore_completion_signal);
         }
-        if domain.reads_visit_endpoints && !can_sleep {
+        if domain.is_tcp_1_17 && !can_sleep {
             queue.silence_completion_signal();
         }
         Ok(Arc::new(queue))
     }
 
-    /// What [`sockets::ignore_completion_signal`] does, for a queue that 1.17 has given a `poll` set, from which nothing can be
-    /// taken out. The provider writes its byte only once until it has read it, and reads only when it is there. So the byte
-    /// is taken here. `fi_trywait` would wait for it, and is never called on a queue with no descriptor.
+    /// Does what [`sockets::ignore_completion_signal`] does, for a queue with no descriptor. 1.17 gives such a queue a `poll`
+    /// set, from which the signal cannot be removed. So this raises the signal and takes its byte. The provider believes
+    /// that the byte is still unread, and never writes another. `fi_trywait` would wait for it, but is never called on this queue.
     fn silence_completion_signal(&self) {
-        #[repr(C)]
-        struct WaitPollFd {
-            change_index: u64,
-            nfds: usize,
-            fd: *mut libc::pollfd,
-        }
-        // The set takes in the signal at its first poll. It comes second, after the set's own.
+        // The set takes in the signal at its first poll. It comes second, after the set's own wake-up socket.
         self.progress();
-        let mut members = [libc::pollfd { fd: -1, events: 0, revents: 0 }; 2];
-        let mut set = WaitPollFd { change_index: 0, nfds: members.len(), fd: members.as_mut_ptr() };
+        let mut members = [sys::pollfd { fd: -1, events: 0, revents: 0 }; 2];
+        let mut set = sys::fi_wait_pollfd { change_index: 0, nfds: members.len(), fd: members.as_mut_ptr() };
         let (raw, fid) = (self.fid.ptr(), self.fid.fid());
         // SAFETY: the queue is open. For a `poll` set, this command fills a `fi_wait_pollfd` with at most `nfds` members.
         let listed = unsafe { call!((*fid).ops, control(fid, sys::FI_GETWAIT as i32, (&raw mut set).cast())) };
@@ -165,7 +159,7 @@ impl CompletionQueue {
         }
         let is_empty = self.domain.fabric.try_wait(&self.fid);
         // On 1.17 the call can itself begin to answer a peer's read, and only signal that the socket is full.
-        is_empty && !(self.domain.reads_visit_endpoints && self.signal.is_some_and(sockets::Socket::has_unread))
+        is_empty && !(self.domain.is_tcp_1_17 && self.signal.is_some_and(sockets::Socket::has_unread))
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {

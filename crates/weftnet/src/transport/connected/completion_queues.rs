@@ -87,7 +87,7 @@ impl CompletionQueues {
     }
 
     fn may_spread(&self) -> bool {
-        self.domain.reads_visit_endpoints && self.can_sleep
+        self.domain.reads_visit_endpoints() && self.can_sleep
     }
 
     fn watch_new(&mut self, descriptor: BorrowedFd<'_>) -> Result<()> {
