@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use weftnet::{Buffers, ConnectionOptions, ErrorKind, PoolSize};
 
 use crate::common::{pair, pair_with, pattern, start};
@@ -60,6 +62,34 @@ async fn lent_buffers_are_sent_or_given_back_and_starve_no_other_send() {
         buffer.send(1, 0).await.unwrap();
     }
     assert!(end_and_read(&a, &b).await.into_iter().eq(0..200));
+}
+
+/// If the send waited for the only buffer, whose own send is behind it, neither would finish.
+#[tokio::test(flavor = "multi_thread", worker_threads = 3)]
+async fn a_send_goes_on_when_another_thread_borrows_the_last_buffer() {
+    const EACH: usize = 5000;
+    let one = ConnectionOptions::default().send_buffers(Buffers::Own(PoolSize { count: 1, size: 1000 }));
+    let (a, b) = pair_with(1, one, ConnectionOptions::default()).await;
+    let (copier, borrower) = (a.clone(), a.clone());
+    tokio::spawn(async move {
+        for number in 0..EACH {
+            copier.send_tagged([number as u8; 900], 0).await.unwrap();
+        }
+    });
+    tokio::spawn(async move {
+        for number in 0..EACH {
+            let mut buffer = borrower.acquire_buffer().await.unwrap();
+            buffer[0] = number as u8;
+            buffer.send(1, 1).await.unwrap();
+        }
+    });
+    let mut counts = [0; 2];
+    while counts != [EACH; 2] {
+        let message = tokio::time::timeout(Duration::from_secs(30), b.recv()).await.unwrap().unwrap().unwrap();
+        let count = &mut counts[message.tag as usize];
+        assert_eq!(message.data[0], *count as u8);
+        *count += 1;
+    }
 }
 
 #[tokio::test]
