@@ -151,12 +151,10 @@ test('no change to a byte that the dialler sends gets an end to talk in clear, o
   const listener = await owner.listen(freeFabricPort, { tls: identity(server), metadata })
   const clearFlags = (chunk) =>
     chunk.includes('WEFT') ? chunk.fill(0, chunk.indexOf('WEFT') + 6, chunk.indexOf('WEFT') + 7) : chunk
-  const lowerVersion = (chunk) =>
-    chunk.includes('WEFT') ? chunk.fill(1, chunk.indexOf('WEFT') + 5, chunk.indexOf('WEFT') + 6) : chunk
   // The greeting's nonce, ClientHello, Finished and HELLO.
   const flipLastByteOf = (wanted) => (chunk, index) =>
     index === wanted ? chunk.fill(chunk.at(-1) ^ 1, chunk.length - 1) : chunk
-  for (const alter of [clearFlags, lowerVersion, ...[0, 1, 2, 3].map(flipLastByteOf)]) {
+  for (const alter of [clearFlags, ...[0, 1, 2, 3].map(flipLastByteOf)]) {
     const path = await relay(t, listener.address, alter)
     await t.throwsAsync(owner.connect(path.address, { tls: trust, metadata }), { code: 'ERR_AUTH' })
     t.false(Buffer.concat([...path.sent, ...path.answered]).includes(metadata))

@@ -1,35 +1,78 @@
-// Someone on the path who changes a handshake, so that the two ends would agree on less.
+// Ends that cannot agree: their versions differ, or a relay has changed what one of them said.
 import { once } from 'node:events'
+import net from 'node:net'
 import test from 'ava'
+import { Mesh, RpcClient, Subscriber } from 'weftnet'
 import { freePort, manager } from '../helpers/fabric.mjs'
 import { relay } from '../helpers/relay.mjs'
 
-const METADATA_OFFSET = 66
+const mismatchWith = (theirs) => ({
+  code: 'ERR_PROTOCOL',
+  message: new RegExp(`the peer speaks weftnet protocol version ${theirs}, and this end version 3; upgrade both ends`),
+})
 
-function stripFeatures(chunk) {
-  const features = chunk.indexOf('a hello') - METADATA_OFFSET
-  return features < 0 ? chunk : chunk.fill(0, features, features + 8)
+/** Makes a greeting or a refusal one from an end that speaks this range of versions. */
+function speaking(lowest, highest) {
+  return (chunk) => {
+    if (chunk.includes('WEFT')) chunk.set([lowest, highest], chunk.indexOf('WEFT') + 4)
+    return chunk
+  }
 }
 
-function offerOnlyVersion1(chunk) {
-  if (chunk.includes('WEFT')) chunk[chunk.indexOf('WEFT') + 5] = 1
-  return chunk
+/** A relay in front of a listener, at which each end seems to the other to speak these versions. */
+async function seemingToSpeak(t, { host, port }, versions) {
+  const server = net.createServer((near) => {
+    const far = net.connect(port, host)
+    for (const [from, to] of [
+      [near, far],
+      [far, near],
+    ]) {
+      from.on('data', (chunk) => to.write(speaking(...versions)(chunk)))
+      from.on('error', () => {}).on('close', () => to.end())
+    }
+  })
+  await once(server.listen(0, '127.0.0.1'), 'listening')
+  t.teardown(() => server.close())
+  return `tcp://127.0.0.1:${server.address().port}`
 }
 
-for (const [name, alter, message] of [
-  ['strip a feature', stripFeatures, /altered on its way/],
-  ['lower the version', offerOnlyVersion1, /secrets differ/],
+for (const versions of [
+  [1, 2],
+  [4, 4],
 ]) {
-  test(`with a secret, a relay cannot ${name}`, async (t) => {
-    const owner = manager(t)
-    const listener = await owner.listen(freePort, { secret: 'key' })
-    const dial = async (change) =>
-      owner.connect((await relay(t, listener.address, change)).address, { secret: 'key', metadata: 'a hello' })
-    await (await dial((chunk) => chunk)).close()
-    const [[rejection]] = await Promise.all([
-      once(listener, 'rejected'),
-      t.throwsAsync(dial(alter), { code: 'ERR_AUTH', message }),
-    ])
-    t.regex(rejection.message, message)
+  test(`a peer of version ${versions[1]} is refused at once by every kind of dial, also with retry`, async (t) => {
+    const [owner, mismatch] = [manager(t), mismatchWith(versions[1])]
+    const [listener, mesh] = [await owner.listen(freePort), await Mesh.listen(freePort, { manager: owner })]
+    const address = await seemingToSpeak(t, listener.address, versions)
+    const patient = { retry: true, timeoutMs: 60_000 }
+    for (const dial of [
+      () => owner.connect(address, patient),
+      () => mesh.peer(address, patient),
+      () => RpcClient.connect(address, { ...patient, manager: owner }),
+      () => Subscriber.connect(address, { ...patient, manager: owner }),
+    ]) {
+      const [[seen]] = await Promise.all([once(listener, 'rejected'), t.throwsAsync(dial, mismatch)])
+      t.regex(seen.message, mismatch.message)
+    }
   })
 }
+
+test('a version that is changed on its way is not blamed on either end', async (t) => {
+  const owner = manager(t)
+  const { address } = await relay(t, (await owner.listen(freePort)).address, speaking(9, 9))
+  await t.throwsAsync(owner.connect(address), { code: 'ERR_PROTOCOL', message: /altered on its way/ })
+})
+
+test('with a secret, a relay cannot change a hello', async (t) => {
+  const owner = manager(t)
+  const listener = await owner.listen(freePort, { secret: 'key' })
+  const dial = async (change) =>
+    owner.connect((await relay(t, listener.address, change)).address, { secret: 'key', metadata: 'a hello' })
+  const alter = (chunk) => Buffer.from(chunk.toString('latin1').replace('a hello', 'a jello'), 'latin1')
+  await (await dial((chunk) => chunk)).close()
+  const [[rejection]] = await Promise.all([
+    once(listener, 'rejected'),
+    t.throwsAsync(dial(alter), { code: 'ERR_AUTH', message: /altered on its way/ }),
+  ])
+  t.regex(rejection.message, /altered on its way/)
+})

@@ -75,19 +75,6 @@ test('past the cap, the oldest unfinished handshake makes way for a real caller'
   t.regex(rejected[0], /too many handshakes/)
 })
 
-test('a version mismatch names both versions, at both ends', async (t) => {
-  const owner = manager(t)
-  const listener = await owner.listen(freePort)
-  const { address } = await relay(t, listener.address, (chunk) =>
-    chunk.fill(9, chunk.indexOf('WEFT') + 4, chunk.indexOf('WEFT') + 6),
-  )
-  const [[seen]] = await Promise.all([
-    once(listener, 'rejected'),
-    t.throwsAsync(owner.connect(address), { code: 'ERR_PROTOCOL', message: /version 1.*version 1/ }),
-  ])
-  t.regex(seen.message, /version 9, and this end version 1/)
-})
-
 test('a corrupt page closes that connection alone, with ERR_PROTOCOL', async (t) => {
   const [a, b, listener, owner] = await pair(t)
   const lengthen = (chunk) =>

@@ -12,7 +12,7 @@ use super::sealing::Sealing;
 use super::send::{Batching, OpenPage};
 use super::{ConnectionId, Io, SMALL_PAGE, Urgency};
 use crate::memory::{DeferredCopy, Source, Span, SpanMut, VolatileSlice};
-use crate::protocol::{Features, HEADER, Header, MAX_RAILS, RailId, RailTerms, Session, violation};
+use crate::protocol::{HEADER, Header, MAX_RAILS, RailId, RailTerms, Session, violation};
 use crate::transport::{CloseCause, LinkId};
 use crate::{Error, ErrorKind, Result};
 
@@ -71,11 +71,6 @@ impl Framed {
         self.session.add_rail(link.rail, terms, now);
         self.session.outbound.limit_pages(link.link.capabilities.max_message, link.link.capabilities.max_gather);
         self.rails.add(link, terms.has_stale_keys);
-    }
-
-    /// Whether memory can be exposed: through the rails, or else served in frames.
-    pub fn has_remote_memory(&self) -> bool {
-        self.rails.limits().has_remote_memory || self.session.features.contains(Features::SERVED_MEMORY)
     }
 
     /// Returns the copies that it has deferred.

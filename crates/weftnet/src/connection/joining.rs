@@ -22,11 +22,6 @@ fn cannot_take() -> Error {
 }
 
 impl Connection {
-    /// Whether rails may join after it has been handed out.
-    pub fn takes_late_rails(&self) -> bool {
-        self.as_framed().is_some_and(|framed| framed.rails.takes_late_rails)
-    }
-
     /// Whether the rail has no link, not even one that is closing.
     pub fn lacks_rail(&self, rail: RailId) -> bool {
         self.as_framed().is_some_and(|framed| !framed.rails.has_link(rail))
@@ -55,10 +50,10 @@ impl Connection {
     /// For the dialler: the generation of a new try to open this rail. Each try has its own, as the acceptor may have taken
     /// one whose answer never came.
     pub fn begin_join(&mut self, rail: RailId) -> Result<u32> {
-        let (is_missing, takes_late_rails) = (self.lacks_rail(rail), self.takes_late_rails());
+        let is_missing = self.lacks_rail(rail);
         let framed = self.as_framed_mut().filter(|_| is_missing).ok_or_else(cannot_take)?;
         let latest = framed.session.rails.generation(rail).max(framed.latest_tries[rail]);
-        let generation = match latest.filter(|_| takes_late_rails) {
+        let generation = match latest {
             Some(latest) => latest.checked_add(1).ok_or_else(cannot_take)?,
             None => 0,
         };
@@ -68,9 +63,7 @@ impl Connection {
 
     fn is_newest(&self, Join { rail, generation, .. }: Join) -> bool {
         self.as_framed().is_some_and(|framed| {
-            Some(generation) > framed.session.rails.generation(rail)
-                && Some(generation) >= framed.latest_tries[rail]
-                && (generation == 0 || self.takes_late_rails())
+            Some(generation) > framed.session.rails.generation(rail) && Some(generation) >= framed.latest_tries[rail]
         })
     }
 

@@ -17,8 +17,6 @@ pub struct RailSet {
     devices: BTreeMap<RailId, DeviceId>,
     /// What every rail so far could do. Queued pages and chunks have been cut to that.
     limits: Limits,
-    /// Rails may join after the connection has been handed out.
-    pub takes_late_rails: bool,
     is_resumable: bool,
 }
 
@@ -54,13 +52,7 @@ impl Limits {
 
 impl RailSet {
     pub fn new(session: &Session<Span>) -> Self {
-        Self {
-            links: Vec::new(),
-            devices: BTreeMap::new(),
-            limits: Limits::NONE,
-            takes_late_rails: session.takes_late_rails(),
-            is_resumable: session.is_resumable,
-        }
+        Self { links: Vec::new(), devices: BTreeMap::new(), limits: Limits::NONE, is_resumable: session.is_resumable }
     }
 
     /// The rails that new keys are made for. A lost rail's device may have failed, so that is left out, unless the
@@ -84,7 +76,7 @@ impl RailSet {
 
     /// Says why a link cannot become this rail. `is_late` says that the connection is in use already.
     pub fn check(&self, rail: RailId, link: &Link, is_late: bool) -> Result<()> {
-        if self.has_link(rail) || (is_late && !self.takes_late_rails) {
+        if self.has_link(rail) {
             return Err(closed("the connection cannot take the rail"));
         }
         let has_keys = self.limits.has_remote_memory && link.capabilities.keeps_keys;

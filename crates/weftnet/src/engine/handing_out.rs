@@ -8,7 +8,7 @@ use super::mesh::connected_anew;
 use super::timers::Timer;
 use super::{Engine, ListenerEvent};
 use crate::Address;
-use crate::connection::{Connection, ConnectionId, Notices};
+use crate::connection::{ConnectionId, Notices};
 use crate::protocol::{RailId, Verdict};
 
 /// Closing a mesh's duplicate at once could lose our hello, and its dialler would not learn whom it has reached.
@@ -72,9 +72,6 @@ impl Engine {
     }
 
     fn hand_out(&mut self, id: ConnectionId) {
-        if !self.connection(id).is_ok_and(Connection::takes_late_rails) {
-            self.connections.end_joins(id);
-        }
         let Some(entry) = self.connections.get_mut(id) else { return };
         entry.setup = None;
         entry.is_unowned = false;

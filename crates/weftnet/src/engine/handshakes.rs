@@ -34,7 +34,7 @@ pub struct Dial {
     pub rail: RailId,
     /// How many rails the connection is to have.
     pub rails: usize,
-    /// The connection that this is a further rail of. With late rails, it may be in use, and the rail one that was lost.
+    /// The connection that this is a further rail of. It may be in use, and the rail one that was lost.
     pub joins: Option<ConnectionId>,
     /// The listener of the mesh member that dials.
     pub mesh: Option<ListenerId>,

@@ -7,7 +7,7 @@ use super::link_move::{LinkMove, Meeting, MoveStep};
 use super::link_settings::LinkSettings;
 use crate::connection::{Io, Join, RailLink, Sealing, sealed_capabilities};
 use crate::memory::{Buffers, Pool, PoolSize};
-use crate::protocol::{Greeting, HANDSHAKE_PAGE, Handshake, Hello, MAX_RAILS, Pattern, RailTerms, Refusal, Side, Step};
+use crate::protocol::{Greeting, HANDSHAKE_PAGE, Handshake, Hello, MAX_RAILS, RailTerms, Refusal, Side, Step};
 use crate::tls::Exchange;
 use crate::transport::{Link, LinkId, LinkRequest, MovePolicy, RawLink, Receives};
 use crate::{Address, Result};
@@ -142,11 +142,6 @@ impl LinkHandshake {
             _ => return Ok(HandshakeProgress::Waiting),
         };
         let theirs = Greeting::decode(data).map_err(Refusal::error)?;
-        // A hello of version 1 names no pattern, so the listener would hand the connection out.
-        let dialler = self.settings.hello.pattern;
-        if theirs.version() == 1 && dialler != Pattern::Plain {
-            return Err(Refusal::Pattern { dialler, acceptor: Pattern::Plain }.error());
-        }
         let mut handshake =
             Handshake::new(Side::Dialler, self.settings.secret.clone(), tls, ours, theirs).map_err(Refusal::error)?;
         let step = handshake.start();

@@ -208,7 +208,7 @@ impl LinkMove {
         let Some(transport) = self.untried.pop_front() else { return Ok(MoveStep::SendHello) };
         self.transport = transport;
         let step = if !meeting.handshake.can_move() {
-            Err(unusable("the peer's release of weftnet has none"))
+            Err(unusable("too many transports have been asked for"))
         } else if self.transport == shm::NAME {
             self.ask_for_memory(&mut meeting)
         } else {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::memory::{Buffers, PoolSize};
 use crate::protocol::record::MAX_HEADER;
-use crate::protocol::{CONTROL_PAGE, Features, Hello, MAX_CREDITS, Member, PAGE_OVERHEAD, Secret};
+use crate::protocol::{CONTROL_PAGE, Hello, MAX_CREDITS, Member, PAGE_OVERHEAD, Secret};
 use crate::tls::{Tls, TlsMode};
 use crate::transport::Capabilities;
 use crate::{ConnectionOptions, ManagerOptions};
@@ -46,7 +46,6 @@ impl LinkSettings {
         let own = capabilities.own_pool_size(options.receive);
         let shared_receives = manager.shared_receive.filter(|_| options.receive == Buffers::Shared);
         let hello = Hello {
-            features: Features::ALL,
             sends: options.send != Buffers::None,
             receives: options.receive != Buffers::None,
             rails: rails as u8,

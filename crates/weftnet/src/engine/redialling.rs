@@ -20,7 +20,7 @@ pub enum Redial {
 
 impl Engine {
     pub fn redial(&self, id: ConnectionId, rail: RailId) -> Redial {
-        match self.connection(id).ok().filter(|it| it.is_live() && it.takes_late_rails()) {
+        match self.connections.join_terms(id).and(self.connection(id).ok()) {
             None => Redial::Never,
             Some(connection) if !connection.lacks_rail(rail) => Redial::NotNow,
             Some(connection) if connection.is_in_outage() => Redial::Urgent,

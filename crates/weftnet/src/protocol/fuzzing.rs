@@ -7,8 +7,8 @@ use bytes::Bytes;
 
 use super::record::{Record, RecordTotals, fragmented_charge};
 use super::{
-    Declined, Delivery, Features, Frame, Greeting, Handshake, Header, Hello, Keys, MoveAnswer, Payload, Place,
-    RailTerms, Refusal, Secret, Session, Side, Step, UpperLayer,
+    Declined, Delivery, Frame, Greeting, Handshake, Header, Hello, Keys, MoveAnswer, Payload, Place, RailTerms,
+    Refusal, Secret, Session, Side, Step, UpperLayer,
 };
 use crate::Result;
 use crate::memory::{Source, VolatileSlice};
@@ -50,7 +50,6 @@ pub(crate) fn hello(rails: u8) -> Hello {
         timeout,
         member,
         metadata,
-        features: Features::ALL,
         generation: 0,
         pattern: super::Pattern::Plain,
         resume_timeout: None,
@@ -83,8 +82,8 @@ pub fn handshake(input: &[u8]) {
     let tls = theirs.tls().and_then(|_| Tls::anonymous().accept().ok());
     let Ok(mut handshake) = Handshake::new(Side::Acceptor, secret.clone(), tls, ours, theirs) else { return };
     for page in pieces {
-        // In version 2 a hello is decoded only behind a MAC, which the fuzzer would never hit.
-        Hello::decode(page, 2).ok();
+        // A hello is decoded only behind a MAC, which the fuzzer would never hit.
+        Hello::decode(page).ok();
         match handshake.handle_page(page) {
             Ok(Step::Hello(theirs)) => {
                 assert!(secret.is_none(), "a stranger got past the secret");

@@ -6,11 +6,11 @@ use std::time::Duration;
 use bytes::{Buf, BufMut};
 
 use super::wire::{CONTROL_PAGE, HEADER, MAX_RAILS, take};
-use super::{Features, MAX_MESSAGE, Member, MemberId, Pattern, require};
+use super::{MAX_MESSAGE, Member, MemberId, Pattern, require};
 use crate::Result;
 
 pub const MAX_METADATA: usize = 4096;
-/// The receive buffers of the handshake. Later versions have the spare room for more fields.
+/// The receive buffers of the handshake. Each holds a hello with its metadata, or a TLS page.
 pub const HANDSHAKE_PAGE: usize = HEADER + 480 + MAX_METADATA;
 /// Credits are counted modulo 2^16, which leaves no doubt up to this.
 pub const MAX_CREDITS: u16 = 1024;
@@ -20,7 +20,6 @@ const RECEIVES: u8 = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hello {
-    pub features: Features,
     pub sends: bool,
     pub receives: bool,
     /// From the dialler, how many rails it will try to open.
@@ -63,9 +62,8 @@ fn from_milliseconds(timeout: u32) -> Option<Duration> {
 }
 
 impl Hello {
-    pub(super) fn encode(&self, version: u8) -> Vec<u8> {
+    pub(super) fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
-        out.put_u64_le(if version == 1 { 0 } else { self.features.0 });
         out.put_u8(if self.sends { SENDS } else { 0 } | if self.receives { RECEIVES } else { 0 });
         out.put_u8(self.rails);
         out.put_u16_le(self.credits);
@@ -73,37 +71,32 @@ impl Hello {
         out.put_u32_le(self.window as u32);
         out.put_u32_le(self.max_message as u32);
         out.put_u32_le(to_milliseconds(self.timeout));
-        out.put_u32_le(self.metadata.len() as u32);
+        out.put_u32_le(to_milliseconds(self.resume_timeout));
+        out.put_u32_le(self.generation);
+        out.put_u16_le(self.pages_received);
+        out.put_u8(self.pattern as u8);
         let Member { id, address } =
             self.member.unwrap_or(Member { id: MemberId::default(), address: (Ipv6Addr::UNSPECIFIED, 0).into() });
         out.put_slice(&id);
         put_socket(&mut out, address);
         out.put_slice(&self.metadata);
-        if version > 1 {
-            out.put_u32_le(self.generation);
-            out.put_u8(self.pattern as u8);
-            out.put_u32_le(to_milliseconds(self.resume_timeout));
-            out.put_u16_le(self.pages_received);
-        }
         out
     }
 
-    /// Unknown feature bits, and whatever follows the last field, are ignored.
-    pub(super) fn decode(mut body: &[u8], version: u8) -> Result<Self> {
-        let features = Features(body.try_get_u64_le()?);
+    pub(super) fn decode(mut body: &[u8]) -> Result<Self> {
         let (abilities, rails, credits) = (body.try_get_u8()?, body.try_get_u8()?, body.try_get_u16_le()?);
         let (page, window, max_message) = (body.try_get_u32_le()?, body.try_get_u32_le()?, body.try_get_u32_le()?);
-        let (timeout, metadata) = (body.try_get_u32_le()?, body.try_get_u32_le()? as usize);
+        let (timeout, resume_timeout) = (body.try_get_u32_le()?, body.try_get_u32_le()?);
+        let (generation, pages_received, pattern) =
+            (body.try_get_u32_le()?, body.try_get_u16_le()?, body.try_get_u8()?);
         let (id, ip, port) = (take(&mut body)?, Ipv6Addr::from(take::<16>(&mut body)?), body.try_get_u16_le()?);
         require((1..=MAX_RAILS).contains(&rails.into()), "its number of rails is out of range")?;
         require((1..=MAX_CREDITS).contains(&credits), "its number of credits is out of range")?;
         require(page as usize >= CONTROL_PAGE, "its pages are too small")?;
         require((1..=MAX_MESSAGE).contains(&(window as usize)), "its window is out of range")?;
         require(max_message as usize <= MAX_MESSAGE, "its largest message is out of range")?;
-        require(metadata <= MAX_METADATA.min(body.len()), "its metadata is too long")?;
-        let (metadata, mut rest) = body.split_at(metadata);
+        require(body.len() <= MAX_METADATA, "its metadata is too long")?;
         Ok(Self {
-            features: if version == 1 { Features::NONE } else { features },
             sends: abilities & SENDS != 0,
             receives: abilities & RECEIVES != 0,
             rails,
@@ -114,19 +107,17 @@ impl Hello {
             timeout: from_milliseconds(timeout),
             member: (id != MemberId::default())
                 .then_some(Member { id, address: SocketAddr::new(ip.to_canonical(), port) }),
-            metadata: metadata.to_vec(),
-            generation: if version == 1 { 0 } else { rest.try_get_u32_le()? },
-            pattern: if version == 1 { Pattern::Plain } else { Pattern::from_code(rest.try_get_u8()?) },
-            resume_timeout: if version == 1 { None } else { from_milliseconds(rest.try_get_u32_le()?) },
-            pages_received: if version == 1 { 0 } else { rest.try_get_u16_le()? },
+            metadata: body.to_vec(),
+            generation,
+            pattern: Pattern::from_code(pattern),
+            resume_timeout: from_milliseconds(resume_timeout),
+            pages_received,
         })
     }
 
     /// The lower of the two ends', if they can resume at all.
     pub fn resume_timeout_with(&self, peer: &Self) -> Option<Duration> {
-        self.resume_timeout
-            .min(peer.resume_timeout)
-            .filter(|_| (self.features & peer.features).contains(Features::LATE_RAILS))
+        self.resume_timeout.min(peer.resume_timeout)
     }
 
     pub fn can_send_to(&self, peer: &Self) -> bool {

@@ -3,7 +3,6 @@
 #![forbid(unsafe_code)]
 
 mod delivery_rate;
-mod features;
 #[cfg(any(test, feature = "unstable-internals"))]
 pub mod fuzzing;
 mod greeting;
@@ -28,7 +27,6 @@ mod wire;
 mod simulation;
 
 pub use delivery_rate::{DeliveryRate, InFlight};
-pub use features::Features;
 pub use greeting::Greeting;
 pub use handshake::{Handshake, Secret, Side, Step};
 pub use hello::{HANDSHAKE_PAGE, Hello, MAX_CREDITS, MAX_METADATA};
@@ -47,14 +45,22 @@ pub use wire::{
 };
 
 const MAGIC: [u8; 4] = *b"WEFT";
-const OLDEST_VERSION: u8 = 1;
-const NEWEST_VERSION: u8 = 2;
+/// Two ends talk only if theirs are equal. Raise it in each release that changes the wire, calls and topics included.
+const VERSION: u8 = 3;
+/// How every greeting and refusal begins, in any version: the magic, and the lowest and highest version of its sender.
+const PREAMBLE: [u8; 6] = [MAGIC[0], MAGIC[1], MAGIC[2], MAGIC[3], VERSION, VERSION];
 /// The largest message, and the largest window.
 pub const MAX_MESSAGE: usize = 1 << 31;
 /// The largest tag, which is the largest integer that JavaScript holds exactly.
 pub const MAX_TAG: u64 = (1 << 53) - 1;
 
 use crate::{Error, ErrorKind};
+
+/// The sender's highest version, and what follows the preamble. `None` if the bytes are not weftnet's.
+fn split_preamble(bytes: &[u8]) -> Option<(u8, &[u8])> {
+    let (&[_, version], rest) = bytes.strip_prefix(&MAGIC)?.split_first_chunk()?;
+    Some((version, rest))
+}
 
 pub fn violation(what: &str) -> Error {
     Error::new(ErrorKind::Protocol, format!("the peer broke the protocol: {what}"))

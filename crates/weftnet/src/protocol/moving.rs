@@ -22,7 +22,7 @@ pub enum MoveRequest {
         path: [u8; 16],
         endpoint: Vec<u8>,
     },
-    /// It asks which transport the acceptor demands, or for one of a later release.
+    /// It asks which transport the acceptor demands.
     Other,
 }
 
@@ -78,7 +78,6 @@ pub enum Declined {
 impl MoveAnswer {
     pub(super) fn encode(&self) -> Vec<u8> {
         match self {
-            Self::Offered { endpoint, .. } if endpoint.is_empty() => vec![0],
             Self::Offered { device_count, endpoint } => [&[0, *device_count], &endpoint[..]].concat(),
             Self::Declined(reason) => vec![*reason as u8],
             Self::Demanded(transport) => [&[Declined::NotOffered as u8], transport.as_bytes()].concat(),
@@ -88,7 +87,6 @@ impl MoveAnswer {
     pub(super) fn decode(body: &[u8]) -> Self {
         use Declined::*;
         match body {
-            [0] => Self::Offered { device_count: 1, endpoint: Vec::new() },
             [0, device_count, endpoint @ ..] => {
                 Self::Offered { device_count: *device_count, endpoint: endpoint.into() }
             }

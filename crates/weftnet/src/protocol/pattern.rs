@@ -6,7 +6,7 @@ pub enum Pattern {
     Plain,
     Calls,
     Topics,
-    /// One that a later release has added.
+    /// A peer has sent a code that names no pattern.
     Unknown,
 }
 
@@ -21,13 +21,13 @@ impl Pattern {
             Self::Plain => "a plain connection",
             Self::Calls => "an RpcClient",
             Self::Topics => "a Subscriber",
-            Self::Unknown => "the client of a newer pattern",
+            Self::Unknown => "the client of an unknown pattern",
         };
         let acceptor = match acceptor {
             Self::Plain => "a plain listener",
             Self::Calls => "an RpcServer",
             Self::Topics => "a Publisher",
-            Self::Unknown => "the server of a newer pattern",
+            Self::Unknown => "the server of an unknown pattern",
         };
         format!("the caller is {dialler}, and has dialled {acceptor}")
     }

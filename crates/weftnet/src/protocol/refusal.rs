@@ -1,4 +1,4 @@
-use super::{MAGIC, NEWEST_VERSION, OLDEST_VERSION, Pattern, Side};
+use super::{PREAMBLE, Pattern, Side, VERSION, split_preamble};
 use crate::tls::CertificateFault;
 use crate::{Error, ErrorKind};
 
@@ -11,8 +11,8 @@ const ACCEPTOR_CERTIFICATE: u8 = 0xa0;
 /// Why one end turns the other down. It is a number, so that no peer's text reaches a log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
-    /// The oldest and newest versions that the refused end would have had to speak.
-    Version(u8, u8),
+    /// The peer speaks this version, which is not this end's.
+    Version(u8),
     SecretOnOneEnd,
     WrongSecret,
     NotAdmitted,
@@ -39,7 +39,6 @@ pub enum Refusal {
         dialler: Pattern,
         acceptor: Pattern,
     },
-    Other(u8),
 }
 
 impl Refusal {
@@ -63,29 +62,28 @@ impl Refusal {
     ];
 
     pub fn encode(self) -> [u8; 7] {
-        let [w, e, f, t] = MAGIC;
         let reason = match self {
             Self::Pattern { dialler, acceptor } => PATTERNS + 4 * dialler as u8 + acceptor as u8,
             Self::Certificate(Side::Dialler, fault) => DIALLER_CERTIFICATE + fault as u8,
             Self::Certificate(Side::Acceptor, fault) => ACCEPTOR_CERTIFICATE + fault as u8,
             _ => Self::PLAIN.iter().position(|plain| *plain == self).map_or(1, |index| index as u8 + 2),
         };
-        [w, e, f, t, OLDEST_VERSION, NEWEST_VERSION, reason]
+        std::array::from_fn(|index| PREAMBLE.get(index).copied().unwrap_or(reason))
     }
 
     /// `None` if the bytes are not weftnet's.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let &[oldest, newest, reason] = bytes.strip_prefix(&MAGIC)?.first_chunk()?;
+        let (version, &[reason, ..]) = split_preamble(bytes)? else { return None };
         let fault =
             CertificateFault::ALL.get(usize::from(reason & 0x0f)).copied().unwrap_or(CertificateFault::Unusable);
         Some(match reason {
-            1 => Self::Version(oldest, newest),
+            1 => Self::Version(version),
             _ if reason & 0xf0 == PATTERNS => {
                 Self::Pattern { dialler: Pattern::from_code(reason >> 2 & 3), acceptor: Pattern::from_code(reason & 3) }
             }
             _ if reason & 0xf0 == DIALLER_CERTIFICATE => Self::Certificate(Side::Dialler, fault),
             _ if reason & 0xf0 == ACCEPTOR_CERTIFICATE => Self::Certificate(Side::Acceptor, fault),
-            _ => Self::PLAIN.get(usize::from(reason).wrapping_sub(2)).copied().unwrap_or(Self::Other(reason)),
+            _ => *Self::PLAIN.get(usize::from(reason).wrapping_sub(2))?,
         })
     }
 
@@ -99,20 +97,15 @@ impl Refusal {
 
     pub fn error(self) -> Error {
         let (kind, cause) = match self {
-            Self::Version(oldest, newest) => {
-                return Error::refusal(ErrorKind::Protocol, version_mismatch(oldest, newest));
-            }
+            Self::Version(theirs) => return Error::refusal(ErrorKind::Protocol, version_mismatch(theirs)),
             Self::Pattern { dialler, acceptor } => {
                 return Error::refusal(ErrorKind::Protocol, Pattern::mismatch(dialler, acceptor));
-            }
-            Self::Other(reason) => {
-                return Error::refusal(ErrorKind::Rejected, format!("the peer refused, for reason {reason}"));
             }
             Self::Certificate(side, fault) => {
                 let owner = if side == Side::Dialler { "caller" } else { "listener" };
                 return Error::refusal(ErrorKind::Auth, format!("the {owner}'s certificate {fault}"));
             }
-            Self::TlsOnOneEnd => (ErrorKind::Auth, "only one end has tls; both must set it, and release 1 cannot"),
+            Self::TlsOnOneEnd => (ErrorKind::Auth, "only one end has tls; both must set it"),
             Self::CertificatesOnOneEnd => (ErrorKind::Auth, "one end's tls has certificates, and the other's has none"),
             Self::TlsFailed => (ErrorKind::Auth, "the TLS handshake failed: it was malformed, or altered on its way"),
             Self::SecretOnOneEnd => (ErrorKind::Auth, "only one end has a secret; give both the same"),
@@ -132,8 +125,7 @@ impl Refusal {
             }
             Self::MustMove => (
                 ErrorKind::NoProvider,
-                "the listener takes only shared memory or the fabric that its address names, so dial it with no provider, \
-                 from a release of weftnet that has those",
+                "the listener takes only shared memory or the fabric that its address names, so dial it with no provider",
             ),
             Self::RailBusy => (ErrorKind::Rejected, "the listener is still closing the rail's last link"),
             Self::Mesh => (ErrorKind::Rejected, "only one end is a mesh member"),
@@ -145,15 +137,15 @@ impl Refusal {
     }
 }
 
-fn version_mismatch(oldest: u8, newest: u8) -> String {
-    let ours = format!("version {OLDEST_VERSION} or {NEWEST_VERSION}");
-    if (oldest, newest) == (OLDEST_VERSION, NEWEST_VERSION) {
+fn version_mismatch(theirs: u8) -> String {
+    if theirs == VERSION {
         return format!(
-            "the peer refused weftnet protocol {ours}, and yet speaks {ours}: the greeting was altered on its way"
+            "the peer speaks weftnet protocol version {VERSION}, yet refused it: the greeting was altered on its way"
         );
     }
-    let theirs = if oldest == newest { format!("version {oldest}") } else { format!("versions {oldest} to {newest}") };
-    format!("the peer speaks weftnet protocol {theirs}, and this end {ours}")
+    format!(
+        "the peer speaks weftnet protocol version {theirs}, and this end version {VERSION}; upgrade both ends to the same release of weftnet"
+    )
 }
 
 #[cfg(test)]
@@ -162,10 +154,8 @@ mod tests {
 
     #[test]
     fn every_refusal_survives_encoding() {
-        let patterns = (0..16).map(|pair| Refusal::Pattern {
-            dialler: Pattern::from_code(pair / 4),
-            acceptor: Pattern::from_code(pair % 4),
-        });
+        let all = [Pattern::Plain, Pattern::Calls, Pattern::Topics];
+        let patterns = all.map(|dialler| all.map(|acceptor| Refusal::Pattern { dialler, acceptor })).concat();
         let certificates = [Side::Dialler, Side::Acceptor]
             .map(|side| CertificateFault::ALL.map(|fault| Refusal::Certificate(side, fault)));
         for refusal in Refusal::PLAIN.into_iter().chain(patterns).chain(certificates.concat()) {

@@ -24,9 +24,6 @@ pub const DONE: u8 = 2;
 /// The sender's reader names places for large messages, so they should be offered first.
 pub const PLACING: u8 = 4;
 
-/// In LOST. A first generation goes without, as peers that lack late rails expect.
-const HAS_GENERATION: u8 = 1;
-
 /// A header and a frame, encoded.
 pub type Head = ArrayVec<u8, CONTROL_PAGE>;
 /// Where the same memory is, by rail.
@@ -266,8 +263,7 @@ impl Frame {
             | Self::Keep
             | Self::Data => &mut head,
             Self::Lost { rail, generation, pages_received } => {
-                head.put([*rail, if *generation == 0 { 0 } else { HAS_GENERATION }]).put(pages_received.to_le_bytes());
-                if *generation == 0 { &mut head } else { head.put(generation.to_le_bytes()) }
+                head.put([*rail]).put(pages_received.to_le_bytes()).put(generation.to_le_bytes())
             }
             Self::First { len, tag } | Self::Offer { len, tag } => {
                 head.put(len.to_le_bytes()).put([0; 4]).put(tag.to_le_bytes())
@@ -323,8 +319,8 @@ impl Frame {
                 if kind == kind::FIRST { Self::First { len, tag } } else { Self::Offer { len, tag } }
             }
             kind::LOST => {
-                let (rail, flags, pages_received) = (from.try_get_u8()?, from.try_get_u8()?, from.try_get_u16_le()?);
-                let generation = if flags & HAS_GENERATION == 0 { 0 } else { from.try_get_u32_le()? };
+                let (rail, pages_received, generation) =
+                    (from.try_get_u8()?, from.try_get_u16_le()?, from.try_get_u32_le()?);
                 Self::Lost { rail, generation, pages_received }
             }
             kind::MORE => Self::More { number: from.try_get_u64_le()? as u32 },
@@ -378,7 +374,6 @@ mod tests {
         some_keys[2] = keys[0];
         for frame in [
             Frame::State,
-            Frame::Lost { rail: 7, generation: 0, pages_received: 65535 },
             Frame::Lost { rail: 7, generation: 1, pages_received: 65535 },
             Frame::Reset,
             Frame::Records,

@@ -4,8 +4,8 @@ use crate::Result;
 use crate::connection::rail_set::RailSet;
 use crate::connection::{ConnectionId, Io};
 use crate::memory::{Exposable, KeyRequest, PendingKeys, RemoteKeys};
-use crate::protocol::{Keys, MAX_RAILS, RailId};
-use crate::rma::{DeviceId, RemoteAddress};
+use crate::protocol::{Keys, RailId};
+use crate::rma::DeviceId;
 
 /// The peer can reach the memory until this is dropped.
 pub struct RailKeys {
@@ -15,8 +15,6 @@ pub struct RailKeys {
 
 pub struct PendingRailKeys {
     devices: Vec<(RailId, DeviceId)>,
-    /// The key of a rail that is not up here.
-    absent: Option<RemoteAddress>,
     registration: Box<dyn PendingKeys>,
 }
 
@@ -27,16 +25,13 @@ impl PendingRailKeys {
         let request =
             KeyRequest { memory, keep_for: keeps_open.then_some(connection), waker: io.wakeups.waker(connection) };
         let ids: Vec<_> = devices.iter().map(|(_, device)| *device).collect();
-        // The peer may have a rail that is not up here, and be about to lose it. Unless it knows of late rails, it needs a
-        // key for that too, if only one that opens nothing.
-        let absent = (!rails.takes_late_rails).then(RemoteAddress::default);
-        Self { registration: io.transport.register_for_peers(&ids, request), devices, absent }
+        Self { registration: io.transport.register_for_peers(&ids, request), devices }
     }
 
     /// Gives the result once. Until then it gives `None`, and the connection will be advanced when there is one.
     pub fn poll(&mut self, io: &mut Io) -> Option<Result<RailKeys>> {
         Some(self.registration.poll(io.transport.registration_cache())?.map(|registration| {
-            let mut by_rail = [self.absent; MAX_RAILS];
+            let mut by_rail = Keys::default();
             for (rail, device) in &self.devices {
                 by_rail[*rail] = registration.on(*device);
             }

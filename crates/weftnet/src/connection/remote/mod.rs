@@ -27,8 +27,7 @@ impl Connection {
             return Err(self.closed_error());
         }
         let outcome = match self.as_framed_mut() {
-            Some(framed) if framed.has_remote_memory() => call(framed),
-            Some(_) => Err(incapable("this connection's transport has no remote memory, and the peer serves none")),
+            Some(framed) => call(framed),
             None => Err(incapable("a raw connection has no remote memory")),
         };
         outcome.map_err(|error| self.at_peer(error))

@@ -15,7 +15,7 @@ use crate::connection::Io;
 use crate::connection::rail_link::RailLink;
 use crate::connection::rail_set::RailSet;
 use crate::memory::Span;
-use crate::protocol::{Exposed, ExposureId, Features, Frame, Keys, MAX_RAILS, RailId, Reach, Session, violation};
+use crate::protocol::{Exposed, ExposureId, Frame, Keys, MAX_RAILS, RailId, Reach, Session, violation};
 use crate::transport::PostError;
 use crate::{Error, ErrorKind, Result};
 
@@ -261,9 +261,6 @@ impl Transfers {
         }
         let mut rails = usable_rails(&reach, session, rail_set);
         if rails.is_empty() {
-            if !session.features.contains(Features::SERVED_MEMORY) {
-                return Err(denied("the memory is exposed on no rail that is left"));
-            }
             reach = Reach::Served;
             rails.push(SERVED);
         }

@@ -141,10 +141,6 @@ impl Handshake {
         self.greeting_of(Side::Dialler).joins().is_some()
     }
 
-    fn version(&self) -> u8 {
-        self.ours.version().min(self.theirs.version())
-    }
-
     /// A name for the connection that is the same at both ends, and gives nothing of the cookies away.
     pub fn connection_id(&self) -> u64 {
         let digest =
@@ -195,15 +191,12 @@ impl Handshake {
     }
 
     fn handle_hello(&mut self, body: &[u8]) -> Result<Step> {
-        if self.version() == 1 {
-            return Hello::decode(body, 1).map(Step::Hello);
-        }
         let (hello, mac) = body.split_last_chunk::<MAC_SIZE>().ok_or_else(|| violation("a page is cut short"))?;
         self.record(hello);
         if !self.is_valid(mac, self.side.other().hello_label(), &self.transcript) {
             return Ok(Step::Refuse(Refusal::Altered));
         }
-        Hello::decode(hello, self.version()).map(Step::Hello)
+        Hello::decode(hello).map(Step::Hello)
     }
 
     fn record(&mut self, body: &[u8]) {
@@ -221,9 +214,9 @@ impl Handshake {
         self.move_pages % 2 == 1
     }
 
-    /// Whether the dialler may ask to move now. Version 1 cannot.
+    /// Whether the dialler may ask to move now.
     pub fn can_move(&self) -> bool {
-        self.version() > 1 && self.is_proved && !self.is_answer_due() && self.move_pages < 2 * MOST_MOVES
+        self.is_proved && !self.is_answer_due() && self.move_pages < 2 * MOST_MOVES
     }
 
     pub fn move_page(&mut self, request: &MoveRequest) -> Vec<u8> {
@@ -258,7 +251,7 @@ impl Handshake {
         [Side::Dialler, Side::Acceptor].map(|side| self.greeting_of(side).encode()).concat()
     }
 
-    /// Every MAC covers both greetings, so neither the nonces nor the versions can be changed. With tls it covers the
+    /// Every MAC covers both greetings, so neither the nonces nor the flags can be changed. With tls it covers the
     /// exporter too, so it holds for this TLS session alone.
     fn hmac(&self, label: Label, more: &[u8]) -> Option<Hmac<Sha256>> {
         let key = self.secret.as_ref().map_or(&[][..], |secret| &secret.0);
@@ -286,13 +279,11 @@ impl Handshake {
         Some(Secret(self.mac(RAILS_LABEL, &[])?.into()))
     }
 
-    /// From version 2 on it ends with a MAC, which for the acceptor covers the dialler's hello too.
+    /// It ends with a MAC, which for the acceptor covers the dialler's hello too.
     pub fn hello_page(&mut self, hello: &Hello) -> Vec<u8> {
-        let mut body = hello.encode(self.version());
-        if self.version() > 1 {
-            self.record(&body);
-            body.extend(self.mac(self.side.hello_label(), &self.transcript).into_iter().flatten());
-        }
+        let mut body = hello.encode();
+        self.record(&body);
+        body.extend(self.mac(self.side.hello_label(), &self.transcript).into_iter().flatten());
         self.page(kind::HELLO, &body)
     }
 

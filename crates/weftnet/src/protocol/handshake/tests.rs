@@ -1,7 +1,7 @@
 use super::*;
+use crate::protocol::Declined;
 use crate::protocol::fuzzing::hello;
 use crate::protocol::wire::HEADER;
-use crate::protocol::{Declined, Features};
 use crate::tls::{Tls, TlsMode};
 
 const NOT_OFFERED: MoveAnswer = MoveAnswer::Declined(Declined::NotOffered);
@@ -135,36 +135,8 @@ fn offer() -> Greeting {
 }
 
 #[test]
-fn version_2_carries_features_and_version_1_has_none() {
+fn each_end_reads_the_hello_that_the_other_sent() {
     assert_eq!(relayed(offer(), |_, _| ()), Ok([hello(2), hello(1)]));
-    assert_eq!(hello(1).features, Features::ALL);
-
-    let mut old_offer = offer().encode();
-    old_offer[5] = 1;
-    let set_every_feature = |index, bytes: &mut Vec<u8>| {
-        if index >= 4 {
-            assert_eq!((bytes.len(), &bytes[HEADER..][..8]), (HEADER + 66, &[0; 8][..]));
-            bytes[HEADER..][..8].fill(0xff);
-        }
-    };
-    let hellos = relayed(Greeting::decode(&old_offer).unwrap(), set_every_feature).unwrap();
-    assert_eq!(hellos.map(|hello| hello.features), [Features::NONE; 2]);
-}
-
-#[test]
-fn nobody_on_the_path_can_strip_a_feature_or_lower_the_version() {
-    for hello in [4, 5] {
-        let strip = |index, bytes: &mut Vec<u8>| bytes[HEADER] &= !u8::from(index == hello);
-        assert_eq!(relayed(offer(), strip), Err(Refusal::Altered));
-    }
-    for greeting in [0, 1] {
-        let lower = |index, bytes: &mut Vec<u8>| {
-            if index == greeting {
-                bytes[4..6].fill(1);
-            }
-        };
-        assert_eq!(relayed(offer(), lower), Err(Refusal::WrongSecret));
-    }
 }
 
 #[test]
@@ -228,11 +200,7 @@ fn nobody_can_talk_an_end_out_of_encrypting() {
         Handshake::new(Side::Acceptor, secret.clone(), Tls::anonymous().accept().ok(), answer, request)
     };
     let [request, _] = greetings();
-    let mut lowered = request.encode();
-    lowered[5] = 1;
-    for altered in [offer(), Greeting::decode(&lowered).unwrap()] {
-        assert_eq!(accept(altered).unwrap_err(), Refusal::TlsOnOneEnd);
-    }
+    assert_eq!(accept(offer()).unwrap_err(), Refusal::TlsOnOneEnd);
     for kind in [kind::PROOF, kind::MOVE, kind::HELLO] {
         let mut acceptor = accept(request.clone()).unwrap();
         let page = clear_page(&acceptor.ours, kind, &[0; 100]);

@@ -5,14 +5,9 @@ use std::time::Instant;
 use super::Session;
 use crate::Error;
 use crate::protocol::wire::DONE;
-use crate::protocol::{Features, Payload, RailId, RailTerms, Transmit};
+use crate::protocol::{Payload, RailId, RailTerms, Transmit};
 
 impl<P: Payload> Session<P> {
-    /// Whether rails may join after the dialler has said that it has tried them all.
-    pub fn takes_late_rails(&self) -> bool {
-        self.is_resumable || (self.has_several_rails && self.features.contains(Features::LATE_RAILS))
-    }
-
     pub fn add_rail(&mut self, rail: RailId, terms: RailTerms, now: Instant) {
         self.rails.add(rail, terms, now);
         if self.outage.is_under_way() {

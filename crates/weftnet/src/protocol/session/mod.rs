@@ -12,7 +12,7 @@ use super::outbound::{LARGE_MESSAGE, Outbound, OutgoingFrame, Payload};
 use super::rails::{RailId, Rails, Transmit};
 use super::served::ServedQueue;
 use super::wire::{DONE, END_SEEN, Frame, Header, PLACING, kind, payload_in};
-use super::{Features, Hello, Inbox, require};
+use super::{Hello, Inbox, require};
 use crate::memory::{Assembly, DeferredCopy, Source, VolatileSlice};
 use crate::{Error, ErrorKind, Result};
 
@@ -59,8 +59,6 @@ struct Blocked {
 
 #[derive(Debug)]
 pub struct Session<P> {
-    /// Those that both ends have offered.
-    pub features: Features,
     /// The dialler has named more than one rail.
     pub has_several_rails: bool,
     /// Both ends have agreed to outlive the last rail.
@@ -99,14 +97,12 @@ pub struct Session<P> {
 impl<P: Payload> Session<P> {
     /// The largest page and write are the provider's limits.
     pub fn new(ours: &Hello, theirs: &Hello, largest_page: usize, largest_write: usize) -> Self {
-        let features = ours.features & theirs.features;
         let has_several_rails = ours.rails.max(theirs.rails) > 1;
         let resume_timeout = ours.resume_timeout_with(theirs);
         let page = if has_several_rails { theirs.max_page.min(PAGE_ON_RAILS) } else { theirs.max_page };
         let page = payload_in(page.min(largest_page));
         let write = if has_several_rails { WRITE_BYTES_ON_RAILS } else { WRITE_BYTES }.min(largest_write);
         Self {
-            features,
             has_several_rails,
             is_resumable: resume_timeout.is_some(),
             outage: Outage::allowing(resume_timeout),
@@ -354,10 +350,6 @@ impl<P: Payload> Session<P> {
         match frame {
             Frame::State | Frame::Reset => {}
             Frame::Lost { rail, generation, pages_received } => {
-                require(
-                    generation == 0 || self.features.contains(Features::LATE_RAILS),
-                    "it lost a rail that does not exist",
-                )?;
                 self.rails.handle_lost(rail.into(), generation, pages_received, now)?;
             }
             Frame::Records => self.inbound.handle_records(payload)?,
