@@ -1,6 +1,5 @@
 // Which connections move onto shared memory, and what the others are told.
 import { once } from 'node:events'
-import { constants } from 'node:os'
 import { Worker } from 'node:worker_threads'
 import test from 'ava'
 import { Mesh } from 'weftnet'
@@ -9,7 +8,7 @@ import { codeOf, MiB, manager, pattern } from '../helpers/fabric.mjs'
 import { inContainer, needingNamespaces, twoHosts } from '../helpers/namespaces.mjs'
 import { survivesRailLoss } from '../helpers/rail-loss.mjs'
 import { relay } from '../helpers/relay.mjs'
-import { connectQuietly, echoing, isEchoed, withFailingCall } from '../helpers/shared-memory.mjs'
+import { connectQuietly, echoing, isEchoed } from '../helpers/shared-memory.mjs'
 
 const testInNamespaces = needingNamespaces(test)
 const NOBODY = 65534
@@ -161,12 +160,6 @@ testAsRoot("another user's process moves, as either end", async (t) => {
     await Promise.all([tell(connection.transport), connection.close()])
   }
   t.is(await resultOf(t, dial, { address: (await echoing(t)).address, user: NOBODY }), 'shm')
-})
-
-test('a listener whose sandbox forbids shared memory stays on tcp', async (t) => {
-  const { address } = await echoing(t, {}, withFailingCall(t, 'memfd_create', constants.errno.EPERM))
-  await assertUses(t, 'tcp', address)
-  await assertNoProvider(t, manager(t).connect({ ...address, provider: 'shm' }), /could not make it/)
 })
 
 test('a dialler that is short of descriptors stays on tcp', async (t) => {

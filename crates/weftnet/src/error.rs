@@ -227,7 +227,11 @@ impl Error {
     pub(crate) fn system(doing: &str, error: impl Into<io::Error>) -> Self {
         let error = error.into();
         let kind = ErrorKind::of_errno(error.raw_os_error().unwrap_or(0));
-        let fix = if kind == ErrorKind::TooManyFiles { "; raise `ulimit -n`" } else { "" };
+        let fix = match error.raw_os_error() {
+            Some(libc::EMFILE | libc::ENFILE) => "; raise `ulimit -n`",
+            Some(libc::EFBIG) => "; raise `ulimit -f`",
+            _ => "",
+        };
         Self::new(kind, format!("cannot {doing}: {error}{fix}")).with_source(error)
     }
 

@@ -5,6 +5,8 @@
 //! stay open, so a move that fails can be given up.
 
 use std::collections::VecDeque;
+use std::error::Error as _;
+use std::io;
 use std::time::{Duration, Instant};
 
 use super::handshake_pages::{post_handshake_receives, send_page};
@@ -66,6 +68,8 @@ pub struct LinkMove {
     untried: VecDeque<String>,
     /// The fewer of the two ends'.
     device_count: usize,
+    /// The acceptor's: why it could not make its end of the transport that was last asked for.
+    own_failure: Option<Error>,
 }
 
 impl LinkMove {
@@ -77,7 +81,7 @@ impl LinkMove {
             }
             (MovePolicy::Required(transport), _) => [transport.to_string()].into(),
         };
-        Self { policy, side, stage: Stage::Idle, transport: String::new(), untried, device_count: 1 }
+        Self { policy, side, stage: Stage::Idle, transport: String::new(), untried, device_count: 1, own_failure: None }
     }
 
     pub fn is_required_but_not_made(&self) -> bool {
@@ -101,6 +105,11 @@ impl LinkMove {
     /// How many rails the transport that it has moved onto has devices for.
     pub fn device_count(&self) -> usize {
         self.device_count
+    }
+
+    /// A dialler that needs a transport hangs up when the acceptor has failed to make its end, and this is the real cause.
+    pub fn own_failure(&self) -> Option<&Error> {
+        self.own_failure.as_ref()
     }
 
     pub fn probe_deadline(&self) -> Option<Instant> {
@@ -174,13 +183,12 @@ impl LinkMove {
         self.withdraw_offer(meeting.io);
         (self.stage, self.device_count) = (Stage::Idle, 1);
         if self.side == Side::Acceptor {
-            return Ok(decline(meeting, reason_to_decline(&error)));
+            let reason = reason_to_decline(&error);
+            self.own_failure = matches!(reason, Declined::Failed(_)).then(|| cannot_use(&self.transport, &error));
+            return Ok(decline(meeting, reason));
         }
         let Some(required) = self.policy.required() else { return self.try_next(meeting) };
-        let name = if required == shm::NAME { "shared memory" } else { required };
-        let is_shortage = matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::TooManyFiles);
-        let kind = if is_shortage { error.kind() } else { ErrorKind::NoProvider };
-        Err(Error::refusal(kind, format!("{name} cannot be used: {}", error.cause())))
+        Err(cannot_use(required, &error))
     }
 
     fn open_endpoint(&mut self, meeting: &mut Meeting, peer_name: Vec<u8>) -> Result<MoveStep> {
@@ -233,7 +241,7 @@ impl LinkMove {
                 return self.try_next(meeting);
             }
             MoveAnswer::Demanded(transport) => Err(unusable(&format!("the listener's address names {transport}"))),
-            MoveAnswer::Declined(declined) => Err(unusable(declined.reason())),
+            MoveAnswer::Declined(declined) => Err(unusable(&declined.reason())),
             MoveAnswer::Offered { device_count, endpoint } => self.take_offer(&mut meeting, device_count, &endpoint),
         };
         match step {
@@ -273,6 +281,7 @@ impl LinkMove {
 impl LinkMove {
     pub fn handle_request(&mut self, mut meeting: Meeting, request: MoveRequest) -> Result<MoveStep> {
         self.withdraw_offer(meeting.io);
+        self.own_failure = None;
         self.transport = match &request {
             MoveRequest::SharedMemory => shm::NAME.into(),
             MoveRequest::Fabric { provider, .. } => provider.clone(),
@@ -305,6 +314,13 @@ fn unusable(why: &str) -> Error {
     Error::new(ErrorKind::NoProvider, why)
 }
 
+fn cannot_use(transport: &str, error: &Error) -> Error {
+    let name = if transport == shm::NAME { "shared memory" } else { transport };
+    let is_shortage = matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::TooManyFiles);
+    let kind = if is_shortage { error.kind() } else { ErrorKind::NoProvider };
+    Error::refusal(kind, format!("{name} cannot be used: {}", error.cause()))
+}
+
 fn decline(meeting: Meeting, reason: Declined) -> MoveStep {
     MoveStep::Send(meeting.handshake.move_answer_page(&MoveAnswer::Declined(reason)))
 }
@@ -314,7 +330,10 @@ fn reason_to_decline(error: &Error) -> Declined {
         ErrorKind::Refused => Declined::OutOfReach,
         ErrorKind::NoProvider => Declined::NoDevice,
         TOO_MANY_ENDPOINTS => Declined::TooManyEndpoints,
-        _ => Declined::Failed,
+        _ => {
+            let errno = error.source().and_then(|source| source.downcast_ref::<io::Error>()?.raw_os_error());
+            Declined::Failed(errno.and_then(|errno| errno.try_into().ok()).unwrap_or(0))
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicU64;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, fstatfs, ftruncate, memfd_create};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+use rustix::process::{Resource, getrlimit};
 
 use super::{VolatileSlice, VolatileSliceMut};
 use crate::{Error, ErrorKind, Result};
@@ -36,9 +37,14 @@ fn unfit(why: &str) -> Error {
 impl SharedMemory {
     /// Zeroed memory, and the file to pass to the peer. The system backs each page when it is first touched.
     pub fn create(data_len: usize) -> Result<(Self, OwnedFd)> {
+        let size = (HEADER_BYTES + data_len) as u64;
+        // The limit on files holds for a memfd too, and growing one past it raises SIGXFSZ, which ends the process.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < size) {
+            return Err(Error::system("create shared memory", Errno::FBIG));
+        }
         let create = || {
             let file = memfd_create("weftnet", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-            ftruncate(&file, (HEADER_BYTES + data_len) as u64)?;
+            ftruncate(&file, size)?;
             fcntl_add_seals(&file, SEALS)?;
             // SAFETY: it has just been given that size, and sealed.
             rustix::io::Result::Ok((unsafe { Self::map(file.as_fd(), data_len) }?, file))
@@ -47,25 +53,34 @@ impl SharedMemory {
     }
 
     /// Maps a peer's file, if no use of it can fault and `is_wanted` accepts the length of its data.
+    ///
+    /// The error is [`ErrorKind::Protocol`] only if the file is seen to be unfit. A call that fails is this end's own
+    /// trouble, as when its sandbox forbids the call.
     pub fn adopt(file: BorrowedFd<'_>, is_wanted: impl FnOnce(usize) -> bool) -> Result<Self> {
-        if !fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SEALS)) {
+        let cannot_inspect = |error| Error::system("inspect shared memory", error);
+        let seals = match fcntl_get_seals(file) {
+            // This kind of file has no seals.
+            Err(Errno::INVAL) => SealFlags::empty(),
+            seals => seals.map_err(cannot_inspect)?,
+        };
+        if !seals.contains(SEALS) {
             return Err(unfit("is not a sealed memfd"));
         }
+        if seals.intersects(SealFlags::WRITE | SealFlags::FUTURE_WRITE) {
+            return Err(unfit("cannot be written"));
+        }
         // Huge pages can run out, which raises SIGBUS too.
-        if !fstatfs(file).is_ok_and(|system| i128::from(system.f_type) == i128::from(libc::TMPFS_MAGIC)) {
+        if i128::from(fstatfs(file).map_err(cannot_inspect)?.f_type) != i128::from(libc::TMPFS_MAGIC) {
             return Err(unfit("is not made of ordinary pages"));
         }
-        let size = fstat(file).ok().and_then(|status| usize::try_from(status.st_size).ok());
+        let size = usize::try_from(fstat(file).map_err(cannot_inspect)?.st_size).ok();
         let data_len = size.and_then(|size| size.checked_sub(HEADER_BYTES));
         let Some(data_len) = data_len else { return Err(unfit("is too small")) };
         if !is_wanted(data_len) {
             return Err(unfit("has the wrong size"));
         }
         // SAFETY: its seals were checked before its size was.
-        unsafe { Self::map(file, data_len) }.map_err(|error| match error {
-            Errno::PERM | Errno::ACCESS => unfit("cannot be written"),
-            other => Error::system("map shared memory", other),
-        })
+        unsafe { Self::map(file, data_len) }.map_err(|error| Error::system("map shared memory", error))
     }
 
     /// # Safety

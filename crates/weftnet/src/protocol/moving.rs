@@ -1,8 +1,11 @@
 //! What two ends say, and derive, to move a link onto shared memory or a connectionless fabric.
 
+use std::io;
+
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
+use crate::Error;
 use crate::address::parse_provider;
 
 const SHARED_MEMORY: u8 = 1;
@@ -68,19 +71,24 @@ pub enum MoveAnswer {
 /// Why an acceptor offers nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Declined {
-    NotOffered = 1,
-    OutOfReach = 2,
-    Failed = 3,
-    NoDevice = 4,
-    TooManyEndpoints = 5,
+    NotOffered,
+    OutOfReach,
+    /// With the errno of the call that failed, or 0.
+    Failed(u8),
+    NoDevice,
+    TooManyEndpoints,
 }
 
 impl MoveAnswer {
     pub(super) fn encode(&self) -> Vec<u8> {
         match self {
             Self::Offered { device_count, endpoint } => [&[0, *device_count], &endpoint[..]].concat(),
-            Self::Declined(reason) => vec![*reason as u8],
-            Self::Demanded(transport) => [&[Declined::NotOffered as u8], transport.as_bytes()].concat(),
+            Self::Demanded(transport) => [&[1], transport.as_bytes()].concat(),
+            Self::Declined(Declined::NotOffered) => vec![1],
+            Self::Declined(Declined::OutOfReach) => vec![2],
+            Self::Declined(Declined::Failed(errno)) => vec![3, *errno],
+            Self::Declined(Declined::NoDevice) => vec![4],
+            Self::Declined(Declined::TooManyEndpoints) => vec![5],
         }
     }
 
@@ -91,25 +99,31 @@ impl MoveAnswer {
                 Self::Offered { device_count: *device_count, endpoint: endpoint.into() }
             }
             [1, transport @ ..] => read_provider(transport).map_or(Self::Declined(NotOffered), Self::Demanded),
-            _ => {
-                let is_it = |reason: &Declined| body.first() == Some(&(*reason as u8));
-                Self::Declined([OutOfReach, NoDevice, TooManyEndpoints].into_iter().find(is_it).unwrap_or(Failed))
-            }
+            [2] => Self::Declined(OutOfReach),
+            [3, errno] => Self::Declined(Failed(*errno)),
+            [4] => Self::Declined(NoDevice),
+            [5] => Self::Declined(TooManyEndpoints),
+            _ => Self::Declined(Failed(0)),
         }
     }
 }
 
 impl Declined {
-    pub fn reason(self) -> &'static str {
-        match self {
+    pub fn reason(self) -> String {
+        let reason = match self {
             Self::NotOffered => "the listener's address names tcp",
             Self::OutOfReach => "a proxy or NAT is between the two ends, or they are in different network namespaces",
-            Self::Failed => "the listener could not make its end; it may be short of memory or descriptors",
+            Self::Failed(0) => "the listener could not make its end, and reports why among its rejections",
+            Self::Failed(errno) => {
+                let error = Error::system("make its end", io::Error::from_raw_os_error(errno.into()));
+                return format!("the listener {error}");
+            }
             Self::NoDevice => "the listener has no device for it; `weftnet info` there says why",
             Self::TooManyEndpoints => {
                 "the listener has as many endpoints as it opens unless its address names the provider"
             }
-        }
+        };
+        reason.into()
     }
 }
 

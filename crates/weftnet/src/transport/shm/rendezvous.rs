@@ -3,7 +3,7 @@
 //! The dialler listens at an abstract Unix socket, and the acceptor calls there with a memfd. Such a socket leaves no file,
 //! and is open to every process of the network namespace, so the call carries a proof.
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::{SocketAddr, UdpSocket};
 use std::ops::RangeInclusive;
@@ -24,6 +24,7 @@ const CAPACITY: usize = 4 << 20;
 const CAPACITIES: RangeInclusive<usize> = 64 << 10..=64 << 20;
 /// How many strangers may call before the acceptor does.
 const BACKLOG: i32 = 64;
+const RECEIVING: &str = "receive the peer's shared memory";
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 pub type SocketName = [u8; 16];
@@ -36,11 +37,13 @@ pub struct Channel {
     pub(super) incoming: Ring,
 }
 
-/// Whether a peer at this address could be on this host. Only a local address can be bound.
+/// Whether a peer at this address could be on this host. Only a local address can be bound, but a bind that fails for
+/// another reason, as in a sandbox, shows nothing.
 pub fn may_be_local(peer: SocketAddr) -> bool {
     let mut any_port = peer;
     any_port.set_port(0);
-    peer.ip().is_loopback() || UdpSocket::bind(any_port).is_ok()
+    peer.ip().is_loopback()
+        || !UdpSocket::bind(any_port).is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
 }
 
 fn open_socket(name: &SocketName) -> rustix::io::Result<(OwnedFd, SocketAddrUnix)> {
@@ -102,8 +105,8 @@ impl Rendezvous {
                 Err(Errno::AGAIN) => break,
                 Err(error) => return Err(Error::system("accept on a Unix socket", error)),
             };
-            let Some(call) = receive(&socket).filter(|call| is_proof(&call.proof)) else { continue };
-            let [outgoing, incoming] = Ring::both(call.into_memory()?);
+            let Some(call) = receive(&socket)?.filter(|call| is_proof(&call.proof)) else { continue };
+            let [outgoing, incoming] = Ring::both(call.into_memory(&socket)?);
             return Ok(Channel { socket, outgoing, incoming });
         }
         Err(violation("it did not call as it said"))
@@ -113,29 +116,37 @@ impl Rendezvous {
 struct Call {
     proof: Proof,
     file: Option<OwnedFd>,
-    /// A descriptor was passed that this process had no room for.
+    /// A descriptor was passed that this process had no room for, or that its sandbox kept out.
     is_truncated: bool,
 }
 
-fn receive(socket: &OwnedFd) -> Option<Call> {
+/// `None` if the caller has sent no proof.
+fn receive(socket: &OwnedFd) -> Result<Option<Call>> {
     let (mut proof, mut space) = (Proof::default(), [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let received =
-        net::recvmsg(socket, &mut [IoSliceMut::new(&mut proof)], &mut control, RecvFlags::CMSG_CLOEXEC).ok()?;
+    let received = match net::recvmsg(socket, &mut [IoSliceMut::new(&mut proof)], &mut control, RecvFlags::CMSG_CLOEXEC)
+    {
+        Ok(received) => received,
+        Err(Errno::AGAIN | Errno::CONNRESET) => return Ok(None),
+        Err(error) => return Err(Error::system(RECEIVING, error)),
+    };
     let file = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),
         _ => None,
     });
     let is_truncated = received.flags.contains(net::ReturnFlags::CTRUNC);
-    (received.bytes == proof.len()).then_some(Call { proof, file, is_truncated })
+    Ok((received.bytes == proof.len()).then_some(Call { proof, file, is_truncated }))
 }
 
 impl Call {
-    fn into_memory(self) -> Result<SharedMemory> {
+    fn into_memory(self, socket: &OwnedFd) -> Result<SharedMemory> {
         let holds_two_rings = |len: usize| len.is_power_of_two() && CAPACITIES.contains(&(len / 2));
         match self.file {
             Some(file) => SharedMemory::adopt(file.as_fd(), holds_two_rings),
-            None if self.is_truncated => Err(Error::system("receive the peer's shared memory", Errno::MFILE)),
+            // Linux does not say why it has dropped a descriptor. If there is room for one, it was not let in.
+            None if self.is_truncated => {
+                Err(Error::system(RECEIVING, socket.try_clone().err().unwrap_or_else(|| Errno::ACCESS.into())))
+            }
             None => Err(violation("it passed no shared memory")),
         }
     }
