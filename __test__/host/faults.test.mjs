@@ -207,19 +207,14 @@ test('closing in the middle of a remote read harms no later connection, even wit
 
 test('a rail that is down from the start shows as such, and the connection opens on the rest', async (t) => {
   const owner = manager(t)
-  const [listener, gone, foreign] = [
-    await owner.listen(freePort),
-    await owner.listen(freePort),
-    await manager(t).listen(freePort),
-  ]
+  const [listener, gone] = [await owner.listen(freePort), await owner.listen(freePort)]
   await gone.close()
-  const connection = await owner.connect([gone.address, listener.address, foreign.address, listener.address])
+  const connection = await owner.connect([gone.address, listener.address, gone.address, listener.address])
   t.deepEqual(
     connection.stats().rails.map((rail) => rail.up),
     [false, true, false, true],
   )
   t.is((await listener.accept()).stats().rails.length, 2)
-  t.is(await codeOf(foreign.accept({ timeoutMs: 0 })), 'ETIMEDOUT')
 })
 
 testInNamespaces('an unknown name, an unreachable network and a black hole each have their code', async (t) => {

@@ -33,7 +33,7 @@ async function seemingToSpeak(t, { host, port }, versions) {
   })
   await once(server.listen(0, '127.0.0.1'), 'listening')
   t.teardown(() => server.close())
-  return `tcp://127.0.0.1:${server.address().port}`
+  return { host: '127.0.0.1', port: server.address().port, provider: 'tcp' }
 }
 
 for (const versions of [
@@ -75,4 +75,14 @@ test('with a secret, a relay cannot change a hello', async (t) => {
     t.throwsAsync(dial(alter), { code: 'ERR_AUTH', message: /altered on its way/ }),
   ])
   t.regex(rejection.message, /altered on its way/)
+})
+
+test('a connection that resumes ends with both versions when its peer comes back as another', async (t) => {
+  const [owner, resuming, versions] = [manager(t), { resumeTimeoutMs: 60_000 }, [3, 3]]
+  const listener = await owner.listen(freePort, resuming)
+  const { address, cut } = await relay(t, await seemingToSpeak(t, listener.address, versions))
+  const [connection] = await Promise.all([owner.connect(address, resuming), listener.accept()])
+  versions.fill(4)
+  cut()
+  await t.throwsAsync(connection.receive(), mismatchWith(4))
 })

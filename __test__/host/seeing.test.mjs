@@ -5,7 +5,7 @@ import { once } from 'node:events'
 import test from 'ava'
 import { child, peer } from '../helpers/child.mjs'
 import { freeFabricPort, MiB, manager, pair, pattern, sleep, until } from '../helpers/fabric.mjs'
-import { collect, dial, serve, served } from '../helpers/patterns.mjs'
+import { collect, dial, served } from '../helpers/patterns.mjs'
 import { relay } from '../helpers/relay.mjs'
 
 test('both ends have one id, and another connection has another', async (t) => {
@@ -150,18 +150,6 @@ test('the errors of calls, streams and dials have the stack of their caller', as
     [() => dial(t, '127.0.0.1:1'), 'ECONNREFUSED'],
   ])
     t.regex((await t.throwsAsync(theCaller(start), { code })).stack, /at (async )?theCaller/)
-})
-
-test('rails that lead to different servers are a warning', async (t) => {
-  const servers = [await serve(t, {}), await serve(t, {}, { manager: manager(t) })]
-  const [[warning]] = await Promise.all([
-    once(process, 'warning'),
-    dial(
-      t,
-      servers.map(({ address }) => address),
-    ),
-  ])
-  t.regex(warning.message, /different peers.*servers/)
 })
 
 test('WEFTNET_LOG=debug prints the log, with no secret, metadata or message in it', async (t) => {

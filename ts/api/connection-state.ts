@@ -2,6 +2,7 @@
 import { AsyncResource } from 'node:async_hooks'
 import type { EventEmitter } from 'node:events'
 import { type Description, Notice } from '../binding'
+import { nameOf } from '../common/address'
 import { nothing, timedOut, watchDeadline } from '../common/deadline'
 import { RAIL } from '../common/diagnostics'
 import { emitIn } from '../common/emitters'
@@ -43,6 +44,7 @@ export class ConnectionState implements ConnectionHandler {
   #isObserved = false
   #isClosingHere = false
   #hasCloseExpired = false
+  #hasForeignRail = false
   #isEndAcknowledged = false
   #destroyed: { error: WeftError; hasReason: boolean } | undefined
   #sentBeforeExit = 0
@@ -83,10 +85,17 @@ export class ConnectionState implements ConnectionHandler {
 
   #announceRails(): void {
     const { core } = this.#driver
+    if (!this.#hasForeignRail && core.describe(this.#id).hasForeignRail) this.#warnOfForeignRail()
     for (let change = core.takeRailChange(this.#id); change; change = core.takeRailChange(this.#id)) {
       RAIL.publish({ connection: this.#emitter, ...change })
       if (this.#isHandedOut) emitIn(this.#context, this.#emitter, 'rail', change)
     }
+  }
+
+  #warnOfForeignRail(): void {
+    this.#hasForeignRail = true
+    const what = `the connection to ${nameOf(this.description.remoteAddress)} has an address that leads to a different listener`
+    process.emitWarning(`${what}, which is not used: an array of addresses is the rails of one peer`, 'WeftWarning')
   }
 
   #handleStatus(status: Status): void {

@@ -115,9 +115,13 @@ impl Connection {
         self.as_framed().is_none_or(|framed| framed.has_all_rails)
     }
 
-    /// For the dialler, when the listener at one of its rails does not know the connection.
-    pub fn note_foreign_rail(&mut self) {
+    /// For the dialler, when a redial finds another listener at a rail's address. The connection is in use by then, and
+    /// to fail it would lose messages, so it goes on with its other rails and its user is told.
+    pub fn note_foreign_rail(&mut self, rail: RailId, error: &Error) {
         self.description.has_foreign_rail = true;
+        if self.rail_history.mark_foreign(rail) {
+            tracing::warn!(id = self.description.id, rail, %error, "a rail leads to another listener, and is not used");
+        }
     }
 
     /// No rail can come back, so from now on it ends with its last.

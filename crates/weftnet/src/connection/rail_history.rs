@@ -26,6 +26,8 @@ pub struct RailRecord {
     pub transport: Option<String>,
     /// The links that have joined since the connection was handed out.
     pub redials: u64,
+    /// Its address has led to another listener since it last had a link.
+    pub is_foreign: bool,
     /// It starts down, and each change turns that over.
     changes: u64,
     changes_told: u64,
@@ -57,6 +59,7 @@ impl RailHistory {
             address,
             transport: None,
             redials: 0,
+            is_foreign: false,
             changes: 0,
             changes_told: 0,
         })
@@ -66,7 +69,16 @@ impl RailHistory {
         let record = self.name(rail, link.remote.clone());
         (record.address, record.transport) = (link.remote.clone(), Some(link.transport.clone()));
         record.redials += u64::from(is_redial);
+        record.is_foreign = false;
         self.set_up(rail, true);
+    }
+
+    /// Returns whether that is news.
+    pub fn mark_foreign(&mut self, rail: RailId) -> bool {
+        let Some(record) = self.records.get_mut(&rail).filter(|record| !record.is_foreign) else { return false };
+        record.is_foreign = true;
+        self.changes += 1;
+        true
     }
 
     pub fn set_up(&mut self, rail: RailId, is_up: bool) {

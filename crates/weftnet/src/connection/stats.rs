@@ -57,6 +57,8 @@ pub struct RailStats {
     pub remote_address: Address,
     /// Whether it carries traffic.
     pub up: bool,
+    /// It is down because its address has turned out to lead to another listener than the connection's.
+    pub leads_elsewhere: bool,
     /// What carries it, or last did. Until it has joined, this is the provider that its address names, or `auto`.
     pub transport: String,
     /// How often it has been dialled again, and has joined.
@@ -121,6 +123,7 @@ impl Connection {
             RailStats {
                 remote_address: record.address.clone(),
                 up,
+                leads_elsewhere: record.is_foreign,
                 transport: record.transport.as_deref().or(record.address.provider()).unwrap_or(AUTO).into(),
                 redials: record.redials,
                 bytes_sent: bytes.sent,

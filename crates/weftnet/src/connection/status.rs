@@ -28,7 +28,7 @@ pub struct Description {
     pub window: usize,
     /// The bytes in a send buffer.
     pub buffer_size: usize,
-    /// One of the addresses that were dialled as its rails has led to another peer.
+    /// Since it opened, a redial has found another listener at the address of one of its rails.
     pub has_foreign_rail: bool,
     /// The peer, if it is a mesh member.
     pub member: Option<Member>,

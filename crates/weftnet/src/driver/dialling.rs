@@ -15,7 +15,7 @@ use super::blocking::{LOOKUPS, ROUTING};
 use super::retry::AttemptLimits;
 use super::{ConnectOptions, Driver};
 use crate::connection::{ConnectionId, Description};
-use crate::engine::{Dial, Engine, ListenerId};
+use crate::engine::{Dial, Engine, ListenerId, leads_elsewhere};
 use crate::error::closed;
 use crate::tls::Tls;
 use crate::transport::{Candidate, Fallback, UNANSWERED_TIME, candidates};
@@ -163,7 +163,7 @@ impl Dialler {
         };
         let undo = scopeguard::guard(id, |id| _ = self.driver.with_engine_then_wake(|engine| engine.release(id)));
         let dialler = self.for_each_device(id)?;
-        let missing = dialler.join_rails(id, first).await;
+        let missing = dialler.join_rails(id, first).await?;
         let description = self.driver.lock()?.connection(id)?.description().clone();
         self.driver.with_engine_then_wake(|engine| engine.finish_dialling(id, missing))?;
         ScopeGuard::into_inner(undo);
@@ -189,8 +189,8 @@ impl Dialler {
         dialler
     }
 
-    /// Opens all rails but the first, side by side. Returns those that failed.
-    async fn join_rails(&self, id: ConnectionId, first: usize) -> Vec<(usize, Address)> {
+    /// Opens all rails but the first, side by side. Returns those that failed, or an error if one leads to another peer.
+    async fn join_rails(&self, id: ConnectionId, first: usize) -> Result<Vec<(usize, Address)>> {
         let mut missing: Vec<_> =
             self.addresses.iter().cloned().enumerate().filter(|(rail, _)| *rail != first).collect();
         let mut joins = JoinSet::new();
@@ -203,13 +203,11 @@ impl Dialler {
         while let Some(Ok((rail, outcome))) = joins.join_next().await {
             match outcome.unwrap_or_else(|_| Err(timed_out("the peer did not answer"))) {
                 Ok(_) => missing.retain(|(other, _)| *other != rail),
-                Err(error) => {
-                    tracing::warn!(address = %self.addresses[rail], %error, "a rail did not join");
-                    self.driver.with_engine_then_wake(|engine| engine.handle_failed_join(id, rail, &error)).ok();
-                }
+                Err(error) if leads_elsewhere(&error) => return Err(error),
+                Err(error) => tracing::warn!(address = %self.addresses[rail], %error, "a rail did not join"),
             }
         }
-        missing
+        Ok(missing)
     }
 
     /// Repeats `attempt` if asked to, all within the deadline.

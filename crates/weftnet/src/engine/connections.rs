@@ -11,6 +11,7 @@ use super::worklist::Worklist;
 use super::{ListenerId, ManagerStats};
 use crate::Result;
 use crate::connection::{Connection, ConnectionId, Notices};
+use crate::protocol::JoinTarget;
 use crate::table::{IdMap, Table};
 use crate::transport::LinkId;
 
@@ -26,8 +27,7 @@ pub struct Setup {
 pub struct JoinTerms {
     /// With the secret that they must prove.
     pub settings: LinkSettings,
-    /// The acceptor's cookie of the first rail, by which they name the connection.
-    pub cookie: u64,
+    pub target: JoinTarget,
     /// How many the dialler has named. Their numbers are below this.
     pub rails: usize,
     /// Tells whoever redials that a link has closed, or that no more may join.
@@ -56,7 +56,7 @@ impl Entry {
 pub struct Connections {
     entries: Table<Entry>,
     by_link: IdMap<ConnectionId>,
-    /// The accepted ones that rails can join, by [`JoinTerms::cookie`].
+    /// The accepted ones that rails can join, by [`JoinTarget::cookie`].
     joinable: HashMap<u64, ConnectionId>,
     /// Those that have had events since they were last advanced.
     pub dirty: Worklist,
@@ -120,8 +120,8 @@ impl Connections {
         let Some(terms) = self.entries.get_mut(id).and_then(|entry| entry.join_terms.take()) else { return };
         terms.changed.notify_waiters();
         // A dialler's cookie is the peer's choice, and may be that of a connection which this engine has accepted.
-        if self.joinable.get(&terms.cookie) == Some(&id) {
-            self.joinable.remove(&terms.cookie);
+        if self.joinable.get(&terms.target.cookie) == Some(&id) {
+            self.joinable.remove(&terms.target.cookie);
         }
     }
 
@@ -131,7 +131,7 @@ impl Connections {
 
     /// Whether this engine has accepted it, and rails can still join it.
     pub fn is_joinable(&self, id: ConnectionId) -> bool {
-        self.join_terms(id).is_some_and(|terms| self.find_joinable(terms.cookie) == Some(id))
+        self.join_terms(id).is_some_and(|terms| self.find_joinable(terms.target.cookie) == Some(id))
     }
 
     pub fn join_terms(&self, id: ConnectionId) -> Option<&JoinTerms> {

@@ -143,7 +143,7 @@ impl Engine {
         let description = self.describe(&link_handshake)?;
         let agreed = link_handshake.into_agreed(self.io.now).ok_or_else(|| Refusal::Malformed.error())?;
         let join_terms = join_terms(&agreed, &settings);
-        let join_cookie = join_terms.as_ref().map(|terms| terms.cookie);
+        let join_cookie = join_terms.as_ref().map(|terms| terms.target.cookie);
         let io = &self.io;
         let id = self.connections.insert_with(|id| Entry {
             connection: match agreed {
@@ -211,9 +211,9 @@ fn join_terms(agreed: &Agreed, settings: &LinkSettings) -> Option<JoinTerms> {
     if rails == 1 && settings.hello.resume_timeout_with(&rail.theirs).is_none() {
         return None;
     }
-    let cookie = rail.handshake.greeting_of(Side::Acceptor).cookie();
+    let target = rail.handshake.greeting_of(Side::Acceptor).join_target();
     let settings = settings.for_further_rails(rail.handshake.rail_secret()?);
-    Some(JoinTerms { settings, cookie, rails, changed: Arc::default() })
+    Some(JoinTerms { settings, target, rails, changed: Arc::default() })
 }
 
 /// Where a member listens, as seen from here. A wildcard, or another host's loopback, tells only the port.

@@ -119,14 +119,14 @@ impl Engine {
         {
             request.move_policy = of_member.clone();
         }
-        let (settings, joined_cookie) = match dial.joins {
+        let (settings, join_target) = match dial.joins {
             Some(id) => {
                 let terms = self.connections.join_terms(id).ok_or_else(gone)?;
-                let (mut settings, cookie) = (terms.settings.clone(), terms.cookie);
+                let (mut settings, target) = (terms.settings.clone(), terms.target);
                 let connection = self.connection_mut(id)?;
                 settings.hello.generation = connection.begin_join(dial.rail)?;
                 settings.hello.pages_received = connection.pages_received_on(dial.rail);
-                (settings, Some(cookie))
+                (settings, Some(target))
             }
             None => {
                 let member = dial.mesh.and_then(|mesh| self.listeners.get(mesh)?.member());
@@ -137,7 +137,7 @@ impl Engine {
             LinkHandshake::raw(&mut self.io, request, Side::Dialler, settings)?
         } else {
             let greeting =
-                Greeting::new(self.io.platform.random()?, settings.secret.is_some(), dial.rail as u8, joined_cookie)
+                Greeting::new(self.io.platform.random()?, settings.secret.is_some(), dial.rail as u8, join_target)
                     .with_tls(settings.tls_mode());
             LinkHandshake::dial(&mut self.io, request, settings, greeting, &dial.host)?
         };
@@ -184,15 +184,17 @@ impl Engine {
         }
         let theirs = Greeting::decode(data)?;
         let (settings, joins) = match theirs.joins() {
-            Some(cookie) => {
-                let id = self.connections.find_joinable(cookie).ok_or(Refusal::NoSuchConnection)?;
-                let terms = self.connections.join_terms(id).ok_or(Refusal::NoSuchConnection)?;
+            Some(target) if target.listener != listener.name => return Err(Refusal::OtherListener),
+            Some(target) => {
+                let id = self.connections.find_joinable(target.cookie).ok_or(Refusal::NoSuchConnection)?;
+                let terms = self.connections.join_terms(id).filter(|terms| terms.target == target);
+                let terms = terms.ok_or(Refusal::NoSuchConnection)?;
                 (terms.settings.clone(), Some(id))
             }
             None => (first_rail(), None),
         };
         let random = self.io.platform.random().map_err(|_| Refusal::NoResources)?;
-        let mut ours = theirs.answer(random, settings.secret.is_some()).with_tls(settings.tls_mode());
+        let mut ours = theirs.answer(random, settings.secret.is_some(), listener.name).with_tls(settings.tls_mode());
         if request.move_policy.required().is_some() {
             ours.demand_move();
         }
@@ -286,7 +288,9 @@ impl Engine {
             return;
         }
         let refusal = if let CloseCause::Failed { rejection, .. } = cause { Refusal::decode(rejection) } else { None };
-        self.report_failure(link, refusal.map_or_else(|| cause.error_while_connecting(), Refusal::error_when_received));
+        let own_failure = link_handshake.link_move.own_failure().filter(|_| link_handshake.peer_hello().is_none());
+        let error = refusal.map(Refusal::error_when_received).or(own_failure.cloned());
+        self.report_failure(link, error.unwrap_or_else(|| cause.error_while_connecting()));
         self.take_handshake(link);
     }
 

@@ -45,6 +45,8 @@ pub enum ListenerEvent {
 }
 
 pub struct Listener {
+    /// It is random, and shows whether two addresses lead to one listener.
+    pub name: u64,
     pub options: Arc<ConnectionOptions>,
     pub admission: Admission,
     sockets: Vec<(SocketId, MovePolicy)>,
@@ -148,6 +150,7 @@ impl Engine {
     ) -> Result<(ListenerId, Vec<Address>)> {
         let request_size = if options.protocol == Protocol::Raw { 0 } else { Greeting::SIZE };
         let listener = Listener {
+            name: u64::from_le_bytes(self.io.platform.random()?),
             options,
             admission,
             sockets: Vec::new(),

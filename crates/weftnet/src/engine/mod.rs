@@ -36,7 +36,7 @@ pub use handshakes::Dial;
 use handshakes::Handshakes;
 use listeners::Listeners;
 pub use listeners::{Admission, ListenerEvent, ListenerId};
-pub use redialling::Redial;
+pub use redialling::{Redial, leads_elsewhere};
 use sending::SendScheduler;
 pub use stats::ManagerStats;
 use timers::Timers;

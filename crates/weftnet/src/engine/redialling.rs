@@ -4,7 +4,7 @@ use tokio::sync::futures::OwnedNotified;
 
 use super::Engine;
 use crate::connection::ConnectionId;
-use crate::protocol::RailId;
+use crate::protocol::{RailId, Refusal};
 use crate::{Error, ErrorKind};
 
 /// What a rail needs of its dialler.
@@ -35,20 +35,31 @@ impl Engine {
 
     /// Returns whether the rail is worth another try.
     pub fn handle_failed_join(&mut self, id: ConnectionId, rail: RailId, error: &Error) -> bool {
-        let is_unknown_there = error.is_refusal() && error.kind() == ErrorKind::Reset;
-        let Ok(connection) = self.connection_mut(id) else { return false };
-        let has_joined_before = connection.last_address_of(rail).is_some();
-        if !is_unknown_there {
+        let Ok(connection) = self.connection(id) else { return false };
+        let (has_joined_before, is_in_outage) = (connection.last_address_of(rail).is_some(), connection.is_in_outage());
+        if !leads_elsewhere(error) {
+            if is_in_outage && error.is_refusal() && error.kind() == ErrorKind::Reset {
+                self.fail(id, Error::new(ErrorKind::Reset, error.cause()));
+            }
             return has_joined_before || error.kind() != ErrorKind::Capability;
         }
-        if !has_joined_before {
-            // The rail has never joined, so its address is another peer's.
-            connection.note_foreign_rail();
-            return false;
+        if !is_in_outage {
+            self.update(id, |connection, _| connection.note_foreign_rail(rail, error)).ok();
+            // An address that once led to the peer may do so again.
+            return has_joined_before;
         }
-        if connection.is_in_outage() {
-            self.fail(id, Error::new(ErrorKind::Reset, error.cause()));
+        // Only a rail that has led to the peer can show that the peer is gone.
+        if has_joined_before {
+            let speaks_another_protocol = error.kind() == ErrorKind::Protocol;
+            let error = if speaks_another_protocol { error } else { &Refusal::NoSuchConnection.error_when_received() };
+            self.fail(id, Error::new(error.kind(), error.cause()));
         }
         true
     }
+}
+
+/// Whether a further rail has failed because another listener answered than the first rail's. A listener that speaks
+/// another protocol, or another version, cannot say so itself.
+pub fn leads_elsewhere(error: &Error) -> bool {
+    error.is_refusal() && matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Protocol)
 }

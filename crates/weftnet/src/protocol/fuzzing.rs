@@ -78,7 +78,7 @@ pub fn handshake(input: &[u8]) {
     Refusal::decode(request).map(Refusal::error);
     let Ok(theirs) = Greeting::decode(request) else { return };
     let secret = theirs.has_secret().then(|| Secret(b"a secret that the fuzzer cannot guess"[..].into()));
-    let ours = theirs.answer([0; 32], secret.is_some()).with_tls(theirs.tls());
+    let ours = theirs.answer([0; 24], secret.is_some(), 0).with_tls(theirs.tls());
     let tls = theirs.tls().and_then(|_| Tls::anonymous().accept().ok());
     let Ok(mut handshake) = Handshake::new(Side::Acceptor, secret.clone(), tls, ours, theirs) else { return };
     for page in pieces {

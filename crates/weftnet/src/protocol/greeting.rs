@@ -9,6 +9,15 @@ const DEMANDS_MOVE: u8 = 4;
 const ENCRYPTS: u8 = 8;
 const USES_CERTIFICATES: u8 = 16;
 
+/// The connection that a further rail asks to join.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct JoinTarget {
+    /// The random name of the listener that accepted the first rail.
+    pub listener: u64,
+    /// That listener's cookie of the first rail.
+    pub cookie: u64,
+}
+
 /// It is kept as its bytes, so that the proofs cover every bit that was sent.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Greeting([u8; Self::SIZE]);
@@ -19,23 +28,29 @@ impl Greeting {
     const RAIL: usize = 7;
     const COOKIE: usize = 8;
     const JOINED_COOKIE: usize = 16;
-    const NONCE: usize = 24;
+    const LISTENER: usize = 24;
+    const NONCE: usize = 32;
 
     /// A dialler's. `random` must be fresh and unpredictable.
-    pub fn new(random: [u8; 32], has_secret: bool, rail: u8, joins: Option<u64>) -> Self {
+    pub fn new(random: [u8; 24], has_secret: bool, rail: u8, joins: Option<JoinTarget>) -> Self {
         let flags = if has_secret { HAS_SECRET } else { 0 } | if joins.is_some() { JOINS } else { 0 };
         let mut bytes = [0; Self::SIZE];
         bytes[..Self::FLAGS].copy_from_slice(&PREAMBLE);
         bytes[Self::FLAGS..Self::COOKIE].copy_from_slice(&[flags, rail]);
         bytes[Self::COOKIE..Self::JOINED_COOKIE].copy_from_slice(&random[..8]);
-        bytes[Self::JOINED_COOKIE..Self::NONCE].copy_from_slice(&joins.unwrap_or(0).to_le_bytes());
+        if let Some(JoinTarget { listener, cookie }) = joins {
+            bytes[Self::JOINED_COOKIE..Self::LISTENER].copy_from_slice(&cookie.to_le_bytes());
+            bytes[Self::LISTENER..Self::NONCE].copy_from_slice(&listener.to_le_bytes());
+        }
         bytes[Self::NONCE..].copy_from_slice(&random[8..]);
         Self(bytes)
     }
 
-    /// The acceptor's answer to this greeting.
-    pub fn answer(&self, random: [u8; 32], has_secret: bool) -> Self {
-        Self::new(random, has_secret, self.rail(), None)
+    /// The answer to this greeting, from the listener of this name.
+    pub fn answer(&self, random: [u8; 24], has_secret: bool, listener: u64) -> Self {
+        let mut answer = Self::new(random, has_secret, self.rail(), None);
+        answer.0[Self::LISTENER..Self::NONCE].copy_from_slice(&listener.to_le_bytes());
+        answer
     }
 
     /// For an acceptor whose address names a transport to move onto.
@@ -88,9 +103,15 @@ impl Greeting {
         self.u64_at(Self::COOKIE)
     }
 
-    /// For a further rail, the acceptor's cookie of the first.
-    pub fn joins(&self) -> Option<u64> {
-        (self.0[Self::FLAGS] & JOINS != 0).then(|| self.u64_at(Self::JOINED_COOKIE))
+    /// `None` from an acceptor, and for a first rail.
+    pub fn joins(&self) -> Option<JoinTarget> {
+        let target = JoinTarget { listener: self.u64_at(Self::LISTENER), cookie: self.u64_at(Self::JOINED_COOKIE) };
+        (self.0[Self::FLAGS] & JOINS != 0).then_some(target)
+    }
+
+    /// How further rails name the connection that this answer of an acceptor has opened.
+    pub fn join_target(&self) -> JoinTarget {
+        JoinTarget { listener: self.u64_at(Self::LISTENER), cookie: self.cookie() }
     }
 
     fn u64_at(&self, offset: usize) -> u64 {

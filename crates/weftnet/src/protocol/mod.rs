@@ -27,7 +27,7 @@ mod wire;
 mod simulation;
 
 pub use delivery_rate::{DeliveryRate, InFlight};
-pub use greeting::Greeting;
+pub use greeting::{Greeting, JoinTarget};
 pub use handshake::{Handshake, Secret, Side, Step};
 pub use hello::{HANDSHAKE_PAGE, Hello, MAX_CREDITS, MAX_METADATA};
 pub use inbound::{Offer, Place};

@@ -33,6 +33,8 @@ pub enum Refusal {
     TlsOnOneEnd,
     CertificatesOnOneEnd,
     TlsFailed,
+    /// A further rail has reached another listener than the first rail did.
+    OtherListener,
     /// That of this side does not verify.
     Certificate(Side, CertificateFault),
     Pattern {
@@ -42,7 +44,7 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    const PLAIN: [Self; 16] = [
+    const PLAIN: [Self; 17] = [
         Self::SecretOnOneEnd,
         Self::WrongSecret,
         Self::NotAdmitted,
@@ -59,6 +61,7 @@ impl Refusal {
         Self::TlsOnOneEnd,
         Self::CertificatesOnOneEnd,
         Self::TlsFailed,
+        Self::OtherListener,
     ];
 
     pub fn encode(self) -> [u8; 7] {
@@ -120,6 +123,11 @@ impl Refusal {
                 (ErrorKind::Rejected, "the listener has no memory or descriptors for another connection")
             }
             Self::NoSuchConnection => (ErrorKind::Rejected, "the rail belongs to no connection of this listener"),
+            Self::OtherListener => (
+                ErrorKind::InvalidInput,
+                "the dialled addresses lead to different listeners, but an array of addresses is the rails of one peer; \
+                 connect to each peer by itself, or give an RpcClient several `servers`",
+            ),
             Self::UnfitRail => {
                 (ErrorKind::Capability, "the rail's device at the listener cannot serve this connection")
             }

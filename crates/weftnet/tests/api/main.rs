@@ -14,6 +14,7 @@ mod listening;
 mod receiving;
 mod relay;
 mod sending;
+mod several_peers;
 
 use weftnet::{Connection, ConnectionOptions};
 

@@ -7,7 +7,7 @@ use crate::tls::{Tls, TlsMode};
 const NOT_OFFERED: MoveAnswer = MoveAnswer::Declined(Declined::NotOffered);
 
 fn pair(secrets: [&str; 2], seeds: [u8; 2]) -> [Handshake; 2] {
-    let [dialler, acceptor] = seeds.map(|seed| Greeting::new([seed; 32], true, 0, None));
+    let [dialler, acceptor] = seeds.map(|seed| Greeting::new([seed; 24], true, 0, None));
     let secret = |index: usize| Some(Secret(secrets[index].as_bytes().into()));
     [
         Handshake::new(Side::Dialler, secret(0), None, dialler.clone(), acceptor.clone()).unwrap(),
@@ -119,7 +119,7 @@ fn relayed(offer: Greeting, mut relay: impl FnMut(usize, &mut Vec<u8>)) -> Resul
     };
     let secret = Some(Secret(b"key"[..].into()));
     let request = Greeting::decode(&pass(0, offer.encode()))?;
-    let answer = request.answer([2; 32], true);
+    let answer = request.answer([2; 24], true, 7);
     let mut dialler =
         Handshake::new(Side::Dialler, secret.clone(), None, offer, Greeting::decode(&pass(1, answer.encode()))?)?;
     let mut acceptor = Handshake::new(Side::Acceptor, secret, None, answer, request)?;
@@ -131,7 +131,7 @@ fn relayed(offer: Greeting, mut relay: impl FnMut(usize, &mut Vec<u8>)) -> Resul
 }
 
 fn offer() -> Greeting {
-    Greeting::new([1; 32], true, 0, None)
+    Greeting::new([1; 24], true, 0, None)
 }
 
 #[test]
@@ -156,7 +156,7 @@ fn no_bit_of_a_greeting_a_proof_or_a_hello_can_change_unnoticed() {
 }
 
 fn greetings() -> [Greeting; 2] {
-    [1, 2].map(|seed| Greeting::new([seed; 32], true, 0, None).with_tls(Some(TlsMode::Anonymous)))
+    [1, 2].map(|seed| Greeting::new([seed; 24], true, 0, None).with_tls(Some(TlsMode::Anonymous)))
 }
 
 /// Every such pair has the same greetings, as those on both sides of someone in the middle can.
@@ -196,7 +196,7 @@ fn a_proof_holds_in_its_own_tls_session_alone() {
 fn nobody_can_talk_an_end_out_of_encrypting() {
     let secret = Some(Secret(b"key"[..].into()));
     let accept = |request: Greeting| {
-        let answer = request.answer([2; 32], true).with_tls(Some(TlsMode::Anonymous));
+        let answer = request.answer([2; 24], true, 7).with_tls(Some(TlsMode::Anonymous));
         Handshake::new(Side::Acceptor, secret.clone(), Tls::anonymous().accept().ok(), answer, request)
     };
     let [request, _] = greetings();

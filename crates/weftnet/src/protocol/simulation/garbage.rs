@@ -35,7 +35,7 @@ proptest! {
     #[test]
     fn no_page_breaks_a_handshake(has_secret: bool, version in 1..=2u8, pages in vec((1..4u8, mostly_small_bytes(90)), 0..3)) {
         let pages = pages.into_iter().map(|(kind, body)| [&Header { kind, ..Header::default() }.encode()[..], &body].concat());
-        let mut request = Greeting::new([1; 32], has_secret, 0, None).encode();
+        let mut request = Greeting::new([1; 24], has_secret, 0, None).encode();
         request[5] = version;
         fuzzing::handshake(&with_lengths([request].into_iter().chain(pages)));
     }
