@@ -5,15 +5,17 @@ import { promisify } from 'node:util'
 import test from 'ava'
 
 /** The programs on a page of the docs. `// prints X` says what each prints. */
-export function programsIn(page) {
-  return [...readFileSync(page, 'utf8').matchAll(/^```js\n(.*?)^```/gms)].map(([, code]) => ({
-    code,
-    stdout: [...code.matchAll(/\/\/ prints (.*)/g)].map(([, line]) => `${line}\n`).join(''),
-  }))
+export function programsIn(page, language = 'js') {
+  return [...readFileSync(page, 'utf8').matchAll(RegExp(`^\`\`\`${language}\n(.*?)^\`\`\``, 'gms'))].map(
+    ([, code]) => ({
+      code,
+      stdout: [...code.matchAll(/\/\/ prints (.*)/g)].map(([, line]) => `${line}\n`).join(''),
+    }),
+  )
 }
 
-/** Declares a test for each of the folder's examples, and for each block of code in its docs. `more` and `morePages` are those since release 1. */
-export function testExamples(folder, more = [], morePages = []) {
+/** Declares a test for each of the folder's examples, and for each block of code in its docs. */
+export function testExamples(folder) {
   const node = (...words) => promisify(execFile)(process.execPath, words, { cwd: folder, timeout: 120_000 })
 
   test('the demo streams a file and checks it, or says why it cannot', async (t) => {
@@ -30,7 +32,8 @@ export function testExamples(folder, more = [], morePages = []) {
     ['event-builder', 'built 500 events from 40 links\n'],
     ['pull-model', 'pulled 1073741824 bytes, and the SHA-256 matches\n'],
     ['shuffle', 'shuffled 1200000 keys among 6 processes\n'],
-    ...more,
+    ['parameter-server', 'fitted 250000 weights in 90 updates\n'],
+    ['detector-feed', 'recorded 96000 fragments; the monitor saw or counted 96000\n'],
   ]) {
     test(`the ${example} example runs`, async (t) => {
       const { stdout, stderr } = await node(`examples/${example}.mjs`)
@@ -39,9 +42,9 @@ export function testExamples(folder, more = [], morePages = []) {
     })
   }
 
-  for (const page of ['README.md', 'docs/guide.md', ...morePages]) {
+  for (const page of ['README.md', 'docs/guide.md', 'docs/operating.md', 'docs/security.md']) {
     const blocks = programsIn(`${folder}${page}`)
-    // The README's own example is TypeScript, which `types.test.mjs` runs.
+    // The README's own example is TypeScript, so it needs a compiler first.
     if (page !== 'README.md') test(`${page} has code`, (t) => t.true(blocks.length > 0))
     for (const [index, { code, stdout }] of blocks.entries()) {
       test(`block ${index + 1} of ${page} runs`, async (t) => {

@@ -1,7 +1,6 @@
-//! One end of the conversation in `__test__/releases/wire.test.mjs`. `peer.mjs` there is the same in Node.
+//! One end of the conversation in `__test__/host/conversation.test.mjs`. Node's is `helpers/conversation.mjs`.
 //!
 //! Usage: `weftnet-interop connection|mesh [ADDRESS...]`. With no address it listens, and prints where.
-//! It is built against release 1 too, so it may use only what that had.
 
 use std::error::Error;
 use std::pin::pin;
@@ -52,16 +51,10 @@ async fn send_placed(connection: &Connection) -> Outcome {
 
 async fn receive_placed(connection: &Connection) -> Outcome {
     let mut target = Region::new(LARGE)?;
-    let before = connection.stats().messages_received;
     let received = {
         let mut receiving = pin!(connection.recv_into(&mut target));
         check(tokio::time::timeout(Duration::ZERO, &mut receiving).await.is_err(), "a message that nobody called for")?;
         connection.send("ready").await?;
-        // Release 1's `recv_into` can lose a message that lands while it polls, so it is left alone until then.
-        while connection.stats().messages_received == before {
-            tokio::time::sleep(Duration::from_millis(10)).await;
-        }
-        connection.flush().await?;
         receiving.await?
     };
     check(received == Some((LARGE, 7)) && target[..] == pattern(LARGE, 2), "the placed message")
@@ -106,7 +99,7 @@ async fn main() -> Outcome {
     let words: Vec<String> = std::env::args().skip(1).collect();
     let (kind, to) = words.split_first().ok_or("usage: weftnet-interop connection|mesh [ADDRESS...]")?;
     let manager = Manager::new(Default::default())?;
-    let options = ConnectionOptions::default().secret("the same in every release").metadata("interop");
+    let options = ConnectionOptions::default().secret("the same in both languages").metadata("interop");
     match (kind.as_str(), to) {
         ("mesh", []) => {
             let mesh = Mesh::listen(&manager, RAILS[0], options).await?;

@@ -1,16 +1,15 @@
-// One end of the conversation in wire.test.mjs. `crates/weftnet-interop` is the same in Rust.
-// Usage: node peer.mjs PACKAGE connection|mesh [ADDRESS...]. With no address it listens, and prints where.
+// One end of the conversation in host/conversation.test.mjs. `crates/weftnet-interop` is the same in Rust.
+// Usage: node conversation.mjs connection|mesh [ADDRESS...]. With no address it listens, and prints where.
 import assert from 'node:assert/strict'
 import { once } from 'node:events'
-import { createRequire } from 'node:module'
+import { allocate, connect, describeToken, listen, Mesh } from 'weftnet'
 
-const [folder, kind, ...to] = process.argv.slice(2)
-const { allocate, connect, describeToken, listen, Mesh } = createRequire(`${folder}/package.json`)('weftnet')
+const [kind, ...to] = process.argv.slice(2)
 
 const RAILS = ['tcp://127.0.0.1:0', 'tcp://127.0.0.2:0']
 const SIZES = [0, 1, 1000, 70_000, 3 << 20]
 const LARGE = 3 << 20
-const options = { secret: 'the same in every release', metadata: 'interop' }
+const options = { secret: 'the same in both languages', metadata: 'interop' }
 
 const pattern = (length, seed) => Buffer.alloc(length).map((_, at) => (at + seed) % 251)
 const regionOf = (bytes) => allocate(bytes.length).data.fill(bytes)
