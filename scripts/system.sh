@@ -52,6 +52,15 @@ install_libfabric_2() {
   libfabric_2=$PWD/target/conda/libfabric/lib/libfabric.so.1
 }
 
+# Installs the newest Node, and names in $newest_node a folder that has `node` alone. Its environment has other programs
+# too, such as an openssl that would hide the system's.
+install_newest_node() {
+  conda_environment node nodejs
+  newest_node=$PWD/target/conda/node/node-alone
+  mkdir -p "$newest_node"
+  ln -sf ../bin/node "$newest_node"
+}
+
 install_node_modules() {
   [[ node_modules/.package-lock.json -nt package-lock.json ]] && return 0
   echo "weftnet: installing the npm packages that the build needs"

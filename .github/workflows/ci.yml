@@ -19,12 +19,21 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
+        # The stages of `npm run test:all`.
         script:
-          [lint, test, "test:releases", "test:libfabric2", "test:rdm", "test:valgrind", "test:verbs", "test:package"]
+          - lint
+          - test
+          - test:releases
+          - test:rdm
+          - test:libfabric2
+          - test:newest-node
+          - test:valgrind
+          - test:verbs
+          - test:package
     steps:
       - uses: actions/checkout@v4
         with:
-          # Release 1 is built from history.
+          # The last release is taken from history.
           fetch-depth: 0
       - uses: dtolnay/rust-toolchain@stable
         with:

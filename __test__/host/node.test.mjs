@@ -5,7 +5,14 @@ import test from 'ava'
 import { child, resultOf } from '../helpers/child.mjs'
 import { freePort, manager, numbered, pair, sleep } from '../helpers/fabric.mjs'
 
-const detach = ({ buffer }) => structuredClone(buffer, { transfer: [buffer] })
+/** Node 20 copies a buffer that may not be transferred, and later versions throw. */
+function transfer({ buffer }) {
+  try {
+    structuredClone(buffer, { transfer: [buffer] })
+  } catch (error) {
+    if (error.name !== 'DataCloneError') throw error
+  }
+}
 
 test('events run in the async context that opened their connection or listener', async (t) => {
   const [owner, storage, seen] = [manager(t), new AsyncLocalStorage(), new Set()]
@@ -62,11 +69,11 @@ const READERS = {
 }
 for (const [name, read] of Object.entries(READERS)) {
   for (const pace of ['as they come', 'one at a time', 'after the close']) {
-    test(`${name} may transfer each message, ${pace}, and loses no other`, async (t) => {
+    test(`${name} may try to transfer each message, ${pace}, and loses no other`, async (t) => {
       const [[a, b], whole] = [await pair(t), new Set()]
       const take = (data) => {
         if (data.equals(numbered(data.readUInt32LE(), 100))) whole.add(data.readUInt32LE())
-        detach(data)
+        transfer(data)
       }
       const send = async () => {
         for (let index = 0; index < 100; index++) {

@@ -15,7 +15,7 @@ test('the tarballs work with no build, and with no system libfabric', async (t) 
   const others = (await run(`ldd ${system} | awk '/libibverbs|librdmacm|libnl|libefa/ { print $3 }'`)).split('\n')
   const hide = [system, ...others].map((path) => `mount --bind /dev/null ${path}`).join('; ')
   t.is(
-    await run(`unshare --mount sh -ec '${hide}; node echo.mjs; ${root}target/conda/tools/bin/node echo.mjs'`),
+    await run(`unshare --mount sh -ec '${hide}; node echo.mjs; ${root}target/conda/node/bin/node echo.mjs'`),
     'carried\ncarried',
   )
   const lacking = await t.throwsAsync(
