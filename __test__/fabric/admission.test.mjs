@@ -23,8 +23,8 @@ test('with the same secret, metadata passes both ways', async (t) => {
 test('a wrong secret, or one on one end only, fails at both ends before admit', async (t) => {
   for (const [held, tried] of [
     ['key', 'guess'],
-    ['key', undefined],
-    [undefined, 'key'],
+    ['key', false],
+    [false, 'key'],
   ]) {
     const { accepted, rejected, call } = await guarded(t, { secret: held, admit: () => t.fail() })
     t.is(await codeOf(call({ secret: tried, retry: true })), 'ERR_AUTH')

@@ -122,7 +122,7 @@ test('a bad address or option is a TypeError or RangeError that names it', async
     [() => connect(at, { signal: {} }), TypeError, /signal/],
     [() => connect(at, { localHost: 'no such' }), TypeError, /localHost/],
     [() => listen(at, { secrte: 'typo' }), TypeError, /secrte/],
-    [() => listen(at, { secret: '' }), RangeError, /secret/],
+    [() => listen(at, { secret: Buffer.alloc(2 << 20) }), RangeError, /secret/],
     [() => listen(at, { provider: 'tcp' }), TypeError, /ConnectionManager/],
     [() => listen(at, { protocol: 'udp' }), TypeError, /protocol/],
     [() => listen(at, { metadata: Buffer.alloc(4097) }), RangeError, /metadata/],

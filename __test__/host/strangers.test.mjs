@@ -139,7 +139,7 @@ test('listeners close and dials abort at every stage, while another connection s
         await a.send(numbered(sent++, 500))
     }
     for (let round = 0; round < 300; round++) {
-      const secret = round % 2 ? 'key' : undefined
+      const secret = round % 2 ? 'key' : false
       const [listener, abort] = [await listen(freePort, { secret }), new AbortController()]
       const dials = [abort.signal, undefined, undefined].map((signal) =>
         codeOf(connect(listener.address, { secret, signal }).then((it) => it.closed)),

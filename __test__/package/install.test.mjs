@@ -75,7 +75,7 @@ test('the types check under nodenext and bundler', async (t) => {
     import { type CloseInfo, connect, ConnectionManager, WeftError } from 'weftnet'
     export async function use(): Promise<CloseInfo> {
       await using manager = new ConnectionManager()
-      const connection = await connect((await manager.listen('a:0')).addresses, { retry: true, secret: undefined })
+      const connection = await connect((await manager.listen('a:0')).addresses, { retry: true, metadata: undefined })
       connection.on('message', (data, tag) => data.readUInt8(tag))
       // @ts-expect-error a number is not data
       await connection.send(1).catch((error) => error instanceof WeftError && error.code)

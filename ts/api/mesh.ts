@@ -1,5 +1,5 @@
 import { EventEmitter } from 'node:events'
-import { addressesOf, deadlineOf, optionsOf } from '../common/checks'
+import { addressesOf, deadlineOf } from '../common/checks'
 import { nothing } from '../common/deadline'
 import { afterAdding, emitIn } from '../common/emitters'
 import { errorAt } from '../common/errors'
@@ -12,7 +12,7 @@ import type { Connection } from './connection'
 import type { ConnectionState } from './connection-state'
 import { ConnectionManager } from './manager'
 import type { ManagerState } from './manager-state'
-import { dialSettings } from './settings'
+import { connectionSettings, dialSettings } from './settings'
 
 /** The events of a {@link Mesh}, with their arguments. */
 export interface MeshEvents {
@@ -49,9 +49,10 @@ export class Mesh extends EventEmitter<MeshEvents> implements AsyncDisposable {
     address: AddressLike | readonly AddressLike[],
     options?: ListenOptions & { manager?: ConnectionManager | undefined },
   ): Promise<Mesh> {
-    const { manager, ...listening } = optionsOf(options)
-    const state = ConnectionManager.stateOf(manager)
-    return new Mesh(state, await Acceptor.open(state, address, listening, true))
+    // A copy of the options would lose an inherited `secret` or `admit`, such as a class's.
+    const settings = connectionSettings(options, ['manager'])
+    const state = ConnectionManager.stateOf(options?.manager)
+    return new Mesh(state, await Acceptor.open(state, address, options, true, settings))
   }
 
   static {

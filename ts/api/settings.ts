@@ -49,11 +49,22 @@ function warnOfIgnored(options: Record<string, unknown>, call: string, ignored: 
   }
 }
 
+/** The copy has memory of its own. `Buffer.from` would put it in Node's shared pool, where any other Buffer can show it. */
 function bytes(name: string, value: unknown): Buffer {
-  if (typeof value === 'string') return Buffer.from(value)
-  if (types.isUint8Array(value)) return Buffer.from(value)
+  if (typeof value === 'string' || types.isUint8Array(value)) return Buffer.alloc(Buffer.byteLength(value), value)
   // The value may be a secret, so it is not shown.
   throw typeError(`${name} must be a string or a Uint8Array, not ${value === null ? 'null' : typeof value}`)
+}
+
+/** A secret, certificate or key. Only `false` or a missing key means none, so a value that failed to load lets nobody in. */
+function credential(options: Record<string, unknown>, key: string, name = key): Buffer | undefined {
+  const value = options[key]
+  if (value === false || !(key in options)) return undefined
+  const given = value === undefined || value === null ? undefined : bytes(name, value)
+  if (given?.length) return given
+  throw typeError(
+    `${name} is ${given ? 'empty' : value}: is an environment variable not set, or a file empty? For no ${name}, give false or leave the key out`,
+  )
 }
 
 function poolSize(name: string, value: unknown): PoolSize {
@@ -74,8 +85,7 @@ function tls(name: string, value: unknown): TlsSettings | undefined {
     throw typeError(`${name} must be true, or an object with cert, key, ca or servername`)
   const options = optionsOf(value)
   refuseUnknown(options, ['cert', 'key', 'ca', 'servername'])
-  const pem = (part: string) => optional(options, part, (_, given) => bytes(`${name}.${part}`, given))
-  const [cert, key, ca] = [pem('cert'), pem('key'), pem('ca')]
+  const [cert, key, ca] = ['cert', 'key', 'ca'].map((part) => credential(options, part, `${name}.${part}`))
   if (!cert !== !key) throw typeError(`${name}.cert and ${name}.key must be given together`)
   const servername = optional(options, 'servername', (_, given) => text(`${name}.servername`, given))
   return { usesCertificates: true, cert, key, ca, servername }
@@ -102,6 +112,9 @@ export function managerSettings(value: unknown): ManagerSettings {
 /** `others` names further options, which the caller checks. */
 export function connectionSettings(value: unknown, others: string[] = []): ConnectionSettings {
   const options = optionsOf(value)
+  // Neither shows what it holds as keys, so a `secret` in one would be missed.
+  if (types.isPromise(options)) throw typeError('options must be an object, not a Promise: is an `await` missing?')
+  if (types.isMap(options)) throw typeError('options must be a plain object, not a Map')
   refuseUnknown(options, [...CONNECTION, ...DIAL, ...LISTEN, ...others])
   const { protocol = 'messages' } = options
   if (protocol !== 'messages' && protocol !== 'raw') throw wrongType('protocol', "'messages' or 'raw'", protocol)
@@ -113,7 +126,7 @@ export function connectionSettings(value: unknown, others: string[] = []): Conne
     maxMessageSize: optional(options, 'maxMessageSize', integer),
     peerTimeoutMs: optional(options, 'peerTimeoutMs', amount),
     resumeTimeoutMs: optional(options, 'resumeTimeoutMs', amount),
-    secret: optional(options, 'secret', bytes),
+    secret: credential(options, 'secret'),
     tls: optional(options, 'tls', tls),
     metadata: optional(options, 'metadata', bytes),
     keepRegionsOpen: optional(options, 'keepRegionsOpen', flag),

@@ -109,25 +109,33 @@ export interface ConnectionOptions {
    * lost, repeated or reordered. After that it fails as it would have at once. The lower of the two ends' values holds;
    * default 0. A peer that was restarted or that destroyed the connection is ECONNRESET as soon as it answers.
    *
-   * A lost rail beside a live one is redialled whatever this is. Both need a peer newer than release 1, and its listener
-   * still open.
+   * A lost rail beside a live one is redialled whatever this is. Resuming and redialling both need the peer's
+   * listener to be open still.
    */
   resumeTimeoutMs?: number | undefined
-  /** Both ends prove that they hold it before anything else passes. It never crosses the wire. Only `tls` encrypts. */
-  secret?: string | Uint8Array | undefined
+  /**
+   * Both ends prove that they hold it before anything else passes. It never crosses the wire. Only `tls` encrypts.
+   *
+   * `false`, or leaving the key out, means no secret. A key that is present with `undefined`, `null` or an empty value is
+   * a TypeError, because that is what an unset environment variable or an empty file gives.
+   */
+  secret?: string | Uint8Array | false
   /**
    * TLS 1.3 keys seal everything after the greeting, `metadata` and remote memory included. Both ends must set it, or the
    * dial fails with ERR_AUTH, as does a certificate that does not verify. `true` needs no certificates: `secret` vouches
    * for the keys, and without one it is a TypeError. With certificates, the dialler needs `ca` and the listener `cert`
    * and `key`; a listener with `ca` demands a certificate of each caller; a `secret` must match too. All are PEM.
    * `servername` is by default the host that was dialled.
+   *
+   * As with `secret`, a `cert`, `key` or `ca` that is `false` or left out means none, and one that is `undefined`, `null`
+   * or empty is a TypeError.
    */
   tls?:
     | boolean
     | {
-        cert?: string | Uint8Array | undefined
-        key?: string | Uint8Array | undefined
-        ca?: string | Uint8Array | undefined
+        cert?: string | Uint8Array | false
+        key?: string | Uint8Array | false
+        ca?: string | Uint8Array | false
         servername?: string | undefined
       }
     | undefined
