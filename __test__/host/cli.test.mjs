@@ -5,7 +5,7 @@ import { tmpdir } from 'node:os'
 import test from 'ava'
 import { root } from '../helpers/child.mjs'
 import { finish, listening, start } from '../helpers/command.mjs'
-import { MiB, pattern } from '../helpers/fabric.mjs'
+import { MiB, manager, pattern } from '../helpers/fabric.mjs'
 import { publish, serve } from '../helpers/patterns.mjs'
 
 test('help, version, and status 2 for a wrong command line', async (t) => {
@@ -23,6 +23,14 @@ test('help, version, and status 2 for a wrong command line', async (t) => {
     ['cat a:1 README.md', /use `< README.md`/],
     ['cat a:1 --secret-file /dev/null', /secret in \/dev\/null is empty/],
     ['info --colour', /--colour/],
+    ['info --devices lo', /info takes no --devices/],
+    ['cat a:1 --size 1M', /cat takes no --size, which is for perf$/m],
+    ['perf --listen a:1 --seconds 1', /perf --listen takes no --seconds, which is for the end that dials/],
+    ['sub --listen a:1 news', /sub takes no --listen/],
+    ['cat a:1 --ca one --ca two', /--ca is given more than once/],
+    ['cat --listen a:1 --ca=', /--ca is empty: is a shell variable not set/],
+    ['cat --listen a:1 --ca /dev/null', /--ca \/dev\/null is empty/],
+    ['cat a:1 --secret-file /dev/zero', /longer than 4 MiB/],
   ]) {
     const { code, stderr } = await finish(start(t, line))
     t.is(code, 2)
@@ -36,6 +44,41 @@ test('cat refuses a directory as its input', (t) => {
   })
   t.is(status, 2)
   t.regex(`${stderr}`, /is a directory/)
+})
+
+test('input that a command does not read is not dropped in silence', async (t) => {
+  const inShell = (line) =>
+    spawnSync('sh', ['-c', `echo 1 | "${process.execPath}" dist/cli/main.js ${line}`], { cwd: root, timeout: 60_000 })
+  const { status, stderr } = inShell('cat --listen 127.0.0.1:0')
+  t.regex(`${status} ${stderr}`, /^2 .*cat --listen only receives/s)
+  t.regex(`${inShell('call 127.0.0.1:1 add').stderr}`, /standard input is not read/)
+})
+
+test('a command that dials the wrong kind of listener fails at once, and sends it nothing', async (t) => {
+  const plain = await manager(t).listen('127.0.0.1:0')
+  plain.on('connection', (peer) => peer.on('message', () => t.fail()).on('close', () => {}))
+  const [server, publisher] = [await serve(t, {}), await publish(t)]
+  for (const [line, message] of [
+    [`perf ${plain.address}`, /another program, not `weftnet perf --listen`/],
+    [`cat ${plain.address}`, /another program, not `weftnet cat --listen`/],
+    [`check ${plain.address}`, /another program, not `weftnet check --listen`/],
+    [`perf ${server.address}`, /RpcServer/],
+    [`call ${publisher.address} add`, /Publisher/],
+    [`sub ${plain.address} news`, /plain/],
+  ]) {
+    const command = start(t, line)
+    command.stdin.end('private')
+    const { code, stdout, stderr } = await finish(command)
+    t.is(code, 1, line)
+    t.regex(stdout + stderr, message)
+  }
+})
+
+test('a secret in the environment that is empty or not text is refused', async (t) => {
+  for (const WEFTNET_SECRET of ['', 'a\ufffd']) {
+    const { code, stderr } = await finish(start(t, 'cat --listen 127.0.0.1:0', { WEFTNET_SECRET }))
+    t.regex(`${code} ${stderr}`, /^2 .*\$WEFTNET_SECRET is (empty|not UTF-8)/)
+  }
 })
 
 test('info says what there is, and why verbs is not', async (t) => {

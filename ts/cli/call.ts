@@ -1,4 +1,5 @@
 // `weftnet call`: one call, with its request and its reply as JSON.
+import { fstatSync } from 'node:fs'
 import { RpcClient, type WeftError } from '../index'
 import { dialOptions, explain, type PeerOptions, UsageError } from './connecting'
 import { formatJson, parseJson } from './json'
@@ -14,12 +15,20 @@ function requestOf(json: string | undefined): unknown {
   }
 }
 
+/** Standard input is left unread, since in a script it may be meant for a later command. */
+function warnOfInput(): void {
+  const input = fstatSync(0)
+  if (input.isFIFO() || (input.isFile() && input.size > 0))
+    console.error('weftnet: calling with no request: standard input is not read, so give the JSON as an argument')
+}
+
 export async function call(peerOptions: PeerOptions, words: string[], streams: boolean): Promise<void> {
   const [method, json, extra] = words
   if (method === undefined) throw new UsageError('call needs a method')
   if (extra !== undefined)
     throw new UsageError(`call takes one request, so quote it for the shell: ${extra} is left over`)
   const request = requestOf(json)
+  if (json === undefined) warnOfInput()
   const client = await RpcClient.connect(peerOptions.addresses, dialOptions(peerOptions)).catch((error: WeftError) => {
     throw explain(error, peerOptions.secret)
   })

@@ -2,6 +2,8 @@
 // the sender's exit status covers the far end's disk or pipe too.
 import { fstatSync } from 'node:fs'
 import { pipeline } from 'node:stream/promises'
+import { isatty } from 'node:tty'
+import { nothing } from '../common/deadline'
 import type { Connection } from '../index'
 import { dial, listenAt, type PeerOptions, UsageError } from './connecting'
 import { showProgress } from './terminal'
@@ -33,17 +35,36 @@ async function receive(connection: Connection): Promise<void> {
 async function acceptOne(peerOptions: PeerOptions): Promise<Connection> {
   const listener = await listenAt(peerOptions, COMMAND, 1)
   const connection = await listener.accept()
+  void connection.closed
   await listener.close({ keepConnections: true })
   return connection
 }
 
-export async function cat(peerOptions: PeerOptions): Promise<void> {
-  // Node would give an empty stream.
-  if (!peerOptions.listens && fstatSync(0).isDirectory())
-    throw new UsageError('standard input is a directory: pipe it through `tar c`')
-  const connection = await (peerOptions.listens ? acceptOne(peerOptions) : dial(peerOptions, COMMAND))
-  void connection.closed
-  const endProgress = showProgress(() => connection.stats()[peerOptions.listens ? 'bytesReceived' : 'bytesSent'])
-  await (peerOptions.listens ? receive : send)(connection).finally(endProgress)
+/** Fails if any input comes while `work` runs. A terminal is not read, since that would stop a job in the background. */
+async function refusingInput(work: () => Promise<void>): Promise<void> {
+  if (isatty(0)) return work()
+  const watch = async () => {
+    // Input that cannot be read, such as `nohup` gives, is no input.
+    await new Promise((resolve) => process.stdin.once('data', resolve).on('error', nothing))
+    throw new UsageError(
+      'cat --listen only receives, so its standard input would be lost: send from the end that dials, or add `< /dev/null`',
+    )
+  }
+  await Promise.race([watch(), work()]).finally(() => process.stdin.destroy())
+}
+
+async function transfer(peerOptions: PeerOptions): Promise<void> {
+  const { listens } = peerOptions
+  const connection = await (listens ? acceptOne(peerOptions) : dial(peerOptions, COMMAND))
+  if (!listens && isatty(0)) console.error('sending what you type, until Ctrl-D; only `cat --listen` receives')
+  const endProgress = showProgress(() => connection.stats()[listens ? 'bytesReceived' : 'bytesSent'])
+  await (listens ? receive : send)(connection).finally(endProgress)
   await connection.close()
+}
+
+export async function cat(peerOptions: PeerOptions): Promise<void> {
+  if (peerOptions.listens) return refusingInput(() => transfer(peerOptions))
+  // Node would give an empty stream.
+  if (fstatSync(0).isDirectory()) throw new UsageError('standard input is a directory: pipe it through `tar c`')
+  return transfer(peerOptions)
 }

@@ -160,7 +160,6 @@ export async function check(peerOptions: PeerOptions, { seconds, asJson, once }:
   say(...endLines('dialler', dialler))
   try {
     control = await dial(peerOptions, COMMAND)
-    void control.closed
     const rails = control.stats().rails.map(({ remoteAddress, up }) => ({ remoteAddress: nameOf(remoteAddress), up }))
     found = { listener: await hear<End>(control, GRACE_MS), transport: control.transport, rails }
     say(...endLines('listener', found.listener))

@@ -7,7 +7,7 @@ export class UsageError extends Error {}
 
 export interface PeerOptions {
   addresses: string[]
-  secret: string | Buffer | undefined
+  secret: string | Buffer | false
   tls: ConnectOptions['tls']
   listens: boolean
   retries: boolean
@@ -16,7 +16,7 @@ export interface PeerOptions {
 
 /** Only one final newline is dropped from a file, since a secret of random bytes may end in any other. */
 function secretHint(secret: PeerOptions['secret']): string {
-  const text = Buffer.from(secret ?? '').toString('latin1')
+  const text = secret ? Buffer.alloc(Buffer.byteLength(secret), secret).toString('latin1') : ''
   if (/^(\xff\xfe|\xfe\xff)/.test(text)) return '; the secret here is saved as UTF-16'
   if (text.startsWith('\xef\xbb\xbf')) return '; the secret here begins with a byte order mark, which counts'
   if (/^[ \t\r\n]/.test(text)) return '; the secret here begins with a space or a blank line, which counts'
@@ -36,7 +36,7 @@ export function explain(error: WeftError, secret: PeerOptions['secret'], command
   return error
 }
 
-/** Each command names itself in its metadata, so that `cat` and `perf` cannot be paired by mistake. */
+/** Both ends name their command in their metadata, so that neither is paired with another program by mistake. */
 export async function listenAt(
   { addresses, secret, tls, manager }: PeerOptions,
   command: string,
@@ -46,6 +46,7 @@ export async function listenAt(
     secret,
     tls,
     maxConnections,
+    metadata: command,
     admit: ({ metadata }) => `${metadata}` === command,
   })
   listener.on('rejected', (error) =>
@@ -64,9 +65,15 @@ export function dialOptions({
   return { secret, tls, retry: retries, manager }
 }
 
-export function dial(peerOptions: PeerOptions, command: string): Promise<Connection> {
+export async function dial(peerOptions: PeerOptions, command: string): Promise<Connection> {
   const { manager, ...options } = dialOptions(peerOptions)
-  return manager.connect(peerOptions.addresses, { ...options, metadata: command }).catch((error: WeftError) => {
-    throw explain(error, peerOptions.secret, command)
-  })
+  const connection = await manager
+    .connect(peerOptions.addresses, { ...options, metadata: command })
+    .catch((error: WeftError) => {
+      throw explain(error, peerOptions.secret, command)
+    })
+  void connection.closed
+  if (`${connection.peerMetadata}` === command) return connection
+  connection.destroy()
+  throw new Error(`${nameOf(connection.remoteAddress)}: the listener is another program, not \`${command} --listen\``)
 }

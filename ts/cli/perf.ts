@@ -13,6 +13,7 @@ const LATENCY_SECONDS = 1
 /** From here on, sending from a Region beats packing. */
 const ZERO_COPY_BYTES = 128 << 10
 const ZERO_COPY_DEPTH = 4
+const STALL_SECONDS = 15
 
 export interface Settings {
   size: number
@@ -103,9 +104,22 @@ async function measureBandwidth(connection: Connection, { size, seconds }: Setti
   }
 }
 
+/** Gives up on a listener that lives, but neither answers nor reads. A deadline on each round trip would be measured too. */
+function watchForStall(connection: Connection): void {
+  let sentBefore = -1
+  const timer = setInterval(() => {
+    const { messagesSent, waitingFor } = connection.stats()
+    if (messagesSent === sentBefore && waitingFor !== 'link')
+      connection.destroy(new Error(`the listener has neither answered nor read for ${STALL_SECONDS} s`))
+    sentBefore = messagesSent
+  }, STALL_SECONDS * 1000)
+  connection.on('close', () => clearInterval(timer))
+}
+
 export async function perf(peerOptions: PeerOptions, settings: Settings): Promise<void> {
   if (peerOptions.listens) return serve(peerOptions, settings.once)
   const connection = await dial(peerOptions, COMMAND)
+  watchForStall(connection)
   const { remoteAddress, transport } = connection
   const say = settings.asJson ? () => {} : console.log
   say(`connected to ${nameOf(remoteAddress)} over ${transport}`)

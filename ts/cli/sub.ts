@@ -30,9 +30,8 @@ function asJson({ topic, data, gap }: Publication): string {
 }
 
 function reportGap({ cause, count }: Gap): void {
-  console.error(
-    cause === 'slow' ? `missed ${count} messages` : 'lost the publisher; messages may be missed until it is back',
-  )
+  if (cause === 'disconnected') console.error('lost the publisher; messages may be missed until it is back')
+  else console.error(`missed ${count} messages${cause === 'slow' ? '' : ' that were too large'}`)
 }
 
 export async function sub(
