@@ -185,7 +185,7 @@ test('each mismatch and each fault of a certificate is ERR_AUTH at both ends, an
     [{ tls: identity(stranger) }, { tls: { ca: stranger.cert, servername: 'other' } }, /does not match the name/],
     [serving({ extensions: 'extendedKeyUsage=clientAuth' }), { tls: trust }, /extendedKeyUsage/],
     [demanding, { tls: { ...trust, key: client.key, cert: client.cert.repeat(7) } }, /chain of more than 6/],
-    [serving({ digest: 'sha512' }), { tls: trust }, /signed in a way that is not supported/],
+    [serving({ digest: 'sha1' }), { tls: trust }, /signed in a way that is not supported/],
     [demanding, { tls: trust }, /caller's certificate is missing/],
     [demanding, { tls: { ...identity(stranger), ...trust } }, /caller's certificate is not trusted/],
     [demanding, { tls: { ...expired, ...trust } }, /caller's certificate has expired/],
@@ -214,6 +214,10 @@ test('PEM works as people save it, and each end sees the certificate that the ot
       (text) => text,
       (text) => Buffer.from(text.replaceAll('\n', '\r\n')),
       (text) => `\ufeff${text.slice(text.indexOf('-----')).trim()}`,
+      (text) => text.replace(/^/gm, '    '),
+      (text) => text.replaceAll('\n-----BEGIN', '-----BEGIN'),
+      (text) => text.replaceAll('-----BEGIN', '\ufeff-----BEGIN'),
+      (text) => `${authority.cert.replace(/^/gm, '# ')}\n${text}`,
       (text) => `Bag Attributes\n    friendlyName: Zoë\n\n${text}\n\n# the end\n`,
     ]) {
       const [saved, admitted] = [{ tls: { cert: save(tls.cert), key: save(tls.key), ca: save(ca) } }, []]
@@ -223,6 +227,10 @@ test('PEM works as people save it, and each end sees the certificate that the ot
     }
   }
   const [a, b] = await pair(t, { tls: { ...trust, servername: 'localhost' } }, { tls: identity(server) })
+  // The longest name makes the longest ClientHello, which must fit one page.
+  const servername = `${'n'.repeat(62)}.`.repeat(4).concat('a')
+  const longNamed = signed('long-named', authority, { extensions: `subjectAltName=DNS:${servername}` })
+  await pair(t, { tls: { ...trust, servername } }, { tls: identity(longNamed) })
   const [c] = await pair(t, BY_SECRET)
   t.deepEqual([a.peerCertificate.subject, b.peerCertificate, c.peerCertificate], ['CN=server', undefined, undefined])
 })
@@ -249,6 +257,11 @@ test('options that cannot work are a TypeError that names the part, and shows no
     [listen, { cert: server.cert, key: openssl('pkey -aes128 -passout pass:word', server.key) }, /passphrase/],
     [listen, { cert: server.cert, key: openssl('ec -aes128 -passout pass:word', server.key) }, /passphrase/],
     [dial, { ca: `${authority.cert}${authority.cert.replace(/\n.{64}/, '')}` }, /certificate 2 in tls.ca is malformed/],
+    [dial, { ca: `${authority.cert}# the end${client.cert}` }, /tls.ca is damaged/],
+    [dial, { ca: authority.cert + client.cert.slice(client.cert.indexOf('MII')) }, /tls.ca is damaged/],
+    [dial, { ca: authority.cert.replaceAll('\n', '\\n') }, /tls.ca is damaged.*line break/],
+    [dial, { ca: authority.cert + Buffer.from(client.cert, 'utf16le') }, /a part of tls.ca is DER or UTF-16/],
+    [dial, { ca: authority.cert + openssl('x509 -trustout', client.cert) }, /tls.ca has a TRUSTED CERTIFICATE section/],
     [dial, { ...trust, servername: 'no name' }, /tls.servername/],
   ]) {
     const error = await t.throwsAsync(open(tls), { instanceOf: TypeError, message })

@@ -54,6 +54,23 @@ async fn admit_and_both_ends_see_the_certificate_and_a_wrong_name_is_refused() {
 }
 
 #[tokio::test]
+async fn an_empty_secret_or_ca_is_refused_and_never_taken_for_none() {
+    let pem = openssl("req -x509 -newkey ed25519 -nodes -keyout - -subj /CN=node", b"");
+    let (manager, options) = (manager(), ConnectionOptions::default);
+    let serving = TlsOptions::certificates().identity(pem.clone(), pem.clone());
+    for (options, cause) in [
+        (options().secret(""), "secret"),
+        (options().tls(serving.ca("")), "`TlsOptions::ca` is empty"),
+        (options().tls(TlsOptions::certificates().ca(pem.clone()).identity("", pem)), "is empty"),
+    ] {
+        let listening = manager.listen(free_port(0), options.clone()).await.unwrap_err();
+        for error in [listening, manager.connect("127.0.0.1:1", options).await.unwrap_err()] {
+            assert!(error.to_string().contains(cause), "{error}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_rail_joins_once_its_path_opens() {
     let options = ConnectionOptions::default();
     let listener = manager().listen("tcp://127.0.0.1:0", options.clone()).await.unwrap();

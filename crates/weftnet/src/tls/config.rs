@@ -4,13 +4,13 @@ use std::fmt;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::{Arc, LazyLock};
 
+use rustls::client::Resumption;
 use rustls::client::danger::ServerCertVerifier;
-use rustls::client::{Resumption, WebPkiServerVerifier};
 use rustls::crypto::CryptoProvider;
-use rustls::crypto::ring::{self as ring_provider, cipher_suite};
+use rustls::crypto::aws_lc_rs::{cipher_suite, default_provider, kx_group};
 use rustls::pki_types::ServerName;
 use rustls::server::danger::ClientCertVerifier;
-use rustls::server::{NoClientAuth, ResolvesServerCert, WebPkiClientVerifier};
+use rustls::server::{NoClientAuth, ResolvesServerCert};
 use rustls::sign::SingleCertAndKey;
 use rustls::version::TLS13;
 use rustls::{ClientConfig, ServerConfig, quic};
@@ -30,9 +30,9 @@ static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
         cipher_suite::TLS13_AES_256_GCM_SHA384,
         cipher_suite::TLS13_CHACHA20_POLY1305_SHA256,
     ];
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange, as docs/security.md says")]
-    let usual = ring_provider::default_provider();
-    CryptoProvider { cipher_suites: fastest_first, ..usual }.into()
+    // Both ends are weftnet, so no other exchange is needed, and a ClientHello is never sent twice.
+    let kx_groups = vec![kx_group::X25519MLKEM768];
+    CryptoProvider { cipher_suites: fastest_first, kx_groups, ..default_provider() }.into()
 });
 
 /// What a greeting says of encryption.
@@ -123,12 +123,8 @@ fn with_certificates(options: &TlsOptions) -> Result<Configs> {
         None => (Err(invalid("to dial with certificates, `TlsOptions::ca` is needed")), Arc::new(NoClientAuth)),
         Some(ca) => {
             let trusted = pem::certificates("`TlsOptions::ca`", ca)?;
-            let roots = Arc::new(pem::roots(&trusted)?);
-            let of_servers = WebPkiServerVerifier::builder_with_provider(roots.clone(), PROVIDER.clone()).build();
-            let of_clients = WebPkiClientVerifier::builder_with_provider(roots, PROVIDER.clone()).build();
-            let of_servers = Verification { verifier: of_servers.map_err(unusable)?, trusted: trusted.clone() };
-            let of_clients = Verification { verifier: of_clients.map_err(unusable)?, trusted };
-            (client_config(Arc::new(of_servers), identity.clone()), Arc::new(of_clients))
+            let verification = Verification::new(&trusted, PROVIDER.signature_verification_algorithms)?;
+            (client_config(verification.clone(), identity.clone()), verification)
         }
     };
     let identity = identity.ok_or_else(|| invalid("to listen with certificates, it needs `TlsOptions::identity`"));

@@ -2,12 +2,15 @@
 #![forbid(unsafe_code)]
 
 mod anonymous;
+mod certificate;
 mod cipher;
 mod config;
 mod exchange;
 mod failure;
+mod masking;
 mod options;
 mod pem;
+mod trust;
 mod verification;
 
 pub use cipher::{Cipher, TAG};

@@ -36,6 +36,7 @@ impl TlsOptions {
     }
 
     /// The certificates that vouch for peers, as PEM. A listener that has them demands a certificate of each caller.
+    /// An authority's certificate vouches for those that it has signed, and any other certificate only for itself.
     pub fn ca(self, ca: impl Into<Vec<u8>>) -> Self {
         Self { uses_certificates: true, ca: Some(ca.into()), ..self }
     }

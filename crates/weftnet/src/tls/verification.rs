@@ -1,53 +1,40 @@
-//! Verifies certificates as webpki does, but limits their chains, and lets a peer use one that is itself in `ca`.
-//!
-//! `openssl req -x509` marks what it makes as an authority's, and webpki takes no such certificate as a peer's. It finds that
-//! out after it has checked the dates. rustls still checks that the peer has the key.
+//! Gives rustls the verdicts of [`Trust`], for both ends. rustls then checks that the peer has the certificate's key.
 
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::verify_server_name;
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
+use rustls::{DigitallySignedStruct, DistinguishedName, Error, PeerIncompatible, SignatureScheme};
 
-use super::failure::webpki_error;
-
-/// webpki may try every order of a chain before it checks a signature, so a long one could hold the engine for seconds.
-const MOST_INTERMEDIATES: usize = 5;
-
-fn check_length(chain: &[CertificateDer<'_>]) -> Result<(), Error> {
-    if chain.len() <= MOST_INTERMEDIATES {
-        Ok(())
-    } else {
-        Err(CertificateError::ApplicationVerificationFailure.into())
-    }
-}
+use super::certificate::Role;
+use super::trust::Trust;
 
 #[derive(Debug)]
-pub struct Verification<Verifier: ?Sized> {
-    pub verifier: Arc<Verifier>,
-    pub trusted: Vec<CertificateDer<'static>>,
+pub struct Verification {
+    trust: Trust,
+    algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl<Verifier: ?Sized> Verification<Verifier> {
-    fn excuses(&self, error: &Error, certificate: &CertificateDer<'_>) -> bool {
-        let Error::InvalidCertificate(error) = error else { return false };
-        webpki_error(error) == Some(&webpki::Error::CaUsedAsEndEntity) && self.trusted.contains(certificate)
+impl Verification {
+    pub fn new(ca: &[CertificateDer<'static>], algorithms: WebPkiSupportedAlgorithms) -> crate::Result<Arc<Self>> {
+        Ok(Arc::new(Self { trust: Trust::new(ca, algorithms.all)?, algorithms }))
     }
 }
 
-/// The methods that both kinds of verifier have, and that are left to the inner one.
-macro_rules! verify_signatures_as_usual {
+/// The methods that both kinds of verifier have.
+macro_rules! verify_handshake_signatures {
     () => {
         fn verify_tls12_signature(
             &self,
-            message: &[u8],
-            certificate: &CertificateDer<'_>,
-            signature: &DigitallySignedStruct,
+            _: &[u8],
+            _: &CertificateDer<'_>,
+            _: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            self.verifier.verify_tls12_signature(message, certificate, signature)
+            Err(PeerIncompatible::Tls12NotOffered.into())
         }
 
         fn verify_tls13_signature(
@@ -56,38 +43,33 @@ macro_rules! verify_signatures_as_usual {
             certificate: &CertificateDer<'_>,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            self.verifier.verify_tls13_signature(message, certificate, signature)
+            verify_tls13_signature(message, certificate, signature, &self.algorithms)
         }
 
         fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-            self.verifier.supported_verify_schemes()
+            self.algorithms.supported_schemes()
         }
     };
 }
 
-impl<Verifier: ServerCertVerifier + ?Sized> ServerCertVerifier for Verification<Verifier> {
+impl ServerCertVerifier for Verification {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer<'_>,
         chain: &[CertificateDer<'_>],
         name: &ServerName<'_>,
-        ocsp: &[u8],
+        _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        check_length(chain)?;
-        match self.verifier.verify_server_cert(certificate, chain, name, ocsp, now) {
-            Err(error) if self.excuses(&error, certificate) => {
-                verify_server_name(&ParsedCertificate::try_from(certificate)?, name)?;
-                Ok(ServerCertVerified::assertion())
-            }
-            verdict => verdict,
-        }
+        self.trust.verify(certificate, chain, Role::Listener, now)?;
+        verify_server_name(&ParsedCertificate::try_from(certificate)?, name)?;
+        Ok(ServerCertVerified::assertion())
     }
 
-    verify_signatures_as_usual!();
+    verify_handshake_signatures!();
 }
 
-impl<Verifier: ClientCertVerifier + ?Sized> ClientCertVerifier for Verification<Verifier> {
+impl ClientCertVerifier for Verification {
     /// A caller has one certificate at most, so it needs no help to choose.
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
         &[]
@@ -99,12 +81,9 @@ impl<Verifier: ClientCertVerifier + ?Sized> ClientCertVerifier for Verification<
         chain: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        check_length(chain)?;
-        match self.verifier.verify_client_cert(certificate, chain, now) {
-            Err(error) if self.excuses(&error, certificate) => Ok(ClientCertVerified::assertion()),
-            verdict => verdict,
-        }
+        self.trust.verify(certificate, chain, Role::Caller, now)?;
+        Ok(ClientCertVerified::assertion())
     }
 
-    verify_signatures_as_usual!();
+    verify_handshake_signatures!();
 }
