@@ -2,6 +2,7 @@
 import { execFileSync } from 'node:child_process'
 import { once } from 'node:events'
 import net from 'node:net'
+import { dirname } from 'node:path'
 import test from 'ava'
 import { child, resultOf, root } from '../helpers/child.mjs'
 import { freePort, manager, sleep } from '../helpers/fabric.mjs'
@@ -117,7 +118,9 @@ testInNamespaces(
       await tell([...outcomes, `${stdout}`.trim()])
       process.exit()
     }
-    t.deepEqual(await resultOf(t, serve, null, isolated('mount -t tmpfs none /proc')), ['ETIMEDOUT', 'resolved', '0'])
+    // A Node that keeps its libraries beside itself, as conda-forge's does, would otherwise look for that folder in /proc.
+    const withoutProc = isolated(`mount -t tmpfs none /proc; export LD_ORIGIN_PATH='${dirname(process.execPath)}'`)
+    t.deepEqual(await resultOf(t, serve, null, withoutProc), ['ETIMEDOUT', 'resolved', '0'])
   },
 )
 
