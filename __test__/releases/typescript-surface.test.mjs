@@ -38,8 +38,8 @@ function surfaceOf(folder) {
   return surface
 }
 
-/** The members of the union that a property or an alias declares. */
-const alternativesOf = (text) => text.replace(/^.*?[:=] |;$/g, '').split(' | ')
+/** The members of the union that a property or an alias declares. What is in braces or parentheses stays whole. */
+const alternativesOf = (text) => text.replace(/^.*?[:=] |;$/g, '').split(/ \| (?![^{(]*[})])/)
 
 function keeps(reference, old, current) {
   if (old === current) return true
@@ -80,13 +80,14 @@ test('a removal, a new signature, a narrower option, a wider result and a requir
   broken.delete('weftnet!Connection#flush:member')
   change('weftnet!allocate:function(1)', 'number', 'bigint')
   change('weftnet!ConnectionOptions#secret:member', 'string | ', '')
+  change('weftnet!ConnectionOptions#tls:member', 'Uint8Array | ', '')
   change('weftnet!Gap#cause:member', ';', " | 'other';")
   broken.set('weftnet!ListenOptions#backlog:member', { text: 'backlog: number;', isOptional: false })
   // These two break nothing.
   change('weftnet!ConnectionOptions#metadata:member', ';', ' | false;')
   change('weftnet!ErrorCode:type', '= ', "= 'ERR_NEW' | ")
   const left = (changelog) => unlistedBreaks(old, broken, listedBreaks(changelog)).map((line) => line.split(' ')[0])
-  const unlisted = ['ConnectionOptions.secret', 'Gap.cause', 'ListenOptions.backlog']
+  const unlisted = ['ConnectionOptions.secret', 'ConnectionOptions.tls', 'Gap.cause', 'ListenOptions.backlog']
   t.deepEqual(left('## Unreleased').sort(), ['Connection.flush', ...unlisted, 'allocate'])
   const changelog = [
     '## Unreleased',
