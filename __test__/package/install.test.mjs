@@ -44,7 +44,7 @@ test('nothing in the platform package needs a glibc after 2.28, and each library
   )
   t.true(Number(newest) > 0 && Number(newest) <= 28, newest)
   t.regex(await run('ls package/licenses/libfabric*/info/licenses'), /COPYING/)
-  t.regex(await run('ls package/licenses/crates/{ring,rustls}-0*'), /LICENSE.*LICENSE/s)
+  t.regex(await run('ls package/licenses/crates/{aws-lc-sys,rustls}-0*'), /LICENSE.*LICENSE/s)
 })
 
 test('every page that the README links to is in the package', async (t) => {
