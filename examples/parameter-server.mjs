@@ -1,6 +1,6 @@
 // A parameter server and three workers fit 250,000 weights. Tensors travel beside the calls, unencoded.
 import { fork } from 'node:child_process'
-import { once } from 'node:events'
+import { EventEmitter, once } from 'node:events'
 import { lend, RpcClient, RpcServer } from 'weftnet'
 
 const [WORKERS, STEPS, SIZE, RATE] = [3, 30, 250_000, 0.1]
@@ -13,8 +13,9 @@ async function work(address) {
     const { weights } = await client.call('pull', undefined, { idempotent: true })
     for (let index = 0; index < SIZE; index++) gradient[index] = weights[index] - target[index]
     // Lending spares a copy, but then the gradient must not change until it has been released.
-    const released = new Promise((resolve) => lend(gradient, resolve))
-    await Promise.all([client.call('push', { gradient }), released])
+    const lender = new EventEmitter()
+    const lent = lend(gradient, () => lender.emit('released'))
+    await Promise.all([once(lender, 'released'), client.call('push', { gradient: lent })])
   }
   await client.close()
 }

@@ -30,7 +30,7 @@ test('every kind of value comes back as it was, with typed arrays aligned', asyn
   for (const view of await client.call('echo', arrays)) t.is(view.byteOffset % 8, 0)
 })
 
-test('anything else is a TypeError that names its path, and in a reply it is as if the method threw that', async (t) => {
+test('anything else is a TypeError that names its path, and in a reply it is the cause of ERR_REMOTE', async (t) => {
   const [client] = await served(t, { echo, bad: () => ({ list: [new Set()] }) })
   const cycle = { a: [] }
   cycle.a.push(cycle)
@@ -41,6 +41,8 @@ test('anything else is a TypeError that names its path, and in a reply it is as 
     [new ArrayBuffer(1), /^request is an instance of ArrayBuffer/],
     [{ id: 2n ** 64n }, /^request\.id is a bigint of more than 64 bits/],
     [{ at: new Date(Number.NaN) }, /^request\.at is an invalid Date/],
+    [['hi 😀'.slice(0, 4)], /^request\[0\] is a string with half a surrogate pair/],
+    [{ '\ud83d': 1, '\ude00': 2 }, /^request\["\\ud83d"\] is a string with half/],
     [cycle, /^request\.a\[0\] is part of a cycle/],
     [JSON.parse('{ "__proto__": { "polluted": 1 } }'), /^request\.__proto__ is a key/],
   ])
@@ -130,9 +132,10 @@ test('a lent view is released once however the call ends, and may change from th
   ])
   await client.call('echo')
   late.open()
-  const lost = codeOf(client.call('echo', lent(pattern(3 * MiB))))
+  // It has not wholly left, so it goes by the next connection.
+  const resent = client.call('echo', lent(pattern(3 * MiB)), { timeoutMs: Infinity })
   cut(t, server)
-  t.is(await lost, 'ECONNRESET')
+  t.true((await resent).equals(pattern(3 * MiB)))
   await until(() => counts.length === 16 && !counts.includes(0))
   t.deepEqual(counts, Array(16).fill(1))
 })
@@ -299,7 +302,7 @@ test('calls past maxConcurrentCalls wait at the caller, and a cancelled one coun
   const stop = new AbortController()
   const calls = [{ signal: stop.signal }, {}, {}].map((options) => codeOf(client.call('run', 1, options)))
   await until(() => running.length === 2)
-  t.is(await codeOf(client.call('run', 1, { timeoutMs: 20 })), 'ETIMEDOUT')
+  await t.throwsAsync(client.call('run', 1, { timeoutMs: 20 }), { code: 'ETIMEDOUT', message: /never sent/ })
   stop.abort()
   t.true(await isPending(calls[2]))
   t.is(running.length, 2)
@@ -313,9 +316,10 @@ test('calls past maxConcurrentCalls wait at the caller, and a cancelled one coun
 test('a value past the receiver’s maxMessageSize fails its own call', async (t) => {
   const limit = { maxMessageSize: 1000 }
   const [client] = await served(t, { echo, make: (size) => Buffer.alloc(size) }, limit, limit)
-  t.is((await client.call('echo', Buffer.alloc(992))).length, 992)
-  await t.throwsAsync(client.call('echo', Buffer.alloc(993)), { code: 'EMSGSIZE', message: /1001 bytes.*1000/ })
-  t.is((await t.throwsAsync(client.call('make', 993), { code: 'ERR_REMOTE' })).cause.code, 'EMSGSIZE')
+  t.is((await client.call('echo', new Float32Array(250))).length, 250)
+  await t.throwsAsync(client.call('echo', Buffer.alloc(1001)), { code: 'EMSGSIZE', message: /1001 bytes.*1000/ })
+  const tooLarge = { code: 'ERR_REMOTE', message: /has run, but .*1001 bytes.*1000/ }
+  t.is((await t.throwsAsync(client.call('make', 1001), tooLarge)).cause.code, 'EMSGSIZE')
   t.is(await client.call('echo', 1), 1)
 })
 
@@ -386,7 +390,7 @@ test('at its deadline, a server’s close aborts the calls under way', async (t)
   const [client, server] = await served(t, { hang })
   const call = codeOf(client.call('hang'))
   await started
-  await server.close({ timeoutMs: 20 })
+  t.deepEqual(await server.close({ timeoutMs: 20 }), { abortedCalls: 1 })
   t.deepEqual([await call, (await reason).code], ['ECONNRESET', 'ECONNRESET'])
 })
 

@@ -159,9 +159,8 @@ test('a full drop subscription holds up nobody, and has an exact gap even if no 
   t.is(await codeOf(subscription.receive({ timeoutMs: 5 })), 'ETIMEDOUT')
 })
 
-test('a full latest subscription gets the newest of each topic, up to queueBytes more', async (t) => {
+test('a slow latest subscription skips to the newest of each topic, also at a close', async (t) => {
   const [publisher, subscriber] = await feed(t)
-  const slow = (count) => ({ cause: 'slow', count })
   const events = []
   for (const _ of ['read first', 'closed first']) {
     const subscription = await subscriber.subscribe({ prefix: '' }, { queueBytes: 2 * KiB, whenSlow: 'latest' })
@@ -169,13 +168,22 @@ test('a full latest subscription gets the newest of each topic, up to queueBytes
   }
   const data = Buffer.alloc(KiB)
   for (const [index, topic] of [...'aaabcbac'].entries())
-    t.true(publisher.tryPublish(topic, data.fill(numbered(index, KiB))))
+    await publisher.publish(topic, data.fill(numbered(index, KiB)))
+  await until(() => publisher.stats().subscribers[0].queuedBytes === 0)
+  await sleep(150)
   events[0][0].resume()
-  await until(() => events[0][1].length === 6)
+  await until(() => events[0][1].includes(7))
   await publisher.close({ end: true })
   events[1][0].resume()
   await until(() => events.every(([, all]) => all.includes('close')))
-  for (const [, all] of events) t.deepEqual(all, [0, 1, slow(3), 5, 6, slow(1), 'close'])
+  for (const [, all] of events) {
+    t.deepEqual(all.slice(-4), [5, 6, 7, 'close'])
+    t.is(
+      all.slice(0, -4).reduce((missed, { count = 1 }) => missed + count, 0),
+      5,
+    )
+  }
+  t.true(events[1][1].slice(0, -4).every(({ cause }) => cause === 'slow'))
 })
 
 test('a wait subscription that makes no progress is dropped from, until it has caught up', async (t) => {
@@ -216,13 +224,10 @@ test('publishZeroCopy resolves when its memory may be reused, whoever still hold
     await publisher.publishZeroCopy('a', [Buffer.of(seed), region.data.fill(pattern(3 * MiB, seed))])
     region.data.fill(0)
   }
-  const kept = [await keeps.receive(), await keeps.receive()]
   await publisher.close({ end: true })
-  for (const all of [await reading, kept])
-    t.deepEqual(
-      all.map(({ data }) => data[0] * data.subarray(1).equals(pattern(3 * MiB, data[0]))),
-      [1, 2],
-    )
+  const seedsOf = (all) => all.map(({ data }) => data[0] * data.subarray(1).equals(pattern(3 * MiB, data[0])))
+  t.deepEqual(seedsOf(await reading), [1, 2])
+  t.is(seedsOf(await collect(keeps)).at(-1), 2)
 })
 
 test('a message past a subscriber’s maxMessageSize is a gap for it alone', async (t) => {
@@ -231,7 +236,7 @@ test('a message past a subscriber’s maxMessageSize is a gap for it alone', asy
   for (const size of [100, 101, 4]) await publisher.publish('a', numbered(size, size))
   await until(() => events.flat().length === 6)
   t.deepEqual(events, [
-    [100, { cause: 'slow', count: 1 }, 4],
+    [100, { cause: 'too-large', count: 1 }, 4],
     [100, 101, 4],
   ])
 })

@@ -60,6 +60,9 @@ export function seeded(seed) {
   }
 }
 
+/** Keeps this thread from its event loop, as synchronous work would. */
+export const block = (ms) => void Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, ms)
+
 export async function until(isReached) {
   for (const limit = Date.now() + 60_000; !(await isReached()); await sleep(5)) {
     if (Date.now() > limit) throw new Error(`it never happened: ${isReached}`)

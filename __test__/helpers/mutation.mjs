@@ -70,11 +70,11 @@ const ENDS = {
     ]),
   ],
   publisher: [
-    (link) => new PublisherSession(link, new Dispatcher(ADDRESS, CLOCK, Infinity), never),
+    (link) => new PublisherSession(link, new Dispatcher(ADDRESS, CLOCK, Infinity), { handleFilters: never }),
     [
       [0, 0, 0, u32(4096)],
       [4, 2, 1, Buffer.concat([u64(99), u64(9), filters])],
-      [10, 0, 1, u64(9)],
+      [10, 0, 1, Buffer.concat([u64(9), u64(0)])],
       [6, 0, 1],
     ],
   ],
@@ -87,12 +87,13 @@ const ENDS = {
         handleGap: never,
         handleEnd: never,
         dispatchSoon: never,
+        isOverdue: never,
       }
-      table.add(new SubscriptionQueue({ filters: ['a'], policy: 'drop', window: 200 }, consumer), never)
+      table.add(new SubscriptionQueue({ filters: ['a'], policy: 'drop', window: 200 }, consumer, CLOCK), never)
       return table.addSession(link, 4096, { handleReady: never, handleClosed: never })
     },
     [
-      [0, 0, 0, u32(0)],
+      [0, 0, 0, u64(0)],
       [5, 0, 1],
       [8, 3, 1, encodeFilter('a')],
       [9, 3, 1, VALUE],
@@ -101,6 +102,11 @@ const ENDS = {
       [13, 0, 0],
     ],
   ],
+}
+
+function serverWithNoLimit(link) {
+  const service = { echo: never, stream: never, hang: () => new Promise(never) }
+  return new ServerSession(link, {}, { ...methodsOf(service), maxConcurrentCalls: 0, maxBytes: 4096 }, CLOCK)
 }
 
 export const CONVERSATIONS = Object.fromEntries(Object.entries(ENDS).map(([name, [, frames]]) => [name, frames]))
@@ -121,12 +127,14 @@ export function converse(name, frames) {
     allocate: Buffer.alloc,
     yieldToPromises: never,
     cork: never,
+    checkEnded: never,
+    pause: never,
     close: never,
   }
   link.destroy = (reason) => {
     dropped = reason
   }
-  const { multiplexer } = ENDS[name][0](link)
+  const { multiplexer } = (ENDS[name]?.[0] ?? { serverWithNoLimit }[name])(link)
   for (const [kind, argument, channel, body = []] of frames) {
     const data = Buffer.alloc(body.length)
     data.set(body)

@@ -9,6 +9,13 @@ class SimulatedLink {
   peer
   multiplexer
   isFrozen = false
+  isInOutage = false
+  hasEnded = false
+  /** How long each 256 KiB takes to cross. */
+  msPerPart = 0
+  /** When the next message can arrive. */
+  readyAt = 0
+  #moved = 0
   #world
   #capacity
   #inFlight = []
@@ -21,7 +28,7 @@ class SimulatedLink {
   }
 
   trySend(parts, tag) {
-    if (this.#waiting.length > 0 || this.#inFlight.length >= this.#capacity) return false
+    if (this.hasEnded || this.#waiting.length > 0 || this.#inFlight.length >= this.#capacity) return false
     this.#put(parts, tag)
     return true
   }
@@ -49,6 +56,31 @@ class SimulatedLink {
 
   allocate(length) {
     return Buffer.allocUnsafeSlow(length)
+  }
+
+  get hasUnread() {
+    return this.peer.#inFlight.length > 0 && this.peer.canStep
+  }
+
+  measureProgress() {
+    if (this.isInOutage) this.#moved++
+    return { count: this.#moved + this.peer.#moved, msToNoticeOutage: 0 }
+  }
+
+  /** Nothing moves either way for so long, and then the link resumes. */
+  interrupt(ms) {
+    this.isInOutage = this.peer.isInOutage = true
+    this.#world.clock.after(ms, () => {
+      this.isInOutage = this.peer.isInOutage = false
+    })
+  }
+
+  checkEnded() {
+    this.hasEnded = this.#state === 'closed'
+  }
+
+  pause() {
+    return this.#world.random(20) === 0 ? this.#world.sleep(0) : undefined
   }
 
   cork() {}
@@ -79,12 +111,16 @@ class SimulatedLink {
   }
 
   get canStep() {
-    return !this.isFrozen && (this.#inFlight.length + this.#waiting.length > 0 || this.#state === 'closing')
+    if (this.isFrozen || this.isInOutage) return false
+    return this.#inFlight.length + this.#waiting.length > 0 || this.#state === 'closing'
   }
 
   step() {
     if (this.#inFlight.length > 0) {
-      this.peer.multiplexer.handleMessage(...this.#inFlight.shift())
+      const [data, tag] = this.#inFlight.shift()
+      this.#moved++
+      this.readyAt = this.#world.clock.now() + this.msPerPart * Math.min(1, data.length / 2 ** 18)
+      this.peer.multiplexer.handleMessage(data, tag)
     } else if (this.#waiting.length > 0) {
       const { parts, tag, done } = this.#waiting.shift()
       this.#put(parts, tag)
@@ -133,22 +169,38 @@ export class World {
     })
   }
 
-  /** Runs until nothing is left to happen. */
-  async run() {
-    for (;;) {
+  /** The whole process stands still for so long. Afterwards its timers are due before anything has been read. */
+  pause(ms) {
+    this.#time += ms
+  }
+
+  /** Runs until nothing is left to happen, or for so long. */
+  async run(ms = Infinity) {
+    const end = this.#time + ms
+    for (let [steps, hasSettled] = [0, false]; this.#time < end; steps++) {
+      if (steps === 300_000) throw new Error('it never comes to rest')
       await new Promise(process.nextTick)
-      const ready = [...this.links].filter((link) => link.canStep)
+      const movable = [...this.links].filter((link) => link.canStep)
+      const ready = movable.filter((link) => link.readyAt <= this.#time)
       const timer = [...this.#timers].reduce((first, next) => (first?.at <= next.at ? first : next), undefined)
-      if (ready.length > 0 && !(timer?.at <= this.#time)) {
-        this.#time += 0.01
-        this.pick(ready).step()
-      } else if (timer) {
-        this.#time = Math.max(this.#time, timer.at)
+      const nextAt = Math.min(timer?.at ?? Infinity, ...movable.map((link) => link.readyAt))
+      if (timer?.at <= this.#time) {
         this.#timers.delete(timer)
         timer.action()
-      } else {
+      } else if (ready.length > 0) {
+        this.#time += 0.01
+        this.pick(ready).step()
+      } else if (!hasSettled) {
+        // Methods hand their turns on in ticks, and time must not pass meanwhile.
+        await new Promise(setImmediate)
+        hasSettled = true
+        continue
+      } else if (nextAt === Infinity) {
         return
+      } else {
+        this.#time = Math.min(nextAt, end)
       }
+      hasSettled = false
     }
   }
 }

@@ -4,6 +4,7 @@ import net from 'node:net'
 import test from 'ava'
 import { Mesh, RpcClient, Subscriber } from 'weftnet'
 import { freePort, manager } from '../helpers/fabric.mjs'
+import { dial, follow, publish, serve } from '../helpers/patterns.mjs'
 import { relay } from '../helpers/relay.mjs'
 
 const mismatchWith = (theirs) => ({
@@ -45,17 +46,33 @@ for (const versions of [
     const [listener, mesh] = [await owner.listen(freePort), await Mesh.listen(freePort, { manager: owner })]
     const address = await seemingToSpeak(t, listener.address, versions)
     const patient = { retry: true, timeoutMs: 60_000 }
-    for (const dial of [
+    for (const connect of [
       () => owner.connect(address, patient),
       () => mesh.peer(address, patient),
       () => RpcClient.connect(address, { ...patient, manager: owner }),
       () => Subscriber.connect(address, { ...patient, manager: owner }),
     ]) {
-      const [[seen]] = await Promise.all([once(listener, 'rejected'), t.throwsAsync(dial, mismatch)])
+      const [[seen]] = await Promise.all([once(listener, 'rejected'), t.throwsAsync(connect, mismatch)])
       t.regex(seen.message, mismatch.message)
     }
   })
 }
+
+test('a subscriber that redials, and a client that has another server, warn of a peer of another version', async (t) => {
+  const [versions, warned] = [
+    [3, 3],
+    async () => t.regex((await once(process, 'warning'))[0].message, mismatchWith(4).message),
+  ]
+  const path = await relay(t, await seemingToSpeak(t, (await publish(t)).address, versions))
+  const subscriber = await follow(t, path)
+  versions.fill(4)
+  path.cut()
+  await warned()
+  await subscriber.close()
+
+  const { address } = await serve(t, {})
+  await Promise.all([warned(), dial(t, { servers: [await seemingToSpeak(t, address, versions), address] })])
+})
 
 test('a version that is changed on its way is not blamed on either end', async (t) => {
   const owner = manager(t)
@@ -66,13 +83,13 @@ test('a version that is changed on its way is not blamed on either end', async (
 test('with a secret, a relay cannot change a hello', async (t) => {
   const owner = manager(t)
   const listener = await owner.listen(freePort, { secret: 'key' })
-  const dial = async (change) =>
+  const connect = async (change) =>
     owner.connect((await relay(t, listener.address, change)).address, { secret: 'key', metadata: 'a hello' })
   const alter = (chunk) => Buffer.from(chunk.toString('latin1').replace('a hello', 'a jello'), 'latin1')
-  await (await dial((chunk) => chunk)).close()
+  await (await connect((chunk) => chunk)).close()
   const [[rejection]] = await Promise.all([
     once(listener, 'rejected'),
-    t.throwsAsync(dial(alter), { code: 'ERR_AUTH', message: /altered on its way/ }),
+    t.throwsAsync(connect(alter), { code: 'ERR_AUTH', message: /altered on its way/ }),
   ])
   t.regex(rejection.message, /altered on its way/)
 })

@@ -131,13 +131,6 @@ test('a subscriber whose thread is blocked does not hold up a zero-copy publish'
   t.pass()
 })
 
-test('a close gives up on a stuck subscription even if publishes never would', async (t) => {
-  const [publisher, subscriber] = await feed(t, { slowSubscriberTimeoutMs: 0 })
-  await subscriber.subscribe('a', { queueBytes: 1 })
-  const publishes = [publisher.publish('a', 'x'), publisher.publish('a', 'y')]
-  await t.notThrowsAsync(Promise.all([publisher.close(), ...publishes]))
-})
-
 test('topics that do not fit one frame are refused', async (t) => {
   const [, subscriber] = await feed(t)
   const topics = Array.from({ length: 1 << 16 }, (_, index) => `${index}`.padEnd(255))

@@ -1,7 +1,8 @@
-// The rules of calls, from seeds: three servers that are cut off, frozen and drained, under calls of every kind.
+// The rules of calls, from seeds: three servers that are slow, cut off, frozen and drained, under calls of every kind.
 import assert from 'node:assert/strict'
 import test from 'ava'
 import { Balancer } from '../../dist/rpc/balancer.js'
+import { NO_LIMIT_SET } from '../../dist/rpc/places.js'
 import { methodsOf, ServerSession } from '../../dist/rpc/server-session.js'
 import { lend } from '../../dist/values/lend.js'
 import { pattern } from '../helpers/fabric.mjs'
@@ -19,6 +20,11 @@ function serviceOf(world, runs, loans) {
   }
   return {
     echo: run,
+    hang: ({ id }) => new Promise(() => runs[id]++),
+    async *watch({ id }) {
+      yield runs[id]++
+      await new Promise(never)
+    },
     async *repeat(request) {
       const data = Buffer.from(request.data)
       yield await run(request)
@@ -48,25 +54,24 @@ class Loans {
   }
 }
 
-async function makeCall(world, balancer, loans, id, terms, cancels) {
+/** `mayHang` is for a call that will be given up, as two of the methods never return. */
+async function makeCall(world, balancer, loans, id, terms, cancels, mayHang) {
   const [size, count] = [world.pick(SIZES), world.pick([1, 3, 50])]
   const expected = pattern(count === 50 ? size % 5000 : size, id)
   const data = () => (world.random(2) ? loans.lend(Buffer.from(expected)) : Buffer.from(expected))
   async function* items() {
     for (let index = 0; index < count; index++) yield { id, index, data: data() }
   }
-  const method = world.pick(['echo', 'echo', 'repeat', 'total'])
-  const call = balancer.prepare(
-    method,
-    method === 'total' ? items() : { id, count, data: data() },
-    method === 'repeat',
-    terms,
-  )
-  const outcome = method === 'repeat' ? call.replyItems() : call.reply()
+  const method = world.pick(['echo', 'echo', 'repeat', 'total', ...(mayHang ? ['hang', 'watch'] : [])])
+  const isStream = method === 'repeat' || method === 'watch'
+  const call = balancer.prepare(method, method === 'total' ? items() : { id, count, data: data() }, isStream, terms)
+  const outcome = isStream ? call.replyItems() : call.reply()
   balancer.start(call)
   if (cancels) world.clock.after(world.random(100) / 10, () => call.abort({ code: 'cancelled' }))
   if (method === 'echo') assert((await outcome).equals(expected))
   if (method === 'total') assert.equal(await outcome, count * expected.length)
+  if (method === 'hang') assert.fail(await outcome)
+  if (method === 'watch') for await (const _ of outcome);
   if (method !== 'repeat') return
   let received = 0
   for await (const item of outcome) {
@@ -80,7 +85,7 @@ async function makeCall(world, balancer, loans, id, terms, cancels) {
 async function simulate(seed, faults) {
   const world = new World(seed)
   const [runs, loans] = [Array(80).fill(0), new Loans()]
-  const maxConcurrentCalls = world.pick([1, 4, 100])
+  const maxConcurrentCalls = world.pick([1, 4, 100, NO_LIMIT_SET, NO_LIMIT_SET])
   const terms = { ...methodsOf(serviceOf(world, runs, loans)), maxConcurrentCalls, maxBytes: MAX_BYTES }
   const balancer = new Balancer(world.clock, { lastError: never, handleBusy: never })
   balancer.address = { host: 'simulated', port: 0 }
@@ -96,6 +101,9 @@ async function simulate(seed, faults) {
   const FAULTS = {
     drain: (server) => server.drain(),
     cut: ({ multiplexer: { link } }) => link.destroy(new Error('cut')),
+    slow: ({ multiplexer: { link } }) => Object.assign(world.pick([link, link.peer]), { msPerPart: 20 }),
+    outage: ({ multiplexer: { link } }) => link.interrupt(world.pick([5, 30_000])),
+    pause: () => world.pause(world.pick([3, 12_000])),
     freeze({ multiplexer: { link } }) {
       link.isFrozen = true
       world.clock.after(20, () => {
@@ -111,10 +119,13 @@ async function simulate(seed, faults) {
     const [isIdempotent, cancels] = [world.random(2) === 0, world.random(5) === 0]
     const timeoutMs = world.pick([undefined, undefined, undefined, 5])
     const mayFailWith = [cancels && 'cancelled', faults.includes('cut') && 'ECONNRESET']
+    // A request stream cannot be read again for another connection.
+    if (faults.includes('cut')) mayFailWith.push('ERR_UNAVAILABLE')
     if (timeoutMs) mayFailWith.push('ETIMEDOUT', 'ERR_UNAVAILABLE')
+    const mayHang = maxConcurrentCalls === NO_LIMIT_SET && (cancels || timeoutMs !== undefined)
     world
       .sleep(world.random(4) * 25)
-      .then(() => makeCall(world, balancer, loans, id, { isIdempotent, timeoutMs }, cancels))
+      .then(() => makeCall(world, balancer, loans, id, { isIdempotent, timeoutMs }, cancels, mayHang))
       .catch((error) => error)
       .then((error) => outcomes.push({ id, error, mayFailWith, isIdempotent }))
   }
@@ -125,19 +136,19 @@ async function simulate(seed, faults) {
   for (const { id, error, mayFailWith, isIdempotent } of outcomes) {
     if (error && !mayFailWith.includes(error.code)) throw error
     assert(runs[id] <= (isIdempotent ? 4 : 1), `call ${id} ran ${runs[id]} times`)
-    assert(error?.code !== 'ERR_UNAVAILABLE' || runs[id] === 0)
+    if (/never sent/.test(error?.message)) assert.equal(runs[id], 0)
   }
   assert.equal(loans.open, 0, 'a lent view was not released exactly once')
   assert.deepEqual(
-    sessions.map(([client]) => client.channelsInUse),
+    sessions.map(([client]) => client.places.size),
     [0, 0, 0],
   )
   return { reruns: runs.filter((count) => count > 1).length, failures: outcomes.filter(({ error }) => error).length }
 }
 
 for (const faults of [
-  ['drain', 'freeze'],
-  ['drain', 'freeze', 'cut'],
+  ['drain', 'freeze', 'slow', 'outage', 'pause'],
+  ['drain', 'freeze', 'slow', 'cut'],
 ]) {
   test(`every call settles rightly, and frees its channel and what it lent, under ${faults.join(', ')}`, async (t) => {
     let [reruns, failures] = [0, 0]
@@ -181,4 +192,69 @@ test('with no server, a call without a deadline waits 10,000 ms from when the la
     [35_000, 'ERR_UNAVAILABLE', true],
     [50_003, 'ERR_UNAVAILABLE', true],
   ])
+})
+
+/** One client, with servers that have no limit set. */
+function connectTo(world, ...services) {
+  const balancer = new Balancer(world.clock, { lastError: never, handleBusy: never })
+  balancer.address = { host: 'simulated', port: 0 }
+  const sessions = services.map((service) => {
+    const terms = { ...methodsOf(service), maxConcurrentCalls: NO_LIMIT_SET, maxBytes: MAX_BYTES }
+    return world.connect(
+      (link) => balancer.addSession(link, MAX_BYTES, { handleReady: never, handleRetired: never }),
+      (link) => new ServerSession(link, { peerMetadata: Buffer.alloc(0) }, terms, world.clock),
+    )
+  })
+  const call = (method, request, terms = {}) => {
+    const started = balancer.prepare(method, request, false, terms)
+    const outcome = started.reply().catch(({ code }) => code)
+    balancer.start(started)
+    return outcome
+  }
+  return { call, sessions }
+}
+
+test('a method that never returns shuts out no other, and its own calls wait in order', async (t) => {
+  const world = new World(1)
+  const started = []
+  const { call } = connectTo(world, {
+    hang: (index) => world.sleep(1000, started.push(index)),
+    ping: () => [started.length, world.clock.now() < 1000],
+  })
+  await world.run()
+  for (let index = 0; index < 1100; index++) call('hang', index)
+  const ping = call('ping')
+  await world.run()
+  t.deepEqual(await ping, [1024, true])
+  t.deepEqual(started, [...Array(1100).keys()])
+})
+
+test('calls that never left go to another server when their connection is lost', async (t) => {
+  const world = new World(1)
+  const { call, sessions } = connectTo(world, { name: () => 'lost' }, { name: () => 'kept' })
+  await world.run()
+  const { link } = sessions[0][0].multiplexer
+  link.trySend = () => false
+  link.isFrozen = true
+  const outcomes = Array.from({ length: 20 }, () => call('name', Buffer.alloc(300_000)))
+  link.destroy(new Error('cut'))
+  outcomes.push(call('name'), call('name'))
+  await world.run()
+  t.deepEqual(await Promise.all(outcomes), Array(22).fill('kept'))
+})
+
+test('a call whose deadline passes while it waits for its turn at the server never runs', async (t) => {
+  const world = new World(1)
+  let runs = 0
+  const { call, sessions } = connectTo(world, { compute: () => world.pause(50 * Math.sign(++runs)) })
+  await world.run()
+  const [client, server] = sessions[0].map(({ multiplexer }) => multiplexer)
+  // They arrive as one burst, and the client's CANCELs never do.
+  const burst = []
+  client.link.trySend = (parts, tag) => burst.push([Buffer.concat(parts), tag])
+  for (let index = 0; index < 100; index++) call('compute', null, { timeoutMs: 500 })
+  Object.defineProperty(server.link, 'hasUnread', { value: true })
+  for (const message of burst) server.handleMessage(...message)
+  await world.run()
+  t.is(runs, 10)
 })

@@ -11,6 +11,9 @@ const vectors = JSON.parse(readFileSync(new URL('../vectors/values.json', import
 const packed = (...bytes) => Buffer.concat([u64(Buffer.concat(bytes).length), ...bytes])
 const nested = (depth) => (depth === 0 ? 1 : [nested(depth - 1)])
 
+// A conversation is had in one run of JavaScript, so no method of an earlier test may still have the turn.
+test.beforeEach(() => new Promise(setImmediate))
+
 test('values are encoded as the vectors have them', (t) => {
   t.deepEqual(Object.keys(vectors), Object.keys(VALUES))
   for (const [name, value] of Object.entries(VALUES)) {
@@ -52,19 +55,26 @@ test('each limit on what a peer can make an end hold drops the connection', (t) 
     ['server', 3, Array(33).fill(item), /without credit/],
     ['server', 3, [[10, 0, 2, u32(5 << 20)]], /too much credit/],
     ['server', 1, [begin(1, 2 ** 31)], /too large/],
-    ['server', 1, [[4, 0, 1, Buffer.alloc(8 + 4097)]], /too large/],
+    ['server', 1, [[4, 0, 1, Buffer.alloc(16 + 4097)]], /too large/],
     ['server', 1, Array.from({ length: 33 }, (_, index) => begin(index + 1, 100)), /too many frames are unfinished/],
-    ['client', 1, [begin(1, 4097, 5)], /too large/],
+    ['client', 1, [begin(1, 8 + 4097, 5)], /too large/],
     ['publisher', 1, [subscribe(2 ** 14 + 1, 1, 1)], /past the limit/],
     ['publisher', 1, [subscribe(1, 2 ** 30 + 1, 1)], /malformed/],
     ['publisher', 1, [subscribe(1, 1, 2 ** 16), subscribe(2, 1, 1)], /too many filters/],
-    ['publisher', 2, [[10, 0, 1, u64(10)]], /more than it was sent/],
+    ['publisher', 2, [[10, 0, 1, Buffer.concat([u64(10), u64(0)])]], /more than it was sent/],
     ['subscriber', 3, Array(4).fill([9, 3, 1]), /overrun/],
   ]) {
     const conversation = [...CONVERSATIONS[name].slice(0, opening), ...frames]
     t.is(converse(name, conversation.slice(0, -1)), undefined)
     t.regex(converse(name, conversation).message, why)
   }
+})
+
+test('by default a client may have 1,024 calls to one method under way, and no more', (t) => {
+  const [open, [, , , value]] = CONVERSATIONS.server
+  const calls = (count) => Array.from({ length: count }, (_, index) => [4, 2, index + 1, value])
+  t.is(converse('serverWithNoLimit', [open, ...calls(1024)]), undefined)
+  t.regex(converse('serverWithNoLimit', [open, ...calls(1025)]).message, /past the limit/)
 })
 
 test('a damaged frame or value is taken or refused with ERR_PROTOCOL, and nothing else', (t) => {

@@ -10,7 +10,9 @@ import { numbered } from '../helpers/fabric.mjs'
 import { SEEDS, World } from '../helpers/simulation.mjs'
 
 const TOPICS = Array.from({ length: 200 }, (_, index) => (index % 4 === 0 ? BigInt(index) << 56n : `t${index}`))
+const MAX_BYTES = 1 << 20
 const never = () => {}
+const OBSERVER = { handleFilters: never, handleLongHold: never, handleGivenUp: never }
 const matches = (filters, topic) =>
   filters.some((filter) => filter === topic || (typeof topic === 'string' && topic.startsWith(filter.prefix)))
 
@@ -24,28 +26,28 @@ class Feed {
     this.dispatcher = new Dispatcher({ host: 'simulated', port: 0 }, world.clock, slowTimeoutMs)
   }
 
-  async publish(topic, number, size) {
+  async publish(topic, number, size, mayWithdraw = false) {
     const data = numbered(number, size)
     const body = Body.borrowing([data])
     const take = () => {
-      this.taken.push({ topic, number })
+      this.taken.push({ topic, number, size })
       data.fill(0)
     }
     if (this.dispatcher.tryPublish(topic, body)) return take()
     await new Promise((resolve) => {
       const withdraw = this.dispatcher.wait(topic, body, () => resolve(take()))
-      if (this.world.random(10) === 0) this.world.clock.after(1, () => resolve(withdraw()))
+      if (mayWithdraw) this.world.clock.after(1, () => resolve(withdraw()))
     })
   }
 
   /** Returns a subscriber that redials. */
-  addSubscriber() {
+  addSubscriber(observer = OBSERVER) {
     const subscriber = { table: new SubscriptionTable() }
     const connect = () => {
       const handleClosed = (error) => (error ? this.world.clock.after(3, connect) : undefined)
       const [, session] = this.world.connect(
-        (link) => subscriber.table.addSession(link, 1 << 20, { handleReady: never, handleClosed }),
-        (link) => new PublisherSession(link, this.dispatcher, never),
+        (link) => subscriber.table.addSession(link, MAX_BYTES, { handleReady: never, handleClosed }),
+        (link) => new PublisherSession(link, this.dispatcher, observer),
       )
       subscriber.link = session.multiplexer.link
       this.sessions.add(session)
@@ -62,9 +64,10 @@ class Feed {
       handleMessage: (data, topic) => log.events.push({ topic, number: data.readUInt32LE() }),
       handleGap: (gap) => log.events.push(gap),
       handleEnd: () => Object.assign(log, { hasEnded: true }),
+      isOverdue: () => world.random(20) === 0,
       dispatchSoon: () => world.clock.after(0, () => queue.dispatch()),
     }
-    const queue = new SubscriptionQueue(terms, consumer)
+    const queue = new SubscriptionQueue(terms, consumer, world.clock)
     table.add(queue, () => Object.assign(log, { from: taken.length }))
     log.flow = (isFlowing) => {
       consumer.isFlowing = isFlowing
@@ -72,6 +75,15 @@ class Feed {
     }
     log.readOne = () =>
       queue.read((publication) => publication && consumer.handleMessage(publication.data, publication.topic))
+    /** Takes `msEach()` over every message, until the end. */
+    log.readSteadily = async (msEach) => {
+      for (;;) {
+        const publication = await new Promise((resolve) => queue.read(resolve))
+        if (!publication) return
+        consumer.handleMessage(publication.data, publication.topic)
+        await world.sleep(msEach())
+      }
+    }
     log.leave = () => {
       if (!log.hasLeft) table.remove(queue)
       log.hasLeft = true
@@ -94,14 +106,25 @@ function check({ terms, events, from, hasLeft, hasEnded }, taken) {
     ;[last, missed, isExact] = [index, 0, true]
   }
   for (const event of events) {
-    if (event.cause === 'slow') missed += event.count
+    if (event.count !== undefined) missed += event.count
     else if (event.cause === 'disconnected') isExact = false
     else {
       assert.equal(offered[places.get(event.number)].topic, event.topic)
       arrive(places.get(event.number))
     }
   }
-  if (!hasLeft) arrive(offered.length)
+  if (hasLeft) return
+  arrive(offered.length)
+  if (events.some(({ cause }) => cause === 'disconnected') || from === undefined) return
+  const since = offered.slice(offeredBefore)
+  const tooLarge = events.reduce((sum, { cause, count }) => (cause === 'too-large' ? sum + count : sum), 0)
+  assert(tooLarge >= since.filter(({ size }) => size > MAX_BYTES).length)
+  assert(tooLarge <= offered.filter(({ size }) => size > MAX_BYTES).length)
+  if (terms.policy !== 'latest') return
+  const lastShown = new Map(events.map(({ topic, number }) => [topic, number]))
+  const newest = new Map(since.filter(({ size }) => size <= MAX_BYTES).map(({ topic, number }) => [topic, number]))
+  for (const [topic, number] of newest)
+    assert.equal(lastShown.get(topic), number, `it did not end on the newest of ${topic}`)
 }
 
 async function simulate(seed) {
@@ -118,7 +141,9 @@ async function simulate(seed) {
   const publishes = []
   const publish = () => {
     const size = world.random(100) === 0 ? world.pick([300_000, 2 << 20]) : world.pick([4, 100, 900])
-    publishes.push(feed.publish(TOPICS[world.random(world.pick([8, 200]))], publishes.length, size))
+    publishes.push(
+      feed.publish(TOPICS[world.random(world.pick([8, 200]))], publishes.length, size, world.random(10) === 0),
+    )
   }
   const ACTIONS = [
     [600, publish],
@@ -127,11 +152,14 @@ async function simulate(seed) {
     [100, () => world.pick(logs).readOne()],
     [3, () => world.pick(logs).leave()],
     [3, () => world.pick(subscribers).link.destroy(new Error('cut'))],
+    [2, () => world.pick(subscribers).link.interrupt(30)],
+    [2, () => Object.assign(world.pick(subscribers).link, { msPerPart: 5 })],
+    [1, () => world.pause(world.pick([1, 150]))],
   ]
   subscribe()
   for (const [times, action] of ACTIONS)
     for (let count = 0; count < times; count++) world.clock.after(world.random(100), action)
-  await world.run()
+  await world.run(5000)
   // Without a timeout, what waits must go as soon as the wait subscriptions alone are read.
   for (const log of logs) if (!timesOut && log.terms.policy === 'wait') log.flow(true)
   await world.run()
@@ -154,12 +182,127 @@ async function simulate(seed) {
   return logs.flatMap(({ events }) => events.map(({ cause }) => cause ?? 'message'))
 }
 
+async function eachSeed(run) {
+  const results = []
+  for (let seed = 1; seed <= SEEDS; seed++)
+    results.push(await run(seed).catch((cause) => Promise.reject(new Error(`seed ${seed}: ${cause.stack}`))))
+  return results
+}
+
 test('each subscription gets every message or an exact gap, and every publish goes in its topic’s order', async (t) => {
   const kinds = new Set()
-  for (let seed = 1; seed <= SEEDS; seed++)
-    for (const kind of await simulate(seed).catch((cause) => Promise.reject(new Error(`seed ${seed}: ${cause.stack}`))))
-      kinds.add(kind)
-  t.deepEqual([...kinds].sort(), ['disconnected', 'message', 'slow'])
+  for (const kind of (await eachSeed(simulate)).flat()) kinds.add(kind)
+  t.deepEqual([...kinds].sort(), ['disconnected', 'message', 'slow', 'too-large'])
+})
+
+/** Each hindrance alone lasts longer than the timeout, if there is one, and none of them may count towards it. */
+async function record(seed) {
+  const world = new World(seed)
+  const slowTimeoutMs = world.pick([40, 40, Infinity])
+  const feed = new Feed(world, slowTimeoutMs)
+  const subscriber = feed.addSubscriber()
+  const hindrance = world.pick(['slowLink', 'outage', 'pause', 'busy'])
+  const isBusy = hindrance === 'busy'
+  const log = feed.subscribe(subscriber, { filters: ['a'], policy: 'wait', window: isBusy ? 20_000 : 1000 })
+  await world.run()
+  const { link } = subscriber
+  const HINDRANCES = {
+    slowLink: () => Object.assign(link, { msPerPart: 25 }),
+    outage: () => link.interrupt(20_000),
+    pause: () => world.pause(20_000),
+    // The reader's thread is busy with its queue, and reads nothing from the link.
+    busy() {
+      link.isFrozen = true
+      world.clock.after(100, () => Object.assign(link, { isFrozen: false }))
+    },
+  }
+  world.clock.after(isBusy ? 4 : world.random(300), HINDRANCES[hindrance])
+  const longPause = () => (slowTimeoutMs === Infinity && world.random(100) === 0 ? 60_000 : 0)
+  log.readSteadily(() => 2 + longPause())
+  const publishing = async () => {
+    for (let number = 0; number < 600; number++)
+      await feed.publish('a', number, !isBusy && world.random(40) === 0 ? MAX_BYTES : 64)
+    for (const session of feed.sessions) session.finish(true)
+  }
+  publishing()
+  await world.run()
+  assert.deepEqual(world.violations, [])
+  assert.deepEqual(
+    log.events.map(({ number, cause }) => cause ?? number),
+    [...Array(600).keys()],
+  )
+  assert(log.hasEnded)
+}
+
+test('a steady reader loses nothing to a slow link, a pause, an outage or messages larger than its queue', async (t) => {
+  await t.notThrowsAsync(eachSeed(record))
+})
+
+/** Cameras publish a frame each for every tick, faster than the reader or its link takes them. */
+async function watchCameras(seed) {
+  const world = new World(seed)
+  const [cameras, policy, ticks] = [world.pick([1, 8, 30]), world.pick(['latest', 'drop']), 120]
+  const window = world.pick([500, 4000, 1 << 20])
+  const feed = new Feed(world, Infinity)
+  const subscriber = feed.addSubscriber()
+  const log = feed.subscribe(subscriber, { filters: [{ prefix: '' }], policy, window })
+  await world.run()
+  subscriber.link.msPerPart = world.pick([0, 0, 2000])
+  const lags = []
+  log.readSteadily(() => {
+    if (feed.taken.length < ticks * cameras) lags.push((feed.taken.length - log.events.at(-1).number) / cameras)
+    return 40
+  })
+  for (let tick = 0; tick < ticks; tick++) {
+    // The last camera's frames are larger than the two small queues.
+    for (let camera = 0; camera < cameras; camera++)
+      feed.publish(`camera${camera}`, tick * cameras + camera, camera === cameras - 1 ? 5000 : 1000)
+    world.sleep(25)
+    await world.run(25)
+  }
+  const shown = new Set(log.events.map(({ topic }) => topic))
+  for (const session of feed.sessions) session.finish(true)
+  await world.run()
+  check(log, feed.taken)
+  shown.delete(undefined)
+  assert.equal(shown.size, cameras, `${policy}: a camera was never shown`)
+  if (policy === 'latest' && subscriber.link.msPerPart === 0)
+    assert(Math.max(...lags) < 6 + (cameras * 40) / 25, `a frame was ${Math.max(...lags)} ticks old`)
+}
+
+test('a slow latest or drop reader is shown every topic, and latest is fresh and ends on the newest', async (t) => {
+  await t.notThrowsAsync(eachSeed(watchCameras))
+})
+
+test('a subscriber that holds up a publish or a close is reported once, and waited for only if it asked', async (t) => {
+  for (const [policy, slowTimeoutMs, expected] of [
+    ['wait', Infinity, [['held', 10]]],
+    [
+      'wait',
+      30_000,
+      [
+        ['held', 10],
+        ['given up', 30],
+      ],
+    ],
+    ['drop', Infinity, [['given up', 10]]],
+  ]) {
+    const [world, events] = [new World(1), []]
+    const note = (what) => () => events.push([what, Math.floor(world.clock.now() / 1000)])
+    const feed = new Feed(world, slowTimeoutMs)
+    const subscriber = feed.addSubscriber({
+      ...OBSERVER,
+      handleLongHold: note('held'),
+      handleGivenUp: note('given up'),
+    })
+    feed.subscribe(subscriber, { filters: ['a'], policy, window: 1 << 20 })
+    await world.run()
+    subscriber.link.isFrozen = true
+    feed.publish('a', 0, 64)
+    for (const session of feed.sessions) session.finish(true)
+    await world.run(100_000)
+    t.deepEqual(events, expected)
+  }
 })
 
 test('topics keep their names when there are more than ids', async (t) => {
@@ -172,7 +315,7 @@ test('topics keep their names when there are more than ids', async (t) => {
   await world.run()
   t.deepEqual(
     log.events,
-    feed.taken.filter(({ topic }) => matches(log.terms.filters, topic)),
+    feed.taken.filter(({ topic }) => matches(log.terms.filters, topic)).map(({ topic, number }) => ({ topic, number })),
   )
   t.is(log.events.length, 7)
 })

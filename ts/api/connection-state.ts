@@ -1,7 +1,7 @@
 // A connection from its opening to its close: passes on the engine's notices, and decides how it ended.
 import { AsyncResource } from 'node:async_hooks'
 import type { EventEmitter } from 'node:events'
-import { type Description, Notice } from '../binding'
+import { type Description, Notice, type Progress } from '../binding'
 import { nameOf } from '../common/address'
 import { nothing, timedOut, watchDeadline } from '../common/deadline'
 import { RAIL } from '../common/diagnostics'
@@ -232,12 +232,6 @@ export class ConnectionState implements ConnectionHandler {
     return watchDeadlineOrStall(this.#driver, this.#id, deadline, this.description.remoteAddress, verb, expire)
   }
 
-  /** For a close that has yet to be called, as its owner is still sending. */
-  destroyIfStalled(): void {
-    if (this.info) return
-    this.onClosed.push(this.#watchDeadlineOrStall({}, 'close', (reason) => this.destroy(reason)))
-  }
-
   #beginClosing(): void {
     if (!this.#isClosingHere && !this.info) this.isPeerCutShort = !this.#driver.status(this.#id).peerEnded
     this.#isClosingHere = true
@@ -247,6 +241,11 @@ export class ConnectionState implements ConnectionHandler {
 
   destroy(reason: unknown): void {
     this.#beginClosing()
+    this.fail(reason)
+  }
+
+  /** Ends the connection at once. Its listeners still get the messages that have arrived, which `destroy` does not promise. */
+  fail(reason: unknown): void {
     if (this.info || this.#destroyed) return
     const why = `the connection was destroyed${reason instanceof Error ? `: ${reason.message}` : ''}`
     const error =
@@ -277,6 +276,15 @@ export class ConnectionState implements ConnectionHandler {
       throw markObserved(this.info.error ?? errorAt(remoteAddress, 'ERR_CLOSED', 'the connection is closed'))
     this.#remote ??= new RemoteMemory(this.#driver, this.#id, remoteAddress, (reason) => this.destroy(reason))
     return this.#remote
+  }
+
+  /** Takes what has reached this host first, so it knows of a peer that went away while this process was frozen. */
+  isLiveAfterPolling(): boolean {
+    return !this.info && this.#driver.update((core) => core.isLiveAfterPolling(this.#id))
+  }
+
+  measureProgress(): Progress {
+    return this.#driver.core.progress(this.#id)
   }
 
   availableBuffers(fewest: boolean): number {

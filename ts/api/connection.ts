@@ -113,17 +113,21 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
 
   /**
    * The fastest way to send. `false`: no room, or earlier sends wait, and nothing was sent. Throws where `send` would
-   * reject. After 32 MiB in one iteration of the event loop it says `false` once, so that falling back on `await send`
-   * lets timers fire.
+   * reject. After 32 MiB or 200 ms in one iteration of the event loop it says `false` once, so that falling back on
+   * `await send` lets timers fire.
    */
   trySend(data: Data, tag = 0): boolean {
     const isSimple = data instanceof Bytes && typeof tag === 'number' && tag >>> 0 === tag
-    const isPacked = isSimple ? this.#pageWriter.write(data, tag) : false
+    const isPacked = isSimple && !this.#pageWriter.isRefusalDue ? this.#pageWriter.write(data, tag) : false
     return isPacked ? true : this.#trySend(data, tag)
   }
 
   #trySend(data: Data, tag: number): boolean {
     const bytes = dataOf(data)
+    if (this.#pageWriter.isRefusalDue) {
+      this.#pageWriter.isRefusalDue = false
+      return false
+    }
     try {
       const isPacked = this.#pageWriter.tryWrite(bytes, integer('tag', tag))
       return isPacked ? true : this.#state.sender.trySend(bytes, tag)

@@ -33,7 +33,7 @@ const UNUSED: Omit<ManagerStats, 'connections'> = {
 export class ManagerState {
   readonly connections = new Set<Connection>()
   /** Its listeners and meshes, and the ends of patterns, which close their own connections. */
-  readonly owners = new Set<{ close(options?: Deadline): Promise<void> }>()
+  readonly owners = new Set<{ close(options?: Deadline): Promise<unknown> }>()
   readonly #states = new Set<ConnectionState>()
   readonly #settings: ManagerSettings
   #driver: Driver | undefined

@@ -1,6 +1,7 @@
 // Checks what callers pass, and names what is wrong. Limits that depend on the engine are checked there.
 import { inspect, types } from 'node:util'
 import type { AddressParts } from '../binding'
+import { OUTGOING } from './buffers'
 import { rangeError, typeError } from './errors'
 import type { Deadline } from './types'
 
@@ -113,7 +114,7 @@ export function viewsOf(value: unknown): Uint8Array[] {
 
 /** One view, or several to gather. */
 export function dataOf(value: unknown): Uint8Array | Uint8Array[] {
-  if (typeof value === 'string') return Buffer.from(value)
+  if (typeof value === 'string') return OUTGOING.encode(value)
   if (Array.isArray(value)) return viewsOf(value)
   if (types.isAnyArrayBuffer(value)) return new Uint8Array(value)
   if (ArrayBuffer.isView(value)) return viewOf('data', value)

@@ -1,6 +1,7 @@
-import { addAbortListener } from 'node:events'
+import { afterRunning, CLOCK } from './clock'
 import { errorAt } from './errors'
-import { afterAnyTime, type Cancel } from './timers'
+import { watchSignal } from './signals'
+import type { Cancel } from './timers'
 import type { Address, Deadline } from './types'
 
 export function nothing(): void {}
@@ -9,25 +10,30 @@ export function timedOut(address: Address, verb: string, timeoutMs: number | und
   return errorAt(address, 'ETIMEDOUT', `could not ${verb} in ${timeoutMs} ms`)
 }
 
-/** Calls `expire` once, with the error to reject with, unless the returned function is called first. */
+/**
+ * Calls `expire` once, with the error to reject with, unless the returned function is called first. A `timeoutMs` is a
+ * total. Without one, `defaultMs` holds, which leaves out this thread's own pauses.
+ */
 export function watchDeadline(
   { timeoutMs, signal }: Deadline,
   address: Address,
   verb: string,
   expire: (reason: unknown) => void,
-): () => void {
-  if (signal === undefined && (timeoutMs === undefined || timeoutMs === Infinity)) return nothing
-  let cancel: Cancel = nothing
-  const aborts = signal && addAbortListener(signal, () => fire(signal.reason))
+  defaultMs = Infinity,
+): Cancel {
+  const ms = timeoutMs ?? defaultMs
+  if (signal === undefined && ms === Infinity) return nothing
   const stop = () => {
-    cancel()
-    aborts?.[Symbol.dispose]()
+    stopTimer()
+    stopListening()
   }
   const fire = (reason: unknown) => {
     stop()
     expire(reason)
   }
-  if (timeoutMs !== undefined && timeoutMs !== Infinity)
-    cancel = afterAnyTime(timeoutMs, () => fire(timedOut(address, verb, timeoutMs)))
+  const timeOut = () => fire(timedOut(address, verb, ms))
+  const startTimer = () => (timeoutMs === undefined ? afterRunning(CLOCK, ms, timeOut) : CLOCK.after(ms, timeOut))
+  const stopTimer = ms === Infinity ? nothing : startTimer()
+  const stopListening = signal ? watchSignal(signal, () => fire(signal.reason)) : nothing
   return stop
 }

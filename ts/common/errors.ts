@@ -25,6 +25,7 @@ export type ErrorCode =
   | 'ERR_REMOTE'
   | 'ERR_NO_METHOD'
   | 'ERR_UNAVAILABLE'
+  | 'ERR_OVERLOADED'
   | 'ERR_NO_PROVIDER'
   | 'ERR_NO_LIBFABRIC'
   | 'ERR_FABRIC'

@@ -4,6 +4,14 @@ import { nextIteration, now } from './timers'
 
 export const RESOLVED = Promise.resolve()
 
+/** Kept, as a test's mocked clock may replace it. */
+const { nextTick } = process
+
+/** Runs `action` once the promises that have been settled have run, and all that those lead to. */
+export function afterMicrotasks(action: () => void): void {
+  void RESOLVED.then(() => nextTick(action))
+}
+
 const observed = new WeakSet<object>()
 /** A burst of sends fails alike, and one warning says it all. */
 const REPEAT_MS = 1000

@@ -8,14 +8,14 @@ export interface QueueEntry<T> {
 /** First in, first out, and anything can leave early in constant time. */
 export class Queue<T> {
   first: QueueEntry<T> | undefined
-  #last: QueueEntry<T> | undefined
+  last: QueueEntry<T> | undefined
   size = 0
 
   push(value: T): QueueEntry<T> {
-    const entry = { value, previous: this.#last, next: undefined, isQueued: true }
-    if (this.#last) this.#last.next = entry
+    const entry = { value, previous: this.last, next: undefined, isQueued: true }
+    if (this.last) this.last.next = entry
     else this.first = entry
-    this.#last = entry
+    this.last = entry
     this.size++
     return entry
   }
@@ -26,7 +26,7 @@ export class Queue<T> {
     if (previous) previous.next = next
     else this.first = next
     if (next) next.previous = previous
-    else this.#last = previous
+    else this.last = previous
     entry.isQueued = false
     entry.previous = entry.next = undefined
     this.size--

@@ -1,3 +1,4 @@
+import { OUTGOING } from '../common/buffers'
 import { sizeOf } from '../common/checks'
 
 const NONE: readonly never[] = []
@@ -34,7 +35,7 @@ export class Body {
 
   /** Copies the borrowed parts, so that it can outlast the current call. */
   copyBorrowed(): void {
-    for (const index of this.#borrowed) this.parts[index] = Buffer.from(this.parts[index])
+    for (const index of this.#borrowed) this.parts[index] = OUTGOING.copy(this.parts[index])
     this.#borrowed = NONE
   }
 
@@ -85,9 +86,4 @@ export class BodyCursor {
     }
     return pieces
   }
-}
-
-/** For a frame that must wait for its reader. A small view would keep alive all that arrived with it. */
-export function unshared(frame: Buffer): Buffer {
-  return frame.buffer.byteLength > 2 * frame.length ? Buffer.from(frame) : frame
 }

@@ -17,7 +17,7 @@ const MOST_QUEUED_FRAMES = 2 ** 21
 /** What a queued frame counts for at least, so that a bound on bytes is one on frames too. */
 const LEAST_BYTES = 64
 
-interface Frame {
+export interface Frame {
   readonly kind: number
   readonly argument: number
   readonly body: Body
@@ -48,9 +48,7 @@ class Channel {
 
 export class FrameWriter {
   queuedBytes = 0
-  /** How many times a send that had to wait has finished. */
-  waitsEnded = 0
-  /** Called after each of those, with what was queued before it. */
+  /** Called whenever a send that had to wait has finished, with what was queued before it. */
   onProgress: (queuedBefore: number) => void = nothing
   readonly #link: Link
   readonly #fail: (reason: Error) => void
@@ -75,6 +73,11 @@ export class FrameWriter {
   /** 0 if nothing waits on the channel. */
   queuedBytesOn(channel: number): number {
     return this.#channels.size === 0 ? 0 : (this.#channels.get(channel)?.bytes ?? 0)
+  }
+
+  /** The frames on a channel that have not wholly left, oldest first. */
+  waitingOn(channel: number): Frame[] {
+    return [...(this.#channels.get(channel)?.frames.values() ?? [])]
   }
 
   /** Whether somebody's memory is waiting to be sent. */
@@ -113,9 +116,10 @@ export class FrameWriter {
     this.#sendQueued()
   }
 
-  /** Lets go of every frame that waits. */
-  close(): void {
+  /** Sends nothing more. It lets go of the frames that wait after `inspect`, which can still see them. */
+  close(inspect: () => void = nothing): void {
     this.#state = 'closed'
+    inspect()
     for (const channel of this.#channels.values()) {
       while (channel.frames.size > 0) this.#dequeue(channel)
       this.#requeue(channel)
@@ -175,9 +179,14 @@ export class FrameWriter {
     if (!hasMore) this.#channels.delete(channel.id)
   }
 
+  get #maySend(): boolean {
+    if (this.#state === 'closed' || this.#link.hasEnded) return false
+    return !this.#isPaused && this.#uncopiedBytes < MOST_UNCOPIED_BYTES
+  }
+
   #sendQueued(): void {
     let burst = 0
-    while (!this.#isPaused && this.#uncopiedBytes < MOST_UNCOPIED_BYTES) {
+    while (this.#maySend) {
       const mayBegin = this.#unfinishedFrames < MAX_UNFINISHED_FRAMES
       const channel = ((mayBegin ? this.#waitingToBegin.first : undefined) ?? this.#ready.first)?.value
       if (!channel) break
@@ -201,7 +210,6 @@ export class FrameWriter {
 
   #handleWaitEnded(): void {
     const queuedBefore = this.queuedBytes
-    this.waitsEnded++
     this.#sendQueued()
     if (this.#state === 'open') this.onProgress(queuedBefore)
   }
@@ -224,7 +232,7 @@ export class FrameWriter {
   #sendWhole(channel: Channel, { kind, argument, body }: Frame): number {
     if (body.lent.length > 0 && sizeOf(body.parts) !== body.length) return this.#handleDetached()
     this.#transmit(body.parts, tagOf(kind, argument, channel.id), body)
-    this.#endFrame(channel)
+    if (!this.#link.hasEnded) this.#endFrame(channel)
     this.#requeue(channel)
     return body.length
   }
@@ -233,7 +241,7 @@ export class FrameWriter {
     const parts = cursor.take(this.#isUncopied(body) ? MAX_MESSAGE_BYTES : PART_BYTES)
     if (!parts) return this.#handleDetached()
     this.#transmit(parts, tagOf(FrameKind.Part, 0, channel.id), body)
-    if (cursor.left === 0) this.#endFrame(channel)
+    if (cursor.left === 0 && !this.#link.hasEnded) this.#endFrame(channel)
     this.#requeue(channel)
     return sizeOf(parts)
   }
@@ -255,7 +263,7 @@ export class FrameWriter {
       return
     }
     const isSent = this.#link.trySend(parts, tag)
-    if (isSent) return
+    if (isSent || this.#link.hasEnded) return
     this.#hold(body)
     this.#isPaused = true
     this.#link.send(parts, tag, () => {

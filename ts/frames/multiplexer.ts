@@ -1,7 +1,6 @@
 // One connection as channels of frames: opens it, puts large frames together, and drops a peer that breaks the rules.
+import { BufferPool } from '../common/buffers'
 import { errorAt, WeftError } from '../common/errors'
-import { RESOLVED } from '../common/promises'
-import { Queue } from '../common/queue'
 import { Body } from './body'
 import { FrameWriter } from './frame-writer'
 import type { Link } from './link'
@@ -25,7 +24,7 @@ export interface FrameHandler {
   /** Gets what the pattern has added to the peer's OPEN. */
   handleOpen(additions: Buffer): void
   handleFrame(kind: number, argument: number, channel: number, body: Buffer): void
-  /** Called once, with no error if the close was graceful. */
+  /** Called once, with no error if the close was graceful. The writer still has the frames that never left. */
   handleClose(error: Error | undefined): void
 }
 
@@ -43,9 +42,7 @@ export class Multiplexer {
   peerMaxBytes = 0
   readonly #handler: FrameHandler
   readonly #unfinished = new Map<number, UnfinishedFrame>()
-  /** Messages that wait for a microtask. No more arrive until every microtask has run. */
-  readonly #deferred = new Queue<[data: Buffer, tag: number]>()
-  #isDeferring = false
+  readonly #unread = new BufferPool()
   #hasDeliveredSincePart = false
   #state: 'opening' | 'open' | 'closed' = 'opening'
 
@@ -59,28 +56,12 @@ export class Multiplexer {
     this.writer.send(FrameKind.Open, 0, CONNECTION, new Body([u32(maxBytes), ...additions]))
   }
 
-  /** Whether more has arrived than the message that is being handled. */
-  get hasUnread(): boolean {
-    return this.#deferred.size > 0 || this.link.hasUnread
-  }
-
-  /** Handles no more frames until the microtasks that are queued now have run. */
-  deferFrames(): void {
-    this.#isDeferring = true
-    void RESOLVED.then(this.#handleDeferred)
-  }
-
-  readonly #handleDeferred = (): void => {
-    this.#isDeferring = false
-    while (!this.#isDeferring && this.#deferred.size > 0) this.#handle(...(this.#deferred.shift() as [Buffer, number]))
+  /** For a frame that must wait for its reader. A small view would keep alive all that arrived with it. */
+  unshared(frame: Buffer): Buffer {
+    return frame.buffer.byteLength > 2 * frame.length ? this.#unread.copy(frame) : frame
   }
 
   handleMessage(data: Buffer, tag: number): void {
-    if (this.#isDeferring) this.#deferred.push([data, tag])
-    else this.#handle(data, tag)
-  }
-
-  #handle(data: Buffer, tag: number): void {
     if (this.#state === 'closed') return
     try {
       this.#route(kindOf(tag), argumentOf(tag), channelOf(tag), data)
@@ -104,8 +85,7 @@ export class Multiplexer {
     if (this.#state === 'closed') return
     this.#state = 'closed'
     this.#unfinished.clear()
-    this.writer.close()
-    this.#handler.handleClose(error)
+    this.writer.close(() => this.#handler.handleClose(error))
   }
 
   #route(kind: number, argument: number, channel: number, data: Buffer): void {

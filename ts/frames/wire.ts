@@ -1,4 +1,5 @@
 // What calls and topics share on the wire. `docs/patterns-protocol.md` specifies it.
+import { OUTGOING } from '../common/buffers'
 import { WeftError } from '../common/errors'
 
 /** Each pattern numbers its own kinds from 4. */
@@ -43,13 +44,13 @@ export function expect(holds: unknown, otherwise: string): asserts holds {
 }
 
 export function u32(value: number): Buffer {
-  const bytes = Buffer.allocUnsafe(4)
+  const bytes = OUTGOING.allocate(4)
   bytes.writeUInt32LE(value)
   return bytes
 }
 
 export function u64(value: number): Buffer {
-  const bytes = Buffer.allocUnsafe(8)
+  const bytes = OUTGOING.allocate(8)
   bytes.writeBigUInt64LE(BigInt(value))
   return bytes
 }

@@ -1,6 +1,7 @@
 // One connection's remote memory: what it exposes, and its reads and writes of the peer's.
 import { AsyncResource } from 'node:async_hooks'
 import type { TransferReport } from '../binding'
+import { copyOf } from '../common/buffers'
 import { callback, deadlineOf, integer, optional, optionsOf, viewOf, wrongType } from '../common/checks'
 import { nothing, timedOut, watchDeadline } from '../common/deadline'
 import { errorOf, typeError } from '../common/errors'
@@ -96,7 +97,7 @@ export class RemoteMemory {
     const revokeQuietly = () => revoke().catch(nothing)
     this.#exposed.add(forget)
     region.exposures.add(revokeQuietly)
-    return { token: Buffer.from(token), revoke, [Symbol.asyncDispose]: revokeQuietly }
+    return { token: copyOf(token), revoke, [Symbol.asyncDispose]: revokeQuietly }
   }
 
   #checkRevoked(token: Uint8Array, forget: () => void): void {

@@ -1,30 +1,36 @@
-// A connection and the clock, as the rules of calls and topics see them.
+// A connection, as the rules of calls and topics see it.
 import type { Connection } from '../api/connection'
 import type { ConnectionState } from '../api/connection-state'
 import { nothing } from '../common/deadline'
 import { WeftError } from '../common/errors'
-import { afterAnyTime, now } from '../common/timers'
+import { now } from '../common/timers'
 import type { Address } from '../common/types'
-import type { Clock, Link } from '../frames/link'
+import type { Link, LinkProgress } from '../frames/link'
 import type { Multiplexer } from '../frames/multiplexer'
 import { regionOf } from '../memory/region'
 import type { Driver } from '../runtime/driver'
 import { native } from '../runtime/native'
+import type { Pacer } from '../runtime/pacer'
 
-/** Its timers keep no process alive. Whatever waits for one does. */
-export const CLOCK: Clock = { now, after: (ms, action) => afterAnyTime(ms, action, false) }
+/** Asking the network costs several system calls, so a busy connection does it only this often. */
+const CHECK_INTERVAL_MS = 50
 
 export class ConnectionLink implements Link {
   readonly remoteAddress: Address
   readonly connection: Connection
-  readonly state: ConnectionState
   isInOutage = false
+  hasEnded = false
+  readonly #state: ConnectionState
   readonly #driver: Driver
+  readonly #pacer: Pacer
+  #checkedAt = 0
 
-  constructor(driver: Driver, connection: Connection, state: ConnectionState) {
+  /** The links of one server or client share a pacer, so that together they keep the event loop for only a moment. */
+  constructor(driver: Driver, pacer: Pacer, connection: Connection, state: ConnectionState) {
     this.#driver = driver
+    this.#pacer = pacer
     this.connection = connection
-    this.state = state
+    this.#state = state
     this.remoteAddress = connection.remoteAddress
   }
 
@@ -33,19 +39,20 @@ export class ConnectionLink implements Link {
     this.connection.unref()
     this.connection.on('message', (data, tag) => multiplexer.handleMessage(data, tag))
     // A peer that has closed has no use for the last frames of this end, so their loss is no failure.
-    this.connection.on('close', ({ error }) => multiplexer.handleClose(this.state.hasPeerEnded ? undefined : error))
+    this.connection.on('close', ({ error }) => multiplexer.handleClose(this.#state.hasPeerEnded ? undefined : error))
     this.connection.on('rail', () => {
       this.isInOutage = this.connection.stats().rails.every(({ up }) => !up)
     })
-    this.state.handOut()
+    this.#state.handOut()
   }
 
   trySend(parts: Uint8Array[], tag: number): boolean {
+    if (this.hasEnded) return false
     try {
       return this.connection.trySend(parts.length === 1 ? parts[0] : parts, tag)
     } catch (error) {
       this.#handleFailure(error)
-      return true
+      return false
     }
   }
 
@@ -64,17 +71,33 @@ export class ConnectionLink implements Link {
     })
   }
 
-  /** No frame may be missing from a connection that goes on. One that the peer has closed is left to finish. */
+  /**
+   * No frame may be missing from a connection that goes on. One that the peer has closed is left to finish. Either way
+   * the messages that have arrived are still handed over.
+   */
   #handleFailure(error: unknown): void {
-    if (!(error instanceof WeftError && error.code === 'ERR_CLOSED')) this.destroy(error as Error)
+    this.hasEnded = true
+    const isClosed = error instanceof WeftError && error.code === 'ERR_CLOSED'
+    if (!isClosed) queueMicrotask(() => this.#state.fail(error))
+  }
+
+  checkEnded(): void {
+    const time = now()
+    if (time - this.#checkedAt < CHECK_INTERVAL_MS) return
+    this.#checkedAt = time
+    this.hasEnded ||= !this.#state.isLiveAfterPolling()
+  }
+
+  measureProgress(): LinkProgress {
+    return this.#state.measureProgress()
   }
 
   get hasUnread(): boolean {
-    return this.state.receiver.hasUnread
+    return this.#state.receiver.hasUnread
   }
 
   cork(): void {
-    this.state.sender.pageWriter.cork()
+    this.#state.sender.pageWriter.cork()
   }
 
   isRegion(view: Uint8Array): boolean {
@@ -91,6 +114,10 @@ export class ConnectionLink implements Link {
     this.#driver.soon(action)
   }
 
+  pause(): Promise<void> | undefined {
+    return this.#pacer.pause()
+  }
+
   yieldToPromises(): void {
     this.connection.pause()
     queueMicrotask(() => this.connection.resume())
@@ -98,7 +125,7 @@ export class ConnectionLink implements Link {
 
   /** A close from inside a 'message' listener would drop the messages that have yet to be handled. */
   close(): void {
-    queueMicrotask(() => this.connection.close().catch(nothing))
+    queueMicrotask(() => this.connection.close({ timeoutMs: Infinity }).catch(nothing))
   }
 
   destroy(reason: Error): void {

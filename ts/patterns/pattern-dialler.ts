@@ -4,11 +4,13 @@ import { deadlineAmong } from '../common/checks'
 import { watchDeadline } from '../common/deadline'
 import { errorAt, managerClosed } from '../common/errors'
 import { deferred } from '../common/promises'
+import { watchSignal } from '../common/signals'
 import { nextIteration } from '../common/timers'
 import type { Address } from '../common/types'
 import type { Multiplexer } from '../frames/multiplexer'
 import { KeepAlive } from '../runtime/keep-alive'
-import type { ConnectionLink } from './connection-link'
+import { Pacer } from '../runtime/pacer'
+import { ConnectionLink } from './connection-link'
 import type { PatternOptions } from './options'
 import { Redialler } from './redialler'
 
@@ -45,10 +47,13 @@ export class PatternDialler {
   constructor(peers: (string | AddressParts)[][], options: PatternOptions, owner: DiallerOwner) {
     this.#options = options
     this.#owner = owner
-    this.#keepAlive = new KeepAlive(options.manager.driver)
+    const { driver } = options.manager
+    const pacer = new Pacer(driver)
+    this.#keepAlive = new KeepAlive(driver)
     this.#rediallers = peers.map((addresses) => {
       const redialler: Redialler = new Redialler(addresses, options, {
-        handleLink: (link) => this.#handleLink(redialler, link),
+        handleConnection: (connection, state) =>
+          this.#handleLink(redialler, new ConnectionLink(driver, pacer, connection, state)),
         handleDialError: (error) => this.#handleFailure(redialler, error),
       })
       return redialler
@@ -60,9 +65,8 @@ export class PatternDialler {
   async connect(): Promise<Address> {
     const { signal } = deadlineAmong(this.#options.options)
     signal?.throwIfAborted()
-    const abort = () => this.#connected.reject(signal?.reason)
     const owner = { close: async () => this.#connected.reject(managerClosed()) }
-    signal?.addEventListener('abort', abort)
+    const stopListening = signal && watchSignal(signal, () => this.#connected.reject(signal.reason))
     this.#options.manager.owners.add(owner)
     this.#updateKeepAlive()
     for (const redialler of this.#rediallers) void redialler.dial()
@@ -75,7 +79,7 @@ export class PatternDialler {
       if (error instanceof Error && error !== signal?.reason) Error.captureStackTrace(error)
       throw error
     } finally {
-      signal?.removeEventListener('abort', abort)
+      stopListening?.()
       this.#options.manager.owners.delete(owner)
     }
   }
@@ -98,10 +102,9 @@ export class PatternDialler {
       },
     })
     // The peer's library answers a dial even while its JavaScript is stuck.
-    const { timeoutMs = DEFAULT_CONNECT_MS } = deadlineAmong(this.#options.options)
-    const stopWatching = watchDeadline({ timeoutMs }, remoteAddress, 'connect', (late) =>
-      multiplexer.destroy(late as Error),
-    )
+    const { timeoutMs } = deadlineAmong(this.#options.options)
+    const giveUp = (late: unknown) => multiplexer.destroy(late as Error)
+    const stopWatching = watchDeadline({ timeoutMs }, remoteAddress, 'connect', giveUp, DEFAULT_CONNECT_MS)
     this.#multiplexers.add(multiplexer)
     link.start(multiplexer)
     link.connection.on('close', () => {

@@ -4,6 +4,7 @@ import { nothing } from '../common/deadline'
 import type { ListenOptions } from '../common/types'
 import type { Multiplexer } from '../frames/multiplexer'
 import { KeepAlive } from '../runtime/keep-alive'
+import { Pacer } from '../runtime/pacer'
 import { ConnectionLink } from './connection-link'
 import type { PatternOptions } from './options'
 
@@ -22,9 +23,10 @@ export class PatternListener<Session extends { multiplexer: Multiplexer }> {
     this.acceptor = acceptor
     this.#keepAlive = new KeepAlive(acceptor.driver)
     this.#keepAlive.set(true)
+    const pacer = new Pacer(acceptor.driver)
     acceptor.start({
       connection: (connection, state) => {
-        const link = new ConnectionLink(acceptor.driver, connection, state)
+        const link = new ConnectionLink(acceptor.driver, pacer, connection, state)
         const session = startSession(link)
         this.sessions.set(session, link)
         link.start(session.multiplexer)

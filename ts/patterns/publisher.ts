@@ -1,42 +1,25 @@
 import { EventEmitter } from 'node:events'
 import type { Acceptor } from '../api/acceptor'
 import { amount, dataOf, deadlineOf, flag, optional, optionsOf, viewsOf } from '../common/checks'
+import { UNREF_CLOCK } from '../common/clock'
 import { nothing, timedOut, watchDeadline } from '../common/deadline'
 import { emitSafely } from '../common/emitters'
-import { errorAt } from '../common/errors'
+import { errorAt, type WeftError } from '../common/errors'
 import { type Deferred, deferredSend, RESOLVED, rejectedSend } from '../common/promises'
 import type { Address, Data, Deadline, ListenOptions } from '../common/types'
 import { Body } from '../frames/body'
-import type { Clock } from '../frames/link'
 import { MAX_PAYLOAD_BYTES } from '../frames/wire'
-import type { Driver } from '../runtime/driver'
 import { KeepAlive } from '../runtime/keep-alive'
+import { Pacer } from '../runtime/pacer'
 import { Dispatcher } from '../topics/dispatcher'
-import { PublisherSession } from '../topics/publisher-session'
+import { PublisherSession, type SubscriberObserver } from '../topics/publisher-session'
+import { LONG_HOLD_MS } from '../topics/subscriber-watch'
 import type { Topic, TopicFilter } from '../topics/types'
 import { closeBy } from './closing'
-import { CLOCK } from './connection-link'
 import { Pattern, type PatternOptions, patternOptions, type Rails, type Shared } from './options'
 import { PatternListener } from './pattern-listener'
 
-const DEFAULT_SLOW_TIMEOUT_MS = 10_000
-/** An awaited loop that never has to wait asks this often whether timers are overdue. Asking reads the clock. */
-const PUBLISHES_PER_CHECK = 32
-
 type FilterEvent = [filter: TopicFilter, subscriber: Address]
-
-/** After this thread has been blocked, a timer fires before the credit that came meanwhile has been seen. */
-function pollingClock(driver: Driver): Clock {
-  const after = (ms: number, action: () => void) => {
-    let isCancelled = false
-    const cancel = CLOCK.after(ms, () => driver.soon(() => (isCancelled ? undefined : action())))
-    return () => {
-      isCancelled = true
-      cancel()
-    }
-  }
-  return { now: CLOCK.now, after }
-}
 
 /**
  * Only subscribers that asked for a topic are sent it. A subscriber that leaves or dies never fails a publish.
@@ -54,14 +37,15 @@ export class Publisher
   /** The address of each rail. */
   readonly addresses: readonly Address[]
   readonly #owners: PatternOptions['manager']['owners']
-  readonly #driver: Driver
+  readonly #pacer: Pacer
   readonly #dispatcher: Dispatcher
   readonly #listener: PatternListener<PublisherSession>
   readonly #keepAlive: KeepAlive
   /** For each publish that waits for room, the function that fails it. */
   readonly #waiting = new Set<(reason: unknown) => void>()
-  #publishes = 0
   #closing: Promise<void> | undefined
+  /** Why the close has left a living subscriber without some of its messages. */
+  #closeFailure: WeftError | undefined
   #onIdle = nothing
 
   private constructor({ manager }: PatternOptions, acceptor: Acceptor, slowTimeoutMs: number) {
@@ -69,26 +53,44 @@ export class Publisher
     this.addresses = acceptor.addresses
     this.address = acceptor.addresses[0]
     this.#owners = manager.owners.add(this)
-    this.#driver = acceptor.driver
+    this.#pacer = new Pacer(acceptor.driver)
     this.#keepAlive = new KeepAlive(acceptor.driver)
-    this.#dispatcher = new Dispatcher(this.address, pollingClock(acceptor.driver), slowTimeoutMs || Infinity)
-    this.#listener = new PatternListener(acceptor, (link) => {
-      return new PublisherSession(link, this.#dispatcher, (change, filters) => {
-        for (const filter of filters) emitSafely(this, change, structuredClone(filter), link.remoteAddress)
-      })
-    })
+    this.#dispatcher = new Dispatcher(this.address, UNREF_CLOCK, slowTimeoutMs || Infinity)
+    this.#listener = new PatternListener(
+      acceptor,
+      (link) => new PublisherSession(link, this.#dispatcher, this.#observerOf(link.remoteAddress)),
+    )
+  }
+
+  #observerOf(subscriber: Address): SubscriberObserver {
+    return {
+      handleFilters: (change, filters) => {
+        for (const filter of filters) emitSafely(this, change, structuredClone(filter), subscriber)
+      },
+      handleLongHold: () => {
+        const what = `the subscriber at ${subscriber} has held up the publisher at ${this.address} for ${LONG_HOLD_MS} ms`
+        process.emitWarning(`${what}; it is still waited for, so that it loses nothing`, 'WeftWarning')
+      },
+      handleGivenUp: (error) => {
+        if (this.#closing) this.#closeFailure ??= error
+      },
+    }
   }
 
   /**
-   * After `slowSubscriberTimeoutMs` (default 10,000; 0 is never) with no progress, a 'wait' subscription is treated as
-   * 'drop' until it has caught up.
+   * By default a 'wait' subscription is waited for as long as its subscriber lives, and one that holds the publisher up
+   * for 10,000 ms is named in a process warning.
+   *
+   * With `slowSubscriberTimeoutMs`, a 'wait' subscription that stands still for that long has messages dropped until it
+   * has caught up. Only time in which the subscriber reads nothing and its link moves nothing counts. An outage that the
+   * connection can resume from does not count. The default is 0, which means never.
    */
   static async listen(
     address: Rails,
     options?: Shared<ListenOptions> & { slowSubscriberTimeoutMs?: number | undefined },
   ): Promise<Publisher> {
     const checked = patternOptions(options, Pattern.Topics, ['slowSubscriberTimeoutMs'])
-    const slowTimeoutMs = optional(checked.options, 'slowSubscriberTimeoutMs', amount) ?? DEFAULT_SLOW_TIMEOUT_MS
+    const slowTimeoutMs = optional(checked.options, 'slowSubscriberTimeoutMs', amount) ?? 0
     return new Publisher(checked, await PatternListener.listen(address, checked), slowTimeoutMs)
   }
 
@@ -102,7 +104,7 @@ export class Publisher
       deadline?.signal?.throwIfAborted()
       const body = this.#borrow(data)
       const isPublished = this.#dispatcher.tryPublish(topic, body)
-      if (isPublished) return this.#yieldIfOverdue()
+      if (isPublished) return this.#pacer.pause() ?? RESOLVED
       const published = deferredSend()
       this.#wait(topic, body, deadline ?? {}, published.resolve, published.reject)
       return published.promise
@@ -111,14 +113,18 @@ export class Publisher
     }
   }
 
-  /** To all of the topic's subscriptions or, returning false, to none. Throws where `publish` would reject. */
+  /**
+   * To all of the topic's subscriptions or, returning false, to none. Throws where `publish` would reject. After 200 ms in
+   * one iteration of the event loop it says false once, so that falling back on `await publish` lets the loop run.
+   */
   tryPublish(topic: Topic, data: Data): boolean {
-    return this.#dispatcher.tryPublish(topic, this.#borrow(data))
+    const body = this.#borrow(data)
+    return !this.#pacer.mustRefuse() && this.#dispatcher.tryPublish(topic, body)
   }
 
   /**
    * Views of a Region go uncopied to 'wait' subscriptions; the others share one copy. Resolves when `data` may be reused.
-   * A subscriber that holds that up, and takes nothing for `slowSubscriberTimeoutMs`, is disconnected.
+   * If `slowSubscriberTimeoutMs` is set, a subscriber that holds that up and stands still for so long is disconnected.
    */
   publishZeroCopy(topic: Topic, data: ArrayBufferView | readonly ArrayBufferView[]): Promise<void> {
     try {
@@ -145,15 +151,8 @@ export class Publisher
     return body
   }
 
-  /** A loop of resolved promises never reaches a timer, or hears of a new subscriber. */
-  #yieldIfOverdue(): Promise<void> {
-    this.#publishes++
-    if (this.#publishes % PUBLISHES_PER_CHECK !== 0) return RESOLVED
-    return this.#driver.shouldYield() ? new Promise((resolve) => this.#driver.soon(resolve)) : RESOLVED
-  }
-
   #resolveInTurn({ resolve }: Deferred<void>): void {
-    void this.#yieldIfOverdue().then(resolve)
+    void (this.#pacer.pause() ?? RESOLVED).then(resolve)
   }
 
   #wait(topic: Topic, body: Body, deadline: Deadline, done: () => void, reject: (reason: unknown) => void): void {
@@ -196,34 +195,36 @@ export class Publisher
   }
 
   /**
-   * Delivers what was published, then closes. With `end`, the feed is over: subscriptions end, and nobody redials. A
-   * subscriber that takes nothing for 10,000 ms is given up like one that has died. At a deadline, it gives up on
+   * Delivers what was published, then closes. With `end`, the feed is over: subscriptions end, and nobody redials. If it
+   * resolves, every subscriber that lives has been sent all that it was to get.
+   *
+   * It waits for a 'wait' subscription as a publish does. A subscriber with no such subscription is given up after
+   * 10,000 ms in which nothing moves, and then the close rejects once the others are done. At a deadline, it gives up on
    * everything and rejects.
    */
   async close(options?: Deadline & { end?: boolean | undefined }): Promise<void> {
     const deadline = deadlineOf(options, 'end')
     const isFeedOver = optional(optionsOf(options), 'end', flag) ?? false
     this.#closing ??= this.#listener.close(() => {
-      this.#dispatcher.limitSlowTimeout(DEFAULT_SLOW_TIMEOUT_MS)
       this.#onIdle = () => queueMicrotask(() => this.#finishSessions(isFeedOver))
       if (this.#waiting.size === 0) this.#finishSessions(isFeedOver)
     })
-    const late = await closeBy(this.#closing, deadline, this.address, (cause) => {
+    const giveUp = (cause: unknown) => {
       const reason = errorAt(this.address, 'ERR_CLOSED', 'the publisher was closed before it had delivered', { cause })
+      this.#closeFailure ??= reason
       this.#onIdle = nothing
       // The newest first, so that none takes the place of one that has failed.
       for (const fail of [...this.#waiting].reverse()) fail(reason)
       this.#listener.destroySessions(reason)
-    })
+    }
+    const late = await closeBy(this.#closing, deadline, this.address, giveUp, Infinity)
     this.#owners.delete(this)
     if (late) throw late.reason
+    if (this.#closeFailure) throw this.#closeFailure
   }
 
   #finishSessions(isFeedOver: boolean): void {
-    for (const [session, { state }] of this.#listener.sessions) {
-      state.destroyIfStalled()
-      session.finish(isFeedOver)
-    }
+    for (const session of this.#listener.sessions.keys()) session.finish(isFeedOver)
   }
 
   /** Lets the publisher keep the process alive, as it does by default. */

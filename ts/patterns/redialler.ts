@@ -1,16 +1,19 @@
 // Keeps one peer connected: dials it, and dials again with backoff whenever that fails or its connection is over.
+import type { Connection } from '../api/connection'
+import type { ConnectionState } from '../api/connection-state'
 import { dialSettings } from '../api/settings'
 import type { AddressParts, DialSettings } from '../binding'
 import { nothing } from '../common/deadline'
-import { after, type Cancel } from '../common/timers'
-import { ConnectionLink } from './connection-link'
+import { after, type Cancel, nextIteration } from '../common/timers'
 import type { PatternOptions } from './options'
 
 const FIRST_BACKOFF_MS = 20
 const LONGEST_BACKOFF_MS = 1000
+/** Failures that last until a person acts: another version, another secret, or addresses of several peers. */
+const LASTING_CODES = ['ERR_PROTOCOL', 'ERR_AUTH', 'ERR_INVALID_ARG_VALUE']
 
 export interface DialHandler {
-  handleLink(link: ConnectionLink): void
+  handleConnection(connection: Connection, state: ConnectionState): void
   handleDialError(error: Error): void
 }
 
@@ -21,7 +24,7 @@ export class Redialler {
   /** The caller's `retry` and `timeoutMs` are for the first dial alone. */
   #dialling: DialSettings
   readonly #stop = new AbortController()
-  #hasWarned = false
+  #warnedOf: string | undefined
   #backoffMs = FIRST_BACKOFF_MS
   #cancelTimer: Cancel = nothing
 
@@ -37,24 +40,25 @@ export class Redialler {
     const [{ signal }, dialling] = [this.#stop, this.#dialling]
     this.#dialling = { localHost: dialling.localHost }
     try {
-      const { driver } = manager
       const dial = { addresses: this.#addresses, settings, dialling, signal, keepsAlive: false }
       const [connection, state] = await manager.dial(dial)
-      if (state.description.hasForeignRail) this.#warnOfForeignRail()
+      this.#warnedOf = undefined
       if (signal.aborted) connection.destroy()
-      else this.#handler.handleLink(new ConnectionLink(driver, connection, state))
+      else this.#handler.handleConnection(connection, state)
     } catch (error) {
       if (signal.aborted) return
       this.redial()
       this.#handler.handleDialError(error as Error)
+      // If the error rejects `connect`, this redialler has been stopped by then.
+      nextIteration(() => this.#warnIfLasting(error as NodeJS.ErrnoException))
     }
   }
 
-  #warnOfForeignRail(): void {
-    if (this.#hasWarned) return
-    this.#hasWarned = true
-    const why = 'an array of addresses is the rails of one peer, but these lead to different peers, so only one is used'
-    process.emitWarning(`${why}; give an RpcClient several servers as { servers: [...] }`, 'WeftWarning')
+  /** Nobody awaits a redial, so its error would otherwise go unseen. */
+  #warnIfLasting({ code = '', message }: NodeJS.ErrnoException): void {
+    if (this.#stop.signal.aborted || !LASTING_CODES.includes(code) || message === this.#warnedOf) return
+    this.#warnedOf = message
+    process.emitWarning(`redialling in vain: ${message}`, { type: 'WeftWarning', code })
   }
 
   /** The peer has answered in earnest, so the next loss starts with a short wait. */

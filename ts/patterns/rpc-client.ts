@@ -1,18 +1,19 @@
-import { addAbortListener, EventEmitter } from 'node:events'
+import { EventEmitter } from 'node:events'
 import { addressesOf, deadlineOf, flag, optional, optionsOf, text, wrongType } from '../common/checks'
+import { UNREF_CLOCK } from '../common/clock'
 import { nothing } from '../common/deadline'
 import { CALL, isTraced } from '../common/diagnostics'
 import { emitSafely } from '../common/emitters'
 import { errorAt, rangeError } from '../common/errors'
 import { deferred } from '../common/promises'
+import { watchSignal } from '../common/signals'
 import type { Address, ConnectOptions, Deadline } from '../common/types'
 import { Balancer } from '../rpc/balancer'
 import type { CallTerms, ClientCall } from '../rpc/client-call'
-import { closeSource } from '../rpc/item-sender'
+import { closeSource } from '../rpc/sources'
 import { encodeHeaders, isAsyncIterable } from '../rpc/wire'
 import { releaseLent } from '../values/lend'
-import { closeBy, DEFAULT_CLOSE_MS } from './closing'
-import { CLOCK } from './connection-link'
+import { closeBy } from './closing'
 import { Pattern, type PatternOptions, patternOptions, type Rails, type Shared } from './options'
 import { PatternDialler } from './pattern-dialler'
 
@@ -78,11 +79,13 @@ async function* failing(error: unknown): AsyncGenerator<never> {
  * object, typed array or Buffer. It is taken as it stands when it is passed or returned, unless it is lent.
  *
  * A call rejects with
- * - ERR_REMOTE if the method threw: `cause` has its `name`, `message` and `code`, and no stack of the server's;
+ * - ERR_REMOTE if the method threw, or its reply cannot be sent: `cause` has that error's `name`, `message` and `code`, and
+ *   no stack of the server's;
+ * - ERR_OVERLOADED if too many calls to the method were given up and are still running, so that this one has not run;
  * - ERR_NO_METHOD if there is none of that name, or it streams where `call` was used, or the reverse;
  * - ERR_UNAVAILABLE if it was never sent, as no server was connected in time: `cause` is the last dial's error;
  * - ETIMEDOUT if its own deadline passed otherwise;
- * - ECONNRESET if its connection was lost, however that was, and it may have run.
+ * - ECONNRESET if its connection was lost, and it may have run. A call that had not left goes to another connection.
  *
  * @example
  * const client = await RpcClient.connect<typeof service>('127.0.0.1:9000')
@@ -101,7 +104,7 @@ export class RpcClient<S = AnyService>
   private constructor(to: unknown, options: PatternOptions) {
     super()
     this.#owners = options.manager.owners
-    this.#balancer = new Balancer(CLOCK, {
+    this.#balancer = new Balancer(UNREF_CLOCK, {
       lastError: () => this.#dialler.lastError,
       handleBusy: (isBusy) => {
         this.#dialler.setBusy(isBusy)
@@ -190,10 +193,7 @@ export class RpcClient<S = AnyService>
   }
 
   #start(call: ClientCall, signal: AbortSignal | undefined): void {
-    if (signal) {
-      const listening = addAbortListener(signal, () => call.abort(signal.reason))
-      call.stopWatching = () => listening[Symbol.dispose]()
-    }
+    if (signal) call.stopWatching = watchSignal(signal, () => call.abort(signal.reason))
     this.#balancer.start(call)
   }
 
@@ -202,10 +202,10 @@ export class RpcClient<S = AnyService>
    * with ERR_CLOSED, and it resolves.
    */
   async close(options?: Deadline): Promise<void> {
-    const { timeoutMs = DEFAULT_CLOSE_MS, signal } = deadlineOf(options)
+    const deadline = deadlineOf(options)
     const { address } = this.#balancer
     this.#closing ??= this.#closeWhenIdle()
-    await closeBy(this.#closing, { timeoutMs, signal }, address, (cause) => {
+    await closeBy(this.#closing, deadline, address, (cause) => {
       const reason = errorAt(address, 'ERR_CLOSED', 'the client was closed before the call had finished', { cause })
       void this.#dialler.stop()
       this.#balancer.failAll(reason)

@@ -1,17 +1,15 @@
 import type { Acceptor } from '../api/acceptor'
 import { deadlineOf, integer, optional } from '../common/checks'
+import { UNREF_CLOCK } from '../common/clock'
 import { nothing } from '../common/deadline'
 import { errorAt, rangeError } from '../common/errors'
 import type { Address, Deadline, ListenOptions } from '../common/types'
-import type { CallContext } from '../rpc/served-call'
+import type { CallContext } from '../rpc/call-context'
+import { MAX_CONCURRENT_CALLS, NO_LIMIT_SET } from '../rpc/places'
 import { methodsOf, ServerSession, type ServerTerms } from '../rpc/server-session'
-import { MAX_CONCURRENT_CALLS } from '../rpc/wire'
-import { closeBy, DEFAULT_CLOSE_MS } from './closing'
-import { CLOCK } from './connection-link'
+import { closeBy } from './closing'
 import { Pattern, type PatternOptions, patternOptions, type Rails, type Shared } from './options'
 import { PatternListener } from './pattern-listener'
-
-const DEFAULT_CONCURRENT_CALLS = 1024
 
 type Method = { method(request: unknown, context: CallContext): unknown }['method']
 
@@ -36,42 +34,59 @@ export class RpcServer implements AsyncDisposable {
   readonly #owners: PatternOptions['manager']['owners']
   readonly #listener: PatternListener<ServerSession>
   #closing: Promise<void> | undefined
+  #abortedCalls = 0
 
   private constructor({ manager }: PatternOptions, acceptor: Acceptor, terms: ServerTerms) {
     this.addresses = acceptor.addresses
     this.address = acceptor.addresses[0]
     this.#owners = manager.owners.add(this)
-    this.#listener = new PatternListener(acceptor, (link) => new ServerSession(link, link.connection, terms, CLOCK))
+    this.#listener = new PatternListener(
+      acceptor,
+      (link) => new ServerSession(link, link.connection, terms, UNREF_CLOCK),
+    )
   }
 
-  /** `maxConcurrentCalls` is for each connection: 1 to 65,536, default 1,024. Further calls wait at the caller. */
+  /**
+   * `maxConcurrentCalls`, from 1 to 65,536, is how many methods may run for one connection. Further calls wait at the
+   * caller. Without it, each method has a limit of its own, so that none shuts out another: 1,024 calls and 65,536 open
+   * streams. A call that its caller has given up then no longer counts.
+   */
   static async listen<S extends Service<S>>(
     address: Rails,
     service: S,
     options?: Shared<ListenOptions> & { maxConcurrentCalls?: number | undefined },
   ): Promise<RpcServer> {
     const checked = patternOptions(options, Pattern.Calls, ['maxConcurrentCalls'])
-    const maxConcurrentCalls = optional(checked.options, 'maxConcurrentCalls', integer) ?? DEFAULT_CONCURRENT_CALLS
-    if (maxConcurrentCalls < 1 || maxConcurrentCalls > MAX_CONCURRENT_CALLS)
-      throw rangeError(`maxConcurrentCalls must be from 1 to ${MAX_CONCURRENT_CALLS}, not ${maxConcurrentCalls}`)
-    const terms = { ...methodsOf(service), maxConcurrentCalls, maxBytes: checked.maxBytes }
+    const limit = optional(checked.options, 'maxConcurrentCalls', integer)
+    if (limit !== undefined && (limit < 1 || limit > MAX_CONCURRENT_CALLS))
+      throw rangeError(`maxConcurrentCalls must be from 1 to ${MAX_CONCURRENT_CALLS}, not ${limit}`)
+    const terms = { ...methodsOf(service), maxConcurrentCalls: limit ?? NO_LIMIT_SET, maxBytes: checked.maxBytes }
     return new RpcServer(checked, await PatternListener.listen(address, checked), terms)
   }
 
   /**
    * Takes no new calls, and waits for those under way. Clients with another server see no call fail. At the deadline, by
-   * default 10,000 ms in all, it aborts the rest, their callers get ECONNRESET, and it resolves.
+   * default 10,000 ms in all, it aborts the rest, and their callers get ECONNRESET. `abortedCalls` is how many those
+   * were. If the default deadline has cost any call, that is also a process warning.
    */
-  async close(options?: Deadline): Promise<void> {
-    const { timeoutMs = DEFAULT_CLOSE_MS, signal } = deadlineOf(options)
+  async close(options?: Deadline): Promise<{ abortedCalls: number }> {
+    const deadline = deadlineOf(options)
     const listener = this.#listener
     this.#closing ??= listener.close(() => {
       for (const session of listener.sessions.keys()) session.drain()
     })
-    await closeBy(this.#closing, { timeoutMs, signal }, this.address, (cause) =>
-      listener.destroySessions(errorAt(this.address, 'ERR_CLOSED', 'the server has closed', { cause })),
-    )
+    await closeBy(this.#closing, deadline, this.address, (cause) => {
+      for (const session of listener.sessions.keys()) this.#abortedCalls += session.countUnanswered()
+      listener.destroySessions(errorAt(this.address, 'ERR_CLOSED', 'the server has closed', { cause }))
+      if (this.#abortedCalls === 0 || deadline.timeoutMs !== undefined || deadline.signal?.aborted) return
+      const advice = 'give `close` a longer timeoutMs to let them finish'
+      process.emitWarning(
+        `the server at ${this.address} has aborted ${this.#abortedCalls} of its calls; ${advice}`,
+        'WeftWarning',
+      )
+    })
     this.#owners.delete(this)
+    return { abortedCalls: this.#abortedCalls }
   }
 
   /** Lets the server keep the process alive, as it does by default. */
@@ -88,6 +103,6 @@ export class RpcServer implements AsyncDisposable {
 
   /** `close()`, without throwing. */
   [Symbol.asyncDispose](): Promise<void> {
-    return this.close().catch(nothing)
+    return this.close().then(nothing, nothing)
   }
 }

@@ -9,7 +9,7 @@ import type { QueueTerms } from '../topics/subscription-queue'
 import { SubscriptionTable } from '../topics/subscription-table'
 import type { TopicFilter } from '../topics/types'
 import { checkFilter, encodeFilter, MAX_FILTER_BYTES, MAX_WINDOW, SLOW_POLICIES, type SlowPolicy } from '../topics/wire'
-import { closeBy, DEFAULT_CLOSE_MS } from './closing'
+import { closeBy } from './closing'
 import { Pattern, type PatternOptions, patternOptions, type Rails, type Shared } from './options'
 import { PatternDialler } from './pattern-dialler'
 import { Subscription } from './subscription'
@@ -25,9 +25,12 @@ export interface SubscribeOptions extends Deadline {
    */
   queueBytes?: number | undefined
   /**
-   * When the queue is full, 'wait' (the default) slows those topics at the publisher, and 'drop' drops messages. With
-   * 'latest', the publisher then keeps the newest of each topic, up to `queueBytes` more, and drops the rest. A slow
-   * subscription holds up no other topic, and the last two hold up nobody.
+   * What happens to a reader that cannot keep up. A slow subscription holds up no other topic, and only 'wait' holds up
+   * the publisher.
+   * - 'wait' (the default) loses nothing: when the queue is full, its topics are slowed at the publisher.
+   * - 'drop' drops messages when the queue is full. Each topic gets its turn.
+   * - 'latest' skips to the newest message of each topic once the reader is 100 ms behind, or the link is a queue behind.
+   *   Those newest messages are kept beside the queue, up to 2 GiB.
    */
   whenSlow?: 'wait' | 'drop' | 'latest' | undefined
 }
@@ -89,22 +92,23 @@ export class Subscriber extends EventEmitter<{ connect: []; disconnect: [] }> im
 
   /** Resolves once the publisher has it, so that it covers everything published after that. */
   async subscribe(topics: TopicFilter | readonly TopicFilter[], options?: SubscribeOptions): Promise<Subscription> {
-    const { timeoutMs = DEFAULT_SUBSCRIBE_MS, signal } = deadlineOf(options, 'queueBytes', 'whenSlow')
+    const deadline = deadlineOf(options, 'queueBytes', 'whenSlow')
     const [table, publisher] = [this.#table, this.#publisher]
     const closed = () => errorAt(publisher, 'ERR_CLOSED', 'the subscriber is closed, or its feed is over')
     const host = { driver: this.#driver, table, publisher }
     const [subscription, queue] = Subscription.open(host, termsOf(topics, optionsOf(options)))
-    signal?.throwIfAborted()
+    deadline.signal?.throwIfAborted()
     if (this.#closing) throw closed()
     let stopWatching = nothing
     this.#countSubscribing(1)
     try {
       await new Promise<void>((resolve, reject) => {
         table.add(queue, (isSubscribed) => (isSubscribed ? resolve() : reject(closed())))
-        stopWatching = watchDeadline({ timeoutMs, signal }, publisher, 'subscribe', (reason) => {
+        const expire = (reason: unknown) => {
           reject(reason)
           void subscription.close()
-        })
+        }
+        stopWatching = watchDeadline(deadline, publisher, 'subscribe', expire, DEFAULT_SUBSCRIBE_MS)
       })
       return subscription
     } finally {
@@ -125,11 +129,11 @@ export class Subscriber extends EventEmitter<{ connect: []; disconnect: [] }> im
 
   /** Closes its subscriptions, and then its connection. At the deadline, by default 10,000 ms, it drops that and resolves. */
   async close(options?: Deadline): Promise<void> {
-    const { timeoutMs = DEFAULT_CLOSE_MS, signal } = deadlineOf(options)
+    const deadline = deadlineOf(options)
     this.#closing ??= this.#dialler.stop()
     this.#table.close()
     this.#dialler.finish()
-    await closeBy(this.#closing, { timeoutMs, signal }, this.#publisher, (cause) =>
+    await closeBy(this.#closing, deadline, this.#publisher, (cause) =>
       this.#dialler.destroy(errorAt(this.#publisher, 'ERR_CLOSED', 'the subscriber is closed', { cause })),
     )
     this.#owners.delete(this)

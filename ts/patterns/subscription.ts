@@ -1,11 +1,13 @@
 import { EventEmitter } from 'node:events'
 import { deadlineOf } from '../common/checks'
+import { UNREF_CLOCK } from '../common/clock'
 import { timedOut, watchDeadline } from '../common/deadline'
 import { afterAdding, afterRemoving, emitSafely } from '../common/emitters'
 import { errorAt, throwLater } from '../common/errors'
 import type { Address, Deadline } from '../common/types'
 import type { Driver } from '../runtime/driver'
-import { type QueueConsumer, type QueueTerms, SubscriptionQueue } from '../topics/subscription-queue'
+import { Pacer } from '../runtime/pacer'
+import { type QueueConsumer, type QueueTerms, type Reader, SubscriptionQueue } from '../topics/subscription-queue'
 import type { SubscriptionTable } from '../topics/subscription-table'
 import type { Gap, Publication, Topic } from '../topics/types'
 
@@ -38,6 +40,7 @@ export class Subscription
 
   private constructor(host: SubscriptionHost, terms: QueueTerms) {
     super()
+    const pacer = new Pacer(host.driver)
     this.#host = host
     this.#consumer = {
       isFlowing: false,
@@ -50,9 +53,10 @@ export class Subscription
       },
       handleGap: (gap) => this.#handleGap(gap),
       handleEnd: () => emitSafely(this, 'close'),
+      isOverdue: () => pacer.isOverdue(),
       dispatchSoon: () => this.#dispatchSoon(),
     }
-    this.#queue = new SubscriptionQueue(terms, this.#consumer)
+    this.#queue = new SubscriptionQueue(terms, this.#consumer, UNREF_CLOCK)
   }
 
   /** @internal */
@@ -83,8 +87,11 @@ export class Subscription
 
   #handleGap(gap: Gap): void {
     if (this.#queue.terms.policy === 'wait' && this.listenerCount('gap') === 0) {
-      const what =
-        gap.cause === 'slow' ? `has missed ${gap.count} messages` : 'has lost its publisher, and may miss messages'
+      const what = {
+        slow: `has missed ${gap.count} messages`,
+        'too-large': `has missed ${gap.count} messages that are larger than its maxMessageSize`,
+        disconnected: 'has lost its publisher, and may miss messages',
+      }[gap.cause]
       process.emitWarning(`a subscription to ${this.#host.publisher} ${what}; listen for 'gap'`, 'WeftWarning')
     }
     emitSafely(this, 'gap', gap)
@@ -97,11 +104,12 @@ export class Subscription
       const deadline = deadlineOf(options)
       deadline.signal?.throwIfAborted()
       let stopWatching: (() => void) | undefined
-      const withdraw = this.#queue.read((publication) => {
+      const take: Reader = (publication) => {
         stopWatching?.()
         if (publication) resolve(publication)
         else reject(errorAt(publisher, 'ERR_CLOSED', 'the subscription has ended'))
-      })
+      }
+      const withdraw = this.#queue.read(take, deadline.timeoutMs === 0)
       if (!withdraw) return
       const expire = (reason: unknown) => {
         withdraw()

@@ -3,7 +3,7 @@
 // A window holds half a million empty messages, and an object for each would take thirty times the window from the
 // heap. So they are copied into one log outside it, in order, and chained by tag through a hash table.
 import { randomInt } from 'node:crypto'
-import { copyOf } from './slab'
+import { copyOf } from '../common/buffers'
 
 export interface Unread {
   readonly data: Buffer

@@ -5,13 +5,14 @@ import * as buffers from '../common/buffers'
 import { throwLater } from '../common/errors'
 import { Queue } from '../common/queue'
 import type { Driver } from '../runtime/driver'
-import { copyOf, Slab } from './slab'
+import { Pacer } from '../runtime/pacer'
+import { Slab } from './slab'
 
 const NO_MEMORY = new ArrayBuffer(0)
 const NO_WORDS = new Int32Array(NO_MEMORY)
 
 /** A constant, which the compiler need not look up for each message. */
-const { FastBuffer } = buffers
+const { copyOf, FastBuffer } = buffers
 
 /** Called as the emitter's method, a listener gets its `this` for nothing, and V8 can inline it. */
 export const SOLE_LISTENER = Symbol('sole listener')
@@ -60,6 +61,7 @@ export class DeliveryReader {
   readonly #driver: Driver
   readonly #id: number
   readonly #slab = new Slab()
+  readonly #pacer: Pacer
   /** The records that are being cut up. */
   #memory: ArrayBufferLike = NO_MEMORY
   #words: Int32Array = NO_WORDS
@@ -88,11 +90,22 @@ export class DeliveryReader {
     this.#giveBackAt = window >>> 3
     this.#driver = driver
     this.#id = id
+    this.#pacer = new Pacer(driver)
   }
 
   /** Whether the next message is a record at hand, which needs no call to the engine. */
   get isInBatch(): boolean {
     return this.#at < this.#end
+  }
+
+  /**
+   * Whether the reader must let the event loop run before it reads on in this batch. A slow reader can take minutes over
+   * one batch, so what it has read is given back then: that is how its peer knows that it moves.
+   */
+  mustYield(): boolean {
+    const isOverdue = this.#at < this.#end && this.#pacer.isOverdue()
+    if (isOverdue) this.giveBack()
+    return isOverdue
   }
 
   get isEmpty(): boolean {
@@ -199,13 +212,14 @@ export class DeliveryReader {
   }
 
   /**
-   * The hot path: calls the listener with the rest of the batch, until `interrupt`, a tag wider than 32 bits or a
-   * detach. Returns whether it called at all. V8 makes Buffers a third slower inside a `try`, so no caller may have one
-   * around this.
+   * The hot path: calls the listener with the rest of the batch, until `interrupt`, a tag wider than 32 bits, a
+   * detach or the end of its time. Returns whether it called at all. V8 makes Buffers a third slower inside a `try`, so no
+   * caller may have one around this.
    */
   callEach(target: HasSoleListener): boolean {
     const words = this.#words
     const memory = this.#memory
+    const pacer = this.#pacer
     const first = this.#at
     let at = first
     this.#stopAt = this.#copiesEach ? 0 : this.#end
@@ -222,6 +236,7 @@ export class DeliveryReader {
       } catch (error) {
         throwLater(error)
       }
+      if (at < this.#stopAt && pacer.isOverdue()) break
     }
     this.#releaseIfExhausted()
     this.consume(at - first)

@@ -2,6 +2,7 @@
 import type { AsyncResource } from 'node:async_hooks'
 import { EventEmitter } from 'node:events'
 import type { Description } from '../binding'
+import { copyOf } from '../common/buffers'
 import { timedOut, watchDeadline } from '../common/deadline'
 import { emitIn, emitSafely } from '../common/emitters'
 import { errorAt, typeError } from '../common/errors'
@@ -13,7 +14,6 @@ import { ANY_TAG, DeadlockWatch } from './deadlock'
 import { DeliveryReader, type HasSoleListener, SOLE_LISTENER } from './delivery-reader'
 import { Discards } from './discards'
 import { Placement } from './placement'
-import { copyOf } from './slab'
 import { type Waiter, Waiters } from './waiters'
 
 const PLAIN_EMIT = EventEmitter.prototype.emit
@@ -89,6 +89,8 @@ export class Receiver {
   takeAtHand(): Message | undefined {
     const deliveries = this.#deliveries
     if (!deliveries.isInBatch || this.#claims + this.#backlog.size + this.#placement.named.size > 0) return undefined
+    const mustYield = deliveries.mustYield()
+    if (mustYield) return undefined
     const data = deliveries.next() as Buffer
     deliveries.consume(deliveries.charge)
     this.#deadlock.handleCall()
@@ -196,10 +198,9 @@ export class Receiver {
         continue
       }
       if (this.#claims === 0 && !emits && !this.#placement.isStale) break
-      if (!deliveries.isInBatch && !deliveries.isEmpty && !isUrgent) {
-        hasYielded = batches > 0 && this.#driver.shouldYield()
+      if (!deliveries.isEmpty && !isUrgent) {
+        hasYielded = deliveries.isInBatch ? deliveries.mustYield() : batches++ > 0 && this.#driver.shouldYield()
         if (hasYielded) break
-        batches++
       }
       deliveries.fetch()
       if (!deliveries.hasNext) break
@@ -233,7 +234,7 @@ export class Receiver {
       const data = deliveries.next()
       deliveries.consume(deliveries.charge)
       emitSafely(emitter, 'message', data, deliveries.tag)
-    } while (this.#canKeepEmitting)
+    } while (this.#canKeepEmitting && !deliveries.mustYield())
     this.isInListener = false
   }
 

@@ -1,16 +1,9 @@
-import { markAsUntransferable } from 'node:worker_threads'
 import { Size } from '../binding'
+import { sharedMemory } from '../common/buffers'
 
 const SLAB_BYTES = 16 << 10
 
 const NO_BYTES = new Uint8Array(0)
-
-/** The same bytes, in an ArrayBuffer of their own. */
-export function copyOf(bytes: Uint8Array): Buffer {
-  const copy = Buffer.allocUnsafeSlow(bytes.length)
-  copy.set(bytes)
-  return copy
-}
 
 /** Memory that one connection's small deliveries share, as Node's small Buffers share a pool. */
 export class Slab {
@@ -41,11 +34,9 @@ export class Slab {
   }
 
   #renew(): void {
-    this.memory = new ArrayBuffer(SLAB_BYTES)
+    this.memory = sharedMemory(SLAB_BYTES)
     this.bytes = new Uint8Array(this.memory)
     this.words = new Int32Array(this.memory)
     this.#used = 0
-    // Bun has it only as a function that throws.
-    if (!process.versions.bun) markAsUntransferable(this.memory)
   }
 }

@@ -1,9 +1,9 @@
 // Gives each call to the connected server with the fewest under way, and holds calls while none has room.
+import { afterRunning, type Clock } from '../common/clock'
 import { errorAt, type WeftError } from '../common/errors'
 import { Queue } from '../common/queue'
-import type { Cancel } from '../common/timers'
 import type { Address } from '../common/types'
-import type { Clock, Link } from '../frames/link'
+import type { Link } from '../frames/link'
 import { type CallTerms, ClientCall } from './client-call'
 import { ClientSession } from './client-session'
 
@@ -34,10 +34,11 @@ export class Balancer {
   #ready: ClientSession[] = []
   /** Where the search for a server starts, so that equally loaded ones take turns. */
   #turn = 0
+  /** The calls that wait while no server has room for any call, in order. */
   readonly #waiting = new Queue<ClientCall>()
-  /** Those of the waiting calls that have no deadline, while no server is connected. */
-  readonly #waitingWithoutDeadline = new Set<ClientCall>()
-  #cancelTimer: Cancel | undefined
+  /** By lane, the calls that wait only because their own method has no room. They hold up no other method's. */
+  readonly #setAside = new Map<string, Queue<ClientCall>>()
+  #waitingCount = 0
 
   constructor(clock: Clock, owner: BalancerOwner) {
     this.#clock = clock
@@ -49,7 +50,7 @@ export class Balancer {
       handleReady: () => {
         this.address = link.remoteAddress
         this.#ready.push(session)
-        this.#stopTimingWaits()
+        if (this.#ready.length === 1) for (const call of this.#waitingCalls()) stopTimingWait(call)
         this.#assignWaiting()
         observer.handleReady()
       },
@@ -57,7 +58,7 @@ export class Balancer {
       handleRetired: (error) => {
         const wasLast = this.#ready.length === 1 && this.#ready[0] === session
         this.#ready = this.#ready.filter((other) => other !== session)
-        if (wasLast) for (const call of this.#waiting.values()) this.#timeWait(call)
+        if (wasLast) for (const call of this.#waitingCalls()) this.#timeWait(call)
         observer.handleRetired(error)
       },
       handleClosed: (retries) => {
@@ -81,7 +82,7 @@ export class Balancer {
     const { timeoutMs } = call
     if (timeoutMs === 0) {
       call.expire(this.#ready.length > 0 ? call.timedOut() : this.#unavailable(call))
-    } else if (this.#waiting.size >= MOST_WAITING) {
+    } else if (this.#waitingCount >= MOST_WAITING) {
       call.fail(errorAt(this.address, 'ENOMEM', `${MOST_WAITING} calls are waiting for a server; await some of them`))
     } else {
       if (timeoutMs !== undefined && timeoutMs !== Infinity) this.#watchDeadline(call, timeoutMs)
@@ -90,16 +91,17 @@ export class Balancer {
   }
 
   #watchDeadline(call: ClientCall, timeoutMs: number): void {
-    const expire = () => {
-      const wasNeverSent = call.waiting !== undefined && !call.lostWith
-      call.expire(wasNeverSent && this.#ready.length === 0 ? this.#unavailable(call) : call.timedOut())
-    }
-    const [cancel, stopWatchingSignal] = [this.#clock.after(timeoutMs, expire), call.stopWatching]
+    const [cancel, stopWatchingSignal] = [this.#clock.after(timeoutMs, () => this.#expire(call)), call.stopWatching]
     call.expiresAt = this.#clock.now() + timeoutMs
     call.stopWatching = () => {
       cancel()
       stopWatchingSignal()
     }
+  }
+
+  #expire(call: ClientCall): void {
+    const wasNeverSent = call.leaveQueue !== undefined && !call.lostWith
+    call.expire(wasNeverSent && this.#ready.length === 0 ? this.#unavailable(call) : call.timedOut())
   }
 
   #unavailable(call: ClientCall): WeftError {
@@ -109,79 +111,108 @@ export class Balancer {
   }
 
   #assign(call: ClientCall): void {
-    const session = this.#waiting.size === 0 ? this.#leastLoaded() : undefined
+    const session = this.#waiting.size === 0 ? this.#choose(call) : undefined
     if (session) {
       this.#send(call, session)
       return
     }
     call.keepRequest()
-    call.waiting = this.#waiting.push(call)
+    this.#enqueue(call, this.#waiting)
     if (this.#ready.length === 0) this.#timeWait(call)
+    else this.#assignWaiting()
+  }
+
+  #enqueue(call: ClientCall, queue: Queue<ClientCall>): void {
+    call.leaveQueue?.()
+    const entry = queue.push(call)
+    this.#waitingCount++
+    call.leaveQueue = () => {
+      queue.remove(entry)
+      this.#waitingCount--
+      call.leaveQueue = undefined
+    }
+  }
+
+  #waitingCalls(): ClientCall[] {
+    return [...this.#setAside.values(), this.#waiting].flatMap((queue) => [...queue.values()])
   }
 
   #send(call: ClientCall, session: ClientSession): void {
-    session.start(call, call.expiresAt === Infinity ? Infinity : call.expiresAt - this.#clock.now())
+    const timeLeftMs = call.expiresAt === Infinity ? Infinity : call.expiresAt - this.#clock.now()
+    // After a pause, a call can find room before its timer has fired.
+    if (timeLeftMs <= 0 && call.leaveQueue) {
+      this.#expire(call)
+      return
+    }
+    call.leaveQueue?.()
+    session.start(call, timeLeftMs)
   }
 
-  #leastLoaded(): ClientSession | undefined {
+  /** A call that went to a connection that has already ended could not be told from one that has run. */
+  #choose(call: ClientCall): ClientSession | undefined {
+    for (;;) {
+      const session = this.#leastLoaded(call)
+      session?.multiplexer.link.checkEnded()
+      if (!session?.multiplexer.link.hasEnded) return session
+    }
+  }
+
+  #leastLoaded(call: ClientCall): ClientSession | undefined {
     const ready = this.#ready
     let best: ClientSession | undefined
     this.#turn = this.#turn + 1 < ready.length ? this.#turn + 1 : 0
     for (let step = 0; step < ready.length; step++) {
       const session = ready[(this.#turn + step) % ready.length]
-      if (session.hasRoom && (!best || session.load < best.load)) best = session
+      if ((!best || session.load < best.load) && session.hasRoomFor(call)) best = session
     }
     return best
   }
 
   #assignWaiting(): void {
-    while (this.#waiting.size > 0) {
-      const session = this.#leastLoaded()
-      if (!session) break
-      const call = this.#waiting.shift() as ClientCall
-      call.waiting = undefined
+    if (this.#waitingCount === 0) return
+    for (const [lane, queue] of this.#setAside) {
+      this.#sendFrom(queue)
+      if (queue.size === 0) this.#setAside.delete(lane)
+    }
+    for (let call = this.#sendFrom(this.#waiting); call; call = this.#sendFrom(this.#waiting)) {
+      if (!this.#ready.some((session) => session.hasRoom)) return
+      const lane = `${call.isStream} ${call.method}`
+      const queue = this.#setAside.get(lane) ?? new Queue()
+      this.#setAside.set(lane, queue)
+      this.#enqueue(call, queue)
+    }
+  }
+
+  /** Sends a queue's calls in order. Returns the first that finds no room. */
+  #sendFrom(queue: Queue<ClientCall>): ClientCall | undefined {
+    for (let call = queue.first?.value; call; call = queue.first?.value) {
+      const session = this.#choose(call)
+      if (!session) return call
       this.#send(call, session)
     }
+    return undefined
   }
 
-  /** They all wait equally long, so the oldest is the next to give up, and one timer serves them all. */
   #timeWait(call: ClientCall): void {
     if (call.timeoutMs !== undefined) return
-    call.waitingSince = this.#clock.now()
-    this.#waitingWithoutDeadline.add(call)
-    this.#cancelTimer ??= this.#clock.after(UNAVAILABLE_MS, this.#failOverdue)
-  }
-
-  readonly #failOverdue = (): void => {
-    this.#cancelTimer = undefined
-    for (const call of this.#waitingWithoutDeadline) {
-      const leftMs = call.waitingSince + UNAVAILABLE_MS - this.#clock.now()
-      if (leftMs > 0) {
-        this.#cancelTimer = this.#clock.after(leftMs, this.#failOverdue)
-        return
-      }
-      call.fail(call.lostWith ?? this.#unavailable(call))
-    }
-  }
-
-  #stopTimingWaits(): void {
-    this.#waitingWithoutDeadline.clear()
-    this.#cancelTimer?.()
-    this.#cancelTimer = undefined
+    const giveUp = () => call.fail(call.lostWith ?? this.#unavailable(call))
+    call.cancelWaitTimer = afterRunning(this.#clock, UNAVAILABLE_MS, giveUp)
   }
 
   readonly #handleSettled = (call: ClientCall): void => {
-    if (call.waiting) {
-      this.#waiting.remove(call.waiting)
-      this.#waitingWithoutDeadline.delete(call)
-      if (this.#waitingWithoutDeadline.size === 0) this.#stopTimingWaits()
-    }
+    call.leaveQueue?.()
+    stopTimingWait(call)
     this.unsettledCalls--
     if (this.unsettledCalls === 0) this.#owner.handleBusy(false)
   }
 
   failAll(reason: WeftError): void {
-    for (const call of this.#waiting.drain()) call.fail(reason)
+    for (const call of this.#waitingCalls()) call.fail(reason)
     for (const session of this.#sessions) for (const call of session.calls()) call.fail(reason)
   }
+}
+
+function stopTimingWait(call: ClientCall): void {
+  call.cancelWaitTimer?.()
+  call.cancelWaitTimer = undefined
 }

@@ -1,18 +1,25 @@
 import type { Address } from '../common/types'
 import { Body } from '../frames/body'
+import type { Link } from '../frames/link'
 import type { Multiplexer } from '../frames/multiplexer'
 import { expect, readU32, u32 } from '../frames/wire'
 import type { ItemSender } from './item-sender'
-import { CallKind, LARGEST_STREAM_WINDOW, tooLarge } from './wire'
+import { CallKind, checkSize, LARGEST_STREAM_WINDOW } from './wire'
 
 /** The channel of one call, at either end. */
 export class CallChannel {
   readonly id: number
+  /** The lane of the call that has it. */
+  lane = 0
   readonly #multiplexer: Multiplexer
 
   constructor(multiplexer: Multiplexer, id: number) {
     this.#multiplexer = multiplexer
     this.id = id
+  }
+
+  get link(): Link {
+    return this.#multiplexer.link
   }
 
   get remoteAddress(): Address {
@@ -25,9 +32,9 @@ export class CallChannel {
 
   /** Throws if the peer would not accept it. */
   sendValue(kind: CallKind.Reply | CallKind.Item, value: Body): void {
-    const most = this.#multiplexer.peerMaxBytes
     const name = kind === CallKind.Reply ? 'reply' : 'item'
-    if (value.length > most) throw tooLarge(this.remoteAddress, name, value.length, most)
+    const tooLarge = checkSize(this.remoteAddress, name, value.length, this.#multiplexer.peerMaxBytes)
+    if (tooLarge) throw tooLarge
     this.send(kind, 0, value)
   }
 
@@ -42,6 +49,15 @@ export class CallChannel {
     const ahead = credit + this.#multiplexer.writer.queuedBytesOn(this.id)
     expect(ahead <= LARGEST_STREAM_WINDOW + 2 ** 16, 'it has given too much credit')
     sender.setCredit(credit)
+  }
+
+  unshared(frame: Buffer): Buffer {
+    return this.#multiplexer.unshared(frame)
+  }
+
+  /** The body of its CALL, if that has not wholly left. */
+  get unsentCall(): Body | undefined {
+    return this.#multiplexer.writer.waitingOn(this.id).find(({ kind }) => kind === CallKind.Call)?.body
   }
 
   /** Returns the kinds of the frames that will never arrive. */

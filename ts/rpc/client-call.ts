@@ -1,11 +1,13 @@
 // One call at its caller, from when it is made until it has settled, on however many connections.
+import { OUTGOING } from '../common/buffers'
 import { nothing } from '../common/deadline'
-import { errorAt, throwToCaller, type WeftError } from '../common/errors'
+import { type ErrorCode, errorAt, throwToCaller, type WeftError } from '../common/errors'
 import { printable } from '../common/printable'
 import type { Deferred } from '../common/promises'
-import type { QueueEntry } from '../common/queue'
+import type { Cancel } from '../common/timers'
 import type { Address } from '../common/types'
 import { Body } from '../frames/body'
+import type { Link } from '../frames/link'
 import { expect } from '../frames/wire'
 import { decodeValue } from '../values/decode'
 import { encodeValue } from '../values/encode'
@@ -25,6 +27,15 @@ import {
 } from './wire'
 
 const MOST_RETRIES = 3
+/** A call that never left is harmless to send again, but its request may be what makes each connection fail. */
+const MOST_RESENDS = 8
+
+/** The failures that come with an error, and what each says of the method. */
+const REMOTE_FAILURES: Partial<Record<FailureReason, string>> = {
+  [FailureReason.Threw]: 'threw',
+  [FailureReason.BadRequest]: 'has not run, as the server cannot read the request:',
+  [FailureReason.BadReply]: 'has run, but what it gave cannot be sent:',
+}
 
 export interface CallTerms {
   /** Encoded. */
@@ -41,6 +52,8 @@ export interface CallCarrier {
 
 export class ClientCall implements ItemOrigin, ItemDestination {
   readonly method: string
+  /** Whether it streams, either way. */
+  readonly isStream: boolean
   /** The size of the request's value. */
   readonly requestBytes: number
   readonly timeoutMs: number | undefined
@@ -48,11 +61,12 @@ export class ClientCall implements ItemOrigin, ItemDestination {
   expiresAt = Infinity
   /** Of the server that it was last given to. */
   remoteAddress: Address
-  /** Why its last connection was lost, if it has had one. */
+  /** Set once a connection has been lost on which its method may have run. */
   lostWith: WeftError | undefined
-  /** Its place, while it waits for a server. */
-  waiting: QueueEntry<ClientCall> | undefined
-  waitingSince = 0
+  /** While it waits for a server: takes it out of its queue. */
+  leaveQueue: (() => void) | undefined
+  /** While it waits with no deadline, and no server is connected. */
+  cancelWaitTimer: Cancel | undefined
   stopWatching = nothing
   /** For a call that is traced: it settles as the call does. */
   outcome: Deferred<unknown> | undefined
@@ -60,12 +74,15 @@ export class ClientCall implements ItemOrigin, ItemDestination {
   /** Kept until it will not be sent again. */
   #request: Body | undefined
   #retriesLeft: number
+  #resendsLeft = MOST_RESENDS
   readonly #requestItems: ItemSender | undefined
   #hasRequestEnded = false
   #replyItems: ItemReceiver | undefined
   #resolve: (value: unknown) => void = nothing
   #carrier: CallCarrier | undefined
   #channel: CallChannel | undefined
+  /** That of its last channel. Items may be read after the channel has gone. */
+  #link: Link | undefined
   #cancelReason = FailureReason.Cancelled
   #isSettled = false
 
@@ -80,11 +97,12 @@ export class ClientCall implements ItemOrigin, ItemDestination {
   ) {
     const headBytes = callHeadBytes(headers)
     const isStreamed = isAsyncIterable(request)
-    this.#request = isStreamed ? new Body([Buffer.allocUnsafe(headBytes)]) : encodeValue(request, 'request', headBytes)
+    this.#request = isStreamed ? new Body([OUTGOING.allocate(headBytes)]) : encodeValue(request, 'request', headBytes)
     this.#requestItems = isStreamed ? new ItemSender(request, this) : undefined
     const flags = (expectsStream ? CallFlag.ExpectsStream : 0) | (isStreamed ? CallFlag.StreamsRequest : 0)
     writeCallHead(this.#request.parts[0] as Buffer, headers, flags)
     this.method = method
+    this.isStream = flags !== 0
     this.requestBytes = this.#request.length - headBytes
     this.timeoutMs = timeoutMs
     this.remoteAddress = address
@@ -113,21 +131,22 @@ export class ClientCall implements ItemOrigin, ItemDestination {
     const request = this.#request as Body
     this.#carrier = carrier
     this.#channel = channel
+    this.#link = channel.link
     writeCallTimeout(request.parts[0] as Buffer, timeLeftMs)
     channel.send(CallKind.Call, methodId, request)
     if (this.#retriesLeft > 0) this.keepRequest()
     else this.#releaseRequest()
     if (this.#hasRequestEnded) channel.send(CallKind.End)
-    else this.#requestItems?.setCredit(FIRST_STREAM_WINDOW)
+    else if (!channel.link.hasEnded) this.#requestItems?.setCredit(FIRST_STREAM_WINDOW)
   }
 
-  handleFrame(kind: number, argument: number, body: Buffer): void {
+  handleFrame(channel: CallChannel, kind: number, argument: number, body: Buffer): void {
     const items = this.#replyItems
     if (kind === CallKind.Reply && !items) this.#handleReply(body)
-    else if (kind === CallKind.Item && items) items.handleItem(body)
+    else if (kind === CallKind.Item && items) items.handleItem(body, channel)
     else if (kind === CallKind.End && items) this.#finish(() => items.end())
     else if (kind === CallKind.Failed) this.fail(this.#errorFor(argument, body))
-    else if (kind === CallKind.Credit) this.#channel?.handleCredit(this.#requestItems, body)
+    else if (kind === CallKind.Credit) channel.handleCredit(this.#requestItems, body)
     else expect(false, 'a frame does not suit its call')
   }
 
@@ -148,10 +167,15 @@ export class ClientCall implements ItemOrigin, ItemDestination {
       const advice = this.#replyItems ? 'returns no stream: use `call`' : 'returns a stream: use `stream`'
       return errorAt(this.remoteAddress, 'ERR_NO_METHOD', `${this.#name} ${advice}`)
     }
-    expect(reason === FailureReason.Threw, 'it has failed a call for no known reason')
+    if (reason === FailureReason.Overloaded) {
+      const why = 'has not run: too many of its calls were given up and are still running; it should heed its `signal`'
+      return errorAt(this.remoteAddress, 'ERR_OVERLOADED', `${this.#name} ${why}`)
+    }
+    const what = REMOTE_FAILURES[reason]
+    expect(what, 'it has failed a call for no known reason')
     try {
       const cause = decodeThrown(body)
-      return errorAt(this.remoteAddress, 'ERR_REMOTE', `${this.#name} threw ${cause.stack}`, { cause })
+      return errorAt(this.remoteAddress, 'ERR_REMOTE', `${this.#name} ${what} ${cause.stack}`, { cause })
     } catch (error) {
       return errorAt(this.remoteAddress, 'ERR_PROTOCOL', (error as Error).message)
     }
@@ -162,7 +186,12 @@ export class ClientCall implements ItemOrigin, ItemDestination {
   }
 
   timedOut(): WeftError {
-    return errorAt(this.remoteAddress, 'ETIMEDOUT', `${this.#name} did not finish in ${this.timeoutMs} ms`)
+    const isSent = this.lostWith !== undefined || (this.#channel !== undefined && !this.#channel.unsentCall)
+    const awaited = this.leaveQueue ? ', as the server had as many calls under way as it takes' : ''
+    const what = isSent
+      ? `did not finish in ${this.timeoutMs} ms`
+      : `has not run: the call was never sent in ${this.timeoutMs} ms${awaited}`
+    return errorAt(this.remoteAddress, 'ETIMEDOUT', `${this.#name} ${what}`)
   }
 
   noSuchMethod(): WeftError {
@@ -171,14 +200,18 @@ export class ClientCall implements ItemOrigin, ItemDestination {
 
   /** Returns whether it is to be tried again. If not, it has failed. */
   handleLoss(cause: Error | undefined): boolean {
+    const unsent = this.#channel?.unsentCall
+    const loss = (code: ErrorCode, what: string) =>
+      errorAt(this.remoteAddress, code, `the connection was lost, and ${this.#name} ${what}`, cause && { cause })
     this.#carrier = this.#channel = undefined
-    const why = `the connection was lost, and ${this.#name} may have run`
-    this.lostWith = errorAt(this.remoteAddress, 'ECONNRESET', why, cause && { cause })
-    if (this.#retriesLeft === 0 || this.#requestItems?.hasSent || this.#replyItems?.hasReceived) {
-      this.fail(this.lostWith)
+    if (!unsent) this.lostWith = loss('ECONNRESET', 'may have run')
+    const triesLeft = unsent ? this.#resendsLeft-- : this.#retriesLeft--
+    if (triesLeft === 0 || this.#requestItems?.hasSent || this.#replyItems?.hasReceived) {
+      this.fail(this.lostWith ?? loss('ERR_UNAVAILABLE', 'has not run, as the call was never sent whole'))
       return false
     }
-    this.#retriesLeft--
+    if (!this.#request) unsent?.hold()
+    this.#request ??= unsent
     this.#requestItems?.setCredit(0)
     return true
   }
@@ -235,6 +268,10 @@ export class ClientCall implements ItemOrigin, ItemDestination {
     this.#channel?.grantCredit(credit)
   }
 
+  pause(): Promise<void> | undefined {
+    return this.#link?.pause()
+  }
+
   handleReturn(): void {
     this.#finish(nothing)
   }
@@ -249,6 +286,10 @@ export class ClientCall implements ItemOrigin, ItemDestination {
   }
 
   handleError(error: unknown): void {
+    this.abort(error)
+  }
+
+  handleBadItem(error: unknown): void {
     this.abort(error)
   }
 }

@@ -1,11 +1,13 @@
 // A client's connection to one server: gives calls their channels, and passes the server's frames on to them.
+import { copyOf } from '../common/buffers'
 import type { Link } from '../frames/link'
 import { type FrameHandler, Multiplexer } from '../frames/multiplexer'
 import { CONNECTION, expect, readU32 } from '../frames/wire'
 import { decodeValue } from '../values/decode'
 import { CallChannel } from './call-channel'
 import type { CallCarrier, ClientCall } from './client-call'
-import { CallKind, type FailureReason, MAX_CONCURRENT_CALLS, MAX_METHODS, tooLarge } from './wire'
+import { laneOf, MAX_CONCURRENT_CALLS, MOST_CHANNELS, Places } from './places'
+import { CallKind, checkSize, type FailureReason, largestValue, MAX_METHODS } from './wire'
 
 export interface SessionOwner {
   /** It takes calls from now on. */
@@ -22,12 +24,11 @@ const CANCELLED = Symbol('cancelled')
 
 export class ClientSession implements FrameHandler, CallCarrier {
   readonly multiplexer: Multiplexer
-  /** Cancelled calls count, as the server is still running them. */
-  channelsInUse = 0
+  /** A call keeps its place until the server's last frame, even if it is cancelled. */
+  places = new Places(1)
   readonly #owner: SessionOwner
   readonly #maxBytes: number
   #methodIds = new Map<string, number>()
-  #limit = 0
   /** By channel. */
   readonly #calls: (ClientCall | typeof CANCELLED | undefined)[] = [undefined]
   /** The last to be freed is used first, which keeps numbers low and tags narrow. */
@@ -45,28 +46,36 @@ export class ClientSession implements FrameHandler, CallCarrier {
 
   /** One that waits to be resumed counts as fuller than any other. */
   get load(): number {
-    return this.multiplexer.link.isInOutage ? MAX_CONCURRENT_CALLS + this.channelsInUse : this.channelsInUse
+    return this.places.size + (this.multiplexer.link.isInOutage ? MOST_CHANNELS : 0)
   }
 
+  /** Whether it could take a call to some method. */
   get hasRoom(): boolean {
-    return this.channelsInUse < this.#limit
+    return !this.places.isFull && !this.multiplexer.link.hasEnded
   }
 
-  /** It must have room. */
+  hasRoomFor({ method, isStream }: ClientCall): boolean {
+    const methodId = this.#methodIds.get(method)
+    return this.hasRoom && (methodId === undefined || this.places.hasRoomIn(laneOf(methodId, isStream)))
+  }
+
+  /** It must have room for the call. */
   start(call: ClientCall, timeLeftMs: number): void {
     const { link, peerMaxBytes } = this.multiplexer
     const methodId = this.#methodIds.get(call.method)
+    const tooLarge = checkSize(link.remoteAddress, 'request', call.requestBytes, peerMaxBytes)
     call.remoteAddress = link.remoteAddress
     if (methodId === undefined) {
       call.fail(call.noSuchMethod())
-    } else if (call.requestBytes > peerMaxBytes) {
-      call.fail(tooLarge(link.remoteAddress, 'request', call.requestBytes, peerMaxBytes))
+    } else if (tooLarge) {
+      call.fail(tooLarge)
     } else {
       // A lone call leaves at once. With others under way, more are likely to be made with it.
       if (this.#unsettledCalls > 0) link.cork()
       const channel = this.#freeChannels.pop() ?? this.#newChannel()
       this.#calls[channel.id] = call
-      this.channelsInUse++
+      channel.lane = laneOf(methodId, call.isStream)
+      this.places.take(channel.lane)
       this.#unsettledCalls++
       call.send(this, channel, methodId, timeLeftMs)
     }
@@ -90,7 +99,7 @@ export class ClientSession implements FrameHandler, CallCarrier {
   #free(channel: CallChannel): void {
     this.#calls[channel.id] = undefined
     this.#freeChannels.push(channel)
-    this.channelsInUse--
+    this.places.free(channel.lane)
     this.#owner.handleRoom()
   }
 
@@ -111,15 +120,15 @@ export class ClientSession implements FrameHandler, CallCarrier {
   }
 
   maxBytesOf(kind: number): number | undefined {
-    return kind === CallKind.Reply || kind === CallKind.Item ? this.#maxBytes : undefined
+    return kind === CallKind.Reply || kind === CallKind.Item ? largestValue(this.#maxBytes) : undefined
   }
 
   handleOpen(additions: Buffer): void {
     const [limit, length] = [readU32(additions), readU32(additions, 4)]
-    expect(limit >= 1 && limit <= MAX_CONCURRENT_CALLS, 'its limit on calls is out of range')
-    const names = decodeValue(Buffer.from(additions.subarray(8, 8 + length)))
+    expect(limit <= MAX_CONCURRENT_CALLS, 'its limit on calls is out of range')
+    const names = decodeValue(copyOf(additions.subarray(8, 8 + length)))
     expect(Array.isArray(names) && names.length <= MAX_METHODS, 'its list of methods is malformed')
-    this.#limit = limit
+    this.places = new Places(limit)
     this.#methodIds = new Map(names.map((name, id) => [name, id]))
     this.#owner.handleReady()
   }
@@ -134,7 +143,7 @@ export class ClientSession implements FrameHandler, CallCarrier {
     expect(call && channel, 'a frame belongs to no call')
     if (kind === CallKind.Reply || kind === CallKind.Failed || kind === CallKind.End)
       this.#handleLastFrame(call, channel, kind, argument, body)
-    else if (call !== CANCELLED) call.handleFrame(kind, argument, body)
+    else if (call !== CANCELLED) call.handleFrame(channel, kind, argument, body)
   }
 
   #handleLastFrame(
@@ -149,7 +158,7 @@ export class ClientSession implements FrameHandler, CallCarrier {
     channel.discardQueued()
     if (call !== CANCELLED) {
       call.leaveChannel()
-      call.handleFrame(kind, argument, body)
+      call.handleFrame(channel, kind, argument, body)
       this.#unsettledCalls--
     }
     this.#free(channel)

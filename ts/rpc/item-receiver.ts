@@ -2,9 +2,9 @@ import { errorAt, throwToCaller, type WeftError } from '../common/errors'
 import { type Deferred, deferred } from '../common/promises'
 import { Queue } from '../common/queue'
 import type { Address } from '../common/types'
-import { unshared } from '../frames/body'
 import { expect } from '../frames/wire'
 import { decodeValue } from '../values/decode'
+import type { CallChannel } from './call-channel'
 import { costOfItem, FIRST_STREAM_WINDOW, LARGEST_STREAM_WINDOW } from './wire'
 
 type Step = IteratorResult<unknown, undefined>
@@ -20,6 +20,8 @@ const DONE: Step = { value: undefined, done: true }
 export interface ItemOrigin {
   readonly remoteAddress: Address
   grantCredit(credit: number): void
+  /** As `Link.pause`. */
+  pause(): Promise<void> | undefined
   /** The reader wants no more. */
   handleReturn(): void
 }
@@ -55,14 +57,14 @@ export class ItemReceiver {
     this.#origin = origin
   }
 
-  handleItem(item: Buffer): void {
+  handleItem(item: Buffer, channel: CallChannel): void {
     if (this.#end) return
     expect(this.#credit > 0, 'it has sent an item without credit')
     this.hasReceived = true
     this.#credit -= costOfItem(item.length)
     const reader = this.#readers.shift()
     if (reader) reader.resolve(this.#read(item))
-    else this.#items.push(unshared(item))
+    else this.#items.push(channel.unshared(item))
   }
 
   end(): void {
@@ -94,7 +96,7 @@ export class ItemReceiver {
 
   #next(): Promise<Step> {
     const item = this.#items.shift()
-    if (item) return Promise.resolve(this.#read(item))
+    if (item) return this.#origin.pause()?.then(() => this.#read(item)) ?? Promise.resolve(this.#read(item))
     if (this.#end) return this.#afterLastItem()
     this.#hasWaitedSinceGrant = true
     return this.#readers.push(deferred()).value.promise as Promise<Step>

@@ -1,46 +1,41 @@
-import { Readable } from 'node:stream'
 import { nothing } from '../common/deadline'
 import type { Body } from '../frames/body'
 import { encodeValue } from '../values/encode'
-import { releaseLent } from '../values/lend'
+import { releaseLent, releaseRecentLoans } from '../values/lend'
+import { closeSource, isNodeStream, openSource, type Source } from './sources'
+import { endTurn, takeTurn } from './turns'
 import { costOfItem } from './wire'
 
-/** Where a stream's items go. Exactly one of `handleEnd` and `handleError` is called, unless it is stopped first. */
+/** Where a stream's items go. Exactly one of the three `handle` methods is called, unless the stream is stopped first. */
 export interface ItemDestination {
   /** Throws if the item is too large. */
   sendItem(item: Body): void
+  /** As `Link.pause`. */
+  pause(): Promise<void> | undefined
   handleEnd(): void
+  /** The source has thrown. */
   handleError(error: unknown): void
+  /** The source has given something that cannot be sent. */
+  handleBadItem(error: unknown): void
 }
 
-/** Ends a source early. Resolves when it has cleaned up, and never rejects. */
-export async function closeSource(source: AsyncIterable<unknown>, iterator?: AsyncIterator<unknown>): Promise<void> {
-  // Its cleaning up is user code.
-  await undefined
-  try {
-    // A Node stream's iterator ignores `return` before its first item, and while it waits for one.
-    if (source instanceof Readable) source.on('error', nothing).destroy()
-    await (iterator ?? source[Symbol.asyncIterator]()).return?.()
-  } catch {
-    // The call has its outcome already.
-  }
-}
-
-/** Pulls a stream from its source, as fast as its reader gives credit. */
+/** Pulls a stream from its source, as fast as its reader gives credit, in the async context in which it was made. */
 export class ItemSender {
   hasSent = false
   #credit = 0
   readonly #destination: ItemDestination
-  readonly #source: AsyncIterable<unknown>
+  readonly #source: Source
   #iterator: AsyncIterator<unknown> | undefined
-  #hasStarted = false
   /** Set once nothing more is to be sent. It settles when the source has cleaned up. */
   #stopped: Promise<void> | undefined
   #wake = nothing
 
-  constructor(source: AsyncIterable<unknown>, destination: ItemDestination) {
+  constructor(source: Source, destination: ItemDestination) {
     this.#source = source
     this.#destination = destination
+    // Until its iterator is in use, an error that a Node stream emits would end the process.
+    if (isNodeStream(source)) source.on('error', (error) => (this.#iterator ? undefined : this.#handleError(error)))
+    void this.#run()
   }
 
   get credit(): number {
@@ -50,10 +45,6 @@ export class ItemSender {
   setCredit(credit: number): void {
     this.#credit = credit
     this.#wake()
-    if (this.#hasStarted) return
-    this.#hasStarted = true
-    // The source is user code, which must not run inside whatever has given the credit.
-    queueMicrotask(() => void this.#run())
   }
 
   /** Resolves when the source has cleaned up. Never rejects. */
@@ -61,11 +52,6 @@ export class ItemSender {
     this.#stopped ??= closeSource(this.#source, this.#iterator)
     this.#wake()
     return this.#stopped
-  }
-
-  #open(): AsyncIterator<unknown> {
-    this.#iterator ??= this.#source[Symbol.asyncIterator]()
-    return this.#iterator
   }
 
   get #mustWait(): boolean {
@@ -80,25 +66,51 @@ export class ItemSender {
 
   async #run(): Promise<void> {
     try {
-      while (!this.#stopped) {
-        const { done, value } = await this.#open().next()
-        if (this.#stopped) return releaseLent(value)
-        if (done) {
-          this.#stopped = Promise.resolve()
-          return this.#destination.handleEnd()
-        }
-        const item = encodeValue(value, 'item')
+      for (;;) {
+        while (this.#mustWait) await this.#creditOrStop()
+        const turn = takeTurn(this)
+        if (turn) await turn
+        if (this.#stopped) return
+        this.#iterator ??= openSource(this.#source)
+        const item = this.#encode(await this.#iterator.next())
+        if (!item) return
         // A call that is to be tried again has no credit until it has a connection.
         while (this.#mustWait) {
           item.copyBorrowed()
           await this.#creditOrStop()
         }
         this.#send(item)
-        while (this.#mustWait) await this.#creditOrStop()
+        endTurn(this)
+        const pause = this.#destination.pause()
+        if (pause) await pause
       }
     } catch (error) {
-      if (!this.#stopped) this.#destination.handleError(error)
+      releaseRecentLoans()
+      this.#handleError(error)
+    } finally {
+      endTurn(this)
     }
+  }
+
+  #handleError(error: unknown): void {
+    if (!this.#stopped) this.#destination.handleError(error)
+  }
+
+  /** Returns undefined if the stream is over. */
+  #encode({ done, value }: IteratorResult<unknown>): Body | undefined {
+    if (this.#stopped) {
+      releaseLent(value)
+    } else if (done) {
+      this.#stopped = Promise.resolve()
+      this.#destination.handleEnd()
+    } else {
+      try {
+        return encodeValue(value, 'item')
+      } catch (error) {
+        this.#destination.handleBadItem(error)
+      }
+    }
+    return undefined
   }
 
   #send(item: Body): void {
@@ -107,6 +119,8 @@ export class ItemSender {
       this.hasSent = true
       this.#credit -= costOfItem(item.length)
       this.#destination.sendItem(item)
+    } catch (error) {
+      this.#destination.handleBadItem(error)
     } finally {
       item.release()
     }

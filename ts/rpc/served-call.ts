@@ -1,5 +1,6 @@
 // One call at its server, from its CALL until its method has stopped.
-import type { X509Certificate } from 'node:crypto'
+import { AsyncResource } from 'node:async_hooks'
+import type { Clock } from '../common/clock'
 import { nothing } from '../common/deadline'
 import { isTraced, SERVE } from '../common/diagnostics'
 import { errorAt } from '../common/errors'
@@ -7,14 +8,17 @@ import { type Deferred, deferred } from '../common/promises'
 import type { Cancel } from '../common/timers'
 import type { Address } from '../common/types'
 import type { Body } from '../frames/body'
-import type { Clock } from '../frames/link'
 import { expect, padded, readU32 } from '../frames/wire'
 import { decodeValue } from '../values/decode'
 import { encodeValue } from '../values/encode'
-import { releaseLent } from '../values/lend'
+import { releaseLent, releaseRecentLoans } from '../values/lend'
 import type { CallChannel } from './call-channel'
+import { type CallContext, type Client, Context } from './call-context'
 import { type ItemOrigin, ItemReceiver } from './item-receiver'
 import { type ItemDestination, ItemSender } from './item-sender'
+import { laneOf } from './places'
+import type { Strays } from './strays'
+import { endTurn, isTurnFree, takeTurn } from './turns'
 import {
   CALL_HEAD_BYTES,
   CallFlag,
@@ -25,24 +29,11 @@ import {
   FIRST_STREAM_WINDOW,
   type Headers,
   isAsyncIterable,
+  largestValue,
 } from './wire'
 
-/** What a method is told of its call. */
-export interface CallContext {
-  /** Aborts when the caller cancels, its deadline passes, or its connection is lost. */
-  signal: AbortSignal
-  headers: Readonly<Record<string, string>>
-  remoteAddress: Address
-  /** The client's `metadata` option. */
-  peerMetadata: Buffer
-  /** The certificate that the client proved, if the server's `tls` has a `ca`. */
-  peerCertificate: X509Certificate | undefined
-}
-
-/** What is the same for all of a connection's calls. */
-export type Client = Pick<CallContext, 'peerMetadata' | 'peerCertificate'>
-
 export interface BoundMethod {
+  readonly id: number
   readonly name: string
   readonly run: (request: unknown, context: CallContext) => unknown
 }
@@ -51,60 +42,58 @@ export interface CallHost {
   readonly clock: Clock
   readonly client: Client
   readonly maxBytes: number
+  /** Undefined if `maxConcurrentCalls` is set. Then a call that is given up keeps its place until its method stops. */
+  readonly strays: Strays | undefined
   /** The call has sent its last frame. */
-  handleFinished(channel: number): void
+  handleFinished(channel: CallChannel): void
 }
 
 const NO_HEADERS: Headers = Object.freeze({})
 
-/** Making a signal costs more than all the rest of a call, so it is made when it is asked for. */
-class Context implements CallContext {
-  declare signal: AbortSignal
-  headers: Headers
-  remoteAddress: Address
-  peerMetadata: Buffer
-  peerCertificate: X509Certificate | undefined
-  readonly #call: ServedCall
-
-  /** It is each context's own property, so that `{ ...context }` has it. */
-  static readonly #signal: PropertyDescriptor & ThisType<Context> = {
-    enumerable: true,
-    configurable: true,
-    get() {
-      return this.#call.signal
-    },
-    set(value: AbortSignal) {
-      Object.defineProperty(this, 'signal', { value, writable: true })
-    },
-  }
-
-  constructor(call: ServedCall, headers: Headers, { peerMetadata, peerCertificate }: Client) {
-    this.#call = call
-    this.headers = headers
-    this.remoteAddress = call.remoteAddress
-    this.peerMetadata = peerMetadata
-    this.peerCertificate = peerCertificate
-    Object.defineProperty(this, 'signal', Context.#signal)
-  }
-}
-
 export class ServedCall implements ItemOrigin, ItemDestination {
   readonly #host: CallHost
   readonly #channel: CallChannel
-  #expectsStream = false
-  #expiresAt = Infinity
+  readonly #method: BoundMethod
+  /** Each call has its own, so that a store which one method enters is not the next one's. */
+  readonly #scope = new AsyncResource('WeftnetCall')
+  /** The CALL, until the method starts. */
+  #frame: Buffer | undefined
+  readonly #headerBytes: number
+  readonly #expectsStream: boolean
+  readonly #expiresAt: number
   #cancelTimer: Cancel | undefined
   #controller: AbortController | undefined
   #aborted: { reason: FailureReason; error: Error } | undefined
-  #requestItems: ItemReceiver | undefined
+  readonly #requestItems: ItemReceiver | undefined
   #replyItems: ItemSender | undefined
-  #isFinished = false
+  /** 'stray' is a method that still runs after the call's last frame. */
+  #state: 'waiting' | 'running' | 'stray' | 'finished' = 'waiting'
   /** For a call that is traced: it settles as the call does. */
   #outcome: Deferred<unknown> | undefined
 
-  constructor(host: CallHost, channel: CallChannel) {
+  /** The caller's deadline counts from here, however long the call then waits for its turn. */
+  constructor(host: CallHost, channel: CallChannel, method: BoundMethod, frame: Buffer) {
+    const [timeoutMs, word] = [readU32(frame), readU32(frame, 4)]
+    const flags = word >>> 16
     this.#host = host
     this.#channel = channel
+    this.#method = method
+    this.#frame = frame
+    this.#headerBytes = word & 0xffff
+    expect(this.#valueStart <= frame.length, 'a frame is cut short')
+    expect(frame.length - this.#valueStart <= largestValue(host.maxBytes), 'a request is too large')
+    this.#expectsStream = (flags & CallFlag.ExpectsStream) !== 0
+    this.#expiresAt = timeoutMs === 0 ? Infinity : host.clock.now() + timeoutMs
+    this.#requestItems = flags & CallFlag.StreamsRequest ? new ItemReceiver(this) : undefined
+    channel.lane = laneOf(method.id, this.#expectsStream || this.#requestItems !== undefined)
+  }
+
+  get #valueStart(): number {
+    return CALL_HEAD_BYTES + padded(this.#headerBytes)
+  }
+
+  get hasDeadline(): boolean {
+    return this.#expiresAt !== Infinity
   }
 
   get remoteAddress(): Address {
@@ -117,48 +106,52 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     this.#controller = new AbortController()
     if (this.#aborted) this.#controller.abort(this.#aborted.error)
     // The caller cancels at its deadline, unless it is stuck.
-    else if (this.#expiresAt !== Infinity && !this.#isFinished)
+    else if (this.hasDeadline && this.#state === 'running')
       this.#cancelTimer = clock.after(this.#expiresAt - clock.now(), () => this.#expire())
     return this.#controller.signal
   }
 
-  start(method: BoundMethod, frame: Buffer): void {
-    const [timeoutMs, word] = [readU32(frame), readU32(frame, 4)]
-    const [headerBytes, flags] = [word & 0xffff, word >>> 16]
-    const valueStart = CALL_HEAD_BYTES + padded(headerBytes)
-    expect(valueStart <= frame.length, 'a frame is cut short')
-    expect(frame.length - valueStart <= this.#host.maxBytes, 'a request is too large')
-    this.#expectsStream = (flags & CallFlag.ExpectsStream) !== 0
-    if (timeoutMs !== 0) this.#expiresAt = this.#host.clock.now() + timeoutMs
-    if (flags & CallFlag.StreamsRequest) this.#requestItems = new ItemReceiver(this)
-    try {
-      const headers =
-        headerBytes === 0
-          ? NO_HEADERS
-          : checkHeaders(decodeValue(frame.subarray(0, CALL_HEAD_BYTES + headerBytes), CALL_HEAD_BYTES))
-      const request = this.#requestItems?.iterator ?? decodeValue(frame, valueStart)
-      const context = new Context(this, headers, this.#host.client)
-      if (isTraced(SERVE)) this.#runTraced(method, request, context)
-      else this.#run(method, request, context)
-    } catch (error) {
-      this.handleError(error)
-    }
+  /** Runs the method, unless its caller has given up meanwhile. The turn must be this call's, or free. */
+  start(): void {
+    const frame = this.#frame as Buffer
+    this.#frame = undefined
+    if (this.hasDeadline && this.#host.clock.now() >= this.#expiresAt) this.#expire()
+    if (this.#state !== 'waiting') endTurn(this)
+    else if (this.#host.strays?.isOverloaded(this.#method.id)) this.#fail(FailureReason.Overloaded)
+    else this.#scope.runInAsyncScope(this.#decodeAndRun, this, frame)
   }
 
-  #runTraced(method: BoundMethod, request: unknown, context: Context): void {
+  #decodeAndRun(frame: Buffer): void {
+    let request: unknown
+    let headers = NO_HEADERS
+    try {
+      if (this.#headerBytes > 0)
+        headers = checkHeaders(decodeValue(frame.subarray(0, CALL_HEAD_BYTES + this.#headerBytes), CALL_HEAD_BYTES))
+      request = this.#requestItems?.iterator ?? decodeValue(frame, this.#valueStart)
+    } catch (error) {
+      this.#fail(FailureReason.BadRequest, error)
+      return
+    }
+    this.#state = 'running'
+    const context = new Context(this, headers, this.#host.client)
+    if (isTraced(SERVE)) this.#runTraced(request, context)
+    else this.#run(request, context)
+  }
+
+  #runTraced(request: unknown, context: Context): void {
     const outcome = deferred<unknown>()
     this.#outcome = outcome
     const run = () => {
-      this.#run(method, request, context)
+      this.#run(request, context)
       return outcome.promise
     }
     const { headers, remoteAddress } = context
-    SERVE.tracePromise(run, { method: method.name, request, headers, remoteAddress }).catch(nothing)
+    SERVE.tracePromise(run, { method: this.#method.name, request, headers, remoteAddress }).catch(nothing)
   }
 
-  #run({ run }: BoundMethod, request: unknown, context: Context): void {
+  #run(request: unknown, context: Context): void {
     try {
-      const result = run(request, context)
+      const result = this.#method.run(request, context)
       if (typeof (result as PromiseLike<unknown> | undefined)?.then === 'function') void this.#await(result)
       else this.#handleResult(result)
     } catch (error) {
@@ -167,6 +160,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   }
 
   async #await(result: unknown): Promise<void> {
+    if (isTurnFree()) takeTurn(this)
     try {
       this.#handleResult(await result)
     } catch (error) {
@@ -174,31 +168,37 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     }
   }
 
-  /** Throws if the result cannot be sent. */
   #handleResult(result: unknown): void {
     const isStream = isAsyncIterable(result)
     if (isStream) this.#replyItems = new ItemSender(result, this)
     if (this.#aborted || isStream !== this.#expectsStream) {
       if (!isStream) releaseLent(result)
-      this.#fail(this.#aborted?.reason ?? FailureReason.WrongShape)
+      this.#fail(FailureReason.WrongShape)
     } else if (this.#replyItems) {
       this.#replyItems.setCredit(FIRST_STREAM_WINDOW)
     } else {
-      const reply = encodeValue(result, 'reply')
-      try {
-        this.#channel.sendValue(CallKind.Reply, reply)
-      } finally {
-        reply.release()
-      }
+      this.#reply(result)
+    }
+    endTurn(this)
+  }
+
+  #reply(result: unknown): void {
+    let reply: Body | undefined
+    try {
+      reply = encodeValue(result, 'reply')
+      this.#channel.sendValue(CallKind.Reply, reply)
       this.#outcome?.resolve(result)
       this.#finish()
+    } catch (error) {
+      this.#fail(FailureReason.BadReply, error)
     }
+    reply?.release()
   }
 
   handleFrame(kind: number, argument: number, body: Buffer): void {
     const items = this.#requestItems
     if (kind === CallKind.Cancel) this.#handleCancel(argument)
-    else if (kind === CallKind.Item && items) items.handleItem(body)
+    else if (kind === CallKind.Item && items) items.handleItem(body, this.#channel)
     else if (kind === CallKind.End && items) items.end()
     else if (kind === CallKind.Credit) this.#channel.handleCredit(this.#replyItems, body)
     else expect(false, 'a frame does not suit its call')
@@ -214,26 +214,41 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     this.abort(errorAt(this.remoteAddress, 'ETIMEDOUT', "the caller's deadline has passed"), FailureReason.Expired)
   }
 
-  /** The last frame follows when the method has stopped. */
   abort(error: Error, reason = FailureReason.Cancelled): void {
     if (this.#aborted) return
     this.#aborted = { reason, error }
     this.#requestItems?.abort(() => Promise.reject(error))
-    if (this.#replyItems) this.#fail(reason)
-    this.#controller?.abort(error)
+    if (this.#state === 'running' && this.#host.strays) {
+      this.#sendFailure(reason)
+      this.#state = 'stray'
+      this.#host.strays.add(this.#method.id, 1)
+    }
+    // A source's cleaning up and the signal's listeners are the method's own code.
+    this.#scope.runInAsyncScope(() => {
+      if (this.#replyItems || this.#state === 'waiting') this.#fail(reason)
+      this.#controller?.abort(error)
+    })
   }
 
-  /** A stream's source gets to clean up first. */
-  #fail(reason: FailureReason, thrown?: unknown): void {
+  /** The method has stopped, or will never start. A stream's source gets to clean up first. */
+  #fail(reason: FailureReason, error?: unknown): void {
     const report = () => {
-      if (this.#isFinished) return
-      const given = this.#aborted?.reason ?? reason
-      this.#outcome?.reject(this.#aborted?.error ?? (given === FailureReason.Threw ? thrown : this.#wrongShape()))
-      this.#channel.send(CallKind.Failed, given, given === FailureReason.Threw ? encodeThrown(thrown) : undefined)
-      this.#finish()
+      if (this.#state === 'stray') this.#host.strays?.add(this.#method.id, -1)
+      else if (this.#state !== 'finished') this.#sendFailure(reason, error)
+      this.#state = 'finished'
     }
+    endTurn(this)
     if (this.#replyItems) void this.#replyItems.stop().then(report)
     else report()
+  }
+
+  #sendFailure(ownReason: FailureReason, ownError?: unknown): void {
+    const { reason, error } = this.#aborted ?? { reason: ownReason, error: ownError }
+    const isShape = reason === FailureReason.WrongShape
+    const hasError = !this.#aborted && !isShape && reason !== FailureReason.Overloaded
+    this.#outcome?.reject(isShape ? this.#wrongShape() : error)
+    this.#channel.send(CallKind.Failed, reason, hasError ? encodeThrown(error) : undefined)
+    this.#finish()
   }
 
   #wrongShape(): Error {
@@ -243,18 +258,23 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     return errorAt(this.remoteAddress, 'ERR_NO_METHOD', `the method has returned ${what}`)
   }
 
+  /** The last frame has been sent. */
   #finish(): void {
-    this.#isFinished = true
+    this.#state = 'finished'
     this.#cancelTimer?.()
     this.#outcome?.resolve(undefined)
     this.#requestItems?.abort(() =>
-      Promise.reject(errorAt(this.remoteAddress, 'ERR_CLOSED', 'the method has finished')),
+      Promise.reject(this.#aborted?.error ?? errorAt(this.remoteAddress, 'ERR_CLOSED', 'the method has finished')),
     )
-    this.#host.handleFinished(this.#channel.id)
+    this.#host.handleFinished(this.#channel)
   }
 
   grantCredit(credit: number): void {
     this.#channel.grantCredit(credit)
+  }
+
+  pause(): Promise<void> | undefined {
+    return this.#channel.link.pause()
   }
 
   /** The caller gets no more credit, and stops at the last frame. */
@@ -270,6 +290,11 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   }
 
   handleError(error: unknown): void {
+    releaseRecentLoans()
     this.#fail(FailureReason.Threw, error)
+  }
+
+  handleBadItem(error: unknown): void {
+    this.#fail(FailureReason.BadReply, error)
   }
 }

@@ -9,6 +9,7 @@ import { expect, padded, writeU32 } from '../frames/wire'
 import { decodeValue } from '../values/decode'
 import { encodePlain, encodeValue } from '../values/encode'
 import { isPlainObject } from '../values/snapshot'
+import { HEAD_BYTES } from '../values/wire'
 
 export enum CallKind {
   Call = 4,
@@ -26,6 +27,11 @@ export enum FailureReason {
   WrongShape,
   Cancelled,
   Expired,
+  /** The server could not read the request, so the method has not run. */
+  BadRequest,
+  /** The method has run, and what it gave cannot be sent. */
+  BadReply,
+  Overloaded,
 }
 
 export enum CallFlag {
@@ -36,7 +42,6 @@ export enum CallFlag {
 export const CALL_HEAD_BYTES = 8
 /** The head, and the most that its headers can take. */
 export const MAX_CALL_OVERHEAD = CALL_HEAD_BYTES + 2 ** 16
-export const MAX_CONCURRENT_CALLS = 2 ** 16
 export const MAX_METHODS = 2 ** 16
 const MAX_HEADER_BYTES = 8 << 10
 const LONGEST_ERROR_TEXT = 16 << 10
@@ -83,13 +88,21 @@ export function isAsyncIterable(value: unknown): value is AsyncIterable<unknown>
   return typeof (value as AsyncIterable<unknown> | undefined)?.[Symbol.asyncIterator] === 'function'
 }
 
-export function tooLarge(address: Address, name: string, length: number, most: number): WeftError {
-  return errorAt(address, 'EMSGSIZE', `the ${name} has ${length} bytes, and the peer's maxMessageSize is ${most}`)
+/** The largest value that an end accepts. The head is not counted, so an array of exactly `maxMessageSize` fits. */
+export function largestValue(maxMessageSize: number): number {
+  return maxMessageSize + HEAD_BYTES
+}
+
+/** Returns an error if an encoded value is larger than the peer accepts. */
+export function checkSize(peer: Address, name: string, length: number, maxMessageSize: number): WeftError | undefined {
+  if (length <= largestValue(maxMessageSize)) return undefined
+  const why = `the ${name} has ${length - HEAD_BYTES} bytes, and its receiver's maxMessageSize is ${maxMessageSize}`
+  return errorAt(peer, 'EMSGSIZE', why)
 }
 
 /** Anything can be thrown, even what throws again when it is looked at. */
 export function encodeThrown(thrown: unknown): Body {
-  const text = (value: unknown) => String(value).slice(0, LONGEST_ERROR_TEXT)
+  const text = (value: unknown) => String(value).slice(0, LONGEST_ERROR_TEXT).toWellFormed()
   try {
     const isErrorLike = types.isNativeError(thrown) || (typeof thrown === 'object' && thrown && 'message' in thrown)
     const { name = 'Error', message, code } = (isErrorLike ? thrown : { message: thrown }) as Record<string, unknown>

@@ -13,7 +13,7 @@ import { readStatus, type Status } from './status'
 import { Tasks } from './tasks'
 
 /** A loop of resolved promises never reaches a timer, so after this long it is made to wait for the event loop. */
-const LONGEST_RUN_MS = 4
+export const LONGEST_RUN_MS = 4
 /** While traffic lasts, polls follow each other for this long before the event loop has its next iteration. */
 const ITERATION_MS = 0.1
 
@@ -30,6 +30,7 @@ type CoreQueries = Pick<
   | 'memberAt'
   | 'nextListenerEvent'
   | 'pageCursor'
+  | 'progress'
   | 'checkLostSend'
   | 'revocationsEnded'
   | 'sendPool'
@@ -119,8 +120,8 @@ export class Driver {
 
   /** Gives window back to a connection's peer. */
   consume(connection: number, charge: number): void {
-    const hasSent = this.#fastCalls.consume(connection, charge)
-    if (hasSent) this.#pollSoon()
+    const mustPoll = this.#fastCalls.consume(connection, charge)
+    if (mustPoll) this.#pollSoon()
   }
 
   status(connection: number): Status {

@@ -2,6 +2,7 @@
 import type { Core, Outcome } from '../binding'
 import { errorOf } from '../common/errors'
 import { type Deferred, deferred } from '../common/promises'
+import { watchSignal } from '../common/signals'
 import type { Driver } from './driver'
 
 /** Has the addon start a task with this number. */
@@ -28,11 +29,10 @@ export class Tasks {
     this.#nextNumber = (task + 1) >>> 0
     start(this.#core, task)
     const result = deferred<Outcome>()
-    const abort = () => this.#cancel(task, signal?.reason)
     this.#running.set(task, { result, keepsAlive })
     if (keepsAlive) this.#driver.ref()
     this.#driver.checkInUse()
-    signal?.addEventListener('abort', abort)
+    const stopListening = signal && watchSignal(signal, () => this.#cancel(task, signal.reason))
     try {
       return await result.promise
     } catch (error) {
@@ -40,7 +40,7 @@ export class Tasks {
       if (error instanceof Error && error !== signal?.reason) Error.captureStackTrace(error)
       throw error
     } finally {
-      signal?.removeEventListener('abort', abort)
+      stopListening?.()
     }
   }
 

@@ -2,7 +2,9 @@
 // over, and `protocol/record.rs` has their layout.
 import { CursorWord, type Description, Size } from '../binding'
 import { RESOLVED } from '../common/promises'
+import { now } from '../common/timers'
 import type { Driver } from '../runtime/driver'
+import { LONGEST_BURST_MS } from '../runtime/pacer'
 
 /** x86 keeps stores in order by itself, and `Atomics.store` would cost a third of a small send. */
 const ORDERS_STORES = process.arch === 'x64'
@@ -19,6 +21,9 @@ const FIRST_VIEW_BYTES = 2 << 10
 export class PageWriter {
   /** What a `send` that was written here returns. It is pending while JavaScript should yield to the event loop. */
   written: Promise<void> = RESOLVED
+  /** A loop has long ignored that it should yield, so the next `trySend` is to say no, and to clear this. */
+  isRefusalDue = false
+  #refuseAt = Infinity
   readonly #driver: Driver
   readonly #id: number
   readonly #maxLengthWhenEnabled: number
@@ -102,13 +107,20 @@ export class PageWriter {
   #sendPacked(): void {
     this.#driver.sendPacked(this.#id)
     // A slow producer may never fill a page, and so never take the long way, which yields.
-    if (this.written === RESOLVED && this.#driver.shouldYield()) this.#awaitIteration()
+    if (this.written === RESOLVED) {
+      if (this.#driver.shouldYield()) this.#awaitIteration()
+    } else if (now() > this.#refuseAt) {
+      this.isRefusalDue = true
+      this.#refuseAt = Infinity
+    }
   }
 
   #awaitIteration(): void {
+    this.#refuseAt = now() + LONGEST_BURST_MS
     this.written = new Promise((resolve) => {
       this.#driver.soon(() => {
         this.written = RESOLVED
+        this.isRefusalDue = false
         resolve()
       })
     })

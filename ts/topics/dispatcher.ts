@@ -1,10 +1,10 @@
 // Gives each publish to its subscriptions, and holds it while one that is waited for has no room.
 import { sizeOf } from '../common/checks'
+import type { Clock } from '../common/clock'
 import { errorAt, typeError } from '../common/errors'
 import { Queue } from '../common/queue'
 import type { Address } from '../common/types'
 import { Body } from '../frames/body'
-import type { Clock } from '../frames/link'
 import type { Feed, RemoteSubscription, WaitingPublish } from './remote-subscription'
 import { type Route, Routes } from './routes'
 import type { Topic } from './types'
@@ -14,7 +14,7 @@ const MOST_WAITING = 2 ** 22
 export class Dispatcher implements Feed {
   readonly routes = new Routes<RemoteSubscription>()
   readonly clock: Clock
-  slowTimeoutMs: number
+  readonly slowTimeoutMs: number
   readonly #address: Address
   /** Publishes on one topic keep their order. */
   readonly #waiting = new Map<Topic, Queue<WaitingPublish>>()
@@ -59,26 +59,12 @@ export class Dispatcher implements Feed {
     }
   }
 
-  /** From now on no subscription is waited for longer than this without progress. */
-  limitSlowTimeout(ms: number): void {
-    if (this.slowTimeoutMs <= ms) return
-    this.slowTimeoutMs = ms
-    for (const { first } of this.#waiting.values()) {
-      if (!first) continue
-      const { topic, body, order } = first.value
-      const route = this.routes.find(topic)
-      for (const subscription of this.routes.subscriptionsOf(route))
-        if (subscription.holdsUp(body.length, order)) subscription.stopSlowTimer()
-      this.#findBlocker(route, body.length, order)
-    }
-  }
-
   /** All that hold it up are told, so that their timeouts run side by side. */
   #findBlocker(route: Route<RemoteSubscription>, length: number, order: number): RemoteSubscription | undefined {
     let blocker: RemoteSubscription | undefined
     for (const subscription of this.routes.subscriptionsOf(route)) {
       if (!subscription.holdsUp(length, order)) continue
-      subscription.handleHoldingUp()
+      subscription.handleHoldingUp(length)
       blocker ??= subscription
     }
     return blocker
@@ -101,7 +87,7 @@ export class Dispatcher implements Feed {
     for (let publish = subscription.blocked.first; publish; publish = subscription.blocked.first) {
       const { topic, body, order } = publish
       if (subscription.holdsUp(body.length, order)) {
-        subscription.handleHoldingUp()
+        subscription.handleHoldingUp(body.length)
         return
       }
       const route = this.routes.find(topic)
@@ -112,11 +98,12 @@ export class Dispatcher implements Feed {
       }
       const queue = this.#waiting.get(topic) as Queue<WaitingPublish>
       queue.shift()
+      this.#handleGone(publish, queue)
       const isIntact = sizeOf(body.parts) === body.length
       if (isIntact) this.#deliver(route, body)
       publish.done(isIntact ? undefined : typeError('the data was detached or resized while its publish was waiting'))
-      this.#handleGone(publish, queue)
     }
+    subscription.endHoldingUpIfRoom()
   }
 
   /** The next publish of the topic takes its place, and is looked at in its turn. */

@@ -1,55 +1,106 @@
 // A publisher's connection to one subscriber: keeps its subscriptions, and passes its credit on to them.
-import { errorAt } from '../common/errors'
-import type { Cancel } from '../common/timers'
+import { errorAt, type WeftError } from '../common/errors'
 import type { Link } from '../frames/link'
 import { type FrameHandler, Multiplexer } from '../frames/multiplexer'
-import { CONNECTION, expect, readU64 } from '../frames/wire'
-import { type Feed, MOST_HELD_BYTES, RemoteSubscription, type SubscriberAccount } from './remote-subscription'
+import { CONNECTION, expect, readU64, u32 } from '../frames/wire'
+import type { KeptTotals } from './kept-messages'
+import { type Feed, MOST_QUEUED_BYTES, RemoteSubscription, type SubscriberAccount } from './remote-subscription'
+import { LONG_HOLD_MS, SubscriberWatch, type WatchedSubscriber } from './subscriber-watch'
 import type { TopicFilter } from './types'
 import { decodeFilters, MAX_FILTERS, MAX_SUBSCRIPTIONS, MAX_WINDOW, SLOW_POLICIES, TopicKind } from './wire'
 
-/** It is called last, so it may publish. */
-export type FilterObserver = (change: 'subscribe' | 'unsubscribe', filters: readonly TopicFilter[]) => void
+/** Hears what one subscriber does. */
+export interface SubscriberObserver {
+  /** It is called last, so it may publish. */
+  handleFilters(change: 'subscribe' | 'unsubscribe', filters: readonly TopicFilter[]): void
+  /** The subscriber has held the publisher up for `LONG_HOLD_MS`, and is still waited for. */
+  handleLongHold(): void
+  /** The subscriber lives, but has been disconnected with messages still to be delivered. */
+  handleGivenUp(error: WeftError): void
+}
 
-export class PublisherSession implements FrameHandler, SubscriberAccount {
+export class PublisherSession implements FrameHandler, SubscriberAccount, WatchedSubscriber {
   readonly multiplexer: Multiplexer
   delivered = 0
   dropped = 0
-  keptBytes = 0
+  readonly kept: KeptTotals = { bytes: 0, messages: 0, missedTopics: 0 }
   readonly #feed: Feed
-  readonly #observer: FilterObserver
+  readonly #observer: SubscriberObserver
   readonly #subscriptions = new Map<number, RemoteSubscription>()
+  /** The subscriptions that have turned a publish away, each with the time at which it did, oldest first. */
+  readonly #full = new Map<RemoteSubscription, number>()
+  readonly #watch: SubscriberWatch
   #filterCount = 0
-  #isFinishing = false
-  #cancelLentTimer: Cancel | undefined
+  #state: 'open' | 'finishing' | 'closed' = 'open'
 
-  constructor(link: Link, feed: Feed, observer: FilterObserver) {
+  constructor(link: Link, feed: Feed, observer: SubscriberObserver) {
     this.multiplexer = new Multiplexer(link, this)
     this.#feed = feed
     this.#observer = observer
-    this.multiplexer.open(0)
+    this.#watch = new SubscriberWatch(feed.clock, link, this)
+    this.multiplexer.open(0, [u32(feed.slowTimeoutMs < 2 ** 32 - 1 ? Math.ceil(feed.slowTimeoutMs) : 0)])
     this.multiplexer.writer.onProgress = (queuedBefore) => {
-      if (queuedBefore < MOST_HELD_BYTES) return
-      for (const subscription of this.#subscriptions.values()) subscription.handleDrain()
+      if (queuedBefore < MOST_QUEUED_BYTES) return
+      // What has been kept goes first, as waiting publishes could take all the room every time.
+      for (const subscription of this.#subscriptions.values()) subscription.catchUp()
+      for (const subscription of this.#subscriptions.values()) feed.handleRoom(subscription)
     }
   }
 
-  /** Lent memory cannot be dropped once it is on its way, so a subscriber that takes none of it loses its connection. */
+  setFull(subscription: RemoteSubscription, isFull: boolean): void {
+    if (isFull) {
+      this.#full.set(subscription, this.#feed.clock.now())
+      this.#watch.start()
+    } else {
+      this.#full.delete(subscription)
+    }
+  }
+
   handleLent(): void {
-    const [{ clock, slowTimeoutMs }, { writer, link }] = [this.#feed, this.multiplexer]
-    if (this.#cancelLentTimer || slowTimeoutMs === Infinity || !writer.holdsLent) return
-    const { waitsEnded } = writer
-    this.#cancelLentTimer = clock.after(slowTimeoutMs, () => {
-      this.#cancelLentTimer = undefined
-      if (!writer.holdsLent || writer.waitsEnded > waitsEnded) return this.handleLent()
-      const why = `the subscriber has taken nothing for ${slowTimeoutMs} ms, and a zero-copy publish waits for it`
-      this.multiplexer.destroy(errorAt(link.remoteAddress, 'ETIMEDOUT', why))
-    })
+    this.#watch.start()
+  }
+
+  get isAwaited(): boolean {
+    return this.#full.size > 0 || this.#isAwaitingLink
+  }
+
+  /** Frames that are on their way cannot be dropped, so this wait can be ended only with the connection. */
+  get #isAwaitingLink(): boolean {
+    return this.#state === 'finishing' || this.multiplexer.writer.holdsLent
+  }
+
+  get fullSince(): number {
+    return this.#full.values().next().value ?? Infinity
+  }
+
+  /** A close gives a subscriber 10 s at least. That is all for one that has asked never to be waited for. */
+  get patienceMs(): number {
+    const { slowTimeoutMs } = this.#feed
+    if (this.#state === 'open') return slowTimeoutMs
+    const wantsAll = [...this.#subscriptions.values()].some(({ policy }) => policy === 'wait')
+    return Math.max(LONG_HOLD_MS, wantsAll ? slowTimeoutMs : 0)
+  }
+
+  handleLongHold(): void {
+    this.#observer.handleLongHold()
+  }
+
+  handleStuck(): void {
+    if (this.#isAwaitingLink) {
+      const why = `the subscriber has taken nothing for ${this.patienceMs} ms, and has been disconnected`
+      const error = errorAt(this.multiplexer.link.remoteAddress, 'ETIMEDOUT', why)
+      this.#observer.handleGivenUp(error)
+      this.multiplexer.destroy(error)
+      return
+    }
+    const full = [...this.#full.keys()]
+    for (const subscription of full) subscription.stopWaitingFor()
+    for (const subscription of full) this.#feed.handleRoom(subscription)
   }
 
   /** What is held here for it, and what it is known to have left unread. */
   get queuedBytes(): number {
-    let bytes = this.multiplexer.writer.queuedBytes + this.keptBytes
+    let bytes = this.multiplexer.writer.queuedBytes + this.kept.bytes
     for (const subscription of this.#subscriptions.values()) bytes += subscription.stalledBytes
     return bytes
   }
@@ -57,10 +108,12 @@ export class PublisherSession implements FrameHandler, SubscriberAccount {
   /** Sends what is left, and closes. */
   finish(isFeedOver: boolean): void {
     const { writer } = this.multiplexer
-    this.#isFinishing = true
+    if (this.#state !== 'open') return
+    this.#state = 'finishing'
     for (const subscription of this.#subscriptions.values()) subscription.flush()
     if (isFeedOver) writer.send(TopicKind.End, 0, CONNECTION)
     writer.finish()
+    this.#watch.start()
   }
 
   maxBytesOf(): undefined {
@@ -70,12 +123,21 @@ export class PublisherSession implements FrameHandler, SubscriberAccount {
   handleOpen(): void {}
 
   handleFrame(kind: number, argument: number, channel: number, body: Buffer): void {
-    if (this.#isFinishing) return
+    if (this.#state !== 'open') return
     const subscription = this.#subscriptions.get(channel)
     if (kind === TopicKind.Subscribe && !subscription) this.#subscribe(argument, channel, body)
-    else if (kind === TopicKind.Credit && subscription) subscription.handleCredit(readU64(body))
+    else if (kind === TopicKind.Credit && subscription) this.#handleCredit(subscription, body)
     else if (kind === TopicKind.Unsubscribe && subscription) this.#unsubscribe(subscription, channel)
     else expect(false, 'a frame does not suit its channel')
+  }
+
+  #handleCredit(subscription: RemoteSubscription, body: Buffer): void {
+    // Messages from an earlier connection may be among those that the subscriber has skipped.
+    const [credit, skipped] = [readU64(body), Math.min(readU64(body, 8), this.delivered)]
+    this.delivered -= skipped
+    this.dropped += skipped
+    if (credit > 0) this.#watch.handleRead()
+    subscription.handleCredit(credit)
   }
 
   #subscribe(policyCode: number, channel: number, body: Buffer): void {
@@ -88,7 +150,7 @@ export class PublisherSession implements FrameHandler, SubscriberAccount {
     this.#filterCount += filters.length
     this.#feed.routes.add(subscription, filters)
     this.multiplexer.writer.send(TopicKind.Subscribed, 0, channel)
-    this.#observer('subscribe', filters)
+    this.#observer.handleFilters('subscribe', filters)
   }
 
   #unsubscribe(subscription: RemoteSubscription, channel: number): void {
@@ -102,7 +164,8 @@ export class PublisherSession implements FrameHandler, SubscriberAccount {
 
   handleClose(): void {
     const subscriptions = [...this.#subscriptions.values()]
-    this.#cancelLentTimer?.()
+    this.#state = 'closed'
+    this.#watch.stop()
     this.#subscriptions.clear()
     this.#remove(subscriptions)
   }
@@ -110,6 +173,6 @@ export class PublisherSession implements FrameHandler, SubscriberAccount {
   #remove(subscriptions: RemoteSubscription[]): void {
     for (const subscription of subscriptions) subscription.close()
     for (const subscription of subscriptions) this.#feed.handleRoom(subscription)
-    for (const { filters } of subscriptions) this.#observer('unsubscribe', filters)
+    for (const { filters } of subscriptions) this.#observer.handleFilters('unsubscribe', filters)
   }
 }

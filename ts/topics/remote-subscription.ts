@@ -1,16 +1,16 @@
 // One subscription at its publisher: its window, what it has been told of topics, and what it has missed.
+import type { Clock } from '../common/clock'
 import { Heap, type HeapItem } from '../common/heap'
-import type { Cancel } from '../common/timers'
 import { Body } from '../frames/body'
-import type { Clock } from '../frames/link'
 import type { Multiplexer } from '../frames/multiplexer'
 import { expect, u64 } from '../frames/wire'
+import { KeptMessages, type KeptTotals } from './kept-messages'
 import type { Route, Routes } from './routes'
 import type { Topic, TopicFilter } from './types'
-import { admits, costOfMessage, encodeFilter, type SlowPolicy, TopicKind } from './wire'
+import { admits, costOfMessage, encodeFilter, GAP_CAUSES, type SlowPolicy, TopicKind } from './wire'
 
-/** A subscriber chooses its windows, so what it can make the publisher queue, and keep as latest, is bounded here. */
-export const MOST_HELD_BYTES = 64 << 20
+/** A subscriber chooses its windows, so what it can make the publisher queue for its link is bounded here. */
+export const MOST_QUEUED_BYTES = 64 << 20
 
 /** A publish that waits for room. */
 export interface WaitingPublish extends HeapItem {
@@ -37,9 +37,11 @@ export interface SubscriberAccount {
   readonly multiplexer: Multiplexer
   delivered: number
   dropped: number
-  keptBytes: number
+  readonly kept: KeptTotals
   /** It has been sent lent memory, for which a publish waits. */
   handleLent(): void
+  /** A subscription has turned a publish away, or has room for it again. */
+  setFull(subscription: RemoteSubscription, isFull: boolean): void
 }
 
 export interface SubscriptionTerms {
@@ -53,27 +55,29 @@ export interface SubscriptionTerms {
 
 export class RemoteSubscription {
   readonly filters: readonly TopicFilter[]
+  readonly policy: SlowPolicy
   readonly blocked = new Heap<WaitingPublish>()
   /** Whether publishes wait for it. */
   isWaitedFor: boolean
   readonly #feed: Feed
   readonly #subscriber: SubscriberAccount
   readonly #channel: number
-  readonly #policy: SlowPolicy
   readonly #window: number
   /** The cost of what has been sent, and of what has been reported read. */
   #sent: number
   #read = 0
-  /** Each matching message has a number. Those below `#told` have been sent or reported missing. */
+  /** How many messages have matched, and how many of those were too large. */
   #offered = 0
+  #tooLarge = 0
+  /** How many of each have been sent or reported missing. */
   #told = 0
+  #toldTooLarge = 0
   /** A 'wait' subscription that has timed out has caught up once it has read this much. */
   #sentAtLastDrop = 0
   #isStalled = false
-  #cancelSlowTimer: Cancel | undefined
-  /** The newest message of each topic that had no room, oldest first. */
-  readonly #kept = new Map<Topic, { body: Body; number: number }>()
-  #keptBytes = 0
+  /** The length of the message that it has turned away, until it has room for that. */
+  #refusedLength: number | undefined
+  readonly #kept: KeptMessages
   /** A bit for each topic id that it has been told. */
   #named = new Uint8Array(0)
   #epoch = 0
@@ -82,10 +86,11 @@ export class RemoteSubscription {
     this.#feed = feed
     this.#subscriber = subscriber
     this.filters = terms.filters
+    this.policy = terms.policy
     this.#channel = terms.channel
-    this.#policy = terms.policy
     this.#window = terms.window
     this.#sent = terms.unread
+    this.#kept = new KeptMessages(subscriber.kept)
     this.isWaitedFor = terms.policy === 'wait'
   }
 
@@ -99,10 +104,10 @@ export class RemoteSubscription {
     return length <= this.#subscriber.multiplexer.peerMaxBytes
   }
 
-  #hasRoom(length: number, window = this.#window): boolean {
+  #hasRoom(length: number): boolean {
     const { writer } = this.#subscriber.multiplexer
-    const isBackedUp = writer.queuedBytes >= MOST_HELD_BYTES && writer.queuedBytesOn(this.#channel) > 0
-    return !isBackedUp && admits(window, this.#sent - this.#read, costOfMessage(length))
+    const isBackedUp = writer.queuedBytes >= MOST_QUEUED_BYTES && writer.queuedBytesOn(this.#channel) > 0
+    return !isBackedUp && admits(this.#window, this.#sent - this.#read, costOfMessage(length))
   }
 
   /** Whether a publish with this place in the order of calls has to wait for it. */
@@ -113,22 +118,27 @@ export class RemoteSubscription {
   }
 
   /** A publish is waiting for it, or has been turned away. */
-  handleHoldingUp(): void {
-    const { clock, slowTimeoutMs } = this.#feed
+  handleHoldingUp(length: number): void {
     this.#stall()
-    if (slowTimeoutMs !== Infinity) this.#cancelSlowTimer ??= clock.after(slowTimeoutMs, () => this.#stopWaitingFor())
+    if (this.#refusedLength !== undefined) return
+    this.#refusedLength = length
+    this.#subscriber.setFull(this, true)
   }
 
-  #stopWaitingFor(): void {
-    this.stopSlowTimer()
+  endHoldingUpIfRoom(): void {
+    if (this.#refusedLength !== undefined && this.#hasRoom(this.#refusedLength)) this.#endHoldingUp()
+  }
+
+  #endHoldingUp(): void {
+    this.#refusedLength = undefined
+    this.#subscriber.setFull(this, false)
+  }
+
+  /** Its messages are dropped until it has caught up. Call `handleRoom` afterwards. */
+  stopWaitingFor(): void {
+    this.#endHoldingUp()
     this.isWaitedFor = false
     this.#sentAtLastDrop = this.#sent
-    this.#feed.handleRoom(this)
-  }
-
-  stopSlowTimer(): void {
-    this.#cancelSlowTimer?.()
-    this.#cancelSlowTimer = undefined
   }
 
   #stall(): void {
@@ -142,51 +152,30 @@ export class RemoteSubscription {
    * and its other subscriptions must not take that away.
    */
   offer(route: Route<RemoteSubscription>, body: Body): void {
-    const number = this.#offered++
-    if (!this.#accepts(body.length)) this.#drop()
-    else if (this.isWaitedFor || (this.#kept.size === 0 && this.#hasRoom(body.length))) this.#send(route, body, number)
-    else if (this.#policy === 'latest') this.#keep(route.topic, body, number)
-    else this.#drop()
-  }
-
-  #drop(): void {
-    this.#subscriber.dropped++
+    const [number, kept] = [this.#offered++, this.#kept]
+    const isAccepted = this.#accepts(body.length)
+    if (isAccepted && (this.isWaitedFor || (kept.size === 0 && this.#hasRoom(body.length)))) {
+      this.#send(route, body, number, this.#tooLarge)
+      return
+    }
+    const [keptBefore, position] = [kept.size, { number, tooLarge: this.#tooLarge }]
+    if (!isAccepted) this.#tooLarge++
+    else if (this.policy === 'latest') kept.keepNewest(route.topic, body, position)
+    else if (this.policy === 'drop') kept.keepIfStarved(route.topic, body, position, this.#window)
+    this.#subscriber.dropped += keptBefore + 1 - kept.size
     this.#sentAtLastDrop = this.#sent
     this.#stall()
   }
 
-  #keep(topic: Topic, body: Body, number: number): void {
-    if (this.#kept.has(topic)) {
-      this.#forgetKept(topic)
-      this.#drop()
-    }
-    const cost = costOfMessage(body.length)
-    if (!admits(this.#window, this.#keptBytes, cost) || !admits(MOST_HELD_BYTES, this.#subscriber.keptBytes, cost)) {
-      this.#drop()
-      return
-    }
-    body.hold()
-    this.#kept.set(topic, { body, number })
-    this.#keptBytes += cost
-    this.#subscriber.keptBytes += cost
-    this.#stall()
-  }
-
-  #forgetKept(topic: Topic): void {
-    const { body } = this.#kept.get(topic) as { body: Body }
-    this.#kept.delete(topic)
-    this.#keptBytes -= costOfMessage(body.length)
-    this.#subscriber.keptBytes -= costOfMessage(body.length)
-    body.release()
-  }
-
-  #send(route: Route<RemoteSubscription>, body: Body, number: number): void {
-    if (number > this.#told) this.#reportGapBefore(number)
+  #send(route: Route<RemoteSubscription>, body: Body, number: number, tooLarge: number): void {
+    if (number > this.#told) this.#reportGapBefore(number, tooLarge)
     if (route.epoch !== this.#epoch || (this.#named[route.id >> 3] & (1 << (route.id & 7))) === 0) this.#name(route)
     this.#sendFrame(TopicKind.Message, route.id, body)
     this.#told = number + 1
     this.#sent += costOfMessage(body.length)
     this.#subscriber.delivered++
+    if (this.policy === 'drop') this.#kept.noteSent(route.topic, number)
+    if (this.#refusedLength !== undefined && !this.blocked.first) this.#endHoldingUp()
     if (body.lent.length > 0) this.#subscriber.handleLent()
   }
 
@@ -202,9 +191,13 @@ export class RemoteSubscription {
     this.#sendFrame(TopicKind.Topic, id, new Body([encodeFilter(topic)]))
   }
 
-  #reportGapBefore(number: number): void {
-    if (number > this.#told) this.#sendFrame(TopicKind.Gap, 0, new Body([u64(number - this.#told)]))
+  #reportGapBefore(number: number, tooLarge: number): void {
+    const newlyTooLarge = tooLarge - this.#toldTooLarge
+    const counts = { slow: number - this.#told - newlyTooLarge, 'too-large': newlyTooLarge }
+    for (const [code, cause] of GAP_CAUSES.entries())
+      if (counts[cause] > 0) this.#sendFrame(TopicKind.Gap, code, new Body([u64(counts[cause])]))
     this.#told = number
+    this.#toldTooLarge = tooLarge
   }
 
   #sendFrame(kind: TopicKind, argument: number, body?: Body): void {
@@ -215,47 +208,49 @@ export class RemoteSubscription {
     expect(this.#read + credit <= this.#sent, 'it has given credit for more than it was sent')
     this.#read += credit
     this.#isStalled = false
-    if (credit > 0 || this.#read === this.#sent) this.stopSlowTimer()
-    if (this.#policy === 'wait' && this.#read >= this.#sentAtLastDrop) this.isWaitedFor = true
-    this.#sendKept(this.#window)
-    if (this.#kept.size > 0) this.#stall()
-    else this.#reportGapBefore(this.#offered)
+    if (this.policy === 'wait' && this.#read >= this.#sentAtLastDrop) this.isWaitedFor = true
+    this.catchUp()
     this.#feed.handleRoom(this)
   }
 
-  /** Some of what was queued for its subscriber has left, after there had been too much. */
-  handleDrain(): void {
-    const first = this.blocked.first
-    if (first && this.#hasRoom(first.body.length)) this.stopSlowTimer()
-    this.#sendKept(this.#window)
-    this.#feed.handleRoom(this)
+  /** There may be room now. It sends what it has kept, or else says what has been missed. */
+  catchUp(): void {
+    this.endHoldingUpIfRoom()
+    if (this.policy === 'drop') this.#sendKept(({ length }) => this.#hasRoom(length))
+    else if (this.#kept.size > 0 && this.#hasRoomForRound()) this.#sendKept(() => true)
+    if (this.#kept.size === 0) this.#reportGapBefore(this.#offered, this.#tooLarge)
+    else if (this.#sent > this.#read) this.#stall()
   }
 
-  #sendKept(window: number): void {
-    for (const [topic, { body, number }] of this.#kept) {
-      if (!this.#hasRoom(body.length, window)) return
-      this.#send(this.#feed.routes.find(topic), body, number)
-      this.#forgetKept(topic)
+  /**
+   * The newest messages go all together, whatever their size, as a round. Sent one by one, the topics that are
+   * published first would be the oldest again before the others had had their turn.
+   */
+  #hasRoomForRound(): boolean {
+    return this.#hasRoom(0) && this.#subscriber.multiplexer.writer.queuedBytes < MOST_QUEUED_BYTES
+  }
+
+  #sendKept(mayGo: (body: Body) => boolean): void {
+    for (const { topic, body, number, tooLarge } of this.#kept.values()) {
+      if (!mayGo(body)) return
+      this.#send(this.#feed.routes.find(topic), body, number, tooLarge)
+      this.#kept.remove(topic)
     }
   }
 
-  /** The publisher is closing, and cannot wait for the reader. */
+  /** The publisher is closing, and does not wait for the reader. */
   flush(): void {
-    this.#sendKept(2 * this.#window)
+    this.#sendKept(() => this.policy === 'latest')
     this.#subscriber.dropped += this.#kept.size
-    this.#forgetAllKept()
-    this.#reportGapBefore(this.#offered)
-  }
-
-  #forgetAllKept(): void {
-    for (const topic of this.#kept.keys()) this.#forgetKept(topic)
+    this.#kept.clear()
+    this.#reportGapBefore(this.#offered, this.#tooLarge)
+    this.#endHoldingUp()
   }
 
   /** Call `handleRoom` afterwards, once every subscription that ends with it has been closed. */
   close(): void {
-    this.stopSlowTimer()
-    this.#forgetAllKept()
-    this.isWaitedFor = false
+    this.stopWaitingFor()
+    this.#kept.clear()
     this.#feed.routes.remove(this, this.filters)
   }
 }

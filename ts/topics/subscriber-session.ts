@@ -1,11 +1,12 @@
 // A subscriber's connection to its publisher: gives subscriptions their channels, and passes frames on to them.
+import { OUTGOING } from '../common/buffers'
 import { Body } from '../frames/body'
 import type { Link } from '../frames/link'
 import { type FrameHandler, Multiplexer } from '../frames/multiplexer'
-import { CONNECTION, expect, readU64, u64 } from '../frames/wire'
+import { CONNECTION, expect, readU32, readU64, u64 } from '../frames/wire'
 import type { SubscriptionQueue } from './subscription-queue'
 import type { Topic } from './types'
-import { decodeFilters, encodeFilter, SLOW_POLICIES, TopicKind } from './wire'
+import { decodeFilters, encodeFilter, GAP_CAUSES, SLOW_POLICIES, TopicKind } from './wire'
 
 export interface SubscriberOwner {
   handleReady(): void
@@ -31,6 +32,7 @@ export class SubscriberSession implements FrameHandler {
   readonly #channels: (Channel | undefined)[] = [undefined]
   readonly #freeIds: number[] = []
   readonly #byQueue = new Map<SubscriptionQueue, Channel>()
+  #slowTimeoutMs = 0
   #isFeedOver = false
 
   constructor(link: Link, maxBytes: number, owner: SubscriberOwner) {
@@ -48,8 +50,13 @@ export class SubscriberSession implements FrameHandler {
     const channel = { id, queue, topics: [], isLeaving: false }
     this.#channels[id] = channel
     this.#byQueue.set(queue, channel)
-    const unread = queue.attach((credit) => writer.send(TopicKind.Credit, 0, id, new Body([u64(credit)])))
-    const frame = Buffer.concat([u64(window), u64(unread), ...filters.map(encodeFilter)])
+    queue.attach({
+      slowTimeoutMs: this.#slowTimeoutMs,
+      sendCredit: (credit, skipped) =>
+        writer.send(TopicKind.Credit, 0, id, new Body([OUTGOING.concat([u64(credit), u64(skipped)])])),
+      unshared: (data) => this.multiplexer.unshared(data),
+    })
+    const frame = OUTGOING.concat([u64(window), u64(queue.unread), ...filters.map(encodeFilter)])
     writer.send(TopicKind.Subscribe, SLOW_POLICIES.indexOf(policy), id, new Body([frame]))
   }
 
@@ -64,7 +71,8 @@ export class SubscriberSession implements FrameHandler {
     return kind === TopicKind.Message ? this.#maxBytes : undefined
   }
 
-  handleOpen(): void {
+  handleOpen(additions: Buffer): void {
+    this.#slowTimeoutMs = readU32(additions)
     this.#owner.handleReady()
   }
 
@@ -89,7 +97,8 @@ export class SubscriberSession implements FrameHandler {
       expect(typeof topic === 'string' || typeof topic === 'bigint', 'a topic is malformed')
       topics[argument] = topic
     } else if (kind === TopicKind.Gap) {
-      queue.handleGap({ cause: 'slow', count: readU64(body) })
+      expect(argument < GAP_CAUSES.length, 'a gap has no known cause')
+      queue.handleGap({ cause: GAP_CAUSES[argument], count: readU64(body) })
     } else if (kind === TopicKind.Stalled) {
       queue.handleStalled()
     } else {

@@ -1,7 +1,9 @@
 // One subscription at its subscriber, across connections: holds messages and gaps in order, and reports what is read.
-import { Queue, type QueueEntry } from '../common/queue'
-import { unshared } from '../frames/body'
+import type { Clock } from '../common/clock'
+import { Queue } from '../common/queue'
 import { expect } from '../frames/wire'
+import { Deliveries, type Delivery, isGap, LatestDeliveries } from './deliveries'
+import { ReadReporter } from './read-reporter'
 import type { Gap, Publication, Topic, TopicFilter } from './types'
 import { admits, costOfMessage, type SlowPolicy } from './wire'
 
@@ -12,6 +14,8 @@ export interface QueueConsumer {
   handleMessage(data: Buffer, topic: Topic): void
   handleGap(gap: Gap): void
   handleEnd(): void
+  /** For each step of a loop over the queue: whether the loop must let the event loop run. */
+  isOverdue(): boolean
   /** Has `dispatch` called in the event loop's next iteration. */
   dispatchSoon(): void
 }
@@ -25,116 +29,130 @@ export interface QueueTerms {
   readonly window: number
 }
 
+/** The subscription's channel on one connection. */
+export interface QueueChannel {
+  /** The publisher's, or 0 if it has none. */
+  readonly slowTimeoutMs: number
+  sendCredit(credit: number, skipped: number): void
+  /** As `Multiplexer.unshared`. */
+  unshared(data: Buffer): Buffer
+}
+
 function merge(earlier: Gap | undefined, later: Gap): Gap {
   if (!earlier) return { ...later }
   if (earlier.count === undefined || later.count === undefined) return { cause: 'disconnected' }
-  return { cause: 'slow', count: earlier.count + later.count }
+  return { cause: earlier.cause === 'slow' ? later.cause : earlier.cause, count: earlier.count + later.count }
 }
 
 export class SubscriptionQueue {
   readonly terms: QueueTerms
   readonly #consumer: QueueConsumer
-  readonly #entries = new Queue<Publication | Gap>()
+  readonly #clock: Clock
+  readonly #deliveries: Deliveries
+  /** A 'latest' subscription gives credit as messages arrive, and not as they are read, so that it has the newest at hand. */
+  readonly #latest: LatestDeliveries | undefined
   readonly #readers = new Queue<Reader>()
-  /** The newest entry, if it is a gap. Later gaps join it, so that gaps never outnumber messages by much. */
-  #lastGap: QueueEntry<Publication | Gap> | undefined
   /** What has been missed since the last message that was read. */
   #missed: Gap | undefined
-  #unread = 0
-  #unreported = 0
-  #isPublisherStalled = false
-  #sendCredit: ((credit: number) => void) | undefined
+  #channel: QueueChannel | undefined
+  #reporter: ReadReporter | undefined
   #isDispatching = false
   #state: 'open' | 'ending' | 'ended' = 'open'
 
-  constructor(terms: QueueTerms, consumer: QueueConsumer) {
+  constructor(terms: QueueTerms, consumer: QueueConsumer, clock: Clock) {
     this.terms = terms
     this.#consumer = consumer
+    this.#clock = clock
+    this.#latest = terms.policy === 'latest' ? new LatestDeliveries(clock, terms.window) : undefined
+    this.#deliveries = this.#latest ?? new Deliveries()
   }
 
-  /** Returns the cost of what is unread, which the new connection's publisher must allow for. */
-  attach(sendCredit: (credit: number) => void): number {
-    this.#sendCredit = sendCredit
-    this.#unreported = 0
-    this.#isPublisherStalled = false
-    return this.#unread
+  /** The cost of the messages that the publisher has yet to get credit for, by being read. */
+  get unread(): number {
+    return this.#latest ? 0 : this.#deliveries.bytes
+  }
+
+  attach(channel: QueueChannel): void {
+    let skippedBefore = this.#latest?.skipped ?? 0
+    this.#channel = channel
+    this.#reporter = new ReadReporter(
+      this.#clock,
+      { ...this.terms, slowTimeoutMs: channel.slowTimeoutMs },
+      (credit) => {
+        const skipped = this.#latest?.skipped ?? 0
+        channel.sendCredit(credit, skipped - skippedBefore)
+        skippedBefore = skipped
+      },
+    )
   }
 
   detach(): void {
-    this.#sendCredit = undefined
+    this.#channel = this.#reporter = undefined
   }
 
   handleMessage(data: Buffer, topic: Topic): void {
-    const { policy, window } = this.terms
     const cost = costOfMessage(data.length)
-    if (this.#entries.size === 0 && this.#readers.size === 0 && this.#consumer.isFlowing) {
+    // Under 'latest', a newer message may be right behind this one.
+    const isNext = this.#deliveries.size === 0 && !this.#latest
+    if (isNext && this.#readers.size === 0 && this.#consumer.isFlowing) {
       this.#missed = undefined
-      this.#noteRead(cost)
+      this.#reporter?.noteRead(cost)
       this.#consumer.handleMessage(data, topic)
       return
     }
-    expect(admits(policy === 'latest' ? 2 * window : window, this.#unread, cost), 'it has overrun a subscription')
-    const isAwaited = this.#entries.size === 0 && this.#readers.size > 0
-    this.#unread += cost
-    this.#lastGap = undefined
-    this.#entries.push({ topic, data: isAwaited ? data : unshared(data) })
+    expect(admits(this.terms.window, this.unread, cost), 'it has overrun a subscription')
+    const isAwaited = isNext && this.#readers.size > 0
+    this.#deliveries.pushMessage({ topic, data: isAwaited ? data : (this.#channel?.unshared(data) ?? data) })
     if (isAwaited) this.dispatch()
+    if (!this.#latest) return
+    this.#reporter?.noteRead(cost)
+    if (this.#hasDemand) this.#consumer.dispatchSoon()
+  }
+
+  get #hasDemand(): boolean {
+    return this.#readers.size > 0 || this.#consumer.isFlowing
   }
 
   handleGap(gap: Gap): void {
-    const last = this.#lastGap?.isQueued ? (this.#lastGap.value as Gap) : undefined
-    if (last?.cause === 'slow' && gap.cause === 'slow') Object.assign(last, merge(last, gap))
-    else if (last?.cause !== 'disconnected') this.#lastGap = this.#entries.push(gap)
-    if (this.#entries.size === 1) this.#dispatchNowOrSoon()
-  }
-
-  /** A reader that has just been given a message has yet to run. */
-  #dispatchNowOrSoon(): void {
-    if (this.#readers.size > 0 || this.#consumer.isFlowing) this.dispatch()
+    this.#deliveries.pushGap(gap)
+    if (this.#deliveries.size > 1) return
+    // With no demand, a reader that has just been given a message has yet to run.
+    if (this.#hasDemand) this.dispatch()
     else this.#consumer.dispatchSoon()
   }
 
   handleStalled(): void {
-    this.#isPublisherStalled = true
-    if (this.#unreported > 0 || this.#unread === 0) this.#report()
+    this.#reporter?.handleStalled(this.unread > 0)
   }
 
-  #noteRead(cost: number): void {
-    this.#unreported += cost
-    if (this.#isPublisherStalled || 4 * this.#unreported >= this.terms.window) this.#report()
-  }
-
-  #report(): void {
-    this.#sendCredit?.(this.#unreported)
-    this.#unreported = 0
-    this.#isPublisherStalled = false
-  }
-
-  /** Returns the function that withdraws the reader, if it has to wait. */
-  read(reader: Reader): (() => void) | undefined {
+  /** Returns the function that withdraws the reader, if it has to wait. One that `isUrgent` waits for no event loop. */
+  read(reader: Reader, isUrgent = false): (() => void) | undefined {
     const entry = this.#readers.push(reader)
-    this.dispatch(true)
+    this.dispatch(true, isUrgent)
     return entry.isQueued ? () => this.#readers.remove(entry) : undefined
   }
 
   /** Hands out what there is demand for. Inside a user's call, `isInCall` keeps 'message' listeners for later. */
-  dispatch(isInCall = false): void {
+  dispatch(isInCall = false, isUrgent = false): void {
     if (this.#isDispatching) return
     this.#isDispatching = true
+    const deliveries = this.#deliveries
     let hasResolvedReader = false
-    for (let entry = this.#entries.first; entry; entry = this.#entries.first) {
-      const { value } = entry
+    while (deliveries.size > 0) {
       const hasReader = this.#readers.size > 0
-      const mustWait = 'cause' in value ? hasResolvedReader : isInCall || !this.#consumer.isFlowing
-      if (mustWait && !hasReader) break
-      this.#entries.shift()
-      if ('cause' in value) this.#giveGap(value)
-      else this.#giveMessage(value)
-      hasResolvedReader ||= hasReader && !('cause' in value)
+      const isWanted = hasReader || (!isInCall && this.#consumer.isFlowing)
+      if (isWanted && !isUrgent && deliveries.size > 1 && this.#consumer.isOverdue()) break
+      if (isWanted) deliveries.prepareRead()
+      const next = deliveries.first as Delivery
+      if (isGap(next) ? hasResolvedReader && !hasReader : !isWanted) break
+      deliveries.shift()
+      if (isGap(next)) this.#giveGap(next)
+      else this.#giveMessage(next)
+      hasResolvedReader ||= hasReader && !isGap(next)
     }
     this.#isDispatching = false
-    const next = this.#entries.first?.value
-    if (next && ('cause' in next || this.#consumer.isFlowing)) this.#consumer.dispatchSoon()
+    const next = deliveries.first
+    if (next && (isGap(next) || this.#hasDemand)) this.#consumer.dispatchSoon()
     if (!next && this.#state !== 'open') this.#finish(hasResolvedReader)
   }
 
@@ -147,8 +165,7 @@ export class SubscriptionQueue {
     const { data, topic } = publication
     const [reader, gap] = [this.#readers.shift(), this.#missed]
     this.#missed = undefined
-    this.#unread -= costOfMessage(data.length)
-    this.#noteRead(costOfMessage(data.length))
+    if (!this.#latest) this.#reporter?.noteRead(costOfMessage(data.length))
     if (reader) reader(gap ? { topic, data, gap } : publication)
     else this.#consumer.handleMessage(data, topic)
   }
@@ -172,8 +189,7 @@ export class SubscriptionQueue {
 
   /** Drops what is unread, too. */
   close(): void {
-    this.#entries.clear()
-    this.#unread = 0
+    this.#deliveries.clear()
     this.end()
     for (const reader of this.#readers.drain()) reader(undefined)
   }

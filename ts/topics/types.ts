@@ -6,9 +6,11 @@ export type Topic = string | bigint
 /** `{ prefix: '' }` is every named topic. */
 export type TopicFilter = Topic | { prefix: string }
 
-/** Messages were missed. `count` is exact for 'slow', and unknown for 'disconnected'. */
+/** Messages were missed. */
 export interface Gap {
-  cause: 'slow' | 'disconnected'
+  /** 'too-large' is a message past the subscriber's `maxMessageSize`. */
+  cause: 'slow' | 'disconnected' | 'too-large'
+  /** Exactly how many. It is unknown for 'disconnected'. */
   count?: number
 }
 
@@ -17,6 +19,6 @@ export interface Publication {
   topic: Topic
   /** The reader's for good, and aligned as a connection's messages are. */
   data: Buffer
-  /** It is there if messages were missed since the one before. */
+  /** It is there if messages were missed since the one before. It sums up the 'gap' events, and names the gravest cause. */
   gap?: Gap
 }

@@ -1,5 +1,6 @@
 // The frames of topics. `docs/patterns-protocol.md` specifies them.
 import { isUtf8 } from 'node:buffer'
+import { OUTGOING } from '../common/buffers'
 import { wrongType } from '../common/checks'
 import { rangeError, typeError } from '../common/errors'
 import { expect, MAX_CONTROL_BYTES } from '../frames/wire'
@@ -22,6 +23,9 @@ export enum TopicKind {
 export const SLOW_POLICIES = ['wait', 'drop', 'latest'] as const
 export type SlowPolicy = (typeof SLOW_POLICIES)[number]
 
+/** The causes that a GAP can have, in the order of their codes. */
+export const GAP_CAUSES = ['slow', 'too-large'] as const
+
 enum FilterType {
   Name,
   Id,
@@ -35,6 +39,9 @@ export const MAX_TOPIC_IDS = 2 ** 16
 export const MAX_FILTER_BYTES = MAX_CONTROL_BYTES - 16
 export const MAX_WINDOW = 2 ** 30
 const MAX_NAME_BYTES = 255
+/** Under 'latest', each end keeps the newest message of so many topics, and of so many bytes in all. */
+export const MOST_KEPT_TOPICS = 2 ** 18
+export const MOST_KEPT_BYTES = 2 ** 31
 
 export function costOfMessage(length: number): number {
   return Math.max(length, 64)
@@ -68,7 +75,7 @@ export function checkFilter(filter: unknown): TopicFilter {
 
 export function encodeFilter(filter: TopicFilter): Buffer {
   const text = typeof filter === 'object' ? filter.prefix : filter
-  const bytes = Buffer.allocUnsafe(2 + (typeof text === 'bigint' ? 8 : Buffer.byteLength(text)))
+  const bytes = OUTGOING.allocate(2 + (typeof text === 'bigint' ? 8 : Buffer.byteLength(text)))
   bytes[0] = typeof filter === 'object' ? FilterType.Prefix : typeof text === 'bigint' ? FilterType.Id : FilterType.Name
   bytes[1] = bytes.length - 2
   if (typeof text === 'bigint') bytes.writeBigUInt64LE(text, 2)

@@ -1,16 +1,17 @@
 import { Encoder } from '@msgpack/msgpack'
+import { OUTGOING } from '../common/buffers'
 import { Body } from '../frames/body'
 import { padded, writeU32 } from '../frames/wire'
-import { releaseLent, takeMark } from './lend'
+import { type Loan, releaseLent, takeLoan } from './lend'
 import { Snapshot } from './snapshot'
-import { HEAD_BYTES, MAX_DEPTH, typeOfView } from './wire'
+import { bytesOf, HEAD_BYTES, MAX_DEPTH, typeOfView } from './wire'
 
 /** Copying a smaller array costs less than keeping track of it. */
 const SMALL_BYTES = 2048
 /** An encoder never shrinks its buffer. */
 const LARGEST_KEPT_BUFFER = 1 << 20
 const ZEROES = new Uint8Array(8)
-const NO_BYTES = new Uint8Array(0)
+const NO_BYTES = ZEROES.subarray(8)
 
 /** It counts the items of the deepest container as a level. */
 const newEncoder = () => new Encoder({ useBigInt64: true, maxDepth: MAX_DEPTH + 1 })
@@ -42,14 +43,14 @@ export function encodePlain(value: unknown, name: string): Uint8Array {
 
 function encodeView(view: ArrayBufferView, type: number, headroom: number): Body {
   if (view.byteLength > SMALL_BYTES) return attach(startWith(headroom, 0, type, NO_BYTES), [view])
-  const start = startWith(headroom, 0, type, view instanceof Uint8Array ? view : bytesOf(view))
-  const onRelease = takeMark(view)
-  if (onRelease) queueMicrotask(onRelease)
+  const loan = takeLoan(view)
+  const start = startWith(headroom, 0, type, loan?.bytes ?? (view instanceof Uint8Array ? view : bytesOf(view)))
+  if (loan) queueMicrotask(loan.onRelease)
   return new Body([start])
 }
 
 function startWith(headroom: number, packedLength: number, type: number, content: Uint8Array): Buffer {
-  const start = Buffer.allocUnsafe(headroom + HEAD_BYTES + content.length)
+  const start = OUTGOING.allocate(headroom + HEAD_BYTES + content.length)
   writeU32(start, headroom, packedLength)
   writeU32(start, headroom + 4, type)
   // An empty view may be a detached one, which `set` refuses.
@@ -57,38 +58,34 @@ function startWith(headroom: number, packedLength: number, type: number, content
   return start
 }
 
-/** Its length is fixed, even if the view's follows a resizable buffer. */
-function bytesOf({ buffer, byteOffset, byteLength }: ArrayBufferView): Uint8Array {
-  return byteLength === 0 ? NO_BYTES : new Uint8Array(buffer, byteOffset, byteLength)
-}
-
 function attach(start: Buffer, views: ArrayBufferView[]): Body {
   const parts: Uint8Array[] = []
   const borrowed: number[] = []
   const lent: Uint8Array[] = []
-  const releases: (() => void)[] = []
+  const loans: Loan[] = []
   let small: Uint8Array[] = [start]
   let length = start.length
   const joinSmall = () => {
-    if (small.length > 0) parts.push(small.length === 1 && small[0] === start ? start : Buffer.concat(small))
+    if (small.length > 0) parts.push(small.length === 1 && small[0] === start ? start : OUTGOING.concat(small))
     small = []
   }
   for (const view of views) {
-    const [bytes, onRelease] = [bytesOf(view), takeMark(view)]
+    const loan = takeLoan(view)
+    const bytes = loan?.bytes ?? bytesOf(view)
     if (length % 8 !== 0) small.push(ZEROES.subarray(length % 8))
     length = padded(length) + bytes.length
-    if (onRelease) releases.push(onRelease)
+    if (loan) loans.push(loan)
     if (bytes.length <= SMALL_BYTES) {
       small.push(bytes)
       continue
     }
     joinSmall()
-    if (onRelease) lent.push(bytes)
+    if (loan) lent.push(bytes)
     else borrowed.push(parts.length)
     parts.push(bytes)
   }
   joinSmall()
   return new Body(parts, borrowed, lent, () => {
-    for (const onRelease of releases) queueMicrotask(onRelease)
+    for (const { onRelease } of loans) queueMicrotask(onRelease)
   })
 }

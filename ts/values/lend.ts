@@ -1,14 +1,40 @@
+import { AsyncResource } from 'node:async_hooks'
+import { copyOf } from '../common/buffers'
 import { callback, wrongType } from '../common/checks'
 import { nothing } from '../common/deadline'
-import { Queue } from '../common/queue'
+import { afterMicrotasks } from '../common/promises'
+import { bytesOf } from './wire'
 
-/** A view may be lent again before it has been sent, so each has a queue of callbacks. */
-const marks = new WeakMap<ArrayBufferView, Queue<() => void>>()
-let markCount = 0
+/** A value that cannot be sent is searched for lent views in at most so many of its containers. */
+const MOST_SEARCHED = 2 ** 18
+
+/** The bytes of a view that may be read later, and what to call when they are no longer needed. */
+export interface Loan {
+  readonly bytes: Uint8Array
+  readonly onRelease: () => void
+}
+
+/** A loan that no frame has taken yet. */
+interface OpenLoan {
+  bytes: Uint8Array
+  onRelease: () => void
+  /** The open loans of the lender's own view, if this one is among them. */
+  siblings: Set<OpenLoan> | undefined
+}
+
+/** By the view that `lend` returned. The lender's own view is never lent, so no later use of it can be read late. */
+const byLentView = new WeakMap<ArrayBufferView, OpenLoan>()
+/** By the lender's own view, those loans whose lenders wait to hear of their release. */
+const byOwnView = new WeakMap<ArrayBufferView, Set<OpenLoan>>()
+/** The awaited loans that were made in this run of JavaScript. */
+const recent = new Set<OpenLoan>()
+/** Most programs never lend, and they are spared the look-ups. */
+let hasLent = false
 
 /**
- * Marks a view in a request, reply or item to be read later, and uncopied if it is a Region's. `onRelease` is called
- * once, when the view may change again, however the call ends. A mark is for one use of the view.
+ * Returns a view of the same memory to put in a request, reply or item. That view is read later, and uncopied if it is a
+ * Region's. `onRelease` is called once, when the memory may change again, however the call ends. The returned view is
+ * lent for one use. `view` itself is not lent: if you send it, it is copied, and `onRelease` is called then.
  *
  * @example
  * await client.call('push', { step, gradient: lend(gradient, () => pool.push(gradient)) })
@@ -16,21 +42,61 @@ let markCount = 0
 export function lend<View extends ArrayBufferView>(view: View, onRelease?: () => void): View {
   if (!ArrayBuffer.isView(view)) throw wrongType('view', 'a Buffer, TypedArray or DataView', view)
   callback('onRelease', onRelease)
-  const queue = marks.get(view) ?? new Queue()
-  marks.set(view, queue)
-  queue.push(onRelease ?? nothing)
-  markCount++
-  return view
+  const lent = twinOf(view)
+  const loan: OpenLoan = { bytes: bytesOf(view), onRelease: nothing, siblings: undefined }
+  hasLent = true
+  byLentView.set(lent, loan)
+  if (!onRelease) return lent
+  loan.onRelease = AsyncResource.bind(onRelease)
+  loan.siblings = (byOwnView.get(view) ?? new Set()).add(loan)
+  byOwnView.set(view, loan.siblings)
+  if (recent.size === 0) afterMicrotasks(() => recent.clear())
+  recent.add(loan)
+  return lent
+}
+
+function twinOf<View extends ArrayBufferView>(view: View): View {
+  const { buffer, byteOffset, byteLength } = view
+  const isTypedArray = 'subarray' in view && typeof view.subarray === 'function'
+  return (isTypedArray ? (view.subarray as () => unknown)() : new DataView(buffer, byteOffset, byteLength)) as View
+}
+
+function unlist(loan: OpenLoan): void {
+  loan.siblings?.delete(loan)
+  recent.delete(loan)
+}
+
+/** Gives the lender its memory back now. The lent view may still be sent, so it stands for a copy from here on. */
+function releaseByCopying(loan: OpenLoan): void {
+  unlist(loan)
+  queueMicrotask(loan.onRelease)
+  loan.bytes = loan.bytes.length > 0 ? copyOf(loan.bytes) : loan.bytes
+  loan.onRelease = nothing
 }
 
 /**
- * Takes a view's oldest mark, if it has one, and returns its `onRelease`.
+ * For a view that is being sent. Returns its loan, which the caller must release, or undefined if it must be copied.
  * @internal
  */
-export function takeMark(view: ArrayBufferView): (() => void) | undefined {
-  const onRelease = markCount === 0 ? undefined : marks.get(view)?.shift()
-  if (onRelease) markCount--
-  return onRelease
+export function takeLoan(view: ArrayBufferView): Loan | undefined {
+  if (!hasLent) return undefined
+  const loan = byLentView.get(view)
+  if (loan) {
+    byLentView.delete(view)
+    unlist(loan)
+    return loan
+  }
+  const [oldest] = byOwnView.get(view) ?? []
+  if (oldest) releaseByCopying(oldest)
+  return undefined
+}
+
+/**
+ * For user code that has just thrown. What it lent on the way is in no value, so no frame would ever release it.
+ * @internal
+ */
+export function releaseRecentLoans(): void {
+  for (const loan of recent) releaseByCopying(loan)
 }
 
 /**
@@ -38,22 +104,29 @@ export function takeMark(view: ArrayBufferView): (() => void) | undefined {
  * @internal
  */
 export function releaseLent(value: unknown): void {
-  const pending = [value]
-  const seen = new Set<object>()
-  while (markCount > 0 && pending.length > 0) {
-    const next = pending.pop()
-    if (ArrayBuffer.isView(next)) {
-      const onRelease = takeMark(next)
-      if (onRelease) queueMicrotask(onRelease)
-    } else if (typeof next === 'object' && next !== null && !seen.has(next)) {
-      seen.add(next)
-      for (const child of childrenOf(next)) pending.push(child)
+  if (!hasLent) return
+  const containers = new Set<object>([[value]])
+  for (const container of containers) {
+    for (const child of childrenOf(container)) {
+      const loan = ArrayBuffer.isView(child) ? takeLoan(child) : undefined
+      if (loan) queueMicrotask(loan.onRelease)
+      else if (isContainer(child) && containers.size < MOST_SEARCHED) containers.add(child)
     }
   }
+  if (containers.size === MOST_SEARCHED) releaseRecentLoans()
 }
 
-/** It runs no getter, as one may be what threw. */
+function isContainer(value: unknown): value is object {
+  return typeof value === 'object' && value !== null && !ArrayBuffer.isView(value)
+}
+
+/** It runs no object's getter, as one may be what threw. */
 function childrenOf(container: object): Iterable<unknown> {
-  if (container instanceof Map || container instanceof Set) return container.values()
-  return Object.values(Object.getOwnPropertyDescriptors(container)).map(({ value }) => value)
+  try {
+    if (container instanceof Map || container instanceof Set) return container.values()
+    if (Array.isArray(container)) return Object.values(container)
+    return Object.keys(container).map((key) => Object.getOwnPropertyDescriptor(container, key)?.value)
+  } catch {
+    return []
+  }
 }

@@ -1,6 +1,7 @@
 // Checks a value, and copies its structure into what MessagePack can take. Typed arrays are set aside.
 import { types } from 'node:util'
 import { ExtData } from '@msgpack/msgpack'
+import { OUTGOING } from '../common/buffers'
 import { rangeError, typeError } from '../common/errors'
 import { MAX_PAYLOAD_BYTES, padded } from '../frames/wire'
 import { ATTACHMENT_BYTES, CONSTANTS, Extension, MAX_DEPTH, MAX_ITEMS, typeOfView } from './wire'
@@ -57,7 +58,7 @@ export class Snapshot {
       case 'string':
         this.#characters += value.length
         this.#checkSize()
-        return value.toWellFormed()
+        return value.isWellFormed() ? value : this.#refuse('a string with half a surrogate pair')
       case 'object':
         return value === null ? null : this.#copyObject(value)
       default:
@@ -114,7 +115,7 @@ export class Snapshot {
     this.attachments.push(view)
     this.#attachedBytes += padded(view.byteLength)
     this.#checkSize()
-    const reference = Buffer.allocUnsafe(ATTACHMENT_BYTES)
+    const reference = OUTGOING.allocate(ATTACHMENT_BYTES)
     reference[0] = type
     reference.writeUInt32LE(offset, 1)
     reference.writeUInt32LE(view.byteLength, 5)

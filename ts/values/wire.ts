@@ -42,6 +42,13 @@ interface ViewClass {
 /** Older versions of Node have no Float16Array. */
 const VIEW_CLASSES = VIEW_NAMES.map((name) => Reflect.get(globalThis, name) as ViewClass | undefined)
 
+const NO_BYTES = new Uint8Array(0)
+
+/** Its length is fixed, even if the view's follows a resizable buffer. */
+export function bytesOf({ buffer, byteOffset, byteLength }: ArrayBufferView): Uint8Array {
+  return byteLength === 0 ? NO_BYTES : new Uint8Array(buffer, byteOffset, byteLength)
+}
+
 /** 0 for a kind of view that the wire does not know. */
 export function typeOfView(view: ArrayBufferView): number {
   return view instanceof Buffer ? BUFFER : VIEW_NAMES.indexOf((view as Uint8Array)[Symbol.toStringTag]) + 1

@@ -1,4 +1,4 @@
-//! The crate's `StallWatch`, for which JavaScript brings the timer.
+//! Tells whether a connection lives and moves. JavaScript brings the timers.
 
 use std::sync::Arc;
 
@@ -28,8 +28,29 @@ impl StallWatch {
     }
 }
 
+/// The crate's `Progress` describes each field.
+#[napi(object)]
+pub struct Progress {
+    pub count: f64,
+    pub ms_to_notice_outage: f64,
+}
+
 #[napi]
 impl Core {
+    #[napi(catch_unwind)]
+    pub fn is_live_after_polling(&self, connection: f64) -> bool {
+        self.update_engine(|engine| engine.is_live_after_polling(id(connection))).unwrap_or(false)
+    }
+
+    #[napi(catch_unwind)]
+    pub fn progress(&self, connection: f64) -> Progress {
+        let progress = self.lock_engine(|engine| engine.progress(id(connection))).unwrap_or_default();
+        Progress {
+            count: progress.count as f64,
+            ms_to_notice_outage: progress.time_to_notice_outage.as_millis() as f64,
+        }
+    }
+
     /// For the call with this verb, or without one, for a cancelled transfer.
     #[napi(catch_unwind)]
     pub fn watch_for_stall(&self, connection: f64, verb: Option<String>) -> StallWatch {

@@ -52,7 +52,8 @@ async fn serve(manager: &Manager) -> Result<(), Box<dyn Error>> {
         publisher.publish("log.step", format!("{step}")).await?;
     }
     publisher.publish(u64::MAX, vec![7; 1 << 20]).await?;
-    tokio::join!(server.close(), publisher.end());
+    let (_, delivered) = tokio::join!(server.close(), publisher.end());
+    delivered?;
     Ok(())
 }
 

@@ -57,14 +57,16 @@ pub enum ErrorKind {
     NoLibfabric,
     /// libfabric failed in another way.
     Fabric,
-    /// The method of a call failed. [`Error::remote`] says how.
+    /// The method of a call failed, or its request or reply did not suit. [`Error::remote`] says how.
     Remote,
     /// The server has no such method, or it streams where no stream was expected, or the reverse.
     NoMethod,
-    /// A call was never sent, as no server was connected in time.
+    /// A call was never sent, as no server was connected in time or for long enough.
     Unavailable,
     /// A tagged receive cannot be served, as unread messages with other tags fill the window.
     WouldDeadlock,
+    /// A call has not run, as too many calls to its method were given up and are still running in a Node.js server.
+    Overloaded,
 }
 
 impl ErrorKind {
@@ -94,6 +96,7 @@ impl ErrorKind {
             Self::Remote => "ERR_REMOTE",
             Self::NoMethod => "ERR_NO_METHOD",
             Self::Unavailable => "ERR_UNAVAILABLE",
+            Self::Overloaded => "ERR_OVERLOADED",
             Self::WouldDeadlock => "ERR_WOULD_DEADLOCK",
             Self::NoProvider => "ERR_NO_PROVIDER",
             Self::NoLibfabric => "ERR_NO_LIBFABRIC",
@@ -162,6 +165,7 @@ impl From<Error> for io::Error {
             ErrorKind::NoResources => io::ErrorKind::WouldBlock,
             ErrorKind::Closed => io::ErrorKind::BrokenPipe,
             ErrorKind::Unavailable => io::ErrorKind::NotConnected,
+            ErrorKind::Overloaded => io::ErrorKind::ResourceBusy,
             ErrorKind::Protocol => io::ErrorKind::InvalidData,
             ErrorKind::WouldDeadlock => io::ErrorKind::Deadlock,
             ErrorKind::Capability | ErrorKind::NoProvider | ErrorKind::NoLibfabric => io::ErrorKind::Unsupported,
@@ -202,8 +206,9 @@ impl Error {
         error
     }
 
-    pub(crate) fn thrown_by(method: &str, thrown: RemoteError) -> Self {
-        let mut error = Self::new(ErrorKind::Remote, format!("the method {method:?} threw {thrown}"));
+    /// `what` says what became of the method, as in "threw".
+    pub(crate) fn of_method(method: &str, what: &str, thrown: RemoteError) -> Self {
+        let mut error = Self::new(ErrorKind::Remote, format!("the method {method:?} {what} {thrown}"));
         error.0.remote = Some(thrown);
         error
     }

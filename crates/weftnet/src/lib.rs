@@ -81,8 +81,8 @@ pub use fabric::{FabricInfo, LibrarySource, ProviderInfo, fabric_info};
 pub use memory::{Buffers, PoolSize, Region, RegionSlice, RegistrationCacheStats};
 pub use options::{ConnectionOptions, ManagerOptions, Protocol};
 pub use patterns::{
-    Call, CallContext, ItemSender, Items, PublishOptions, Publisher, Reply, Request, RequestSender, RpcClient,
-    RpcServer, ServeOptions, Service, SubscribeOptions, Subscriber, Subscription,
+    Call, CallContext, CloseReport, ItemSender, Items, PublishOptions, Publisher, Reply, Request, RequestSender,
+    RpcClient, RpcServer, ServeOptions, Service, SubscribeOptions, Subscriber, Subscription,
 };
 pub use remote_error::RemoteError;
 pub use rma::Access;

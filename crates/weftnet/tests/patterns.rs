@@ -86,7 +86,8 @@ async fn a_failure_is_that_of_its_own_call() {
     assert_eq!(error.remote(), Some(&RemoteError::new("no\x1b").with_code("E_MINE")));
     assert!(error.kind() == ErrorKind::Remote && !error.to_string().contains('\x1b'));
     assert_eq!(client.call::<u8>("panic", &1).await.unwrap_err().remote().unwrap().message, "the method panicked");
-    assert!(client.call::<u8>("panic", "text").await.unwrap_err().to_string().contains("it has a string where"));
+    let unreadable = client.call::<u8>("panic", "text").await.unwrap_err().to_string();
+    assert!(unreadable.contains("has not run") && unreadable.contains("it has a string where"), "{unreadable}");
     assert_eq!(client.call::<String>("panic", &0).await.unwrap_err().kind(), ErrorKind::Protocol);
     for method in ["absent", "stream"] {
         assert_eq!(client.call::<()>(method, &()).await.unwrap_err().kind(), ErrorKind::NoMethod);
@@ -166,7 +167,7 @@ async fn a_method_hears_why_its_caller_no_longer_waits() {
     assert_eq!(events.recv().await, Some(Some(ErrorKind::Closed)));
     let close = async {
         events.recv().await;
-        server.close_within(MOMENT).await;
+        assert_eq!(server.close_within(MOMENT).await.aborted_calls, 1);
     };
     assert_eq!(tokio::join!(client.call::<()>("hang", &()), close).0.unwrap_err().kind(), ErrorKind::Reset);
     assert_eq!(events.recv().await, Some(Some(ErrorKind::Reset)));
@@ -271,12 +272,12 @@ async fn a_subscription_outlasts_a_timeout_and_a_restart_until_the_feed_ends() {
     for byte in 0..3 {
         first.publish("a", [byte]).await.unwrap();
     }
-    first.close().await;
+    first.close().await.unwrap();
     assert_eq!(read(&mut subscription, 3).await, [Ok(0), Err(Gap::Slow(2)), Err(Gap::Disconnected)]);
     let second = Publisher::listen(&manager, first.address(), PublishOptions::default()).await.unwrap();
     until(|| second.subscriber_count("a") == 1).await;
     second.publish("a", [3]).await.unwrap();
-    second.end().await;
+    second.end().await.unwrap();
     assert_eq!(read(&mut subscription, 1).await, [Ok(3)]);
     assert_eq!(subscription.recv().await, None);
     assert_eq!(subscriber.subscribe(["a"], SubscribeOptions::default()).await.unwrap_err().kind(), ErrorKind::Closed);

@@ -6,7 +6,7 @@ use super::Connection;
 use super::call_order::FirstInOrder;
 use super::connection::Inner;
 use super::runtime::{Runtime, Subject};
-use crate::connection::{ConnectionId, StallSubject, StallWatch};
+use crate::connection::{ConnectionId, Progress, StallSubject, StallWatch};
 use crate::driver::Driver;
 use crate::engine::Engine;
 use crate::error::closed;
@@ -61,12 +61,20 @@ impl Connection {
 
     /// Closes at once. The peer sees a reset.
     pub fn destroy(&self) {
-        self.0.runtime.with_engine(|engine| engine.destroy(self.0.id, closed("the connection was destroyed"))).ok();
+        self.fail(closed("the connection was destroyed"));
     }
 
-    /// For a close that has yet to be called, as its owner is still sending. Dropping the result calls it off.
-    pub(crate) fn destroy_if_stalled(&self) -> impl Send + use<> {
-        self.0.runtime.destroy_at(Deadline::UntilStalled, self.0.id, "close")
+    /// Closes at once, for a reason that its other calls then fail with. What has arrived can still be read.
+    pub(crate) fn fail(&self, error: Error) {
+        self.0.runtime.with_engine(|engine| engine.destroy(self.0.id, error)).ok();
+    }
+
+    pub(crate) fn is_live_after_polling(&self) -> bool {
+        self.0.runtime.with_engine(|engine| engine.is_live_after_polling(self.0.id)).unwrap_or(false)
+    }
+
+    pub(crate) fn measure_progress(&self) -> Progress {
+        self.0.runtime.driver().lock().map(|mut engine| engine.progress(self.0.id)).unwrap_or_default()
     }
 
     /// Waits until it has closed. An error unless that was graceful; then

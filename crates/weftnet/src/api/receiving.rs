@@ -32,7 +32,7 @@ impl Connection {
     #[inline]
     pub async fn recv(&self) -> Result<Option<Message>> {
         tokio::task::coop::consume_budget().await;
-        let at_hand = self.0.unread.lock().next_record();
+        let at_hand = self.0.read_unread(Unread::next_record);
         if at_hand.is_some() {
             return Ok(at_hand);
         }
@@ -96,7 +96,8 @@ impl Inner {
         self.runtime.until(&self.signal, attempt).await
     }
 
-    /// Gives back the window of any skipped message that `read` takes.
+    /// Gives back whatever window `read` frees.
+    #[inline]
     pub fn read_unread<T>(&self, read: impl FnOnce(&mut Unread) -> T) -> T {
         let mut unread = self.unread.lock();
         let (result, freed) = (read(&mut unread), unread.take_freed_window(self.description.window));

@@ -1,6 +1,7 @@
 //! The messages that have been taken from the engine, and not yet read.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
@@ -12,6 +13,9 @@ use crate::protocol::record::{Record, RecordTotals};
 
 /// Records are made into messages this many at a time. The processor is slow to read back one that it has just built.
 const CUT_AHEAD: usize = 64;
+/// A reader that takes longer than this over one cut is slow, and could take minutes over a whole delivery. Its window is
+/// given back message by message, which is how its peer knows that it moves.
+const SLOW_CUT: Duration = Duration::from_millis(4);
 
 /// What is left of the last delivery: records, or one whole message.
 #[derive(Default)]
@@ -21,6 +25,11 @@ struct Rest {
     /// The first records from `offset` on.
     cut: VecDeque<Message>,
     whole: Option<Message>,
+    /// How many records the next cut takes, and when the last was made.
+    cut_len: usize,
+    cut_at: Option<Instant>,
+    /// How much of the window the records keep for now.
+    held: usize,
 }
 
 impl Rest {
@@ -37,12 +46,27 @@ impl Rest {
         }
         let Message { data, tag } = self.cut.front()?;
         self.offset += Record { len: data.len(), tag: *tag }.size();
+        if self.offset == self.records.len() {
+            self.held = 0;
+        }
         self.cut.pop_front()
+    }
+
+    fn start(&mut self, records: Bytes) {
+        let is_batch = Record::at(&records, 0).is_some_and(|first| first.size() < records.len());
+        self.held = if is_batch { records.len() } else { 0 };
+        (self.records, self.offset, self.cut_len, self.cut_at) = (records, 0, 1, None);
     }
 
     fn cut_more(&mut self) {
         let mut offset = self.offset;
-        for _ in 0..CUT_AHEAD {
+        if self.held > 0 {
+            let now = Instant::now();
+            let is_slow = self.cut_at.replace(now).is_some_and(|at| now - at > SLOW_CUT);
+            (self.cut_len, self.held) =
+                if is_slow { (1, self.records.len() - offset) } else { (CUT_AHEAD.min(2 * self.cut_len), self.held) };
+        }
+        for _ in 0..self.cut_len {
             let Some(record) = Record::at(&self.records, offset) else { return };
             let start = offset + record.header_size();
             self.cut.push_back(Message { data: self.records.slice(start..start + record.len), tag: record.tag });
@@ -53,6 +77,7 @@ impl Rest {
     /// With how many messages it has.
     fn take_all(&mut self) -> Option<(Batch, u64)> {
         self.cut.clear();
+        self.held = 0;
         let records = std::mem::take(&mut self.records).slice(std::mem::take(&mut self.offset)..);
         let totals = RecordTotals::of(records.len(), |offset| Record::at(&records, offset))?;
         let count = totals.messages + u64::from(self.whole.is_some());
@@ -89,7 +114,7 @@ impl Unread {
         self.skipped.iter().next().map(|message| message.data.len()).or_else(|| self.rest.next_len())
     }
 
-    /// The next message, if it is a small one that frees no window.
+    /// The next message, if it is a small one that no tagged read has skipped.
     #[inline]
     pub fn next_record(&mut self) -> Option<Message> {
         if !self.skipped.is_empty() {
@@ -142,9 +167,9 @@ impl Unread {
     pub fn keep(&mut self, delivery: Delivery, own_index: Option<u64>) -> Option<(usize, u64)> {
         self.deliveries_taken += 1;
         self.withheld += delivery.charge();
-        (self.rest.records, self.rest.offset) = (Bytes::new(), 0);
+        self.rest.start(Bytes::new());
         match delivery {
-            Delivery::Records(block) => self.rest.records = Bytes::from_owner(block),
+            Delivery::Records(block) => self.rest.start(Bytes::from_owner(block)),
             Delivery::Message { tag, data } => self.rest.whole = Some(Message { data: Bytes::from_owner(data), tag }),
             Delivery::Placed { index, tag, len } => {
                 let target = self.targets.remove(&index)?;
@@ -161,8 +186,10 @@ impl Unread {
 
     /// How much window is to be given back now. A few skipped messages keep none, as a message that is larger than the
     /// window can come only when all of that is free.
+    #[inline]
     pub fn take_freed_window(&mut self, window: usize) -> u64 {
-        let freed = self.withheld.saturating_sub(self.skipped.charge().saturating_sub(window as u64 / 2));
+        let kept = self.skipped.charge().saturating_sub(window as u64 / 2) + self.rest.held as u64;
+        let freed = self.withheld.saturating_sub(kept);
         self.withheld -= freed;
         freed
     }

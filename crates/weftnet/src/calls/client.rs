@@ -1,7 +1,6 @@
 //! A client: gives each call to the connected server with the fewest under way, and holds calls while none has room.
 
 use std::collections::{BTreeSet, HashMap};
-use std::convert::identity;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -9,71 +8,29 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::stream::{Credit, ItemQueue};
+use super::client_call::{Call, CallId, NewCall, Place};
+use super::client_session::Session;
 use super::wire::*;
 use crate::error::closed;
 use crate::frames::{Body, CONNECTION, Frame, FrameWriter, Head, Open, Wait, Waiter, Waiters};
-use crate::protocol::violation;
+use crate::protocol::{Silence, violation};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// How long a call with no deadline waits while no server is connected.
 const UNAVAILABLE_TIME: Duration = Duration::from_secs(10);
-const MOST_RETRIES: u8 = 3;
 const MOST_WAITING: usize = 1 << 20;
 
-/// Never used twice, and in the order of the calls.
-pub type CallId = u64;
 pub type SessionId = usize;
-
-pub struct NewCall {
-    pub method: String,
-    /// The whole body of its CALL.
-    pub frame: Body,
-    pub request_bytes: usize,
-    pub expects_stream: bool,
-    pub streams_request: bool,
-    pub is_idempotent: bool,
-    pub timeout: Option<Duration>,
-}
-
-enum Place {
-    Waiting,
-    Sent { session: SessionId, channel: u32 },
-    Settled(Result<()>),
-}
-
-struct Call {
-    /// Its frame is emptied when it will not be sent again.
-    terms: NewCall,
-    place: Place,
-    started: Instant,
-    retries_left: u8,
-    /// Why its last connection was lost, if it has had one.
-    lost_with: Option<Error>,
-    requests: Credit,
-    has_request_ended: bool,
-    /// A plain reply is its only item.
-    replies: ItemQueue,
-}
-
-/// The connection to one server.
-struct Session {
-    writer: FrameWriter,
-    address: Address,
-    methods: HashMap<String, u16>,
-    limit: usize,
-    peer_max_bytes: usize,
-    /// By channel, less 1. `None` is a cancelled call, until the server's last frame.
-    channels: Slab<Option<CallId>>,
-    unsettled_calls: usize,
-    is_draining: bool,
-}
 
 #[derive(Default)]
 pub struct Client {
     calls: FxHashMap<CallId, Call>,
     next_id: CallId,
+    /// The calls that wait while no server has room for any call.
     waiting: BTreeSet<CallId>,
+    /// By method and by whether they stream, the calls that wait only because their own method has no room. They hold
+    /// up no other method's.
+    set_aside: HashMap<(String, bool), BTreeSet<CallId>>,
     sessions: Slab<Session>,
     /// Of the server that was last given a call, so that equally loaded ones take turns.
     turn: SessionId,
@@ -89,77 +46,19 @@ pub struct Client {
     is_closing: bool,
 }
 
-impl Session {
-    fn close_if_drained(&mut self) {
-        if self.is_draining && self.unsettled_calls == 0 {
-            self.writer.finish();
-        }
-    }
-}
-
-impl Call {
-    fn wake(&mut self) {
-        self.replies.reader.wake();
-        self.requests.sender.wake();
-    }
-
-    fn deadline(&self) -> Option<Instant> {
-        self.started.checked_add(self.terms.timeout?)
-    }
-
-    /// Its CALL, with the time that is left.
-    fn frame_at(&self, now: Instant) -> Body {
-        match self.deadline().filter(|_| now > self.started) {
-            Some(deadline) => CallHead::with_timeout(&self.terms.frame, deadline.saturating_duration_since(now)),
-            None => self.terms.frame.clone(),
-        }
-    }
-
-    fn error(&self, kind: ErrorKind, what: &str) -> Error {
-        Error::new(kind, format!("the method {:?} {what}", self.terms.method))
-    }
-
-    fn timed_out(&self) -> Error {
-        let millis = self.terms.timeout.unwrap_or_default().as_millis();
-        self.error(ErrorKind::TimedOut, &format!("did not finish in {millis} ms"))
-    }
-
-    fn failure(&self, reason: u16, body: Bytes) -> Result<Error> {
-        Ok(match reason {
-            THREW => decode_thrown(body).map_or_else(identity, |thrown| Error::thrown_by(&self.terms.method, thrown)),
-            WRONG_SHAPE if self.terms.expects_stream => self.error(ErrorKind::NoMethod, "returns no stream"),
-            WRONG_SHAPE => self.error(ErrorKind::NoMethod, "returns a stream"),
-            EXPIRED => self.timed_out(),
-            _ => return Err(violation("it has failed a call for no known reason")),
-        })
-    }
-}
-
 /// What the caller does.
 impl Client {
     pub fn start(&mut self, terms: NewCall, now: Instant) -> Result<CallId> {
         if self.is_closing {
             return Err(closed("the client is closed"));
         }
-        if self.waiting.len() >= MOST_WAITING {
+        if self.waiting.len() + self.set_aside.values().map(BTreeSet::len).sum::<usize>() >= MOST_WAITING {
             return Err(Error::new(ErrorKind::OutOfMemory, format!("{MOST_WAITING} calls are waiting for a server")));
         }
-        let (id, retries_left) = (self.next_id, if terms.is_idempotent { MOST_RETRIES } else { 0 });
-        let (requests, replies) = Default::default();
-        let place = Place::Waiting;
-        let call = Call {
-            terms,
-            place,
-            started: now,
-            retries_left,
-            lost_with: None,
-            requests,
-            has_request_ended: false,
-            replies,
-        };
+        let (id, call) = (self.next_id, Call::new(terms, now));
         self.next_id += 1;
         self.unsettled_calls += 1;
-        if let Some(deadline) = call.deadline() {
+        if let Some(deadline) = call.deadline {
             self.deadlines.insert((deadline, id));
             if self.deadlines.first() == Some(&(deadline, id)) {
                 self.timer.wake();
@@ -211,23 +110,32 @@ impl Client {
 
     /// Fails a call for the caller's own reasons, unless it has settled. What is unread is dropped.
     pub fn abort(&mut self, id: CallId, why: Error, now: Instant) {
+        self.give_up(id, why);
+        self.assign_waiting(now);
+    }
+
+    fn give_up(&mut self, id: CallId, why: Error) {
         let Some(call) = self.calls.get_mut(&id) else { return };
         match call.place {
             Place::Settled(_) => return,
-            Place::Waiting => _ = self.waiting.remove(&id),
+            Place::Waiting => {
+                let was_first_line = self.waiting.remove(&id);
+                if !was_first_line && let Some(lane) = self.set_aside.get_mut(&lane_of(call)) {
+                    lane.remove(&id);
+                }
+            }
             Place::Sent { session, channel } => {
                 let reason = if why.kind() == ErrorKind::TimedOut { EXPIRED } else { CANCELLED };
-                cancel(&mut self.sessions[session], channel, reason);
+                self.sessions[session].cancel(channel, reason);
             }
         }
         call.replies.clear();
         self.settle(id, Err(why));
-        self.assign_waiting(now);
     }
 
     /// Nobody will read its reply.
     pub fn forget(&mut self, id: CallId, now: Instant) {
-        if self.calls.get(&id).is_some_and(|call| !matches!(call.place, Place::Settled(_))) {
+        if self.calls.get(&id).is_some_and(|call| !call.is_settled()) {
             self.abort(id, closed("the call has been cancelled"), now);
         }
         self.calls.remove(&id);
@@ -248,36 +156,61 @@ impl Client {
         if self.unsettled_calls == 0 { Wait::Ready(()) } else { self.closers.wait(waker) }
     }
 
-    pub fn abort_all(&mut self, why: &Error, now: Instant) {
+    pub fn abort_all(&mut self, why: &Error) {
         self.is_closing = true;
-        self.waiting.clear();
         for id in self.calls.keys().copied().collect::<Vec<_>>() {
-            self.abort(id, why.clone(), now);
+            self.give_up(id, why.clone());
         }
     }
 
     /// The servers that take calls.
     pub fn servers(&self) -> impl Iterator<Item = &Address> {
-        self.sessions.iter().filter(|(_, session)| !session.is_draining).map(|(_, session)| &session.address)
+        self.sessions.iter().filter(|(_, session)| !session.is_draining()).map(|(_, session)| &session.address)
     }
 
     /// Fails the call if its time is up. Otherwise returns when that will be, as things stand.
     fn check_deadline(&mut self, id: CallId, now: Instant) -> Option<Instant> {
-        let call = self.calls.get(&id).filter(|call| !matches!(call.place, Place::Settled(_)))?;
-        let stranded_since = self.unavailable_since.filter(|_| matches!(call.place, Place::Waiting));
-        let deadline = match call.terms.timeout {
-            Some(_) => call.deadline()?,
-            None => stranded_since?.max(call.started) + UNAVAILABLE_TIME,
-        };
+        let call = self.calls.get_mut(&id).filter(|call| !call.is_settled())?;
+        if call.terms.timeout.is_none() {
+            return self.check_stranded(id, now);
+        }
+        let deadline = call.deadline?;
         if now < deadline {
             return Some(deadline);
         }
-        let why = match (&call.lost_with, call.terms.timeout) {
-            (None, timeout) if stranded_since.is_some() => self.unavailable(timeout.unwrap_or(UNAVAILABLE_TIME)),
-            (Some(loss), None) => loss.clone(),
-            _ => call.timed_out(),
-        };
-        self.abort(id, why, now);
+        if let Some(later) = call.put_off_deadline(now) {
+            self.deadlines.remove(&(deadline, id));
+            self.deadlines.insert((later, id));
+            return Some(later);
+        }
+        self.abort(id, self.expiry_of(&self.calls[&id]), now);
+        None
+    }
+
+    fn expiry_of(&self, call: &Call) -> Error {
+        match call.place {
+            Place::Sent { session, channel } => {
+                call.timed_out(self.sessions[session].writer.unsent(CALL, channel).is_none())
+            }
+            _ if self.unavailable_since.is_some() && call.lost_with.is_none() => {
+                self.unavailable(call.terms.timeout.unwrap_or_default())
+            }
+            _ => call.timed_out(false),
+        }
+    }
+
+    /// As `check_deadline`, for a call with no timeout. It gives up only if no server is connected.
+    fn check_stranded(&mut self, id: CallId, now: Instant) -> Option<Instant> {
+        let call = self.calls.get_mut(&id).filter(|call| matches!(call.place, Place::Waiting))?;
+        let since = self.unavailable_since?;
+        call.stranded.take_if(|stranded| stranded.last_heard() < since);
+        let stranded = call.stranded.get_or_insert(Silence::since(now));
+        let is_over = stranded.handle_timeout(UNAVAILABLE_TIME, now);
+        if !is_over {
+            return Some(stranded.next_timeout(UNAVAILABLE_TIME));
+        }
+        let why = call.lost_with.clone().unwrap_or_else(|| self.unavailable(UNAVAILABLE_TIME));
+        self.give_up(id, why);
         None
     }
 
@@ -292,7 +225,7 @@ impl Client {
 
     fn settle(&mut self, id: CallId, outcome: Result<()>) {
         let Some(call) = self.calls.get_mut(&id) else { return };
-        if let Some(deadline) = call.deadline() {
+        if let Some(deadline) = call.deadline {
             self.deadlines.remove(&(deadline, id));
         }
         call.place = Place::Settled(outcome);
@@ -305,64 +238,58 @@ impl Client {
     }
 
     fn assign_waiting(&mut self, now: Instant) {
-        while let Some(&id) = self.waiting.first() {
-            let with_room = self.sessions.iter().filter(|(_, it)| !it.is_draining && it.channels.len() < it.limit);
-            let best = with_room.min_by_key(|(session, it)| (it.channels.len(), *session <= self.turn));
-            let Some((session, _)) = best else { return };
+        if !self.set_aside.is_empty() {
+            let mut set_aside = std::mem::take(&mut self.set_aside);
+            set_aside.retain(|_, lane| self.send_from(lane, now).is_some());
+            self.set_aside = set_aside;
+        }
+        let mut waiting = std::mem::take(&mut self.waiting);
+        while let Some(id) = self.send_from(&mut waiting, now)
+            && self.sessions.iter().any(|(_, session)| session.has_room())
+        {
+            waiting.remove(&id);
+            self.set_aside.entry(lane_of(&self.calls[&id])).or_default().insert(id);
+        }
+        self.waiting = waiting;
+    }
+
+    /// Sends a line's calls in order. Returns the first that finds no room.
+    fn send_from(&mut self, line: &mut BTreeSet<CallId>, now: Instant) -> Option<CallId> {
+        while let Some(&id) = line.first() {
+            let with_room = self.sessions.iter().filter(|(_, session)| session.has_room_for(&self.calls[&id].terms));
+            let Some((session, _)) = with_room.min_by_key(|(session, it)| (it.load(), *session <= self.turn)) else {
+                return Some(id);
+            };
             self.turn = session;
-            self.waiting.remove(&id);
+            line.remove(&id);
             if let Err(error) = self.send(id, session, now) {
                 self.settle(id, Err(error.at(&self.sessions[session].address)));
             }
         }
+        None
     }
 
-    fn send(&mut self, id: CallId, session_id: SessionId, now: Instant) -> Result<()> {
-        let (session, Some(call)) = (&mut self.sessions[session_id], self.calls.get_mut(&id)) else { return Ok(()) };
-        let method = session.methods.get(&call.terms.method);
-        let method = *method.ok_or_else(|| call.error(ErrorKind::NoMethod, "does not exist"))?;
-        check_size("request", call.terms.request_bytes, session.peer_max_bytes)?;
-        let channel = session.channels.insert(Some(id)) as u32 + 1;
-        session.unsettled_calls += 1;
-        session.writer.send(Head::new(CALL, channel).with(method), call.frame_at(now));
-        if call.has_request_ended {
-            session.writer.send(Head::new(END, channel), Body::EMPTY);
+    fn send(&mut self, id: CallId, session: SessionId, now: Instant) -> Result<()> {
+        let Some(call) = self.calls.get_mut(&id) else { return Ok(()) };
+        // After a pause, a call can find room before its timer has fired.
+        if call.deadline.is_some_and(|deadline| deadline <= now) {
+            return Err(call.timed_out(false));
         }
-        if call.retries_left == 0 {
-            call.terms.frame = Body::EMPTY;
-        }
-        call.place = Place::Sent { session: session_id, channel };
+        let channel = self.sessions[session].start(id, call, now)?;
+        call.place = Place::Sent { session, channel };
         call.requests.sender.wake();
         Ok(())
     }
 }
 
-fn cancel(session: &mut Session, channel: u32, reason: u16) {
-    let was_unsent = session.writer.discard(channel).contains(&CALL);
-    if was_unsent {
-        session.channels.remove(channel as usize - 1);
-    } else {
-        session.channels[channel as usize - 1] = None;
-        session.writer.send(Head::new(CANCEL, channel).with(reason), Body::EMPTY);
-    }
-    session.unsettled_calls -= 1;
-    session.close_if_drained();
+fn lane_of(call: &Call) -> (String, bool) {
+    (call.terms.method.clone(), call.terms.is_stream())
 }
 
 /// What the connections do. A session's id holds from `add_session` until `handle_close`.
 impl Client {
     pub fn add_session(&mut self, address: &Address, open: Open, now: Instant) -> Result<SessionId> {
-        let (limit, names) = read_server_additions(open.additions)?;
-        let session = self.sessions.insert(Session {
-            writer: FrameWriter::default(),
-            address: address.clone(),
-            methods: names.into_iter().zip(0..=u16::MAX).collect(),
-            limit,
-            peer_max_bytes: open.max_bytes,
-            channels: Slab::new(),
-            unsettled_calls: 0,
-            is_draining: false,
-        });
+        let session = self.sessions.insert(Session::new(address, open)?);
         self.unavailable_since = None;
         self.assign_waiting(now);
         Ok(session)
@@ -373,7 +300,7 @@ impl Client {
     }
 
     pub fn is_draining(&self, session: SessionId) -> bool {
-        self.sessions[session].is_draining
+        self.sessions[session].is_draining()
     }
 
     pub fn handle_frame(&mut self, session_id: SessionId, Frame { head, body }: Frame, now: Instant) -> Result<()> {
@@ -383,8 +310,7 @@ impl Client {
             return Ok(());
         }
         let session = &mut self.sessions[session_id];
-        let id = session.channels.get((channel as usize).wrapping_sub(1));
-        let id = *id.ok_or_else(|| violation("a frame belongs to no call"))?;
+        let id = session.call_on(channel)?;
         let mut outcome = Ok(());
         if let Some(call) = id.and_then(|id| self.calls.get_mut(&id)) {
             let NewCall { expects_stream, streams_request, .. } = call.terms;
@@ -399,10 +325,7 @@ impl Client {
             }
         }
         if matches!(kind, REPLY | FAILED | END) {
-            session.writer.discard(channel);
-            session.channels.remove(channel as usize - 1);
-            session.unsettled_calls -= usize::from(id.is_some());
-            session.close_if_drained();
+            session.handle_last_frame(channel);
             if let Some(id) = id {
                 self.settle(id, outcome);
             }
@@ -419,34 +342,25 @@ impl Client {
 
     /// The session takes no more calls, and closes when those that it has have settled.
     fn retire(&mut self, session: SessionId, now: Instant) {
-        self.sessions[session].is_draining = true;
-        self.sessions[session].close_if_drained();
+        self.sessions[session].drain();
         if self.servers().next().is_some() || self.unavailable_since.is_some() {
             return;
         }
         self.unavailable_since = Some(now);
-        for id in &self.waiting {
+        for id in self.set_aside.values().flatten().chain(&self.waiting) {
             self.calls.get_mut(id).into_iter().for_each(Call::wake);
         }
     }
 
     pub fn handle_close(&mut self, session: SessionId, cause: &Error, now: Instant) {
         self.retire(session, now);
-        let Session { channels, address, .. } = self.sessions.remove(session);
-        for id in channels.into_iter().filter_map(|(_, id)| id) {
+        let session = self.sessions.remove(session);
+        for (id, channel) in session.calls() {
             let Some(call) = self.calls.get_mut(&id) else { continue };
-            let why = format!("may have run, as its connection was lost: {}", cause.cause());
-            let loss = call.error(ErrorKind::Reset, &why).at(&address);
-            if call.retries_left == 0 || call.requests.has_sent || call.replies.has_received {
-                self.settle(id, Err(loss));
-                continue;
+            match call.handle_loss(session.writer.unsent(CALL, channel), &session.address, cause) {
+                Ok(()) => _ = self.waiting.insert(id),
+                Err(loss) => self.settle(id, Err(loss)),
             }
-            call.retries_left -= 1;
-            (call.place, call.started) =
-                (Place::Waiting, if call.terms.timeout.is_some() { call.started } else { now });
-            call.lost_with = Some(loss);
-            call.wake();
-            self.waiting.insert(id);
         }
         self.assign_waiting(now);
     }

@@ -3,12 +3,17 @@
 #![forbid(unsafe_code)]
 
 mod client;
+mod client_call;
+mod client_session;
+mod places;
 mod server;
 #[cfg(test)]
 mod simulation;
 mod stream;
 mod wire;
 
-pub use client::{CallId, Client, NewCall, SessionId};
-pub use server::{CallKey, Server, Started, expired};
-pub use wire::{CallHead, Headers, MAX_CONCURRENT_CALLS, MAX_METHODS, frame_limit, server_additions};
+pub use client::{Client, SessionId};
+pub use client_call::{CallId, NewCall};
+pub use places::MAX_CONCURRENT_CALLS;
+pub use server::{CallKey, Failure, Server, Started, expired};
+pub use wire::{CallHead, Headers, MAX_METHODS, frame_limit, server_additions};

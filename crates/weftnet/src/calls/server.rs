@@ -8,6 +8,7 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use tokio::sync::SetOnce;
 
+use super::places::{Lane, Places};
 use super::stream::{Credit, ItemQueue};
 use super::wire::*;
 use crate::error::closed;
@@ -33,8 +34,18 @@ pub struct Started {
     pub abort: Arc<SetOnce<Error>>,
 }
 
+/// Why a call has no reply.
+pub enum Failure {
+    Threw(RemoteError),
+    /// The request could not be read, so the method has not run.
+    BadRequest(Error),
+    /// The method has run, and what it gave cannot be sent.
+    BadReply(Error),
+}
+
 struct Served {
     serial: u64,
+    lane: Lane,
     deadline: Option<Instant>,
     abort: Arc<SetOnce<Error>>,
     requests: Option<ItemQueue>,
@@ -65,10 +76,12 @@ pub struct Server {
     pub writer: FrameWriter,
     /// For each method, whether it streams.
     shapes: Arc<[bool]>,
-    limit: usize,
+    places: Places,
     max_bytes: usize,
     peer_max_bytes: usize,
     calls: FxHashMap<u32, Served>,
+    /// By channel, the calls that have finished. Each keeps its place until its frames are seen to have left.
+    answering: FxHashMap<u32, Lane>,
     next_serial: u64,
 }
 
@@ -80,9 +93,20 @@ fn find(calls: &mut FxHashMap<u32, Served>, key: CallKey) -> Result<&mut Served>
 }
 
 impl Server {
-    pub fn new(shapes: Arc<[bool]>, limit: usize, max_bytes: usize, peer_max_bytes: usize) -> Self {
-        let (writer, calls) = Default::default();
-        Self { writer, shapes, limit, max_bytes, peer_max_bytes, calls, next_serial: 0 }
+    pub fn new(shapes: Arc<[bool]>, limit: Option<usize>, max_bytes: usize, peer_max_bytes: usize) -> Self {
+        let (writer, calls, answering) = Default::default();
+        Self { writer, shapes, places: Places::new(limit), max_bytes, peer_max_bytes, calls, answering, next_serial: 0 }
+    }
+
+    /// The calls whose last frames have not left.
+    pub fn count_unanswered(&mut self) -> usize {
+        self.free_answered();
+        self.places.len()
+    }
+
+    fn free_answered(&mut self) {
+        let answered = self.answering.extract_if(|channel, _| self.writer.queued_bytes_on(*channel) == 0);
+        answered.for_each(|(_, lane)| self.places.free(lane));
     }
 
     /// Asks the client to close the connection when its calls have settled.
@@ -93,7 +117,7 @@ impl Server {
     pub fn handle_frame(&mut self, Frame { head, body }: Frame, now: Instant) -> Result<Option<Started>> {
         let Head { kind, argument, channel } = head;
         self.writer.check_backlog()?;
-        require((1..=self.limit).contains(&(channel as usize)), "a call is past the limit")?;
+        require((1..=self.places.capacity()).contains(&(channel as usize)), "a call is past the limit")?;
         if kind == CALL {
             return self.start(head, body, now);
         }
@@ -127,20 +151,36 @@ impl Server {
     ) -> Result<Option<Started>> {
         let (method, head) = (usize::from(argument), CallHead::decode(&mut request)?);
         let streams = *self.shapes.get(method).ok_or_else(|| violation("it has called a method that is not listed"))?;
-        // Otherwise a client that reads nothing could have any number of replies held for it.
         let is_free = !self.calls.contains_key(&channel) && self.writer.queued_bytes_on(channel) == 0;
         require(is_free, "it has called on a channel in use")?;
-        require(request.len() <= self.max_bytes, "a request is too large")?;
+        require(request.len() <= largest_value(self.max_bytes), "a request is too large")?;
+        let lane = Lane { method: argument, is_stream: head.expects_stream || head.streams_request };
+        self.take_place(channel, lane)?;
         if streams != head.expects_stream {
+            self.answering.insert(channel, lane);
             self.writer.send(Head::new(FAILED, channel).with(WRONG_SHAPE), Body::EMPTY);
             return Ok(None);
         }
         self.next_serial += 1;
         let (serial, deadline, abort) = (self.next_serial, head.timeout.map(|timeout| now + timeout), Arc::default());
         let (requests, replies) = (head.streams_request.then(ItemQueue::default), streams.then(Credit::default));
-        let call = Served { serial, deadline, abort: Arc::clone(&abort), requests, has_request_ended: false, replies };
+        let call =
+            Served { serial, lane, deadline, abort: Arc::clone(&abort), requests, has_request_ended: false, replies };
         self.calls.insert(channel, call);
         Ok(Some(Started { key: CallKey { channel, serial }, method, head, request, deadline, abort }))
+    }
+
+    /// Without the limit, a client that reads nothing could have any number of replies held for it.
+    fn take_place(&mut self, channel: u32, lane: Lane) -> Result<()> {
+        if let Some(earlier) = self.answering.remove(&channel) {
+            self.places.free(earlier);
+        }
+        if !self.places.has_room_in(lane) {
+            self.free_answered();
+        }
+        require(self.places.has_room_in(lane), "a call is past the limit")?;
+        self.places.take(lane);
+        Ok(())
     }
 
     /// The next item of a streamed request.
@@ -168,13 +208,14 @@ impl Server {
     }
 
     /// The method has returned its reply, or `None` at the end of its stream.
-    pub fn finish(&mut self, key: CallKey, outcome: Result<Option<Body>, RemoteError>, now: Instant) {
+    pub fn finish(&mut self, key: CallKey, outcome: Result<Option<Body>, Failure>, now: Instant) {
         let Ok(call) = find(&mut self.calls, key) else { return };
         let aborted = call.check(now).err();
         call.abort(closed("the method has finished"));
+        self.answering.insert(key.channel, call.lane);
         self.calls.remove(&key.channel);
         let outcome = outcome.and_then(|reply| {
-            check_size("reply", reply.as_ref().map_or(0, Body::len), self.peer_max_bytes)?;
+            check_size("reply", reply.as_ref().map_or(0, Body::len), self.peer_max_bytes).map_err(Failure::BadReply)?;
             Ok(reply)
         });
         let (kind, reason, body) = match (aborted, outcome) {
@@ -183,7 +224,9 @@ impl Server {
             }
             (None, Ok(Some(reply))) => (REPLY, 0, reply),
             (None, Ok(None)) => (END, 0, Body::EMPTY),
-            (None, Err(thrown)) => (FAILED, THREW, encode_thrown(&thrown)),
+            (None, Err(Failure::Threw(thrown))) => (FAILED, THREW, encode_thrown(&thrown)),
+            (None, Err(Failure::BadRequest(why))) => (FAILED, BAD_REQUEST, encode_thrown(&why.into())),
+            (None, Err(Failure::BadReply(why))) => (FAILED, BAD_REPLY, encode_thrown(&why.into())),
         };
         self.writer.send(Head::new(kind, key.channel).with(reason), body);
     }

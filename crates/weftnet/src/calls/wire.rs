@@ -4,10 +4,11 @@ use std::time::Duration;
 use bytes::{Buf, BufMut, Bytes};
 use serde::{Deserialize, Serialize};
 
+use super::places::MAX_CONCURRENT_CALLS;
 use crate::error::check_range;
 use crate::frames::{Body, Part};
 use crate::protocol::require;
-use crate::value::{decode, encode};
+use crate::value::{HEAD_BYTES, decode, encode};
 use crate::{Error, ErrorKind, RemoteError, Result};
 
 pub const CALL: u8 = 4;
@@ -23,11 +24,13 @@ pub const THREW: u16 = 0;
 pub const WRONG_SHAPE: u16 = 1;
 pub const CANCELLED: u16 = 2;
 pub const EXPIRED: u16 = 3;
+pub const BAD_REQUEST: u16 = 4;
+pub const BAD_REPLY: u16 = 5;
+pub const OVERLOADED: u16 = 6;
 
 const EXPECTS_STREAM: u16 = 1;
 const STREAMS_REQUEST: u16 = 2;
 
-pub const MAX_CONCURRENT_CALLS: usize = 1 << 16;
 pub const MAX_METHODS: usize = 1 << 16;
 const MAX_HEADER_BYTES: usize = 8 << 10;
 /// A CALL's fixed fields, and the most that its headers can take.
@@ -36,35 +39,41 @@ const LONGEST_ERROR_TEXT: usize = 16 << 10;
 
 pub type Headers = BTreeMap<String, String>;
 
+/// The largest value that an end accepts. The head is not counted, so an array of exactly `max_message_size` fits.
+pub fn largest_value(max_bytes: usize) -> usize {
+    max_bytes + HEAD_BYTES
+}
+
 pub fn frame_limit(kind: u8, max_bytes: usize) -> Option<usize> {
     match kind {
-        CALL => Some(max_bytes + MAX_CALL_OVERHEAD),
-        REPLY | ITEM => Some(max_bytes),
+        CALL => Some(largest_value(max_bytes) + MAX_CALL_OVERHEAD),
+        REPLY | ITEM => Some(largest_value(max_bytes)),
         _ => None,
     }
 }
 
-pub fn check_size(name: &str, len: usize, most: usize) -> Result<()> {
-    if len <= most {
+pub fn check_size(name: &str, len: usize, max_bytes: usize) -> Result<()> {
+    if len <= largest_value(max_bytes) {
         return Ok(());
     }
-    Err(Error::new(ErrorKind::MessageSize, format!("the {name} has {len} bytes, and the peer accepts {most}")))
+    let why = format!("the {name} has {} bytes, and its receiver accepts {max_bytes}", len - HEAD_BYTES);
+    Err(Error::new(ErrorKind::MessageSize, why))
 }
 
 /// What a server adds to its OPEN.
-pub fn server_additions(limit: usize, methods: &[&str]) -> Result<Vec<u8>> {
-    let names = encode(methods, Vec::new())?.to_bytes();
-    Ok([&(limit as u32).to_le_bytes()[..], &(names.len() as u32).to_le_bytes(), &names].concat())
+pub fn server_additions(limit: Option<usize>, methods: &[&str]) -> Result<Vec<u8>> {
+    let (limit, names) = (limit.unwrap_or(0) as u32, encode(methods, Vec::new())?.to_bytes());
+    Ok([&limit.to_le_bytes()[..], &(names.len() as u32).to_le_bytes(), &names].concat())
 }
 
-/// Returns the limit on calls, and the methods.
-pub fn read_server_additions(mut additions: Bytes) -> Result<(usize, Vec<String>)> {
+/// Returns the limit on calls, if the server has set one, and the methods.
+pub fn read_server_additions(mut additions: Bytes) -> Result<(Option<usize>, Vec<String>)> {
     let (limit, len) = (additions.try_get_u32_le()? as usize, additions.try_get_u32_le()?);
     additions.truncate(len as usize);
     let methods: Vec<String> = decode(additions)?;
-    require((1..=MAX_CONCURRENT_CALLS).contains(&limit), "its limit on calls is out of range")?;
+    require(limit <= MAX_CONCURRENT_CALLS, "its limit on calls is out of range")?;
     require(methods.len() <= MAX_METHODS, "it lists too many methods")?;
-    Ok((limit, methods))
+    Ok(((limit > 0).then_some(limit), methods))
 }
 
 fn check_headers(headers: &Headers) -> Result<()> {

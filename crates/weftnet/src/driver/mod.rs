@@ -11,6 +11,7 @@ mod connect_options;
 mod dialling;
 mod listening;
 mod mesh;
+mod pauses;
 mod redialling;
 mod retry;
 mod spin;
@@ -23,6 +24,7 @@ pub use background::BackgroundThread;
 pub use connect_options::{ConnectOptions, DIAL_TIMEOUT};
 pub use listening::Listening;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+pub use pauses::timeout_while_running;
 pub use retry::Backoff;
 use spin::{SpinPolicy, Wait};
 

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
+use super::timeout_while_running;
 use crate::transport::{UNANSWERED_TIME, may_try_another};
 use crate::{Error, ErrorKind, Result};
 
@@ -56,7 +57,7 @@ impl Schedule {
     pub async fn run<T, F: Future<Output = Result<T>>>(self, attempt: impl Fn(AttemptLimits) -> F) -> Result<T> {
         let mut last = None;
         if !self.timeout.is_zero()
-            && let Ok(outcome) = timeout(self.timeout, self.repeat(attempt, &mut last)).await
+            && let Some(outcome) = timeout_while_running(self.timeout, self.repeat(attempt, &mut last)).await
         {
             return outcome;
         }

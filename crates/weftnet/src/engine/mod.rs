@@ -159,10 +159,10 @@ impl Engine {
         entry.map_or(Status { closed: true, ..Status::default() }, |entry| entry.connection.status())
     }
 
-    /// Gives window back. Returns whether that had anything sent.
+    /// Gives window back. Returns whether that had anything sent, or set a timer.
     pub fn consume(&mut self, id: ConnectionId, charge: u64) -> bool {
         let Some(entry) = self.connections.get_mut(id) else { return false };
-        let is_due = entry.connection.consume(charge);
+        let is_due = entry.connection.consume(charge, self.io.now);
         if is_due {
             self.io.read_clock();
             self.advance(id);

@@ -211,6 +211,14 @@ impl Engine {
         }
     }
 
+    /// Takes what has reached this host, and then says whether a connection can still carry a message. A process that was
+    /// frozen has not heard yet that its peer gave up on it.
+    pub fn is_live_after_polling(&mut self, id: ConnectionId) -> bool {
+        self.io.read_clock();
+        self.catch_up();
+        self.connection(id).is_ok_and(|connection| connection.is_live())
+    }
+
     fn catch_up(&mut self) {
         for _ in 0..POLLS_AFTER_STOP {
             // This also posts again the buffers that the last poll filled.

@@ -47,8 +47,7 @@ pub struct FrameWriter {
     queued_frames: usize,
     unfinished_frames: usize,
     is_finishing: bool,
-    /// How many times messages have been taken, and whether the last of them, which are being sent, had lent memory.
-    bursts: u64,
+    /// Whether the messages that were last taken, which are being sent, have lent memory.
     is_sending_lent: bool,
     sender: Waiter,
 }
@@ -73,10 +72,15 @@ impl FrameWriter {
         self.channels.get(&channel).map_or(0, |channel| channel.bytes)
     }
 
-    /// While somebody's memory is waiting to be sent, a number that grows as the connection takes messages.
-    pub fn progress_with_lent(&self) -> Option<u64> {
-        let is_queued = self.channels.values().flat_map(|channel| &channel.frames).any(|(_, body)| body.has_lent());
-        (is_queued || self.is_sending_lent).then_some(self.bursts)
+    /// Whether somebody's memory is waiting to be sent. It looks at every frame.
+    pub fn holds_lent(&self) -> bool {
+        let mut frames = self.channels.values().flat_map(|channel| &channel.frames);
+        self.is_sending_lent || frames.any(|(_, body)| body.has_lent())
+    }
+
+    /// The body of a frame of this kind that has not wholly left.
+    pub fn unsent(&self, kind: u8, channel: u32) -> Option<&Body> {
+        self.channels.get(&channel)?.frames.iter().find(|(head, _)| head.kind == kind).map(|(_, body)| body)
     }
 
     /// Fails if the peer goes on asking for frames, and does not read them.
@@ -142,7 +146,6 @@ impl FrameWriter {
             bytes += transmit.as_ref().map_or(0, |transmit| transmit.data.len().max(LEAST_BYTES));
             transmits.extend(transmit);
         }
-        self.bursts += 1;
         self.is_sending_lent = transmits.iter().any(|transmit| matches!(transmit.data, Part::Lent(_)));
         match (transmits.is_empty(), self.is_finishing) {
             (false, _) => Wait::Ready(Some(transmits)),

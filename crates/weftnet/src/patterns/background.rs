@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::sync::SetOnce;
 use tokio::task::AbortHandle;
-use tokio::time::timeout;
 
 use crate::Result;
+use crate::driver::timeout_while_running;
 use crate::error::incapable;
 
 /// How long calls under way get, unless the caller of a close says otherwise.
@@ -40,6 +40,8 @@ pub struct Background {
     done: Signal,
     /// How long a close may take once this has been dropped.
     time_after_drop: Duration,
+    /// Called when a close has run out of time, before the task is aborted.
+    pub on_give_up: Arc<dyn Fn() + Send + Sync>,
 }
 
 impl Background {
@@ -55,16 +57,17 @@ impl Background {
             let _report = report;
             running.await;
         });
-        Self { runtime, task: task.abort_handle(), closing, done, time_after_drop }
+        Self { runtime, task: task.abort_handle(), closing, done, time_after_drop, on_give_up: Arc::new(|| {}) }
     }
 
     /// If the task takes longer than `limit`, it is aborted, which destroys its connections. The close begins at once.
     pub fn close(&self, limit: Duration) -> impl Future<Output = ()> + use<> {
-        let (task, done) = (self.task.clone(), self.done.clone());
+        let (task, done, on_give_up) = (self.task.clone(), self.done.clone(), self.on_give_up.clone());
         self.closing.raise();
         async move {
-            let outcome = timeout(limit, done.wait()).await;
-            if outcome.is_err() {
+            let outcome = timeout_while_running(limit, done.wait()).await;
+            if outcome.is_none() {
+                on_give_up();
                 task.abort();
                 done.wait().await;
             }

@@ -1,6 +1,7 @@
 //! Carries frames between one connection and the rules.
 
 use std::task::Waker;
+use std::time::{Duration, Instant};
 
 use scopeguard::ScopeGuard;
 
@@ -11,8 +12,14 @@ use crate::frames::{Frame, FrameLimit, FrameReader, FrameWriter, Loan, MAX_MESSA
 use crate::protocol::{MAX_MESSAGE, Pattern};
 use crate::{Buffers, Connection, ConnectionOptions, Error, ErrorKind, Protocol, Result};
 
+/// Asking the network costs several system calls, so a busy connection does it only this often.
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+
 /// One connection's part of the rules.
 pub trait Session: Send + Sync + 'static {
+    /// Whether its frames should stay with it if the connection is already dead, so that they can go by another.
+    const RESENDS: bool = false;
+
     fn handle_frames(&self, frames: Vec<Frame>) -> Result<()>;
     fn poll_transmits(&self, waker: &Waker) -> Wait<Option<Vec<Transmit>>>;
     /// Called once, and last. The error is `None` if either end had sent all that it meant to.
@@ -77,13 +84,14 @@ impl Carrier {
             let (connection, session, outcome) = &mut *state;
             let carried = tokio::select! {
                 biased;
-                sent = send_all(connection, session) => sent,
+                () = send_all(connection, session) => Ok(()),
                 received = receive_all(connection, &mut reader, session) => received,
             };
             *outcome = carried.map_err(|error| error.at(connection.remote_address()));
             if outcome.is_ok() {
-                // It fails if the peer has closed before a last frame of this end's, which it then has no use for.
-                connection.close().await.ok();
+                // It waits for as long as the peer lives. It fails if the peer has closed before a last frame of this
+                // end's, which it then has no use for.
+                connection.close_within(Duration::MAX).await.ok();
             }
         }
     }
@@ -113,18 +121,24 @@ async fn send_lent(connection: &Connection, loan: Loan, tag: u64) -> Result<()> 
 
 /// Returns when the session has finished. If a send fails, what has arrived is still to be handled, so it leaves the
 /// report to the receiving side.
-async fn send_all(connection: &Connection, session: &impl Session) -> Result<()> {
-    while let Some(transmits) = wait(|waker| session.poll_transmits(waker)).await {
+async fn send_all<S: Session>(connection: &Connection, session: &S) {
+    let (mut checked_at, mut is_live) = (Instant::now(), true);
+    let mut poll_transmits = |waker: &Waker| {
+        if S::RESENDS && checked_at.elapsed() > CHECK_INTERVAL {
+            (checked_at, is_live) = (Instant::now(), connection.is_live_after_polling());
+        }
+        if is_live { session.poll_transmits(waker) } else { Wait::Until(None) }
+    };
+    while let Some(transmits) = wait(&mut poll_transmits).await {
         for transmit in transmits {
-            match send(connection, transmit).await {
-                Err(error) if matches!(error.kind(), ErrorKind::Closed | ErrorKind::Reset | ErrorKind::TimedOut) => {
-                    std::future::pending().await
-                }
-                sent => sent?,
+            let Err(error) = send(connection, transmit).await else { continue };
+            // No frame may be missing from a connection that goes on. One that the peer has closed is left to finish.
+            if error.kind() != ErrorKind::Closed {
+                connection.fail(error);
             }
+            return std::future::pending().await;
         }
     }
-    Ok(())
 }
 
 /// Returns when the peer has ended.

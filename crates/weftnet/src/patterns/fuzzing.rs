@@ -9,7 +9,7 @@ use bytes::Bytes;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::calls::{self, Client, NewCall, Server};
+use crate::calls::{self, Client, Failure, NewCall, Server};
 use crate::error::closed;
 use crate::frames::{Body, Frame, FrameLimit, FrameReader, Head, Open};
 use crate::topics::{self, Feed, Inboxes, Terms};
@@ -44,12 +44,12 @@ fn for_each_frame(mut input: &[u8], limit: FrameLimit, mut handle: impl FnMut(Fr
 }
 
 fn server(input: &[u8], now: Instant) -> Result<()> {
-    let mut server = Server::new([false, true].into(), 2, MAX_BYTES, MAX_BYTES);
+    let mut server = Server::new([false, true].into(), Some(2), MAX_BYTES, MAX_BYTES);
     for_each_frame(input, calls::frame_limit, |frame| {
         let Some(call) = server.handle_frame(frame, now)? else { return Ok(()) };
         let decoded = call.head.decode_headers().and_then(|_| decode::<Value>(call.request));
         if !call.head.streams_request {
-            server.finish(call.key, decoded.map(|_| Some(Body::EMPTY)).map_err(Into::into), now);
+            server.finish(call.key, decoded.map(|_| Some(Body::EMPTY)).map_err(Failure::BadRequest), now);
         }
         Ok(())
     })
@@ -58,7 +58,7 @@ fn server(input: &[u8], now: Instant) -> Result<()> {
 fn client(input: &[u8], address: &Address, now: Instant) -> Result<()> {
     let mut client = Client::default();
     client.add_session(address, Open { max_bytes: 0, additions: Bytes::copy_from_slice(input) }, now).ok();
-    let additions = calls::server_additions(2, &["m"])?.into();
+    let additions = calls::server_additions(Some(2), &["m"])?.into();
     let session = client.add_session(address, Open { max_bytes: MAX_BYTES, additions }, now)?;
     for streams in [false, true, true] {
         let (method, frame, timeout) = ("m".into(), Body::EMPTY, None);
@@ -88,14 +88,14 @@ fn publisher(input: &[u8], address: &Address, now: Instant) -> Result<()> {
     outcome
 }
 
-fn subscriber(input: &[u8]) -> Result<()> {
+fn subscriber(input: &[u8], now: Instant) -> Result<()> {
     let mut inboxes = Inboxes::default();
     let terms = Terms { filters: ["a".into()].into(), when_slow: WhenSlow::Latest, window: 100 };
     let (kept, leaving) = (inboxes.subscribe(terms.clone())?, inboxes.subscribe(terms)?);
-    inboxes.handle_open();
+    inboxes.handle_open(&topics::publisher_additions(None))?;
     inboxes.unsubscribe(leaving);
-    let outcome = for_each_frame(input, topics::frame_limit, |frame| inboxes.handle_frame(frame));
-    inboxes.poll_delivery(kept, Waker::noop());
+    let outcome = for_each_frame(input, topics::frame_limit, |frame| inboxes.handle_frame(frame, now));
+    inboxes.poll_delivery(kept, now, Waker::noop());
     inboxes.handle_close(false);
     outcome
 }
@@ -110,7 +110,7 @@ pub fn patterns(input: &[u8]) {
         0 => server(input, now),
         1 => client(input, &address, now),
         2 => publisher(input, &address, now),
-        3 => subscriber(input),
+        3 => subscriber(input, now),
         _ => decode::<Value>(Bytes::copy_from_slice(input)).map(drop),
     };
     drop(outcome);

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::pacer::LONGEST_RUN;
 use super::waiting::try_wait;
 use crate::Result;
 use crate::calls::{CallId, Client};
@@ -50,19 +51,25 @@ impl<T: DeserializeOwned> Items<T> {
 /// Sends the items of a method's reply. The stream ends when the method returns.
 pub struct ItemSender<T: ?Sized> {
     call: Arc<dyn CallEnd>,
+    yielded_at: Instant,
     item: PhantomData<fn(&T)>,
 }
 
 impl<T: Serialize + ?Sized> ItemSender<T> {
     pub(super) fn new(call: Arc<dyn CallEnd>) -> Self {
-        Self { call, item: PhantomData }
+        Self { call, yielded_at: Instant::now(), item: PhantomData }
     }
 
     /// Waits until the reader has room, and fails if the call is over. If the future is dropped, the item is not sent.
     pub fn send(&mut self, item: &T) -> impl Future<Output = Result<()>> + Send + use<'_, T> {
-        let (item, call) = (encode(item, Vec::new()), &self.call);
+        let (item, call, yielded_at) = (encode(item, Vec::new()), &self.call, &mut self.yielded_at);
         async move {
             let item = item?;
+            // A source that is slow and never waits would keep every other call from this thread.
+            if yielded_at.elapsed() > LONGEST_RUN {
+                tokio::task::yield_now().await;
+                *yielded_at = Instant::now();
+            }
             try_wait(|waker| call.poll_send(&item, waker)).await
         }
     }

@@ -1,5 +1,4 @@
 use std::fmt;
-use std::future::pending;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -12,12 +11,14 @@ use tokio::time::sleep;
 use super::background::{Background, Signal, current_runtime};
 use super::carrier::{Carrier, Opening, Session};
 use super::listening::serve_callers;
+use super::pacer::Pacer;
 use super::waiting::wait;
 use crate::frames::{Body, Frame, Loan, Open, Part, Transmit, Wait};
 use crate::protocol::Pattern;
-use crate::topics::{self, Feed, SubscriberId};
+use crate::topics::{self, Feed, Finding, LinkProgress, SubscriberId};
 use crate::{
-    Address, Error, ListenOptions, Manager, RegionSlice, Result, SubscriberStats, SubscriptionEvent, ToAddresses, Topic,
+    Address, Connection, Error, ListenOptions, Manager, RegionSlice, Result, SubscriberStats, SubscriptionEvent,
+    ToAddresses, Topic,
 };
 
 const EVENTS_KEPT: usize = 1024;
@@ -32,7 +33,7 @@ pub struct PublishOptions {
 
 impl<T: Into<ListenOptions>> From<T> for PublishOptions {
     fn from(listening: T) -> Self {
-        Self { listening: listening.into(), slow_subscriber_timeout: Duration::from_secs(10) }
+        Self { listening: listening.into(), slow_subscriber_timeout: Duration::ZERO }
     }
 }
 
@@ -43,8 +44,11 @@ impl Default for PublishOptions {
 }
 
 impl PublishOptions {
-    /// After this long with no progress, a subscription that is waited for has messages dropped until it has caught
-    /// up. The default is 10 s, and zero is never.
+    /// A subscription that is waited for, and stands still for this long, has messages dropped until it has caught up.
+    /// Only time in which the subscriber reads nothing and its link moves nothing counts. An outage that the connection
+    /// can resume from does not count.
+    ///
+    /// The default is zero, which means never. Then a subscriber that holds the publisher up for 10 s is named in a warning.
     pub fn slow_subscriber_timeout(self, slow_subscriber_timeout: Duration) -> Self {
         Self { slow_subscriber_timeout, ..self }
     }
@@ -57,6 +61,9 @@ struct Shared {
     is_feed_over: SetOnce<bool>,
     /// Raised when it is closing, and no publish waits.
     finishing: Signal,
+    /// Why the close has left a living subscriber without some of its messages.
+    close_failure: SetOnce<Error>,
+    pacer: Pacer,
 }
 
 /// Sends messages to the [`Subscriber`](crate::Subscriber)s that have asked for their topics, in Rust or in Node.js, from
@@ -73,7 +80,7 @@ struct Shared {
 /// let mut hits = subscriber.subscribe(["hits"], SubscribeOptions::default()).await?;
 ///
 /// publisher.publish("hits", b"1 2 3").await?;
-/// publisher.end().await;
+/// publisher.end().await?;
 /// assert!(matches!(hits.recv().await, Some(Delivery::Message(message)) if message.data == "1 2 3"));
 /// assert_eq!(hits.recv().await, None);
 /// # Ok(())
@@ -94,22 +101,25 @@ impl Publisher {
     ) -> Result<Self> {
         let (PublishOptions { mut listening, slow_subscriber_timeout }, runtime) = (options.into(), current_runtime()?);
         let mut opening = Opening::new(&mut listening.connection, Pattern::Topics, topics::frame_limit)?;
-        opening.max_bytes = 0;
+        let slow_timeout = Some(slow_subscriber_timeout).filter(|timeout| !timeout.is_zero());
+        (opening.max_bytes, opening.additions) = (0, topics::publisher_additions(slow_timeout));
         let listener = manager.listen(address, listening).await?;
         let addresses = listener.addresses().to_vec();
         let shared = Arc::new(Shared {
-            feed: Feed::new(Some(slow_subscriber_timeout).filter(|timeout| !timeout.is_zero())).into(),
+            feed: Feed::new(slow_timeout).into(),
             events: broadcast::Sender::new(EVENTS_KEPT),
             is_feed_over: SetOnce::new(),
             finishing: Signal::default(),
+            close_failure: SetOnce::new(),
+            pacer: Pacer::new(),
         });
-        let (for_timer, for_callers) = (shared.clone(), shared.clone());
-        // A close is bounded by each subscriber's progress, so it needs no limit of its own.
+        let (for_close, for_callers) = (shared.clone(), shared.clone());
+        // A close waits for the subscribers that live, so it has no limit of its own.
         let background = Background::spawn(runtime, Duration::MAX, |closing| async move {
             let serve = move |carrier, open| for_callers.serve(carrier, open);
             tokio::join!(
                 serve_callers(listener, opening, closing.clone(), serve),
-                for_timer.run_until_finishing(closing)
+                for_close.run_until_finishing(closing)
             );
         });
         Ok(Self { addresses, shared, background })
@@ -131,15 +141,16 @@ impl Publisher {
         self.publish_body(topic.into(), Body::Whole(Bytes::copy_from_slice(data.as_ref()))).await
     }
 
-    /// To all of the topic's subscriptions or, returning false, to none.
+    /// To all of the topic's subscriptions or, returning false, to none. It also says false once if a loop has kept the
+    /// publisher's own tasks from running for 200 ms, so that falling back on [`publish`](Self::publish) lets them run.
     pub fn try_publish(&self, topic: impl Into<Topic>, data: impl AsRef<[u8]>) -> Result<bool> {
-        let (topic, body) = (topic.into(), Body::Whole(Bytes::copy_from_slice(data.as_ref())));
-        self.shared.feed.lock().try_publish(&topic, &body, Instant::now())
+        let (topic, body, now) = (topic.into(), Body::Whole(Bytes::copy_from_slice(data.as_ref())), Instant::now());
+        Ok(!self.shared.pacer.must_refuse(now) && self.shared.feed.lock().try_publish(&topic, &body, now)?)
     }
 
     /// Publishes a copied header and uncopied parts as one message, and returns when the parts are no longer used.
-    /// Subscriptions that are not waited for share one copy. A subscriber that holds it up, and takes nothing for the
-    /// slow subscriber timeout, is disconnected.
+    /// Subscriptions that are not waited for share one copy. If a slow subscriber timeout is set, a subscriber that
+    /// holds it up and stands still for so long is disconnected.
     ///
     /// If the future is dropped, the message goes to all of them or to none, and its regions can be written once it has.
     pub async fn publish_zero_copy(&self, topic: impl Into<Topic>, header: &[u8], parts: &[RegionSlice]) -> Result<()> {
@@ -151,9 +162,12 @@ impl Publisher {
     }
 
     async fn publish_body(&self, topic: Topic, body: Body) -> Result<()> {
-        let feed = &self.shared.feed;
-        let waiting = feed.lock().publish(topic, body, Instant::now())?;
+        let (Shared { feed, pacer, .. }, now) = (&*self.shared, Instant::now());
+        let waiting = feed.lock().publish(topic, body, now)?;
         let Some(id) = waiting else {
+            if pacer.must_yield(now) {
+                tokio::task::yield_now().await;
+            }
             tokio::task::coop::consume_budget().await;
             return Ok(());
         };
@@ -178,59 +192,75 @@ impl Publisher {
         self.shared.feed.lock().stats()
     }
 
-    /// Delivers what was published, then closes. Subscribers redial. One that takes nothing for 10 s is given up like
-    /// one that has died. If the future is dropped, the close goes on.
-    pub async fn close(&self) {
-        self.close_with(false).await;
+    /// Delivers what was published, then closes. Subscribers redial. If it succeeds, every subscriber that lives has been
+    /// sent all that it was to get. If the future is dropped, the close goes on.
+    ///
+    /// It waits for a [`WhenSlow::Wait`](crate::WhenSlow::Wait) subscription as a publish does. A subscriber with no such
+    /// subscription is given up after 10 s in which nothing moves, and then the close fails once the others are done.
+    pub async fn close(&self) -> Result<()> {
+        self.close_with(false).await
     }
 
-    /// The same, and the feed is over: subscriptions end, and nobody redials. If the future is dropped, that goes on too.
-    pub async fn end(&self) {
-        self.close_with(true).await;
+    /// As [`close`](Self::close), and the feed is over: subscriptions end, and nobody redials. If the future is dropped,
+    /// that goes on too.
+    pub async fn end(&self) -> Result<()> {
+        self.close_with(true).await
     }
 
-    async fn close_with(&self, is_feed_over: bool) {
+    async fn close_with(&self, is_feed_over: bool) -> Result<()> {
         self.shared.is_feed_over.set(is_feed_over).ok();
         self.background.close(Duration::MAX).await;
+        self.shared.close_failure.get().cloned().map_or(Ok(()), Err)
     }
 }
 
 impl Shared {
     async fn run_until_finishing(&self, closing: Signal) {
-        let winding_down = async {
-            closing.wait().await;
-            wait(|waker| self.feed.lock().poll_close(Instant::now(), waker)).await;
-        };
         tokio::select! {
-            () = winding_down => self.finishing.raise(),
-            () = wait(|waker| self.feed.lock().poll_timeouts(Instant::now(), waker)) => {}
+            () = closing.wait() => {}
+            () = self.pacer.answer() => {}
         }
+        wait(|waker| self.feed.lock().poll_close(waker)).await;
+        self.finishing.raise();
     }
 
     async fn serve(self: Arc<Self>, carrier: Carrier, open: Open) {
         let connection = carrier.connection.clone();
         let id = self.feed.lock().add_subscriber(connection.remote_address(), open.max_bytes);
-        let mut running = std::pin::pin!(carrier.run(PublisherSession { shared: self.clone(), id }));
+        let finish = async {
+            self.finishing.wait().await;
+            self.feed.lock().finish(id, self.is_feed_over.get() == Some(&true));
+            std::future::pending().await
+        };
         tokio::select! {
-            () = &mut running => return,
-            () = self.until_stuck_with_lent(id) => return,
-            () = self.finishing.wait() => self.feed.lock().finish(id, self.is_feed_over.get() == Some(&true)),
+            biased;
+            () = finish => {}
+            () = carrier.run(PublisherSession { shared: self.clone(), id }) => {}
+            () = self.watch(id, &connection) => {}
         }
-        let _deadline = connection.destroy_if_stalled();
-        running.await;
     }
 
-    /// Lent memory cannot be dropped once it is on its way, so a subscriber that takes none of it loses its connection.
-    async fn until_stuck_with_lent(&self, id: SubscriberId) {
-        let Some(slow_timeout) = self.feed.lock().slow_timeout else { return pending().await };
-        let mut before = None;
+    /// Returns when the subscriber is to be disconnected.
+    async fn watch(&self, id: SubscriberId, connection: &Connection) {
         loop {
-            sleep(slow_timeout).await;
-            let progress = self.feed.lock().writer(id).progress_with_lent();
-            if progress.is_some() && progress == before {
-                return;
+            sleep(wait(|waker| self.feed.lock().poll_check_interval(id, waker)).await).await;
+            let progress = connection.measure_progress();
+            let link = LinkProgress { count: progress.count, time_to_notice_outage: progress.time_to_notice_outage };
+            let finding = self.feed.lock().check(id, link, Instant::now());
+            match finding {
+                None => {}
+                Some(Finding::LongHold) => {
+                    let subscriber = connection.remote_address();
+                    tracing::warn!(%subscriber, "a subscriber has held up its publisher for 10 s, and is still waited for");
+                }
+                Some(Finding::GivenUp(error)) => {
+                    tracing::warn!(%error, "a subscriber was given up");
+                    if self.is_feed_over.initialized() {
+                        self.close_failure.set(error).ok();
+                    }
+                    return;
+                }
             }
-            before = progress;
         }
     }
 

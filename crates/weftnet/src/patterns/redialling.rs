@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::background::{Background, CLOSE_TIME, Signal, current_runtime};
 use super::carrier::{Carrier, Opening, Session};
-use crate::driver::{Backoff, DIAL_TIMEOUT};
+use crate::driver::{Backoff, DIAL_TIMEOUT, timeout_while_running};
 use crate::error::{check_range, closed};
 use crate::frames::{FrameLimit, Open};
 use crate::protocol::Pattern;
@@ -96,7 +96,7 @@ impl<D: Dialler> Peer<D> {
 
     /// It reports the first failure and every success, for as long as anyone listens.
     async fn keep_connected(&mut self, carriers: &mut JoinSet<()>, report: mpsc::Sender<Result<()>>) {
-        let mut backoff = Backoff::default();
+        let (mut backoff, mut warned_of) = (Backoff::default(), None);
         for attempt in 0u64.. {
             let retired = Signal::default();
             match self.dial(&retired).await {
@@ -104,11 +104,15 @@ impl<D: Dialler> Peer<D> {
                     while carriers.try_join_next().is_some() {}
                     carriers.spawn(carrier.run(session));
                     report.send(Ok(())).await.ok();
-                    backoff = Backoff::default();
+                    (backoff, warned_of) = (Backoff::default(), None);
                     retired.wait().await;
                 }
                 Err(error) => {
                     self.dialler.handle_dial_error(&error);
+                    // Nobody awaits a redial, and a refusal such as that of another version lasts until a person acts.
+                    if error.is_refusal() && warned_of.replace(error.kind()) != Some(error.kind()) {
+                        tracing::warn!(%error, "a peer refuses to be dialled");
+                    }
                     if attempt == 0 {
                         report.send(Err(error)).await.ok();
                     }
@@ -124,7 +128,7 @@ impl<D: Dialler> Peer<D> {
         let connection = self.manager.connect(&self.addresses[..], self.options.clone()).await?;
         let (peer, schedule) = (connection.remote_address().clone(), self.options.schedule());
         // The peer's library answers a dial even while its user is stuck.
-        let opened = timeout(schedule.timeout, self.opening.open(connection)).await;
+        let opened = timeout_while_running(schedule.timeout, self.opening.open(connection)).await;
         let (carrier, open) = opened.unwrap_or(Err(schedule.deadline_error(None))).map_err(|error| error.at(&peer))?;
         Ok((carrier, self.dialler.add_session(&peer, open, retired.clone())?))
     }

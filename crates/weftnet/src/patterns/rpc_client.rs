@@ -14,6 +14,7 @@ use super::items::{CallEnd, ItemSender, Items, RequestSender};
 use super::redialling::{self, Dialler};
 use super::waiting::wait;
 use crate::calls::{self, CallHead, CallId, Client, Headers, NewCall, SessionId};
+use crate::driver::timeout_while_running;
 use crate::error::closed;
 use crate::frames::{Body, Frame, FrameLimit, Open, Transmit, Wait};
 use crate::protocol::Pattern;
@@ -29,7 +30,9 @@ use crate::{Address, ConnectOptions, Error, Manager, Result, ToAddresses};
 /// - [`NoMethod`](crate::ErrorKind::NoMethod) if there is none of that name and shape;
 /// - [`Unavailable`](crate::ErrorKind::Unavailable) if it was never sent, as no server was connected in time;
 /// - [`TimedOut`](crate::ErrorKind::TimedOut) if its own timeout passed otherwise;
-/// - [`Reset`](crate::ErrorKind::Reset) if its connection was lost, and it may have run.
+/// - [`Overloaded`](crate::ErrorKind::Overloaded) if a Node.js server has too many of its method's calls still running;
+/// - [`Reset`](crate::ErrorKind::Reset) if its connection was lost, and it may have run. A call that had not left goes
+///   to another connection.
 #[derive(Clone)]
 pub struct RpcClient {
     client: Arc<Mutex<Client>>,
@@ -87,10 +90,9 @@ impl RpcClient {
     /// The same, with another limit. Then the rest fail with [`Closed`](crate::ErrorKind::Closed). Dropping the future calls
     /// that off.
     pub async fn close_within(&self, limit: Duration) {
-        let started = Instant::now();
-        tokio::time::timeout(limit, wait(|waker| self.client.lock().poll_close(waker))).await.ok();
-        self.client.lock().abort_all(&closed("the client was closed before the call had finished"), Instant::now());
-        self.background.close(limit.saturating_sub(started.elapsed())).await;
+        let is_idle = timeout_while_running(limit, wait(|waker| self.client.lock().poll_close(waker))).await.is_some();
+        self.client.lock().abort_all(&closed("the client was closed before the call had finished"));
+        self.background.close(if is_idle { limit } else { Duration::ZERO }).await;
     }
 }
 
@@ -247,7 +249,7 @@ impl Dialler for ClientDialler {
     }
 
     fn handle_tasks_ended(&self) {
-        self.client.lock().abort_all(&closed("the client is closed"), Instant::now());
+        self.client.lock().abort_all(&closed("the client is closed"));
     }
 }
 
@@ -258,6 +260,8 @@ struct ClientSession {
 }
 
 impl Session for ClientSession {
+    const RESENDS: bool = true;
+
     fn handle_frames(&self, frames: Vec<Frame>) -> Result<()> {
         let (mut client, now) = (self.client.lock(), Instant::now());
         for frame in frames {

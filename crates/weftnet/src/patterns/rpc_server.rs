@@ -1,17 +1,19 @@
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use slab::Slab;
 
 use super::background::{Background, CLOSE_TIME, Signal, current_runtime};
 use super::carrier::{Carrier, Opening, Session};
 use super::items::CallEnd;
 use super::listening::serve_callers;
-use super::service::{CallContext, Incoming, Method, Service};
-use crate::calls::{self, CallKey, MAX_CONCURRENT_CALLS, MAX_METHODS, Server, Started};
+use super::service::{CallContext, Incoming, Method, Service, aborted};
+use crate::calls::{self, CallKey, Failure, MAX_CONCURRENT_CALLS, Server, Started};
 use crate::error::check_range;
 use crate::frames::{Body, Frame, Transmit, Wait};
 use crate::protocol::Pattern;
@@ -22,12 +24,12 @@ use crate::{Address, Caller, Error, ListenOptions, Manager, RemoteError, Result,
 #[must_use]
 pub struct ServeOptions {
     listening: ListenOptions,
-    max_concurrent_calls: usize,
+    max_concurrent_calls: Option<usize>,
 }
 
 impl<T: Into<ListenOptions>> From<T> for ServeOptions {
     fn from(listening: T) -> Self {
-        Self { listening: listening.into(), max_concurrent_calls: 1024 }
+        Self { listening: listening.into(), max_concurrent_calls: None }
     }
 }
 
@@ -38,9 +40,35 @@ impl Default for ServeOptions {
 }
 
 impl ServeOptions {
-    /// For each connection: 1 to 65,536, and by default 1,024. Further calls wait at the caller.
+    /// How many methods may run for one connection, from 1 to 65,536. Further calls wait at the caller. Without it, each
+    /// method has a limit of its own, so that none shuts out another: 1,024 calls and 65,536 open streams.
     pub fn max_concurrent_calls(self, max_concurrent_calls: usize) -> Self {
-        Self { max_concurrent_calls, ..self }
+        Self { max_concurrent_calls: Some(max_concurrent_calls), ..self }
+    }
+}
+
+/// How the close of an [`RpcServer`] went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CloseReport {
+    /// How many calls it gave up when its time ran out.
+    pub aborted_calls: usize,
+}
+
+/// The server's end of each connection.
+#[derive(Default)]
+struct Connections {
+    servers: Mutex<Slab<Arc<Mutex<Server>>>>,
+    aborted_calls: AtomicUsize,
+}
+
+impl Connections {
+    fn handle_give_up(&self, address: &Address) {
+        let aborted_calls = self.servers.lock().iter().map(|(_, server)| server.lock().count_unanswered()).sum();
+        let reported = self.aborted_calls.fetch_max(aborted_calls, Relaxed);
+        if aborted_calls > reported {
+            tracing::warn!(%address, aborted_calls, "a server's close ran out of time");
+        }
     }
 }
 
@@ -64,6 +92,7 @@ impl ServeOptions {
 /// ```
 pub struct RpcServer {
     addresses: Vec<Address>,
+    connections: Arc<Connections>,
     background: Background,
 }
 
@@ -77,20 +106,23 @@ impl RpcServer {
     ) -> Result<Self> {
         let (ServeOptions { mut listening, max_concurrent_calls: limit }, runtime) =
             (options.into(), current_runtime()?);
-        check_range("`max_concurrent_calls`", limit, 1, MAX_CONCURRENT_CALLS)?;
-        check_range("the number of methods", service.0.len(), 0, MAX_METHODS)?;
+        check_range("`max_concurrent_calls`", limit.unwrap_or(1), 1, MAX_CONCURRENT_CALLS)?;
+        let methods = service.into_methods()?;
         let mut opening = Opening::new(&mut listening.connection, Pattern::Calls, calls::frame_limit)?;
-        opening.additions = calls::server_additions(limit, &service.0.keys().map(String::as_str).collect::<Vec<_>>())?;
-        let methods: Arc<[Method]> = service.0.into_values().collect();
+        opening.additions = calls::server_additions(limit, &methods.keys().map(String::as_str).collect::<Vec<_>>())?;
+        let methods: Arc<[Method]> = methods.into_values().collect();
         let shapes: Arc<[bool]> = methods.iter().map(|method| method.streams).collect();
         let listener = manager.listen(address, listening).await?;
         let (addresses, max_bytes) = (listener.addresses().to_vec(), opening.max_bytes);
-        let background = Background::spawn(runtime, CLOSE_TIME, |closing| {
+        let connections = Arc::<Connections>::default();
+        let (for_callers, for_close, address) = (connections.clone(), connections.clone(), addresses[0].clone());
+        let mut background = Background::spawn(runtime, CLOSE_TIME, |closing| {
             serve_callers(listener, opening, closing.clone(), move |carrier, open| {
-                serve(carrier, Server::new(shapes, limit, max_bytes, open.max_bytes), methods, closing)
+                serve(carrier, Server::new(shapes, limit, max_bytes, open.max_bytes), for_callers, methods, closing)
             })
         });
-        Ok(Self { addresses, background })
+        background.on_give_up = Arc::new(move || for_close.handle_give_up(&address));
+        Ok(Self { addresses, connections, background })
     }
 
     /// Where it listens, with the port that was picked.
@@ -105,19 +137,28 @@ impl RpcServer {
 
     /// Takes no new calls, and waits for those under way, for 10 s at most. Clients with another server see no call fail.
     /// If the future is dropped, the close goes on with no deadline.
-    pub async fn close(&self) {
-        self.close_within(CLOSE_TIME).await;
+    pub async fn close(&self) -> CloseReport {
+        self.close_within(CLOSE_TIME).await
     }
 
-    /// The same, with another limit. Then the rest are aborted, and their callers get [`Reset`](crate::ErrorKind::Reset).
-    /// Dropping the future calls that off.
-    pub async fn close_within(&self, limit: Duration) {
+    /// As [`close`](Self::close), with another limit. Then the rest are aborted, and their callers get
+    /// [`Reset`](crate::ErrorKind::Reset). Dropping the future calls that off.
+    pub async fn close_within(&self, limit: Duration) -> CloseReport {
         self.background.close(limit).await;
+        CloseReport { aborted_calls: self.connections.aborted_calls.load(Relaxed) }
     }
 }
 
-async fn serve(carrier: Carrier, server: Server, methods: Arc<[Method]>, closing: Signal) {
+async fn serve(
+    carrier: Carrier,
+    server: Server,
+    connections: Arc<Connections>,
+    methods: Arc<[Method]>,
+    closing: Signal,
+) {
     let (server, connection) = (Arc::new(Mutex::new(server)), &carrier.connection);
+    let key = connections.servers.lock().insert(server.clone());
+    scopeguard::defer!(connections.servers.lock().remove(key););
     let caller = Caller {
         remote_address: connection.remote_address().clone(),
         metadata: connection.peer_metadata().into(),
@@ -170,14 +211,29 @@ impl ServedCall {
     async fn run(self, method: Method, Started { head, request, deadline, abort, .. }: Started, caller: Arc<Caller>) {
         let incoming = Incoming { call: Arc::new(self.clone()), value: (!head.streams_request).then_some(request) };
         let mut outcome = scopeguard::guard(None, |outcome| {
-            let outcome = outcome.unwrap_or_else(|| Err(RemoteError::new("the method panicked")));
+            let outcome = outcome.unwrap_or_else(|| Err(Failure::Threw(RemoteError::new("the method panicked"))));
             self.server.lock().finish(self.key, outcome, Instant::now());
         });
-        let running = async {
-            let context = CallContext { caller, headers: head.decode_headers()?, deadline, abort };
-            (method.run)(incoming, context)?.await
+        // An aborted call is reported as that, whatever its outcome.
+        let run_until_aborted = async {
+            if abort.initialized() || deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+                return Ok(None);
+            }
+            let headers = head.decode_headers().map_err(Failure::BadRequest)?;
+            let context = CallContext { caller, headers, deadline, abort: abort.clone() };
+            let mut running = (method.run)(incoming, context).map_err(Failure::BadRequest)?;
+            tokio::select! {
+                biased;
+                outcome = &mut running => outcome,
+                // A method that waits for `aborted` gets to see why.
+                _ = aborted(&abort, deadline) => tokio::select! {
+                    biased;
+                    outcome = running => outcome,
+                    () = std::future::ready(()) => Ok(None),
+                },
+            }
         };
-        *outcome = Some(running.await);
+        *outcome = Some(run_until_aborted.await);
     }
 }
 

@@ -12,7 +12,8 @@ use serde::de::DeserializeOwned;
 use tokio::sync::SetOnce;
 
 use super::items::{CallEnd, ItemSender, Items};
-use crate::calls::{Headers, expired};
+use crate::calls::{Failure, Headers, MAX_METHODS, expired};
+use crate::error::check_range;
 use crate::frames::Body;
 use crate::value::{decode, encode};
 use crate::{Address, Caller, Error, ErrorKind, RemoteError, Result};
@@ -53,16 +54,21 @@ impl CallContext {
     }
 
     /// Waits until the caller cancels, its deadline passes, its connection is lost or the method has returned, and
-    /// says which. A method is never stopped from outside. Dropping the future changes nothing.
+    /// says which. The method's future is then polled once more, and dropped. So hand the context to a task of its own for
+    /// cleaning up that has to wait. Dropping this future changes nothing.
     pub async fn aborted(&self) -> Error {
-        let aborted = self.abort.wait();
-        match self.deadline {
-            Some(deadline) => {
-                tokio::time::timeout_at(deadline.into(), aborted).await.cloned().unwrap_or_else(|_| expired())
-            }
-            None => aborted.await.clone(),
+        aborted(&self.abort, self.deadline).await
+    }
+}
+
+pub(super) async fn aborted(abort: &SetOnce<Error>, deadline: Option<Instant>) -> Error {
+    if let Some(deadline) = deadline {
+        let outcome = tokio::time::timeout_at(deadline.into(), abort.wait()).await;
+        if outcome.is_err() {
+            abort.set(expired()).ok();
         }
     }
+    abort.wait().await.clone()
 }
 
 /// A request that has not been given its type yet.
@@ -100,7 +106,7 @@ impl<T: DeserializeOwned> Request for Items<T> {
 }
 
 /// It gives the reply, or `None` at the end of a stream.
-type Running = Pin<Box<dyn Future<Output = Result<Option<Body>, RemoteError>> + Send>>;
+type Running = Pin<Box<dyn Future<Output = Result<Option<Body>, Failure>> + Send>>;
 
 #[derive(Clone)]
 pub(super) struct Method {
@@ -109,19 +115,23 @@ pub(super) struct Method {
 }
 
 /// The methods of an [`RpcServer`](crate::RpcServer). Each call runs as a task. A request of the wrong type, or a panic,
-/// fails that call alone.
+/// fails that call alone. When a caller gives its call up, the method's future is dropped.
 #[derive(Clone, Default)]
 #[must_use]
-pub struct Service(pub(super) BTreeMap<String, Method>);
+pub struct Service {
+    methods: BTreeMap<String, Method>,
+    /// A name that has been given to two methods, which `listen` refuses.
+    repeated_name: Option<String>,
+}
 
 impl Service {
-    /// One with no methods.
+    /// A service with no methods.
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Adds a method that returns one value.
-    pub fn method<Q, R, F>(mut self, name: &str, method: impl Fn(Q, CallContext) -> F + Send + Sync + 'static) -> Self
+    pub fn method<Q, R, F>(self, name: &str, method: impl Fn(Q, CallContext) -> F + Send + Sync + 'static) -> Self
     where
         Q: Request,
         R: Serialize,
@@ -129,15 +139,16 @@ impl Service {
     {
         let run = move |incoming, context| -> Result<Running> {
             let running = method(Q::of(incoming)?, context);
-            Ok(Box::pin(async { Ok(Some(encode(&running.await?, Vec::new())?)) }))
+            Ok(Box::pin(async {
+                encode(&running.await.map_err(Failure::Threw)?, Vec::new()).map(Some).map_err(Failure::BadReply)
+            }))
         };
-        self.0.insert(name.into(), Method { streams: false, run: Arc::new(run) });
-        self
+        self.with(name, Method { streams: false, run: Arc::new(run) })
     }
 
     /// Adds a method that streams its reply.
     pub fn stream<Q, I, F>(
-        mut self,
+        self,
         name: &str,
         method: impl Fn(Q, ItemSender<I>, CallContext) -> F + Send + Sync + 'static,
     ) -> Self
@@ -149,15 +160,32 @@ impl Service {
         let run = move |incoming: Incoming, context| -> Result<Running> {
             let items = ItemSender::new(incoming.call.clone());
             let running = method(Q::of(incoming)?, items, context);
-            Ok(Box::pin(async { running.await.map(|()| None) }))
+            Ok(Box::pin(async { running.await.map(|()| None).map_err(Failure::Threw) }))
         };
-        self.0.insert(name.into(), Method { streams: true, run: Arc::new(run) });
+        self.with(name, Method { streams: true, run: Arc::new(run) })
+    }
+
+    fn with(mut self, name: &str, method: Method) -> Self {
+        let earlier = self.methods.insert(name.into(), method);
+        if earlier.is_some() {
+            self.repeated_name = Some(name.into());
+        }
         self
+    }
+
+    pub(super) fn into_methods(self) -> Result<BTreeMap<String, Method>> {
+        check_range("the number of methods", self.methods.len(), 0, MAX_METHODS)?;
+        match self.repeated_name {
+            Some(name) => {
+                Err(Error::new(ErrorKind::InvalidInput, format!("the service has two methods named {name:?}")))
+            }
+            None => Ok(self.methods),
+        }
     }
 }
 
 impl fmt::Debug for Service {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_tuple("Service").field(&self.0.keys()).finish()
+        out.debug_tuple("Service").field(&self.methods.keys()).finish()
     }
 }

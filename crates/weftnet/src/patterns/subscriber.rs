@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -10,7 +10,7 @@ use super::background::{Background, CLOSE_TIME, Signal};
 use super::carrier::Session;
 use super::redialling::{self, Dialler};
 use super::waiting::{try_wait, wait};
-use crate::driver::DIAL_TIMEOUT;
+use crate::driver::{DIAL_TIMEOUT, timeout_while_running};
 use crate::frames::{Frame, FrameLimit, FrameWriter, Open, Transmit, Wait};
 use crate::protocol::Pattern;
 use crate::topics::{self, Inboxes, SubscriptionId, Terms};
@@ -38,7 +38,7 @@ impl SubscribeOptions {
         Self { queue_bytes, ..self }
     }
 
-    /// What happens when the queue is full.
+    /// What happens if the reader cannot keep up.
     pub fn when_slow(self, when_slow: WhenSlow) -> Self {
         Self { when_slow, ..self }
     }
@@ -90,8 +90,8 @@ impl Subscriber {
         let subscription = Subscription { subscriber: self.clone(), id };
         let subscribed = try_wait(|waker| self.shared.inboxes.lock().poll_subscribed(id, waker));
         let late =
-            |_| Error::new(ErrorKind::TimedOut, format!("could not subscribe in {} ms", options.timeout.as_millis()));
-        tokio::time::timeout(options.timeout, subscribed).await.map_err(late)??;
+            || Error::new(ErrorKind::TimedOut, format!("could not subscribe in {} ms", options.timeout.as_millis()));
+        timeout_while_running(options.timeout, subscribed).await.ok_or_else(late)??;
         Ok(subscription)
     }
 
@@ -118,7 +118,7 @@ impl Subscription {
     /// The next message or gap, or `None` once the feed is over or the subscriber is closed. Dropping the future loses
     /// nothing.
     pub async fn recv(&mut self) -> Option<Delivery> {
-        wait(|waker| self.subscriber.shared.inboxes.lock().poll_delivery(self.id, waker)).await
+        wait(|waker| self.subscriber.shared.inboxes.lock().poll_delivery(self.id, Instant::now(), waker)).await
     }
 }
 
@@ -133,8 +133,8 @@ impl Dialler for Shared {
     const PATTERN: Pattern = Pattern::Topics;
     const FRAME_LIMIT: FrameLimit = topics::frame_limit;
 
-    fn add_session(self: &Arc<Self>, _: &Address, _: Open, retired: Signal) -> Result<SubscriberSession> {
-        self.inboxes.lock().handle_open();
+    fn add_session(self: &Arc<Self>, _: &Address, open: Open, retired: Signal) -> Result<SubscriberSession> {
+        self.inboxes.lock().handle_open(&open.additions)?;
         Ok(SubscriberSession { shared: self.clone(), retired })
     }
 
@@ -168,8 +168,8 @@ struct SubscriberSession {
 
 impl Session for SubscriberSession {
     fn handle_frames(&self, frames: Vec<Frame>) -> Result<()> {
-        let mut inboxes = self.shared.inboxes.lock();
-        frames.into_iter().try_for_each(|frame| inboxes.handle_frame(frame))
+        let (mut inboxes, now) = (self.shared.inboxes.lock(), Instant::now());
+        frames.into_iter().try_for_each(|frame| inboxes.handle_frame(frame, now))
     }
 
     fn poll_transmits(&self, waker: &Waker) -> Wait<Option<Vec<Transmit>>> {

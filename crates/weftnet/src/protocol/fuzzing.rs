@@ -122,7 +122,7 @@ pub fn session(input: &[u8]) {
             assert!(unread <= WINDOW.max(fragmented_charge(MAX_MESSAGE)), "the window was overrun");
         }
         match choice >> 5 {
-            1 => _ = session.consume(std::mem::take(&mut unread)),
+            1 => _ = session.consume(std::mem::take(&mut unread), now),
             2 => session.answer_offer(Place::Library),
             3 => session.answer_offer(Place::Written(Keys::default().map(|_| Some(RemoteAddress::default())).into())),
             4 if !session.outbound.ended && session.outbound.admits(fragmented_charge(1000)) => {

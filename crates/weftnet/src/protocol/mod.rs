@@ -40,6 +40,7 @@ pub use refusal::Refusal;
 pub use roster::{Member, MemberId, Roster, Verdict};
 pub use served::MAX_REQUESTS;
 pub use session::{Ending, Session, UpperLayer};
+pub use silence::Silence;
 pub use wire::{
     CONTROL_PAGE, Exposed, ExposureId, Frame, HEADER, Header, Keys, MAX_RAILS, PAGE_OVERHEAD, Reach, payload_in,
 };

@@ -1,6 +1,6 @@
 //! A publisher: gives each publish to its subscriptions, and holds it while one that is waited for has no room.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -9,18 +9,18 @@ use bytes::Buf;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::remote_subscription::{Account, RemoteSubscription};
+use super::remote_subscription::RemoteSubscription;
 use super::routes::{Route, Routes};
+use super::subscriber::{Subscriber, SubscriberStats};
+use super::watch::{Finding, LinkProgress};
 use super::wire::*;
 use super::{Topic, TopicFilter};
 use crate::error::{check_range, closed};
-use crate::frames::{Body, CONNECTION, Frame, FrameWriter, Head, Transmit, Wait, Waiter};
+use crate::frames::{Body, CONNECTION, Frame, Head, Transmit, Wait, Waiter};
 use crate::protocol::{MAX_MESSAGE, require, violation};
 use crate::{Address, Error, ErrorKind, Result};
 
 const MOST_WAITING: usize = 1 << 22;
-/// During a close, a subscription that makes no progress is waited for no longer than this.
-const SLOW_TIMEOUT_WHEN_CLOSING: Duration = Duration::from_secs(10);
 
 /// Never used twice, and in the order of the calls.
 pub type PublishId = u64;
@@ -39,29 +39,6 @@ pub struct SubscriptionEvent {
     pub subscriber: Address,
 }
 
-/// A publisher's counters for one subscriber.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct SubscriberStats {
-    /// Its address.
-    pub remote_address: Address,
-    /// The messages that it has been sent.
-    pub delivered: u64,
-    /// The messages that it has missed.
-    pub dropped: u64,
-    /// What waits for it at the publisher, and what is unread in those of its queues that are full.
-    pub queued_bytes: u64,
-}
-
-struct Subscriber {
-    account: Account,
-    address: Address,
-    /// By channel.
-    subscriptions: BTreeMap<u32, usize>,
-    filter_count: usize,
-    is_finishing: bool,
-}
-
 struct WaitingPublish {
     topic: Topic,
     body: Body,
@@ -73,15 +50,13 @@ struct WaitingPublish {
 #[derive(Default)]
 pub struct Feed {
     /// `None` is never.
-    pub slow_timeout: Option<Duration>,
+    slow_timeout: Option<Duration>,
     routes: Routes,
     subscribers: Slab<Subscriber>,
     subscriptions: Slab<RemoteSubscription>,
     waiting: FxHashMap<PublishId, WaitingPublish>,
     waiting_by_topic: HashMap<Topic, BTreeSet<PublishId>>,
     next_id: PublishId,
-    timeouts: BTreeSet<(Instant, usize)>,
-    timer: Waiter,
     closer: Waiter,
     is_closing: bool,
 }
@@ -97,13 +72,14 @@ impl Feed {
     }
 
     pub fn stats(&self) -> Vec<SubscriberStats> {
-        let of = |Subscriber { account, address, subscriptions, .. }: &Subscriber| {
-            let stalled: u64 = subscriptions.values().map(|key| self.subscriptions[*key].stalled_bytes(account)).sum();
+        let of = |subscriber: &Subscriber| {
+            let subscriptions = subscriber.subscriptions.values().map(|key| &self.subscriptions[*key]);
+            let stalled: u64 = subscriptions.map(|subscription| subscription.stalled_bytes(subscriber)).sum();
             SubscriberStats {
-                remote_address: address.clone(),
-                delivered: account.delivered,
-                dropped: account.dropped,
-                queued_bytes: account.writer.queued_bytes() as u64 + account.kept_bytes + stalled,
+                remote_address: subscriber.address.clone(),
+                delivered: subscriber.delivered,
+                dropped: subscriber.dropped,
+                queued_bytes: subscriber.writer.queued_bytes() as u64 + subscriber.kept.bytes + stalled,
             }
         };
         self.subscribers.iter().map(|(_, subscriber)| of(subscriber)).collect()
@@ -158,36 +134,10 @@ impl Feed {
         }
     }
 
-    /// Stops waiting for the subscriptions that have made no progress in time. It is never ready.
-    pub fn poll_timeouts(&mut self, now: Instant, waker: &Waker) -> Wait<()> {
-        while let Some(&(_, key)) = self.timeouts.first().filter(|(at, _)| *at <= now) {
-            self.stop_timer(key);
-            self.subscriptions[key].stop_waiting_for();
-            self.handle_room(key, now);
-        }
-        self.timer.until(waker, self.timeouts.first().map(|(at, _)| *at))
-    }
-
     /// Takes no more publishes, and is ready when none waits.
-    pub fn poll_close(&mut self, now: Instant, waker: &Waker) -> Wait<()> {
+    pub fn poll_close(&mut self, waker: &Waker) -> Wait<()> {
         self.is_closing = true;
-        if self.slow_timeout.is_none_or(|timeout| timeout > SLOW_TIMEOUT_WHEN_CLOSING) {
-            self.restart_timers(SLOW_TIMEOUT_WHEN_CLOSING, now);
-        }
         if self.waiting.is_empty() { Wait::Ready(()) } else { self.closer.until(waker, None) }
-    }
-
-    fn restart_timers(&mut self, slow_timeout: Duration, now: Instant) {
-        self.slow_timeout = Some(slow_timeout);
-        while let Some(&(_, key)) = self.timeouts.first() {
-            self.stop_timer(key);
-        }
-        let oldest: Vec<_> = self.waiting_by_topic.values().filter_map(|of_topic| of_topic.first().copied()).collect();
-        for id in oldest {
-            let WaitingPublish { topic, body, .. } = &self.waiting[&id];
-            let (route, len) = (self.routes.find(topic), body.len());
-            self.find_blocker(&route, len, id, now);
-        }
     }
 
     /// All that hold it up are told, so that their timeouts run side by side.
@@ -195,7 +145,7 @@ impl Feed {
         let mut blocker = None;
         for &key in route.subscriptions.iter() {
             if self.holds_up(key, len, order) {
-                self.handle_holding_up(key, now);
+                self.handle_holding_up(key, len, now);
                 blocker = blocker.or(Some(key));
             }
         }
@@ -204,25 +154,12 @@ impl Feed {
 
     fn holds_up(&self, key: usize, len: usize, order: PublishId) -> bool {
         let subscription = &self.subscriptions[key];
-        subscription.holds_up(&self.subscribers[subscription.subscriber].account, len, order)
+        subscription.holds_up(&self.subscribers[subscription.subscriber], len, order)
     }
 
-    fn handle_holding_up(&mut self, key: usize, now: Instant) {
+    fn handle_holding_up(&mut self, key: usize, len: usize, now: Instant) {
         let subscription = &mut self.subscriptions[key];
-        subscription.stall(&mut self.subscribers[subscription.subscriber].account);
-        if subscription.times_out_at.is_none() {
-            subscription.times_out_at = self.slow_timeout.and_then(|timeout| now.checked_add(timeout));
-            self.timeouts.extend(subscription.times_out_at.map(|at| (at, key)));
-            if self.timeouts.first().is_some_and(|(_, first)| *first == key) {
-                self.timer.wake();
-            }
-        }
-    }
-
-    fn stop_timer(&mut self, key: usize) {
-        if let Some(at) = self.subscriptions[key].times_out_at.take() {
-            self.timeouts.remove(&(at, key));
-        }
+        subscription.handle_holding_up(&mut self.subscribers[subscription.subscriber], len, now);
     }
 
     /// Lent memory goes only to subscriptions that are waited for. The others may keep a message, and share a copy.
@@ -235,7 +172,7 @@ impl Feed {
             } else {
                 copy.get_or_insert_with(|| Body::Whole(body.to_bytes()))
             };
-            subscription.offer(&mut self.subscribers[subscription.subscriber].account, topic, route.topic_id, body);
+            subscription.offer(&mut self.subscribers[subscription.subscriber], topic, route.topic_id, body);
         }
     }
 
@@ -275,7 +212,7 @@ impl Feed {
             let WaitingPublish { topic, body, .. } = &self.waiting[&id];
             let (route, len) = (self.routes.find(topic), body.len());
             if self.holds_up(key, len, id) {
-                return self.handle_holding_up(key, now);
+                return self.handle_holding_up(key, len, now);
             }
             let blocker = self.find_blocker(&route, len, id, now);
             if blocker.is_some() {
@@ -285,72 +222,98 @@ impl Feed {
             let Some(WaitingPublish { topic, body, .. }) = self.take_waiting(id) else { return };
             self.deliver(&topic, &route, &body);
         }
+        let subscription = &mut self.subscriptions[key];
+        subscription.end_holding_up_if_room(&mut self.subscribers[subscription.subscriber]);
     }
 }
 
 /// What the connections do.
 impl Feed {
     pub fn add_subscriber(&mut self, address: &Address, max_bytes: usize) -> SubscriberId {
-        self.subscribers.insert(Subscriber {
-            account: Account { max_bytes, ..Account::default() },
-            address: address.clone(),
-            subscriptions: BTreeMap::new(),
-            filter_count: 0,
-            is_finishing: false,
-        })
+        self.subscribers.insert(Subscriber::new(address, max_bytes))
     }
 
-    pub fn writer(&mut self, id: SubscriberId) -> &mut FrameWriter {
-        &mut self.subscribers[id].account.writer
+    #[cfg(test)]
+    pub fn writer(&mut self, id: SubscriberId) -> &mut crate::frames::FrameWriter {
+        &mut self.subscribers[id].writer
     }
 
     /// What leaves may make room for what waited because too much was queued.
     pub fn poll_transmits(&mut self, id: SubscriberId, now: Instant, waker: &Waker) -> Wait<Option<Vec<Transmit>>> {
         let subscriber = &mut self.subscribers[id];
-        let was_backed_up = subscriber.account.is_backed_up();
-        let transmits = subscriber.account.writer.poll_transmits(waker);
-        if was_backed_up && !subscriber.is_finishing {
-            for key in subscriber.subscriptions.values().copied().collect::<Vec<_>>() {
-                self.handle_drain(key, now);
-            }
+        let was_backed_up = subscriber.is_backed_up();
+        let transmits = subscriber.writer.poll_transmits(waker);
+        if was_backed_up && subscriber.finishing.is_none() {
+            let keys: Vec<_> = subscriber.subscriptions.values().copied().collect();
+            // What has been kept goes first, as waiting publishes could take all the room every time.
+            keys.iter().for_each(|key| self.subscriptions[*key].catch_up(subscriber, &mut self.routes));
+            keys.iter().for_each(|key| self.handle_room(*key, now));
         }
         transmits
     }
 
-    fn handle_drain(&mut self, key: usize, now: Instant) {
-        let first = self.subscriptions[key].blocked.first();
-        if first.is_some_and(|id| !self.holds_up(key, self.waiting[id].body.len(), *id)) {
-            self.stop_timer(key);
+    /// Is ready while the publisher waits for this subscriber, with the time to sleep before calling `check`.
+    pub fn poll_check_interval(&mut self, id: SubscriberId, waker: &Waker) -> Wait<Duration> {
+        let subscriber = &mut self.subscribers[id];
+        subscriber.watch.poll_interval(subscriber.patience(self.slow_timeout), waker)
+    }
+
+    /// Stops waiting for a subscriber that has stood still for too long.
+    pub fn check(&mut self, id: SubscriberId, link: LinkProgress, now: Instant) -> Option<Finding> {
+        let subscriber = &mut self.subscribers[id];
+        let (full_since, is_link_awaited) =
+            (subscriber.full_since.values().min().copied(), subscriber.is_link_awaited());
+        if full_since.is_none() && !is_link_awaited {
+            subscriber.watch.stop();
+            return None;
         }
-        let subscription = &mut self.subscriptions[key];
-        let account = &mut self.subscribers[subscription.subscriber].account;
-        subscription.send_kept(account, &mut self.routes, subscription.terms.window);
-        self.handle_room(key, now);
+        let patience = subscriber.patience(self.slow_timeout);
+        let is_stuck = subscriber.watch.check_stuck(link, patience);
+        if !is_stuck {
+            return subscriber.watch.check_long_hold(now - full_since.unwrap_or(now)).then_some(Finding::LongHold);
+        }
+        if is_link_awaited {
+            let why =
+                format!("the subscriber has taken nothing for {} ms, and has been disconnected", patience.as_millis());
+            return Some(Finding::GivenUp(Error::new(ErrorKind::TimedOut, why).at(&subscriber.address)));
+        }
+        let full: Vec<_> = subscriber.full_since.keys().map(|channel| subscriber.subscriptions[channel]).collect();
+        full.iter().for_each(|key| self.subscriptions[*key].stop_waiting_for(subscriber));
+        full.iter().for_each(|key| self.handle_room(*key, now));
+        None
     }
 
     pub fn handle_frame(&mut self, id: SubscriberId, frame: Frame, now: Instant) -> Result<Option<SubscriptionEvent>> {
-        let (Frame { head, mut body }, subscriber) = (frame, &mut self.subscribers[id]);
-        subscriber.account.writer.check_backlog()?;
+        let (Frame { head, body }, subscriber) = (frame, &mut self.subscribers[id]);
+        subscriber.writer.check_backlog()?;
         match (head.kind, subscriber.subscriptions.get(&head.channel).copied()) {
-            _ if subscriber.is_finishing => Ok(None),
+            _ if subscriber.finishing.is_some() => Ok(None),
             (SUBSCRIBE, None) => self.subscribe(id, head, &body).map(Some),
-            (CREDIT, Some(key)) => {
-                let (account, credit) = (&mut subscriber.account, body.try_get_u64_le()?);
-                let is_progress = self.subscriptions[key].handle_credit(account, &mut self.routes, credit)?;
-                if is_progress {
-                    self.stop_timer(key);
-                }
-                self.handle_room(key, now);
-                Ok(None)
-            }
+            (CREDIT, Some(key)) => self.handle_credit(key, &body, now).map(|()| None),
             (UNSUBSCRIBE, Some(key)) => {
                 subscriber.subscriptions.remove(&head.channel);
-                subscriber.account.writer.discard(head.channel);
-                subscriber.account.writer.send(Head::new(UNSUBSCRIBED, head.channel), Body::EMPTY);
+                subscriber.writer.discard(head.channel);
+                subscriber.writer.send(Head::new(UNSUBSCRIBED, head.channel), Body::EMPTY);
                 Ok(self.remove(id, &[key], now).pop())
             }
             _ => Err(violation("a frame does not suit its channel")),
         }
+    }
+
+    fn handle_credit(&mut self, key: usize, mut body: &[u8], now: Instant) -> Result<()> {
+        let subscription = &mut self.subscriptions[key];
+        let subscriber = &mut self.subscribers[subscription.subscriber];
+        // Messages from an earlier connection may be among those that the subscriber has skipped.
+        let (credit, skipped) = (body.try_get_u64_le()?, body.try_get_u64_le()?.min(subscriber.delivered));
+        subscriber.delivered -= skipped;
+        subscriber.dropped += skipped;
+        if credit > 0 {
+            subscriber.watch.handle_read();
+        }
+        subscription.handle_credit(credit)?;
+        subscription.catch_up(subscriber, &mut self.routes);
+        self.handle_room(key, now);
+        Ok(())
     }
 
     fn subscribe(&mut self, id: SubscriberId, head: Head, body: &[u8]) -> Result<SubscriptionEvent> {
@@ -362,16 +325,14 @@ impl Feed {
         self.routes.add(key, &filters);
         subscriber.subscriptions.insert(head.channel, key);
         subscriber.filter_count += filters.len();
-        subscriber.account.writer.send(Head::new(SUBSCRIBED, head.channel), Body::EMPTY);
+        subscriber.writer.send(Head::new(SUBSCRIBED, head.channel), Body::EMPTY);
         Ok(SubscriptionEvent { is_subscribed: true, filters, subscriber: subscriber.address.clone() })
     }
 
     fn remove(&mut self, id: SubscriberId, keys: &[usize], now: Instant) -> Vec<SubscriptionEvent> {
         for &key in keys {
-            self.stop_timer(key);
             let subscription = &mut self.subscriptions[key];
-            subscription.stop_waiting_for();
-            subscription.forget_kept(&mut self.subscribers[id].account);
+            subscription.close(&mut self.subscribers[id]);
             self.subscribers[id].filter_count -= subscription.terms.filters.len();
             self.routes.remove(key, &subscription.terms.filters);
         }
@@ -387,15 +348,15 @@ impl Feed {
 
     /// Sends a subscriber what is left. Its connection is to close after that.
     pub fn finish(&mut self, id: SubscriberId, is_feed_over: bool) {
-        let Subscriber { account, subscriptions, is_finishing, .. } = &mut self.subscribers[id];
-        *is_finishing = true;
-        for key in subscriptions.values() {
-            self.subscriptions[*key].flush(account, &mut self.routes);
-        }
+        let subscriber = &mut self.subscribers[id];
+        let keys: Vec<_> = subscriber.subscriptions.values().copied().collect();
+        subscriber.finishing = Some(keys.iter().any(|key| self.subscriptions[*key].terms.when_slow == WhenSlow::Wait));
+        keys.iter().for_each(|key| self.subscriptions[*key].flush(subscriber, &mut self.routes));
         if is_feed_over {
-            account.writer.send(Head::new(END, CONNECTION), Body::EMPTY);
+            subscriber.writer.send(Head::new(END, CONNECTION), Body::EMPTY);
         }
-        account.writer.finish();
+        subscriber.writer.finish();
+        subscriber.watch.start();
     }
 
     pub fn handle_close(&mut self, id: SubscriberId, now: Instant) -> Vec<SubscriptionEvent> {

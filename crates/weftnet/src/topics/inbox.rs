@@ -1,11 +1,13 @@
 //! A subscriber's subscriptions, which outlive its connections: their messages and gaps in order, and their credit.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::task::Waker;
+use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
 use slab::Slab;
 
+use super::deliveries::{Deliveries, Delivery, Gap, Publication, Rounds};
 use super::wire::*;
 use super::{Topic, TopicFilter};
 use crate::Result;
@@ -14,37 +16,11 @@ use crate::frames::{Body, CONNECTION, Frame, FrameWriter, Head, Wait, Waiter};
 use crate::protocol::record::admits;
 use crate::protocol::{require, violation};
 
+/// A slow reader can take minutes over a quarter of its queue. Reports this often keep its publisher moving evenly.
+const LONGEST_REPORT_INTERVAL: Duration = Duration::from_secs(1);
+
 /// Its channel, less 1. It holds from `subscribe` until `unsubscribe`.
 pub type SubscriptionId = usize;
-
-/// A message of a subscription.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Publication {
-    /// What it was published on.
-    pub topic: Topic,
-    /// Its bytes.
-    pub data: Bytes,
-}
-
-/// Messages were missed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Gap {
-    /// The publisher dropped exactly this many.
-    Slow(u64),
-    /// The connection was lost, so any number may be missing.
-    Disconnected,
-}
-
-/// What comes next in a subscription.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Delivery {
-    /// A message.
-    Message(Publication),
-    /// Messages are missing at this place.
-    Gap(Gap),
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -57,48 +33,93 @@ enum State {
 struct Inbox {
     terms: Terms,
     state: State,
-    deliveries: VecDeque<Delivery>,
-    unread: u64,
+    deliveries: Deliveries,
+    /// For [`WhenSlow::Latest`], which gives credit as messages arrive, so that it has the newest at hand.
+    rounds: Option<Rounds>,
     unreported: u64,
+    skips_reported: u64,
+    /// When it next reports what has been read, however little that is.
+    report_at: Option<Instant>,
     is_publisher_stalled: bool,
     topics: HashMap<u16, Topic>,
     reader: Waiter,
 }
 
 impl Inbox {
+    /// The cost of the messages that the publisher has yet to get credit for, by being read.
+    fn unread(&self) -> u64 {
+        if self.rounds.is_some() { 0 } else { self.deliveries.bytes }
+    }
+
+    fn skipped(&self) -> u64 {
+        self.rounds.as_ref().map_or(0, |rounds| rounds.skipped)
+    }
+
     fn send_subscribe(&mut self, writer: &mut FrameWriter, id: SubscriptionId) {
-        (self.unreported, self.is_publisher_stalled) = (0, false);
+        (self.unreported, self.skips_reported, self.is_publisher_stalled) = (0, self.skipped(), false);
         self.topics.clear();
-        writer.send(head(SUBSCRIBE, id).with(self.terms.when_slow as u16), self.terms.encode(self.unread));
+        writer.send(head(SUBSCRIBE, id).with(self.terms.when_slow as u16), self.terms.encode(self.unread()));
     }
 
     fn report_if_due(&mut self, writer: &mut FrameWriter, id: SubscriptionId) {
-        let is_awaited = self.is_publisher_stalled && (self.unreported > 0 || self.unread == 0);
+        let is_awaited = self.is_publisher_stalled && (self.unreported > 0 || self.unread() == 0);
         if is_awaited || 4 * self.unreported >= self.terms.window {
-            writer.send(head(CREDIT, id), count(self.unreported));
-            (self.unreported, self.is_publisher_stalled) = (0, false);
+            self.report(writer, id);
         }
     }
 
-    fn push_message(&mut self, topic_id: u16, data: Bytes) -> Result<()> {
+    /// Returns whether the interval had passed.
+    fn report_if_late(
+        &mut self,
+        writer: &mut FrameWriter,
+        id: SubscriptionId,
+        interval: Duration,
+        now: Instant,
+    ) -> bool {
+        if now < *self.report_at.get_or_insert(now + interval) {
+            return false;
+        }
+        self.report_at = Some(now + interval);
+        if self.unreported > 0 {
+            self.report(writer, id);
+        }
+        true
+    }
+
+    fn report(&mut self, writer: &mut FrameWriter, id: SubscriptionId) {
+        writer.send(head(CREDIT, id), counts([self.unreported, self.skipped() - self.skips_reported]));
+        (self.unreported, self.skips_reported, self.is_publisher_stalled) = (0, self.skipped(), false);
+    }
+
+    fn push_message(&mut self, topic_id: u16, data: Bytes, now: Instant) -> Result<()> {
         let topic =
             self.topics.get(&topic_id).ok_or_else(|| violation("a message has a topic that it has not named"))?;
-        let window = self.terms.window * if self.terms.when_slow == WhenSlow::Latest { 2 } else { 1 };
-        require(admits(window, self.unread, cost(data.len())), "it has overrun a subscription")?;
-        self.unread += cost(data.len());
-        self.deliveries.push_back(Delivery::Message(Publication { topic: topic.clone(), data }));
+        let (cost, message) = (cost(data.len()), Publication { topic: topic.clone(), data });
+        require(admits(self.terms.window, self.unread(), cost), "it has overrun a subscription")?;
+        match &mut self.rounds {
+            Some(rounds) => {
+                rounds.push_message(&mut self.deliveries, message, now);
+                self.unreported += cost;
+            }
+            None => self.deliveries.push_message(message),
+        }
         self.reader.wake();
         Ok(())
     }
 
-    /// A gap joins the one before it, so that gaps never outnumber messages by much.
     fn push_gap(&mut self, gap: Gap) {
-        match (self.deliveries.back_mut(), gap) {
-            (Some(Delivery::Gap(Gap::Disconnected)), _) => {}
-            (Some(Delivery::Gap(Gap::Slow(earlier))), Gap::Slow(later)) => *earlier = earlier.saturating_add(later),
-            _ => self.deliveries.push_back(Delivery::Gap(gap)),
-        }
+        self.deliveries.push_gap(gap);
         self.reader.wake();
+    }
+
+    fn pop(&mut self, now: Instant) -> Option<Delivery> {
+        let unread = self.unread();
+        let delivery = match &mut self.rounds {
+            Some(rounds) => rounds.pop(&mut self.deliveries, now),
+            None => self.deliveries.pop(),
+        };
+        self.unreported += unread - self.unread();
+        delivery
     }
 }
 
@@ -112,6 +133,7 @@ pub struct Inboxes {
     filter_count: usize,
     /// While it is connected.
     pub writer: Option<FrameWriter>,
+    report_interval: Duration,
     is_end_announced: bool,
     /// Nothing more will come.
     pub has_ended: bool,
@@ -126,11 +148,13 @@ impl Inboxes {
         check_range("the number of topics in all", self.filter_count + terms.filters.len(), 1, MAX_FILTERS)?;
         self.filter_count += terms.filters.len();
         let id = self.inboxes.insert(Inbox {
+            rounds: (terms.when_slow == WhenSlow::Latest).then(|| Rounds::new(terms.window)),
             terms,
             state: State::Subscribing,
-            deliveries: VecDeque::new(),
-            unread: 0,
+            deliveries: Deliveries::default(),
             unreported: 0,
+            skips_reported: 0,
+            report_at: None,
             is_publisher_stalled: false,
             topics: HashMap::new(),
             reader: Waiter::default(),
@@ -154,14 +178,18 @@ impl Inboxes {
     }
 
     /// `None` at the end.
-    pub fn poll_delivery(&mut self, id: SubscriptionId, waker: &Waker) -> Wait<Option<Delivery>> {
+    pub fn poll_delivery(&mut self, id: SubscriptionId, now: Instant, waker: &Waker) -> Wait<Option<Delivery>> {
         let inbox = &mut self.inboxes[id];
-        let delivery = inbox.deliveries.pop_front();
-        if let Some(Delivery::Message(Publication { data, .. })) = &delivery {
-            inbox.unread -= cost(data.len());
-            inbox.unreported += cost(data.len());
-            self.writer.iter_mut().for_each(|writer| inbox.report_if_due(writer, id));
+        let mut writer = self.writer.as_mut().filter(|_| !inbox.deliveries.is_empty());
+        let has_reported =
+            writer.as_mut().is_some_and(|writer| inbox.report_if_late(writer, id, self.report_interval, now));
+        if has_reported {
+            // A reader that never has to wait would keep the connection's task from sending the report.
+            waker.wake_by_ref();
+            return Wait::Until(None);
         }
+        let delivery = inbox.pop(now);
+        writer.into_iter().for_each(|writer| inbox.report_if_due(writer, id));
         if delivery.is_some() || self.has_ended { Wait::Ready(delivery) } else { inbox.reader.until(waker, None) }
     }
 
@@ -169,14 +197,14 @@ impl Inboxes {
         let Some(writer) = &mut self.writer else { return self.forget(id) };
         writer.send(head(UNSUBSCRIBE, id), Body::EMPTY);
         self.inboxes[id].state = State::Leaving;
-        self.inboxes[id].deliveries = VecDeque::new();
+        self.inboxes[id].deliveries = Deliveries::default();
     }
 
     /// Ends every subscription, and drops what is unread.
     pub fn close(&mut self) {
         self.has_ended = true;
         for (_, inbox) in &mut self.inboxes {
-            inbox.deliveries.clear();
+            inbox.deliveries = Deliveries::default();
             inbox.reader.wake();
         }
     }
@@ -188,14 +216,17 @@ impl Inboxes {
 
 /// What the connection does.
 impl Inboxes {
-    pub fn handle_open(&mut self) {
+    pub fn handle_open(&mut self, additions: &[u8]) -> Result<()> {
+        let slow_timeout = read_publisher_additions(additions)?;
+        self.report_interval = LONGEST_REPORT_INTERVAL.min(slow_timeout.unwrap_or(Duration::MAX) / 4);
         let writer = self.writer.insert(FrameWriter::default());
         for (id, inbox) in &mut self.inboxes {
             inbox.send_subscribe(writer, id);
         }
+        Ok(())
     }
 
-    pub fn handle_frame(&mut self, Frame { head, mut body }: Frame) -> Result<()> {
+    pub fn handle_frame(&mut self, Frame { head, mut body }: Frame, now: Instant) -> Result<()> {
         let Some(writer) = self.writer.as_mut().filter(|_| !self.has_ended) else { return Ok(()) };
         writer.check_backlog()?;
         if (head.kind, head.channel) == (END, CONNECTION) {
@@ -207,8 +238,12 @@ impl Inboxes {
         match (head.kind, inbox.state) {
             (UNSUBSCRIBED, State::Leaving) => self.forget(id),
             (_, State::Leaving) => {}
-            (MESSAGE, _) => inbox.push_message(head.argument, body)?,
-            (GAP, _) => inbox.push_gap(Gap::Slow(body.try_get_u64_le()?)),
+            (MESSAGE, _) => {
+                inbox.push_message(head.argument, body, now)?;
+                inbox.report_if_due(writer, id);
+            }
+            (GAP, _) if head.argument == SLOW => inbox.push_gap(Gap::Slow(body.try_get_u64_le()?)),
+            (GAP, _) if head.argument == TOO_LARGE => inbox.push_gap(Gap::TooLarge(body.try_get_u64_le()?)),
             (TOPIC, _) => {
                 let TopicFilter::Topic(topic) = take_filter(&mut &body[..])? else {
                     return Err(violation("a topic is malformed"));

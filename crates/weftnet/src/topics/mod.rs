@@ -2,16 +2,23 @@
 //! clock: frames and the time come in as arguments, and frames to send are polled out.
 #![forbid(unsafe_code)]
 
+mod deliveries;
 mod feed;
 mod inbox;
+mod kept;
 mod remote_subscription;
 mod routes;
 #[cfg(test)]
 mod simulation;
+mod subscriber;
 mod topic;
+mod watch;
 mod wire;
 
-pub use feed::{Feed, PublishId, SubscriberId, SubscriberStats, SubscriptionEvent};
-pub use inbox::{Delivery, Gap, Inboxes, Publication, SubscriptionId};
+pub use deliveries::{Delivery, Gap, Publication};
+pub use feed::{Feed, PublishId, SubscriberId, SubscriptionEvent};
+pub use inbox::{Inboxes, SubscriptionId};
+pub use subscriber::SubscriberStats;
 pub use topic::{Topic, TopicFilter};
-pub use wire::{Terms, WhenSlow, frame_limit};
+pub use watch::{Finding, LinkProgress};
+pub use wire::{Terms, WhenSlow, frame_limit, publisher_additions};

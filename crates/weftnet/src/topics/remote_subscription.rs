@@ -1,34 +1,17 @@
 //! One subscription at its publisher: its window, what it has been told of topics, and what it has missed.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::time::Instant;
 
+use super::kept::{KeptMessage, KeptMessages, Position};
 use super::routes::{Routes, TopicId};
+use super::subscriber::Subscriber;
 use super::wire::*;
 use super::{PublishId, SubscriberId, Topic};
 use crate::Result;
-use crate::frames::{Body, FrameWriter, Head};
+use crate::frames::{Body, Head};
 use crate::protocol::record::admits;
 use crate::protocol::require;
-
-/// A subscriber chooses its windows, so what it can make the publisher queue, and keep as latest, is bounded here.
-const MOST_HELD_BYTES: u64 = 64 << 20;
-
-/// What a subscriber's subscriptions share.
-#[derive(Default)]
-pub struct Account {
-    pub writer: FrameWriter,
-    pub max_bytes: usize,
-    pub delivered: u64,
-    pub dropped: u64,
-    pub kept_bytes: u64,
-}
-
-impl Account {
-    pub fn is_backed_up(&self) -> bool {
-        self.writer.queued_bytes() as u64 >= MOST_HELD_BYTES
-    }
-}
 
 pub struct RemoteSubscription {
     pub subscriber: SubscriberId,
@@ -38,21 +21,18 @@ pub struct RemoteSubscription {
     pub is_waited_for: bool,
     /// The publishes that wait for it, each the oldest of its topic.
     pub blocked: BTreeSet<PublishId>,
-    /// When it stops being waited for, unless credit comes first.
-    pub times_out_at: Option<Instant>,
     /// The cost of what has been sent, and of what has been reported read.
     sent: u64,
     read: u64,
-    /// Each matching message has a number. Those below `told` have been sent or reported missing.
-    offered: u64,
-    told: u64,
-    /// One that has timed out has caught up once it has read this much.
+    /// Those of the next message that matches, and of the first that has been neither sent nor reported missing.
+    offered: Position,
+    told: Position,
+    /// A subscription that has timed out has caught up once it has read this much.
     sent_at_last_drop: u64,
     is_stalled: bool,
-    /// By number, the newest message of each topic that had no room.
-    kept: BTreeMap<u64, (Topic, Body)>,
-    kept_numbers: HashMap<Topic, u64>,
-    kept_bytes: u64,
+    /// The length of the message that it has turned away, until it has room for that.
+    refused_len: Option<usize>,
+    kept: KeptMessages,
     /// A bit for each topic id of this epoch that it has been told.
     named: Vec<u64>,
     epoch: u64,
@@ -66,110 +46,110 @@ impl RemoteSubscription {
             is_waited_for: terms.when_slow == WhenSlow::Wait,
             terms,
             blocked: BTreeSet::new(),
-            times_out_at: None,
             sent: unread,
             read: 0,
-            offered: 0,
-            told: 0,
+            offered: Position::default(),
+            told: Position::default(),
             sent_at_last_drop: 0,
             is_stalled: false,
-            kept: BTreeMap::new(),
-            kept_numbers: HashMap::new(),
-            kept_bytes: 0,
+            refused_len: None,
+            kept: KeptMessages::default(),
             named: Vec::new(),
             epoch: 0,
         }
     }
 
     /// What has left and is known to be holding it up.
-    pub fn stalled_bytes(&self, account: &Account) -> u64 {
-        let queued = account.writer.queued_bytes_on(self.channel) as u64;
+    pub fn stalled_bytes(&self, subscriber: &Subscriber) -> u64 {
+        let queued = subscriber.writer.queued_bytes_on(self.channel) as u64;
         if self.is_stalled { (self.sent - self.read).saturating_sub(queued) } else { 0 }
     }
 
-    fn has_room(&self, account: &Account, len: usize, window: u64) -> bool {
-        let is_backed_up = account.is_backed_up() && account.writer.queued_bytes_on(self.channel) > 0;
-        !is_backed_up && admits(window, self.sent - self.read, cost(len))
+    fn has_room(&self, subscriber: &Subscriber, len: usize) -> bool {
+        let is_backed_up = subscriber.is_backed_up() && subscriber.writer.queued_bytes_on(self.channel) > 0;
+        !is_backed_up && admits(self.terms.window, self.sent - self.read, cost(len))
     }
 
     /// Whether a publish with this place in the order of calls has to wait for it.
-    pub fn holds_up(&self, account: &Account, len: usize, order: PublishId) -> bool {
+    pub fn holds_up(&self, subscriber: &Subscriber, len: usize, order: PublishId) -> bool {
         let is_behind_another = self.blocked.first().is_some_and(|first| *first < order);
-        self.is_waited_for
-            && len <= account.max_bytes
-            && (is_behind_another || !self.has_room(account, len, self.terms.window))
+        self.is_waited_for && len <= subscriber.max_bytes && (is_behind_another || !self.has_room(subscriber, len))
     }
 
-    pub fn stall(&mut self, account: &mut Account) {
-        if !self.is_stalled {
-            account.writer.send(Head::new(STALLED, self.channel), Body::EMPTY);
+    /// A publish is waiting for it, or has been turned away.
+    pub fn handle_holding_up(&mut self, subscriber: &mut Subscriber, len: usize, now: Instant) {
+        self.stall(subscriber);
+        if self.refused_len.is_none() {
+            self.refused_len = Some(len);
+            subscriber.full_since.insert(self.channel, now);
+            subscriber.watch.start();
         }
-        self.is_stalled = true;
     }
 
-    pub fn stop_waiting_for(&mut self) {
+    pub fn end_holding_up_if_room(&mut self, subscriber: &mut Subscriber) {
+        if self.refused_len.is_some_and(|len| self.has_room(subscriber, len)) {
+            self.end_holding_up(subscriber);
+        }
+    }
+
+    fn end_holding_up(&mut self, subscriber: &mut Subscriber) {
+        if self.refused_len.take().is_some() {
+            subscriber.full_since.remove(&self.channel);
+        }
+    }
+
+    /// Its messages are dropped until it has caught up.
+    pub fn stop_waiting_for(&mut self, subscriber: &mut Subscriber) {
+        self.end_holding_up(subscriber);
         self.is_waited_for = false;
         self.sent_at_last_drop = self.sent;
     }
 
+    fn stall(&mut self, subscriber: &mut Subscriber) {
+        if !self.is_stalled {
+            subscriber.writer.send(Head::new(STALLED, self.channel), Body::EMPTY);
+        }
+        self.is_stalled = true;
+    }
+
     /// Sends a message, or keeps or drops it if there is no room. If it is waited for, the publish has found room
     /// already, and its other subscriptions must not take that away.
-    pub fn offer(&mut self, account: &mut Account, topic: &Topic, topic_id: TopicId, body: &Body) {
-        let number = self.offered;
-        self.offered += 1;
-        if body.len() > account.max_bytes {
-            self.drop_one(account);
-        } else if self.is_waited_for || (self.kept.is_empty() && self.has_room(account, body.len(), self.terms.window))
-        {
-            self.send(account, topic, topic_id, body.clone(), number);
-        } else if self.terms.when_slow == WhenSlow::Latest {
-            self.keep(account, topic, body, number);
-        } else {
-            self.drop_one(account);
+    pub fn offer(&mut self, subscriber: &mut Subscriber, topic: &Topic, topic_id: TopicId, body: &Body) {
+        let (position, kept_before, is_accepted) = (self.offered, self.kept.len(), body.len() <= subscriber.max_bytes);
+        self.offered.number += 1;
+        if is_accepted && (self.is_waited_for || (kept_before == 0 && self.has_room(subscriber, body.len()))) {
+            return self.send(subscriber, topic, topic_id, body.clone(), position);
         }
-    }
-
-    fn drop_one(&mut self, account: &mut Account) {
-        account.dropped += 1;
+        let message = KeptMessage { topic: topic.clone(), body: body.clone(), position };
+        match self.terms.when_slow {
+            _ if !is_accepted => self.offered.too_large += 1,
+            WhenSlow::Latest => self.kept.keep_newest(&mut subscriber.kept, message),
+            WhenSlow::Drop => self.kept.keep_if_starved(&mut subscriber.kept, message, self.terms.window),
+            WhenSlow::Wait => {}
+        }
+        subscriber.dropped += (kept_before + 1 - self.kept.len()) as u64;
         self.sent_at_last_drop = self.sent;
-        self.stall(account);
+        self.stall(subscriber);
     }
 
-    fn keep(&mut self, account: &mut Account, topic: &Topic, body: &Body, number: u64) {
-        if let Some(&older) = self.kept_numbers.get(topic) {
-            self.take_kept(account, older);
-            self.drop_one(account);
-        }
-        let cost = cost(body.len());
-        if !admits(self.terms.window, self.kept_bytes, cost) || !admits(MOST_HELD_BYTES, account.kept_bytes, cost) {
-            return self.drop_one(account);
-        }
-        self.kept.insert(number, (topic.clone(), body.clone()));
-        self.kept_numbers.insert(topic.clone(), number);
-        self.kept_bytes += cost;
-        account.kept_bytes += cost;
-        self.stall(account);
-    }
-
-    fn take_kept(&mut self, account: &mut Account, number: u64) -> Option<(Topic, Body)> {
-        let (topic, body) = self.kept.remove(&number)?;
-        self.kept_numbers.remove(&topic);
-        self.kept_bytes -= cost(body.len());
-        account.kept_bytes -= cost(body.len());
-        Some((topic, body))
-    }
-
-    fn send(&mut self, account: &mut Account, topic: &Topic, topic_id: TopicId, body: Body, number: u64) {
-        self.report_gap_before(account, number);
-        self.name(account, topic, topic_id);
-        self.told = number + 1;
+    fn send(&mut self, subscriber: &mut Subscriber, topic: &Topic, topic_id: TopicId, body: Body, position: Position) {
+        self.report_gap_before(subscriber, position);
+        self.name(subscriber, topic, topic_id);
+        self.told.number += 1;
         self.sent += cost(body.len());
-        account.delivered += 1;
-        account.writer.send(Head::new(MESSAGE, self.channel).with(topic_id.id), body);
+        self.kept.note_sent(&mut subscriber.kept, topic, position.number);
+        if self.blocked.is_empty() {
+            self.end_holding_up(subscriber);
+        }
+        if body.has_lent() {
+            subscriber.watch.start();
+        }
+        subscriber.delivered += 1;
+        subscriber.writer.send(Head::new(MESSAGE, self.channel).with(topic_id.id), body);
     }
 
     /// Tells it what an id stands for, unless it knows.
-    fn name(&mut self, account: &mut Account, topic: &Topic, TopicId { id, epoch }: TopicId) {
+    fn name(&mut self, subscriber: &mut Subscriber, topic: &Topic, TopicId { id, epoch }: TopicId) {
         if epoch != self.epoch {
             self.named.clear();
             self.epoch = epoch;
@@ -179,54 +159,74 @@ impl RemoteSubscription {
         if self.named[word] & bit == 0 {
             let mut frame = Vec::new();
             put_filter(&mut frame, &topic.into());
-            account.writer.send(Head::new(TOPIC, self.channel).with(id), frame.into());
+            subscriber.writer.send(Head::new(TOPIC, self.channel).with(id), frame.into());
         }
         self.named[word] |= bit;
     }
 
-    fn report_gap_before(&mut self, account: &mut Account, number: u64) {
-        if number > self.told {
-            account.writer.send(Head::new(GAP, self.channel), count(number - self.told));
+    fn report_gap_before(&mut self, subscriber: &mut Subscriber, position: Position) {
+        let too_large = position.too_large - self.told.too_large;
+        for (cause, count) in [(SLOW, position.number - self.told.number - too_large), (TOO_LARGE, too_large)] {
+            if count > 0 {
+                subscriber.writer.send(Head::new(GAP, self.channel).with(cause), counts([count]));
+            }
         }
-        self.told = number;
+        self.told = position;
     }
 
-    /// Returns whether that is progress.
-    pub fn handle_credit(&mut self, account: &mut Account, routes: &mut Routes, credit: u64) -> Result<bool> {
+    /// Call `catch_up` afterwards.
+    pub fn handle_credit(&mut self, credit: u64) -> Result<()> {
         require(credit <= self.sent - self.read, "it has given credit for more than it was sent")?;
         self.read += credit;
-        let is_progress = credit > 0 || self.read == self.sent;
         self.is_stalled = false;
         self.is_waited_for |= self.terms.when_slow == WhenSlow::Wait && self.read >= self.sent_at_last_drop;
-        self.send_kept(account, routes, self.terms.window);
+        Ok(())
+    }
+
+    /// There may be room now. It sends what it has kept, or else says what has been missed.
+    pub fn catch_up(&mut self, subscriber: &mut Subscriber, routes: &mut Routes) {
+        self.end_holding_up_if_room(subscriber);
+        if self.terms.when_slow == WhenSlow::Drop {
+            while self.kept.oldest().is_some_and(|oldest| self.has_room(subscriber, oldest.body.len())) {
+                self.send_oldest(subscriber, routes);
+            }
+        } else if self.has_room(subscriber, 0) && !subscriber.is_backed_up() {
+            self.send_round(subscriber, routes);
+        }
         if self.kept.is_empty() {
-            self.report_gap_before(account, self.offered);
-        } else {
-            self.stall(account);
-        }
-        Ok(is_progress)
-    }
-
-    pub fn send_kept(&mut self, account: &mut Account, routes: &mut Routes, window: u64) {
-        while let Some((&number, (_, body))) = self.kept.first_key_value()
-            && self.has_room(account, body.len(), window)
-        {
-            let Some((topic, body)) = self.take_kept(account, number) else { return };
-            self.send(account, &topic, routes.find(&topic).topic_id, body, number);
+            self.report_gap_before(subscriber, self.offered);
+        } else if self.sent > self.read {
+            self.stall(subscriber);
         }
     }
 
-    /// The publisher is closing, and cannot wait for the reader.
-    pub fn flush(&mut self, account: &mut Account, routes: &mut Routes) {
-        self.send_kept(account, routes, 2 * self.terms.window);
-        account.dropped += self.kept.len() as u64;
-        self.forget_kept(account);
-        self.report_gap_before(account, self.offered);
+    /// The newest messages go all together, whatever their size. Sent one by one, the topics that are published first
+    /// would be the oldest again before the others had had their turn.
+    fn send_round(&mut self, subscriber: &mut Subscriber, routes: &mut Routes) {
+        while !self.kept.is_empty() {
+            self.send_oldest(subscriber, routes);
+        }
     }
 
-    pub fn forget_kept(&mut self, account: &mut Account) {
-        self.kept.clear();
-        self.kept_numbers.clear();
-        account.kept_bytes -= std::mem::take(&mut self.kept_bytes);
+    fn send_oldest(&mut self, subscriber: &mut Subscriber, routes: &mut Routes) {
+        let oldest = self.kept.oldest().map(|oldest| oldest.topic.clone());
+        let oldest = oldest.and_then(|topic| self.kept.remove(&mut subscriber.kept, &topic));
+        let Some(KeptMessage { topic, body, position }) = oldest else { return };
+        self.send(subscriber, &topic, routes.find(&topic).topic_id, body, position);
+    }
+
+    /// The publisher is closing, and does not wait for the reader.
+    pub fn flush(&mut self, subscriber: &mut Subscriber, routes: &mut Routes) {
+        if self.terms.when_slow == WhenSlow::Latest {
+            self.send_round(subscriber, routes);
+        }
+        subscriber.dropped += self.kept.len() as u64;
+        self.close(subscriber);
+        self.report_gap_before(subscriber, self.offered);
+    }
+
+    pub fn close(&mut self, subscriber: &mut Subscriber) {
+        self.stop_waiting_for(subscriber);
+        self.kept.clear(&mut subscriber.kept);
     }
 }

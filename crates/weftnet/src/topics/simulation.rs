@@ -1,6 +1,6 @@
 //! The rules of topics from seeds: 200 topics, and subscribers that come, go, stall and die.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -21,10 +21,34 @@ fn matches(filters: &[TopicFilter], topic: &Topic) -> bool {
     })
 }
 
+/// One subscriber's connection.
+struct Link {
+    id: SubscriberId,
+    up: Wire,
+    down: Wire,
+    /// Until then it has no rail, and waits to be resumed.
+    outage_until: Option<Instant>,
+    checks_in_outage: u64,
+    check_at: Option<Instant>,
+}
+
+impl Link {
+    /// What the publisher's task for this subscriber does.
+    fn watch(&mut self, feed: &mut Feed, now: Instant) -> Option<Finding> {
+        if let (None, Wait::Ready(interval)) = (self.check_at, feed.poll_check_interval(self.id, Waker::noop())) {
+            self.check_at = Some(now + interval);
+        }
+        self.check_at.take_if(|at| *at <= now)?;
+        self.checks_in_outage += u64::from(Some(now) < self.outage_until);
+        let count = self.up.moved + self.down.moved + self.checks_in_outage;
+        feed.check(self.id, LinkProgress { count, ..LinkProgress::default() }, now)
+    }
+}
+
 #[derive(Default)]
 struct Peer {
     inboxes: Inboxes,
-    link: Option<(SubscriberId, Wire, Wire)>,
+    link: Option<Link>,
 }
 
 struct Reader {
@@ -32,6 +56,9 @@ struct Reader {
     id: SubscriptionId,
     terms: Terms,
     is_stalled: bool,
+    /// How long it takes over each message, and when it is done with the last.
+    time_each: Duration,
+    busy_until: Option<Instant>,
     /// How many publishes had been made when it was first seen to be subscribed.
     from: Option<u32>,
     deliveries: Vec<Delivery>,
@@ -40,24 +67,52 @@ struct Reader {
 struct World {
     random: Random,
     now: Instant,
+    slow_timeout: Option<Duration>,
     feed: Feed,
+    /// How much time a step takes.
+    tick: Duration,
+    findings: Vec<(Finding, Instant)>,
     peers: [Peer; 3],
     readers: Vec<Reader>,
     count: u32,
     waiting: BTreeMap<PublishId, u32>,
-    /// The topic of each publish that has not been withdrawn.
-    published: BTreeMap<u32, Topic>,
+    /// The topic and length of each publish that has not been withdrawn.
+    published: BTreeMap<u32, (Topic, usize)>,
 }
 
 impl World {
+    fn new(random: Random, slow_timeout: Option<Duration>, tick: Duration) -> Self {
+        let (peers, readers, waiting, published, findings) = Default::default();
+        let (feed, now) = (Feed::new(slow_timeout), Instant::now());
+        Self { random, now, slow_timeout, feed, tick, findings, peers, readers, count: 0, waiting, published }
+    }
+
+    /// A world whose first peer alone is connected, and has a subscription to every named topic.
+    fn with_reader(random: Random, slow_timeout: Option<Duration>, when_slow: WhenSlow, window: u64) -> Self {
+        let mut world = Self::new(random, slow_timeout, Duration::from_micros(100));
+        world.connect(0);
+        world.subscribe_to(0, Terms { filters: [TopicFilter::prefix("")].into(), when_slow, window });
+        world.step_until(|world| world.readers[0].from.is_some());
+        world
+    }
+
+    fn link(&mut self) -> &mut Link {
+        self.peers[0].link.as_mut().unwrap()
+    }
+
     fn publish(&mut self) {
         let among = self.random.pick(&[8, 200]);
         let sizes = if self.random.one_in(100) { [300_000, MAX_BYTES + 1] } else { [4, 900] };
-        let (topic, mut data) = (topic(self.random.below(among)), vec![0; self.random.pick(&sizes)]);
+        let (topic, len) = (topic(self.random.below(among)), self.random.pick(&sizes));
+        self.publish_on(topic, len);
+    }
+
+    fn publish_on(&mut self, topic: Topic, len: usize) {
+        let mut data = vec![0; len];
         data[..4].copy_from_slice(&self.count.to_le_bytes());
         let waiting = self.feed.publish(topic.clone(), Body::from(data), self.now).unwrap();
         self.waiting.extend(waiting.map(|id| (id, self.count)));
-        self.published.insert(self.count, topic);
+        self.published.insert(self.count, (topic, len));
         self.count += 1;
     }
 
@@ -79,49 +134,89 @@ impl World {
         let filters = [prefix, topic(random.below(8)).into(), topic(random.below(200)).into()].into();
         let when_slow = random.pick(&[WhenSlow::Wait, WhenSlow::Drop, WhenSlow::Latest]);
         let terms = Terms { filters, when_slow, window: random.pick(&[1, 500, 5000, 1 << 20]) };
+        self.subscribe_to(peer, terms);
+    }
+
+    fn subscribe_to(&mut self, peer: usize, terms: Terms) {
         let id = self.peers[peer].inboxes.subscribe(terms.clone()).unwrap();
-        self.readers.push(Reader { peer, id, terms, is_stalled: false, from: None, deliveries: Vec::new() });
+        let (is_stalled, time_each, busy_until, from, deliveries) = Default::default();
+        self.readers.push(Reader { peer, id, terms, is_stalled, time_each, busy_until, from, deliveries });
     }
 
     fn connect(&mut self, peer: usize) {
         let id = self.feed.add_subscriber(&Address::new("127.0.0.1", 1, None).unwrap(), MAX_BYTES);
-        self.peers[peer].inboxes.handle_open();
-        self.peers[peer].link = Some((id, Wire::open(frame_limit, &[]).0, Wire::open(frame_limit, &[]).0));
+        let [up, down] = [0, 1].map(|_| Wire::open(frame_limit, &[]).0);
+        self.peers[peer].inboxes.handle_open(&publisher_additions(self.slow_timeout)).unwrap();
+        self.peers[peer].link = Some(Link { id, up, down, outage_until: None, checks_in_outage: 0, check_at: None });
     }
 
     fn close(&mut self, peer: usize, is_graceful: bool) {
-        let Some((id, ..)) = self.peers[peer].link.take() else { return };
+        let Some(Link { id, .. }) = self.peers[peer].link.take() else { return };
         self.feed.handle_close(id, self.now);
         self.peers[peer].inboxes.handle_close(is_graceful);
     }
 
     /// Moves a message each way for one peer, and lets one reader read.
     fn step(&mut self) {
-        self.now += Duration::from_micros(10);
-        self.feed.poll_timeouts(self.now, Waker::noop());
-        let peer = self.random.below(3);
-        if let Peer { inboxes, link: Some((id, up, down)) } = &mut self.peers[peer] {
-            if let Some(frame) = up.step(inboxes.writer.as_mut().unwrap()) {
-                self.feed.handle_frame(*id, frame, self.now).unwrap();
-            }
-            if let Some(frame) = down.step(self.feed.writer(*id)) {
-                inboxes.handle_frame(frame).unwrap();
-            }
-            if down.is_closed {
-                self.close(peer, true);
-            }
-        }
-        let index = self.random.below(self.readers.len());
+        self.now += self.tick;
+        let (peer, index) = (self.random.below(3), self.random.below(self.readers.len()));
+        self.step_link(peer);
         let reader = &mut self.readers[index];
         let inboxes = &mut self.peers[reader.peer].inboxes;
         if let Ok(Wait::Ready(())) = inboxes.poll_subscribed(reader.id, Waker::noop()) {
             reader.from.get_or_insert(self.count);
         }
         if !reader.is_stalled
-            && let Wait::Ready(delivery) = inboxes.poll_delivery(reader.id, Waker::noop())
+            && Some(self.now) >= reader.busy_until
+            && let Wait::Ready(Some(delivery)) = inboxes.poll_delivery(reader.id, self.now, Waker::noop())
         {
-            reader.deliveries.extend(delivery);
+            reader.busy_until = matches!(delivery, Delivery::Message(_)).then(|| self.now + reader.time_each);
+            reader.deliveries.push(delivery);
         }
+    }
+
+    fn step_link(&mut self, peer: usize) {
+        let (Peer { inboxes, link: Some(link) }, now) = (&mut self.peers[peer], self.now) else { return };
+        self.findings.extend(link.watch(&mut self.feed, now).map(|finding| (finding, now)));
+        if Some(now) < link.outage_until {
+            return;
+        }
+        if let Some(frame) = link.up.step(inboxes.writer.as_mut().unwrap(), now) {
+            self.feed.handle_frame(link.id, frame, now).unwrap();
+        }
+        if let Some(frame) = link.down.step(self.feed.writer(link.id), now) {
+            inboxes.handle_frame(frame, now).unwrap();
+        }
+        if link.down.is_closed {
+            self.close(peer, true);
+        }
+    }
+
+    fn step_for(&mut self, time: Duration) {
+        let end = self.now + time;
+        self.step_until(|world| world.now >= end);
+    }
+
+    fn finish(&mut self) {
+        self.step_until(|world| matches!(world.feed.poll_close(Waker::noop()), Wait::Ready(())));
+        for link in self.peers.iter().filter_map(|peer| peer.link.as_ref()) {
+            self.feed.finish(link.id, true);
+        }
+    }
+
+    /// Ends the feed, lets every reader read the rest, and checks what each has got.
+    fn end(&mut self) -> Vec<Reader> {
+        self.finish();
+        self.step_until(|world| world.peers.iter().all(|peer| peer.link.is_none()));
+        let mut readers = std::mem::take(&mut self.readers);
+        for reader in &mut readers {
+            let inboxes = &mut self.peers[reader.peer].inboxes;
+            while let Wait::Ready(Some(delivery)) = inboxes.poll_delivery(reader.id, self.now, Waker::noop()) {
+                reader.deliveries.push(delivery);
+            }
+            self.check(reader);
+        }
+        readers
     }
 
     fn act(&mut self) {
@@ -137,6 +232,12 @@ impl World {
             8..15 => self.readers[reader].is_stalled ^= true,
             15..50 if self.peers[peer].link.is_none() => self.connect(peer),
             50..200 => self.publish(),
+            200 => self.now += Duration::from_millis(self.random.pick(&[1, 150])),
+            201..205 => {
+                let Some(link) = &mut self.peers[peer].link else { return };
+                link.down.time_per_part = Duration::from_millis(self.random.pick(&[0, 3]));
+                link.outage_until = self.random.one_in(4).then(|| self.now + Duration::from_millis(10));
+            }
             _ => {}
         }
     }
@@ -158,7 +259,7 @@ impl World {
             match delivery {
                 Delivery::Message(Publication { topic, data }) => {
                     let number = u32::from_le_bytes(data[..4].try_into().unwrap());
-                    assert!(self.published[&number] == *topic && matches(&reader.terms.filters, topic));
+                    assert!(self.published[&number].0 == *topic && matches(&reader.terms.filters, topic));
                     assert!(last_of_topic.insert(topic, number) < Some(number));
                     accounted += 1;
                 }
@@ -166,15 +267,32 @@ impl World {
                     cover("slow");
                     accounted += *count as usize;
                 }
+                Delivery::Gap(Gap::TooLarge(count)) => {
+                    cover("too large");
+                    accounted += *count as usize;
+                }
                 Delivery::Gap(Gap::Disconnected) => is_exact = false,
             }
         }
-        let offered = |from| self.published.range(from..).filter(|(_, it)| matches(&reader.terms.filters, it)).count();
-        assert!(accounted <= offered(0));
-        assert!(!is_exact || accounted >= offered(reader.from.unwrap_or(self.count)));
+        let offered =
+            |from| self.published.range(from..).filter(|(_, (topic, _))| matches(&reader.terms.filters, topic));
+        let certain = offered(reader.from.unwrap_or(self.count));
+        assert!(accounted <= offered(0).count());
+        assert!(!is_exact || accounted >= certain.clone().count());
         if is_exact && reader.from == Some(0) {
             cover("exact from the start");
         }
+        if is_exact && reader.terms.when_slow == WhenSlow::Latest {
+            let fitting = certain.filter(|(_, (_, len))| *len <= MAX_BYTES);
+            let newest: BTreeMap<_, _> = fitting.map(|(number, (topic, _))| (topic, number)).collect();
+            assert!(newest.into_iter().all(|(topic, number)| last_of_topic.get(topic) == Some(number)));
+        }
+    }
+}
+
+impl Reader {
+    fn messages(&self) -> impl DoubleEndedIterator<Item = &Publication> {
+        self.deliveries.iter().filter_map(|it| if let Delivery::Message(message) = it { Some(message) } else { None })
     }
 }
 
@@ -182,9 +300,7 @@ impl World {
 fn each_subscription_gets_every_message_or_an_exact_gap() {
     for_each_seed(0..200, |mut random| {
         let slow_timeout = random.one_in(2).then_some(Duration::from_millis(5));
-        let (peers, readers, waiting, published) = Default::default();
-        let feed = Feed::new(slow_timeout);
-        let mut world = World { random, now: Instant::now(), feed, peers, readers, count: 0, waiting, published };
+        let mut world = World::new(random, slow_timeout, Duration::from_micros(10));
         for peer in 0..3 {
             world.connect(peer);
             world.subscribe(peer);
@@ -198,21 +314,65 @@ fn each_subscription_gets_every_message_or_an_exact_gap() {
         for reader in &mut world.readers {
             reader.is_stalled &= slow_timeout.is_some() || reader.terms.when_slow != WhenSlow::Wait;
         }
-        world.step_until(|world| matches!(world.feed.poll_close(world.now, Waker::noop()), Wait::Ready(())));
-        for (id, ..) in world.peers.iter().filter_map(|peer| peer.link.as_ref()) {
-            world.feed.finish(*id, true);
-        }
-        world.step_until(|world| world.peers.iter().all(|peer| peer.link.is_none()));
-        for mut reader in std::mem::take(&mut world.readers) {
-            let inboxes = &mut world.peers[reader.peer].inboxes;
-            while let Wait::Ready(Some(delivery)) = inboxes.poll_delivery(reader.id, Waker::noop()) {
-                reader.deliveries.push(delivery);
-            }
-            world.check(&reader);
-        }
+        world.end();
         assert_eq!(world.feed.subscriber_count(&topic(1)), 0);
     });
-    assert_eq!(take_coverage().into_keys().collect::<Vec<_>>(), ["exact from the start", "slow", "withdrawn"]);
+    let reached: Vec<_> = take_coverage().into_keys().collect();
+    assert_eq!(reached, ["exact from the start", "slow", "too large", "withdrawn"]);
+}
+
+/// Each hindrance alone lasts longer than the timeout, if there is one, and none of them may count towards it.
+#[test]
+fn a_steady_reader_loses_nothing_to_a_slow_link_a_pause_an_outage_or_messages_larger_than_its_queue() {
+    for_each_seed(0..60, |mut random| {
+        let millis = Duration::from_millis;
+        let (slow_timeout, hindrance) = (random.pick(&[Some(millis(40)), Some(millis(40)), None]), random.below(5));
+        let is_busy = hindrance == 0;
+        let mut world = World::with_reader(random, slow_timeout, WhenSlow::Wait, if is_busy { 20_000 } else { 1000 });
+        world.readers[0].time_each = millis(2);
+        for _ in 0..600 {
+            let len = if !is_busy && world.random.one_in(60) { MAX_BYTES } else { 64 };
+            world.publish_on("a".into(), len);
+        }
+        let delay = if is_busy { millis(50) } else { world.random.micros(300_000) };
+        world.step_for(delay);
+        let now = world.now;
+        match hindrance {
+            // The reader's thread is busy with its queue, and reads nothing from the link.
+            0 => world.link().down.ready_at = Some(now + millis(120)),
+            1 => world.link().down.time_per_part = millis(25),
+            2 => world.link().outage_until = Some(now + millis(500)),
+            3 => world.now += Duration::from_secs(20),
+            _ => world.readers[0].busy_until = slow_timeout.is_none().then(|| now + Duration::from_secs(11)),
+        }
+        let reader = &world.end()[0];
+        assert_eq!((reader.deliveries.len(), reader.messages().count()), (600, 600));
+    });
+}
+
+/// Cameras publish a frame each for every tick, faster than the reader or its link takes them.
+#[test]
+fn a_slow_reader_that_is_not_waited_for_is_shown_every_topic_and_the_latest_is_fresh() {
+    for_each_seed(0..60, |mut random| {
+        let (cameras, when_slow) = (random.pick(&[1, 8, 30]), random.pick(&[WhenSlow::Latest, WhenSlow::Drop]));
+        let (window, time_per_part) = (random.pick(&[500, 4000, 1 << 20]), random.pick(&[0, 0, 2]));
+        let mut world = World::with_reader(random, None, when_slow, window);
+        world.link().down.time_per_part = Duration::from_secs(time_per_part);
+        world.readers[0].time_each = Duration::from_millis(40);
+        for _ in 0..120 {
+            // The last camera's frames are larger than the two small queues.
+            for camera in 1..=cameras {
+                world.publish_on(format!("camera{camera}").into(), if camera == cameras { 5000 } else { 1000 });
+            }
+            world.step_for(Duration::from_millis(25));
+        }
+        let shown: BTreeSet<_> = world.readers[0].messages().map(|message| &message.topic).collect();
+        assert_eq!(shown.len(), cameras as usize, "{when_slow:?}: a camera was never shown");
+        let last = u32::from_le_bytes(world.readers[0].messages().next_back().unwrap().data[..4].try_into().unwrap());
+        let ticks_old = (world.count - last) / cameras;
+        assert!(when_slow == WhenSlow::Drop || time_per_part > 0 || ticks_old < 6 + cameras * 40 / 25);
+        world.end();
+    });
 }
 
 #[test]
@@ -235,24 +395,21 @@ fn a_subscriber_that_takes_nothing_has_64_mib_queued_and_its_wait_subscriptions_
 }
 
 #[test]
-fn a_close_waits_10_s_for_stuck_subscriptions_whatever_the_timeout() {
-    for slow_timeout in [None, Some(Duration::from_secs(3600))] {
-        let (mut feed, now, waker) = (Feed::new(slow_timeout), Instant::now(), Waker::noop());
-        let id = feed.add_subscriber(&Address::new("127.0.0.1", 1, None).unwrap(), MAX_BYTES);
-        let terms = Terms { filters: ["a".into()].into(), when_slow: WhenSlow::Wait, window: 1 };
-        for channel in 1..=2 {
-            let frame = Frame { head: Head::new(wire::SUBSCRIBE, channel), body: terms.encode(0).to_bytes() };
-            feed.handle_frame(id, frame, now).unwrap();
-        }
-        let waiting = [0, 1].map(|_| feed.publish("a".into(), Body::EMPTY, now).unwrap().is_some());
-        assert_eq!(waiting, [false, true]);
-        let is_closed = [0, 9, 10].map(|seconds| {
-            let no_credit = Frame { head: Head::new(wire::CREDIT, 1), body: wire::count(0).to_bytes() };
-            feed.handle_frame(id, no_credit, now + Duration::from_secs(seconds)).unwrap();
-            feed.poll_timeouts(now + Duration::from_secs(seconds), waker);
-            matches!(feed.poll_close(now + Duration::from_secs(seconds), waker), Wait::Ready(()))
-        });
-        assert_eq!(is_closed, [false, false, true]);
+fn a_subscriber_that_holds_up_a_close_is_reported_once_and_waited_for_only_if_it_asked() {
+    for (when_slow, slow_timeout, expected) in [
+        (WhenSlow::Wait, None, &[(false, 10)][..]),
+        (WhenSlow::Wait, Some(Duration::from_secs(30)), &[(false, 10), (true, 30)]),
+        (WhenSlow::Drop, None, &[(true, 10)]),
+    ] {
+        let mut world = World::with_reader(Random(1), slow_timeout, when_slow, 1 << 20);
+        let (start, end) = (world.now, world.now + Duration::from_secs(40));
+        world.link().down.ready_at = Some(end);
+        world.publish_on("a".into(), 64);
+        world.finish();
+        world.step_until(|world| world.now >= end || matches!(world.findings.last(), Some((Finding::GivenUp(_), _))));
+        let findings =
+            world.findings.iter().map(|(it, at)| (matches!(it, Finding::GivenUp(_)), (*at - start).as_secs()));
+        assert_eq!(findings.collect::<Vec<_>>(), expected);
     }
 }
 

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 
@@ -19,6 +20,10 @@ pub const STALLED: u8 = 11;
 pub const GAP: u8 = 12;
 pub const END: u8 = 13;
 
+/// The causes of a GAP.
+pub const SLOW: u16 = 0;
+pub const TOO_LARGE: u16 = 1;
+
 const NAME: u8 = 0;
 const ID: u8 = 1;
 const PREFIX: u8 = 2;
@@ -27,6 +32,9 @@ pub const MAX_SUBSCRIPTIONS: usize = 1 << 14;
 pub const MAX_FILTERS: usize = 1 << 16;
 const MAX_WINDOW: usize = 1 << 30;
 const MAX_NAME_BYTES: usize = 255;
+/// Under [`WhenSlow::Latest`], each end keeps the newest message of so many topics, and of so many bytes in all.
+pub const MOST_KEPT_TOPICS: usize = 1 << 18;
+pub const MOST_KEPT_BYTES: u64 = 1 << 31;
 
 pub fn frame_limit(kind: u8, max_bytes: usize) -> Option<usize> {
     (kind == MESSAGE).then_some(max_bytes)
@@ -36,20 +44,33 @@ pub fn cost(len: usize) -> u64 {
     len.max(64) as u64
 }
 
-pub fn count(value: u64) -> Body {
-    value.to_le_bytes().to_vec().into()
+pub fn counts<const N: usize>(values: [u64; N]) -> Body {
+    values.map(u64::to_le_bytes).concat().into()
 }
 
-/// What happens when a subscription's queue is full. A slow subscription holds up no other topic.
+/// What a publisher adds to its OPEN. A timeout that is too long to state is none.
+pub fn publisher_additions(slow_timeout: Option<Duration>) -> Vec<u8> {
+    let millis = slow_timeout.and_then(|timeout| u32::try_from(timeout.as_micros().div_ceil(1000)).ok());
+    millis.unwrap_or(0).to_le_bytes().into()
+}
+
+/// Returns the publisher's slow subscriber timeout.
+pub fn read_publisher_additions(mut additions: &[u8]) -> Result<Option<Duration>> {
+    let millis = additions.try_get_u32_le()?;
+    Ok((millis > 0).then(|| Duration::from_millis(millis.into())))
+}
+
+/// What happens to a reader that cannot keep up. A slow subscription holds up no other topic.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WhenSlow {
-    /// Its topics are slowed at the publisher.
+    /// Nothing is lost: when the queue is full, its topics are slowed at the publisher.
     #[default]
     Wait,
-    /// Messages are dropped.
+    /// When the queue is full, messages are dropped. Each topic gets its turn.
     Drop,
-    /// The publisher keeps the newest of each topic, up to the queue's size again, and drops the rest.
+    /// It skips to the newest message of each topic once the reader is 100 ms behind, or the link is a queue behind.
+    /// Those newest messages are kept beside the queue, up to 2 GiB.
     Latest,
 }
 

@@ -15,7 +15,7 @@ use crate::frames::{Body, PART_BYTES, Part};
 use crate::protocol::MAX_MESSAGE;
 use crate::{Error, ErrorKind, Result};
 
-const HEAD_BYTES: usize = 8;
+pub const HEAD_BYTES: usize = 8;
 /// How MessagePack starts an extension that refers to an attachment.
 const REFERENCE_PREFIX: [u8; 3] = [0xc7, 9, ATTACHMENT as u8];
 /// In a frame that goes in parts, an array up to this size is not worth a part of its own.

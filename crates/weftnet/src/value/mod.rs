@@ -15,7 +15,7 @@ mod tests;
 mod timestamp;
 
 pub use array::{Array, Element, Lent, lend};
-pub(crate) use codec::{decode, encode};
+pub(crate) use codec::{HEAD_BYTES, decode, encode};
 pub use timestamp::Timestamp;
 
 const TIMESTAMP: i8 = -1;

@@ -11,6 +11,7 @@ mod closing;
 mod common;
 mod errors;
 mod listening;
+mod losing_nothing;
 mod receiving;
 mod relay;
 mod sending;

@@ -28,7 +28,7 @@ impl Connection {
 impl Messages {
     pub(super) fn poll_recv(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
         let budget = ready!(coop::poll_proceed(context));
-        let at_hand = self.connection.0.unread.lock().next_record();
+        let at_hand = self.connection.0.read_unread(Unread::next_record);
         if at_hand.is_some() {
             budget.made_progress();
             self.waiting = Pending::none();

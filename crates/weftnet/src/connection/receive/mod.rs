@@ -73,10 +73,10 @@ impl Connection {
         }
     }
 
-    /// Gives window back. Returns whether there is something to send or post for that.
-    pub fn consume(&mut self, charge: u64) -> bool {
+    /// Gives window back. Returns whether there is something to send, post or time for that.
+    pub fn consume(&mut self, charge: u64, now: Instant) -> bool {
         match &mut self.kind {
-            Kind::Framed(framed) => framed.session.consume(charge),
+            Kind::Framed(framed) => framed.session.consume(charge, now),
             Kind::Raw(raw) => raw.consume(charge),
         }
     }

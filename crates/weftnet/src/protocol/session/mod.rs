@@ -168,10 +168,15 @@ impl<P: Payload> Session<P> {
         len >= LARGE_MESSAGE && (is_zero_copy || self.peer_flags & PLACING != 0)
     }
 
-    /// Gives window back. Returns whether the peer is to be told now.
-    pub fn consume(&mut self, charge: u64) -> bool {
+    /// Gives window back. Returns whether the peer is to be told now, or at a timeout that is new.
+    pub fn consume(&mut self, charge: u64, now: Instant) -> bool {
         self.inbound.consume(charge);
-        self.report_if_awaited()
+        // A peer that waits for more room than this must still hear that its reader moves, or its close would give up.
+        let must_show_progress = charge > 0 && self.peer_blocked.is_some() && self.ack_at.is_none();
+        if must_show_progress {
+            self.ack_at = Some(now + ACK_DELAY);
+        }
+        self.report_if_awaited() || must_show_progress
     }
 
     /// Asks the peer to offer its large messages from now on.

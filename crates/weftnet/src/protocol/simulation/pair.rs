@@ -107,9 +107,9 @@ impl Peer {
         }
     }
 
-    pub fn read_next(&mut self) -> bool {
+    pub fn read_next(&mut self, now: Instant) -> bool {
         let Some(delivery) = self.session.inbox_mut().pop() else { return false };
-        self.session.consume(delivery.charge());
+        self.session.consume(delivery.charge(), now);
         match delivery {
             Delivery::Message { tag, data } => self.read.push((tag, Bytes::copy_from_slice(&data))),
             Delivery::Placed { index, tag, .. } => self.read.push((tag, self.places.remove(&index).unwrap().into())),
@@ -127,9 +127,9 @@ impl Peer {
         true
     }
 
-    fn act(&mut self, random: &mut Random) {
+    fn act(&mut self, random: &mut Random, now: Instant) {
         if self.is_reading && !random.one_in(3) {
-            self.read_next();
+            self.read_next(now);
         }
         if self.session.ending().is_some() {
             return;
@@ -219,7 +219,7 @@ impl Pair {
             if peer.session.next_timeout().is_some_and(|due| due <= self.now) {
                 peer.session.handle_timeout(self.now);
             }
-            peer.act(&mut self.random);
+            peer.act(&mut self.random, self.now);
             let usable = !(1 << self.random.below(16)) as u8;
             while let Some(page) = peer.session.poll_transmit(usable, self.now) {
                 let (rail, delay) = (&mut self.rails[page.rail], self.random.below(2 + 6 * page.rail));
@@ -258,7 +258,7 @@ impl Pair {
     /// Runs to the end, reads what is left, and checks what must hold however it ended. Returns each peer's failure.
     pub fn finish(&mut self) -> [Option<ErrorKind>; 2] {
         self.run_until(|pair| pair.peers.iter().all(|peer| peer.session.ending().is_some()));
-        self.peers.iter_mut().for_each(|peer| while peer.read_next() {});
+        self.peers.iter_mut().for_each(|peer| while peer.read_next(self.now) {});
         [0, 1].map(|side| {
             let (sender, receiver) = (&self.peers[side], &self.peers[1 - side]);
             assert!(sender.sent.starts_with(&receiver.read), "what arrived is not a prefix of what was sent");
