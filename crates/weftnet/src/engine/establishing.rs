@@ -216,9 +216,9 @@ fn join_terms(agreed: &Agreed, settings: &LinkSettings) -> Option<JoinTerms> {
     Some(JoinTerms { settings, target, rails, changed: Arc::default() })
 }
 
-/// Where a member listens, as seen from here. A wildcard, or another host's loopback, tells only the port.
+/// A new member at a known address replaces the old one, so the address that a member states counts only if its
+/// connection comes from that host. Otherwise, as behind a NAT or with a wildcard, several may state one address.
 fn seen_from_here(member: Member, remote: &Address) -> Member {
-    let (said, seen) = (member.address.ip(), remote.host().parse::<IpAddr>().ok());
-    let seen = seen.filter(|seen| said.is_unspecified() || (said.is_loopback() && !seen.is_loopback()));
-    Member { address: SocketAddr::new(seen.unwrap_or(said), member.address.port()), ..member }
+    let seen = remote.host().parse::<IpAddr>().ok().filter(|seen| *seen != member.address.ip());
+    Member { address: seen.map_or(member.address, |seen| SocketAddr::new(seen, remote.port())), ..member }
 }
