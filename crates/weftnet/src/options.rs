@@ -178,8 +178,7 @@ impl ConnectionOptions {
     /// How long the connection outlives its last rail while the dialler dials again. Calls wait meanwhile, and nothing is
     /// lost, repeated or reordered. The lower of the two ends' values holds, and the default is zero.
     ///
-    /// A lost rail beside a live one is redialled whatever this is. Both need a peer newer than release 1, and its
-    /// listener still open.
+    /// A lost rail beside a live one is redialled whatever this is. Both need the peer's listener to be still open.
     pub fn resume_timeout(self, resume_timeout: Duration) -> Self {
         Self { resume_timeout, ..self }
     }

@@ -114,7 +114,7 @@ impl PendingCall<'_> {
 impl Drop for PendingCall<'_> {
     fn drop(&mut self) {
         self.abandon_target();
-        // Programs written for release 1 count on a region that they can use at once.
+        // A caller that gives up at a deadline wants to use its region at once, and the peer may still be writing this one.
         let is_to_be_replaced = self.has_named && self.region.is_being_written() && self.region.is_whole_allocation();
         if is_to_be_replaced && let Ok(zeroed) = Region::new(self.region.size()) {
             *self.region = zeroed;
