@@ -23,6 +23,27 @@ test('signal handlers and WebAssembly traps work after libfabric has loaded', as
   }
 })
 
+const SIGNALS = ['SIGINT', 'SIGTERM', 'SIGSEGV', 'SIGBUS', 'SIGILL', 'SIGABRT']
+
+for (const thread of ['the main thread', 'a worker']) {
+  test(`every signal reaches the program's handler while ${thread} loads libfabric`, async (t) => {
+    const load = async ({ fabricInfo, tell }, { signals, isInWorker }) => {
+      const [{ Worker }, { once }] = [await import('node:worker_threads'), await import('node:events')]
+      const handled = signals.map((signal) => new Promise((resolve) => process.on(signal, resolve)))
+      setInterval(() => {}, 1000)
+      await tell()
+      await Promise.all(handled)
+      if (isInWorker) await once(new Worker("require('weftnet').fabricInfo()", { eval: true, execArgv: [] }), 'exit')
+      else fabricInfo()
+      await tell('survived')
+    }
+    const running = child(t, load, { signals: SIGNALS, isInWorker: thread === 'a worker' })
+    await running.next()
+    const sending = setInterval(() => SIGNALS.map((signal) => running.kill(signal)), 10)
+    t.is(await running.next().finally(() => clearInterval(sending)), 'survived')
+  })
+}
+
 test('it takes under 0.5% of a core when idle, after traffic too', async (t) => {
   const idle = async ({ listen, connect, freePort, sleep, tell }) => {
     const listener = await listen(freePort)

@@ -1,4 +1,6 @@
 // `weftnet info` and `weftnet check`, as someone who has the hardware would run them.
+import { mkdtempSync, rmSync, writeFileSync } from 'node:fs'
+import { tmpdir } from 'node:os'
 import test from 'ava'
 import { finish, listening, start } from '../helpers/command.mjs'
 import { onStrictFabric } from '../helpers/connectionless.mjs'
@@ -13,6 +15,21 @@ test('info lists the connectionless providers, and says why one is not usable', 
   const { connectionless } = JSON.parse(await outputOf(t, 'info --json', onStrictFabric('efa', { DEVICES: 0 }).env))
   t.like(connectionless[0], { provider: 'efa', isAutomatic: true, devices: [] })
   t.regex(connectionless[0].whyUnusable, /finds no device.*EFA interface/)
+})
+
+test('info tells a provider that is absent or left out from one that finds no device', async (t) => {
+  // Debian's libfabric has efa and verbs, and lists neither without a device.
+  const onSystem = (FI_PROVIDER) => outputOf(t, 'info', { WEFTNET_LIBFABRIC: '', FI_PROVIDER })
+  const [plain, filtered] = await Promise.all([onSystem(undefined), onSystem('udp')])
+  t.notRegex(plain, /^(efa|verbs) .*does not have it/m)
+  t.regex(plain, /^cxi is unavailable: this libfabric does not have it/m)
+  for (const provider of ['tcp', 'verbs', 'efa'])
+    t.regex(filtered, new RegExp(`^${provider} is unavailable: FI_PROVIDER=udp leaves it out`, 'm'))
+
+  const plugIns = mkdtempSync(`${tmpdir()}/weftnet-`)
+  t.teardown(() => rmSync(plugIns, { recursive: true }))
+  writeFileSync(`${plugIns}/libcxi-fi.so`, '')
+  t.regex(await outputOf(t, 'info', { FI_PROVIDER_PATH: plugIns }), /^cxi is unavailable: it finds no device/m)
 })
 
 test('check runs every path both ways, and reports as JSON', async (t) => {

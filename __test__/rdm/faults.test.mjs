@@ -145,6 +145,11 @@ test('on libfabric 2, rxm survives peers that die in the middle of a page of a f
   t.is(await resultOf(t, echoes, survivor.address, { env }), 'alive')
 })
 
+test('a variable that a provider sets for itself stays out of the environment', async (t) => {
+  const load = ({ fabricInfo, tell }) => tell(fabricInfo() && Object.keys(process.env).join())
+  t.notRegex(await resultOf(t, load, null, onStrictFabric('cxi')), /FI_HMEM/)
+})
+
 test('with no descriptor to sleep on, an idle process takes under 3% of a core, and still answers', async (t) => {
   const idle = async ({ listen, connect, sleep, tell }) => {
     const listener = await listen('cxi://127.0.0.1:0')

@@ -3,12 +3,21 @@
 //
 // Both delay writes past later sends, reorder sends, keep their state in an fi_context2, and have no wait object.
 // efa wants descriptors and virtual addresses. cxi binds registrations to endpoints, and gathers nothing.
+// cxi also sets an environment variable for itself as it starts.
+//
+// efa also follows these rules of libfabric 2.6's source, as on a kernel older than Linux 5.13:
+// - An error that belongs to no operation goes to the endpoint's event queue, and aborts the process if none is bound.
+// - An endpoint locks a packet for each place in its queues at its first read. The queues are long unless they are shortened.
+// - A fork aborts the process unless FI_EFA_FORK_SAFE is set, and that variable must not meet FI_EFA_USE_HUGE_PAGE.
+//
 //   STRICT_PROVIDER     efa or cxi
 //   STRICT_DEVICES      how many it has; by default 1
 //   STRICT_ENDPOINTS    how many each says that it has; by default 128
 //   STRICT_CLOSE_MS     how long an endpoint takes to close
 //   STRICT_CUT_OFF      no message leaves
 //   STRICT_DEAD         the number, from 1, of an endpoint that does nothing any more; it may be changed at any time
+//   STRICT_FAILING      the number of an efa endpoint that has an error of its own; it may be changed at any time
+//   STRICT_LOCKED_KIB   how much memory an efa endpoint can lock; by default 8192
 //   STRICT_EARLY        a write completes at once, even with FI_DELIVERY_COMPLETE
 #include <arpa/inet.h>
 #include <dlfcn.h>
@@ -35,7 +44,9 @@
     }                                             \
   } while (0)
 
-enum { WRITE_DELAY_US = 500, SEND_DELAY_US = 200, CONTEXT_MARK = 0xc5, LATE_MARK = 0xee };
+enum { WRITE_DELAY_US = 500, SEND_DELAY_US = 200, CONTEXT_MARK = 0xc5, LATE_MARK = 0xee, EFA_PACKET = 9000 };
+// With this flag, libfabric's own event queues take an entry as an error.
+static const uint64_t UTIL_FLAG_ERROR = 1ull << 60;
 // A key's low bits are where its memory starts, so that an initiator can turn a virtual address into an offset.
 static const uint64_t ADDRESS_BITS = (1ull << 48) - 1;
 
@@ -86,6 +97,8 @@ struct endpoint {
   struct fi_ops_rma rma, *real_rma;
   struct fid_ep *real;
   struct vector *vector;
+  struct fid_eq *events;
+  size_t packets_to_lock;
   struct operation *operations;
   _Atomic int bound_registrations;
   unsigned seed;
@@ -215,9 +228,23 @@ static void *finish(struct endpoint *endpoint, struct operation *op) {
 
 // ---- Queues ----
 
+static void report_error(struct endpoint *endpoint, int error) {
+  RULE(endpoint->events, "an error belongs to no operation, and no event queue is bound");
+  struct fi_eq_err_entry entry = {.err = error};
+  fi_eq_write(endpoint->events, FI_NOTIFY, &entry, sizeof entry, UTIL_FLAG_ERROR);
+}
+
+static void find_efa_errors(struct endpoint *endpoint) {
+  // efa gives this number with a minus sign.
+  if (endpoint->packets_to_lock * EFA_PACKET > setting("STRICT_LOCKED_KIB", 8192) << 10) report_error(endpoint, -FI_ENOMEM);
+  endpoint->packets_to_lock = 0;
+  if (endpoint->number == setting("STRICT_FAILING", 0)) report_error(endpoint, FI_EHOSTUNREACH);
+}
+
 static ssize_t read_queue(struct fid_cq *cq, void *room, size_t most) {
   struct queue *queue = container_of(cq->ops, struct queue, ops);
   struct fi_cq_data_entry *entries = room;
+  if (!is_cxi()) find_efa_errors(queue->endpoint);
   if (is_dead(queue->endpoint)) return -FI_EAGAIN;
   for (struct operation *op = queue->endpoint->operations; op; op = op->next)
     if (op->copy && op->context) {
@@ -267,6 +294,7 @@ static int open_vector(struct fid_domain *domain, struct fi_av_attr *attr, struc
 static int bind_endpoint(struct fid *fid, struct fid *other, uint64_t flags) {
   struct endpoint *endpoint = container_of(fid->ops, struct endpoint, fid_ops);
   if (other->fclass == FI_CLASS_AV) endpoint->vector = container_of(((struct fid_av *)other)->ops, struct vector, ops);
+  if (other->fclass == FI_CLASS_EQ) endpoint->events = (struct fid_eq *)other;
   if (other->fclass == FI_CLASS_CQ) container_of(((struct fid_cq *)other)->ops, struct queue, ops)->endpoint = endpoint;
   return endpoint->real_fid_ops->bind(fid, other, flags);
 }
@@ -294,6 +322,7 @@ static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct
   *endpoint = (struct endpoint){*real->fid.ops, real->fid.ops, {0}, real->tagged, {0}, real->rma, real};
   static _Atomic long count;
   endpoint->number = ++count;
+  endpoint->packets_to_lock = info->tx_attr->size + info->rx_attr->size;
   endpoint->fid_ops.bind = bind_endpoint;
   endpoint->fid_ops.close = close_endpoint;
   endpoint->tagged.sendmsg = send_message;
@@ -355,6 +384,13 @@ static int register_memory(struct fid *domain, const void *start, size_t length,
 static struct fi_ops_fabric fabric_ops, real_fabric_ops;
 static pthread_mutex_t tables = PTHREAD_MUTEX_INITIALIZER;
 
+static void refuse_fork(void) { RULE(false, "the process forked without FI_EFA_FORK_SAFE"); }
+
+static void guard_forks(void) {
+  if (!setting("FI_EFA_FORK_SAFE", 0)) pthread_atfork(refuse_fork, NULL, NULL);
+  else RULE(!setting("FI_EFA_USE_HUGE_PAGE", 0), "huge pages were asked for beside FI_EFA_FORK_SAFE");
+}
+
 static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **out, void *context) {
   int status = real_fabric_ops.domain(fabric, carrier, out, context);
   if (status) return status;
@@ -366,6 +402,7 @@ static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct f
     domain_ops.endpoint = open_endpoint;
     real_registration_ops = *(*out)->mr;
     registration_ops.reg = register_memory;
+    if (!is_cxi()) guard_forks();
   }
   pthread_mutex_unlock(&tables);
   (*out)->ops = &domain_ops;
@@ -407,6 +444,7 @@ static struct fi_info *offer(long device, struct fi_info *next) {
   info->mode = FI_CONTEXT2;
   info->tx_attr->msg_order = info->rx_attr->msg_order = 0;
   info->tx_attr->iov_limit = is_cxi() ? 1 : 4;
+  if (!is_cxi()) info->tx_attr->size = 4096, info->rx_attr->size = 8192;
   info->domain_attr->mr_mode = mr_mode();
   info->domain_attr->ep_cnt = setting("STRICT_ENDPOINTS", 128);
   info->next = next;
@@ -417,6 +455,10 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
                struct fi_info **out) {
   int status = REAL(fi_getinfo, "1.3")(version, node, service, flags, hints, out);
   bool is_listing = flags & FI_PROV_ATTR_ONLY;
+  if (is_listing && is_cxi()) {
+    setenv("FI_HMEM_CUDA_USE_DMABUF", "1", 0);
+    RULE(getenv("FI_HMEM_CUDA_USE_DMABUF"), "a variable that cxi has set is gone");
+  }
   if (node || !(is_listing || (hints && suits(hints)))) return status;
   if (status) *out = NULL;
   for (long device = is_listing ? 1 : setting("STRICT_DEVICES", 1); device-- > 0;) *out = offer(device, *out);

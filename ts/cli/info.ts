@@ -7,6 +7,8 @@ import { native } from '../runtime/native'
 const namesIn = (directory: string): string[] => (existsSync(directory) ? readdirSync(directory) : [])
 
 function whyNoVerbs(): string {
+  const absence = native.whyAbsent('verbs')
+  if (absence) return `${absence}.`
   if (!existsSync('/sys/class')) return '/sys is not mounted, and devices are found through it.'
   const devices = namesIn('/sys/class/infiniband')
   if (devices.length === 0) {
@@ -24,11 +26,13 @@ function whyNoVerbs(): string {
 /** What this host has, and why it lacks the rest. */
 export function describeHost() {
   const fabric = fabricInfo()
+  const has = (wanted: string) => fabric.providers.some(({ provider }) => provider === wanted)
   return {
     ...fabric,
     connectionless: native.connectionlessProviders(),
     lockedMemoryLimit: native.lockedMemoryLimit(),
-    verbsUnavailable: fabric.providers.some(({ provider }) => provider === 'verbs') ? null : whyNoVerbs(),
+    tcpUnavailable: has('tcp') ? null : `${native.whyAbsent('tcp') ?? 'it finds no network interface to use'}.`,
+    verbsUnavailable: has('verbs') ? null : whyNoVerbs(),
     shmUnavailable: native.whyNoSharedMemory(),
     environment: Object.fromEntries(Object.entries(process.env).filter(([name]) => /^(FI|SLINGSHOT)_/.test(name))),
   }
@@ -37,11 +41,10 @@ export function describeHost() {
 export type Host = ReturnType<typeof describeHost>
 
 export function* hostLines(host: Host): Generator<string> {
-  const { providers, lockedMemoryLimit: limit, verbsUnavailable, shmUnavailable } = host
+  const { providers, lockedMemoryLimit: limit, tcpUnavailable, verbsUnavailable, shmUnavailable } = host
   yield `libfabric ${host.version} (${host.source}): ${host.library}`
   for (const { provider, domain, host } of providers) yield `  ${provider.padEnd(8)} ${domain.padEnd(12)} ${host}`
-  const hasTcp = providers.some(({ provider }) => provider === 'tcp')
-  if (!hasTcp) yield 'tcp is unavailable'
+  if (tcpUnavailable) yield `tcp is unavailable: ${tcpUnavailable}`
   const settings = Object.entries(host.environment).map(([name, value]) => `${name}=${value}`)
   if (settings.length > 0) yield `the environment limits or changes what libfabric does: ${settings.join(' ')}`
   const advice =
@@ -53,7 +56,7 @@ export function* hostLines(host: Host): Generator<string> {
     ? `shm is unavailable: ${shmUnavailable}`
     : 'shm is available: two ends on this host that name no provider move from tcp onto shared memory'
   const hasFaster = host.connectionless.some(({ isAutomatic, devices }) => isAutomatic && devices.length > 0)
-  const fallback = hasTcp && !hasFaster ? ', so weftnet uses tcp between hosts' : ''
+  const fallback = !tcpUnavailable && !hasFaster ? ', so weftnet uses tcp between hosts' : ''
   yield verbsUnavailable ? `verbs is unavailable${fallback}: ${verbsUnavailable}` : 'verbs is available'
   for (const { provider, isAutomatic, devices, whyUnusable } of host.connectionless) {
     const use = isAutomatic ? 'ends that name no provider move onto it' : 'it is used when it is named'

@@ -3,7 +3,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::{mem, ptr};
 
-use crate::fi_info;
+use crate::imports::Imports;
+use crate::{fi_info, settings, signals};
 
 /// The version to pass to `getinfo`. Struct sizes follow the version asked for, so it must match the bindings.
 pub const API_VERSION: u32 = (crate::FI_MAJOR_VERSION << 16) | crate::FI_MINOR_VERSION;
@@ -48,14 +49,32 @@ pub struct Library {
 }
 
 impl Library {
-    /// Loads the library with this name or path, and starts its providers.
+    /// Loads the library with this name or path, and starts its providers. The program's signal handlers and its environment
+    /// stay as they are.
     ///
     /// # Safety
     ///
     /// This runs the file's initialisers. If it exports libfabric's symbols, it must be libfabric.
     pub unsafe fn open(name: &OsStr) -> Result<Self, LoadError> {
         let name = CString::new(name.as_bytes()).map_err(|error| LoadError::Linker(error.to_string()))?;
-        let _handlers = SavedSignalHandlers::new();
+        // SAFETY: the caller vouches for the file.
+        signals::keeping_handlers(|| unsafe { Self::load(&name) })
+    }
+
+    /// Whether the library's own code calls the function of this name in another library.
+    pub fn imports(&self, function: &CStr) -> bool {
+        self.all_imports().is_some_and(|imports| imports.has(function))
+    }
+
+    fn all_imports(&self) -> Option<Imports> {
+        // SAFETY: a library that has been accepted is never unloaded.
+        unsafe { Imports::of_library_at(self.getinfo as *const c_void) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::open`].
+    unsafe fn load(name: &CStr) -> Result<Self, LoadError> {
         // SAFETY: the name is a C string, and the caller vouches for the file.
         let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
         if handle.is_null() {
@@ -67,6 +86,11 @@ impl Library {
             // SAFETY: nothing of it has been kept.
             unsafe { libc::dlclose(handle) };
         })?;
+        if let Some(imports) = library.all_imports() {
+            // SAFETY: the library is libfabric.
+            unsafe { settings::supply_defaults(&imports) }
+                .map_err(|error| LoadError::Linker(format!("cannot give it its settings: {error}")))?;
+        }
         library.start_providers();
         Ok(library)
     }
@@ -95,7 +119,7 @@ impl Library {
         }
     }
 
-    /// The first `fi_getinfo` loads more libraries, so it too must run while the signal handlers are saved.
+    /// The first `fi_getinfo` loads more libraries, so it too must be kept from the signal handlers.
     fn start_providers(&self) {
         const FI_PROV_ATTR_ONLY: u64 = 1 << 54;
         let mut list = ptr::null_mut();
@@ -136,31 +160,5 @@ fn file_of(address: *const c_void) -> PathBuf {
             .as_ref()
             .map(|name| OsStr::from_bytes(CStr::from_ptr(name).to_bytes()).into())
             .unwrap_or_default()
-    }
-}
-
-/// Debian's libfabric links a library that takes over six signals as it loads. Node's handlers would stop running,
-/// and a WebAssembly trap would kill the process. Dropping this puts the handlers back.
-struct SavedSignalHandlers([(c_int, libc::sigaction); 6]);
-
-impl SavedSignalHandlers {
-    fn new() -> Self {
-        Self([libc::SIGINT, libc::SIGTERM, libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGABRT].map(|signal| {
-            // SAFETY: all zeroes is a valid `sigaction`, and a null new action only reads the current one.
-            unsafe {
-                let mut action = mem::zeroed();
-                libc::sigaction(signal, ptr::null(), &mut action);
-                (signal, action)
-            }
-        }))
-    }
-}
-
-impl Drop for SavedSignalHandlers {
-    fn drop(&mut self) {
-        for (signal, action) in &self.0 {
-            // SAFETY: this is the action that was installed a moment ago.
-            unsafe { libc::sigaction(*signal, action, ptr::null_mut()) };
-        }
     }
 }

@@ -58,6 +58,12 @@ pub fn connectionless_providers(env: Env) -> Result<Vec<ConnectionlessProvider>>
     Ok(weftnet::connectionless_providers().or_throw(&env)?.into_iter().map(convert).collect())
 }
 
+/// Why the provider could not be used even with a device, or `null` if libfabric has it and may use it.
+#[napi(catch_unwind)]
+pub fn why_absent(env: Env, provider: String) -> Result<Option<String>> {
+    weftnet::internals::why_absent(&provider).or_throw(&env)
+}
+
 /// In bytes, or nothing if there is none.
 #[napi(catch_unwind)]
 pub fn locked_memory_limit() -> Option<f64> {

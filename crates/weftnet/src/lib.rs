@@ -104,7 +104,7 @@ pub mod internals {
     };
     pub use crate::driver::{BackgroundThread, DIAL_TIMEOUT, Driver, Host, PollOutcome};
     pub use crate::engine::{Admission, Engine, ListenerEvent};
-    pub use crate::fabric::set_carried_library;
+    pub use crate::fabric::{set_carried_library, why_absent};
     pub use crate::memory::{
         Block, Exposable, JsMemory, Memory, Span, SpanMut, Target, VolatileSlice, VolatileSliceMut, prefer_huge_pages,
     };

@@ -159,7 +159,7 @@ impl Domain {
         Ok(Arc::new(Registration { keeper, domain: self.clone(), descriptor, key, start: start.addr(), bytes }))
     }
 
-    fn explain_locked_memory(&self, error: Error, bytes: usize) -> Error {
+    pub(super) fn explain_locked_memory(&self, error: Error, bytes: usize) -> Error {
         if !self.limits.pins_memory || !matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::PermissionDenied) {
             return error;
         }

@@ -11,10 +11,12 @@ macro_rules! call {
     };
 }
 
+mod absence;
 mod bound_registrations;
 mod callers;
 mod cxi;
 mod domain;
+mod efa;
 mod endpoint;
 mod info;
 mod library;
@@ -33,6 +35,7 @@ use std::{fmt, io};
 
 use libfabric_sys as sys;
 
+pub use absence::why_absent;
 pub use domain::{Buffer, Domain, Fabric, Registered, Registrable, Registration, WritableBuffer};
 pub use endpoint::{Bindings, Endpoint};
 pub use info::{Info, Limits, Role};

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use libfabric_sys as sys;
 use slab::Slab;
 
+use super::efa::{self, ErrorQueue};
 use super::library::delay_exit;
 use super::operations::{Vectors, completion_and};
 use super::queues::wait_descriptor;
@@ -27,6 +28,8 @@ struct Objects {
     endpoint: Arc<Fid<sys::fid_ep>>,
     addresses: Fid<sys::fid_av>,
     completions: Fid<sys::fid_cq>,
+    /// Only efa needs one.
+    errors: Option<ErrorQueue>,
 }
 
 /// One `FI_EP_RDM` endpoint. Nothing cancels its operations, so it keeps their buffers until they succeed or it has closed.
@@ -57,6 +60,19 @@ fn open_queue(domain: &Domain, size: usize) -> Result<(Fid<sys::fid_cq>, Option<
 impl<R: Buffer, W: WritableBuffer> RdmEndpoint<R, W> {
     /// It takes `places` unfinished operations. This can block for a long time.
     pub fn open(domain: &Arc<Domain>, info: &Info, places: usize) -> Result<Self> {
+        if info.provider() != efa::NAME {
+            return Self::open_with(domain, info, places, None);
+        }
+        let open = || {
+            let mut endpoint = Self::open_with(domain, info, places, Some(ErrorQueue::open(domain)?))?;
+            // efa locks the memory for its receives at the first read, which is slow and can fail.
+            endpoint.read(|_, _| {}).map_err(|errno| errno.during("fi_cq_read"))?;
+            Ok(endpoint)
+        };
+        open().map_err(|error| domain.explain_locked_memory(error, efa::LOCKED_BY_ENDPOINT))
+    }
+
+    fn open_with(domain: &Arc<Domain>, info: &Info, places: usize, errors: Option<ErrorQueue>) -> Result<Self> {
         let _running = delay_exit();
         let (completions, descriptor) = open_queue(domain, 2 * places)?;
         let mut attr = sys::fi_av_attr { type_: sys::FI_AV_TABLE, count: 2, ..Default::default() };
@@ -72,9 +88,12 @@ impl<R: Buffer, W: WritableBuffer> RdmEndpoint<R, W> {
             let fid = endpoint.fid();
             endpoint.bind(&addresses, 0)?;
             endpoint.bind(&completions, sys::FI_SEND | sys::FI_RECV)?;
+            if let Some(errors) = &errors {
+                endpoint.bind(&errors.0, 0)?;
+            }
             must("fi_enable", call!((*fid).ops, control(fid, sys::FI_ENABLE as i32, null_mut())))?;
             must("fi_getname", call!((*endpoint.ptr()).cm, getname(fid, address.as_mut_ptr().cast(), &mut len)))?;
-            Objects { endpoint: endpoint.into(), addresses, completions }
+            Objects { endpoint: endpoint.into(), addresses, completions, errors }
         };
         address.truncate(len);
         let is_bound = domain.limits.binds_registrations;
@@ -147,6 +166,7 @@ impl<R: Buffer, W: WritableBuffer> RdmEndpoint<R, W> {
                 finish(posted, len);
             }
         }
+        objects.errors.as_ref().map_or(Ok(()), ErrorQueue::check)?;
         Ok(has_found)
     }
 }
@@ -170,17 +190,17 @@ impl<R, W> RdmEndpoint<R, W> {
 
     /// Afterwards the provider touches none of its memory. This can block for a long time.
     pub fn close(&mut self) {
-        let Some(Objects { endpoint, addresses, completions }) = self.objects.take() else { return };
+        let Some(Objects { endpoint, addresses, completions, errors }) = self.objects.take() else { return };
         let _running = delay_exit();
         self.domain.bound.iter().for_each(|bound| bound.close());
         // SAFETY: it is neither used again nor dropped.
         let has_closed = Arc::into_inner(endpoint).is_some_and(|fid| unsafe { ManuallyDrop::new(fid).close() });
         if has_closed {
-            drop((addresses, completions));
+            drop((addresses, completions, errors));
         } else {
             // The provider may still use any of these.
             let kept = (std::mem::take(&mut self.posted), std::mem::take(&mut self.contexts), self.domain.clone());
-            std::mem::forget((kept, addresses, completions));
+            std::mem::forget((kept, addresses, completions, errors));
         }
     }
 }

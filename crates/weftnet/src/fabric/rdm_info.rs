@@ -8,7 +8,7 @@ use libfabric_sys as sys;
 
 use super::info::CRASHING_PROVIDER;
 use super::library::require_descriptors;
-use super::{Errno, Info, rxm};
+use super::{Errno, Info, efa};
 use crate::Result;
 use crate::address::host_of;
 
@@ -23,15 +23,12 @@ fn c_string(text: &str) -> Result<CString> {
 impl Info {
     /// The connectionless offers that have all that weftnet needs: of one provider or of all, at one address or at any.
     pub fn connectionless(provider: Option<&str>, source: Option<SocketAddr>) -> Result<Vec<Self>> {
-        if provider.is_some_and(|provider| provider.ends_with(rxm::SUFFIX)) {
-            rxm::avoid_crashes();
-        }
         let hints = Self::hints()?;
         // SAFETY: the hints are complete, and ours alone.
         unsafe {
             let raw = &mut *hints.ptr();
             raw.caps = (sys::FI_TAGGED | sys::FI_RMA).into();
-            if provider == Some("efa") {
+            if provider == Some(efa::NAME) {
                 // Otherwise it uses libfabric's shared memory beside the device, and then has no descriptor.
                 raw.caps |= FI_REMOTE_COMM;
             }
@@ -43,6 +40,7 @@ impl Info {
         let mut offers = hints.offers_of(provider, source)?;
         // Local registrations are shared by a device's endpoints.
         offers.retain(|info| !(info.limits().registers_local && info.limits().binds_registrations));
+        offers.iter_mut().filter(|info| info.provider() == efa::NAME).for_each(efa::shrink_queues);
         Ok(offers)
     }
 
@@ -63,12 +61,6 @@ impl Info {
     /// Whether the provider has connected endpoints.
     pub fn has_connected(provider: &str) -> Result<bool> {
         Ok(!Self::hints()?.offers_of(Some(provider), None)?.is_empty())
-    }
-
-    /// Whether libfabric was built with the provider, though it may find no device.
-    pub fn is_built_in(provider: &str) -> Result<bool> {
-        let all = Self::hints()?.query(ptr::null(), ptr::null(), sys::FI_PROV_ATTR_ONLY)?;
-        Ok(all.iter().any(|info| info.provider() == provider))
     }
 
     /// Only those of exactly this name: libfabric also offers `udp;ofi_rxd` for `udp`.

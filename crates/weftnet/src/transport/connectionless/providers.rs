@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use crate::Result;
-use crate::fabric::Info;
+use crate::fabric::{Info, why_absent};
 
 /// What `auto` tries, in order.
 const AUTOMATIC: [&str; 2] = ["efa", "cxi"];
@@ -58,7 +58,7 @@ pub fn connectionless_providers() -> Result<Vec<ConnectionlessProvider>> {
         }
         let devices = device_names(usable.iter().filter(|info| info.provider() == provider));
         let has_device = present.iter().any(|info| info.provider() == provider);
-        let why_unusable = if devices.is_empty() { Some(why_unusable(&provider, has_device)?.into()) } else { None };
+        let why_unusable = if devices.is_empty() { Some(why_unusable(&provider, has_device)?) } else { None };
         let is_automatic = AUTOMATIC.contains(&&*provider);
         all.push(ConnectionlessProvider { provider, is_automatic, devices, why_unusable });
     }
@@ -76,17 +76,18 @@ pub(super) fn device_names<'a>(offers: impl IntoIterator<Item = &'a Info>) -> Ve
     names
 }
 
-fn why_unusable(provider: &str, has_device: bool) -> Result<&'static str> {
-    Ok(match (has_device, Info::is_built_in(provider)?, provider) {
-        (true, ..) => {
-            "it has a device, but lacks tagged messages, remote memory or thread safety, or demands a mode that weftnet \
-             does not have. FI_LOG_LEVEL=info shows which"
-        }
-        (_, false, _) => "this libfabric does not have it. Set WEFTNET_LIBFABRIC to your site's libfabric.so.1",
-        (.., "efa") => {
+fn why_unusable(provider: &str, has_device: bool) -> Result<String> {
+    if has_device {
+        let why = "it has a device, but lacks tagged messages, remote memory or thread safety, or demands a mode that \
+                   weftnet does not have. FI_LOG_LEVEL=info shows which";
+        return Ok(why.into());
+    }
+    let why_no_device = match provider {
+        "efa" => {
             "it finds no device. The instance needs an EFA interface and the efa kernel module, and a container needs \
              /dev/infiniband"
         }
         _ => "it finds no device that this user may open. Check /dev/cxi* and the job's SLINGSHOT_* variables",
-    })
+    };
+    Ok(why_absent(provider)?.unwrap_or_else(|| why_no_device.into()))
 }
