@@ -86,3 +86,48 @@ test('managers that are closed, or just dropped, leave them flat too', async (t)
     }
   assertFlat(t, await growth(t, 3, managers), 16 * MiB)
 })
+
+test('what has been closed holds no descriptor, thread or memory, though the program keeps it', async (t) => {
+  const closeAndKeep = async (weftnet) => {
+    const { ConnectionManager, Mesh, Publisher, RpcClient, RpcServer, Subscriber, sleep, tell } = weftnet
+    const { readdirSync } = await import('node:fs')
+    const [kept, message] = [[], Buffer.alloc(3_000_000, 1)]
+    const useAndClose = async (manager, address) => {
+      const listener = await manager.listen(address)
+      const [a, b] = [await manager.connect(listener.address), await listener.accept()]
+      await Promise.all([a.send(message), b.receive()])
+      const server = await RpcServer.listen(address, { echo: (value) => value }, { manager })
+      const client = await RpcClient.connect(server.address, { manager })
+      await client.call('echo', message)
+      const publisher = await Publisher.listen(address, { manager })
+      const subscriber = await Subscriber.connect(publisher.address, { manager })
+      const meshes = [await Mesh.listen(address, { manager }), await Mesh.listen(address, { manager })]
+      await meshes[0].peer(meshes[1].address)
+      const all = [a, b, listener, client, server, subscriber, publisher, ...meshes]
+      for (const each of all) await each.close()
+      kept.push(manager, all)
+    }
+    const counts = () => ['fd', 'task'].map((kind) => readdirSync(`/proc/self/${kind}`).length)
+    const resident = async () => {
+      for (let pass = 0; pass < 3; pass++) await sleep(gc() ?? 20)
+      return process.memoryUsage.rss()
+    }
+    const growthOf = async (round) => {
+      for (const address of ['127.0.0.1:0', 'tcp://127.0.0.1:0']) await round(address)
+      const [bytes, before] = [await resident(), counts()]
+      for (let count = 0; count < 20; count++) await round(count % 2 ? '127.0.0.1:0' : 'tcp://127.0.0.1:0')
+      // A thread that has been joined can stay in the list for an instant.
+      await sleep(20)
+      return [...counts().map((count, kind) => count - before[kind]), (await resident()) - bytes]
+    }
+    const withOwnManager = async (address) => {
+      const manager = new ConnectionManager()
+      await useAndClose(manager, address)
+      await manager.close()
+    }
+    const lasting = new ConnectionManager()
+    await tell([await growthOf(withOwnManager), await growthOf((address) => useAndClose(lasting, address))])
+  }
+  const spawning = { flags: ['--expose-gc'], env: { MALLOC_MMAP_THRESHOLD_: '65536' } }
+  for (const grown of await resultOf(t, closeAndKeep, null, spawning)) assertFlat(t, grown, 24 * MiB)
+})

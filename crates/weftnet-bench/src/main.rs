@@ -6,7 +6,7 @@ mod endpoint;
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
-use weftnet::{Address, Connection};
+use weftnet::{Address, ConnectOptions, Connection, ListenOptions, Manager, ManagerOptions};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -48,8 +48,12 @@ async fn count_many(connection: &Connection) -> Result<u64> {
     Err("the caller ended early".into())
 }
 
+fn manager() -> weftnet::Result<Manager> {
+    Manager::new(ManagerOptions::default().runtime_has_io(true))
+}
+
 async fn serve(address: Address, echoes: bool, in_batches: bool) -> Result<()> {
-    let listener = weftnet::listen(address).await?;
+    let listener = manager()?.listen(address, ListenOptions::default()).await?;
     println!("{}", listener.address().port());
     let connection = listener.accept().await?;
     let start = cpu_seconds();
@@ -127,7 +131,7 @@ async fn main() -> Result<()> {
     if role == "serve" {
         return serve(address, test != "stream", in_batches).await;
     }
-    let (connection, start) = (weftnet::connect(address).await?, cpu_seconds());
+    let (connection, start) = (manager()?.connect(address, ConnectOptions::default()).await?, cpu_seconds());
     let result = match test.as_str() {
         "stream" => measure_stream(&connection, &message, time, in_batches).await?,
         _ => measure_rtt(&connection, &message, time, test == "paced").await?,

@@ -110,10 +110,13 @@ impl ExternalBuffer {
     ///
     /// # Safety
     ///
-    /// The memory is not foreign, and JavaScript touches only bytes that Rust does not borrow.
+    /// The memory is not foreign, and Rust holds no reference to its bytes.
     pub unsafe fn of(env: &Env, memory: Arc<Memory>, most: usize) -> Result<Self> {
-        // SAFETY: the `Arc` keeps the mapping.
-        unsafe { Self::new(env, memory.start(), memory.size().min(most), memory) }
+        // SAFETY: the caller's promise, and the `Arc` keeps the mapping.
+        unsafe {
+            memory.share_with_javascript();
+            Self::new(env, memory.start(), memory.size().min(most), memory)
+        }
     }
 
     /// Returns whether it has detached the memory at `start`. Something else may have done so first, and taken it along.

@@ -1,5 +1,6 @@
 //! One manager's background thread, and how it wakes the JavaScript thread.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -78,7 +79,7 @@ pub struct Core {
 
 #[napi]
 impl Core {
-    /// Loads libfabric on this thread, so that no signal handler can be installed while the others are saved.
+    /// Loads libfabric, if this is the first use, and starts the background thread.
     #[napi(constructor, catch_unwind)]
     pub fn new(env: Env, settings: ManagerSettings, wake: Function<(), ()>) -> Result<Self> {
         load().or_throw(&env)?;
@@ -99,7 +100,7 @@ impl Core {
     #[napi(catch_unwind)]
     pub fn watch(&mut self, env: Env, on_readable: Function<(), ()>, after_readable: Function<(), ()>) -> Result<()> {
         let Some(descriptor) = self.background.driver.host_descriptor() else { return Ok(()) };
-        self.watch = Some(EventLoopWatch::start(&env, descriptor, [on_readable, after_readable])?);
+        self.watch = Some(EventLoopWatch::start(&env, descriptor.as_fd(), [on_readable, after_readable])?);
         self.waker.is_watching.store(true, Ordering::Relaxed);
         Ok(())
     }
@@ -150,11 +151,13 @@ impl Core {
         }
     }
 
-    /// Sends what has been packed, then closes everything and joins the threads.
+    /// Sends what has been packed, then closes everything, joins the threads and gives back every descriptor.
     #[napi(catch_unwind)]
-    pub fn stop(&self, env: Env) {
+    pub fn stop(&mut self, env: Env) {
         self.lock_engine(|engine| engine.poll(PagePolicy::Release, PollScope::Data)).ok();
         self.background.stop();
+        self.watch = None;
+        self.tasks.forget_running();
         self.dead_references.delete(&env);
     }
 }

@@ -65,8 +65,8 @@ struct PollHandle {
     /// An environment that ends waits until this has been removed.
     cleanup_hook: Cell<sys::napi_async_cleanup_hook_handle>,
     is_closing: Cell<bool>,
-    /// libuv needs it open until the handle closes.
-    descriptor: OwnedFd,
+    /// libuv needs it open until `uv_close` has been called.
+    descriptor: Cell<Option<OwnedFd>>,
 }
 
 /// It does not keep the process alive. Dropping it ends the watch, and so does the end of its environment.
@@ -85,6 +85,8 @@ impl EventLoopWatch {
             // SAFETY: the environment and the function are live.
             check_status!(unsafe { sys::napi_create_reference(env.raw(), function.raw(), 0, reference) })?;
         }
+        let descriptor = descriptor.try_clone_to_owned()?;
+        let number = descriptor.as_raw_fd();
         let poll_handle = Rc::new(PollHandle {
             handle: Handle([0; 32]).into(),
             libuv,
@@ -92,11 +94,11 @@ impl EventLoopWatch {
             callbacks,
             cleanup_hook: ptr::null_mut::<sys::napi_async_cleanup_hook_handle__>().into(),
             is_closing: false.into(),
-            descriptor: descriptor.try_clone_to_owned()?,
+            descriptor: Some(descriptor).into(),
         });
         let handle = Rc::as_ptr(&poll_handle).cast_mut().cast::<Handle>();
         // SAFETY: this is the loop's thread, and the handle has room. One that is refused is not kept.
-        check_uv(unsafe { (poll_handle.libuv.poll_init)(event_loop, handle, poll_handle.descriptor.as_raw_fd()) })?;
+        check_uv(unsafe { (poll_handle.libuv.poll_init)(event_loop, handle, number) })?;
         std::mem::forget(poll_handle.clone());
         let watch = Self(Rc::downgrade(&poll_handle));
         // SAFETY: the handle stays in place until `handle_closed`, which removes the hook first.
@@ -140,6 +142,7 @@ unsafe fn close(pointer: *const PollHandle) {
         }
         (poll_handle.libuv.close)(pointer.cast_mut().cast(), handle_closed);
     }
+    poll_handle.descriptor.take();
 }
 
 unsafe extern "C" fn handle_cleanup(_: sys::napi_async_cleanup_hook_handle, poll_handle: *mut c_void) {

@@ -9,7 +9,7 @@ use napi::bindgen_prelude::{Either, JsObjectValue, Object, ToNapiValue};
 use napi::{Env, Result};
 use napi_derive::napi;
 use parking_lot::Mutex;
-use weftnet::internals::{Block, Delivery, Driver, IdMap, Outgoing, PollOutcome};
+use weftnet::internals::{Delivery, Driver, IdMap, Outgoing, PollOutcome, SharedBlock};
 
 use crate::boundary::{DeadReferences, ExternalBuffer, View};
 use crate::core::Core;
@@ -28,7 +28,7 @@ struct FastCalls {
     dead_references: DeadReferences,
     /// By connection, the batch that JavaScript is cutting up. A reader can detach one message's ArrayBuffer, and with
     /// it those that have yet to be cut.
-    batches: Mutex<IdMap<Arc<Block>>>,
+    batches: Mutex<IdMap<Arc<SharedBlock>>>,
     /// Numbers that JavaScript reads in place after a call.
     results: [AtomicU64; Slot::FirstNotice as usize + 2 * MOST_NOTICES],
 }
@@ -125,21 +125,21 @@ impl FastCalls {
         self.put(Slot::DeliveryTag, tag);
         self.put(Slot::DeliveryCharge, charge);
         self.put(Slot::HasMoreDeliveries, has_more);
-        let Some(mut block) = block else { return Ok(Either::B(())) };
+        let Some(block) = block else { return Ok(Either::B(())) };
         if len <= Size::SmallDelivery as usize && offset as usize + len <= slab.size() {
             // SAFETY: no JavaScript has run in this call.
             unsafe { slab.bytes_mut() }.write_at(offset as usize, block[..].into());
             if is_batch {
-                self.batches.lock().insert(connection, block.into());
+                self.batches.lock().insert(connection, SharedBlock::new(block).into());
             }
             return Ok(Either::B(()));
         }
-        let (start, block) = (block.as_mut_ptr(), Arc::new(block));
+        let block = Arc::new(SharedBlock::new(block));
         if is_batch {
             self.batches.lock().insert(connection, block.clone());
         }
         // SAFETY: the block owns its bytes, which stay in place when it is moved.
-        unsafe { ExternalBuffer::new(&call.env, start, len, block) }.map(Either::A)
+        unsafe { ExternalBuffer::new(&call.env, block.start(), len, block) }.map(Either::A)
     }
 
     /// Lets go of the connection's batch, having copied it if there is somewhere to.
@@ -148,7 +148,7 @@ impl FastCalls {
         let batch = self.batches.lock().remove(&connection);
         if let (Some(batch), Some(mut copy)) = (batch, copy) {
             // SAFETY: no JavaScript has run in this call.
-            unsafe { copy.bytes_mut() }.fill(batch[..].into());
+            unsafe { copy.bytes_mut() }.fill(batch.as_volatile());
         }
         Ok(())
     }

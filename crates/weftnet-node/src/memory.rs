@@ -94,8 +94,9 @@ impl PoolBuffer {
         let place =
             self.checked_out.span.lock().as_ref().map(|span| (span.memory().clone(), span.offset(), span.len()));
         let (memory, offset, len) = place.ok_or_else(|| invalid("the buffer has been given back")).or_throw(&env)?;
-        // SAFETY: the span is within the mapping, which the `Arc` keeps.
+        // SAFETY: the span is within the mapping, which the `Arc` keeps. That is a send pool's, which Rust only copies to and from.
         unsafe {
+            memory.share_with_javascript();
             ExternalBuffer::new(&env, memory.start().wrapping_add(offset), len, (memory, self.checked_out.clone()))
         }
     }

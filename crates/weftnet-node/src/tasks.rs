@@ -36,6 +36,11 @@ impl Tasks {
         Self { running: Mutex::default(), outcomes: Mutex::default(), has_outcomes: false.into(), waker }
     }
 
+    /// For when the background thread has stopped. A task's handle would keep that thread's descriptors open.
+    pub fn forget_running(&self) {
+        self.running.lock().clear();
+    }
+
     pub fn has_outcomes(&self) -> bool {
         self.has_outcomes.load(Ordering::SeqCst)
     }

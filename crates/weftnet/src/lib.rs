@@ -26,9 +26,8 @@
 //!
 //! Each future says what dropping it does. That is for one that has been polled: until then it has done nothing.
 //!
-//! Any executor will do. Sparse messages come soonest on a tokio runtime with I/O, where the first wait spawns one task
-//! that sleeps on the network. To learn whether a runtime has I/O, the panic hook is wrapped for an instant. Elsewhere, and
-//! with `panic = "abort"`, a background thread sleeps and wakes the task.
+//! Any executor will do: a background thread sleeps on the network, and wakes the task. On tokio, sparse messages come sooner
+//! with [`ManagerOptions::runtime_has_io`]. The crate changes no signal handler, panic hook or environment variable.
 //!
 //! libfabric 1.17 or newer is loaded at run time: the file that `WEFTNET_LIBFABRIC` names, or else the system's.
 //!
@@ -106,7 +105,8 @@ pub mod internals {
     pub use crate::engine::{Admission, Engine, ListenerEvent};
     pub use crate::fabric::{set_carried_library, why_absent};
     pub use crate::memory::{
-        Block, Exposable, JsMemory, Memory, Span, SpanMut, Target, VolatileSlice, VolatileSliceMut, prefer_huge_pages,
+        Exposable, JsMemory, Memory, SharedBlock, Span, SpanMut, Target, VolatileSlice, VolatileSliceMut,
+        prefer_huge_pages,
     };
     pub use crate::patterns::fuzzing::patterns as fuzz_patterns;
     pub use crate::protocol::{Delivery, LARGE_MESSAGE, MemberId, Pattern, fuzzing};

@@ -37,6 +37,7 @@ pub struct ManagerOptions {
     pub(crate) shared_send: Option<PoolSize>,
     pub(crate) shared_receive: Option<PoolSize>,
     pub(crate) registration_cache_bytes: usize,
+    pub(crate) runtime_has_io: bool,
 }
 
 impl Default for ManagerOptions {
@@ -48,6 +49,7 @@ impl Default for ManagerOptions {
             shared_send: None,
             shared_receive: None,
             registration_cache_bytes: 1 << 30,
+            runtime_has_io: false,
         }
     }
 }
@@ -69,6 +71,15 @@ impl ManagerOptions {
     /// at most 1 ms.
     pub fn spin(self, spin: Duration) -> Self {
         Self { spin: SpinBudget::at_most(spin), ..self }
+    }
+
+    /// Says that each tokio runtime that waits on this manager has I/O enabled, as that of `#[tokio::main]` has. The runtime
+    /// then sleeps on the network itself, so a message that follows a pause wakes one thread and not two.
+    ///
+    /// It is off by default because tokio cannot be asked. On a runtime without I/O, tokio panics once. That panic is caught, but
+    /// the program's panic hook sees it.
+    pub fn runtime_has_io(self, runtime_has_io: bool) -> Self {
+        Self { runtime_has_io, ..self }
     }
 
     /// The pool that connections with [`Buffers::Shared`] send from. Each may hold a quarter of it.
@@ -199,10 +210,10 @@ impl ConnectionOptions {
         Self { metadata: metadata.into(), ..self }
     }
 
-    /// On verbs, keeps each region that [`recv_into`](crate::Connection::recv_into) has used registered, so that later
-    /// messages into it register nothing. The peer then holds a key that can write all of that region, and every other part of the same
-    /// memory, until that is dropped or the connection closes. So use it only with peers that you trust with the process: one
-    /// that ignores the protocol could write under a live reference. By default a key covers one message, and ends with it.
+    /// On verbs, keeps a region that [`recv_into`](crate::Connection::recv_into) has used registered, so that later messages
+    /// into it register nothing. The peer then holds a key that can write the whole region at any time. So this applies only to a
+    /// region on which you have called the unsafe [`Region::trust_peers`](crate::Region::trust_peers). For any other region,
+    /// and by default, a key covers one message and ends with it.
     pub fn keep_regions_open(self, keeps_regions_open: bool) -> Self {
         Self { keeps_regions_open, ..self }
     }

@@ -107,6 +107,8 @@ async fn send_all(connection: &Connection, seed: u64, mut random: Random) {
 /// Everything up to the peer's end, with its tags.
 async fn receive_all(connection: &Connection, mut random: Random) -> Vec<(Vec<u8>, u64)> {
     let (mut all, mut regions) = (Vec::new(), [500, LARGEST, LARGEST].map(|size| Region::new(size).unwrap()));
+    // SAFETY: the peer is this same program.
+    regions.iter().for_each(|region| unsafe { region.trust_peers() });
     loop {
         let outcome = match random.below(4) {
             0 => {

@@ -17,7 +17,8 @@ const MOST_TASKS: usize = 1024;
 
 pub struct Admitter {
     admit: Admit,
-    spawner: Handle,
+    /// The runtime that the listener was opened on. Without one, the background thread runs `admit`.
+    spawner: Option<Handle>,
     /// Oldest first.
     tasks: Mutex<VecDeque<AbortHandle>>,
 }
@@ -42,9 +43,8 @@ impl Drop for Answer {
 }
 
 impl Admitter {
-    pub fn new(admit: Admit, runtime: &Runtime) -> Self {
-        let spawner = Handle::try_current().unwrap_or_else(|_| runtime.background.tasks.clone());
-        Self { admit, spawner, tasks: Mutex::default() }
+    pub fn new(admit: Admit) -> Self {
+        Self { admit, spawner: Handle::try_current().ok(), tasks: Mutex::default() }
     }
 
     pub fn decide(&self, runtime: &Arc<Runtime>, link: LinkId, caller: Caller) {
@@ -52,7 +52,11 @@ impl Admitter {
         match self.admit.clone() {
             Admit::AtOnce(admit) => answer.give(catch_unwind(AssertUnwindSafe(|| admit(&caller))).unwrap_or(false)),
             Admit::Async(admit) => {
-                let task = self.spawner.spawn(async move { answer.give(admit(caller).await) });
+                let ask = async move { answer.give(admit(caller).await) };
+                let task = match &self.spawner {
+                    Some(spawner) => spawner.spawn(ask),
+                    None => runtime.background.tasks.spawn(ask),
+                };
                 self.keep(task.abort_handle());
             }
         }
@@ -68,10 +72,16 @@ impl Admitter {
             oldest.abort();
         }
     }
+
+    /// Ends the calls of `admit` that are still running, which turns their callers down.
+    pub fn cancel_all(&self) {
+        let tasks = std::mem::take(&mut *self.tasks.lock());
+        tasks.iter().for_each(AbortHandle::abort);
+    }
 }
 
 impl Drop for Admitter {
     fn drop(&mut self) {
-        self.tasks.get_mut().iter().for_each(AbortHandle::abort);
+        self.cancel_all();
     }
 }

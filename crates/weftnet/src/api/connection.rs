@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -12,6 +13,7 @@ use super::send_buffer::Lending;
 use super::unread::Unread;
 use crate::connection::{self, ConnectionId, Description, Io, PageWriter, Status};
 use crate::engine::Engine;
+use crate::error::closed;
 use crate::{Address, ConnectionStats, Error, RailChange, Result};
 
 pub(super) struct Inner {
@@ -26,6 +28,21 @@ pub(super) struct Inner {
     pub receive_order: CallOrder,
     /// Taken after the engine's lock, where both are held.
     pub unread: Mutex<Unread>,
+    _release: ReleaseIfStopped,
+}
+
+/// A task on the background thread has the engine forget a connection that was dropped. This does so once that thread has stopped.
+struct ReleaseIfStopped(Arc<Runtime>, ConnectionId);
+
+impl Drop for ReleaseIfStopped {
+    fn drop(&mut self) {
+        let Self(runtime, id) = self;
+        if runtime.background.has_stopped() {
+            runtime.with_engine(|engine| engine.release(*id)).ok();
+            runtime.unsubscribe(Subject::Connection(*id));
+            runtime.registry.remove_connection(*id, Ok(()));
+        }
+    }
 }
 
 /// Whole messages, in order, once each. Clones are handles to the same connection.
@@ -87,8 +104,14 @@ impl Connection {
             lending: Lending::default(),
             receive_order: CallOrder::default(),
             unread: Mutex::default(),
+            _release: ReleaseIfStopped(runtime.clone(), id),
         });
         runtime.registry.add_connection(&inner);
+        // The manager's close may have missed it, and will leave no thread to drive it.
+        if runtime.takes_no_connections.load(SeqCst) {
+            Self(inner).destroy();
+            return Err(closed("the manager is closed"));
+        }
         Ok(Self(inner))
     }
 

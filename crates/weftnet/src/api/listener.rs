@@ -37,7 +37,7 @@ impl Listener {
         let ListenOptions { connection, max_connections, admit, on_rejection } = options;
         let admission =
             Admission { max_connections: max_connections.unwrap_or(usize::MAX), asks_host: admit.is_some() };
-        let (owner, admitter) = (runtime.clone(), admit.map(|admit| Admitter::new(admit, runtime)));
+        let (owner, admitter) = (runtime.clone(), admit.map(Admitter::new));
         let open = async move {
             let opened = owner.driver().listen(addresses, connection, admission, is_mesh).await?;
             let inner = Arc::new(ListenerInner {
@@ -110,6 +110,7 @@ impl Listener {
         while let Ok(connection) = self.accept().await {
             rest.push(connection);
         }
+        self.0.admitter.iter().for_each(Admitter::cancel_all);
         rest
     }
 }

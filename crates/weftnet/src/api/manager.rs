@@ -1,4 +1,5 @@
 use std::fmt;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -10,8 +11,8 @@ use super::runtime::Runtime;
 use super::{Connection, ListenOptions, Listener};
 use crate::{ConnectOptions, ManagerOptions, ManagerStats, Result, ToAddresses};
 
-/// Owns devices, shared pools and a background thread, which last while it or anything that it opened does. Clones
-/// are handles to the same manager.
+/// Owns devices, shared pools and a background thread, which last until it is closed, or until it and everything that it opened
+/// have been dropped. Clones are handles to the same manager.
 #[derive(Clone)]
 pub struct Manager(pub(super) Arc<Runtime>);
 
@@ -55,6 +56,7 @@ impl Manager {
 
     /// Closes every listener and connection gracefully, and waits for the connections that were dropped and are still
     /// closing. It fails if any of those closes does. Dials under way fail, and nothing can be opened afterwards.
+    /// When it returns, the manager has no thread and no descriptor left, and what had arrived can still be read.
     ///
     /// Close servers, clients, publishers and subscribers first, as this ends them without waiting for their calls or queues. If the
     /// future is dropped, the connections go on closing, and the listeners take no more callers.
@@ -82,7 +84,10 @@ impl Manager {
         for listener in self.0.registry.listeners() {
             listener.close().await;
         }
-        outcome.and(self.close_connections(deadline).await)
+        self.0.takes_no_connections.store(true, SeqCst);
+        let outcome = outcome.and(self.close_connections(deadline).await);
+        self.0.finish().await;
+        outcome
     }
 
     async fn close_connections(&self, deadline: Deadline) -> Result<()> {

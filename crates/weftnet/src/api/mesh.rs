@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
@@ -46,7 +46,8 @@ pub struct Mesh {
     members: Arc<Members>,
     unaccepted: tokio::sync::Mutex<mpsc::Receiver<(u128, Connection)>>,
     disconnects: tokio::sync::Mutex<mpsc::Receiver<Disconnect>>,
-    admitting: tokio::task::AbortHandle,
+    /// Dropping this ends the task that takes connections.
+    _alive: oneshot::Sender<()>,
 }
 
 impl Members {
@@ -94,13 +95,15 @@ impl Mesh {
             Arc::new(Members { listener, options: connection, peers: Default::default(), joined: Default::default() });
         let (announce, unaccepted) = mpsc::channel(UNREPORTED);
         let (report, disconnects) = mpsc::channel(UNREPORTED);
-        let admitting = manager.0.background.tasks.spawn(take_connections(members.clone(), announce, report));
-        Ok(Self {
-            members,
-            unaccepted: unaccepted.into(),
-            disconnects: disconnects.into(),
-            admitting: admitting.abort_handle(),
-        })
+        let ((_alive, dropped), taking) = (oneshot::channel(), take_connections(members.clone(), announce, report));
+        manager.0.background.tasks.spawn(async move {
+            tokio::select! {
+                biased;
+                _ = dropped => {}
+                () = taking => {}
+            }
+        });
+        Ok(Self { members, unaccepted: unaccepted.into(), disconnects: disconnects.into(), _alive })
     }
 
     /// This member's id, which is new at each start.
@@ -167,12 +170,6 @@ impl Mesh {
 impl fmt::Debug for Mesh {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "Mesh({:032x} at {})", self.id(), self.address())
-    }
-}
-
-impl Drop for Mesh {
-    fn drop(&mut self) {
-        self.admitting.abort();
     }
 }
 

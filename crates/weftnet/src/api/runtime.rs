@@ -6,7 +6,7 @@ use std::future::poll_fn;
 use std::iter;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -31,7 +31,6 @@ pub enum Subject {
     Listener(Id),
 }
 
-#[derive(Default)]
 struct Signals {
     by_subject: Mutex<HashMap<Subject, Arc<Notify>>>,
     watcher: Arc<Watcher>,
@@ -58,7 +57,13 @@ impl Signals {
         let Ok(mut engine) = driver.lock() else { return };
         let mut subjects: Vec<_> =
             iter::from_fn(|| engine.take_listener_with_events()).map(Subject::Listener).collect();
-        subjects.extend(iter::from_fn(|| engine.take_notices()).map(|(id, _)| Subject::Connection(id)));
+        while let Some((id, notices)) = engine.take_notices() {
+            // The program may keep a closed connection for long, and its send buffers need not stay resident.
+            if notices.status && engine.status(id).closed {
+                engine.trim(id, PagePolicy::Release);
+            }
+            subjects.push(Subject::Connection(id));
+        }
         drop(engine);
         for subject in subjects {
             let signal = self.by_subject.lock().get(&subject).cloned();
@@ -75,6 +80,8 @@ pub struct Runtime {
     pub(super) registry: Registry,
     /// Set when the manager begins to close.
     pub closing: SetOnce<()>,
+    /// Set before the manager's close looks for connections for the last time.
+    pub takes_no_connections: AtomicBool,
     signals: Arc<Signals>,
     /// The number of the wait that polls, or 0. A later wait takes over, since an earlier one's future may be kept and
     /// never polled again.
@@ -85,15 +92,23 @@ pub struct Runtime {
 
 impl Runtime {
     pub fn start(options: ManagerOptions) -> Result<Arc<Self>> {
-        let signals = Arc::new(Signals::default());
+        let signals =
+            Arc::new(Signals { by_subject: Mutex::default(), watcher: Watcher::new(options.runtime_has_io).into() });
         Ok(Arc::new(Self {
             background: BackgroundThread::start(options, signals.clone())?,
             registry: Registry::default(),
             closing: SetOnce::new(),
+            takes_no_connections: false.into(),
             signals,
             poller: 0.into(),
             parked: 0.into(),
         }))
+    }
+
+    /// For when every connection has closed. Gives back the thread and every descriptor.
+    pub async fn finish(&self) {
+        self.signals.watcher.stop();
+        self.background.finish().await;
     }
 
     #[inline]

@@ -1,12 +1,14 @@
 //! Has the caller's tokio runtime sleep on the transport, so that traffic wakes the thread that wants it.
 //!
+//! tokio cannot be asked whether a runtime has I/O, and panics if a runtime without it is given a descriptor. So this is done
+//! only for a program that has set [`runtime_has_io`](crate::ManagerOptions::runtime_has_io).
+//!
 //! The first wait on a runtime spawns a task there. While a wait from anywhere else is parked, or that task does not get
 //! to run, the background thread does the sleeping.
 
-use std::panic::{self, AssertUnwindSafe};
+use std::panic::catch_unwind;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
-use std::thread;
 
 use parking_lot::Mutex;
 use tokio::runtime::{self, Handle};
@@ -32,11 +34,15 @@ pub struct Watcher {
 #[derive(Default)]
 struct Task {
     running: Option<(runtime::Id, AbortHandle)>,
-    /// A runtime could not watch the descriptor, so no other is tried.
-    has_failed: bool,
+    /// False without the option, after a runtime has failed to watch the descriptor, and once the manager has stopped.
+    may_start: bool,
 }
 
 impl Watcher {
+    pub fn new(runtime_has_io: bool) -> Self {
+        Self { task: Task { running: None, may_start: runtime_has_io }.into(), ..Self::default() }
+    }
+
     pub fn is_watching(&self) -> bool {
         self.is_responsive.load(SeqCst) && self.waits_elsewhere.load(SeqCst) == 0
     }
@@ -73,11 +79,11 @@ impl Watcher {
         if let Some((id, _)) = task.running.as_ref().filter(|(_, running)| !running.is_finished()) {
             return *id == runtime.id();
         }
-        if task.has_failed {
+        if !task.may_start {
             return false;
         }
         let Some(readiness) = register(driver) else {
-            task.has_failed = true;
+            task.may_start = false;
             return false;
         };
         let spawned = runtime.spawn(self.clone().watch(driver.clone(), readiness, dispatch));
@@ -113,41 +119,16 @@ impl Watcher {
     }
 
     pub fn stop(&self) {
-        let running = self.task.lock().running.take();
+        let Task { running, .. } = std::mem::take(&mut *self.task.lock());
         if let Some((_, running)) = running {
             running.abort();
         }
     }
 }
 
-/// Registers the host's descriptor with the current runtime, if that has I/O. tokio cannot be asked, and panics if it has
-/// none. So where panics abort, this is not tried.
+/// Registers the host's descriptor with the current runtime. tokio panics if that has no I/O after all, and the background
+/// thread then does the sleeping.
 fn register(driver: &Driver) -> Option<Readiness> {
-    if cfg!(not(panic = "unwind")) || thread::panicking() {
-        return None;
-    }
     let descriptor = driver.host_descriptor()?;
-    catch_quietly(|| Readiness::of(descriptor))?.ok()
-}
-
-/// Catches a panic, and keeps it from the program's hook, which might end the process. Other threads' panics reach that.
-fn catch_quietly<T>(action: impl FnOnce() -> T) -> Option<T> {
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = ONE_AT_A_TIME.lock();
-    let (theirs, quiet_thread) = (Arc::new(panic::take_hook()), thread::current().id());
-    let for_others = theirs.clone();
-    let ours = Box::new(move |panic: &panic::PanicHookInfo<'_>| {
-        if thread::current().id() != quiet_thread {
-            for_others(panic);
-        }
-    });
-    let address = std::ptr::from_ref(&*ours);
-    panic::set_hook(ours);
-    let outcome = panic::catch_unwind(AssertUnwindSafe(action));
-    // Another thread may have set a hook meanwhile, which stays.
-    let newer = Some(panic::take_hook()).filter(|hook| !std::ptr::addr_eq(&**hook, address));
-    if let Some(hook) = newer.or_else(|| Arc::into_inner(theirs)) {
-        panic::set_hook(hook);
-    }
-    outcome.ok()
+    catch_unwind(|| Readiness::of(descriptor)).ok()?.ok()
 }

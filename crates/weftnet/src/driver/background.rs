@@ -6,32 +6,42 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Handle, Runtime};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, SetOnce};
 
 use super::spin::SpinPolicy;
+use super::tasks::Tasks;
 use super::{Driver, Host, copy_unlocked};
 use crate::connection::PagePolicy;
 use crate::engine::Engine;
-use crate::memory::Block;
+use crate::memory::{Block, SpareKeeper};
 use crate::platform::{Reactor, Readiness};
 use crate::transport::{self, PollScope};
 use crate::{Error, ManagerOptions, Result};
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(2);
+/// How long [`BackgroundThread::finish`] lets tasks run. Only a task whose owner has stopped polling it takes so long.
+const LONGEST_FINISH: Duration = Duration::from_secs(1);
 
 /// Dropping it closes everything at once.
 pub struct BackgroundThread {
     pub driver: Arc<Driver>,
-    pub tasks: Handle,
-    stop: Arc<Notify>,
+    pub tasks: Arc<Tasks>,
+    ending: Arc<Ending>,
     thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+#[derive(Default)]
+struct Ending {
+    stop_now: Notify,
+    stop_after_tasks: Notify,
+    has_stopped: SetOnce<()>,
 }
 
 impl BackgroundThread {
     pub fn start(options: ManagerOptions, host: Arc<dyn Host>) -> Result<Self> {
         let options = options.checked()?;
         let reactor = Arc::new(Reactor::with_host()?);
-        let transport = transport::open(&reactor, options.registration_cache_bytes, &options.devices)?;
+        let transport = transport::open(&reactor, options.registration_cache_bytes, &options.devices);
         let mut engine = Engine::new(options.clone(), transport, reactor.clone())?;
         if !host.is_single_threaded() {
             engine.defer_copies();
@@ -46,28 +56,54 @@ impl BackgroundThread {
         });
         let runtime = Builder::new_current_thread().enable_all().build();
         let runtime = runtime.map_err(|error| Error::system("start the background thread", error))?;
-        let tasks = runtime.handle().clone();
+        let tasks = Arc::new(Tasks::on(runtime.handle().clone()));
         // A plain drop would panic if this call fails inside the caller's own tokio runtime.
         let runtime = scopeguard::guard(runtime, Runtime::shutdown_background);
         let readiness = {
-            let _inside = tasks.enter();
-            Readiness::of(&driver.reactor)?
+            let _inside = runtime.enter();
+            Readiness::of(driver.reactor.descriptor()?)?
         };
-        let stop = Arc::new(Notify::new());
-        let work = run(driver.clone(), readiness, stop.clone());
-        let thread = thread::Builder::new().name("weftnet".into()).spawn(move || runtime.block_on(work));
-        Ok(Self { driver, tasks, stop, thread: Some(thread.map_err(Error::no_thread)?).into() })
+        let ending = Arc::new(Ending::default());
+        let work = {
+            let (driver, tasks, ending) = (driver.clone(), tasks.clone(), ending.clone());
+            move || {
+                scopeguard::defer!(_ = ending.has_stopped.set(()););
+                let _spares = SpareKeeper::new();
+                runtime.block_on(run(&driver, readiness, &ending));
+                drop(runtime);
+                tasks.let_go_of_runtime();
+                close_devices(&driver);
+            }
+        };
+        let thread = thread::Builder::new().name("weftnet".into()).spawn(work);
+        Ok(Self { driver, tasks, ending, thread: Some(thread.map_err(Error::no_thread)?).into() })
     }
 
     /// Closes everything, and returns when the thread can call its host no more.
     pub fn stop(&self) {
-        self.stop.notify_one();
+        self.ending.stop_now.notify_one();
+        self.join();
+        let engine = self.driver.engine.lock().take();
+        drop(engine);
+    }
+
+    /// For when every connection has closed. Ends the thread after its tasks, and gives back every descriptor. The engine
+    /// stays, as it holds the counters and the messages that have not been read. If the future is dropped, all that still happens.
+    pub async fn finish(&self) {
+        self.ending.stop_after_tasks.notify_one();
+        self.ending.has_stopped.wait().await;
+        self.join();
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        self.ending.has_stopped.initialized()
+    }
+
+    fn join(&self) {
         let thread = self.thread.lock().take();
         if let Some(thread) = thread.filter(|thread| thread.thread().id() != thread::current().id()) {
             thread.join().ok();
         }
-        let engine = self.driver.engine.lock().take();
-        drop(engine);
     }
 }
 
@@ -77,12 +113,33 @@ impl Drop for BackgroundThread {
     }
 }
 
-async fn run(driver: Arc<Driver>, readiness: Readiness, stop: Arc<Notify>) {
+async fn run(driver: &Driver, readiness: Readiness, ending: &Ending) {
+    let finish = async {
+        ending.stop_after_tasks.notified().await;
+        tokio::time::timeout(LONGEST_FINISH, until_no_task_is_left()).await
+    };
     tokio::select! {
         biased;
-        () = stop.notified() => {}
-        Err(error) = poll_when_woken(&driver, readiness) => tracing::debug!(%error, "the background thread stopped"),
-        _ = trim_idle(&driver) => {}
+        () = ending.stop_now.notified() => {}
+        _ = finish => {}
+        Err(error) = poll_when_woken(driver, readiness) => tracing::debug!(%error, "the background thread stopped"),
+        _ = trim_idle(driver) => {}
+    }
+}
+
+async fn until_no_task_is_left() {
+    while Handle::current().metrics().num_alive_tasks() > 0 {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+}
+
+/// A transport whose reactor has closed gives up its devices when it is next trimmed. A survey trims it, and also frees the
+/// staging buffers that nothing has used since the survey before.
+fn close_devices(driver: &Driver) {
+    driver.reactor.close();
+    if let Ok(mut engine) = driver.lock() {
+        engine.survey_idle();
+        engine.survey_idle();
     }
 }
 

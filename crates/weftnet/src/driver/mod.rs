@@ -15,8 +15,9 @@ mod pauses;
 mod redialling;
 mod retry;
 mod spin;
+mod tasks;
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -97,7 +98,7 @@ impl Driver {
     }
 
     /// It is readable when there is traffic that no thread spins for.
-    pub fn host_descriptor(&self) -> Option<BorrowedFd<'_>> {
+    pub fn host_descriptor(&self) -> Option<Arc<OwnedFd>> {
         self.reactor.host_descriptor()
     }
 

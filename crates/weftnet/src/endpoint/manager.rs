@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -23,6 +23,7 @@ const NO_ENDPOINT: u64 = u64::MAX;
 pub(super) struct Shared {
     state: Mutex<State>,
     reactor: Arc<Reactor>,
+    descriptor: Arc<OwnedFd>,
     pub dropped: Arc<DroppedBuffers>,
     config: Config,
     /// The endpoint whose lone message has been handled, or [`NO_ENDPOINT`]. Its buffer is posted at the next poll, so that a
@@ -84,6 +85,7 @@ impl ConnectionManager {
         let reactor = Arc::new(Reactor::new()?);
         let state = State::new(&config, reactor.clone())?;
         Ok(Self(Arc::new(Shared {
+            descriptor: reactor.descriptor()?,
             reactor,
             dropped: state.dropped.clone(),
             state: state.into(),
@@ -175,7 +177,7 @@ impl ConnectionManager {
 
     /// Drives the manager on the current tokio runtime, until the future is dropped. That loses no event.
     pub async fn run(&self, mut handle: impl FnMut(Event<'_>)) -> Result<std::convert::Infallible> {
-        let readiness = Readiness::of(&self.0.reactor)?;
+        let readiness = Readiness::of(self)?;
         loop {
             let handled = self.poll(&mut handle);
             let may_wait = if handled == 0 { self.prepare_to_wait() } else { false };
@@ -197,7 +199,7 @@ fn find_routes(candidates: &[Candidate]) -> Result<Vec<LinkRequest>> {
 
 impl AsFd for ConnectionManager {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.reactor.as_fd()
+        self.0.descriptor.as_fd()
     }
 }
 

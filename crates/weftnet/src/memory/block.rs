@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Deref;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
@@ -23,6 +25,33 @@ struct Spare {
     used_lately: bool,
 }
 
+impl Spare {
+    fn has_room_for(&self, bytes: usize) -> bool {
+        self.bytes + bytes <= KEPT_BYTES && KEEPERS.load(Relaxed) > 0
+    }
+}
+
+static KEEPERS: AtomicUsize = AtomicUsize::new(0);
+
+/// Held by each thread that calls [`Block::trim`] now and then. With no such thread, nothing would ever free a spare, so none is kept.
+pub struct SpareKeeper(());
+
+impl SpareKeeper {
+    pub fn new() -> Self {
+        KEEPERS.fetch_add(1, Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for SpareKeeper {
+    fn drop(&mut self) {
+        if KEEPERS.fetch_sub(1, Relaxed) == 1 {
+            let spare = std::mem::take(&mut *SPARE.lock());
+            drop(spare);
+        }
+    }
+}
+
 static SPARE: LazyLock<Mutex<Spare>> = LazyLock::new(Mutex::default);
 
 /// A mapping that nothing else reaches.
@@ -37,7 +66,7 @@ pub(super) fn take_spare_mapping(size: usize) -> Result<Arc<Memory>> {
 
 pub(super) fn keep_spare_mapping(memory: &Arc<Memory>) {
     let mut spare = SPARE.lock();
-    if spare.bytes + memory.size() <= KEPT_BYTES {
+    if spare.has_room_for(memory.size()) {
         spare.bytes += memory.size();
         spare.mappings_by_size.entry(memory.size()).or_default().push(memory.clone());
     }
@@ -132,7 +161,7 @@ impl Drop for Block {
         let capacity = copy.capacity();
         if RECYCLED.contains(&capacity) && capacity == class_of(capacity) {
             let mut spare = SPARE.lock();
-            if spare.bytes + capacity <= KEPT_BYTES {
+            if spare.has_room_for(capacity) {
                 copy.clear();
                 spare.bytes += capacity;
                 spare.by_capacity.entry(capacity).or_default().push(std::mem::take(copy));

@@ -2,6 +2,8 @@
 
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::cache::Registrations;
 use super::owner::AdoptedOwner;
@@ -13,6 +15,10 @@ pub struct Memory {
     len: usize,
     pub(super) registrations: Arc<Registrations>,
     origin: Origin,
+    /// JavaScript can write the bytes at any moment, so Rust must never borrow them.
+    is_shared_with_javascript: AtomicBool,
+    /// Its user has vouched that a peer with a key writes only what it is granted.
+    trusts_peers: AtomicBool,
 }
 
 enum Origin {
@@ -37,9 +43,9 @@ impl Memory {
         let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: a new anonymous mapping disturbs nothing.
         let start = unsafe { libc::mmap(ptr::null_mut(), len.max(1), access, kind, -1, 0) };
-        let start = NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED);
+        let start = NonNull::new(start.cast::<u8>()).filter(|_| start != libc::MAP_FAILED);
         let start = start.ok_or_else(|| Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {len} bytes")))?;
-        Ok(Arc::new(Self { start, len, registrations: Arc::default(), origin: Origin::OwnMapping }))
+        Ok(Self::at(start.as_ptr(), len, Origin::OwnMapping))
     }
 
     /// # Safety
@@ -65,7 +71,34 @@ impl Memory {
 
     fn at(start: *mut u8, len: usize, origin: Origin) -> Arc<Self> {
         let start = NonNull::new(start).unwrap_or(NonNull::dangling());
-        Arc::new(Self { start, len, registrations: Arc::default(), origin })
+        let (is_shared_with_javascript, trusts_peers) = Default::default();
+        Arc::new(Self { start, len, registrations: Arc::default(), origin, is_shared_with_javascript, trusts_peers })
+    }
+
+    /// Call this before JavaScript is given any of the bytes. From then on, spans only copy to and from them.
+    ///
+    /// # Safety
+    ///
+    /// No Rust reference to the bytes exists, and no `Region` is made of them.
+    pub unsafe fn share_with_javascript(&self) {
+        self.is_shared_with_javascript.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn is_shared_with_javascript(&self) -> bool {
+        self.is_shared_with_javascript.load(Relaxed)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Region::trust_peers`](super::Region::trust_peers).
+    pub(super) unsafe fn trust_peers(&self) {
+        self.trusts_peers.store(true, Relaxed);
+    }
+
+    /// Whether a peer may keep a key to all of it between messages. Such a peer could write behind a Rust reference.
+    pub(super) fn may_stay_open(&self) -> bool {
+        self.is_shared_with_javascript() || self.trusts_peers.load(Relaxed)
     }
 
     pub(super) fn is_own_mapping(&self) -> bool {
@@ -103,7 +136,8 @@ impl Memory {
     ///
     /// No Rust reference to the range exists.
     pub(super) unsafe fn discard(&self, offset: usize, len: usize) {
-        let page = rustix::param::page_size();
+        // SAFETY: it takes a number. rustix's `page_size` would read the kernel's auxiliary vector, which crashes under valgrind.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
         let (start, end) = (offset.next_multiple_of(page), (offset + len).min(self.len) / page * page);
         if start < end && self.is_own_mapping() && !self.is_pinned() {
             // SAFETY: the range is within our own mapping, and the caller lets it be zeroed.

@@ -21,11 +21,11 @@ mod users;
 mod volatile;
 
 pub use assembly::{Assembly, DeferredCopy, Piece, Source};
-pub use block::Block;
+pub use block::{Block, SpareKeeper};
 pub use block_pool::BlockPool;
 pub use buffers::Buffers;
 pub use cache::{RegistrationCache, RegistrationCacheStats};
-pub use js_memory::JsMemory;
+pub use js_memory::{JsMemory, SharedBlock};
 pub use mapping::{Memory, prefer_huge_pages};
 pub use pool::{Pool, PoolSize, Quota, STUCK_TIME};
 pub use region::Region;

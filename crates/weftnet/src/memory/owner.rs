@@ -4,6 +4,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::thread;
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
@@ -68,11 +69,17 @@ struct Queue {
 
 static QUEUE: Mutex<Queue> = Mutex::new(Queue { values: Vec::new(), has_thread: false });
 static QUEUED: Condvar = Condvar::new();
+/// The thread ends when it has had nothing to drop for this long.
+const LONGEST_IDLE: Duration = Duration::from_secs(1);
 
 fn drop_queued() {
     loop {
         let mut queue = QUEUE.lock();
-        QUEUED.wait_while(&mut queue, |queue| queue.values.is_empty());
+        QUEUED.wait_while_for(&mut queue, |queue| queue.values.is_empty(), LONGEST_IDLE);
+        if queue.values.is_empty() {
+            queue.has_thread = false;
+            return;
+        }
         let values = std::mem::take(&mut queue.values);
         drop(queue);
         for value in values {

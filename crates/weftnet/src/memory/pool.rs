@@ -175,6 +175,16 @@ mod tests {
     use super::*;
 
     #[test]
+    #[should_panic = "bytes that JavaScript can write were borrowed"]
+    fn a_pool_that_javascript_writes_lends_no_reference() {
+        let mut buffer = Pool::new(PoolSize { count: 1, size: 100 }).unwrap().take().unwrap();
+        // SAFETY: nothing borrows the bytes.
+        unsafe { buffer.memory().share_with_javascript() };
+        assert!(buffer.as_volatile_mut().write_at(0, b"copied"[..].into()));
+        buffer[0] = 1;
+    }
+
+    #[test]
     fn a_buffer_returns_when_its_last_part_is_dropped() {
         let pool = Pool::new(PoolSize { count: 2, size: 100 }).unwrap();
         let quota = Quota::default();

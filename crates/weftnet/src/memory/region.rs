@@ -75,6 +75,19 @@ impl Region {
         Self::unused(RegionBytes::all_of(unsafe { Memory::adopted(start, len, AdoptedOwner::new(owner)) }))
     }
 
+    /// Lets connections with [`keep_regions_open`](crate::ConnectionOptions::keep_regions_open) keep this region registered
+    /// between messages. That holds for every part of the same memory, whether it was split off before this call or is later.
+    ///
+    /// # Safety
+    ///
+    /// The peer of each such connection that receives into any part can write all of the memory, until the memory is dropped or
+    /// the connection closes. It must write only where the protocol has granted it a place, as weftnet itself does. A peer that
+    /// wrote anywhere else would change bytes behind a Rust reference.
+    pub unsafe fn trust_peers(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.bytes.memory.trust_peers() };
+    }
+
     fn unused(bytes: RegionBytes) -> Self {
         Self { bytes, readers: Arc::default(), writers: Arc::default() }
     }
@@ -87,7 +100,7 @@ impl Region {
     /// The bytes to write, unless it has a slice or an unfinished send, or is being written.
     pub fn get_mut(&mut self) -> Option<&mut [u8]> {
         // SAFETY: no other region overlaps it. No slice, span or target of it exists, and none can be made while it is
-        // borrowed. With `keep_regions_open`, the peer is trusted to write only what it has been granted.
+        // borrowed. A peer keeps a key only after `trust_peers`, whose caller vouches for it.
         self.is_unused().then(|| unsafe { std::slice::from_raw_parts_mut(self.bytes.start(), self.bytes.len) })
     }
 
@@ -196,8 +209,8 @@ impl Deref for Region {
 
     fn deref(&self) -> &[u8] {
         let len = if self.is_being_written() { 0 } else { self.size() };
-        // SAFETY: no target exists, and none can be made while it is borrowed. A peer is trusted to write only what
-        // it has been granted.
+        // SAFETY: no target exists, and none can be made while it is borrowed. A peer keeps a key only after
+        // `trust_peers`, whose caller vouches for it.
         unsafe { std::slice::from_raw_parts(self.bytes.start(), len) }
     }
 }

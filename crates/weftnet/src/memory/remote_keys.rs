@@ -1,8 +1,8 @@
 //! Registers memory for a peer to read or write, on each device that a connection uses.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, sync_channel};
+use std::sync::{Arc, Once};
 use std::task::Waker;
 use std::thread;
 
@@ -43,7 +43,7 @@ impl Exposable {
 pub struct KeyRequest {
     pub memory: Exposable,
     /// With a connection, a device that pins registers the whole region, and the cache keeps that for the connection's
-    /// later requests.
+    /// later requests. That is done only for memory that Rust never borrows, or whose user has vouched for the peer.
     pub keep_for: Option<Id>,
     /// Woken when a slow registration is over.
     pub waker: Waker,
@@ -89,7 +89,7 @@ enum JobState {
 impl Job {
     fn run(&self) -> Result<Registrations> {
         // SAFETY: keys leave only in `RemoteKeys`, which holds the `Exposable` that allows this access. Where one is kept
-        // open for longer, its user has chosen to trust the peer with the whole region.
+        // open for longer, `may_stay_open` has allowed that.
         self.extents.iter().map(|(domain, extent)| unsafe { domain.register_for_peers(extent, self.access) }).collect()
     }
 
@@ -129,9 +129,14 @@ impl DomainRegistration {
     pub fn start(
         mut domains: Vec<Arc<Domain>>,
         wanted: &[DeviceId],
-        request: KeyRequest,
+        mut request: KeyRequest,
         cache: &mut RegistrationCache,
     ) -> Self {
+        if request.keep_for.take_if(|_| !request.memory.span().memory().may_stay_open()).is_some() {
+            static WARNING: Once = Once::new();
+            WARNING
+                .call_once(|| tracing::warn!("`keep_regions_open` does not apply to a region without `trust_peers`"));
+        }
         domains.retain(|domain| wanted.contains(&domain.id));
         domains.sort_by_key(|domain| domain.id);
         domains.dedup_by_key(|domain| domain.id);
@@ -185,5 +190,34 @@ impl PendingKeys for DomainRegistration {
         }
         let request = self.request.take()?;
         Some(result.map(|made| self.finish(request, made, cache)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Region;
+    use crate::fabric::{Info, Role};
+
+    /// How many bytes a peer still has a key for, after one message of 10 bytes into the region.
+    fn bytes_left_open(region: &mut Region) -> usize {
+        let info = Info::find("tcp", Role::Listen(([127, 0, 0, 1], 0).into())).unwrap();
+        let mut domain = Domain::open(&info).unwrap();
+        Arc::get_mut(&mut domain).unwrap().limits.pins_memory = true;
+        let memory = Exposable::Writable(region.target().unwrap().split_to(10), Access::Write);
+        let request = KeyRequest { memory, keep_for: Some(Id(1)), waker: Waker::noop().clone() };
+        let mut cache = RegistrationCache::new(1 << 20);
+        let mut pending = DomainRegistration::start(vec![domain.clone()], &[domain.id], request, &mut cache);
+        drop(pending.poll(&mut cache).unwrap().unwrap());
+        domain.registered_bytes()
+    }
+
+    #[test]
+    fn a_peer_keeps_a_key_only_to_a_region_whose_user_has_vouched_for_it() {
+        let mut region = Region::new(4096).unwrap();
+        assert_eq!(bytes_left_open(&mut region), 0);
+        // SAFETY: no peer is given the key.
+        unsafe { region.trust_peers() };
+        assert_eq!(bytes_left_open(&mut region), 4096);
     }
 }

@@ -1,6 +1,7 @@
 //! Owned ranges of memory. The type says who may write the bytes:
 //!
-//! - [`SpanMut`]: only its holder, who may also borrow them.
+//! - [`SpanMut`]: its holder, and no other Rust code. It lends references to them, unless it is of a send pool that is shared
+//!   with JavaScript. JavaScript packs messages straight into such a pool, so those bytes can only be copied.
 //! - [`Target`]: a device or the peer, at any moment. Nobody can borrow them meanwhile.
 //! - [`Span`]: nobody through this handle. It is what a send reads from.
 #![allow(unsafe_code)]
@@ -68,7 +69,7 @@ pub struct Span {
     len: usize,
 }
 
-/// Bytes that only this handle can reach.
+/// Bytes that no other Rust handle, and no device, can reach.
 pub struct SpanMut(Span);
 
 /// Bytes for a device or the peer to write.
@@ -161,7 +162,7 @@ impl Span {
 impl SpanMut {
     /// # Safety
     ///
-    /// The range is within the memory, and nothing else reaches it until `owner` is dropped.
+    /// The range is within the memory, and no other Rust code or device reaches it until `owner` is dropped.
     pub(super) unsafe fn new(memory: &Arc<Memory>, offset: usize, len: usize, owner: Owner) -> Self {
         // SAFETY: the caller's promise.
         Self(unsafe { Span::new(memory, offset, len, owner) })
@@ -218,7 +219,7 @@ impl SpanMut {
 
     #[inline]
     pub fn as_volatile_mut(&mut self) -> VolatileSliceMut<'_> {
-        // SAFETY: only this handle reaches the bytes, and it is borrowed.
+        // SAFETY: only this handle can lend a reference to the bytes, and it is borrowed.
         unsafe { VolatileSliceMut::from_raw_parts(self.0.start(), self.0.len) }
     }
 
@@ -227,6 +228,13 @@ impl SpanMut {
         let len = self.as_volatile_mut().fill(source);
         self.truncate(len);
         self.freeze()
+    }
+
+    /// Where a reference to the bytes starts. Only a fault in this crate could borrow from a pool that JavaScript writes.
+    #[inline]
+    fn start_of_borrow(&self) -> *mut u8 {
+        assert!(!self.memory().is_shared_with_javascript(), "bytes that JavaScript can write were borrowed");
+        self.0.start()
     }
 
     /// Its owner, unless it has been split and another part is alive.
@@ -247,15 +255,15 @@ impl Deref for SpanMut {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: only this handle reaches the bytes.
-        unsafe { std::slice::from_raw_parts(self.0.start(), self.0.len) }
+        // SAFETY: JavaScript has no view of the bytes, so only this handle reaches them.
+        unsafe { std::slice::from_raw_parts(self.start_of_borrow(), self.0.len) }
     }
 }
 
 impl DerefMut for SpanMut {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: only this handle reaches the bytes, and it is borrowed.
-        unsafe { std::slice::from_raw_parts_mut(self.0.start(), self.0.len) }
+        // SAFETY: JavaScript has no view of the bytes, so only this handle reaches them, and it is borrowed.
+        unsafe { std::slice::from_raw_parts_mut(self.start_of_borrow(), self.0.len) }
     }
 }
 

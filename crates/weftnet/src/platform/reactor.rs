@@ -3,14 +3,17 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
 use tokio::net::unix::pipe;
 
+use crate::error::closed;
 use crate::{Error, Result};
 
 const QUEUE: u64 = 0;
@@ -88,16 +91,16 @@ impl Watchers {
     }
 }
 
-pub struct Reactor {
-    set: OwnedFd,
+struct Descriptors {
+    set: Arc<OwnedFd>,
     /// It holds the queues a second time. Nesting the two sets would slow each wake-up, and Linux allows few levels.
-    host_set: Option<OwnedFd>,
+    host_set: Option<Arc<OwnedFd>>,
     timer: OwnedFd,
     wake_up: EventFd,
 }
 
-impl Reactor {
-    pub fn new() -> Result<Self> {
+impl Descriptors {
+    fn open(host_set: Option<OwnedFd>) -> Result<Self> {
         let wake_up = EventFd::new()?;
         let open = || {
             let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
@@ -107,21 +110,52 @@ impl Reactor {
             io::Result::Ok((set, timer))
         };
         let (set, timer) = open().map_err(no_epoll_set)?;
-        Ok(Self { set, host_set: None, timer, wake_up })
+        Ok(Self { set: set.into(), host_set: host_set.map(Arc::new), timer, wake_up })
+    }
+
+    fn sets(&self) -> impl Iterator<Item = &Arc<OwnedFd>> {
+        self.host_set.iter().chain([&self.set])
+    }
+}
+
+/// Wakers and handles can keep a reactor for long after its manager has closed, so it has a [`close`](Self::close) of its own.
+pub struct Reactor(RwLock<Option<Descriptors>>);
+
+impl Reactor {
+    pub fn new() -> Result<Self> {
+        Ok(Self(Some(Descriptors::open(None)?).into()))
     }
 
     /// One that a host can sleep on too.
     pub fn with_host() -> Result<Self> {
-        Ok(Self { host_set: Some(open_epoll_set()?), ..Self::new()? })
+        Ok(Self(Some(Descriptors::open(Some(open_epoll_set()?))?).into()))
     }
 
-    pub fn host_descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.host_set.as_ref().map(AsFd::as_fd)
+    /// Gives its descriptors back. Every later call does nothing, or fails.
+    pub fn close(&self) {
+        *self.0.write() = None;
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.0.read().is_none()
+    }
+
+    fn descriptors(&self) -> Option<MappedRwLockReadGuard<'_, Descriptors>> {
+        RwLockReadGuard::try_map(self.0.read(), Option::as_ref).ok()
+    }
+
+    /// What the background thread sleeps on.
+    pub fn descriptor(&self) -> Result<Arc<OwnedFd>> {
+        Ok(self.descriptors().ok_or_else(manager_closed)?.set.clone())
+    }
+
+    pub fn host_descriptor(&self) -> Option<Arc<OwnedFd>> {
+        self.descriptors()?.host_set.clone()
     }
 
     /// It wakes nobody until it is watched.
     pub fn add(&self, queue: impl AsFd) -> Result<()> {
-        for set in self.host_set.iter().chain([&self.set]) {
+        for set in self.descriptors().ok_or_else(manager_closed)?.sets() {
             let added = epoll::add(set, &queue, EventData::new_u64(QUEUE), UNWATCHED);
             added.map_err(|error| Error::system("watch a queue", error))?;
         }
@@ -130,14 +164,16 @@ impl Reactor {
 
     /// Closing it is not enough while a child process has it too.
     pub fn remove(&self, queue: impl AsFd) {
-        for set in self.host_set.iter().chain([&self.set]) {
+        let Some(descriptors) = self.descriptors() else { return };
+        for set in descriptors.sets() {
             epoll::delete(set, &queue).ok();
         }
     }
 
     pub fn watch(&self, sleeper: Sleeper, queue: impl AsFd, is_watched: bool) {
-        let (set, interest) = match (sleeper, &self.host_set) {
-            (Sleeper::Background, _) => (&self.set, EventFlags::IN | EventFlags::ONESHOT),
+        let Some(descriptors) = self.descriptors() else { return };
+        let (set, interest) = match (sleeper, &descriptors.host_set) {
+            (Sleeper::Background, _) => (&descriptors.set, EventFlags::IN | EventFlags::ONESHOT),
             (Sleeper::Host, Some(set)) => (set, EventFlags::IN),
             (Sleeper::Host, None) => return,
         };
@@ -147,31 +183,40 @@ impl Reactor {
 
     /// Makes the descriptor readable.
     pub fn wake(&self) {
-        self.wake_up.signal();
+        if let Some(descriptors) = self.descriptors() {
+            descriptors.wake_up.signal();
+        }
     }
 
     /// Replaces the timer. `None` stops it.
     pub fn set_timer(&self, after: Option<Duration>) {
+        let Some(descriptors) = self.descriptors() else { return };
         let it_value = timespec(after.map_or(Duration::ZERO, |after| after.max(Duration::from_nanos(1))));
         let it_interval = timespec(Duration::ZERO);
-        timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &Itimerspec { it_interval, it_value }).ok();
+        timerfd_settime(&descriptors.timer, TimerfdTimerFlags::empty(), &Itimerspec { it_interval, it_value }).ok();
     }
 
     /// Makes the descriptor unreadable until something new happens. Returns whether a wake-up or the timer had fired.
     pub fn clear(&self) -> bool {
+        let Some(descriptors) = self.descriptors() else { return false };
+        let Descriptors { set, timer, wake_up, .. } = &*descriptors;
         let mut has_fired = false;
         let mut room = [const { MaybeUninit::<epoll::Event>::uninit() }; 32];
-        let Ok((events, _)) = epoll::wait(&self.set, &mut room, Some(&timespec(Duration::ZERO))) else { return true };
+        let Ok((events, _)) = epoll::wait(set, &mut room, Some(&timespec(Duration::ZERO))) else { return true };
         for event in events {
             let source = match { event.data }.u64() {
-                TIMER => &self.timer,
-                WAKE_UP => &self.wake_up.0,
+                TIMER => timer,
+                WAKE_UP => &wake_up.0,
                 _ => continue,
             };
             has_fired |= io::read(source, &mut [0u8; 8]).is_ok();
         }
         has_fired
     }
+}
+
+fn manager_closed() -> Error {
+    closed("the manager is closed")
 }
 
 /// Waits for one of a reactor's descriptors on a tokio runtime.
@@ -206,11 +251,5 @@ impl Readiness {
 
     fn failed(error: std::io::Error) -> Error {
         Error::system("wait on the manager's descriptor", error)
-    }
-}
-
-impl AsFd for Reactor {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.set.as_fd()
     }
 }

@@ -31,17 +31,20 @@ pub struct CombinedTransport {
     endpoints_by_met_on: IdMap<LinkId>,
     /// The reverse, for those that the engine has no more use for.
     retired: IdMap<LinkId>,
+    reactor: Arc<Reactor>,
 }
 
 impl CombinedTransport {
-    pub fn new(reactor: &Arc<Reactor>, registration_cache_bytes: usize, devices: &Devices) -> Result<Self> {
-        Ok(Self {
+    /// It opens no descriptor until it is used.
+    pub fn new(reactor: &Arc<Reactor>, registration_cache_bytes: usize, devices: &Devices) -> Self {
+        Self {
             endpoints: EndpointLinks::new(reactor.clone(), devices.clone()),
-            rings: RingLinks::new(reactor.clone())?,
+            rings: RingLinks::new(reactor.clone()),
             connected: ConnectedTransport::new(reactor.clone(), registration_cache_bytes, devices.clone()),
             endpoints_by_met_on: IdMap::default(),
             retired: IdMap::default(),
-        })
+            reactor: reactor.clone(),
+        }
     }
 
     fn close_retired(&mut self, endpoint: LinkId) {
@@ -236,6 +239,9 @@ impl Transport for CombinedTransport {
     }
 
     fn trim(&mut self) {
+        if self.reactor.is_closed() {
+            *self = Self::new(&self.reactor, 0, &Devices::default());
+        }
         self.connected.trim();
         self.endpoints.trim();
     }

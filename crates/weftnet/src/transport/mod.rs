@@ -218,7 +218,7 @@ pub trait Transport: Send {
     /// Gives the memory of an idle link's posted receives or ring back to the system, if it can.
     fn trim_link(&mut self, _link: LinkId) {}
 
-    /// Frees whatever else it keeps in case it is needed again.
+    /// Frees whatever else it keeps in case it is needed again. Once its reactor has closed, that is every device and link.
     fn trim(&mut self) {}
 }
 
@@ -229,12 +229,11 @@ pub fn open_connected(reactor: &Arc<Reactor>, registration_cache_bytes: usize, c
 }
 
 /// Every transport of this host.
-pub fn open(reactor: &Arc<Reactor>, registration_cache_bytes: usize, devices: &Devices) -> Result<Box<dyn Transport>> {
-    Ok(Box::new(combined::CombinedTransport::new(reactor, registration_cache_bytes, devices)?))
+pub fn open(reactor: &Arc<Reactor>, registration_cache_bytes: usize, devices: &Devices) -> Box<dyn Transport> {
+    Box::new(combined::CombinedTransport::new(reactor, registration_cache_bytes, devices))
 }
 
-/// Loads libfabric, if this is the first use. That takes a while and touches signal handlers, so the caller picks the
-/// thread.
+/// Loads libfabric, if this is the first use. That takes a while, so the caller picks the thread.
 pub fn load() -> Result<()> {
     crate::log::print_if_asked();
     crate::fabric::load().map(drop)

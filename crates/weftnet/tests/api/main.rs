@@ -12,6 +12,7 @@ mod common;
 mod errors;
 mod listening;
 mod losing_nothing;
+mod process;
 mod receiving;
 mod relay;
 mod sending;

@@ -26,7 +26,8 @@ const POLLS_BETWEEN_CHECKS: u32 = 32;
 pub struct RingLinks {
     all: Table<RingLink>,
     polled: Vec<LinkId>,
-    doorbells: ReadySet,
+    /// It is opened with the first link.
+    doorbells: Option<ReadySet>,
     polls_until_check: u32,
     /// The polled links have been armed for a sleep.
     are_armed: bool,
@@ -35,18 +36,16 @@ pub struct RingLinks {
 }
 
 impl RingLinks {
-    pub fn new(reactor: Arc<Reactor>) -> Result<Self> {
-        let doorbells = ReadySet::new()?;
-        reactor.add(&doorbells)?;
-        Ok(Self {
+    pub fn new(reactor: Arc<Reactor>) -> Self {
+        Self {
             all: Table::with_tag(ID_TAG),
             polled: Vec::new(),
-            doorbells,
+            doorbells: None,
             polls_until_check: 0,
             are_armed: false,
             watchers: Watchers::default(),
             reactor,
-        })
+        }
     }
 
     #[inline]
@@ -63,7 +62,15 @@ impl RingLinks {
     pub fn open(&mut self, channel: Channel, met_on: &Link) -> Result<Link> {
         let link = RingLink::new(channel);
         let capabilities = link.capabilities();
-        let id = self.all.insert_with(|id| self.doorbells.add(&link.doorbell, id.0 as usize).map(|()| link))?;
+        let doorbells = match &mut self.doorbells {
+            Some(doorbells) => doorbells,
+            unopened => {
+                let doorbells = ReadySet::new()?;
+                self.reactor.add(&doorbells)?;
+                unopened.insert(doorbells)
+            }
+        };
+        let id = self.all.insert_with(|id| doorbells.add(&link.doorbell, id.0 as usize).map(|()| link))?;
         self.activate(id);
         Ok(Link { id, transport: super::NAME.into(), device: DEVICE, capabilities, ..met_on.clone() })
     }
@@ -132,7 +139,7 @@ impl RingLinks {
                 events.push(TransportEvent::Writable(id));
             }
             if has_ended {
-                self.doorbells.remove(&link.doorbell);
+                self.doorbells.iter().for_each(|doorbells| doorbells.remove(&link.doorbell));
                 let cause = self.all.remove(id).map(RingLink::into_close_cause);
                 events.extend(cause.map(|cause| TransportEvent::Closed { link: id, cause }));
             }
@@ -148,7 +155,7 @@ impl RingLinks {
     }
 
     fn answer_doorbells(&mut self) {
-        let rung = self.doorbells.readable();
+        let rung = self.doorbells.as_ref().map(ReadySet::readable).unwrap_or_default();
         // More may be waiting behind these.
         self.polls_until_check = if rung.is_empty() { POLLS_BETWEEN_CHECKS } else { 0 };
         for number in rung {
@@ -197,7 +204,7 @@ impl RingLinks {
     pub fn watch(&mut self, sleeper: Sleeper, is_watched: bool) {
         let must_tell_reactor = self.watchers.set(sleeper, is_watched);
         if must_tell_reactor {
-            self.reactor.watch(sleeper, &self.doorbells, is_watched);
+            self.doorbells.iter().for_each(|doorbells| self.reactor.watch(sleeper, doorbells, is_watched));
         }
     }
 }
