@@ -13,9 +13,11 @@ use crate::protocol::record::{Record, RecordTotals};
 
 /// Records are made into messages this many at a time. The processor is slow to read back one that it has just built.
 const CUT_AHEAD: usize = 64;
-/// A reader that takes longer than this over one cut is slow, and could take minutes over a whole delivery. Its window is
-/// given back message by message, which is how its peer knows that it moves.
+/// A reader that takes longer than this over one cut is slow, and could take minutes over a whole delivery.
 const SLOW_CUT: Duration = Duration::from_millis(4);
+/// Most of a delivery's window is given back at once. One byte in so many is held until its record is cut, so that a slow
+/// reader has window to give back message by message. That is how its peer knows that it moves.
+const HELD_ONE_IN: usize = 8;
 
 /// What is left of the last delivery: records, or one whole message.
 #[derive(Default)]
@@ -28,7 +30,7 @@ struct Rest {
     /// How many records the next cut takes, and when the last was made.
     cut_len: usize,
     cut_at: Option<Instant>,
-    /// How much of the window the records keep for now.
+    /// How much of the window the records keep for now. It is never more than those that are yet to be cut take.
     held: usize,
 }
 
@@ -46,31 +48,30 @@ impl Rest {
         }
         let Message { data, tag } = self.cut.front()?;
         self.offset += Record { len: data.len(), tag: *tag }.size();
-        if self.offset == self.records.len() {
-            self.held = 0;
-        }
         self.cut.pop_front()
     }
 
     fn start(&mut self, records: Bytes) {
-        let is_batch = Record::at(&records, 0).is_some_and(|first| first.size() < records.len());
-        self.held = if is_batch { records.len() } else { 0 };
+        self.held = records.len() / HELD_ONE_IN;
         (self.records, self.offset, self.cut_len, self.cut_at) = (records, 0, 1, None);
     }
 
     fn cut_more(&mut self) {
-        let mut offset = self.offset;
-        if self.held > 0 {
-            let now = Instant::now();
-            let is_slow = self.cut_at.replace(now).is_some_and(|at| now - at > SLOW_CUT);
-            (self.cut_len, self.held) =
-                if is_slow { (1, self.records.len() - offset) } else { (CUT_AHEAD.min(2 * self.cut_len), self.held) };
-        }
+        let (mut offset, mut is_slow) = (self.offset, false);
         for _ in 0..self.cut_len {
-            let Some(record) = Record::at(&self.records, offset) else { return };
+            let Some(record) = Record::at(&self.records, offset) else { break };
             let start = offset + record.header_size();
             self.cut.push_back(Message { data: self.records.slice(start..start + record.len), tag: record.tag });
             offset += record.size();
+        }
+        let uncut = self.records.len() - offset;
+        if uncut > 0 {
+            let now = Instant::now();
+            is_slow = self.cut_at.replace(now).is_some_and(|at| now - at > SLOW_CUT);
+            self.cut_len = if is_slow { 1 } else { CUT_AHEAD.min(2 * self.cut_len) };
+        }
+        if is_slow || self.held > uncut {
+            self.held = self.held.min(uncut / HELD_ONE_IN);
         }
     }
 
