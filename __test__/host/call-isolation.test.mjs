@@ -55,6 +55,31 @@ test('a loan is for the view that lend returns, and is released even if its meth
   t.true(replies.every((reply) => reply.equals(Buffer.alloc(2 * MiB, 3))) && scratch[0] === 4)
 })
 
+test('a loan is released however long before the throw it was made, and not by another call’s throw', async (t) => {
+  const [released, mayFill] = [[], gate()]
+  const lent = (name) => lend(Buffer.alloc(8192), () => released.push(name))
+  const failLater = () => sleep(5).then(() => JSON.parse('{'))
+  const [client] = await served(t, {
+    first: async () => [lent('first'), await failLater()],
+    later: async () => [await sleep(1), lent('later'), await failLater()],
+    async *stream() {
+      yield [lent('stream'), await failLater()]
+    },
+    async innocent() {
+      const view = lent('innocent')
+      await mayFill
+      return view
+    },
+  })
+  const innocent = client.call('innocent')
+  for (const method of ['first', 'later']) await codeOf(client.call(method))
+  await codeOf(collect(client.stream('stream')))
+  t.deepEqual(released, ['first', 'later', 'stream'])
+  mayFill.open()
+  await innocent
+  await until(() => released.includes('innocent'))
+})
+
 test('a value past the limit on items is refused with its loans released, in a small heap', async (t) => {
   const program = async ({ RpcClient, RpcServer, lend, freePort, codeOf, tell }) => {
     const client = await RpcClient.connect((await RpcServer.listen(freePort, { store() {} })).address)

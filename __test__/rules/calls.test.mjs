@@ -2,10 +2,11 @@
 import assert from 'node:assert/strict'
 import test from 'ava'
 import { Balancer } from '../../dist/rpc/balancer.js'
-import { NO_LIMIT_SET } from '../../dist/rpc/places.js'
+import { DEFAULT_LIMITS } from '../../dist/rpc/places.js'
 import { methodsOf, ServerSession } from '../../dist/rpc/server-session.js'
 import { lend } from '../../dist/values/lend.js'
 import { pattern } from '../helpers/fabric.mjs'
+import { collect } from '../helpers/patterns.mjs'
 import { SEEDS, World } from '../helpers/simulation.mjs'
 
 const MAX_BYTES = 4 << 20
@@ -85,7 +86,7 @@ async function makeCall(world, balancer, loans, id, terms, cancels, mayHang) {
 async function simulate(seed, faults) {
   const world = new World(seed)
   const [runs, loans] = [Array(80).fill(0), new Loans()]
-  const maxConcurrentCalls = world.pick([1, 4, 100, NO_LIMIT_SET, NO_LIMIT_SET])
+  const maxConcurrentCalls = world.pick([1, 4, 100, DEFAULT_LIMITS, DEFAULT_LIMITS])
   const terms = { ...methodsOf(serviceOf(world, runs, loans)), maxConcurrentCalls, maxBytes: MAX_BYTES }
   const balancer = new Balancer(world.clock, { lastError: never, handleBusy: never })
   balancer.address = { host: 'simulated', port: 0 }
@@ -122,7 +123,7 @@ async function simulate(seed, faults) {
     // A request stream cannot be read again for another connection.
     if (faults.includes('cut')) mayFailWith.push('ERR_UNAVAILABLE')
     if (timeoutMs) mayFailWith.push('ETIMEDOUT', 'ERR_UNAVAILABLE')
-    const mayHang = maxConcurrentCalls === NO_LIMIT_SET && (cancels || timeoutMs !== undefined)
+    const mayHang = maxConcurrentCalls === DEFAULT_LIMITS && (cancels || timeoutMs !== undefined)
     world
       .sleep(world.random(4) * 25)
       .then(() => makeCall(world, balancer, loans, id, { isIdempotent, timeoutMs }, cancels, mayHang))
@@ -199,7 +200,7 @@ function connectTo(world, ...services) {
   const balancer = new Balancer(world.clock, { lastError: never, handleBusy: never })
   balancer.address = { host: 'simulated', port: 0 }
   const sessions = services.map((service) => {
-    const terms = { ...methodsOf(service), maxConcurrentCalls: NO_LIMIT_SET, maxBytes: MAX_BYTES }
+    const terms = { ...methodsOf(service), maxConcurrentCalls: DEFAULT_LIMITS, maxBytes: MAX_BYTES }
     return world.connect(
       (link) => balancer.addSession(link, MAX_BYTES, { handleReady: never, handleRetired: never }),
       (link) => new ServerSession(link, { peerMetadata: Buffer.alloc(0) }, terms, world.clock),
@@ -211,7 +212,7 @@ function connectTo(world, ...services) {
     balancer.start(started)
     return outcome
   }
-  return { call, sessions }
+  return { call, sessions, balancer }
 }
 
 test('a method that never returns shuts out no other, and its own calls wait in order', async (t) => {
@@ -227,6 +228,28 @@ test('a method that never returns shuts out no other, and its own calls wait in 
   await world.run()
   t.deepEqual(await ping, [1024, true])
   t.deepEqual(started, [...Array(1100).keys()])
+})
+
+test('streams whose connection is backed up queue one item each, and then go on', async (t) => {
+  const [world, item] = [new World(1), Buffer.alloc(1000)]
+  async function* items() {
+    for (let count = 0; count < 20; count++) yield item
+  }
+  const { balancer, sessions } = connectTo(world, { items })
+  await world.run()
+  const { link, writer } = sessions[0][1].multiplexer
+  link.isFrozen = true
+  const lengths = Array.from({ length: 2000 }, async () => {
+    const call = balancer.prepare('items', undefined, true, {})
+    const stream = call.replyItems()
+    balancer.start(call)
+    return (await collect(stream)).length
+  })
+  await world.run()
+  t.true(writer.queuedBytes > 16 << 20 && writer.queuedBytes < 19 << 20, `${writer.queuedBytes}`)
+  link.isFrozen = false
+  await world.run()
+  t.deepEqual([...new Set(await Promise.all(lengths))], [20])
 })
 
 test('calls that never left go to another server when their connection is lost', async (t) => {

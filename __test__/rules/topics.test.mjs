@@ -2,10 +2,12 @@
 import assert from 'node:assert/strict'
 import test from 'ava'
 import { Body } from '../../dist/frames/body.js'
+import { u64 } from '../../dist/frames/wire.js'
 import { Dispatcher } from '../../dist/topics/dispatcher.js'
 import { PublisherSession } from '../../dist/topics/publisher-session.js'
 import { SubscriptionQueue } from '../../dist/topics/subscription-queue.js'
 import { SubscriptionTable } from '../../dist/topics/subscription-table.js'
+import { TopicKind } from '../../dist/topics/wire.js'
 import { numbered } from '../helpers/fabric.mjs'
 import { SEEDS, World } from '../helpers/simulation.mjs'
 
@@ -303,6 +305,37 @@ test('a subscriber that holds up a publish or a close is reported once, and wait
     await world.run(100_000)
     t.deepEqual(events, expected)
   }
+})
+
+test('a full subscriber is reported only while it holds up a publish', async (t) => {
+  const [world, warnings] = [new World(1), []]
+  const feed = new Feed(world, Infinity)
+  const subscriber = feed.addSubscriber({ ...OBSERVER, handleLongHold: () => warnings.push(world.clock.now()) })
+  feed.subscribe(subscriber, { filters: ['a'], policy: 'wait', window: 64 })
+  await world.run()
+  for (const expected of [0, 1, 1]) {
+    while (feed.dispatcher.tryPublish('a', new Body([Buffer.alloc(64)])));
+    await world.run(20_000)
+    t.is(warnings.length, expected)
+  }
+})
+
+test('the latest is sent when the subscription that backed up its link ends', async (t) => {
+  const world = new World(1)
+  const feed = new Feed(world, Infinity)
+  const subscriber = feed.addSubscriber()
+  feed.subscribe(subscriber, { filters: ['camera'], policy: 'latest', window: 64 })
+  feed.subscribe(subscriber, { filters: ['bulk'], policy: 'wait', window: 2 ** 30 })
+  await world.run()
+  for (const number of [0, 1]) feed.publish('camera', number, 64)
+  // One message may pass the bound on what is queued, as the subscriber could have asked for one so large.
+  const [session] = feed.sessions
+  session.multiplexer.writer.send(TopicKind.Message, 0, 2, new Body([Buffer.alloc(80 << 20)]))
+  subscriber.link.isFrozen = true
+  session.handleFrame(TopicKind.Credit, 0, 1, Buffer.concat([u64(64), u64(0)]))
+  t.is(session.delivered, 1)
+  session.handleFrame(TopicKind.Unsubscribe, 0, 2, Buffer.alloc(0))
+  t.is(session.delivered, 2)
 })
 
 test('topics keep their names when there are more than ids', async (t) => {

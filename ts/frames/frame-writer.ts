@@ -2,6 +2,7 @@
 import { sizeOf } from '../common/checks'
 import { nothing } from '../common/deadline'
 import { errorAt, typeError } from '../common/errors'
+import { type Deferred, deferred } from '../common/promises'
 import { Queue, type QueueEntry } from '../common/queue'
 import { type Body, BodyCursor, NO_BODY } from './body'
 import type { Link } from './link'
@@ -32,6 +33,7 @@ class Channel {
   bytes = 0
   /** Set from the first frame's BEGIN to its last PART or its ABANDON. */
   cursor: BodyCursor | undefined
+  emptied: Deferred<void> | undefined
   #line: Queue<Channel> | undefined
   #place: QueueEntry<Channel> | undefined
 
@@ -78,6 +80,13 @@ export class FrameWriter {
   /** The frames on a channel that have not wholly left, oldest first. */
   waitingOn(channel: number): Frame[] {
     return [...(this.#channels.get(channel)?.frames.values() ?? [])]
+  }
+
+  /** Resolves when nothing waits on the channel any more. Returns undefined if nothing does now. */
+  untilSent(id: number): Promise<void> | undefined {
+    const channel = this.#channels.get(id)
+    if (channel) channel.emptied ??= deferred()
+    return channel?.emptied?.promise
   }
 
   /** Whether somebody's memory is waiting to be sent. */
@@ -176,7 +185,9 @@ export class FrameWriter {
   #requeue(channel: Channel): void {
     const hasMore = channel.frames.size > 0
     channel.moveTo(hasMore ? this.#ready : undefined)
-    if (!hasMore) this.#channels.delete(channel.id)
+    if (hasMore) return
+    this.#channels.delete(channel.id)
+    channel.emptied?.resolve()
   }
 
   get #maySend(): boolean {

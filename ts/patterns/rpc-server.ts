@@ -5,7 +5,7 @@ import { nothing } from '../common/deadline'
 import { errorAt, rangeError } from '../common/errors'
 import type { Address, Deadline, ListenOptions } from '../common/types'
 import type { CallContext } from '../rpc/call-context'
-import { MAX_CONCURRENT_CALLS, NO_LIMIT_SET } from '../rpc/places'
+import { DEFAULT_LIMITS, MAX_CONCURRENT_CALLS } from '../rpc/places'
 import { methodsOf, ServerSession, type ServerTerms } from '../rpc/server-session'
 import { closeBy } from './closing'
 import { Pattern, type PatternOptions, patternOptions, type Rails, type Shared } from './options'
@@ -60,7 +60,7 @@ export class RpcServer implements AsyncDisposable {
     const limit = optional(checked.options, 'maxConcurrentCalls', integer)
     if (limit !== undefined && (limit < 1 || limit > MAX_CONCURRENT_CALLS))
       throw rangeError(`maxConcurrentCalls must be from 1 to ${MAX_CONCURRENT_CALLS}, not ${limit}`)
-    const terms = { ...methodsOf(service), maxConcurrentCalls: limit ?? NO_LIMIT_SET, maxBytes: checked.maxBytes }
+    const terms = { ...methodsOf(service), maxConcurrentCalls: limit ?? DEFAULT_LIMITS, maxBytes: checked.maxBytes }
     return new RpcServer(checked, await PatternListener.listen(address, checked), terms)
   }
 

@@ -6,6 +6,9 @@ import { expect, readU32, u32 } from '../frames/wire'
 import type { ItemSender } from './item-sender'
 import { CallKind, checkSize, LARGEST_STREAM_WINDOW } from './wire'
 
+/** Each stream has credit of its own. While this much waits for their connection, each may queue only one item. */
+const MOST_STREAMED_AHEAD = 16 << 20
+
 /** The channel of one call, at either end. */
 export class CallChannel {
   readonly id: number
@@ -36,6 +39,12 @@ export class CallChannel {
     const tooLarge = checkSize(this.remoteAddress, name, value.length, this.#multiplexer.peerMaxBytes)
     if (tooLarge) throw tooLarge
     this.send(kind, 0, value)
+  }
+
+  /** Returns a promise if a stream must wait before it takes its next item. */
+  untilRoom(): Promise<void> | undefined {
+    const { writer } = this.#multiplexer
+    return writer.queuedBytes < MOST_STREAMED_AHEAD ? undefined : writer.untilSent(this.id)
   }
 
   grantCredit(credit: number): void {

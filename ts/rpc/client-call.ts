@@ -269,7 +269,7 @@ export class ClientCall implements ItemOrigin, ItemDestination {
   }
 
   pause(): Promise<void> | undefined {
-    return this.#link?.pause()
+    return this.#channel?.untilRoom() ?? this.#link?.pause()
   }
 
   handleReturn(): void {

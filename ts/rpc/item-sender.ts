@@ -1,7 +1,7 @@
 import { nothing } from '../common/deadline'
 import type { Body } from '../frames/body'
 import { encodeValue } from '../values/encode'
-import { releaseLent, releaseRecentLoans } from '../values/lend'
+import { Lender, releaseLent } from '../values/lend'
 import { closeSource, isNodeStream, openSource, type Source } from './sources'
 import { endTurn, takeTurn } from './turns'
 import { costOfItem } from './wire'
@@ -10,7 +10,7 @@ import { costOfItem } from './wire'
 export interface ItemDestination {
   /** Throws if the item is too large. */
   sendItem(item: Body): void
-  /** As `Link.pause`. */
+  /** Returns a promise if the next item must wait, for the event loop to run or for the connection to have room. */
   pause(): Promise<void> | undefined
   handleEnd(): void
   /** The source has thrown. */
@@ -25,6 +25,7 @@ export class ItemSender {
   #credit = 0
   readonly #destination: ItemDestination
   readonly #source: Source
+  readonly #lender = new Lender()
   #iterator: AsyncIterator<unknown> | undefined
   /** Set once nothing more is to be sent. It settles when the source has cleaned up. */
   #stopped: Promise<void> | undefined
@@ -49,7 +50,7 @@ export class ItemSender {
 
   /** Resolves when the source has cleaned up. Never rejects. */
   stop(): Promise<void> {
-    this.#stopped ??= closeSource(this.#source, this.#iterator)
+    this.#stopped ??= closeSource(this.#source, this.#iterator).then(() => this.#lender.releaseUnsent(false))
     this.#wake()
     return this.#stopped
   }
@@ -64,6 +65,11 @@ export class ItemSender {
     })
   }
 
+  readonly #pull = (): Promise<IteratorResult<unknown>> => {
+    this.#iterator ??= openSource(this.#source)
+    return this.#iterator.next()
+  }
+
   async #run(): Promise<void> {
     try {
       for (;;) {
@@ -71,8 +77,7 @@ export class ItemSender {
         const turn = takeTurn(this)
         if (turn) await turn
         if (this.#stopped) return
-        this.#iterator ??= openSource(this.#source)
-        const item = this.#encode(await this.#iterator.next())
+        const item = this.#encode(await this.#lender.run(this.#pull))
         if (!item) return
         // A call that is to be tried again has no credit until it has a connection.
         while (this.#mustWait) {
@@ -85,7 +90,7 @@ export class ItemSender {
         if (pause) await pause
       }
     } catch (error) {
-      releaseRecentLoans()
+      this.#lender.releaseUnsent(true)
       this.#handleError(error)
     } finally {
       endTurn(this)

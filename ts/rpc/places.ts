@@ -3,7 +3,7 @@
 /** The largest `maxConcurrentCalls`. */
 export const MAX_CONCURRENT_CALLS = 2 ** 16
 /** What stands for the default limits, on the wire too. */
-export const NO_LIMIT_SET = 0
+export const DEFAULT_LIMITS = 0
 const MOST_CALLS_OF_METHOD = 1024
 const MOST_STREAMS_OF_METHOD = 2 ** 16
 export const MOST_CHANNELS = 2 ** 20
@@ -21,7 +21,7 @@ export class Places {
   readonly #sizeByLane: number[] = []
 
   constructor(maxConcurrentCalls: number) {
-    this.#hasLanes = maxConcurrentCalls === NO_LIMIT_SET
+    this.#hasLanes = maxConcurrentCalls === DEFAULT_LIMITS
     this.capacity = this.#hasLanes ? MOST_CHANNELS : maxConcurrentCalls
   }
 

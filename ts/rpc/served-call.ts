@@ -11,7 +11,7 @@ import type { Body } from '../frames/body'
 import { expect, padded, readU32 } from '../frames/wire'
 import { decodeValue } from '../values/decode'
 import { encodeValue } from '../values/encode'
-import { releaseLent, releaseRecentLoans } from '../values/lend'
+import { Lender, releaseLent } from '../values/lend'
 import type { CallChannel } from './call-channel'
 import { type CallContext, type Client, Context } from './call-context'
 import { type ItemOrigin, ItemReceiver } from './item-receiver'
@@ -56,6 +56,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   readonly #method: BoundMethod
   /** Each call has its own, so that a store which one method enters is not the next one's. */
   readonly #scope = new AsyncResource('WeftnetCall')
+  readonly #lender = new Lender()
   /** The CALL, until the method starts. */
   #frame: Buffer | undefined
   readonly #headerBytes: number
@@ -151,7 +152,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
 
   #run(request: unknown, context: Context): void {
     try {
-      const result = this.#method.run(request, context)
+      const result = this.#lender.run(() => this.#method.run(request, context))
       if (typeof (result as PromiseLike<unknown> | undefined)?.then === 'function') void this.#await(result)
       else this.#handleResult(result)
     } catch (error) {
@@ -233,6 +234,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   /** The method has stopped, or will never start. A stream's source gets to clean up first. */
   #fail(reason: FailureReason, error?: unknown): void {
     const report = () => {
+      this.#lender.releaseUnsent(reason === FailureReason.Threw)
       if (this.#state === 'stray') this.#host.strays?.add(this.#method.id, -1)
       else if (this.#state !== 'finished') this.#sendFailure(reason, error)
       this.#state = 'finished'
@@ -274,7 +276,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   }
 
   pause(): Promise<void> | undefined {
-    return this.#channel.link.pause()
+    return this.#channel.untilRoom() ?? this.#channel.link.pause()
   }
 
   /** The caller gets no more credit, and stops at the last frame. */
@@ -290,7 +292,6 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   }
 
   handleError(error: unknown): void {
-    releaseRecentLoans()
     this.#fail(FailureReason.Threw, error)
   }
 

@@ -11,7 +11,7 @@ import { encodePlain } from '../values/encode'
 import { isPlainObject } from '../values/snapshot'
 import { CallChannel } from './call-channel'
 import type { Client } from './call-context'
-import { NO_LIMIT_SET, Places } from './places'
+import { DEFAULT_LIMITS, Places } from './places'
 import { type BoundMethod, type CallHost, ServedCall } from './served-call'
 import { Strays } from './strays'
 import { isTurnFree, takeTurn } from './turns'
@@ -23,7 +23,7 @@ export interface ServerTerms {
   /** The methods' names, encoded. */
   readonly names: Uint8Array
   readonly strays: Strays
-  /** Or `NO_LIMIT_SET`. */
+  /** Or `DEFAULT_LIMITS`. */
   readonly maxConcurrentCalls: number
   readonly maxBytes: number
 }
@@ -62,7 +62,7 @@ export class ServerSession implements FrameHandler, CallHost {
     this.clock = clock
     this.client = { peerMetadata, peerCertificate }
     this.maxBytes = terms.maxBytes
-    this.strays = terms.maxConcurrentCalls === NO_LIMIT_SET ? new Strays(terms.strays) : undefined
+    this.strays = terms.maxConcurrentCalls === DEFAULT_LIMITS ? new Strays(terms.strays) : undefined
     this.#terms = terms
     this.#places = new Places(terms.maxConcurrentCalls)
     this.multiplexer.open(terms.maxBytes, [u32(terms.maxConcurrentCalls), u32(terms.names.length), terms.names])

@@ -112,7 +112,7 @@ export class LatestDeliveries extends Deliveries {
     this.#fullAt = Math.min(this.#fullAt, this.#nextFullAt)
   }
 
-  /** Returns how many messages are left behind the round. */
+  /** Returns how many messages it has kept for the next round. */
   #skipOutdated(): number {
     const all = [...this.entries.drain()]
     const messages = all.filter((delivery): delivery is Publication => !isGap(delivery))

@@ -39,21 +39,24 @@ export class PublisherSession implements FrameHandler, SubscriberAccount, Watche
     this.#observer = observer
     this.#watch = new SubscriberWatch(feed.clock, link, this)
     this.multiplexer.open(0, [u32(feed.slowTimeoutMs < 2 ** 32 - 1 ? Math.ceil(feed.slowTimeoutMs) : 0)])
-    this.multiplexer.writer.onProgress = (queuedBefore) => {
-      if (queuedBefore < MOST_QUEUED_BYTES) return
-      // What has been kept goes first, as waiting publishes could take all the room every time.
-      for (const subscription of this.#subscriptions.values()) subscription.catchUp()
-      for (const subscription of this.#subscriptions.values()) feed.handleRoom(subscription)
-    }
+    this.multiplexer.writer.onProgress = (queuedBefore) => this.#handleShorterBacklog(queuedBefore)
   }
 
-  setFull(subscription: RemoteSubscription, isFull: boolean): void {
-    if (isFull) {
-      this.#full.set(subscription, this.#feed.clock.now())
-      this.#watch.start()
-    } else {
-      this.#full.delete(subscription)
-    }
+  #handleShorterBacklog(queuedBefore: number): void {
+    if (queuedBefore < MOST_QUEUED_BYTES) return
+    // What has been kept goes first, as waiting publishes could take all the room every time.
+    for (const subscription of this.#subscriptions.values()) subscription.catchUp()
+    for (const subscription of this.#subscriptions.values()) this.#feed.handleRoom(subscription)
+  }
+
+  handleRefusal(subscription: RemoteSubscription): void {
+    if (!this.#full.has(subscription)) this.#full.set(subscription, this.#feed.clock.now())
+    this.#watch.handleRefusal()
+    this.#watch.start()
+  }
+
+  handleNotFull(subscription: RemoteSubscription): void {
+    this.#full.delete(subscription)
   }
 
   handleLent(): void {
@@ -62,6 +65,10 @@ export class PublisherSession implements FrameHandler, SubscriberAccount, Watche
 
   get isAwaited(): boolean {
     return this.#full.size > 0 || this.#isAwaitingLink
+  }
+
+  get isBlocking(): boolean {
+    return this.#isAwaitingLink || [...this.#full.keys()].some(({ blocked }) => blocked.first !== undefined)
   }
 
   /** Frames that are on their way cannot be dropped, so this wait can be ended only with the connection. */
@@ -155,11 +162,13 @@ export class PublisherSession implements FrameHandler, SubscriberAccount, Watche
 
   #unsubscribe(subscription: RemoteSubscription, channel: number): void {
     const { writer } = this.multiplexer
+    const queuedBefore = writer.queuedBytes
     this.#subscriptions.delete(channel)
     this.#filterCount -= subscription.filters.length
     writer.discard(channel)
     writer.send(TopicKind.Unsubscribed, 0, channel)
     this.#remove([subscription])
+    if (this.#state === 'open') this.#handleShorterBacklog(queuedBefore)
   }
 
   handleClose(): void {

@@ -40,8 +40,9 @@ export interface SubscriberAccount {
   readonly kept: KeptTotals
   /** It has been sent lent memory, for which a publish waits. */
   handleLent(): void
-  /** A subscription has turned a publish away, or has room for it again. */
-  setFull(subscription: RemoteSubscription, isFull: boolean): void
+  /** A subscription has turned a publish away. It is full until `handleNotFull`. */
+  handleRefusal(subscription: RemoteSubscription): void
+  handleNotFull(subscription: RemoteSubscription): void
 }
 
 export interface SubscriptionTerms {
@@ -120,9 +121,8 @@ export class RemoteSubscription {
   /** A publish is waiting for it, or has been turned away. */
   handleHoldingUp(length: number): void {
     this.#stall()
-    if (this.#refusedLength !== undefined) return
-    this.#refusedLength = length
-    this.#subscriber.setFull(this, true)
+    this.#refusedLength ??= length
+    this.#subscriber.handleRefusal(this)
   }
 
   endHoldingUpIfRoom(): void {
@@ -131,7 +131,7 @@ export class RemoteSubscription {
 
   #endHoldingUp(): void {
     this.#refusedLength = undefined
-    this.#subscriber.setFull(this, false)
+    this.#subscriber.handleNotFull(this)
   }
 
   /** Its messages are dropped until it has caught up. Call `handleRoom` afterwards. */

@@ -8,8 +8,10 @@ export const LONG_HOLD_MS = 10_000
 const LONGEST_CHECK_MS = 250
 
 export interface WatchedSubscriber {
-  /** Whether a publish, lent memory or a close waits for it. */
+  /** Whether it has no room for a publish that it has turned away, or lent memory or a close waits for it. */
   readonly isAwaited: boolean
+  /** Whether something waits for it at this moment. A subscriber that is full holds nobody up while nothing is published. */
+  readonly isBlocking: boolean
   /** Since when its longest-full subscription has turned a publish away, or Infinity. */
   readonly fullSince: number
   /** How long it may stand still before `handleStuck`. */
@@ -29,6 +31,7 @@ export class SubscriberWatch {
   /** Checks are counted and not timed, so a pause of this thread counts as one. */
   #stillMs = 0
   #isLongHold = false
+  #hasRefused = false
 
   constructor(clock: Clock, link: Link, subscriber: WatchedSubscriber) {
     this.#clock = clock
@@ -39,6 +42,11 @@ export class SubscriberWatch {
   /** The subscriber has said that it has read something. */
   handleRead(): void {
     this.#reports++
+  }
+
+  /** The subscriber has turned a publish away. */
+  handleRefusal(): void {
+    this.#hasRefused = true
   }
 
   /** Call it whenever the publisher begins to wait. It stops by itself. */
@@ -66,7 +74,9 @@ export class SubscriberWatch {
     this.#stillMs = count + this.#reports === this.#seen ? this.#stillMs + intervalMs : 0
     this.#seen = count + this.#reports
     const wasLongHold = this.#isLongHold
-    this.#isLongHold = Math.max(this.#stillMs, this.#clock.now() - subscriber.fullSince) >= LONG_HOLD_MS
+    const isLong = Math.max(this.#stillMs, this.#clock.now() - subscriber.fullSince) >= LONG_HOLD_MS
+    this.#isLongHold = isLong && (wasLongHold || this.#hasRefused || subscriber.isBlocking)
+    this.#hasRefused = false
     this.start()
     if (this.#stillMs >= Math.max(subscriber.patienceMs, msToNoticeOutage)) subscriber.handleStuck()
     else if (this.#isLongHold && !wasLongHold) subscriber.handleLongHold()

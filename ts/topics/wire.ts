@@ -39,7 +39,7 @@ export const MAX_TOPIC_IDS = 2 ** 16
 export const MAX_FILTER_BYTES = MAX_CONTROL_BYTES - 16
 export const MAX_WINDOW = 2 ** 30
 const MAX_NAME_BYTES = 255
-/** Under 'latest', each end keeps the newest message of so many topics, and of so many bytes in all. */
+/** Bounds on the messages kept for want of room: by a publisher for each subscriber, and by each 'latest' subscription. */
 export const MOST_KEPT_TOPICS = 2 ** 18
 export const MOST_KEPT_BYTES = 2 ** 31
 

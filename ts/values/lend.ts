@@ -2,11 +2,12 @@ import { AsyncResource } from 'node:async_hooks'
 import { copyOf } from '../common/buffers'
 import { callback, wrongType } from '../common/checks'
 import { nothing } from '../common/deadline'
-import { afterMicrotasks } from '../common/promises'
 import { bytesOf } from './wire'
 
 /** A value that cannot be sent is searched for lent views in at most so many of its containers. */
 const MOST_SEARCHED = 2 ** 18
+/** Past this many unsent loans that no known `Lender` has made, the oldest is released. */
+const MOST_UNCLAIMED = 2 ** 16
 
 /** The bytes of a view that may be read later, and what to call when they are no longer needed. */
 export interface Loan {
@@ -18,23 +19,25 @@ export interface Loan {
 interface OpenLoan {
   bytes: Uint8Array
   onRelease: () => void
-  /** The open loans of the lender's own view, if this one is among them. */
-  siblings: Set<OpenLoan> | undefined
+  /** The sets that list it, if somebody waits to hear of its release. */
+  lists: Set<OpenLoan>[]
 }
 
 /** By the view that `lend` returned. The lender's own view is never lent, so no later use of it can be read late. */
 const byLentView = new WeakMap<ArrayBufferView, OpenLoan>()
 /** By the lender's own view, those loans whose lenders wait to hear of their release. */
 const byOwnView = new WeakMap<ArrayBufferView, Set<OpenLoan>>()
-/** The awaited loans that were made in this run of JavaScript. */
-const recent = new Set<OpenLoan>()
+/** The awaited loans that were made outside `Lender.run`, such as after a method's first `await`. */
+const unclaimed = new Set<OpenLoan>()
+let runningLender: Lender | undefined
 /** Most programs never lend, and they are spared the look-ups. */
-let hasLent = false
+let hasEverLent = false
 
 /**
  * Returns a view of the same memory to put in a request, reply or item. That view is read later, and uncopied if it is a
- * Region's. `onRelease` is called once, when the memory may change again, however the call ends. The returned view is
- * lent for one use. `view` itself is not lent: if you send it, it is copied, and `onRelease` is called then.
+ * Region's. Fill the memory first, and leave it alone until `onRelease`. That is called once, however the call ends, and
+ * also if a method throws before it has returned the view. The returned view is lent for one use. `view` itself is not
+ * lent: if you send it, it is copied, and `onRelease` is called then.
  *
  * @example
  * await client.call('push', { step, gradient: lend(gradient, () => pool.push(gradient)) })
@@ -43,16 +46,51 @@ export function lend<View extends ArrayBufferView>(view: View, onRelease?: () =>
   if (!ArrayBuffer.isView(view)) throw wrongType('view', 'a Buffer, TypedArray or DataView', view)
   callback('onRelease', onRelease)
   const lent = twinOf(view)
-  const loan: OpenLoan = { bytes: bytesOf(view), onRelease: nothing, siblings: undefined }
-  hasLent = true
+  const loan: OpenLoan = { bytes: bytesOf(view), onRelease: nothing, lists: [] }
+  hasEverLent = true
   byLentView.set(lent, loan)
   if (!onRelease) return lent
   loan.onRelease = AsyncResource.bind(onRelease)
-  loan.siblings = (byOwnView.get(view) ?? new Set()).add(loan)
-  byOwnView.set(view, loan.siblings)
-  if (recent.size === 0) afterMicrotasks(() => recent.clear())
-  recent.add(loan)
+  const siblings = byOwnView.get(view) ?? new Set()
+  byOwnView.set(view, siblings)
+  loan.lists = [siblings, runningLender?.loans ?? unclaimed]
+  for (const list of loan.lists) list.add(loan)
+  if (unclaimed.size > MOST_UNCLAIMED) releaseByCopying(unclaimed.values().next().value as OpenLoan)
   return lent
+}
+
+/**
+ * A method or the source of a stream. If it fails, what it has lent may be in no value, so no frame would release that.
+ * @internal
+ */
+export class Lender {
+  #loans: Set<OpenLoan> | undefined
+
+  get loans(): Set<OpenLoan> {
+    this.#loans ??= new Set()
+    return this.#loans
+  }
+
+  /** Claims the loans that `code` makes before it returns. */
+  run<Result>(code: () => Result): Result {
+    const outer = runningLender
+    runningLender = this
+    try {
+      return code()
+    } finally {
+      runningLender = outer
+    }
+  }
+
+  /** Code that has thrown may have made any of the unclaimed loans too. */
+  releaseUnsent(hasThrown: boolean): void {
+    for (const loan of this.#loans ?? []) releaseByCopying(loan)
+    if (hasThrown) releaseUnclaimed()
+  }
+}
+
+function releaseUnclaimed(): void {
+  for (const loan of unclaimed) releaseByCopying(loan)
 }
 
 function twinOf<View extends ArrayBufferView>(view: View): View {
@@ -62,8 +100,7 @@ function twinOf<View extends ArrayBufferView>(view: View): View {
 }
 
 function unlist(loan: OpenLoan): void {
-  loan.siblings?.delete(loan)
-  recent.delete(loan)
+  for (const list of loan.lists) list.delete(loan)
 }
 
 /** Gives the lender its memory back now. The lent view may still be sent, so it stands for a copy from here on. */
@@ -79,7 +116,7 @@ function releaseByCopying(loan: OpenLoan): void {
  * @internal
  */
 export function takeLoan(view: ArrayBufferView): Loan | undefined {
-  if (!hasLent) return undefined
+  if (!hasEverLent) return undefined
   const loan = byLentView.get(view)
   if (loan) {
     byLentView.delete(view)
@@ -92,19 +129,11 @@ export function takeLoan(view: ArrayBufferView): Loan | undefined {
 }
 
 /**
- * For user code that has just thrown. What it lent on the way is in no value, so no frame would ever release it.
- * @internal
- */
-export function releaseRecentLoans(): void {
-  for (const loan of recent) releaseByCopying(loan)
-}
-
-/**
  * Releases what is lent in a value that will not be sent, which may be no valid value at all.
  * @internal
  */
 export function releaseLent(value: unknown): void {
-  if (!hasLent) return
+  if (!hasEverLent) return
   const containers = new Set<object>([[value]])
   for (const container of containers) {
     for (const child of childrenOf(container)) {
@@ -113,7 +142,9 @@ export function releaseLent(value: unknown): void {
       else if (isContainer(child) && containers.size < MOST_SEARCHED) containers.add(child)
     }
   }
-  if (containers.size === MOST_SEARCHED) releaseRecentLoans()
+  if (containers.size < MOST_SEARCHED) return
+  runningLender?.releaseUnsent(false)
+  releaseUnclaimed()
 }
 
 function isContainer(value: unknown): value is object {

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::client_call::{Call, CallId, NewCall, Place};
+use super::client_call::{Call, CallId, NewCall, Stage};
 use super::client_session::Session;
 use super::wire::*;
 use crate::error::closed;
@@ -33,7 +33,7 @@ pub struct Client {
     set_aside: HashMap<(String, bool), BTreeSet<CallId>>,
     sessions: Slab<Session>,
     /// Of the server that was last given a call, so that equally loaded ones take turns.
-    turn: SessionId,
+    last_used: SessionId,
     /// Since when no server has taken calls.
     unavailable_since: Option<Instant>,
     /// Why the last dial failed.
@@ -76,12 +76,12 @@ impl Client {
         let deadline = self.check_deadline(id, now);
         let Some(call) = self.calls.get_mut(&id) else { return Ok(Wait::Ready(None)) };
         let item = call.replies.pop();
-        if let Place::Sent { session, channel } = call.place {
+        if let Stage::Sent { session, channel } = call.stage {
             call.replies.grant_if_due(&mut self.sessions[session].writer, channel);
         }
-        match (item, &call.place) {
+        match (item, &call.stage) {
             (Some(item), _) => Ok(Wait::Ready(Some(item))),
-            (None, Place::Settled(outcome)) => outcome.clone().map(|()| Wait::Ready(None)),
+            (None, Stage::Settled(outcome)) => outcome.clone().map(|()| Wait::Ready(None)),
             (None, _) => Ok(call.replies.reader.until(waker, deadline)),
         }
     }
@@ -90,9 +90,11 @@ impl Client {
     pub fn poll_send(&mut self, id: CallId, item: &Body, now: Instant, waker: &Waker) -> Result<Wait<()>> {
         let deadline = self.check_deadline(id, now);
         let call = self.calls.get_mut(&id).ok_or_else(|| closed("the call has been cancelled"))?;
-        match call.place {
-            Place::Settled(ref outcome) => Err(outcome.clone().err().unwrap_or(closed("the method has finished"))),
-            Place::Sent { session, channel } if call.requests.is_left() => {
+        match call.stage {
+            Stage::Settled(ref outcome) => Err(outcome.clone().err().unwrap_or(closed("the method has finished"))),
+            Stage::Sent { session, channel }
+                if call.requests.poll_room(&mut self.sessions[session].writer, channel, waker) =>
+            {
                 let Session { writer, peer_max_bytes, .. } = &mut self.sessions[session];
                 call.requests.send(item.clone(), *peer_max_bytes, writer, channel).map(Wait::Ready)
             }
@@ -103,7 +105,7 @@ impl Client {
     pub fn end_request(&mut self, id: CallId) {
         let Some(call) = self.calls.get_mut(&id) else { return };
         call.has_request_ended = true;
-        if let Place::Sent { session, channel } = call.place {
+        if let Stage::Sent { session, channel } = call.stage {
             self.sessions[session].writer.send(Head::new(END, channel), Body::EMPTY);
         }
     }
@@ -116,15 +118,15 @@ impl Client {
 
     fn give_up(&mut self, id: CallId, why: Error) {
         let Some(call) = self.calls.get_mut(&id) else { return };
-        match call.place {
-            Place::Settled(_) => return,
-            Place::Waiting => {
-                let was_first_line = self.waiting.remove(&id);
-                if !was_first_line && let Some(lane) = self.set_aside.get_mut(&lane_of(call)) {
+        match call.stage {
+            Stage::Settled(_) => return,
+            Stage::Waiting => {
+                let is_set_aside = !self.waiting.remove(&id);
+                if is_set_aside && let Some(lane) = self.set_aside.get_mut(&lane_of(call)) {
                     lane.remove(&id);
                 }
             }
-            Place::Sent { session, channel } => {
+            Stage::Sent { session, channel } => {
                 let reason = if why.kind() == ErrorKind::TimedOut { EXPIRED } else { CANCELLED };
                 self.sessions[session].cancel(channel, reason);
             }
@@ -188,8 +190,8 @@ impl Client {
     }
 
     fn expiry_of(&self, call: &Call) -> Error {
-        match call.place {
-            Place::Sent { session, channel } => {
+        match call.stage {
+            Stage::Sent { session, channel } => {
                 call.timed_out(self.sessions[session].writer.unsent(CALL, channel).is_none())
             }
             _ if self.unavailable_since.is_some() && call.lost_with.is_none() => {
@@ -201,7 +203,7 @@ impl Client {
 
     /// As `check_deadline`, for a call with no timeout. It gives up only if no server is connected.
     fn check_stranded(&mut self, id: CallId, now: Instant) -> Option<Instant> {
-        let call = self.calls.get_mut(&id).filter(|call| matches!(call.place, Place::Waiting))?;
+        let call = self.calls.get_mut(&id).filter(|call| matches!(call.stage, Stage::Waiting))?;
         let since = self.unavailable_since?;
         call.stranded.take_if(|stranded| stranded.last_heard() < since);
         let stranded = call.stranded.get_or_insert(Silence::since(now));
@@ -228,7 +230,7 @@ impl Client {
         if let Some(deadline) = call.deadline {
             self.deadlines.remove(&(deadline, id));
         }
-        call.place = Place::Settled(outcome);
+        call.stage = Stage::Settled(outcome);
         call.terms.frame = Body::EMPTY;
         call.wake();
         self.unsettled_calls -= 1;
@@ -257,10 +259,11 @@ impl Client {
     fn send_from(&mut self, line: &mut BTreeSet<CallId>, now: Instant) -> Option<CallId> {
         while let Some(&id) = line.first() {
             let with_room = self.sessions.iter().filter(|(_, session)| session.has_room_for(&self.calls[&id].terms));
-            let Some((session, _)) = with_room.min_by_key(|(session, it)| (it.load(), *session <= self.turn)) else {
+            let Some((session, _)) = with_room.min_by_key(|(session, it)| (it.load(), *session <= self.last_used))
+            else {
                 return Some(id);
             };
-            self.turn = session;
+            self.last_used = session;
             line.remove(&id);
             if let Err(error) = self.send(id, session, now) {
                 self.settle(id, Err(error.at(&self.sessions[session].address)));
@@ -276,7 +279,7 @@ impl Client {
             return Err(call.timed_out(false));
         }
         let channel = self.sessions[session].start(id, call, now)?;
-        call.place = Place::Sent { session, channel };
+        call.stage = Stage::Sent { session, channel };
         call.requests.sender.wake();
         Ok(())
     }

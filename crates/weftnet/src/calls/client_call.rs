@@ -38,7 +38,7 @@ impl NewCall {
     }
 }
 
-pub enum Place {
+pub enum Stage {
     Waiting,
     Sent { session: SessionId, channel: u32 },
     Settled(Result<()>),
@@ -47,7 +47,7 @@ pub enum Place {
 pub struct Call {
     /// Its frame is emptied when it will not be run again.
     pub terms: NewCall,
-    pub place: Place,
+    pub stage: Stage,
     started: Instant,
     /// When it gives up, if it has a timeout.
     pub deadline: Option<Instant>,
@@ -67,7 +67,7 @@ pub struct Call {
 impl Call {
     pub fn new(terms: NewCall, now: Instant) -> Self {
         Self {
-            place: Place::Waiting,
+            stage: Stage::Waiting,
             started: now,
             deadline: terms.timeout.and_then(|timeout| now.checked_add(timeout)),
             has_looked: false,
@@ -83,7 +83,7 @@ impl Call {
     }
 
     pub fn is_settled(&self) -> bool {
-        matches!(self.place, Place::Settled(_))
+        matches!(self.stage, Stage::Settled(_))
     }
 
     pub fn wake(&mut self) {
@@ -95,7 +95,7 @@ impl Call {
     /// deadline is put off once. Returns the new one.
     pub fn put_off_deadline(&mut self, now: Instant) -> Option<Instant> {
         let late = now - self.deadline?;
-        if self.has_looked || late.is_zero() || !matches!(self.place, Place::Sent { .. }) {
+        if self.has_looked || late.is_zero() || !matches!(self.stage, Stage::Sent { .. }) {
             return None;
         }
         (self.has_looked, self.deadline) = (true, Some(now + late.min(LONGEST_LOOK)));
@@ -131,7 +131,7 @@ impl Call {
             return Err(self.lost_with.take().unwrap_or(loss));
         }
         *tries_left -= 1;
-        self.place = Place::Waiting;
+        self.stage = Stage::Waiting;
         self.wake();
         Ok(())
     }
@@ -142,9 +142,9 @@ impl Call {
 
     pub fn timed_out(&self, has_left: bool) -> Error {
         let millis = self.terms.timeout.unwrap_or_default().as_millis();
-        let what = match self.place {
+        let what = match self.stage {
             _ if has_left || self.lost_with.is_some() => format!("did not finish in {millis} ms"),
-            Place::Waiting if millis > 0 => format!(
+            Stage::Waiting if millis > 0 => format!(
                 "has not run: the call was never sent in {millis} ms, as the server had as many calls under way as it takes"
             ),
             _ => format!("has not run: the call was never sent in {millis} ms"),

@@ -201,7 +201,7 @@ impl Server {
         let call = find(&mut self.calls, key)?;
         call.check(now)?;
         let credit = call.replies.as_mut().ok_or_else(|| closed("the method does not stream"))?;
-        if !credit.is_left() {
+        if !credit.poll_room(&mut self.writer, key.channel, waker) {
             return Ok(credit.sender.until(waker, call.deadline));
         }
         credit.send(item.clone(), self.peer_max_bytes, &mut self.writer, key.channel).map(Wait::Ready)

@@ -1,6 +1,7 @@
 //! The flow control of one stream, at its sender and at its receiver.
 
 use std::collections::VecDeque;
+use std::task::Waker;
 
 use bytes::{Buf, Bytes};
 
@@ -11,6 +12,8 @@ use crate::protocol::require;
 
 const FIRST_WINDOW: i64 = 32 << 10;
 const LARGEST_WINDOW: i64 = 4 << 20;
+/// Each stream has credit of its own. While this much waits for their connection, each may queue only one item.
+const MOST_STREAMED_AHEAD: usize = 16 << 20;
 
 fn cost(len: usize) -> i64 {
     len.max(1024) as i64
@@ -30,8 +33,9 @@ impl Default for Credit {
 }
 
 impl Credit {
-    pub fn is_left(&self) -> bool {
-        self.left > 0
+    /// Returns whether an item may be sent now. If only the connection lacks room, `waker` is woken when it has some.
+    pub fn poll_room(&self, writer: &mut FrameWriter, channel: u32, waker: &Waker) -> bool {
+        self.left > 0 && (writer.queued_bytes() < MOST_STREAMED_AHEAD || writer.poll_sent(channel, waker))
     }
 
     pub fn send(&mut self, item: Body, most: usize, writer: &mut FrameWriter, channel: u32) -> Result<()> {
@@ -110,5 +114,41 @@ impl ItemQueue {
         self.window += widening;
         self.credit += credit;
         writer.send(Head::new(CREDIT, channel), (credit as u32).to_le_bytes().to_vec().into());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+    use std::task::Wake;
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Woken(AtomicBool);
+
+    impl Wake for Woken {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, SeqCst);
+        }
+    }
+
+    #[test]
+    fn streams_whose_connection_is_backed_up_queue_one_item_each_and_then_go_on() {
+        let (mut writer, item, woken) = (FrameWriter::default(), Body::from(vec![0; 1000]), Arc::<Woken>::default());
+        let waker = Waker::from(woken.clone());
+        for channel in 1..=2000 {
+            let mut credit = Credit::default();
+            while credit.poll_room(&mut writer, channel, &waker) {
+                credit.send(item.clone(), 1000, &mut writer, channel).unwrap();
+            }
+        }
+        assert!(writer.queued_bytes() < MOST_STREAMED_AHEAD + 2000 * 1000 && !woken.0.load(SeqCst));
+        assert_eq!(writer.queued_bytes_on(2000), 1000);
+        while writer.queued_bytes_on(2000) > 0 {
+            writer.poll_transmits(Waker::noop());
+        }
+        assert!(woken.0.load(SeqCst));
     }
 }

@@ -34,6 +34,7 @@ struct Channel {
     bytes: usize,
     /// Set from the first frame's BEGIN to its last PART or its ABANDON.
     cursor: Option<Cursor>,
+    until_sent: Waiter,
 }
 
 #[derive(Default)]
@@ -70,6 +71,11 @@ impl FrameWriter {
     /// 0 if nothing waits on the channel.
     pub fn queued_bytes_on(&self, channel: u32) -> usize {
         self.channels.get(&channel).map_or(0, |channel| channel.bytes)
+    }
+
+    /// Returns whether nothing waits on the channel. Otherwise `waker` is woken when that is so.
+    pub fn poll_sent(&mut self, channel: u32, waker: &Waker) -> bool {
+        self.channels.get_mut(&channel).map(|channel| channel.until_sent.until::<()>(waker, None)).is_none()
     }
 
     /// Whether somebody's memory is waiting to be sent. It looks at every frame.
@@ -158,7 +164,7 @@ impl FrameWriter {
     fn take_turn(&mut self, id: u32) -> Option<Transmit> {
         let channel = self.channels.get_mut(&id)?;
         let Some((head, body)) = channel.frames.front() else {
-            self.channels.remove(&id);
+            self.forget(id);
             return None;
         };
         let (head, data, is_last) = match (body, channel.cursor) {
@@ -187,11 +193,17 @@ impl FrameWriter {
             self.unfinished_frames -= usize::from(channel.cursor.take().is_some());
         }
         if channel.frames.is_empty() {
-            self.channels.remove(&id);
+            self.forget(id);
         } else {
             self.ready.push_back(id);
         }
         Some(Transmit { tag: head.tag(), data })
+    }
+
+    fn forget(&mut self, id: u32) {
+        if let Some(mut channel) = self.channels.remove(&id) {
+            channel.until_sent.wake();
+        }
     }
 }
 

@@ -150,7 +150,7 @@ impl Rounds {
         Some(delivery)
     }
 
-    /// Returns how many messages are left behind the round.
+    /// Returns how many messages it has kept for the next round.
     fn skip_outdated(&mut self, deliveries: &mut Deliveries) -> usize {
         let all = std::mem::take(deliveries).entries;
         let messages =

@@ -11,7 +11,7 @@ use slab::Slab;
 
 use super::remote_subscription::RemoteSubscription;
 use super::routes::{Route, Routes};
-use super::subscriber::{Subscriber, SubscriberStats};
+use super::subscriber::{State, Subscriber, SubscriberStats};
 use super::watch::{Finding, LinkProgress};
 use super::wire::*;
 use super::{Topic, TopicFilter};
@@ -243,13 +243,18 @@ impl Feed {
         let subscriber = &mut self.subscribers[id];
         let was_backed_up = subscriber.is_backed_up();
         let transmits = subscriber.writer.poll_transmits(waker);
-        if was_backed_up && subscriber.finishing.is_none() {
-            let keys: Vec<_> = subscriber.subscriptions.values().copied().collect();
-            // What has been kept goes first, as waiting publishes could take all the room every time.
-            keys.iter().for_each(|key| self.subscriptions[*key].catch_up(subscriber, &mut self.routes));
-            keys.iter().for_each(|key| self.handle_room(*key, now));
+        if was_backed_up && subscriber.state == State::Open {
+            self.handle_shorter_backlog(id, now);
         }
         transmits
+    }
+
+    fn handle_shorter_backlog(&mut self, id: SubscriberId, now: Instant) {
+        let subscriber = &mut self.subscribers[id];
+        let keys: Vec<_> = subscriber.subscriptions.values().copied().collect();
+        // What has been kept goes first, as waiting publishes could take all the room every time.
+        keys.iter().for_each(|key| self.subscriptions[*key].catch_up(subscriber, &mut self.routes));
+        keys.iter().for_each(|key| self.handle_room(*key, now));
     }
 
     /// Is ready while the publisher waits for this subscriber, with the time to sleep before calling `check`.
@@ -270,7 +275,11 @@ impl Feed {
         let patience = subscriber.patience(self.slow_timeout);
         let is_stuck = subscriber.watch.check_stuck(link, patience);
         if !is_stuck {
-            return subscriber.watch.check_long_hold(now - full_since.unwrap_or(now)).then_some(Finding::LongHold);
+            let mut full = subscriber.full_since.keys().map(|channel| subscriber.subscriptions[channel]);
+            let is_blocking = full.any(|key| !self.subscriptions[key].blocked.is_empty());
+            let is_holding_up = std::mem::take(&mut subscriber.has_refused) || is_blocking || is_link_awaited;
+            let full_for = now - full_since.unwrap_or(now);
+            return subscriber.watch.check_long_hold(full_for, is_holding_up).then_some(Finding::LongHold);
         }
         if is_link_awaited {
             let why =
@@ -287,15 +296,10 @@ impl Feed {
         let (Frame { head, body }, subscriber) = (frame, &mut self.subscribers[id]);
         subscriber.writer.check_backlog()?;
         match (head.kind, subscriber.subscriptions.get(&head.channel).copied()) {
-            _ if subscriber.finishing.is_some() => Ok(None),
+            _ if subscriber.state != State::Open => Ok(None),
             (SUBSCRIBE, None) => self.subscribe(id, head, &body).map(Some),
             (CREDIT, Some(key)) => self.handle_credit(key, &body, now).map(|()| None),
-            (UNSUBSCRIBE, Some(key)) => {
-                subscriber.subscriptions.remove(&head.channel);
-                subscriber.writer.discard(head.channel);
-                subscriber.writer.send(Head::new(UNSUBSCRIBED, head.channel), Body::EMPTY);
-                Ok(self.remove(id, &[key], now).pop())
-            }
+            (UNSUBSCRIBE, Some(key)) => Ok(self.unsubscribe(id, head.channel, key, now)),
             _ => Err(violation("a frame does not suit its channel")),
         }
     }
@@ -329,6 +333,19 @@ impl Feed {
         Ok(SubscriptionEvent { is_subscribed: true, filters, subscriber: subscriber.address.clone() })
     }
 
+    fn unsubscribe(&mut self, id: SubscriberId, channel: u32, key: usize, now: Instant) -> Option<SubscriptionEvent> {
+        let subscriber = &mut self.subscribers[id];
+        let was_backed_up = subscriber.is_backed_up();
+        subscriber.subscriptions.remove(&channel);
+        subscriber.writer.discard(channel);
+        subscriber.writer.send(Head::new(UNSUBSCRIBED, channel), Body::EMPTY);
+        let event = self.remove(id, &[key], now).pop();
+        if was_backed_up {
+            self.handle_shorter_backlog(id, now);
+        }
+        event
+    }
+
     fn remove(&mut self, id: SubscriberId, keys: &[usize], now: Instant) -> Vec<SubscriptionEvent> {
         for &key in keys {
             let subscription = &mut self.subscriptions[key];
@@ -350,7 +367,8 @@ impl Feed {
     pub fn finish(&mut self, id: SubscriberId, is_feed_over: bool) {
         let subscriber = &mut self.subscribers[id];
         let keys: Vec<_> = subscriber.subscriptions.values().copied().collect();
-        subscriber.finishing = Some(keys.iter().any(|key| self.subscriptions[*key].terms.when_slow == WhenSlow::Wait));
+        let wants_all = keys.iter().any(|key| self.subscriptions[*key].terms.when_slow == WhenSlow::Wait);
+        subscriber.state = State::Finishing { wants_all };
         keys.iter().for_each(|key| self.subscriptions[*key].flush(subscriber, &mut self.routes));
         if is_feed_over {
             subscriber.writer.send(Head::new(END, CONNECTION), Body::EMPTY);

@@ -68,7 +68,7 @@ impl Inbox {
         }
     }
 
-    /// Returns whether the interval had passed.
+    /// Returns whether it has sent a report.
     fn report_if_late(
         &mut self,
         writer: &mut FrameWriter,
@@ -80,10 +80,11 @@ impl Inbox {
             return false;
         }
         self.report_at = Some(now + interval);
-        if self.unreported > 0 {
+        let has_news = self.unreported > 0;
+        if has_news {
             self.report(writer, id);
         }
-        true
+        has_news
     }
 
     fn report(&mut self, writer: &mut FrameWriter, id: SubscriptionId) {
@@ -183,8 +184,9 @@ impl Inboxes {
         let mut writer = self.writer.as_mut().filter(|_| !inbox.deliveries.is_empty());
         let has_reported =
             writer.as_mut().is_some_and(|writer| inbox.report_if_late(writer, id, self.report_interval, now));
-        if has_reported {
-            // A reader that never has to wait would keep the connection's task from sending the report.
+        // A reader that never has to wait would keep the connection's task from sending the report. Only reading gives
+        // cause for the next report, so no two polls in a row end here. That is not so where arriving counts as read.
+        if has_reported && inbox.rounds.is_none() {
             waker.wake_by_ref();
             return Wait::Until(None);
         }

@@ -79,6 +79,7 @@ impl RemoteSubscription {
     /// A publish is waiting for it, or has been turned away.
     pub fn handle_holding_up(&mut self, subscriber: &mut Subscriber, len: usize, now: Instant) {
         self.stall(subscriber);
+        subscriber.has_refused = true;
         if self.refused_len.is_none() {
             self.refused_len = Some(len);
             subscriber.full_since.insert(self.channel, now);

@@ -414,6 +414,49 @@ fn a_subscriber_that_holds_up_a_close_is_reported_once_and_waited_for_only_if_it
 }
 
 #[test]
+fn a_reader_that_polls_less_often_than_it_reports_still_gets_its_messages() {
+    for when_slow in [WhenSlow::Wait, WhenSlow::Latest] {
+        let mut world = World::with_reader(Random(1), None, when_slow, 1 << 20);
+        world.readers[0].is_stalled = true;
+        (0..10).for_each(|index| world.publish_on(format!("t{index}").into(), 64));
+        world.step_for(Duration::from_millis(50));
+        let (inboxes, id) = (&mut world.peers[0].inboxes, world.readers[0].id);
+        let polls = (0..20).map(|n| inboxes.poll_delivery(id, world.now + n * Duration::from_secs(2), Waker::noop()));
+        assert_eq!(polls.filter(|poll| matches!(poll, Wait::Ready(Some(_)))).count(), 10);
+    }
+}
+
+#[test]
+fn the_latest_is_sent_when_the_subscription_that_backed_up_its_link_ends() {
+    let mut world = World::with_reader(Random(1), None, WhenSlow::Latest, 64);
+    world.subscribe_to(0, Terms { filters: [7.into()].into(), when_slow: WhenSlow::Wait, window: 1 << 30 });
+    world.step_until(|world| world.readers[1].from.is_some());
+    (0..2).for_each(|_| world.publish_on("camera".into(), 64));
+    let body = Body::from(vec![0; MAX_BYTES]);
+    while world.feed.try_publish(&7.into(), &body, world.now).unwrap() {}
+    world.link().down.ready_at = Some(world.now + Duration::from_secs(1));
+    let (id, now) = (world.link().id, world.now);
+    let frames = [(wire::CREDIT, 1, wire::counts([64, 0]).to_bytes()), (wire::UNSUBSCRIBE, 2, Default::default())];
+    let delivered = frames.map(|(kind, channel, body)| {
+        world.feed.handle_frame(id, Frame { head: Head::new(kind, channel), body }, now).unwrap();
+        world.feed.stats()[0].delivered
+    });
+    assert_eq!(delivered[1], delivered[0] + 1);
+}
+
+#[test]
+fn a_full_subscriber_is_reported_only_while_it_holds_up_a_publish() {
+    let mut world = World::with_reader(Random(1), None, WhenSlow::Wait, 64);
+    (world.readers[0].is_stalled, world.tick) = (true, Duration::from_millis(10));
+    let body = Body::from(vec![0; 64]);
+    for expected in [0, 1, 1] {
+        while world.feed.try_publish(&"a".into(), &body, world.now).unwrap() {}
+        world.step_for(Duration::from_secs(20));
+        assert_eq!(world.findings.len(), expected);
+    }
+}
+
+#[test]
 fn topics_that_do_not_fit_one_frame_are_refused() {
     let filters = (0..1 << 16).map(|index| format!("{index:255}").as_str().into()).collect();
     let refusal = Inboxes::default().subscribe(Terms { filters, when_slow: WhenSlow::Wait, window: 1 }).unwrap_err();

@@ -25,6 +25,15 @@ pub struct SubscriberStats {
     pub queued_bytes: u64,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    Open,
+    /// The publisher's close waits for it. It `wants_all` if it has a subscription that must lose nothing.
+    Finishing {
+        wants_all: bool,
+    },
+}
+
 pub struct Subscriber {
     pub address: Address,
     pub writer: FrameWriter,
@@ -38,8 +47,9 @@ pub struct Subscriber {
     /// By channel, since when each subscription has had no room for a publish that it turned away.
     pub full_since: BTreeMap<u32, Instant>,
     pub watch: Watch,
-    /// Set once the publisher's close waits for it: whether it has a subscription that must lose nothing.
-    pub finishing: Option<bool>,
+    /// Whether it has turned a publish away since the watch last looked.
+    pub has_refused: bool,
+    pub state: State,
 }
 
 impl Subscriber {
@@ -55,7 +65,8 @@ impl Subscriber {
             filter_count: 0,
             full_since: BTreeMap::new(),
             watch: Watch::default(),
-            finishing: None,
+            has_refused: false,
+            state: State::Open,
         }
     }
 
@@ -65,16 +76,16 @@ impl Subscriber {
 
     /// Frames that are on their way cannot be dropped, so this wait can be ended only with the connection.
     pub fn is_link_awaited(&self) -> bool {
-        self.finishing.is_some() || self.writer.holds_lent()
+        self.state != State::Open || self.writer.holds_lent()
     }
 
     /// How long it may stand still. A close gives it 10 s at least, which is all if it has asked never to be waited for.
     pub fn patience(&self, slow_timeout: Option<Duration>) -> Duration {
         let slow_timeout = slow_timeout.unwrap_or(Duration::MAX);
-        match self.finishing {
-            None => slow_timeout,
-            Some(true) => slow_timeout.max(LONG_HOLD),
-            Some(false) => LONG_HOLD,
+        match self.state {
+            State::Open => slow_timeout,
+            State::Finishing { wants_all: true } => slow_timeout.max(LONG_HOLD),
+            State::Finishing { wants_all: false } => LONG_HOLD,
         }
     }
 }

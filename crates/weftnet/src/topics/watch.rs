@@ -70,10 +70,11 @@ impl Watch {
         self.still_for >= patience.max(link.time_to_notice_outage)
     }
 
-    /// Returns true once for each time that the subscriber has been full, or stood still, for [`LONG_HOLD`].
-    pub fn check_long_hold(&mut self, full_for: Duration) -> bool {
+    /// Returns true once for each time that the subscriber has been full, or stood still, for [`LONG_HOLD`]. A full
+    /// subscriber holds nobody up while nothing is published, so that waits until it `is_holding_up`.
+    pub fn check_long_hold(&mut self, full_for: Duration, is_holding_up: bool) -> bool {
         let was_long_hold = self.is_long_hold;
-        self.is_long_hold = self.still_for.max(full_for) >= LONG_HOLD;
+        self.is_long_hold = self.still_for.max(full_for) >= LONG_HOLD && (is_holding_up || was_long_hold);
         self.is_long_hold && !was_long_hold
     }
 }
