@@ -49,8 +49,10 @@ pub struct Library {
 }
 
 impl Library {
-    /// Loads the library with this name or path, and starts its providers. The program's signal handlers and its environment
-    /// stay as they are.
+    /// Loads the library with this name or path, and starts its providers. When this returns, the program's signal handlers and
+    /// its `FI_` environment variables are as they were.
+    ///
+    /// Another thread does the loading, so a call from the initialiser of a shared library deadlocks.
     ///
     /// # Safety
     ///
@@ -58,7 +60,9 @@ impl Library {
     pub unsafe fn open(name: &OsStr) -> Result<Self, LoadError> {
         let name = CString::new(name.as_bytes()).map_err(|error| LoadError::Linker(error.to_string()))?;
         // SAFETY: the caller vouches for the file.
-        signals::keeping_handlers(|| unsafe { Self::load(&name) })
+        let library = signals::keeping_handlers(|| unsafe { Self::load(&name) })?;
+        library.start_providers();
+        Ok(library)
     }
 
     /// Whether the library's own code calls the function of this name in another library.
@@ -91,7 +95,6 @@ impl Library {
             unsafe { settings::supply_defaults(&imports) }
                 .map_err(|error| LoadError::Linker(format!("cannot give it its settings: {error}")))?;
         }
-        library.start_providers();
         Ok(library)
     }
 
@@ -119,8 +122,10 @@ impl Library {
         }
     }
 
-    /// The first `fi_getinfo` loads more libraries, so it too must be kept from the signal handlers.
+    /// The first `fi_getinfo` loads more libraries, which may take over signals too. It runs under no seccomp filter, because
+    /// it starts CUDA, whose threads and setuid helper would inherit the filter.
     fn start_providers(&self) {
+        let _handlers = signals::SavedHandlers::new();
         const FI_PROV_ATTR_ONLY: u64 = 1 << 54;
         let mut list = ptr::null_mut();
         // SAFETY: with this flag the node, service and hints may be null. The list is freed once.

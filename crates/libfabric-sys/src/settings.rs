@@ -2,7 +2,7 @@
 //!
 //! libfabric takes its settings from environment variables alone. Setting one would race with every other thread's use of
 //! the environment, and child processes would inherit it. So libfabric's own calls to `getenv` and `setenv` are answered
-//! here, and the environment stays as it is.
+//! here, and no `FI_` variable changes.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
@@ -12,9 +12,11 @@ use std::{io, mem, ptr};
 use crate::imports::Imports;
 
 /// A variable that the user has set keeps its value.
-const DEFAULTS: [(&CStr, &CStr); 3] = [
+const DEFAULTS: [(&CStr, &CStr); 4] = [
     // Before Linux 5.13, efa otherwise aborts the process at its next `fork`. On later kernels efa ignores this.
     (c"FI_EFA_FORK_SAFE", c"1"),
+    // weftnet shortens efa's send queue to this, and efa would write past its end in a longer burst.
+    (c"FI_EFA_TX_QUEUE_SIZE", c"256"),
     // Without a shared receive queue, rxm posts a buffer again to the verbs endpoint that it has just freed.
     (c"FI_OFI_RXM_USE_SRX", c"1"),
     // On libfabric 2, a closing rxm endpoint takes a message of which only some segments have come for something else.

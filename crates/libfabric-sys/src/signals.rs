@@ -59,10 +59,10 @@ fn forbid_new_handlers() -> bool {
 }
 
 /// Dropping this puts the handlers of the six signals back.
-struct SavedHandlers([(c_int, libc::sigaction); 6]);
+pub struct SavedHandlers([(c_int, libc::sigaction); 6]);
 
 impl SavedHandlers {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self([libc::SIGINT, libc::SIGTERM, libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGABRT].map(|signal| {
             // SAFETY: all zeroes is a valid `sigaction`, and a null new action only reads the current one.
             unsafe {

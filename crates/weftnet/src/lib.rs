@@ -27,9 +27,11 @@
 //! Each future says what dropping it does. That is for one that has been polled: until then it has done nothing.
 //!
 //! Any executor will do: a background thread sleeps on the network, and wakes the task. On tokio, sparse messages come sooner
-//! with [`ManagerOptions::runtime_has_io`]. The crate changes no signal handler, panic hook or environment variable.
+//! with [`ManagerOptions::runtime_has_io`]. The crate leaves the program's signal handlers, panic hook and environment as it
+//! finds them, though a vendor's provider may set variables of its own.
 //!
-//! libfabric 1.17 or newer is loaded at run time: the file that `WEFTNET_LIBFABRIC` names, or else the system's.
+//! libfabric 1.17 or newer is loaded at run time: the file that `WEFTNET_LIBFABRIC` names, or else the system's. A
+//! thread of its own loads it, so a first use from the initialiser of a shared library deadlocks.
 //!
 //! The crate logs through `tracing`. In a program with no subscriber, `WEFTNET_LOG=debug` prints that log.
 #![deny(unsafe_code)]

@@ -56,7 +56,7 @@ impl Manager {
 
     /// Closes every listener and connection gracefully, and waits for the connections that were dropped and are still
     /// closing. It fails if any of those closes does. Dials under way fail, and nothing can be opened afterwards.
-    /// When it returns, the manager has no thread and no descriptor left, and what had arrived can still be read.
+    /// It gives back the manager's thread and descriptors. What had arrived can still be read afterwards.
     ///
     /// Close servers, clients, publishers and subscribers first, as this ends them without waiting for their calls or queues. If the
     /// future is dropped, the connections go on closing, and the listeners take no more callers.

@@ -138,6 +138,7 @@ async fn until_no_task_is_left() {
 fn close_devices(driver: &Driver) {
     driver.reactor.close();
     if let Ok(mut engine) = driver.lock() {
+        engine.unregister_shared_pool();
         engine.survey_idle();
         engine.survey_idle();
     }

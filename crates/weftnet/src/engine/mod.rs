@@ -210,6 +210,14 @@ impl Engine {
         self.connections.take_notices()
     }
 
+    /// For when every connection has closed. A registration would keep its device open.
+    pub fn unregister_shared_pool(&self) {
+        if let Some(pool) = &self.sends.shared_pool {
+            pool.unregister();
+            pool.trim();
+        }
+    }
+
     /// Call this every few seconds. Returns the connections to [`Self::trim`].
     pub fn survey_idle(&mut self) -> Vec<ConnectionId> {
         self.io.staging.trim();

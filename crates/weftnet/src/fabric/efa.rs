@@ -9,7 +9,8 @@ use crate::Result;
 
 pub const NAME: &str = "efa";
 
-/// The places in each of an endpoint's two queues. efa needs no fewer than 32, as it sends that many packets of a long message at once.
+/// The places in each of an endpoint's two queues. efa writes past a send queue that is shorter than its bursts, and a peer
+/// chooses those up to `FI_EFA_TX_QUEUE_SIZE`. So `libfabric_sys` gives that variable this value too.
 const QUEUE_PLACES: usize = 256;
 /// efa locks one packet of about 9 KB for each place.
 pub(super) const LOCKED_BY_ENDPOINT: usize = 2 * QUEUE_PLACES * 9000;
@@ -17,7 +18,9 @@ pub(super) const LOCKED_BY_ENDPOINT: usize = 2 * QUEUE_PLACES * 9000;
 /// By default the queues are as long as the device allows, which locks about 110 MB for each endpoint.
 pub(super) fn shrink_queues(info: &mut Info) {
     let limits = info.limits();
-    info.set_depths(limits.send_depth.min(QUEUE_PLACES), Some(limits.receive_depth.min(QUEUE_PLACES)));
+    let has_longer_bursts = std::env::var_os("FI_EFA_TX_QUEUE_SIZE").is_some();
+    let send_depth = if has_longer_bursts { limits.send_depth } else { limits.send_depth.min(QUEUE_PLACES) };
+    info.set_depths(send_depth, Some(limits.receive_depth.min(QUEUE_PLACES)));
 }
 
 /// The event queue in which efa reports an error that belongs to no operation of ours: a peer that dies in the middle of an

@@ -219,6 +219,13 @@ impl RegistrationCache {
         }
     }
 
+    /// An empty cache that keeps nothing, and has this one's counters.
+    pub fn successor(&mut self) -> Self {
+        let mut successor = Self::new(0);
+        successor.stats = RegistrationCacheStats { bytes: 0, ..self.stats() };
+        successor
+    }
+
     pub fn stats(&mut self) -> RegistrationCacheStats {
         self.forget_vacated();
         self.stats

@@ -240,7 +240,9 @@ impl Transport for CombinedTransport {
 
     fn trim(&mut self) {
         if self.reactor.is_closed() {
+            let emptied = self.registration_cache().successor();
             *self = Self::new(&self.reactor, 0, &Devices::default());
+            *self.registration_cache() = emptied;
         }
         self.connected.trim();
         self.endpoints.trim();
