@@ -33,6 +33,24 @@ test('an unset or empty secret, cert, key or ca is a TypeError at every entry po
   }
 })
 
+test('a secret, tls or admit that is given only in the address is a TypeError', async (t) => {
+  const address = { host: '127.0.0.1', port: 0 }
+  for (const [name, value] of Object.entries({ secret: undefined, tls: true, admit: () => false }))
+    for (const open of [
+      (extra) => listen({ ...address, ...extra }),
+      (extra) => connect([{ ...address, ...extra }]),
+      (extra) => Mesh.listen({ ...address, ...extra }),
+      (extra) => RpcServer.listen({ ...address, ...extra }, {}),
+      (extra) => RpcClient.connect({ ...address, ...extra }),
+      (extra) => RpcClient.connect({ servers: [address], ...extra }),
+      (extra) => Publisher.listen({ ...address, ...extra }),
+      (extra) => Subscriber.connect({ ...address, ...extra }),
+    ])
+      await t.throwsAsync(open({ [name]: value }), { instanceOf: TypeError, message: RegExp(`^${name} is no part`) })
+  const settings = { ...address, secret: 'key' }
+  await (await RpcServer.listen(settings, {}, { secret: settings.secret })).close()
+})
+
 test('false means none, as undefined does for tls and admit', async (t) => {
   await pair(t, { secret: false, tls: undefined }, { admit: undefined })
   const [a, b] = await pair(t, { tls: { ...tls, cert: false, key: false } }, { tls: { ...tls, ca: false } })

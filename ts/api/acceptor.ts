@@ -47,7 +47,7 @@ export class Acceptor {
     isMesh: boolean,
     settings = connectionSettings(options),
   ): Promise<Acceptor> {
-    const [addresses, listening] = [addressesOf(address), listenSettings(options, isMesh)]
+    const [addresses, listening] = [addressesOf(address, options), listenSettings(options, isMesh)]
     const admit = options?.admit?.bind(options)
     const outcome = await manager.run((core, task) => core.listen(task, addresses, settings, listening))
     return new Acceptor(manager, outcome, settings, admit)

@@ -75,7 +75,8 @@ export class ManagerState {
   }
 
   async connect(address: unknown, options: ConnectOptions | undefined): Promise<Connection> {
-    const [addresses, settings, dialling] = [addressesOf(address), connectionSettings(options), dialSettings(options)]
+    const addresses = addressesOf(address, options)
+    const [settings, dialling] = [connectionSettings(options), dialSettings(options)]
     const { signal } = deadlineAmong(options)
     const [connection, state] = await this.dial({ addresses, settings, dialling, signal, keepsAlive: true })
     state.handOut()

@@ -94,7 +94,7 @@ export class Mesh extends EventEmitter<MeshEvents> implements AsyncDisposable {
     address: AddressLike | readonly AddressLike[],
     options?: Deadline & { retry?: boolean | undefined },
   ): Promise<Connection> {
-    const addresses = addressesOf(address)
+    const addresses = addressesOf(address, this.#acceptor.settings)
     const { timeoutMs = native.DIAL_TIMEOUT_MS, signal } = deadlineOf(options, 'retry')
     const dialling = dialSettings(options)
     signal?.throwIfAborted()

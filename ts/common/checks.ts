@@ -86,13 +86,20 @@ export function deadlineAmong(value: unknown): Deadline {
   return { timeoutMs: optional(options, 'timeoutMs', amount), signal }
 }
 
-export function addressesOf(value: unknown): (string | AddressParts)[] {
+/** node:net and node:tls take their options in the address. Ignored there, these would leave a connection unguarded. */
+export function refuseMisplaced(address: object, options: unknown): void {
+  const name = ['secret', 'tls', 'admit'].find((name) => name in address && optionsOf(options)[name] === undefined)
+  if (name) throw typeError(`${name} is no part of an address: give it in the options, which are the last argument`)
+}
+
+export function addressesOf(value: unknown, options: unknown): (string | AddressParts)[] {
   const all: unknown[] = Array.isArray(value) ? value : [value]
   if (all.length === 0 || all.length > 8) throw rangeError(`there must be 1 to 8 addresses, not ${all.length}`)
   return Array.from(all, (address) => {
     if (typeof address === 'string' || address instanceof URL) return `${address}`
-    if (typeof address !== 'object' || address === null)
+    if (typeof address !== 'object' || address === null || !('host' in address))
       throw wrongType('address', "'host:port' or { host, port }", address)
+    refuseMisplaced(address, options)
     const { host, port, provider } = address as Options
     return {
       host: text('address.host', host),

@@ -1,5 +1,5 @@
 import { EventEmitter } from 'node:events'
-import { addressesOf, deadlineOf, flag, optional, optionsOf, text, wrongType } from '../common/checks'
+import { addressesOf, deadlineOf, flag, optional, optionsOf, refuseMisplaced, text, wrongType } from '../common/checks'
 import { UNREF_CLOCK } from '../common/clock'
 import { nothing } from '../common/deadline'
 import { CALL, isTraced } from '../common/diagnostics'
@@ -51,11 +51,12 @@ type AnyService = Record<string, (request: unknown) => unknown>
 
 const NO_TERMS: CallTerms = {}
 
-function serversOf(to: unknown): ReturnType<typeof addressesOf>[] {
-  if (typeof to !== 'object' || to === null || !('servers' in to)) return [addressesOf(to)]
+function serversOf(to: unknown, options: unknown): ReturnType<typeof addressesOf>[] {
+  if (typeof to !== 'object' || to === null || !('servers' in to)) return [addressesOf(to, options)]
+  refuseMisplaced(to, options)
   if (!Array.isArray(to.servers)) throw wrongType('servers', 'an array', to.servers)
   if (to.servers.length === 0) throw rangeError('servers must name at least one')
-  return Array.from(to.servers, addressesOf)
+  return Array.from(to.servers, (server) => addressesOf(server, options))
 }
 
 function termsOf(options: unknown): CallTerms & Deadline {
@@ -111,7 +112,7 @@ export class RpcClient<S = AnyService>
         if (!isBusy) this.#onIdle()
       },
     })
-    this.#dialler = new PatternDialler(serversOf(to), options, {
+    this.#dialler = new PatternDialler(serversOf(to, options), options, {
       startSession: (link, observer) => this.#balancer.addSession(link, options.maxBytes, observer).multiplexer,
       announce: (event, server) => emitSafely(this, event, server),
     })

@@ -30,7 +30,7 @@ export interface SubscribeOptions extends Deadline {
    * - 'wait' (the default) loses nothing: when the queue is full, its topics are slowed at the publisher.
    * - 'drop' drops messages when the queue is full. Each topic gets its turn.
    * - 'latest' skips to the newest message of each topic once the reader is 100 ms behind, or the link is a queue behind.
-   *   Those newest messages are kept beside the queue, up to 2 GiB.
+   *   The newest messages are kept beside the queue, up to 2 GiB.
    */
   whenSlow?: 'wait' | 'drop' | 'latest' | undefined
 }
@@ -70,7 +70,7 @@ export class Subscriber extends EventEmitter<{ connect: []; disconnect: [] }> im
     super()
     this.#owners = options.manager.owners
     this.#driver = options.manager.driver
-    this.#dialler = new PatternDialler([addressesOf(publisher)], options, {
+    this.#dialler = new PatternDialler([addressesOf(publisher, options)], options, {
       startSession: (link, observer) => {
         const handleClosed = (error: Error | undefined, isFeedOver: boolean) => {
           observer.handleRetired(error)
