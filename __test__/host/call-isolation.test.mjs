@@ -65,6 +65,7 @@ test('a loan is released however long before the throw it was made, and not by a
     async *stream() {
       yield [lent('stream'), await failLater()]
     },
+    unused: () => void lent('unused'),
     async innocent() {
       const view = lent('innocent')
       await mayFill
@@ -72,9 +73,9 @@ test('a loan is released however long before the throw it was made, and not by a
     },
   })
   const innocent = client.call('innocent')
-  for (const method of ['first', 'later']) await codeOf(client.call(method))
+  for (const method of ['unused', 'first', 'later']) await codeOf(client.call(method))
   await codeOf(collect(client.stream('stream')))
-  t.deepEqual(released, ['first', 'later', 'stream'])
+  t.deepEqual(released, ['unused', 'first', 'later', 'stream'])
   mayFill.open()
   await innocent
   await until(() => released.includes('innocent'))

@@ -107,6 +107,7 @@ export class ItemSender {
       releaseLent(value)
     } else if (done) {
       this.#stopped = Promise.resolve()
+      this.#lender.releaseUnsent(false)
       this.#destination.handleEnd()
     } else {
       try {

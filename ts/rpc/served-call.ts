@@ -189,6 +189,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
       reply = encodeValue(result, 'reply')
       this.#channel.sendValue(CallKind.Reply, reply)
       this.#outcome?.resolve(result)
+      this.#lender.releaseUnsent(false)
       this.#finish()
     } catch (error) {
       this.#fail(FailureReason.BadReply, error)
@@ -288,6 +289,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
 
   handleEnd(): void {
     this.#channel.send(CallKind.End)
+    this.#lender.releaseUnsent(false)
     this.#finish()
   }
 

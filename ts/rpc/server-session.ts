@@ -50,7 +50,7 @@ export class ServerSession implements FrameHandler, CallHost {
   readonly #places: Places
   /** By channel. A Map would be rebuilt over and over as calls come and go. */
   readonly #calls: (ServedCall | undefined)[] = [undefined]
-  /** By channel, the lanes of the calls that finished with frames still to leave. Those calls keep their places. */
+  /** By channel, the lanes of the calls that finished with frames still to leave. Such a call keeps its place. */
   readonly #answering = new Map<number, number>()
   /** The calls whose methods have yet to start. */
   readonly #waiting = new Queue<ServedCall>()

@@ -36,8 +36,9 @@ let hasEverLent = false
 /**
  * Returns a view of the same memory to put in a request, reply or item. That view is read later, and uncopied if it is a
  * Region's. Fill the memory first, and leave it alone until `onRelease`. That is called once, however the call ends, and
- * also if a method throws before it has returned the view. The returned view is lent for one use. `view` itself is not
- * lent: if you send it, it is copied, and `onRelease` is called then.
+ * also if a method throws before it has returned the view. So lend only what you are about to send in a call: `send` and
+ * `publish` release no loan. The returned view is lent for one use. `view` itself is not lent: if you send it in a call, it
+ * is copied, and `onRelease` is called then.
  *
  * @example
  * await client.call('push', { step, gradient: lend(gradient, () => pool.push(gradient)) })
@@ -60,7 +61,7 @@ export function lend<View extends ArrayBufferView>(view: View, onRelease?: () =>
 }
 
 /**
- * A method or the source of a stream. If it fails, what it has lent may be in no value, so no frame would release that.
+ * A method or the source of a stream. When it ends, what it has lent may be in no value, so no frame would release that.
  * @internal
  */
 export class Lender {

@@ -74,6 +74,7 @@ export class Snapshot {
   #copyObject(value: object): unknown {
     if (ArrayBuffer.isView(value)) return this.#attach(value)
     if (Array.isArray(value) || isPlainObject(value)) return this.#copyContainer(value)
+    if (types.isGeneratorObject(value)) this.#refuse('a generator (a stream must be async, and the whole value)')
     if (!types.isDate(value)) this.#refuse(`an instance of ${value.constructor?.name || 'a class'}`)
     return Number.isNaN(value.getTime()) ? this.#refuse('an invalid Date') : new Date(value.getTime())
   }
