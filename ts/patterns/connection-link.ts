@@ -72,8 +72,8 @@ export class ConnectionLink implements Link {
   }
 
   /**
-   * No frame may be missing from a connection that goes on. One that the peer has closed is left to finish. Either way
-   * the messages that have arrived are still handed over.
+   * A failed send ends the connection, or a frame would be missing. If the peer has closed, it is ending already. Either
+   * way, the messages that have arrived are still handed over.
    */
   #handleFailure(error: unknown): void {
     this.hasEnded = true

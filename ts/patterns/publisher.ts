@@ -196,7 +196,7 @@ export class Publisher
 
   /**
    * Delivers what was published, then closes. With `end`, the feed is over: subscriptions end, and nobody redials. If it
-   * resolves, every subscriber that lives has been sent all that it was to get.
+   * resolves, every subscriber that lives has been sent each of its messages, or a gap in that message's place.
    *
    * It waits for a 'wait' subscription as a publish does. A subscriber with no such subscription is given up after
    * 10,000 ms in which nothing moves, and then the close rejects once the others are done. At a deadline, it gives up on

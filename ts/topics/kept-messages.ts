@@ -55,8 +55,8 @@ export class KeptMessages {
 
   /**
    * For 'drop'. Room goes to whichever message comes first, so the last topics of each burst, and large messages among
-   * small ones, would never get any. So once other topics have overtaken a topic, its next message is kept. Those that
-   * have gone without for longest are kept, up to `mostBytes`.
+   * small ones, would never get any. So once other topics have overtaken a topic, its next message is kept. Past
+   * `mostBytes`, the topics that have gone without for longest are preferred.
    */
   keepIfStarved(topic: Topic, body: Body, position: Position, mostBytes: number): void {
     const since = this.#missedSince.get(topic)

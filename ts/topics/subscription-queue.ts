@@ -125,7 +125,7 @@ export class SubscriptionQueue {
     this.#reporter?.handleStalled(this.unread > 0)
   }
 
-  /** Returns the function that withdraws the reader, if it has to wait. One that `isUrgent` waits for no event loop. */
+  /** Returns the function that withdraws the reader, if it has to wait. An urgent read never yields to the event loop. */
   read(reader: Reader, isUrgent = false): (() => void) | undefined {
     const entry = this.#readers.push(reader)
     this.dispatch(true, isUrgent)

@@ -132,7 +132,7 @@ async fn send_all<S: Session>(connection: &Connection, session: &S) {
     while let Some(transmits) = wait(&mut poll_transmits).await {
         for transmit in transmits {
             let Err(error) = send(connection, transmit).await else { continue };
-            // No frame may be missing from a connection that goes on. One that the peer has closed is left to finish.
+            // A failed send ends the connection, or a frame would be missing. If the peer has closed, it is ending already.
             if error.kind() != ErrorKind::Closed {
                 connection.fail(error);
             }

@@ -63,7 +63,7 @@ impl KeptMessages {
 
     /// For [`WhenSlow::Drop`](super::WhenSlow::Drop). Room goes to whichever message comes first, so the last topics of
     /// each burst, and large messages among small ones, would never get any. So once other topics have overtaken a topic,
-    /// its next message is kept. Those that have gone without for longest are kept, up to `most_bytes`.
+    /// its next message is kept. Past `most_bytes`, the topics that have gone without for longest are preferred.
     pub fn keep_if_starved(&mut self, totals: &mut KeptTotals, message: KeptMessage, most_bytes: u64) {
         let Some(&since) = self.missed_since.get(&message.topic) else { return self.note_missed(totals, message) };
         if Some(since) > self.last_sent || self.numbers.contains_key(&message.topic) {

@@ -24,7 +24,7 @@ pub struct RemoteSubscription {
     /// The cost of what has been sent, and of what has been reported read.
     sent: u64,
     read: u64,
-    /// Those of the next message that matches, and of the first that has been neither sent nor reported missing.
+    /// The positions of the next message that matches, and of the first that has been neither sent nor reported missing.
     offered: Position,
     told: Position,
     /// A subscription that has timed out has caught up once it has read this much.

@@ -70,7 +70,7 @@ pub enum WhenSlow {
     /// When the queue is full, messages are dropped. Each topic gets its turn.
     Drop,
     /// It skips to the newest message of each topic once the reader is 100 ms behind, or the link is a queue behind.
-    /// Those newest messages are kept beside the queue, up to 2 GiB.
+    /// The newest messages are kept beside the queue, up to 2 GiB.
     Latest,
 }
 
