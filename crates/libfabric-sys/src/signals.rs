@@ -58,27 +58,45 @@ fn forbid_new_handlers() -> bool {
     }
 }
 
-/// Dropping this puts the handlers of the six signals back.
+/// Dropping this puts back each of the six signals' handlers that a shared library has replaced. A change that the program
+/// itself has made meanwhile, on another thread, stays.
 pub struct SavedHandlers([(c_int, libc::sigaction); 6]);
 
 impl SavedHandlers {
     pub fn new() -> Self {
-        Self([libc::SIGINT, libc::SIGTERM, libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGABRT].map(|signal| {
-            // SAFETY: all zeroes is a valid `sigaction`, and a null new action only reads the current one.
-            unsafe {
-                let mut action = mem::zeroed();
-                libc::sigaction(signal, ptr::null(), &mut action);
-                (signal, action)
-            }
-        }))
+        let signals = [libc::SIGINT, libc::SIGTERM, libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGABRT];
+        Self(signals.map(|signal| (signal, action_of(signal))))
     }
 }
 
 impl Drop for SavedHandlers {
     fn drop(&mut self) {
-        for (signal, action) in &self.0 {
-            // SAFETY: this is the action that was installed a moment ago.
-            unsafe { libc::sigaction(*signal, action, ptr::null_mut()) };
+        for (signal, saved) in &self.0 {
+            let handler = action_of(*signal).sa_sigaction;
+            if handler != saved.sa_sigaction && is_in_shared_library(handler) {
+                // SAFETY: this is the action that was installed a moment ago.
+                unsafe { libc::sigaction(*signal, saved, ptr::null_mut()) };
+            }
         }
+    }
+}
+
+fn action_of(signal: c_int) -> libc::sigaction {
+    // SAFETY: all zeroes is a valid `sigaction`, and a null new action only reads the current one.
+    unsafe {
+        let mut action = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action);
+        action
+    }
+}
+
+fn is_in_shared_library(address: usize) -> bool {
+    // SAFETY: `Dl_info` is plain pointers, `dladdr` takes any address without reading it, and `getauxval` has no conditions.
+    unsafe {
+        let file_at = |address: usize| {
+            let mut info: libc::Dl_info = mem::zeroed();
+            (libc::dladdr(address as *const _, &mut info) != 0).then_some(info.dli_fbase)
+        };
+        file_at(address).is_some_and(|file| Some(file) != file_at(libc::getauxval(libc::AT_ENTRY) as usize))
     }
 }

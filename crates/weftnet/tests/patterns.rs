@@ -247,8 +247,9 @@ async fn each_kind_of_slow_subscription_gets_its_messages_or_an_exact_gap() {
 
     let tries = [1, 2, 3].map(|byte| publisher.try_publish(u64::MAX, [byte]).unwrap());
     assert!(tries == [true, true, false] && timeout(MOMENT, publisher.publish(u64::MAX, [4])).await.is_err());
+    // No credit comes between these, as nothing is awaited. A long burst is refused once.
     for (byte, topic) in (0..).zip(["a", "a", "a", "b", "a"]) {
-        publisher.publish(topic, [byte]).await.unwrap();
+        assert!((0..2).any(|_| publisher.try_publish(topic, [byte]).unwrap()));
     }
     assert_eq!(read(&mut drops, 3).await, [Ok(0), Ok(1), Err(Gap::Slow(3))]);
     assert_eq!(read(&mut keeps, 5).await, [Ok(0), Ok(1), Err(Gap::Slow(1)), Ok(3), Ok(4)]);
