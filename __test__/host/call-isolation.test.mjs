@@ -1,5 +1,6 @@
 // No call gets another's data, and no call holds up another.
 import { AsyncLocalStorage } from 'node:async_hooks'
+import { randomUUID } from 'node:crypto'
 import { EventEmitter, getEventListeners, on, once } from 'node:events'
 import { createReadStream } from 'node:fs'
 import test from 'ava'
@@ -92,7 +93,9 @@ test('a value past the limit on items is refused with its loans released, in a s
 })
 
 test('what a peer sends or is sent is never in Node’s shared pool, or beside another peer’s data', async (t) => {
-  const text = (name) => new TextEncoder().encode(`${name} is private`)
+  // Node's loader may leave this file's own text in the pool, so the mark is made at run time.
+  const mark = randomUUID()
+  const text = (name) => new TextEncoder().encode(name + mark)
   const [mayRead, pools] = [gate(), new Set()]
   const notePool = () => pools.add(Buffer.allocUnsafe(1).buffer)
   async function slip(items) {
@@ -106,14 +109,14 @@ test('what a peer sends or is sent is never in Node’s shared pool, or beside a
   }
   notePool()
   const slips = clients.map((client, index) => client.call('slip', one(`client ${index}`)))
-  for (const client of clients) await client.call('echo', [text('a request'), 'its text is private'])
+  for (const client of clients) await client.call('echo', [text('a request'), mark])
   mayRead.open()
   const [, seen] = await Promise.all(slips)
   t.deepEqual([seen.includes(text('client 1')), seen.includes(text('client 0'))], [true, false])
 
   const [publisher, subscriber] = await feed(t)
   const subscription = await subscriber.subscribe('a')
-  for (const _ of [1, 2]) await publisher.publish('a', 'a publication is private')
+  for (const _ of [1, 2]) await publisher.publish('a', mark)
   await sleep(20)
   await subscription.receive()
   const [owner] = await pair(t)
