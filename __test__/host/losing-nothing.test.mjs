@@ -189,7 +189,9 @@ needingNamespaces(test)(
   async (t) => {
     const [megabits, outageMs] = (process.env.WEFTNET_RECORDER ?? '200 2000').split(' ').map(Number)
     const network = twoHosts(t, [megabits])
-    const given = { file: process.execPath, options: { resumeTimeoutMs: 60_000, peerTimeoutMs: outageMs / 2 } }
+    // The file is Node's own code, which some builds keep in a library beside a tiny launcher.
+    const file = process.report.getReport().sharedObjects.find((path) => path.includes('/libnode.')) ?? process.execPath
+    const given = { file, options: { resumeTimeoutMs: 60_000, peerTimeoutMs: outageMs / 2 } }
     const publishing = async ({ Publisher, tell }, { address, file, options }) => {
       const [{ createReadStream }, { once }] = [await import('node:fs'), await import('node:events')]
       const publisher = await Publisher.listen(address, options)
