@@ -18,6 +18,8 @@ import type { Status } from '../runtime/status'
 import { Sender } from '../send/sender'
 
 export class ConnectionState implements ConnectionHandler {
+  /** What the engine knows it by. */
+  readonly id: number
   readonly description: Description
   readonly sender: Sender
   readonly receiver: Receiver
@@ -29,8 +31,9 @@ export class ConnectionState implements ConnectionHandler {
   info: CloseInfo | undefined
   /** For its listener, mesh and manager, whose interest does not count as observing a failure. */
   readonly onClosed: ((info: CloseInfo) => void)[] = []
+  /** For calls and topics. It is also called as the connection closes, before the engine forgets the connection. */
+  onStreamNews = nothing
   readonly #driver: Driver
-  readonly #id: number
   readonly #emitter: EventEmitter
   /** That of the call that dialled it or that opened its listener. */
   readonly #context = new AsyncResource('WeftnetConnection')
@@ -51,7 +54,7 @@ export class ConnectionState implements ConnectionHandler {
 
   constructor(driver: Driver, id: number, emitter: EventEmitter) {
     this.#driver = driver
-    this.#id = id
+    this.id = id
     this.#emitter = emitter
     this.#keepAlive = new KeepAlive(driver)
     this.description = driver.core.describe(id)
@@ -76,17 +79,18 @@ export class ConnectionState implements ConnectionHandler {
 
   handleNotices(bits: number): void {
     if (bits & Notice.Rails && !this.info) this.#announceRails()
+    if (bits & Notice.Streams && !this.info) this.onStreamNews()
     if (bits & Notice.Readable && !this.info) this.receiver.handleReadable()
     if (bits & Notice.Writable && !this.info) this.sender.sendQueued()
-    if (bits & Notice.Status && !this.info) this.#handleStatus(this.#driver.status(this.#id))
+    if (bits & Notice.Status && !this.info) this.#handleStatus(this.#driver.status(this.id))
     if (bits & Notice.RemoteMemory && !this.info) this.#remote?.handleNotice()
-    if (bits & Notice.Idle && !this.info) this.#driver.update((core) => core.trim(this.#id))
+    if (bits & Notice.Idle && !this.info) this.#driver.update((core) => core.trim(this.id))
   }
 
   #announceRails(): void {
     const { core } = this.#driver
-    if (!this.#hasForeignRail && core.describe(this.#id).hasForeignRail) this.#warnOfForeignRail()
-    for (let change = core.takeRailChange(this.#id); change; change = core.takeRailChange(this.#id)) {
+    if (!this.#hasForeignRail && core.describe(this.id).hasForeignRail) this.#warnOfForeignRail()
+    for (let change = core.takeRailChange(this.id); change; change = core.takeRailChange(this.id)) {
       RAIL.publish({ connection: this.#emitter, ...change })
       if (this.#isHandedOut) emitIn(this.#context, this.#emitter, 'rail', change)
     }
@@ -117,7 +121,7 @@ export class ConnectionState implements ConnectionHandler {
   #finish({ acknowledged }: Status): void {
     const { core } = this.#driver
     const { remoteAddress } = this.description
-    const failure = core.failure(this.#id)
+    const failure = core.failure(this.id)
     const sendError = this.sender.hasUnsent()
       ? errorAt(remoteAddress, 'ERR_CLOSED', 'the peer has closed the connection, and takes no more messages')
       : undefined
@@ -131,13 +135,14 @@ export class ConnectionState implements ConnectionHandler {
     if (own || this.#hasObserver()) markObserved(error)
 
     // The receiver is about to take all that is unread.
-    this.#lastStats = { ...core.stats(this.#id), unreadBytes: 0 }
+    this.#lastStats = { ...core.stats(this.id), unreadBytes: 0 }
     this.info = { ...(error && { error }), messagesAcknowledged: acknowledged, pendingKeys: this.sender.pendingKeys }
     this.receiver.close()
     this.receiver.end(closedWith, !failure || own?.hasReason === false)
     this.sender.close(closedWith, !error)
     this.#remote?.handleNotice(closedWith)
-    this.#driver.releaseConnection(this.#id)
+    this.onStreamNews()
+    this.#driver.releaseConnection(this.id)
     this.setRef(this.#wantsRef)
     this.#ended.resolve()
     for (const onClosed of this.onClosed) onClosed(this.info)
@@ -222,18 +227,18 @@ export class ConnectionState implements ConnectionHandler {
       else if (this.#isHandedOut) void this.#closed.promise.then(() => resolve())
       else resolve()
     })
-    this.#driver.update((core) => core.stopReading(this.#id))
+    this.#driver.update((core) => core.stopReading(this.id))
     this.sender.end()
     if (deadline.timeoutMs === 0) expire(timedOut(this.description.remoteAddress, 'close', 0))
     return promise
   }
 
   #watchDeadlineOrStall(deadline: Deadline, verb: string, expire: (reason: unknown) => void): () => void {
-    return watchDeadlineOrStall(this.#driver, this.#id, deadline, this.description.remoteAddress, verb, expire)
+    return watchDeadlineOrStall(this.#driver, this.id, deadline, this.description.remoteAddress, verb, expire)
   }
 
   #beginClosing(): void {
-    if (!this.#isClosingHere && !this.info) this.isPeerCutShort = !this.#driver.status(this.#id).peerEnded
+    if (!this.#isClosingHere && !this.info) this.isPeerCutShort = !this.#driver.status(this.id).peerEnded
     this.#isClosingHere = true
     if (this.receiver.isInListener) this.receiver.setPaused(true)
     if (this.info) this.receiver.dispatchSoon()
@@ -253,8 +258,8 @@ export class ConnectionState implements ConnectionHandler {
         ? reason
         : errorAt(this.description.remoteAddress, 'ERR_CLOSED', why, reason === undefined ? {} : { cause: reason })
     this.#destroyed = { error, hasReason: reason !== undefined }
-    this.#driver.update((core) => core.destroy(this.#id))
-    this.#handleStatus(this.#driver.status(this.#id))
+    this.#driver.update((core) => core.destroy(this.id))
+    this.#handleStatus(this.#driver.status(this.id))
   }
 
   /** A connection that does not keep the process alive still gets to deliver what it has sent. */
@@ -274,25 +279,25 @@ export class ConnectionState implements ConnectionHandler {
     const { remoteAddress } = this.description
     if (this.info)
       throw markObserved(this.info.error ?? errorAt(remoteAddress, 'ERR_CLOSED', 'the connection is closed'))
-    this.#remote ??= new RemoteMemory(this.#driver, this.#id, remoteAddress, (reason) => this.destroy(reason))
+    this.#remote ??= new RemoteMemory(this.#driver, this.id, remoteAddress, (reason) => this.destroy(reason))
     return this.#remote
   }
 
   /** Takes what has reached this host first, so it knows of a peer that went away while this process was frozen. */
   isLiveAfterPolling(): boolean {
-    return !this.info && this.#driver.update((core) => core.isLiveAfterPolling(this.#id))
+    return !this.info && this.#driver.update((core) => core.isLiveAfterPolling(this.id))
   }
 
   measureProgress(): Progress {
-    return this.#driver.core.progress(this.#id)
+    return this.#driver.core.progress(this.id)
   }
 
   availableBuffers(fewest: boolean): number {
-    return this.info ? 0 : this.#driver.update((core) => core.availableBuffers(this.#id, fewest))
+    return this.info ? 0 : this.#driver.update((core) => core.availableBuffers(this.id, fewest))
   }
 
   stats(): ConnectionStats {
-    const stats = structuredClone(this.#lastStats) ?? this.#driver.core.stats(this.#id)
+    const stats = structuredClone(this.#lastStats) ?? this.#driver.core.stats(this.id)
     return { ...stats, unreadBytes: stats.unreadBytes + this.receiver.unreadBytes, waitingFor: stats.waitingFor }
   }
 }

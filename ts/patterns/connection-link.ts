@@ -5,38 +5,63 @@ import { nothing } from '../common/deadline'
 import { WeftError } from '../common/errors'
 import { now } from '../common/timers'
 import type { Address } from '../common/types'
-import type { Link, LinkProgress } from '../frames/link'
-import type { Multiplexer } from '../frames/multiplexer'
+import type { Link, LinkProgress } from '../channels/link'
+import type { Multiplexer } from '../channels/multiplexer'
+import type { Body } from '../channels/body'
+import { detached, type Outbox } from '../channels/outbox'
 import { regionOf } from '../memory/region'
 import type { Driver } from '../runtime/driver'
-import { native } from '../runtime/native'
+import { KeepAlive } from '../runtime/keep-alive'
 import type { Pacer } from '../runtime/pacer'
+import type { PageWriter } from '../send/page-writer'
+import { LentFeed } from './lent-feed'
+import { NativeStager } from './stager'
 
 /** Asking the network costs several system calls, so a busy connection does it only this often. */
 const CHECK_INTERVAL_MS = 50
 
+const streamOf = (channel: number): number => channel + 1
+
 export class ConnectionLink implements Link {
   readonly remoteAddress: Address
   readonly connection: Connection
+  readonly stager: NativeStager
+  readonly sharesMemory: boolean
   isInOutage = false
   hasEnded = false
   readonly #state: ConnectionState
+  readonly #pageWriter: PageWriter
   readonly #driver: Driver
   readonly #pacer: Pacer
+  readonly #keepAlive: KeepAlive
+  /** By ticket. */
+  readonly #feeds = new Map<number, LentFeed>()
+  /** Once a frame has been refused, no later frame may leave. */
+  #firstRefused = Infinity
   #checkedAt = 0
 
-  /** The links of one server or client share a pacer, so that together they keep the event loop for only a moment. */
-  constructor(driver: Driver, pacer: Pacer, connection: Connection, state: ConnectionState) {
+  /**
+   * The links of one server or client share a pacer, so that together they keep the event loop for only a moment. The links
+   * of a publisher also share a stager.
+   */
+  constructor(driver: Driver, pacer: Pacer, connection: Connection, state: ConnectionState, stager?: NativeStager) {
     this.#driver = driver
     this.#pacer = pacer
+    this.#keepAlive = new KeepAlive(driver)
     this.connection = connection
     this.#state = state
+    this.#pageWriter = state.sender.pageWriter
     this.remoteAddress = connection.remoteAddress
+    this.sharesMemory = state.description.sharesMemory
+    this.stager = stager ?? new NativeStager(driver)
+    if (this.sharesMemory) this.stager.useFiles()
+    if (!stager) state.onClosed.push(() => this.stager.free())
   }
 
-  /** The connection keeps no process alive: the pattern's end does. */
+  /** An idle connection keeps no process alive: the pattern's end does. */
   start(multiplexer: Multiplexer): void {
     this.connection.unref()
+    this.#state.onStreamNews = () => this.#handleNews(multiplexer.outbox)
     this.connection.on('message', (data, tag) => multiplexer.handleMessage(data, tag))
     // A peer that has closed has no use for the last frames of this end, so their loss is no failure.
     this.connection.on('close', ({ error }) => multiplexer.handleClose(this.#state.hasPeerEnded ? undefined : error))
@@ -46,29 +71,68 @@ export class ConnectionLink implements Link {
     this.#state.handOut()
   }
 
-  trySend(parts: Uint8Array[], tag: number): boolean {
-    if (this.hasEnded) return false
+  tryPack(tag: number, { parts, isLarge }: Body): boolean {
+    return !isLarge && !this.hasEnded && this.#pageWriter.tryWrite(parts.length === 1 ? parts[0] : parts, tag)
+  }
+
+  send(channel: number, tag: number, ticket: number, body: Body): boolean {
     try {
-      return this.connection.trySend(parts.length === 1 ? parts[0] : parts, tag)
+      if (!this.hasEnded) return this.#send(streamOf(channel), tag, ticket, body)
     } catch (error) {
       this.#handleFailure(error)
-      return false
+    }
+    this.#firstRefused = Math.min(this.#firstRefused, ticket)
+    return false
+  }
+
+  #send(stream: number, tag: number, ticket: number, body: Body): boolean {
+    const { id } = this.#state
+    if (body.isLarge) {
+      const staged = body.lent.length === 0 ? body.stageIn(this.stager) : undefined
+      this.#driver.update((core) => core.sendLarge(id, stream, tag, ticket, body.length, staged))
+      if (!staged) this.#feeds.set(ticket, new LentFeed(body))
+    } else {
+      const hasLeft = this.#driver.update((core) => core.sendSmall(id, stream, tag, ticket, body.parts))
+      if (hasLeft) return true
+    }
+    this.#keepAlive.set(true)
+    return false
+  }
+
+  #handleNews(outbox: Outbox): void {
+    const { done, starved } = this.#driver.core.takeStreamNews(this.#state.id)
+    if (this.#state.info) this.#handleClosed()
+    for (const ticket of starved) this.#feed(ticket)
+    for (const ticket of this.#feeds.size > 0 ? done : []) this.#feeds.delete(ticket)
+    if (done.length > 0) outbox.handleSent(done)
+    this.#keepAlive.set(outbox.queuedBytes > 0 && !this.#state.info)
+  }
+
+  /** Every frame that has left is in the last news, so whatever is still queued afterwards never left. */
+  #handleClosed(): void {
+    this.hasEnded = true
+    this.#firstRefused = 0
+    this.#feeds.clear()
+    this.connection.resume()
+  }
+
+  #feed(ticket: number): void {
+    try {
+      const pieces = this.#feeds.get(ticket)?.take()
+      if (!pieces) throw detached()
+      const regions = pieces.map((piece) => regionOf(piece)?.memory)
+      this.#driver.update((core) => core.supply(this.#state.id, ticket, this.stager.staging, regions, pieces))
+    } catch (error) {
+      this.#handleFailure(error)
     }
   }
 
-  send(parts: Uint8Array[], tag: number, done: () => void): void {
-    this.#follow(this.connection.send(parts.length === 1 ? parts[0] : parts, tag), done)
+  firstUnsent(channel: number): number {
+    return this.#driver.core.firstUnsent(this.#state.id, streamOf(channel)) ?? this.#firstRefused
   }
 
-  sendZeroCopy(parts: Uint8Array[], tag: number, done: () => void): void {
-    this.#follow(this.connection.sendZeroCopy(parts, { tag }), done)
-  }
-
-  #follow(sending: Promise<void>, done: () => void): void {
-    sending.then(done, (error) => {
-      this.#handleFailure(error)
-      done()
-    })
+  withdraw(channel: number): number {
+    return this.#driver.update((core) => core.cancelStream(this.#state.id, streamOf(channel))) ?? this.#firstRefused
   }
 
   /**
@@ -97,17 +161,7 @@ export class ConnectionLink implements Link {
   }
 
   cork(): void {
-    this.#state.sender.pageWriter.cork()
-  }
-
-  isRegion(view: Uint8Array): boolean {
-    return regionOf(view) !== undefined
-  }
-
-  allocate(length: number): Buffer {
-    const memory = Buffer.allocUnsafeSlow(length)
-    native.preferHugePages(memory)
-    return memory
+    this.#pageWriter.cork()
   }
 
   soon(action: () => void): void {
@@ -118,9 +172,9 @@ export class ConnectionLink implements Link {
     return this.#pacer.pause()
   }
 
-  yieldToPromises(): void {
-    this.connection.pause()
-    queueMicrotask(() => this.connection.resume())
+  setPaused(isPaused: boolean): void {
+    if (isPaused && !this.#state.info) this.connection.pause()
+    else this.connection.resume()
   }
 
   /** A close from inside a 'message' listener would drop the messages that have yet to be handled. */

@@ -6,7 +6,7 @@ import type { ConnectionSettings } from '../binding'
 import { integer, optionsOf } from '../common/checks'
 import { typeError } from '../common/errors'
 import type { AddressLike } from '../common/types'
-import { MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES } from '../frames/wire'
+import { MAX_PAYLOAD_BYTES } from '../channels/wire'
 
 /** An array is the rails of one peer. */
 export type Rails = AddressLike | readonly AddressLike[]
@@ -24,8 +24,6 @@ export enum Pattern {
 }
 
 const DEFAULT_MAX_BYTES = 64 << 20
-/** A small reply can find a whole window of parts in front of it, so calls have half of the usual one. */
-const CALLS_WINDOW_BYTES = 2 << 20
 
 /** @internal */
 export interface PatternOptions {
@@ -46,11 +44,10 @@ export function patternOptions(given: unknown, pattern: Pattern, own: string[] =
   for (const pool of ['sendBuffers', 'receiveBuffers'])
     if (options[pool] === false) throw typeError(`${pool} must not be false, as calls and topics send both ways`)
   const settings = connectionSettings(options, ['manager', ...own])
-  if (pattern === Pattern.Calls) settings.receiveWindowBytes ??= CALLS_WINDOW_BYTES
   return {
     manager: ConnectionManager.stateOf(options.manager),
     options,
-    settings: { ...settings, pattern, maxMessageSize: MAX_MESSAGE_BYTES },
+    settings: { ...settings, pattern },
     maxBytes: integer('maxMessageSize', settings.maxMessageSize ?? DEFAULT_MAX_BYTES, MAX_PAYLOAD_BYTES),
   }
 }

@@ -7,7 +7,7 @@ import { deferred } from '../common/promises'
 import { watchSignal } from '../common/signals'
 import { nextIteration } from '../common/timers'
 import type { Address } from '../common/types'
-import type { Multiplexer } from '../frames/multiplexer'
+import type { Multiplexer } from '../channels/multiplexer'
 import { KeepAlive } from '../runtime/keep-alive'
 import { Pacer } from '../runtime/pacer'
 import { ConnectionLink } from './connection-link'
@@ -168,7 +168,7 @@ export class PatternDialler {
 
   /** Closes each connection after what waits to be sent on it. */
   finish(): void {
-    for (const { writer } of this.#multiplexers) writer.finish()
+    for (const { outbox } of this.#multiplexers) outbox.finish()
   }
 
   destroy(reason: Error): void {

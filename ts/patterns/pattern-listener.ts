@@ -2,11 +2,12 @@
 import { Acceptor } from '../api/acceptor'
 import { nothing } from '../common/deadline'
 import type { ListenOptions } from '../common/types'
-import type { Multiplexer } from '../frames/multiplexer'
+import type { Multiplexer } from '../channels/multiplexer'
 import { KeepAlive } from '../runtime/keep-alive'
 import { Pacer } from '../runtime/pacer'
 import { ConnectionLink } from './connection-link'
 import type { PatternOptions } from './options'
+import type { NativeStager } from './stager'
 
 export class PatternListener<Session extends { multiplexer: Multiplexer }> {
   readonly acceptor: Acceptor
@@ -19,14 +20,14 @@ export class PatternListener<Session extends { multiplexer: Multiplexer }> {
     return Acceptor.open(manager, address, options as ListenOptions, false, settings)
   }
 
-  constructor(acceptor: Acceptor, startSession: (link: ConnectionLink) => Session) {
+  constructor(acceptor: Acceptor, startSession: (link: ConnectionLink) => Session, stager?: NativeStager) {
     this.acceptor = acceptor
     this.#keepAlive = new KeepAlive(acceptor.driver)
     this.#keepAlive.set(true)
     const pacer = new Pacer(acceptor.driver)
     acceptor.start({
       connection: (connection, state) => {
-        const link = new ConnectionLink(acceptor.driver, pacer, connection, state)
+        const link = new ConnectionLink(acceptor.driver, pacer, connection, state, stager)
         const session = startSession(link)
         this.sessions.set(session, link)
         link.start(session.multiplexer)

@@ -7,8 +7,8 @@ import { emitSafely } from '../common/emitters'
 import { errorAt, type WeftError } from '../common/errors'
 import { type Deferred, deferredSend, RESOLVED, rejectedSend } from '../common/promises'
 import type { Address, Data, Deadline, ListenOptions } from '../common/types'
-import { Body } from '../frames/body'
-import { MAX_PAYLOAD_BYTES } from '../frames/wire'
+import { Body } from '../channels/body'
+import { MAX_PAYLOAD_BYTES } from '../channels/wire'
 import { KeepAlive } from '../runtime/keep-alive'
 import { Pacer } from '../runtime/pacer'
 import { Dispatcher } from '../topics/dispatcher'
@@ -18,6 +18,7 @@ import type { Topic, TopicFilter } from '../topics/types'
 import { closeBy } from './closing'
 import { Pattern, type PatternOptions, patternOptions, type Rails, type Shared } from './options'
 import { PatternListener } from './pattern-listener'
+import { NativeStager } from './stager'
 
 type FilterEvent = [filter: TopicFilter, subscriber: Address]
 
@@ -38,6 +39,7 @@ export class Publisher
   readonly addresses: readonly Address[]
   readonly #owners: PatternOptions['manager']['owners']
   readonly #pacer: Pacer
+  readonly #stager: NativeStager
   readonly #dispatcher: Dispatcher
   readonly #listener: PatternListener<PublisherSession>
   readonly #keepAlive: KeepAlive
@@ -55,10 +57,12 @@ export class Publisher
     this.#owners = manager.owners.add(this)
     this.#pacer = new Pacer(acceptor.driver)
     this.#keepAlive = new KeepAlive(acceptor.driver)
-    this.#dispatcher = new Dispatcher(this.address, UNREF_CLOCK, slowTimeoutMs || Infinity)
+    this.#stager = new NativeStager(acceptor.driver)
+    this.#dispatcher = new Dispatcher(this.address, UNREF_CLOCK, slowTimeoutMs || Infinity, this.#stager)
     this.#listener = new PatternListener(
       acceptor,
       (link) => new PublisherSession(link, this.#dispatcher, this.#observerOf(link.remoteAddress)),
+      this.#stager,
     )
   }
 
@@ -91,6 +95,7 @@ export class Publisher
   ): Promise<Publisher> {
     const checked = patternOptions(options, Pattern.Topics, ['slowSubscriberTimeoutMs'])
     const slowTimeoutMs = optional(checked.options, 'slowSubscriberTimeoutMs', amount) ?? 0
+    checked.settings.maxMessageSize = 0
     return new Publisher(checked, await PatternListener.listen(address, checked), slowTimeoutMs)
   }
 
@@ -104,7 +109,10 @@ export class Publisher
       deadline?.signal?.throwIfAborted()
       const body = this.#borrow(data)
       const isPublished = this.#dispatcher.tryPublish(topic, body)
-      if (isPublished) return this.#pacer.pause() ?? RESOLVED
+      if (isPublished) {
+        body.release()
+        return this.#pacer.pause() ?? RESOLVED
+      }
       const published = deferredSend()
       this.#wait(topic, body, deadline ?? {}, published.resolve, published.reject)
       return published.promise
@@ -119,12 +127,14 @@ export class Publisher
    */
   tryPublish(topic: Topic, data: Data): boolean {
     const body = this.#borrow(data)
-    return !this.#pacer.mustRefuse() && this.#dispatcher.tryPublish(topic, body)
+    const isPublished = !this.#pacer.mustRefuse() && this.#dispatcher.tryPublish(topic, body)
+    body.release()
+    return isPublished
   }
 
   /**
-   * Views of a Region go uncopied to 'wait' subscriptions; the others share one copy. Resolves when `data` may be reused.
-   * If `slowSubscriberTimeoutMs` is set, a subscriber that holds that up and stands still for so long is disconnected.
+   * Views of a Region go uncopied to 'wait' subscriptions on other hosts; the others share one copy. Resolves when `data`
+   * may be reused. If `slowSubscriberTimeoutMs` is set, a subscriber that holds that up and stands still for so long is disconnected.
    */
   publishZeroCopy(topic: Topic, data: ArrayBufferView | readonly ArrayBufferView[]): Promise<void> {
     try {
@@ -132,7 +142,7 @@ export class Publisher
       const body = this.#checked(new Body(parts, [], parts, () => this.#resolveInTurn(released)))
       const isPublished = this.#dispatcher.tryPublish(topic, body)
       if (isPublished) body.release()
-      else this.#wait(topic, body, {}, () => body.release(), released.reject)
+      else this.#wait(topic, body, {}, nothing, released.reject)
       return released.promise
     } catch (error) {
       return rejectedSend(error)
@@ -141,7 +151,7 @@ export class Publisher
 
   #borrow(data: Data): Body {
     const bytes = data instanceof Uint8Array ? data : dataOf(data)
-    return this.#checked(Body.borrowing(Array.isArray(bytes) ? bytes : [bytes]))
+    return this.#checked(Body.borrowing(Array.isArray(bytes) ? bytes : [bytes], this.#stager))
   }
 
   #checked(body: Body): Body {
@@ -155,10 +165,12 @@ export class Publisher
     void (this.#pacer.pause() ?? RESOLVED).then(resolve)
   }
 
+  /** It releases the body. */
   #wait(topic: Topic, body: Body, deadline: Deadline, done: () => void, reject: (reason: unknown) => void): void {
     if (deadline.timeoutMs === 0) throw timedOut(this.address, 'publish', 0)
     const leave = () => {
       stopWatching()
+      body.release()
       this.#waiting.delete(fail)
       this.#keepAlive.set(this.#waiting.size > 0)
       if (this.#waiting.size === 0) this.#onIdle()
@@ -218,6 +230,7 @@ export class Publisher
       this.#listener.destroySessions(reason)
     }
     const late = await closeBy(this.#closing, deadline, this.address, giveUp, Infinity)
+    this.#stager.free()
     this.#owners.delete(this)
     if (late) throw late.reason
     if (this.#closeFailure) throw this.#closeFailure

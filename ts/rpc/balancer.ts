@@ -3,7 +3,7 @@ import { afterRunning, type Clock } from '../common/clock'
 import { errorAt, type WeftError } from '../common/errors'
 import { Queue } from '../common/queue'
 import type { Address } from '../common/types'
-import type { Link } from '../frames/link'
+import type { Link } from '../channels/link'
 import { type CallTerms, ClientCall } from './client-call'
 import { ClientSession } from './client-session'
 

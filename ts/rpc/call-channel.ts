@@ -1,13 +1,10 @@
+import { Body } from '../channels/body'
+import type { Link } from '../channels/link'
+import type { Multiplexer } from '../channels/multiplexer'
+import { type Account, NO_TICKET } from '../channels/outbox'
+import { u32 } from '../channels/wire'
 import type { Address } from '../common/types'
-import { Body } from '../frames/body'
-import type { Link } from '../frames/link'
-import type { Multiplexer } from '../frames/multiplexer'
-import { expect, readU32, u32 } from '../frames/wire'
-import type { ItemSender } from './item-sender'
-import { CallKind, checkSize, LARGEST_STREAM_WINDOW } from './wire'
-
-/** Each stream has credit of its own. While this much waits for their connection, each may queue only one item. */
-const MOST_STREAMED_AHEAD = 16 << 20
+import { CallKind, checkSize } from './wire'
 
 /** The channel of one call, at either end. */
 export class CallChannel {
@@ -15,10 +12,13 @@ export class CallChannel {
   /** The lane of the call that has it. */
   lane = 0
   readonly #multiplexer: Multiplexer
+  readonly #account: Account | undefined
+  #callTicket = NO_TICKET
 
-  constructor(multiplexer: Multiplexer, id: number) {
+  constructor(multiplexer: Multiplexer, id: number, account?: Account) {
     this.#multiplexer = multiplexer
     this.id = id
+    this.#account = account
   }
 
   get link(): Link {
@@ -30,34 +30,23 @@ export class CallChannel {
   }
 
   send(kind: CallKind, argument = 0, body?: Body): void {
-    this.#multiplexer.writer.send(kind, argument, this.id, body)
+    this.#multiplexer.outbox.send(kind, argument, this.id, body, this.#account)
   }
 
-  /** Throws if the peer would not accept it. */
-  sendValue(kind: CallKind.Reply | CallKind.Item, value: Body): void {
-    const name = kind === CallKind.Reply ? 'reply' : 'item'
-    const tooLarge = checkSize(this.remoteAddress, name, value.length, this.#multiplexer.peerMaxBytes)
+  sendCall(methodId: number, request: Body): void {
+    const { outbox } = this.#multiplexer
+    this.#callTicket = outbox.send(CallKind.Call, methodId, this.id, request)
+    if (this.#callTicket !== NO_TICKET) outbox.keep(this.#callTicket, request)
+  }
+
+  /** Throws if the peer would not accept the value. */
+  checkValue(name: 'reply' | 'item', { length }: Body): void {
+    const tooLarge = checkSize(this.remoteAddress, name, length, this.#multiplexer.peerMaxBytes)
     if (tooLarge) throw tooLarge
-    this.send(kind, 0, value)
   }
 
-  /** Returns a promise if a stream must wait before it takes its next item. */
-  untilRoom(): Promise<void> | undefined {
-    const { writer } = this.#multiplexer
-    return writer.queuedBytes < MOST_STREAMED_AHEAD ? undefined : writer.untilSent(this.id)
-  }
-
-  grantCredit(credit: number): void {
-    this.send(CallKind.Credit, 0, new Body([u32(credit)]))
-  }
-
-  handleCredit(sender: ItemSender | undefined, frame: Buffer): void {
-    expect(sender, 'it has given credit where there is no stream')
-    const credit = sender.credit + readU32(frame)
-    // What is still queued here cannot have been read. The last 64 KiB are for the small frames among it.
-    const ahead = credit + this.#multiplexer.writer.queuedBytesOn(this.id)
-    expect(ahead <= LARGEST_STREAM_WINDOW + 2 ** 16, 'it has given too much credit')
-    sender.setCredit(credit)
+  sendCost(kind: CallKind.Credit | CallKind.Need, cost: number): void {
+    this.send(kind, 0, new Body([u32(cost)]))
   }
 
   unshared(frame: Buffer): Buffer {
@@ -66,11 +55,12 @@ export class CallChannel {
 
   /** The body of its CALL, if that has not wholly left. */
   get unsentCall(): Body | undefined {
-    return this.#multiplexer.writer.waitingOn(this.id).find(({ kind }) => kind === CallKind.Call)?.body
+    return this.#multiplexer.outbox.unsent(this.#callTicket)
   }
 
-  /** Returns the kinds of the frames that will never arrive. */
-  discardQueued(): number[] {
-    return this.#multiplexer.writer.discard(this.id)
+  /** Withdraws the frames that have not wholly left. Returns whether its CALL was among those. */
+  withdraw(): boolean {
+    const first = this.#multiplexer.outbox.withdraw(this.id)
+    return this.#callTicket !== NO_TICKET && first <= this.#callTicket
   }
 }

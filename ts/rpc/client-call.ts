@@ -6,9 +6,9 @@ import { printable } from '../common/printable'
 import type { Deferred } from '../common/promises'
 import type { Cancel } from '../common/timers'
 import type { Address } from '../common/types'
-import { Body } from '../frames/body'
-import type { Link } from '../frames/link'
-import { expect } from '../frames/wire'
+import { Body } from '../channels/body'
+import type { Link } from '../channels/link'
+import { expect, readU32 } from '../channels/wire'
 import { decodeValue } from '../values/decode'
 import { encodeValue } from '../values/encode'
 import type { CallChannel } from './call-channel'
@@ -18,9 +18,9 @@ import {
   CallFlag,
   CallKind,
   callHeadBytes,
+  costOfItem,
   decodeThrown,
   FailureReason,
-  FIRST_STREAM_WINDOW,
   isAsyncIterable,
   writeCallHead,
   writeCallTimeout,
@@ -132,12 +132,12 @@ export class ClientCall implements ItemOrigin, ItemDestination {
     this.#carrier = carrier
     this.#channel = channel
     this.#link = channel.link
+    request.unstage()
     writeCallTimeout(request.parts[0] as Buffer, timeLeftMs)
-    channel.send(CallKind.Call, methodId, request)
+    channel.sendCall(methodId, request)
     if (this.#retriesLeft > 0) this.keepRequest()
     else this.#releaseRequest()
     if (this.#hasRequestEnded) channel.send(CallKind.End)
-    else if (!channel.link.hasEnded) this.#requestItems?.setCredit(FIRST_STREAM_WINDOW)
   }
 
   handleFrame(channel: CallChannel, kind: number, argument: number, body: Buffer): void {
@@ -146,7 +146,7 @@ export class ClientCall implements ItemOrigin, ItemDestination {
     else if (kind === CallKind.Item && items) items.handleItem(body, channel)
     else if (kind === CallKind.End && items) this.#finish(() => items.end())
     else if (kind === CallKind.Failed) this.fail(this.#errorFor(argument, body))
-    else if (kind === CallKind.Credit) channel.handleCredit(this.#requestItems, body)
+    else if (kind === CallKind.Credit && this.#requestItems) this.#requestItems.addCredit(readU32(body))
     else expect(false, 'a frame does not suit its call')
   }
 
@@ -163,9 +163,10 @@ export class ClientCall implements ItemOrigin, ItemDestination {
 
   #errorFor(reason: FailureReason, body: Buffer): WeftError {
     if (reason === FailureReason.Expired) return this.timedOut()
-    if (reason === FailureReason.WrongShape) {
+    if (reason === FailureReason.WrongShape || reason === FailureReason.WrongResult) {
+      const hasRun = reason === FailureReason.WrongResult ? 'has run, but ' : ''
       const advice = this.#replyItems ? 'returns no stream: use `call`' : 'returns a stream: use `stream`'
-      return errorAt(this.remoteAddress, 'ERR_NO_METHOD', `${this.#name} ${advice}`)
+      return errorAt(this.remoteAddress, 'ERR_NO_METHOD', `${this.#name} ${hasRun}${advice}`)
     }
     if (reason === FailureReason.Overloaded) {
       const why = 'has not run: too many of its calls were given up and are still running; it should heed its `signal`'
@@ -212,7 +213,7 @@ export class ClientCall implements ItemOrigin, ItemDestination {
     }
     if (!this.#request) unsent?.hold()
     this.#request ??= unsent
-    this.#requestItems?.setCredit(0)
+    this.#requestItems?.restart()
     return true
   }
 
@@ -265,11 +266,11 @@ export class ClientCall implements ItemOrigin, ItemDestination {
   }
 
   grantCredit(credit: number): void {
-    this.#channel?.grantCredit(credit)
+    this.#channel?.sendCost(CallKind.Credit, credit)
   }
 
   pause(): Promise<void> | undefined {
-    return this.#channel?.untilRoom() ?? this.#link?.pause()
+    return this.#link?.pause()
   }
 
   handleReturn(): void {
@@ -277,7 +278,14 @@ export class ClientCall implements ItemOrigin, ItemDestination {
   }
 
   sendItem(item: Body): void {
-    this.#channel?.sendValue(CallKind.Item, item)
+    this.#channel?.checkValue('item', item)
+    this.#channel?.send(CallKind.Item, 0, item)
+  }
+
+  askForCredit(item: Body): void {
+    this.#channel?.checkValue('item', item)
+    this.#channel?.sendCost(CallKind.Need, costOfItem(item.length))
+    item.stager ??= this.#link?.stager
   }
 
   handleEnd(): void {

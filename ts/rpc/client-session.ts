@@ -1,8 +1,8 @@
 // A client's connection to one server: gives calls their channels, and passes the server's frames on to them.
 import { copyOf } from '../common/buffers'
-import type { Link } from '../frames/link'
-import { type FrameHandler, Multiplexer } from '../frames/multiplexer'
-import { CONNECTION, expect, readU32 } from '../frames/wire'
+import type { Link } from '../channels/link'
+import { type FrameHandler, Multiplexer } from '../channels/multiplexer'
+import { CONNECTION, expect, readU32 } from '../channels/wire'
 import { decodeValue } from '../values/decode'
 import { CallChannel } from './call-channel'
 import type { CallCarrier, ClientCall } from './client-call'
@@ -90,7 +90,7 @@ export class ClientSession implements FrameHandler, CallCarrier {
   cancel(channel: CallChannel, reason: FailureReason): void {
     this.#calls[channel.id] = CANCELLED
     this.#unsettledCalls--
-    const wasUnsent = channel.discardQueued().includes(CallKind.Call)
+    const wasUnsent = channel.withdraw()
     if (wasUnsent) this.#free(channel)
     else channel.send(CallKind.Cancel, reason)
     this.#closeIfDrained()
@@ -116,7 +116,7 @@ export class ClientSession implements FrameHandler, CallCarrier {
   }
 
   #closeIfDrained(): void {
-    if (this.#isRetired && this.#unsettledCalls === 0) this.multiplexer.writer.finish()
+    if (this.#isRetired && this.#unsettledCalls === 0) this.multiplexer.outbox.finish()
   }
 
   maxBytesOf(kind: number): number | undefined {
@@ -155,7 +155,7 @@ export class ClientSession implements FrameHandler, CallCarrier {
   ): void {
     // Callers that are woken together are likely to call again together.
     if (this.multiplexer.link.hasUnread) this.multiplexer.link.cork()
-    channel.discardQueued()
+    channel.withdraw()
     if (call !== CANCELLED) {
       call.leaveChannel()
       call.handleFrame(channel, kind, argument, body)

@@ -2,10 +2,10 @@ import { errorAt, throwToCaller, type WeftError } from '../common/errors'
 import { type Deferred, deferred } from '../common/promises'
 import { Queue } from '../common/queue'
 import type { Address } from '../common/types'
-import { expect } from '../frames/wire'
+import { expect } from '../channels/wire'
 import { decodeValue } from '../values/decode'
 import type { CallChannel } from './call-channel'
-import { costOfItem, FIRST_STREAM_WINDOW, LARGEST_STREAM_WINDOW } from './wire'
+import { costOfItem, FIRST_STREAM_WINDOW, LARGEST_STREAM_WINDOW, LEAST_ITEM_COST } from './wire'
 
 type Step = IteratorResult<unknown, undefined>
 
@@ -26,6 +26,14 @@ export interface ItemOrigin {
   handleReturn(): void
 }
 
+/**
+ * The credit that the request streams of one connection share. A client may not go into debt, so its server holds no more
+ * unread items than it has given credit for. A server may, as its caller has chosen how many streams to read.
+ */
+export interface ItemBudget {
+  spareBytes: number
+}
+
 /** Holds a stream's items until they are read, and gives credit as they are. Not a generator, which would be slower. */
 export class ItemReceiver {
   hasReceived = false
@@ -34,9 +42,13 @@ export class ItemReceiver {
   readonly #items = new Queue<Buffer>()
   readonly #readers = new Queue<Deferred<Step | Promise<Step>>>()
   #window = FIRST_STREAM_WINDOW
+  readonly #budget: ItemBudget | undefined
   /** The sender's, as of the last item. */
-  #credit = FIRST_STREAM_WINDOW
-  #readSinceGrant = 0
+  #credit: number
+  #unread = 0
+  #needed = 0
+  /** What it has taken of the budget. */
+  #committed = 0
   #hasWaitedSinceGrant = false
   /** Set once no more will come. */
   #end: End | undefined
@@ -53,18 +65,31 @@ export class ItemReceiver {
     },
   }
 
-  constructor(origin: ItemOrigin) {
+  constructor(origin: ItemOrigin, budget?: ItemBudget) {
     this.#origin = origin
+    this.#budget = budget
+    this.#credit = budget ? 0 : FIRST_STREAM_WINDOW
   }
 
   handleItem(item: Buffer, channel: CallChannel): void {
     if (this.#end) return
-    expect(this.#credit > 0, 'it has sent an item without credit')
+    const cost = costOfItem(item.length, this.#needed)
+    expect(this.#credit >= (this.#budget ? cost : 1), 'it has sent an item without credit')
     this.hasReceived = true
-    this.#credit -= costOfItem(item.length)
+    this.#credit -= cost
+    this.#needed = 0
     const reader = this.#readers.shift()
-    if (reader) reader.resolve(this.#read(item))
-    else this.#items.push(channel.unshared(item))
+    if (!reader) {
+      this.#items.push(channel.unshared(item))
+      this.#unread += costOfItem(item.length)
+    }
+    this.topUp()
+    reader?.resolve(this.#decode(item))
+  }
+
+  handleNeed(cost: number): void {
+    this.#needed = Math.max(this.#needed, cost)
+    this.topUp()
   }
 
   end(): void {
@@ -78,13 +103,14 @@ export class ItemReceiver {
 
   /** The reader's next step is what `reject` gives. */
   abort(reject: () => Promise<never>): void {
-    this.#items.clear()
+    this.#dropUnread()
     this.#end = undefined
     this.#finish({ reject })
   }
 
   #finish(end: End): void {
     this.#end ??= end
+    this.#commit()
     for (const reader of this.#readers.drain()) this.#afterLastItem().then(reader.resolve, reader.reject)
   }
 
@@ -96,15 +122,19 @@ export class ItemReceiver {
 
   #next(): Promise<Step> {
     const item = this.#items.shift()
-    if (item) return this.#origin.pause()?.then(() => this.#read(item)) ?? Promise.resolve(this.#read(item))
+    if (item) {
+      this.#unread -= costOfItem(item.length)
+      this.topUp()
+      return this.#origin.pause()?.then(() => this.#decode(item)) ?? Promise.resolve(this.#decode(item))
+    }
     if (this.#end) return this.#afterLastItem()
+    const { promise } = this.#readers.push(deferred()).value
     this.#hasWaitedSinceGrant = true
-    return this.#readers.push(deferred()).value.promise as Promise<Step>
+    this.topUp()
+    return promise as Promise<Step>
   }
 
-  #read(item: Buffer): Step | Promise<never> {
-    this.#readSinceGrant += costOfItem(item.length)
-    if (!this.#end && this.#readSinceGrant >= this.#window / 2) this.#grant()
+  #decode(item: Buffer): Step | Promise<never> {
     try {
       return { value: decodeValue(item), done: false }
     } catch (error) {
@@ -113,19 +143,45 @@ export class ItemReceiver {
     }
   }
 
-  /** A reader that has had to wait gets a wider window. */
-  #grant(): void {
-    const widening = this.#hasWaitedSinceGrant ? Math.min(this.#window, LARGEST_STREAM_WINDOW - this.#window) : 0
-    const credit = this.#readSinceGrant + widening
-    this.#window += widening
+  /**
+   * Gives credit once half of the window is free, and widens the window if the reader has had to wait. It takes a quarter at
+   * most of what the budget has to spare. A reader that waits gets its next item whatever is spare.
+   */
+  topUp(): void {
+    this.#commit()
+    if (this.#end) return
+    const spare = this.#budget?.spareBytes ?? Infinity
+    const room = this.#window - this.#credit - this.#unread
+    let credit = 0
+    if (2 * room >= this.#window) {
+      const widening = this.#hasWaitedSinceGrant ? Math.min(this.#window, LARGEST_STREAM_WINDOW - this.#window) : 0
+      this.#window += widening
+      this.#hasWaitedSinceGrant = false
+      credit = Math.min(room + widening, Math.floor(spare / 4))
+    }
+    const isAwaited = this.#readers.size > 0
+    const lack = Math.max(this.#needed, isAwaited ? LEAST_ITEM_COST : 0) - this.#credit
+    if (isAwaited || (this.#unread === 0 && lack <= spare)) credit = Math.max(credit, lack)
+    if (credit <= 0) return
     this.#credit += credit
-    this.#readSinceGrant = 0
-    this.#hasWaitedSinceGrant = false
+    this.#commit()
     this.#origin.grantCredit(credit)
   }
 
-  #stopReading(): void {
+  #commit(): void {
+    if (!this.#budget) return
+    const committed = this.#unread + (this.#end ? 0 : this.#credit)
+    this.#budget.spareBytes += this.#committed - committed
+    this.#committed = committed
+  }
+
+  #dropUnread(): void {
     this.#items.clear()
+    this.#unread = 0
+  }
+
+  #stopReading(): void {
+    this.#dropUnread()
     this.#end = {}
     this.end()
     this.#origin.handleReturn()

@@ -1,5 +1,5 @@
 import { nothing } from '../common/deadline'
-import type { Body } from '../frames/body'
+import type { Body } from '../channels/body'
 import { encodeValue } from '../values/encode'
 import { Lender, releaseLent } from '../values/lend'
 import { closeSource, isNodeStream, openSource, type Source } from './sources'
@@ -10,7 +10,11 @@ import { costOfItem } from './wire'
 export interface ItemDestination {
   /** Throws if the item is too large. */
   sendItem(item: Body): void
-  /** Returns a promise if the next item must wait, for the event loop to run or for the connection to have room. */
+  /** Only for a destination that allows no debt, when the credit is too little for the item. Throws as `sendItem` does. */
+  askForCredit?(item: Body): void
+  /** Returns a promise if the next item must not be made until the connection has room for it. */
+  untilRoom?(): Promise<void> | undefined
+  /** Returns a promise if the next item must wait for the event loop to run. */
   pause(): Promise<void> | undefined
   handleEnd(): void
   /** The source has thrown. */
@@ -23,6 +27,7 @@ export interface ItemDestination {
 export class ItemSender {
   hasSent = false
   #credit = 0
+  #hasAsked = false
   readonly #destination: ItemDestination
   readonly #source: Source
   readonly #lender = new Lender()
@@ -39,13 +44,15 @@ export class ItemSender {
     void this.#run()
   }
 
-  get credit(): number {
-    return this.#credit
+  addCredit(credit: number): void {
+    this.#credit += credit
+    this.#wake()
   }
 
-  setCredit(credit: number): void {
-    this.#credit = credit
-    this.#wake()
+  /** A call that is to be tried again has no credit until it has a connection. */
+  restart(): void {
+    this.#credit = 0
+    this.#hasAsked = false
   }
 
   /** Resolves when the source has cleaned up. Never rejects. */
@@ -55,8 +62,8 @@ export class ItemSender {
     return this.#stopped
   }
 
-  get #mustWait(): boolean {
-    return this.#credit <= 0 && !this.#stopped
+  #lacks(credit: number): boolean {
+    return this.#credit < credit && !this.#stopped
   }
 
   #creditOrStop(): Promise<void> {
@@ -73,15 +80,16 @@ export class ItemSender {
   async #run(): Promise<void> {
     try {
       for (;;) {
-        while (this.#mustWait) await this.#creditOrStop()
+        while (this.#lacks(1)) await this.#creditOrStop()
+        const room = this.#stopped ? undefined : this.#destination.untilRoom?.()
+        if (room) await room
         const turn = takeTurn(this)
         if (turn) await turn
         if (this.#stopped) return
         const item = this.#encode(await this.#lender.run(this.#pull))
         if (!item) return
-        // A call that is to be tried again has no credit until it has a connection.
-        while (this.#mustWait) {
-          item.copyBorrowed()
+        while (this.#destination.askForCredit && this.#lacks(costOfItem(item.length))) {
+          this.#holdBack(item)
           await this.#creditOrStop()
         }
         this.#send(item)
@@ -119,10 +127,23 @@ export class ItemSender {
     return undefined
   }
 
+  #holdBack(item: Body): void {
+    try {
+      if (this.#credit > 0 && !this.#hasAsked) this.#destination.askForCredit?.(item)
+      this.#hasAsked ||= this.#credit > 0
+      item.copyBorrowed()
+    } catch (error) {
+      // The destination stops this sender, which ends the wait that follows.
+      queueMicrotask(() => this.#destination.handleBadItem(error))
+    }
+    endTurn(this)
+  }
+
   #send(item: Body): void {
     try {
       if (this.#stopped) return
       this.hasSent = true
+      this.#hasAsked = false
       this.#credit -= costOfItem(item.length)
       this.#destination.sendItem(item)
     } catch (error) {

@@ -7,16 +7,17 @@ import { errorAt } from '../common/errors'
 import { type Deferred, deferred } from '../common/promises'
 import type { Cancel } from '../common/timers'
 import type { Address } from '../common/types'
-import type { Body } from '../frames/body'
-import { expect, padded, readU32 } from '../frames/wire'
+import type { Body } from '../channels/body'
+import { expect, padded, readU32 } from '../channels/wire'
 import { decodeValue } from '../values/decode'
 import { encodeValue } from '../values/encode'
 import { Lender, releaseLent } from '../values/lend'
 import type { CallChannel } from './call-channel'
 import { type CallContext, type Client, Context } from './call-context'
-import { type ItemOrigin, ItemReceiver } from './item-receiver'
+import { type ItemBudget, type ItemOrigin, ItemReceiver } from './item-receiver'
 import { type ItemDestination, ItemSender } from './item-sender'
 import { laneOf } from './places'
+import type { ReplyBudget, ReplySize } from './reply-budget'
 import type { Strays } from './strays'
 import { endTurn, isTurnFree, takeTurn } from './turns'
 import {
@@ -36,6 +37,9 @@ export interface BoundMethod {
   readonly id: number
   readonly name: string
   readonly run: (request: unknown, context: CallContext) => unknown
+  /** It is an async generator. Any other function has to be run to show whether it streams. */
+  readonly surelyStreams: boolean
+  readonly replySize: ReplySize
 }
 
 export interface CallHost {
@@ -44,6 +48,11 @@ export interface CallHost {
   readonly maxBytes: number
   /** Undefined if `maxConcurrentCalls` is set. Then a call that is given up keeps its place until its method stops. */
   readonly strays: Strays | undefined
+  readonly itemBudget: ItemBudget
+  /** Counts the bytes of the calls whose methods have yet to start. */
+  addUnreadBytes(change: number): void
+  /** Has `start` called again, in the call's turn. */
+  startLater(call: ServedCall): void
   /** The call has sent its last frame. */
   handleFinished(channel: CallChannel): void
 }
@@ -54,6 +63,10 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   readonly #host: CallHost
   readonly #channel: CallChannel
   readonly #method: BoundMethod
+  readonly #budget: ReplyBudget
+  #hasClaim = false
+  /** While it waits for a claim. */
+  #leaveLine: Cancel | undefined
   /** Each call has its own, so that a store which one method enters is not the next one's. */
   readonly #scope = new AsyncResource('WeftnetCall')
   readonly #lender = new Lender()
@@ -73,19 +86,20 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   #outcome: Deferred<unknown> | undefined
 
   /** The caller's deadline counts from here, however long the call then waits for its turn. */
-  constructor(host: CallHost, channel: CallChannel, method: BoundMethod, frame: Buffer) {
+  constructor(host: CallHost, channel: CallChannel, method: BoundMethod, budget: ReplyBudget, frame: Buffer) {
     const [timeoutMs, word] = [readU32(frame), readU32(frame, 4)]
     const flags = word >>> 16
     this.#host = host
     this.#channel = channel
     this.#method = method
+    this.#budget = budget
     this.#frame = frame
     this.#headerBytes = word & 0xffff
     expect(this.#valueStart <= frame.length, 'a frame is cut short')
     expect(frame.length - this.#valueStart <= largestValue(host.maxBytes), 'a request is too large')
     this.#expectsStream = (flags & CallFlag.ExpectsStream) !== 0
     this.#expiresAt = timeoutMs === 0 ? Infinity : host.clock.now() + timeoutMs
-    this.#requestItems = flags & CallFlag.StreamsRequest ? new ItemReceiver(this) : undefined
+    this.#requestItems = flags & CallFlag.StreamsRequest ? new ItemReceiver(this, host.itemBudget) : undefined
     channel.lane = laneOf(method.id, this.#expectsStream || this.#requestItems !== undefined)
   }
 
@@ -112,14 +126,58 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     return this.#controller.signal
   }
 
-  /** Runs the method, unless its caller has given up meanwhile. The turn must be this call's, or free. */
+  /** The session has taken the call on. */
+  handleAccepted(): void {
+    this.#requestItems?.topUp()
+  }
+
+  /** Runs the method, unless its caller has given up or the connection has no room for its reply. The turn must be this call's, or free. */
   start(): void {
-    const frame = this.#frame as Buffer
-    this.#frame = undefined
     if (this.hasDeadline && this.#host.clock.now() >= this.#expiresAt) this.#expire()
     if (this.#state !== 'waiting') endTurn(this)
     else if (this.#host.strays?.isOverloaded(this.#method.id)) this.#fail(FailureReason.Overloaded)
-    else this.#scope.runInAsyncScope(this.#decodeAndRun, this, frame)
+    else if (this.#method.surelyStreams && !this.#expectsStream) this.#fail(FailureReason.WrongShape)
+    else if (this.#tryClaim()) this.#scope.runInAsyncScope(this.#decodeAndRun, this, this.#takeFrame() as Buffer)
+    else this.#waitToStart()
+  }
+
+  #waitToStart(): void {
+    this.#frame &&= this.#channel.unshared(this.#frame)
+    this.#waitForClaim(() => this.#host.startLater(this))
+    endTurn(this)
+  }
+
+  #takeFrame(): Buffer | undefined {
+    const frame = this.#frame
+    this.#frame = undefined
+    if (frame) this.#host.addUnreadBytes(-frame.length)
+    return frame
+  }
+
+  #tryClaim(): boolean {
+    this.#hasClaim ||= this.#budget.tryClaim()
+    return this.#hasClaim
+  }
+
+  #waitForClaim(proceed: () => void): void {
+    this.#leaveLine = this.#budget.waitForClaim(() => {
+      this.#hasClaim = true
+      proceed()
+    })
+  }
+
+  #releaseClaim(): void {
+    if (!this.#hasClaim) return
+    this.#hasClaim = false
+    this.#budget.release()
+  }
+
+  /** Throws if the caller would not accept it. */
+  #sendValue(kind: CallKind.Reply | CallKind.Item, value: Body): void {
+    this.#channel.checkValue(kind === CallKind.Reply ? 'reply' : 'item', value)
+    this.#channel.send(kind, 0, value)
+    this.#method.replySize.note(value.length)
+    this.#releaseClaim()
   }
 
   #decodeAndRun(frame: Buffer): void {
@@ -174,9 +232,9 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     if (isStream) this.#replyItems = new ItemSender(result, this)
     if (this.#aborted || isStream !== this.#expectsStream) {
       if (!isStream) releaseLent(result)
-      this.#fail(FailureReason.WrongShape)
+      this.#fail(FailureReason.WrongResult)
     } else if (this.#replyItems) {
-      this.#replyItems.setCredit(FIRST_STREAM_WINDOW)
+      this.#replyItems.addCredit(FIRST_STREAM_WINDOW)
     } else {
       this.#reply(result)
     }
@@ -187,7 +245,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     let reply: Body | undefined
     try {
       reply = encodeValue(result, 'reply')
-      this.#channel.sendValue(CallKind.Reply, reply)
+      this.#sendValue(CallKind.Reply, reply)
       this.#outcome?.resolve(result)
       this.#lender.releaseUnsent(false)
       this.#finish()
@@ -202,12 +260,13 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     if (kind === CallKind.Cancel) this.#handleCancel(argument)
     else if (kind === CallKind.Item && items) items.handleItem(body, this.#channel)
     else if (kind === CallKind.End && items) items.end()
-    else if (kind === CallKind.Credit) this.#channel.handleCredit(this.#replyItems, body)
+    else if (kind === CallKind.Need && items) items.handleNeed(readU32(body))
+    else if (kind === CallKind.Credit && this.#replyItems) this.#replyItems.addCredit(readU32(body))
     else expect(false, 'a frame does not suit its call')
   }
 
   #handleCancel(reason: FailureReason): void {
-    this.#channel.discardQueued()
+    this.#channel.withdraw()
     if (reason === FailureReason.Expired) this.#expire()
     else this.abort(errorAt(this.remoteAddress, 'ERR_CLOSED', 'the caller has cancelled the call'))
   }
@@ -247,7 +306,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
 
   #sendFailure(ownReason: FailureReason, ownError?: unknown): void {
     const { reason, error } = this.#aborted ?? { reason: ownReason, error: ownError }
-    const isShape = reason === FailureReason.WrongShape
+    const isShape = reason === FailureReason.WrongShape || reason === FailureReason.WrongResult
     const hasError = !this.#aborted && !isShape && reason !== FailureReason.Overloaded
     this.#outcome?.reject(isShape ? this.#wrongShape() : error)
     this.#channel.send(CallKind.Failed, reason, hasError ? encodeThrown(error) : undefined)
@@ -258,13 +317,16 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     const what = this.#expectsStream
       ? 'no stream, where its caller expects one'
       : 'a stream, where its caller expects none'
-    return errorAt(this.remoteAddress, 'ERR_NO_METHOD', `the method has returned ${what}`)
+    return errorAt(this.remoteAddress, 'ERR_NO_METHOD', `the method returns ${what}`)
   }
 
   /** The last frame has been sent. */
   #finish(): void {
     this.#state = 'finished'
     this.#cancelTimer?.()
+    this.#leaveLine?.()
+    this.#releaseClaim()
+    this.#takeFrame()
     this.#outcome?.resolve(undefined)
     this.#requestItems?.abort(() =>
       Promise.reject(this.#aborted?.error ?? errorAt(this.remoteAddress, 'ERR_CLOSED', 'the method has finished')),
@@ -273,18 +335,22 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   }
 
   grantCredit(credit: number): void {
-    this.#channel.grantCredit(credit)
+    this.#channel.sendCost(CallKind.Credit, credit)
+  }
+
+  untilRoom(): Promise<void> | undefined {
+    return this.#tryClaim() ? undefined : new Promise((resolve) => this.#waitForClaim(resolve))
   }
 
   pause(): Promise<void> | undefined {
-    return this.#channel.untilRoom() ?? this.#channel.link.pause()
+    return this.#channel.link.pause()
   }
 
   /** The caller gets no more credit, and stops at the last frame. */
   handleReturn(): void {}
 
   sendItem(item: Body): void {
-    this.#channel.sendValue(CallKind.Item, item)
+    this.#sendValue(CallKind.Item, item)
   }
 
   handleEnd(): void {

@@ -1,21 +1,28 @@
 // A server's connection to one client: starts its calls, and passes its frames on to them.
+import { types } from 'node:util'
 import { wrongType } from '../common/checks'
 import type { Clock } from '../common/clock'
 import { errorAt, rangeError } from '../common/errors'
 import { RESOLVED } from '../common/promises'
 import { Queue } from '../common/queue'
-import type { Link } from '../frames/link'
-import { type FrameHandler, Multiplexer } from '../frames/multiplexer'
-import { CONNECTION, expect, u32 } from '../frames/wire'
+import type { Link } from '../channels/link'
+import { type FrameHandler, Multiplexer } from '../channels/multiplexer'
+import { CONNECTION, expect, u32 } from '../channels/wire'
 import { encodePlain } from '../values/encode'
 import { isPlainObject } from '../values/snapshot'
 import { CallChannel } from './call-channel'
 import type { Client } from './call-context'
+import type { ItemBudget } from './item-receiver'
 import { DEFAULT_LIMITS, Places } from './places'
+import { ReplyBudget, ReplySize } from './reply-budget'
 import { type BoundMethod, type CallHost, ServedCall } from './served-call'
 import { Strays } from './strays'
 import { isTurnFree, takeTurn } from './turns'
 import { CallKind, FailureReason, largestValue, MAX_CALL_OVERHEAD, MAX_METHODS } from './wire'
+
+/** While the calls whose methods have yet to start hold this much, the connection is not read. */
+const MOST_UNREAD_CALL_BYTES = 64 << 20
+const MOST_UNREAD_ITEM_BYTES = 64 << 20
 
 /** What all of a server's connections share. */
 export interface ServerTerms {
@@ -35,7 +42,8 @@ export function methodsOf(service: unknown): Pick<ServerTerms, 'methods' | 'name
   if (entries.length > MAX_METHODS) throw rangeError(`a service may have ${MAX_METHODS} methods, not ${entries.length}`)
   const methods = entries.map(([name, method], id) => {
     if (typeof method !== 'function') throw wrongType(`service.${name}`, 'a function', method)
-    return { id, name, run: method.bind(service) }
+    const surelyStreams = types.isAsyncFunction(method) && types.isGeneratorFunction(method)
+    return { id, name, run: method.bind(service), surelyStreams, replySize: new ReplySize() }
   })
   return { methods, names: encodePlain(Object.keys(service), 'the list of methods'), strays: new Strays() }
 }
@@ -46,13 +54,14 @@ export class ServerSession implements FrameHandler, CallHost {
   readonly client: Client
   readonly maxBytes: number
   readonly strays: Strays | undefined
+  readonly itemBudget: ItemBudget = { spareBytes: MOST_UNREAD_ITEM_BYTES }
   readonly #terms: ServerTerms
   readonly #places: Places
   /** By channel. A Map would be rebuilt over and over as calls come and go. */
   readonly #calls: (ServedCall | undefined)[] = [undefined]
-  /** By channel, the lanes of the calls that finished with frames still to leave. Such a call keeps its place. */
-  readonly #answering = new Map<number, number>()
-  /** The calls whose methods have yet to start. */
+  readonly #budgets = new Map<BoundMethod, ReplyBudget>()
+  #unreadCallBytes = 0
+  /** The calls that wait for their turn. */
   readonly #waiting = new Queue<ServedCall>()
   #isStartingWaiting = false
   #isClosed = false
@@ -66,17 +75,20 @@ export class ServerSession implements FrameHandler, CallHost {
     this.#terms = terms
     this.#places = new Places(terms.maxConcurrentCalls)
     this.multiplexer.open(terms.maxBytes, [u32(terms.maxConcurrentCalls), u32(terms.names.length), terms.names])
+    this.multiplexer.outbox.onProgress = () => {
+      for (const budget of this.#budgets.values()) budget.serveLine()
+    }
   }
 
   /** The calls whose last frames have not left. */
   countUnanswered(): number {
-    this.#freeAnswered()
-    return this.#isClosed ? 0 : this.#places.size
+    const queued = this.multiplexer.outbox.count(CallKind.Reply, CallKind.Failed, CallKind.End)
+    return this.#isClosed ? 0 : this.#places.size + queued
   }
 
   /** Asks the client to close the connection when its calls have settled. */
   drain(): void {
-    this.multiplexer.writer.send(CallKind.Drain, 0, CONNECTION)
+    this.multiplexer.outbox.send(CallKind.Drain, 0, CONNECTION)
   }
 
   maxBytesOf(kind: number): number | undefined {
@@ -96,32 +108,36 @@ export class ServerSession implements FrameHandler, CallHost {
 
   /** The method has finished, but some of what it gave may have yet to leave. */
   #withdrawReply(channel: number): void {
-    const { writer } = this.multiplexer
-    const unsent = writer.discard(channel)
-    if (unsent.length > 0) writer.send(CallKind.Failed, FailureReason.Cancelled, channel)
+    const { outbox } = this.multiplexer
+    const firstUnsent = outbox.withdraw(channel)
+    if (firstUnsent < Infinity) outbox.send(CallKind.Failed, FailureReason.Cancelled, channel)
   }
 
   #accept(earlier: ServedCall | undefined, methodId: number, id: number, frame: Buffer): void {
     const method = this.#terms.methods[methodId]
     expect(method, 'it has called a method that is not listed')
-    expect(!earlier && this.multiplexer.writer.queuedBytesOn(id) === 0, 'it has called on a channel in use')
-    const channel = new CallChannel(this.multiplexer, id)
-    const call = new ServedCall(this, channel, method, frame)
-    if (this.#answering.size > 0) this.#freeAnswered(this.#places.hasRoomIn(channel.lane) ? [id] : undefined)
-    // Otherwise a client that reads nothing could have any number of replies held for it.
+    expect(!earlier, 'it has called on a channel in use')
+    const budget = this.#budgets.get(method) ?? this.#openBudget(method)
+    const channel = new CallChannel(this.multiplexer, id, budget)
+    const call = new ServedCall(this, channel, method, budget, frame)
     expect(this.#places.hasRoomIn(channel.lane), 'a call is past the limit')
     this.#places.take(channel.lane)
     this.#calls[id] = call
+    this.addUnreadBytes(frame.length)
+    call.handleAccepted()
     this.#schedule(call)
   }
 
-  #freeAnswered(channels: Iterable<number> = this.#answering.keys()): void {
-    for (const channel of channels) {
-      const lane = this.#answering.get(channel)
-      if (lane === undefined || this.multiplexer.writer.queuedBytesOn(channel) > 0) continue
-      this.#answering.delete(channel)
-      this.#places.free(lane)
-    }
+  #openBudget(method: BoundMethod): ReplyBudget {
+    const budget = new ReplyBudget(this.multiplexer.outbox, this.clock, method.replySize)
+    this.#budgets.set(method, budget)
+    return budget
+  }
+
+  addUnreadBytes(change: number): void {
+    const wasFull = this.#unreadCallBytes >= MOST_UNREAD_CALL_BYTES
+    this.#unreadCallBytes += change
+    if (wasFull !== this.#unreadCallBytes >= MOST_UNREAD_CALL_BYTES) this.multiplexer.link.setPaused(!wasFull)
   }
 
   /**
@@ -138,6 +154,11 @@ export class ServerSession implements FrameHandler, CallHost {
     if (startsNow) call.start()
     else this.#waiting.push(call)
     if ((hasMore || !startsNow) && !this.#isStartingWaiting) void this.#startWaiting()
+  }
+
+  startLater(call: ServedCall): void {
+    this.#waiting.push(call)
+    if (!this.#isStartingWaiting) void this.#startWaiting()
   }
 
   async #startWaiting(): Promise<void> {
@@ -157,8 +178,7 @@ export class ServerSession implements FrameHandler, CallHost {
 
   handleFinished({ id, lane }: CallChannel): void {
     this.#calls[id] = undefined
-    if (this.multiplexer.writer.queuedBytesOn(id) === 0) this.#places.free(lane)
-    else this.#answering.set(id, lane)
+    this.#places.free(lane)
   }
 
   handleClose(cause: Error | undefined): void {

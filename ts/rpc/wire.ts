@@ -4,15 +4,15 @@ import { wrongType } from '../common/checks'
 import { errorAt, rangeError, type WeftError } from '../common/errors'
 import { printable } from '../common/printable'
 import type { Address } from '../common/types'
-import type { Body } from '../frames/body'
-import { expect, padded, writeU32 } from '../frames/wire'
+import type { Body } from '../channels/body'
+import { expect, padded, writeU32 } from '../channels/wire'
 import { decodeValue } from '../values/decode'
 import { encodePlain, encodeValue } from '../values/encode'
 import { isPlainObject } from '../values/snapshot'
 import { HEAD_BYTES } from '../values/wire'
 
 export enum CallKind {
-  Call = 4,
+  Call = 1,
   Reply,
   Failed,
   Cancel,
@@ -20,10 +20,12 @@ export enum CallKind {
   End,
   Credit,
   Drain,
+  Need,
 }
 
 export enum FailureReason {
   Threw,
+  /** The method streams and the caller expects no stream, or the reverse. The method has not run. */
   WrongShape,
   Cancelled,
   Expired,
@@ -32,6 +34,8 @@ export enum FailureReason {
   /** The method has run, and what it gave cannot be sent. */
   BadReply,
   Overloaded,
+  /** As `WrongShape`, but only running the method could show that. */
+  WrongResult,
 }
 
 export enum CallFlag {
@@ -48,8 +52,11 @@ const LONGEST_ERROR_TEXT = 16 << 10
 
 export const FIRST_STREAM_WINDOW = 32 << 10
 export const LARGEST_STREAM_WINDOW = 4 << 20
-export function costOfItem(length: number): number {
-  return Math.max(length, 1024)
+export const LEAST_ITEM_COST = 1024
+
+/** `needed` is what the last NEED has said, if no item has come since. */
+export function costOfItem(length: number, needed = 0): number {
+  return Math.max(length, LEAST_ITEM_COST, needed)
 }
 
 export type Headers = Readonly<Record<string, string>>

@@ -26,9 +26,11 @@ type CoreQueries = Pick<
   Core,
   | 'describe'
   | 'failure'
+  | 'firstUnsent'
   | 'managerStats'
   | 'memberAt'
   | 'nextListenerEvent'
+  | 'openStaging'
   | 'pageCursor'
   | 'progress'
   | 'checkLostSend'
@@ -38,6 +40,7 @@ type CoreQueries = Pick<
   | 'stats'
   | 'takeRailChange'
   | 'takeReport'
+  | 'takeStreamNews'
   | 'watchForStall'
 >
 

@@ -1,6 +1,7 @@
 // Packs records straight into a connection's open page. The crate's `connection/send/cursor.rs` says how they are handed
 // over, and `protocol/record.rs` has their layout.
 import { CursorWord, type Description, Size } from '../binding'
+import { sizeOf } from '../common/checks'
 import { RESOLVED } from '../common/promises'
 import { now } from '../common/timers'
 import type { Driver } from '../runtime/driver'
@@ -67,21 +68,40 @@ export class PageWriter {
 
   /** `write`, for any message. */
   tryWrite(data: Uint8Array | Uint8Array[], tag: number): boolean {
-    if (Array.isArray(data) || tag >>> 0 !== tag) return false
-    return this.write(data, tag)
+    if (tag >>> 0 !== tag) return false
+    if (!Array.isArray(data)) return this.write(data, tag)
+    const length = sizeOf(data)
+    let at = this.#beginRecord(length, tag)
+    if (at < 0) return false
+    for (const part of data) {
+      if (part.length > 0) copy.call(this.#bytes, part, at)
+      at += part.length
+    }
+    this.#endRecord(at)
+    return true
   }
 
   /** The tag must fit 32 bits. Returns false if the message has to go through the addon. */
   write(data: Uint8Array, tag: number): boolean {
     const { length } = data
-    if (length > this.#maxLength) return false
+    const at = this.#beginRecord(length, tag)
+    if (at < 0) return false
+    // An empty view may be a detached one, which `set` refuses.
+    if (length > 0) copy.call(this.#bytes, data, at)
+    this.#endRecord(at + length)
+    return true
+  }
+
+  /** Returns where the record's bytes go, or -1 if the page has no room for it. */
+  #beginRecord(length: number, tag: number): number {
+    if (length > this.#maxLength) return -1
     const cursor = this.#cursor
     const at = cursor[CursorWord.Position]
     const end = at + 8 + ((length + 7) & ~7)
-    if (end > cursor[CursorWord.Limit]) return false
+    if (end > cursor[CursorWord.Limit]) return -1
     if (end > this.#viewed) {
       this.#view(this.#poolMemory(2 * end))
-      return false
+      return -1
     }
     const words = this.#words
     if ((length & 7) !== 0) {
@@ -91,12 +111,15 @@ export class PageWriter {
     }
     words[at >> 2] = length
     words[(at >> 2) + 1] = tag
-    // An empty view may be a detached one, which `set` refuses.
-    if (length > 0) copy.call(this.#bytes, data, at + 8)
+    return at + 8
+  }
+
+  #endRecord(lastByteEnd: number): void {
+    const cursor = this.#cursor
+    const end = (lastByteEnd + 7) & ~7
     if (ORDERS_STORES) cursor[CursorWord.Position] = end
     else Atomics.store(cursor, CursorWord.Position, end)
     if (cursor[CursorWord.Corked] === 0) this.#sendPacked()
-    return true
   }
 
   /** For a burst that is known of in advance, so that not even its first message leaves alone. */

@@ -1,10 +1,9 @@
 // Gives each publish to its subscriptions, and holds it while one that is waited for has no room.
-import { sizeOf } from '../common/checks'
 import type { Clock } from '../common/clock'
 import { errorAt, typeError } from '../common/errors'
 import { Queue } from '../common/queue'
 import type { Address } from '../common/types'
-import { Body } from '../frames/body'
+import { Body, type Stager } from '../channels/body'
 import type { Feed, RemoteSubscription, WaitingPublish } from './remote-subscription'
 import { type Route, Routes } from './routes'
 import type { Topic } from './types'
@@ -16,12 +15,14 @@ export class Dispatcher implements Feed {
   readonly clock: Clock
   readonly slowTimeoutMs: number
   readonly #address: Address
+  readonly #stager: Stager
   /** Publishes on one topic keep their order. */
   readonly #waiting = new Map<Topic, Queue<WaitingPublish>>()
   #waitingCount = 0
   #nextOrder = 0
 
-  constructor(address: Address, clock: Clock, slowTimeoutMs: number) {
+  constructor(address: Address, clock: Clock, slowTimeoutMs: number, stager: Stager) {
+    this.#stager = stager
     this.#address = address
     this.clock = clock
     this.slowTimeoutMs = slowTimeoutMs
@@ -44,6 +45,8 @@ export class Dispatcher implements Feed {
   wait(topic: Topic, body: Body, done: WaitingPublish['done']): () => void {
     if (this.#waitingCount >= MOST_WAITING)
       throw errorAt(this.#address, 'ENOMEM', `${MOST_WAITING} publishes are waiting for room; await some of them`)
+    // A lone large message is copied while its subscribers read the last. A crowd that waits would take too much memory.
+    if (this.#waitingCount === 0 && body.isLarge) body.copyBorrowed()
     const publish: WaitingPublish = { topic, body, done, order: this.#nextOrder++, heapIndex: 0, blocker: undefined }
     const queue = this.#waiting.get(topic) ?? new Queue()
     const entry = queue.push(publish)
@@ -70,17 +73,21 @@ export class Dispatcher implements Feed {
     return blocker
   }
 
-  /** Lent memory goes only to subscriptions that are waited for. The others may keep a message, and share a copy. */
+  /**
+   * Lent memory goes only to subscriptions that are waited for, on other hosts. The others share one copy: they may keep a
+   * message, or can read it where it is staged.
+   */
   #deliver(route: Route<RemoteSubscription>, body: Body): void {
-    let copy = body.lent.length === 0 ? body : undefined
+    let copy: Body | undefined
     for (const subscription of this.routes.subscriptionsOf(route)) {
-      if (subscription.isWaitedFor) {
+      if (body.lent.length === 0 || subscription.takesLent) {
         subscription.offer(route, body)
       } else {
-        copy ??= Body.borrowing([...body.parts])
+        copy ??= Body.borrowing([...body.parts], this.#stager)
         subscription.offer(route, copy)
       }
     }
+    copy?.release()
   }
 
   handleRoom(subscription: RemoteSubscription): void {
@@ -99,7 +106,7 @@ export class Dispatcher implements Feed {
       const queue = this.#waiting.get(topic) as Queue<WaitingPublish>
       queue.shift()
       this.#handleGone(publish, queue)
-      const isIntact = sizeOf(body.parts) === body.length
+      const { isIntact } = body
       if (isIntact) this.#deliver(route, body)
       publish.done(isIntact ? undefined : typeError('the data was detached or resized while its publish was waiting'))
     }

@@ -1,6 +1,6 @@
 // What a publisher keeps for a subscription that has no room and is not waited for: at most one message of each topic.
 import { Heap, type HeapItem } from '../common/heap'
-import type { Body } from '../frames/body'
+import type { Body } from '../channels/body'
 import type { Topic } from './types'
 import { admits, costOfMessage, MOST_KEPT_BYTES, MOST_KEPT_TOPICS } from './wire'
 

@@ -1,8 +1,8 @@
 // A publisher's connection to one subscriber: keeps its subscriptions, and passes its credit on to them.
 import { errorAt, type WeftError } from '../common/errors'
-import type { Link } from '../frames/link'
-import { type FrameHandler, Multiplexer } from '../frames/multiplexer'
-import { CONNECTION, expect, readU64, u32 } from '../frames/wire'
+import type { Link } from '../channels/link'
+import { type FrameHandler, Multiplexer } from '../channels/multiplexer'
+import { CONNECTION, expect, readU64, u32 } from '../channels/wire'
 import type { KeptTotals } from './kept-messages'
 import { type Feed, MOST_QUEUED_BYTES, RemoteSubscription, type SubscriberAccount } from './remote-subscription'
 import { LONG_HOLD_MS, SubscriberWatch, type WatchedSubscriber } from './subscriber-watch'
@@ -39,7 +39,7 @@ export class PublisherSession implements FrameHandler, SubscriberAccount, Watche
     this.#observer = observer
     this.#watch = new SubscriberWatch(feed.clock, link, this)
     this.multiplexer.open(0, [u32(feed.slowTimeoutMs < 2 ** 32 - 1 ? Math.ceil(feed.slowTimeoutMs) : 0)])
-    this.multiplexer.writer.onProgress = (queuedBefore) => this.#handleShorterBacklog(queuedBefore)
+    this.multiplexer.outbox.onProgress = (queuedBefore) => this.#handleShorterBacklog(queuedBefore)
   }
 
   #handleShorterBacklog(queuedBefore: number): void {
@@ -73,7 +73,7 @@ export class PublisherSession implements FrameHandler, SubscriberAccount, Watche
 
   /** Frames that are on their way cannot be dropped, so this wait can be ended only with the connection. */
   get #isAwaitingLink(): boolean {
-    return this.#state === 'finishing' || this.multiplexer.writer.holdsLent
+    return this.#state === 'finishing' || this.multiplexer.outbox.holdsLent
   }
 
   get fullSince(): number {
@@ -107,19 +107,19 @@ export class PublisherSession implements FrameHandler, SubscriberAccount, Watche
 
   /** What is held here for it, and what it is known to have left unread. */
   get queuedBytes(): number {
-    let bytes = this.multiplexer.writer.queuedBytes + this.kept.bytes
+    let bytes = this.multiplexer.outbox.queuedBytes + this.kept.bytes
     for (const subscription of this.#subscriptions.values()) bytes += subscription.stalledBytes
     return bytes
   }
 
   /** Sends what is left, and closes. */
   finish(isFeedOver: boolean): void {
-    const { writer } = this.multiplexer
+    const { outbox } = this.multiplexer
     if (this.#state !== 'open') return
     this.#state = 'finishing'
     for (const subscription of this.#subscriptions.values()) subscription.flush()
-    if (isFeedOver) writer.send(TopicKind.End, 0, CONNECTION)
-    writer.finish()
+    if (isFeedOver) outbox.send(TopicKind.End, 0, CONNECTION)
+    outbox.finish()
     this.#watch.start()
   }
 
@@ -156,19 +156,17 @@ export class PublisherSession implements FrameHandler, SubscriberAccount, Watche
     this.#subscriptions.set(channel, subscription)
     this.#filterCount += filters.length
     this.#feed.routes.add(subscription, filters)
-    this.multiplexer.writer.send(TopicKind.Subscribed, 0, channel)
+    this.multiplexer.outbox.send(TopicKind.Subscribed, 0, channel)
     this.#observer.handleFilters('subscribe', filters)
   }
 
   #unsubscribe(subscription: RemoteSubscription, channel: number): void {
-    const { writer } = this.multiplexer
-    const queuedBefore = writer.queuedBytes
+    const { outbox } = this.multiplexer
     this.#subscriptions.delete(channel)
     this.#filterCount -= subscription.filters.length
-    writer.discard(channel)
-    writer.send(TopicKind.Unsubscribed, 0, channel)
+    outbox.withdraw(channel)
+    outbox.send(TopicKind.Unsubscribed, 0, channel)
     this.#remove([subscription])
-    if (this.#state === 'open') this.#handleShorterBacklog(queuedBefore)
   }
 
   handleClose(): void {

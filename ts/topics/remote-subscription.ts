@@ -1,9 +1,9 @@
 // One subscription at its publisher: its window, what it has been told of topics, and what it has missed.
 import type { Clock } from '../common/clock'
 import { Heap, type HeapItem } from '../common/heap'
-import { Body } from '../frames/body'
-import type { Multiplexer } from '../frames/multiplexer'
-import { expect, u64 } from '../frames/wire'
+import { Body } from '../channels/body'
+import type { Multiplexer } from '../channels/multiplexer'
+import { expect, u64 } from '../channels/wire'
 import { KeptMessages, type KeptTotals } from './kept-messages'
 import type { Route, Routes } from './routes'
 import type { Topic, TopicFilter } from './types'
@@ -95,9 +95,13 @@ export class RemoteSubscription {
     this.isWaitedFor = terms.policy === 'wait'
   }
 
+  get takesLent(): boolean {
+    return this.isWaitedFor && !this.#subscriber.multiplexer.link.sharesMemory
+  }
+
   /** What has left and is known to be holding it up. */
   get stalledBytes(): number {
-    const queued = this.#subscriber.multiplexer.writer.queuedBytesOn(this.#channel)
+    const queued = this.#subscriber.multiplexer.outbox.queuedBytesOn(this.#channel)
     return this.#isStalled ? Math.max(0, this.#sent - this.#read - queued) : 0
   }
 
@@ -106,8 +110,8 @@ export class RemoteSubscription {
   }
 
   #hasRoom(length: number): boolean {
-    const { writer } = this.#subscriber.multiplexer
-    const isBackedUp = writer.queuedBytes >= MOST_QUEUED_BYTES && writer.queuedBytesOn(this.#channel) > 0
+    const { outbox } = this.#subscriber.multiplexer
+    const isBackedUp = outbox.queuedBytes >= MOST_QUEUED_BYTES && outbox.queuedBytesOn(this.#channel) > 0
     return !isBackedUp && admits(this.#window, this.#sent - this.#read, costOfMessage(length))
   }
 
@@ -201,7 +205,7 @@ export class RemoteSubscription {
   }
 
   #sendFrame(kind: TopicKind, argument: number, body?: Body): void {
-    this.#subscriber.multiplexer.writer.send(kind, argument, this.#channel, body)
+    this.#subscriber.multiplexer.outbox.send(kind, argument, this.#channel, body)
   }
 
   handleCredit(credit: number): void {
@@ -227,7 +231,7 @@ export class RemoteSubscription {
    * published first would be the oldest again before the others had had their turn.
    */
   #hasRoomForRound(): boolean {
-    return this.#hasRoom(0) && this.#subscriber.multiplexer.writer.queuedBytes < MOST_QUEUED_BYTES
+    return this.#hasRoom(0) && this.#subscriber.multiplexer.outbox.queuedBytes < MOST_QUEUED_BYTES
   }
 
   #sendKept(mayGo: (body: Body) => boolean): void {

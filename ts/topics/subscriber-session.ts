@@ -1,9 +1,9 @@
 // A subscriber's connection to its publisher: gives subscriptions their channels, and passes frames on to them.
 import { OUTGOING } from '../common/buffers'
-import { Body } from '../frames/body'
-import type { Link } from '../frames/link'
-import { type FrameHandler, Multiplexer } from '../frames/multiplexer'
-import { CONNECTION, expect, readU32, readU64, u64 } from '../frames/wire'
+import { Body } from '../channels/body'
+import type { Link } from '../channels/link'
+import { type FrameHandler, Multiplexer } from '../channels/multiplexer'
+import { CONNECTION, expect, readU32, readU64, u64 } from '../channels/wire'
 import type { SubscriptionQueue } from './subscription-queue'
 import type { Topic } from './types'
 import { decodeFilters, encodeFilter, GAP_CAUSES, SLOW_POLICIES, TopicKind } from './wire'
@@ -44,7 +44,7 @@ export class SubscriberSession implements FrameHandler {
 
   /** The owner keeps within the limits on subscriptions and filters. */
   subscribe(queue: SubscriptionQueue): void {
-    const { writer } = this.multiplexer
+    const { outbox } = this.multiplexer
     const { filters, policy, window } = queue.terms
     const id = this.#freeIds.pop() ?? this.#channels.length
     const channel = { id, queue, topics: [], isLeaving: false }
@@ -53,18 +53,20 @@ export class SubscriberSession implements FrameHandler {
     queue.attach({
       slowTimeoutMs: this.#slowTimeoutMs,
       sendCredit: (credit, skipped) =>
-        writer.send(TopicKind.Credit, 0, id, new Body([OUTGOING.concat([u64(credit), u64(skipped)])])),
+        outbox.send(TopicKind.Credit, 0, id, new Body([OUTGOING.concat([u64(credit), u64(skipped)])])),
       unshared: (data) => this.multiplexer.unshared(data),
     })
     const frame = OUTGOING.concat([u64(window), u64(queue.unread), ...filters.map(encodeFilter)])
-    writer.send(TopicKind.Subscribe, SLOW_POLICIES.indexOf(policy), id, new Body([frame]))
+    const body = new Body([frame])
+    outbox.send(TopicKind.Subscribe, SLOW_POLICIES.indexOf(policy), id, body)
+    body.release()
   }
 
   unsubscribe(queue: SubscriptionQueue): void {
     const channel = this.#byQueue.get(queue) as Channel
     channel.isLeaving = true
     queue.detach()
-    this.multiplexer.writer.send(TopicKind.Unsubscribe, 0, channel.id)
+    this.multiplexer.outbox.send(TopicKind.Unsubscribe, 0, channel.id)
   }
 
   maxBytesOf(kind: number): number | undefined {

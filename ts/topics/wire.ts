@@ -3,11 +3,11 @@ import { isUtf8 } from 'node:buffer'
 import { OUTGOING } from '../common/buffers'
 import { wrongType } from '../common/checks'
 import { rangeError, typeError } from '../common/errors'
-import { expect, MAX_CONTROL_BYTES } from '../frames/wire'
+import { expect, MAX_CONTROL_BYTES } from '../channels/wire'
 import type { Topic, TopicFilter } from './types'
 
 export enum TopicKind {
-  Subscribe = 4,
+  Subscribe = 1,
   Subscribed,
   Unsubscribe,
   Unsubscribed,

@@ -1,5 +1,5 @@
 // Walks a peer's MessagePack before it is decoded. The decoder would allocate whatever a length claims, at any depth.
-import { expect } from '../frames/wire'
+import { expect } from '../channels/wire'
 import { MAX_DEPTH, MAX_ITEMS } from './wire'
 
 /** Never on the wire. It stands for a string that starts with a byte order mark, which the decoder would drop. */

@@ -3,7 +3,7 @@ import { types } from 'node:util'
 import { ExtData } from '@msgpack/msgpack'
 import { OUTGOING } from '../common/buffers'
 import { rangeError, typeError } from '../common/errors'
-import { MAX_PAYLOAD_BYTES, padded } from '../frames/wire'
+import { MAX_PAYLOAD_BYTES, padded } from '../channels/wire'
 import { ATTACHMENT_BYTES, CONSTANTS, Extension, MAX_DEPTH, MAX_ITEMS, typeOfView } from './wire'
 
 const [UNDEFINED, NEGATIVE_ZERO] = CONSTANTS.map((_, index) => new ExtData(Extension.Constant, Uint8Array.of(index)))

@@ -24,6 +24,8 @@ pub struct Description {
     pub sends: bool,
     pub receives: bool,
     pub sends_from_shared_pool: bool,
+    /// Whether the peer reads staged bytes where they lie.
+    pub shares_memory: bool,
     pub max_message_size: f64,
     pub window: f64,
     pub has_foreign_rail: bool,
@@ -66,7 +68,8 @@ pub struct ConnectionStats {
 impl Core {
     #[napi(catch_unwind)]
     pub fn describe(&self, env: Env, connection: f64) -> Result<Description> {
-        let description = self.query(connection, |connection| connection.description().clone()).or_throw(&env)?;
+        let (description, shares_memory) =
+            self.query(connection, |it| (it.description().clone(), it.can_lend_files())).or_throw(&env)?;
         Ok(Description {
             id: description.id,
             transport: description.transport,
@@ -77,6 +80,7 @@ impl Core {
             sends: description.sends,
             receives: description.receives,
             sends_from_shared_pool: description.sends_from_shared_pool,
+            shares_memory,
             max_message_size: description.max_message as f64,
             window: description.window as f64,
             has_foreign_rail: description.has_foreign_rail,

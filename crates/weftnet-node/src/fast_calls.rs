@@ -105,8 +105,8 @@ impl FastCalls {
         let (connection, mut slab, offset): (_, View, u32) =
             (id(call.argument(0)?), call.argument(1)?, call.argument(2)?);
         let taken = self.driver.lock().ok().and_then(|mut engine| {
-            let connection = engine.connection_mut(connection).ok()?;
-            Some((connection.take_delivery()?, connection.has_delivery()))
+            let delivery = engine.take_delivery(connection)?;
+            Some((delivery, engine.connection(connection).ok()?.has_delivery()))
         });
         let Some((delivery, has_more)) = taken else {
             self.put(Slot::DeliveryKind, DeliveryKind::Nothing as u64);
@@ -117,7 +117,7 @@ impl FastCalls {
         let (kind, tag, len, block) = match delivery {
             Delivery::Records(block) if is_batch => (DeliveryKind::Batch, 0, block.len(), Some(block)),
             Delivery::Records(block) => (DeliveryKind::Record, 0, block.len(), Some(block)),
-            Delivery::Message { tag, data } => (DeliveryKind::Message, tag, data.len(), Some(data)),
+            Delivery::Message { tag, data, .. } => (DeliveryKind::Message, tag, data.len(), Some(data)),
             Delivery::Placed { tag, len, .. } => (DeliveryKind::Placed, tag, len, None),
         };
         self.put(Slot::DeliveryKind, kind as u64);

@@ -49,9 +49,10 @@ pub enum Notice {
     RemoteMemory = 8,
     Idle = 16,
     Rails = 32,
+    Streams = 64,
 }
 
-pub fn notice_bits(Notices { readable, writable, status, remote_memory, idle, rails }: Notices) -> u64 {
+pub fn notice_bits(Notices { readable, writable, status, remote_memory, idle, rails, streams }: Notices) -> u64 {
     let bit = |is_set: bool, notice: Notice| if is_set { notice as u64 } else { 0 };
     bit(readable, Notice::Readable)
         | bit(writable, Notice::Writable)
@@ -59,6 +60,7 @@ pub fn notice_bits(Notices { readable, writable, status, remote_memory, idle, ra
         | bit(remote_memory, Notice::RemoteMemory)
         | bit(idle, Notice::Idle)
         | bit(rails, Notice::Rails)
+        | bit(streams, Notice::Streams)
 }
 
 /// What a send does with bytes that the pool has no room for. The crate's `Overflow` describes each.

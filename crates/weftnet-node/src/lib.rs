@@ -18,5 +18,6 @@ mod option_names;
 mod remote;
 mod settings;
 mod stall;
+mod streams;
 mod tasks;
 mod values;

@@ -59,11 +59,6 @@ impl RegionMemory {
     }
 }
 
-#[napi(catch_unwind)]
-pub fn prefer_huge_pages(#[napi(ts_arg_type = "Uint8Array")] fresh: View) {
-    weftnet::internals::prefer_huge_pages(fresh.start(), fresh.size());
-}
-
 /// A buffer that is out of its pool.
 struct CheckedOut {
     span: Mutex<Option<Target>>,
@@ -135,6 +130,25 @@ impl Core {
         span().ok_or_else(|| invalid("the view is not of a Region that is still in use"))
     }
 
+    /// The views that have a region go uncopied.
+    ///
+    /// # Safety
+    ///
+    /// As for [`View::bytes`].
+    pub(crate) unsafe fn parts<'a>(
+        &self,
+        env: &Env,
+        regions: &[Option<ClassInstance<RegionMemory>>],
+        views: &'a [View],
+    ) -> weftnet::Result<Vec<Part<'a>>> {
+        let parts = views.iter().zip(regions).map(|(view, region)| match region {
+            Some(region) => self.target(env, region, view).map(|target| Part::Uncopied(target.freeze())),
+            // SAFETY: the caller's promise.
+            None => Ok(Part::Copied(unsafe { view.bytes() })),
+        });
+        parts.collect()
+    }
+
     /// Returns the send's number, for `Slot.ZeroCopyCompleted`, or nothing if there is no room. Parts without a region are copied.
     #[napi(catch_unwind)]
     pub fn send_zero_copy(
@@ -145,13 +159,10 @@ impl Core {
         #[napi(ts_arg_type = "Array<Uint8Array>")] views: Vec<View>,
         tag: f64,
     ) -> Result<Option<f64>> {
-        let parts = views.iter().zip(&regions).map(|(view, region)| match region {
-            Some(region) => self.target(&env, region, view).map(|target| Part::Uncopied(target.freeze())),
-            // SAFETY: the engine copies the bytes, and runs no JavaScript.
-            None => Ok(Part::Copied(unsafe { view.bytes() })),
-        });
+        // SAFETY: the engine copies the bytes, and runs no JavaScript.
+        let parts = unsafe { self.parts(&env, &regions, &views) };
         let send = |parts| self.update_engine(|engine| engine.send_zero_copy(id(connection), parts, tag as u64))?;
-        Ok(parts.collect::<weftnet::Result<_>>().and_then(send).or_throw(&env)?.map(|number| number as f64))
+        Ok(parts.and_then(send).or_throw(&env)?.map(|number| number as f64))
     }
 
     #[napi(catch_unwind)]

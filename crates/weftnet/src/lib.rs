@@ -46,13 +46,13 @@ mod api;
 #[cfg(feature = "blocking")]
 pub mod blocking;
 mod calls;
+mod channels;
 mod connection;
 mod driver;
 pub mod endpoint;
 mod engine;
 mod error;
 mod fabric;
-mod frames;
 mod log;
 mod memory;
 mod options;
@@ -101,14 +101,13 @@ struct RustGuide;
 pub mod internals {
     pub use crate::connection::{
         Connection, Io, Local, Notices, Outgoing, Overflow, PageCursor, PagePolicy, Part, Staged, StallSubject,
-        StallWatch,
+        StallWatch, StreamMessage,
     };
     pub use crate::driver::{BackgroundThread, DIAL_TIMEOUT, Driver, Host, PollOutcome};
     pub use crate::engine::{Admission, Engine, ListenerEvent};
     pub use crate::fabric::{set_carried_library, why_absent};
     pub use crate::memory::{
-        Exposable, JsMemory, Memory, SharedBlock, Span, SpanMut, Target, VolatileSlice, VolatileSliceMut,
-        prefer_huge_pages,
+        Exposable, JsMemory, Memory, SharedBlock, Span, SpanMut, Staging, Target, VolatileSlice, VolatileSliceMut,
     };
     pub use crate::patterns::fuzzing::patterns as fuzz_patterns;
     pub use crate::protocol::{Delivery, LARGE_MESSAGE, MemberId, Pattern, fuzzing};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::address::parse_provider;
 use crate::error::{check_range, incapable};
 use crate::memory::{Buffers, PoolSize};
-use crate::protocol::{MAX_MESSAGE, MAX_METADATA, Pattern, Secret};
+use crate::protocol::{FRAME_OVERHEAD, MAX_CONTROL_FRAME, MAX_MESSAGE, MAX_METADATA, Pattern, Secret};
 use crate::tls::{Tls, TlsMode};
 use crate::transport::Devices;
 use crate::{Error, ErrorKind, Result, TlsOptions};
@@ -221,6 +221,20 @@ impl ConnectionOptions {
     #[doc(hidden)]
     pub fn pattern(self, pattern: Pattern) -> Self {
         Self { pattern, ..self }
+    }
+
+    /// A subscription counts a small message without its record's header. With twice the window, a default one is full before its
+    /// connection is, so that its messages are packed where they are sent from.
+    pub(crate) fn effective_window(&self) -> usize {
+        if self.pattern == Pattern::Topics { MAX_MESSAGE.min(2 * self.window) } else { self.window }
+    }
+
+    /// For calls and topics, the option limits a value or a publication. Their frames may be larger, and their rules check the option.
+    pub(crate) fn effective_max_message(&self) -> usize {
+        match self.pattern {
+            Pattern::Plain => self.max_message,
+            _ => MAX_CONTROL_FRAME.max(self.max_message + FRAME_OVERHEAD),
+        }
     }
 
     /// `None` if a silent peer is never given up.

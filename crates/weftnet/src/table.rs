@@ -1,6 +1,7 @@
 use slab::Slab;
 
 use crate::{Error, ErrorKind, Result};
+use std::collections::VecDeque;
 
 const INDEX_BITS: u32 = 20;
 const GENERATIONS: u64 = 1 << 28;
@@ -79,6 +80,12 @@ impl<T> Table<T> {
     pub fn iter(&self) -> impl Iterator<Item = (Id, &T)> {
         self.entries.iter().map(|(_, (id, value))| (*id, value))
     }
+}
+
+/// `VecDeque::pop_front_if` needs a newer Rust than this crate does.
+#[inline]
+pub fn pop_front_if<T>(queue: &mut VecDeque<T>, is_taken: impl FnOnce(&T) -> bool) -> Option<T> {
+    if is_taken(queue.front()?) { queue.pop_front() } else { None }
 }
 
 #[cfg(test)]

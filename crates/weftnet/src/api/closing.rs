@@ -69,10 +69,6 @@ impl Connection {
         self.0.runtime.with_engine(|engine| engine.destroy(self.0.id, error)).ok();
     }
 
-    pub(crate) fn is_live_after_polling(&self) -> bool {
-        self.0.runtime.with_engine(|engine| engine.is_live_after_polling(self.0.id)).unwrap_or(false)
-    }
-
     pub(crate) fn measure_progress(&self) -> Progress {
         self.0.runtime.driver().lock().map(|mut engine| engine.progress(self.0.id)).unwrap_or_default()
     }

@@ -32,4 +32,13 @@ impl Batch {
         });
         records.chain(self.whole.iter().map(|message| (&message.data[..], message.tag)))
     }
+
+    /// One of the messages that [`Self::iter`] gives, uncopied. It keeps the others' memory alive, unless it is not a record.
+    #[inline]
+    pub(crate) fn share(&self, data: &[u8]) -> Bytes {
+        match &self.whole {
+            Some(message) if std::ptr::eq(data, &message.data[..]) => message.data.clone(),
+            _ => self.records.slice_ref(data),
+        }
+    }
 }

@@ -20,6 +20,7 @@ mod runtime;
 mod send_buffer;
 mod sending;
 mod skipped;
+mod streams;
 mod unread;
 mod watcher;
 

@@ -22,7 +22,7 @@ pub(super) enum Received<T> {
 }
 
 impl<T> Received<T> {
-    fn into_found(self) -> Option<T> {
+    pub fn into_found(self) -> Option<T> {
         if let Self::Found(found) = self { Some(found) } else { None }
     }
 }
@@ -81,19 +81,25 @@ impl Inner {
         if !self.description.receives {
             return Err(incapable("this end is send-only, or the peer is receive-only").at(&self.description.remote));
         }
-        let attempt = || {
-            loop {
-                let (found, deliveries_seen) = self.read_unread(|unread| (read(unread), unread.deliveries_taken));
-                if let Some(found) = found {
-                    return Ok(Some(Received::Found(found)));
-                }
-                let step = self.runtime.with_engine(|engine| self.take_delivery(engine, deliveries_seen, own_index))?;
-                if let ControlFlow::Break(outcome) = step {
-                    return outcome;
-                }
+        self.runtime.until(&self.signal, || self.try_receive(&read, own_index)).await
+    }
+
+    /// `None` if the caller must wait for a notice.
+    pub fn try_receive<T>(
+        &self,
+        read: impl Fn(&mut Unread) -> Option<T>,
+        own_index: Option<u64>,
+    ) -> Result<Option<Received<T>>> {
+        loop {
+            let (found, deliveries_seen) = self.read_unread(|unread| (read(unread), unread.deliveries_taken));
+            if let Some(found) = found {
+                return Ok(Some(Received::Found(found)));
             }
-        };
-        self.runtime.until(&self.signal, attempt).await
+            let step = self.runtime.with_engine(|engine| self.take_delivery(engine, deliveries_seen, own_index))?;
+            if let ControlFlow::Break(outcome) = step {
+                return outcome;
+            }
+        }
     }
 
     /// Gives back whatever window `read` frees.
@@ -122,7 +128,7 @@ impl Inner {
         if engine.connection(self.id).is_ok_and(|it| it.is_copying_delivery()) {
             return ControlFlow::Break(Ok(None));
         }
-        let Some(delivery) = engine.connection_mut(self.id).ok().and_then(|it| it.take_delivery()) else {
+        let Some(delivery) = engine.take_delivery(self.id) else {
             let status = engine.status(self.id);
             return ControlFlow::Break(match (status.peer_ended, status.closed) {
                 (true, _) => Ok(Some(Received::Ended)),

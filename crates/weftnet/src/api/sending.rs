@@ -84,11 +84,7 @@ impl Connection {
     /// then, which [`Region::writable`](crate::Region::writable) waits for.
     pub async fn send_zero_copy(&self, header: &[u8], parts: &[RegionSlice], tag: u64) -> Result<()> {
         let parts: Vec<_> = parts.iter().map(RegionSlice::span).collect();
-        self.send_spans(header, &parts, tag).await
-    }
-
-    pub(crate) async fn send_spans(&self, header: &[u8], parts: &[Span], tag: u64) -> Result<()> {
-        let number = self.0.queue_spans(header, parts, tag).await?;
+        let number = self.0.queue_spans(header, &parts, tag).await?;
         self.0.reach(|status| status.zero_copy_completed >= number).await
     }
 

@@ -171,7 +171,9 @@ impl Unread {
         self.rest.start(Bytes::new());
         match delivery {
             Delivery::Records(block) => self.rest.start(Bytes::from_owner(block)),
-            Delivery::Message { tag, data } => self.rest.whole = Some(Message { data: Bytes::from_owner(data), tag }),
+            Delivery::Message { tag, data, .. } => {
+                self.rest.whole = Some(Message { data: Bytes::from_owner(data), tag })
+            }
             Delivery::Placed { index, tag, len } => {
                 let target = self.targets.remove(&index)?;
                 if own_index == Some(index) {

@@ -11,9 +11,9 @@ use slab::Slab;
 use super::client_call::{Call, CallId, NewCall, Stage};
 use super::client_session::Session;
 use super::wire::*;
+use crate::channels::{Body, BodyRef, CONNECTION, Frame, Head, Open, Outbox, Wait, Waiter, Waiters};
 use crate::error::closed;
-use crate::frames::{Body, CONNECTION, Frame, FrameWriter, Head, Open, Wait, Waiter, Waiters};
-use crate::protocol::{Silence, violation};
+use crate::protocol::{Silence, Ticket, violation};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// How long a call with no deadline waits while no server is connected.
@@ -77,7 +77,7 @@ impl Client {
         let Some(call) = self.calls.get_mut(&id) else { return Ok(Wait::Ready(None)) };
         let item = call.replies.pop();
         if let Stage::Sent { session, channel } = call.stage {
-            call.replies.grant_if_due(&mut self.sessions[session].writer, channel);
+            call.replies.top_up(&mut self.sessions[session].outbox, channel, i64::MAX);
         }
         match (item, &call.stage) {
             (Some(item), _) => Ok(Wait::Ready(Some(item))),
@@ -92,13 +92,13 @@ impl Client {
         let call = self.calls.get_mut(&id).ok_or_else(|| closed("the call has been cancelled"))?;
         match call.stage {
             Stage::Settled(ref outcome) => Err(outcome.clone().err().unwrap_or(closed("the method has finished"))),
-            Stage::Sent { session, channel }
-                if call.requests.poll_room(&mut self.sessions[session].writer, channel, waker) =>
-            {
-                let Session { writer, peer_max_bytes, .. } = &mut self.sessions[session];
-                call.requests.send(item.clone(), *peer_max_bytes, writer, channel).map(Wait::Ready)
+            Stage::Sent { session, channel } => {
+                let Session { outbox, peer_max_bytes, .. } = &mut self.sessions[session];
+                check_size("item", item.len(), *peer_max_bytes)?;
+                let is_sent = call.requests.try_send_request(item, outbox, channel);
+                Ok(if is_sent { Wait::Ready(()) } else { call.requests.sender.until(waker, deadline) })
             }
-            _ => Ok(call.requests.sender.until(waker, deadline)),
+            Stage::Waiting => Ok(call.requests.sender.until(waker, deadline)),
         }
     }
 
@@ -106,7 +106,7 @@ impl Client {
         let Some(call) = self.calls.get_mut(&id) else { return };
         call.has_request_ended = true;
         if let Stage::Sent { session, channel } = call.stage {
-            self.sessions[session].writer.send(Head::new(END, channel), Body::EMPTY);
+            self.sessions[session].outbox.send(Head::new(END, channel), BodyRef::EMPTY);
         }
     }
 
@@ -191,9 +191,7 @@ impl Client {
 
     fn expiry_of(&self, call: &Call) -> Error {
         match call.stage {
-            Stage::Sent { session, channel } => {
-                call.timed_out(self.sessions[session].writer.unsent(CALL, channel).is_none())
-            }
+            Stage::Sent { session, channel } => call.timed_out(self.sessions[session].unsent_call(channel).is_none()),
             _ if self.unavailable_since.is_some() && call.lost_with.is_none() => {
                 self.unavailable(call.terms.timeout.unwrap_or_default())
             }
@@ -291,15 +289,15 @@ fn lane_of(call: &Call) -> (String, bool) {
 
 /// What the connections do. A session's id holds from `add_session` until `handle_close`.
 impl Client {
-    pub fn add_session(&mut self, address: &Address, open: Open, now: Instant) -> Result<SessionId> {
-        let session = self.sessions.insert(Session::new(address, open)?);
+    pub fn add_session(&mut self, address: &Address, outbox: Outbox, open: Open, now: Instant) -> Result<SessionId> {
+        let session = self.sessions.insert(Session::new(address, outbox, open, now)?);
         self.unavailable_since = None;
         self.assign_waiting(now);
         Ok(session)
     }
 
-    pub fn writer(&mut self, session: SessionId) -> &mut FrameWriter {
-        &mut self.sessions[session].writer
+    pub fn handle_sent(&mut self, session: SessionId, tickets: &[Ticket]) {
+        self.sessions[session].outbox.handle_sent(tickets);
     }
 
     pub fn is_draining(&self, session: SessionId) -> bool {
@@ -321,9 +319,7 @@ impl Client {
                 (REPLY, false) | (ITEM, true) => call.replies.push(body)?,
                 (END, true) => {}
                 (FAILED, _) => outcome = Err(call.failure(argument, body)?.at(&session.address)),
-                (CREDIT, _) if streams_request => {
-                    call.requests.handle_credit(body, session.writer.queued_bytes_on(channel))?
-                }
+                (CREDIT, _) if streams_request => call.requests.handle_credit(body)?,
                 _ => return Err(violation("a frame does not suit its call")),
             }
         }
@@ -360,7 +356,7 @@ impl Client {
         let session = self.sessions.remove(session);
         for (id, channel) in session.calls() {
             let Some(call) = self.calls.get_mut(&id) else { continue };
-            match call.handle_loss(session.writer.unsent(CALL, channel), &session.address, cause) {
+            match call.handle_loss(session.unsent_call(channel), &session.address, cause) {
                 Ok(()) => _ = self.waiting.insert(id),
                 Err(loss) => self.settle(id, Err(loss)),
             }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::client::SessionId;
 use super::stream::{Credit, ItemQueue};
 use super::wire::*;
-use crate::frames::Body;
+use crate::channels::Body;
 use crate::protocol::{Silence, violation};
 use crate::{Address, Error, ErrorKind, Result};
 
@@ -75,9 +75,9 @@ impl Call {
             retries_left: if terms.is_idempotent { MOST_RETRIES } else { 0 },
             resends_left: MOST_RESENDS,
             lost_with: None,
-            requests: Credit::default(),
+            requests: Credit::of_request(),
             has_request_ended: false,
-            replies: ItemQueue::default(),
+            replies: ItemQueue::of_reply(),
             terms,
         }
     }
@@ -131,6 +131,7 @@ impl Call {
             return Err(self.lost_with.take().unwrap_or(loss));
         }
         *tries_left -= 1;
+        self.requests.restart();
         self.stage = Stage::Waiting;
         self.wake();
         Ok(())
@@ -163,6 +164,10 @@ impl Call {
             BAD_REPLY => remote("has run, but what it gave cannot be sent:"),
             WRONG_SHAPE if self.terms.expects_stream => self.error(ErrorKind::NoMethod, "returns no stream"),
             WRONG_SHAPE => self.error(ErrorKind::NoMethod, "returns a stream"),
+            WRONG_RESULT if self.terms.expects_stream => {
+                self.error(ErrorKind::NoMethod, "has run, but returns no stream")
+            }
+            WRONG_RESULT => self.error(ErrorKind::NoMethod, "has run, but returns a stream"),
             EXPIRED => self.timed_out(true),
             OVERLOADED => self
                 .error(ErrorKind::Overloaded, "has not run: too many of its calls were given up and are still running"),

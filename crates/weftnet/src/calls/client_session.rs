@@ -1,35 +1,48 @@
 //! A client's connection to one server: gives calls their channels.
 
 use std::collections::HashMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use slab::Slab;
 
 use super::client_call::{Call, CallId, NewCall};
-use super::places::{Lane, Places};
+use super::places::{Lane, MOST_CHANNELS, Places};
 use super::wire::*;
-use crate::frames::{Body, FrameWriter, Head, Open};
-use crate::protocol::violation;
+use crate::channels::{Body, BodyRef, Head, Open, Outbox};
+use crate::protocol::{Ticket, violation};
 use crate::{Address, ErrorKind, Result};
 
+/// Asking the network costs several system calls, so a busy connection does it only this often.
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+
+struct Channel {
+    /// `None` once the call has been cancelled.
+    call: Option<CallId>,
+    lane: Lane,
+    /// That of its CALL, if the CALL did not leave at once.
+    ticket: Option<Ticket>,
+}
+
 pub struct Session {
-    pub writer: FrameWriter,
+    pub outbox: Outbox,
     pub address: Address,
     pub peer_max_bytes: usize,
     methods: HashMap<String, u16>,
     /// A call keeps its place until the server's last frame, even if it is cancelled.
     places: Places,
-    /// By channel, less 1. `None` is a cancelled call.
-    channels: Slab<(Option<CallId>, Lane)>,
+    /// By channel, less 1.
+    channels: Slab<Channel>,
+    checked_at: Instant,
     unsettled_calls: usize,
     is_draining: bool,
 }
 
 impl Session {
-    pub fn new(address: &Address, open: Open) -> Result<Self> {
+    pub fn new(address: &Address, outbox: Outbox, open: Open, now: Instant) -> Result<Self> {
         let (limit, names) = read_server_additions(open.additions)?;
         Ok(Self {
-            writer: FrameWriter::default(),
+            outbox,
+            checked_at: now,
             address: address.clone(),
             peer_max_bytes: open.max_bytes,
             methods: names.into_iter().zip(0..=u16::MAX).collect(),
@@ -40,8 +53,9 @@ impl Session {
         })
     }
 
+    /// A connection that waits to be resumed counts as fuller than any other.
     pub fn load(&self) -> usize {
-        self.places.len()
+        self.places.len() + if self.outbox.link.is_in_outage() { MOST_CHANNELS } else { 0 }
     }
 
     pub fn is_draining(&self) -> bool {
@@ -65,12 +79,21 @@ impl Session {
     pub fn start(&mut self, id: CallId, call: &mut Call, now: Instant) -> Result<u32> {
         let lane = self.lane_of(&call.terms).ok_or_else(|| call.error(ErrorKind::NoMethod, "does not exist"))?;
         check_size("request", call.terms.request_bytes, self.peer_max_bytes)?;
-        let channel = self.channels.insert((Some(id), lane)) as u32 + 1;
+        // A call that went to a connection that has already ended could not be told from one that has run.
+        if now > self.checked_at + CHECK_INTERVAL {
+            self.checked_at = now;
+            self.outbox.link.catch_up();
+        }
+        let (channel, frame) = (self.channels.vacant_key() as u32 + 1, call.take_frame(now));
+        let ticket = self.outbox.send(Head::new(CALL, channel).with(lane.method), &frame);
+        if let Some(ticket) = ticket {
+            self.outbox.keep(ticket, frame);
+        }
+        self.channels.insert(Channel { call: Some(id), lane, ticket });
         self.places.take(lane);
         self.unsettled_calls += 1;
-        self.writer.send(Head::new(CALL, channel).with(lane.method), call.take_frame(now));
         if call.has_request_ended {
-            self.writer.send(Head::new(END, channel), Body::EMPTY);
+            self.outbox.send(Head::new(END, channel), BodyRef::EMPTY);
         }
         Ok(channel)
     }
@@ -78,34 +101,40 @@ impl Session {
     /// `None` if the call has been cancelled.
     pub fn call_on(&self, channel: u32) -> Result<Option<CallId>> {
         let in_use = self.channels.get((channel as usize).wrapping_sub(1));
-        Ok(in_use.ok_or_else(|| violation("a frame belongs to no call"))?.0)
+        Ok(in_use.ok_or_else(|| violation("a frame belongs to no call"))?.call)
     }
 
     /// Its calls that have not settled, with their channels.
     pub fn calls(&self) -> impl Iterator<Item = (CallId, u32)> {
-        self.channels.iter().filter_map(|(index, (id, _))| Some(((*id)?, index as u32 + 1)))
+        self.channels.iter().filter_map(|(index, channel)| Some((channel.call?, index as u32 + 1)))
+    }
+
+    /// The CALL of a channel that is in use, if it has not wholly left.
+    pub fn unsent_call(&self, channel: u32) -> Option<&Body> {
+        self.outbox.unsent(self.channels[channel as usize - 1].ticket?)
     }
 
     pub fn cancel(&mut self, channel: u32, reason: u16) {
-        let was_unsent = self.writer.discard(channel).contains(&CALL);
+        let ticket = self.channels[channel as usize - 1].ticket;
+        let was_unsent = self.outbox.withdraw(channel).is_some_and(|first| Some(first) <= ticket);
         if was_unsent {
             return self.free(channel);
         }
-        self.channels[channel as usize - 1].0 = None;
-        self.writer.send(Head::new(CANCEL, channel).with(reason), Body::EMPTY);
+        self.channels[channel as usize - 1].call = None;
+        self.outbox.send(Head::new(CANCEL, channel).with(reason), BodyRef::EMPTY);
         self.unsettled_calls -= 1;
         self.close_if_drained();
     }
 
     pub fn handle_last_frame(&mut self, channel: u32) {
-        self.writer.discard(channel);
+        self.outbox.withdraw(channel);
         self.free(channel);
     }
 
     fn free(&mut self, channel: u32) {
-        let (id, lane) = self.channels.remove(channel as usize - 1);
+        let Channel { call, lane, .. } = self.channels.remove(channel as usize - 1);
         self.places.free(lane);
-        self.unsettled_calls -= usize::from(id.is_some());
+        self.unsettled_calls -= usize::from(call.is_some());
         self.close_if_drained();
     }
 
@@ -117,7 +146,7 @@ impl Session {
 
     fn close_if_drained(&mut self) {
         if self.is_draining && self.unsettled_calls == 0 {
-            self.writer.finish();
+            self.outbox.finish();
         }
     }
 }

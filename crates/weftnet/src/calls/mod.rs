@@ -1,11 +1,12 @@
 //! The rules of calls: channels, credit, cancelling, draining and routing. `docs/patterns-protocol.md` specifies their
-//! frames. No I/O and no clock: frames and the time come in as arguments, and frames to send are polled out.
+//! frames. No I/O and no clock: frames and the time come in as arguments, and frames to send go to an outbox.
 #![forbid(unsafe_code)]
 
 mod client;
 mod client_call;
 mod client_session;
 mod places;
+mod reply_budget;
 mod server;
 #[cfg(test)]
 mod simulation;
@@ -15,5 +16,5 @@ mod wire;
 pub use client::{Client, SessionId};
 pub use client_call::{CallId, NewCall};
 pub use places::MAX_CONCURRENT_CALLS;
-pub use server::{CallKey, Failure, Server, Started, expired};
+pub use server::{CallKey, Failure, Server, ServerTerms, Started, expired};
 pub use wire::{CallHead, Headers, MAX_METHODS, frame_limit, server_additions};

@@ -9,12 +9,36 @@ use rustc_hash::FxHashMap;
 use tokio::sync::SetOnce;
 
 use super::places::{Lane, Places};
+use super::reply_budget::{Claim, ReplyBudget, ReplySize};
 use super::stream::{Credit, ItemQueue};
 use super::wire::*;
+use crate::channels::{Body, BodyRef, CONNECTION, Frame, Head, Outbox, Wait, Waiter};
 use crate::error::closed;
-use crate::frames::{Body, CONNECTION, Frame, FrameWriter, Head, Wait};
-use crate::protocol::{require, violation};
+use crate::protocol::{Ticket, require, violation};
 use crate::{Error, ErrorKind, RemoteError, Result};
+
+/// While the calls whose methods have yet to start hold this much, the connection is not read.
+const MOST_UNREAD_CALL_BYTES: usize = 64 << 20;
+/// The credit that the request streams of one connection share.
+const MOST_UNREAD_ITEM_BYTES: i64 = 64 << 20;
+
+/// What all of a server's connections share.
+pub struct ServerTerms {
+    /// For each method, whether it streams, and how large its replies are.
+    methods: Box<[(bool, ReplySize)]>,
+    limit: Option<usize>,
+    max_bytes: usize,
+}
+
+impl ServerTerms {
+    pub fn new(shapes: impl IntoIterator<Item = bool>, limit: Option<usize>, max_bytes: usize) -> Arc<Self> {
+        Arc::new(Self {
+            methods: shapes.into_iter().map(|streams| (streams, ReplySize::default())).collect(),
+            limit,
+            max_bytes,
+        })
+    }
+}
 
 /// Names one call, even after its channel has been given to another.
 #[derive(Clone, Copy, Debug)]
@@ -23,7 +47,7 @@ pub struct CallKey {
     serial: u64,
 }
 
-/// A call whose method is to be run. Its channel is in use until [`Server::finish`].
+/// A call whose method is to be run after [`Server::poll_start`]. Its channel is in use until [`Server::finish`].
 pub struct Started {
     pub key: CallKey,
     pub method: usize,
@@ -49,8 +73,11 @@ struct Served {
     deadline: Option<Instant>,
     abort: Arc<SetOnce<Error>>,
     requests: Option<ItemQueue>,
-    has_request_ended: bool,
     replies: Option<Credit>,
+    claim: Claim,
+    /// The bytes of its request, until its method starts.
+    unread_bytes: usize,
+    starter: Waiter,
 }
 
 impl Served {
@@ -58,6 +85,11 @@ impl Served {
         self.abort.set(why).ok();
         self.requests.iter_mut().for_each(ItemQueue::clear);
         self.replies.iter_mut().for_each(|credit| credit.sender.wake());
+        self.starter.wake();
+    }
+
+    fn committed(&self) -> i64 {
+        self.requests.as_ref().map_or(0, ItemQueue::committed)
     }
 
     fn check(&mut self, now: Instant) -> Result<()> {
@@ -72,16 +104,59 @@ pub fn expired() -> Error {
     Error::new(ErrorKind::TimedOut, "the caller's deadline has passed")
 }
 
+/// What a connection's calls share.
+struct Shared {
+    terms: Arc<ServerTerms>,
+    outbox: Outbox,
+    /// By method.
+    budgets: FxHashMap<u16, ReplyBudget>,
+    unread_call_bytes: usize,
+    spare_item_bytes: i64,
+}
+
+impl Shared {
+    fn poll_claim(&mut self, call: &mut Served, now: Instant, waker: &Waker) -> Wait<()> {
+        let (method, budget) = (call.lane.method, self.budgets.entry(call.lane.method).or_default());
+        let size = &self.terms.methods[usize::from(method)].1;
+        match budget.poll_claim(&mut call.claim, (method, size), &self.outbox, now, waker) {
+            Wait::Until(time) => call.starter.until(waker, time.into_iter().chain(call.deadline).min()),
+            ready => ready,
+        }
+    }
+
+    /// Sends a frame that the call has had its claim for.
+    fn reply(&mut self, call: &mut Served, head: Head, body: &Body) {
+        let method = call.lane.method;
+        if matches!(head.kind, REPLY | ITEM) {
+            self.terms.methods[usize::from(method)].1.note(body.len());
+        }
+        self.outbox.send_for(Some(method), head, body.into());
+        self.budgets.entry(method).or_default().release(&mut call.claim);
+    }
+
+    fn set_unread(&mut self, call: &mut Served, bytes: usize) {
+        let was_full = self.unread_call_bytes >= MOST_UNREAD_CALL_BYTES;
+        self.unread_call_bytes = self.unread_call_bytes + bytes - std::mem::replace(&mut call.unread_bytes, bytes);
+        if was_full != (self.unread_call_bytes >= MOST_UNREAD_CALL_BYTES) {
+            self.outbox.link.set_paused(!was_full);
+        }
+    }
+
+    /// Runs `change`, and then gives the call's request stream the credit that is due.
+    fn update<T>(&mut self, channel: u32, call: &mut Served, change: impl FnOnce(&mut Served) -> T) -> T {
+        self.spare_item_bytes += call.committed();
+        let (result, spare) = (change(call), self.spare_item_bytes - call.committed());
+        call.requests.iter_mut().for_each(|items| items.top_up(&mut self.outbox, channel, spare));
+        self.spare_item_bytes -= call.committed();
+        result
+    }
+}
+
 pub struct Server {
-    pub writer: FrameWriter,
-    /// For each method, whether it streams.
-    shapes: Arc<[bool]>,
+    shared: Shared,
     places: Places,
-    max_bytes: usize,
     peer_max_bytes: usize,
     calls: FxHashMap<u32, Served>,
-    /// By channel, the calls that have finished. Each keeps its place until its frames are seen to have left.
-    answering: FxHashMap<u32, Lane>,
     next_serial: u64,
 }
 
@@ -93,127 +168,148 @@ fn find(calls: &mut FxHashMap<u32, Served>, key: CallKey) -> Result<&mut Served>
 }
 
 impl Server {
-    pub fn new(shapes: Arc<[bool]>, limit: Option<usize>, max_bytes: usize, peer_max_bytes: usize) -> Self {
-        let (writer, calls, answering) = Default::default();
-        Self { writer, shapes, places: Places::new(limit), max_bytes, peer_max_bytes, calls, answering, next_serial: 0 }
+    pub fn new(terms: Arc<ServerTerms>, outbox: Outbox, peer_max_bytes: usize) -> Self {
+        let (places, (budgets, calls)) = (Places::new(terms.limit), Default::default());
+        let shared = Shared { terms, outbox, budgets, unread_call_bytes: 0, spare_item_bytes: MOST_UNREAD_ITEM_BYTES };
+        Self { shared, places, peer_max_bytes, calls, next_serial: 0 }
     }
 
     /// The calls whose last frames have not left.
-    pub fn count_unanswered(&mut self) -> usize {
-        self.free_answered();
-        self.places.len()
-    }
-
-    fn free_answered(&mut self) {
-        let answered = self.answering.extract_if(|channel, _| self.writer.queued_bytes_on(*channel) == 0);
-        answered.for_each(|(_, lane)| self.places.free(lane));
+    pub fn count_unanswered(&self) -> usize {
+        self.places.len() + self.shared.outbox.count(&[REPLY, FAILED, END])
     }
 
     /// Asks the client to close the connection when its calls have settled.
     pub fn drain(&mut self) {
-        self.writer.send(Head::new(DRAIN, CONNECTION), Body::EMPTY);
+        self.shared.outbox.send(Head::new(DRAIN, CONNECTION), BodyRef::EMPTY);
     }
 
     pub fn handle_frame(&mut self, Frame { head, body }: Frame, now: Instant) -> Result<Option<Started>> {
-        let Head { kind, argument, channel } = head;
-        self.writer.check_backlog()?;
+        let (Head { kind, argument, channel }, outbox) = (head, &mut self.shared.outbox);
+        outbox.check_backlog()?;
         require((1..=self.places.capacity()).contains(&(channel as usize)), "a call is past the limit")?;
         if kind == CALL {
-            return self.start(head, body, now);
+            return self.accept(head, body, now);
         }
-        let has_withdrawn = kind == CANCEL && !self.writer.discard(channel).is_empty();
+        let has_withdrawn = kind == CANCEL && outbox.withdraw(channel).is_some();
         let Some(call) = self.calls.get_mut(&channel) else {
             // The method has finished, and its last frame was among those withdrawn.
             if has_withdrawn {
-                self.writer.send(Head::new(FAILED, channel).with(CANCELLED), Body::EMPTY);
+                outbox.send(Head::new(FAILED, channel).with(CANCELLED), BodyRef::EMPTY);
             }
             return Ok(None);
         };
-        match (kind, &mut call.requests, &mut call.replies) {
-            (CANCEL, ..) if argument == EXPIRED => call.abort(expired()),
-            (CANCEL, ..) => call.abort(closed("the caller has cancelled the call")),
-            (ITEM, Some(items), _) => items.push(body)?,
-            (END, Some(items), _) => {
-                call.has_request_ended = true;
-                items.reader.wake();
+        self.shared.update(channel, call, |call| {
+            match (kind, &mut call.requests, &mut call.replies) {
+                (CANCEL, ..) if argument == EXPIRED => call.abort(expired()),
+                (CANCEL, ..) => call.abort(closed("the caller has cancelled the call")),
+                (ITEM, Some(items), _) => items.push(body)?,
+                (NEED, Some(items), _) => items.handle_need(body)?,
+                (END, Some(items), _) => items.end(),
+                (CREDIT, _, Some(credit)) => credit.handle_credit(body)?,
+                _ => return Err(violation("a frame does not suit its call")),
             }
-            (CREDIT, _, Some(credit)) => credit.handle_credit(body, self.writer.queued_bytes_on(channel))?,
-            _ => return Err(violation("a frame does not suit its call")),
-        }
-        Ok(None)
+            Ok(None)
+        })
     }
 
-    fn start(
+    fn accept(
         &mut self,
         Head { argument, channel, .. }: Head,
         mut request: Bytes,
         now: Instant,
     ) -> Result<Option<Started>> {
-        let (method, head) = (usize::from(argument), CallHead::decode(&mut request)?);
-        let streams = *self.shapes.get(method).ok_or_else(|| violation("it has called a method that is not listed"))?;
-        let is_free = !self.calls.contains_key(&channel) && self.writer.queued_bytes_on(channel) == 0;
-        require(is_free, "it has called on a channel in use")?;
-        require(request.len() <= largest_value(self.max_bytes), "a request is too large")?;
+        let (method, head, terms) = (usize::from(argument), CallHead::decode(&mut request)?, &self.shared.terms);
+        let &(streams, _) =
+            terms.methods.get(method).ok_or_else(|| violation("it has called a method that is not listed"))?;
         let lane = Lane { method: argument, is_stream: head.expects_stream || head.streams_request };
-        self.take_place(channel, lane)?;
+        require(!self.calls.contains_key(&channel), "it has called on a channel in use")?;
+        require(request.len() <= largest_value(terms.max_bytes), "a request is too large")?;
+        require(self.places.has_room_in(lane), "a call is past the limit")?;
         if streams != head.expects_stream {
-            self.answering.insert(channel, lane);
-            self.writer.send(Head::new(FAILED, channel).with(WRONG_SHAPE), Body::EMPTY);
+            self.shared.outbox.send(Head::new(FAILED, channel).with(WRONG_SHAPE), BodyRef::EMPTY);
             return Ok(None);
         }
+        self.places.take(lane);
         self.next_serial += 1;
         let (serial, deadline, abort) = (self.next_serial, head.timeout.map(|timeout| now + timeout), Arc::default());
-        let (requests, replies) = (head.streams_request.then(ItemQueue::default), streams.then(Credit::default));
-        let call =
-            Served { serial, lane, deadline, abort: Arc::clone(&abort), requests, has_request_ended: false, replies };
+        let mut call = Served {
+            serial,
+            lane,
+            deadline,
+            abort: Arc::clone(&abort),
+            requests: head.streams_request.then(ItemQueue::of_request),
+            replies: streams.then(Credit::of_reply),
+            claim: Claim::None,
+            unread_bytes: 0,
+            starter: Waiter::default(),
+        };
+        self.shared.set_unread(&mut call, head.headers.len() + request.len());
+        self.shared.update(channel, &mut call, |_| ());
         self.calls.insert(channel, call);
         Ok(Some(Started { key: CallKey { channel, serial }, method, head, request, deadline, abort }))
     }
 
-    /// Without the limit, a client that reads nothing could have any number of replies held for it.
-    fn take_place(&mut self, channel: u32, lane: Lane) -> Result<()> {
-        if let Some(earlier) = self.answering.remove(&channel) {
-            self.places.free(earlier);
+    /// Is ready when the method may run, and fails if the call has been given up.
+    pub fn poll_start(&mut self, key: CallKey, now: Instant, waker: &Waker) -> Result<Wait<()>> {
+        let call = find(&mut self.calls, key)?;
+        self.shared.update(key.channel, call, |call| call.check(now))?;
+        let claimed = self.shared.poll_claim(call, now, waker);
+        if matches!(claimed, Wait::Ready(())) {
+            self.shared.set_unread(call, 0);
         }
-        if !self.places.has_room_in(lane) {
-            self.free_answered();
-        }
-        require(self.places.has_room_in(lane), "a call is past the limit")?;
-        self.places.take(lane);
-        Ok(())
+        Ok(claimed)
     }
 
     /// The next item of a streamed request.
     pub fn poll_item(&mut self, key: CallKey, now: Instant, waker: &Waker) -> Result<Wait<Option<Bytes>>> {
-        let call = find(&mut self.calls, key)?;
-        call.check(now)?;
-        let Some(items) = &mut call.requests else { return Ok(Wait::Ready(None)) };
-        let item = items.pop();
-        if call.has_request_ended {
-            return Ok(Wait::Ready(item));
-        }
-        items.grant_if_due(&mut self.writer, key.channel);
-        Ok(if item.is_some() { Wait::Ready(item) } else { items.reader.until(waker, call.deadline) })
+        self.shared.update(key.channel, find(&mut self.calls, key)?, |call| {
+            call.check(now)?;
+            let Some(items) = &mut call.requests else { return Ok(Wait::Ready(None)) };
+            let item = items.pop();
+            Ok(if item.is_some() || items.has_ended {
+                Wait::Ready(item)
+            } else {
+                items.reader.until(waker, call.deadline)
+            })
+        })
     }
 
-    /// Sends an item of the reply, once there is credit.
+    /// Sends an item of the reply, once there is credit and the connection has room.
     pub fn poll_send(&mut self, key: CallKey, item: &Body, now: Instant, waker: &Waker) -> Result<Wait<()>> {
         let call = find(&mut self.calls, key)?;
-        call.check(now)?;
+        self.shared.update(key.channel, call, |call| call.check(now))?;
+        check_size("item", item.len(), self.peer_max_bytes)?;
         let credit = call.replies.as_mut().ok_or_else(|| closed("the method does not stream"))?;
-        if !credit.poll_room(&mut self.writer, key.channel, waker) {
+        if !credit.has_some() {
             return Ok(credit.sender.until(waker, call.deadline));
         }
-        credit.send(item.clone(), self.peer_max_bytes, &mut self.writer, key.channel).map(Wait::Ready)
+        let claimed = self.shared.poll_claim(call, now, waker);
+        if matches!(claimed, Wait::Ready(())) {
+            call.replies.iter_mut().for_each(|credit| credit.spend(item.len()));
+            self.shared.reply(call, Head::new(ITEM, key.channel), item);
+        }
+        Ok(claimed)
+    }
+
+    /// A send of an item has been given up while it waited. It must not keep its place in the line.
+    pub fn cancel_send(&mut self, key: CallKey) {
+        if let Some(call) = find(&mut self.calls, key).ok().filter(|call| call.claim != Claim::Held) {
+            self.shared.budgets.entry(call.lane.method).or_default().release(&mut call.claim);
+        }
     }
 
     /// The method has returned its reply, or `None` at the end of its stream.
     pub fn finish(&mut self, key: CallKey, outcome: Result<Option<Body>, Failure>, now: Instant) {
-        let Ok(call) = find(&mut self.calls, key) else { return };
+        let Some(mut call) = find(&mut self.calls, key).is_ok().then(|| self.calls.remove(&key.channel)).flatten()
+        else {
+            return;
+        };
+        self.shared.spare_item_bytes += call.committed();
+        self.shared.set_unread(&mut call, 0);
+        self.places.free(call.lane);
         let aborted = call.check(now).err();
         call.abort(closed("the method has finished"));
-        self.answering.insert(key.channel, call.lane);
-        self.calls.remove(&key.channel);
         let outcome = outcome.and_then(|reply| {
             check_size("reply", reply.as_ref().map_or(0, Body::len), self.peer_max_bytes).map_err(Failure::BadReply)?;
             Ok(reply)
@@ -228,13 +324,17 @@ impl Server {
             (None, Err(Failure::BadRequest(why))) => (FAILED, BAD_REQUEST, encode_thrown(&why.into())),
             (None, Err(Failure::BadReply(why))) => (FAILED, BAD_REPLY, encode_thrown(&why.into())),
         };
-        self.writer.send(Head::new(kind, key.channel).with(reason), body);
+        self.shared.reply(&mut call, Head::new(kind, key.channel).with(reason), &body);
     }
 
+    pub fn handle_sent(&mut self, tickets: &[Ticket]) {
+        self.shared.outbox.handle_sent(tickets);
+        self.shared.budgets.values().for_each(ReplyBudget::wake_first);
+    }
+
+    /// What was queued is let go of, and what the methods still return goes nowhere.
     pub fn handle_close(&mut self) {
-        // What was queued is let go of, and what the methods still return goes nowhere.
-        self.writer = FrameWriter::default();
-        self.writer.finish();
+        self.shared.outbox.handle_close();
         for call in self.calls.values_mut() {
             call.abort(Error::new(ErrorKind::Reset, "the caller's connection is lost"));
         }

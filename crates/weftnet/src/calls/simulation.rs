@@ -8,9 +8,9 @@ use bytes::Bytes;
 use tokio::sync::SetOnce;
 
 use super::*;
+use crate::channels::simulation::{MAX_BYTES, Wire, open_with};
+use crate::channels::{Body, Frame, Head, Outbox, Wait};
 use crate::error::closed;
-use crate::frames::simulation::{MAX_BYTES, Wire};
-use crate::frames::{Body, Frame, Head, Wait};
 use crate::seeded::{Random, cover, for_each_seed, take_coverage};
 use crate::{Address, Error, ErrorKind};
 
@@ -26,6 +26,8 @@ fn payload(number: usize, len: usize) -> Bytes {
 struct Method {
     hangs_until: Option<Arc<SetOnce<Error>>>,
     key: CallKey,
+    caller: usize,
+    has_started: bool,
     reply: Option<Bytes>,
     item: Option<Body>,
 }
@@ -33,8 +35,8 @@ struct Method {
 struct Link {
     session: SessionId,
     server: Server,
-    up: Wire,
-    down: Wire,
+    up: Arc<Wire>,
+    down: Arc<Wire>,
     methods: Vec<Method>,
     frozen_until: Instant,
 }
@@ -66,9 +68,10 @@ struct World {
 impl World {
     fn connect(&mut self) {
         let additions = server_additions(self.limit, &["echo", "mirror", "hang"]).unwrap();
-        let ((up, _), (down, open)) = (Wire::open(frame_limit, &[]), Wire::open(frame_limit, &additions));
-        let session = self.client.add_session(&Address::new("127.0.0.1", 1, None).unwrap(), open, self.now).unwrap();
-        let server = Server::new([false, true, false].into(), self.limit, MAX_BYTES, MAX_BYTES);
+        let [up, down] = [0, 1].map(|_| Wire::new(self.random.pick(&[1, 4, 100])));
+        let session = add_session(&mut self.client, &up, additions, self.now);
+        let terms = ServerTerms::new([false, true, false], self.limit, MAX_BYTES);
+        let server = Server::new(terms, Outbox::new(down.clone()), MAX_BYTES);
         self.links.push(Link { session, server, up, down, methods: Vec::new(), frozen_until: self.now });
     }
 
@@ -142,25 +145,30 @@ impl World {
 
     fn step_link(&mut self, index: usize) {
         let (link, now) = (&mut self.links[index], self.now);
-        let frame = link.up.step(self.client.writer(link.session), now);
+        let is_paused = link.down.state().is_paused;
+        let frame = if is_paused { None } else { link.up.step(now) };
+        self.client.handle_sent(link.session, &link.up.take_sent());
         if let Some(started) = frame.and_then(|frame| link.server.handle_frame(frame, now).unwrap()) {
-            let caller = &mut self.callers[usize::from(started.head.headers[0])];
-            caller.runs += 1;
-            assert!(caller.runs <= if caller.is_idempotent { 4 } else { 1 });
-            cover(if caller.runs > 1 { "run again" } else { "run" });
             link.methods.push(Method {
                 hangs_until: (started.method == 2).then_some(started.abort),
                 key: started.key,
+                caller: started.head.headers[0].into(),
+                has_started: false,
                 reply: (started.method == 0).then_some(started.request),
                 item: None,
             });
             assert!(link.methods.len() <= self.limit.unwrap_or(CALLS));
         }
-        link.methods.retain_mut(|method| !self.random.one_in(3) || step_method(&mut link.server, method, now));
-        if let Some(frame) = link.down.step(&mut link.server.writer, now) {
+        link.methods.retain_mut(|method| {
+            let caller = &mut self.callers[method.caller];
+            !self.random.one_in(3) || step_method(&mut link.server, method, caller, now)
+        });
+        let frame = link.down.step(now);
+        link.server.handle_sent(&link.down.take_sent());
+        if let Some(frame) = frame {
             self.client.handle_frame(link.session, frame, now).unwrap();
         }
-        if link.up.is_closed {
+        if link.up.state().is_closed {
             cover("drained");
             self.close(index);
         }
@@ -177,8 +185,8 @@ impl World {
             (0, Some(_)) if self.cuts => self.close(link),
             (1, Some(link)) => link.server.drain(),
             (2, Some(link)) => link.frozen_until = self.now + Duration::from_millis(2),
-            (3, Some(link)) => link.up.time_per_part = Duration::from_millis(3),
-            (4, Some(link)) => link.down.time_per_part = Duration::from_millis(3),
+            (3, Some(link)) => link.up.state().time_per_page = Duration::from_millis(3),
+            (4, Some(link)) => link.down.state().time_per_page = Duration::from_millis(3),
             // An outage that the connection resumes from.
             (5, Some(link)) if self.random.one_in(4) => link.frozen_until = self.now + Duration::from_millis(20),
             // This whole program pauses, for longer than a call waits for a server.
@@ -195,8 +203,21 @@ impl World {
 }
 
 /// Returns whether it is still running.
-fn step_method(server: &mut Server, method: &mut Method, now: Instant) -> bool {
+fn step_method(server: &mut Server, method: &mut Method, caller: &mut Caller, now: Instant) -> bool {
     let (key, waker) = (method.key, Waker::noop());
+    if !method.has_started {
+        match server.poll_start(key, now, waker) {
+            Ok(Wait::Ready(())) => method.has_started = true,
+            Ok(Wait::Until(_)) => return true,
+            Err(_) => {
+                server.finish(key, Ok(None), now);
+                return false;
+            }
+        }
+        caller.runs += 1;
+        assert!(caller.runs <= if caller.is_idempotent { 4 } else { 1 });
+        cover(if caller.runs > 1 { "run again" } else { "run" });
+    }
     if let Some(abort) = &method.hangs_until {
         if abort.initialized() {
             cover("dropped");
@@ -250,11 +271,15 @@ fn call_to(client: &mut Client, method: &str, timeout: Option<Duration>, now: In
     client.start(call, now).unwrap()
 }
 
-/// Gives the client a server with the methods `m` and `other`, and returns the wire that leads there.
-fn add_server(client: &mut Client, limit: Option<usize>, now: Instant) -> (SessionId, Wire) {
-    let (_, open) = Wire::open(frame_limit, &server_additions(limit, &["m", "other"]).unwrap());
-    let session = client.add_session(&Address::new("127.0.0.1", 1, None).unwrap(), open, now).unwrap();
-    (session, Wire::open(frame_limit, &[]).0)
+fn add_session(client: &mut Client, up: &Arc<Wire>, additions: Vec<u8>, now: Instant) -> SessionId {
+    let address = Address::new("127.0.0.1", 1, None).unwrap();
+    client.add_session(&address, Outbox::new(up.clone()), open_with(additions), now).unwrap()
+}
+
+/// Gives the client a server with the methods `m` and `other`. Returns the wire that leads there, on which every frame waits.
+fn add_server(client: &mut Client, limit: Option<usize>, now: Instant) -> (SessionId, Arc<Wire>) {
+    let up = Wire::new(0);
+    (add_session(client, &up, server_additions(limit, &["m", "other"]).unwrap(), now), up)
 }
 
 #[test]
@@ -263,11 +288,11 @@ fn a_call_that_nobody_asks_about_tells_the_time_that_is_left_and_ends_at_its_dea
     let after = |seconds| start + Duration::from_secs(seconds);
     let [unsent, sent] = [1, 10].map(|seconds| call_to(&mut client, "m", Some(Duration::from_secs(seconds)), start));
     assert!(matches!(client.poll_timeouts(after(1), waker), Wait::Until(Some(next)) if next == after(10)));
-    let (session, mut up) = add_server(&mut client, Some(2), after(4));
-    let mut call = up.step(client.writer(session), after(4)).unwrap();
+    let (_, up) = add_server(&mut client, Some(2), after(4));
+    let mut call = up.step(after(4)).unwrap();
     assert_eq!(CallHead::decode(&mut call.body).unwrap().timeout, Some(Duration::from_secs(6)));
     client.poll_timeouts(after(10), waker);
-    assert_eq!(up.step(client.writer(session), after(10)).unwrap().head.kind, wire::CANCEL);
+    assert_eq!(up.step(after(10)).unwrap().head.kind, wire::CANCEL);
     assert!([unsent, sent].iter().all(|id| client.poll_item(*id, start, waker).is_err()));
 }
 
@@ -291,8 +316,7 @@ fn a_method_with_no_room_shuts_out_no_other_and_calls_that_never_left_go_to_anot
     (0..1100).for_each(|_| _ = call_to(&mut client, "m", None, now));
     call_to(&mut client, "other", None, now);
     client.handle_close(lost, &closed("cut"), now);
-    let (session, mut up) = add_server(&mut client, None, now);
-    let methods: Vec<_> =
-        std::iter::from_fn(|| up.step(client.writer(session), now)).map(|it| it.head.argument).collect();
+    let (_, up) = add_server(&mut client, None, now);
+    let methods: Vec<_> = std::iter::from_fn(|| up.step(now)).map(|it| it.head.argument).collect();
     assert_eq!([0, 1].map(|method| methods.iter().filter(|it| **it == method).count()), [1024, 1]);
 }

@@ -1,154 +1,167 @@
-//! The flow control of one stream, at its sender and at its receiver.
+//! The flow control of one stream of items, at its sender and at its receiver.
+//!
+//! A server may go into debt by its last item, as its caller has chosen how many streams to read. A client may not, so the server
+//! holds no more unread items than it has given credit for.
 
 use std::collections::VecDeque;
-use std::task::Waker;
 
 use bytes::{Buf, Bytes};
 
-use super::wire::{CREDIT, ITEM, check_size};
+use super::wire::{CREDIT, ITEM, NEED};
 use crate::Result;
-use crate::frames::{Body, FrameWriter, Head, Waiter};
+use crate::channels::{Body, Head, Outbox, Waiter};
 use crate::protocol::require;
 
+const LEAST_COST: i64 = 1024;
 const FIRST_WINDOW: i64 = 32 << 10;
 const LARGEST_WINDOW: i64 = 4 << 20;
-/// Each stream has credit of its own. While this much waits for their connection, each may queue only one item.
-const MOST_STREAMED_AHEAD: usize = 16 << 20;
 
-fn cost(len: usize) -> i64 {
-    len.max(1024) as i64
+/// `needed` is what the last NEED has said, if no item has come since.
+fn cost(len: usize, needed: i64) -> i64 {
+    (len as i64).max(LEAST_COST).max(needed)
 }
 
-/// What the sender may still send. It can be in debt by its last item.
+/// What the sender may still send.
+#[derive(Default)]
 pub struct Credit {
     left: i64,
+    needed: i64,
     pub has_sent: bool,
     pub sender: Waiter,
 }
 
-impl Default for Credit {
-    fn default() -> Self {
-        Self { left: FIRST_WINDOW, has_sent: false, sender: Waiter::default() }
-    }
-}
-
 impl Credit {
-    /// Returns whether an item may be sent now. If only the connection lacks room, `waker` is woken when it has some.
-    pub fn poll_room(&self, writer: &mut FrameWriter, channel: u32, waker: &Waker) -> bool {
-        self.left > 0 && (writer.queued_bytes() < MOST_STREAMED_AHEAD || writer.poll_sent(channel, waker))
+    pub fn of_request() -> Self {
+        Self::default()
     }
 
-    pub fn send(&mut self, item: Body, most: usize, writer: &mut FrameWriter, channel: u32) -> Result<()> {
-        check_size("item", item.len(), most)?;
-        self.left -= cost(item.len());
+    pub fn of_reply() -> Self {
+        Self { left: FIRST_WINDOW, ..Self::default() }
+    }
+
+    /// For a request that is to be sent on another connection.
+    pub fn restart(&mut self) {
+        (self.left, self.needed) = (0, 0);
+    }
+
+    pub fn has_some(&self) -> bool {
+        self.left > 0
+    }
+
+    pub fn spend(&mut self, len: usize) {
+        self.left -= cost(len, std::mem::take(&mut self.needed));
         self.has_sent = true;
-        writer.send(Head::new(ITEM, channel), item);
-        Ok(())
     }
 
-    /// What is still queued on its channel cannot have been read.
-    pub fn handle_credit(&mut self, mut frame: Bytes, queued_bytes: usize) -> Result<()> {
-        self.left += i64::from(frame.try_get_u32_le()?);
+    /// Returns whether the credit has covered the item. If there is only too little, the server is told how much is needed.
+    pub fn try_send_request(&mut self, item: &Body, outbox: &mut Outbox, channel: u32) -> bool {
+        let cost = cost(item.len(), self.needed);
+        let is_covered = cost <= self.left;
+        if is_covered {
+            self.spend(item.len());
+            outbox.send(Head::new(ITEM, channel), item);
+        } else if self.has_some() && cost > self.needed {
+            self.needed = cost;
+            outbox.send(Head::new(NEED, channel), &(cost as u32).to_le_bytes()[..]);
+        }
+        is_covered
+    }
+
+    pub fn handle_credit(&mut self, mut frame: Bytes) -> Result<()> {
+        self.left = self.left.saturating_add(frame.try_get_u32_le()?.into());
         self.sender.wake();
-        // The last 64 KiB are for the small frames among what is queued.
-        require(self.left + queued_bytes as i64 <= LARGEST_WINDOW + (64 << 10), "it has given too much credit")
+        Ok(())
     }
 }
 
 /// The items that have come and wait for their reader.
+#[derive(Default)]
 pub struct ItemQueue {
     items: VecDeque<Bytes>,
+    unread: i64,
     window: i64,
     /// The sender's, as of the last item.
     credit: i64,
-    read_since_grant: i64,
+    needed: i64,
+    allows_debt: bool,
+    /// The reader has found no item, and none has come since.
+    is_awaited: bool,
     has_waited_since_grant: bool,
+    pub has_ended: bool,
     pub has_received: bool,
     pub reader: Waiter,
 }
 
-impl Default for ItemQueue {
-    fn default() -> Self {
-        Self {
-            items: VecDeque::new(),
-            window: FIRST_WINDOW,
-            credit: FIRST_WINDOW,
-            read_since_grant: 0,
-            has_waited_since_grant: false,
-            has_received: false,
-            reader: Waiter::default(),
-        }
-    }
-}
-
 impl ItemQueue {
+    pub fn of_request() -> Self {
+        Self { window: FIRST_WINDOW, ..Self::default() }
+    }
+
+    pub fn of_reply() -> Self {
+        Self { credit: FIRST_WINDOW, allows_debt: true, ..Self::of_request() }
+    }
+
+    /// The cost of what it holds, and of what it has promised to take.
+    pub fn committed(&self) -> i64 {
+        self.unread + if self.has_ended { 0 } else { self.credit }
+    }
+
     pub fn push(&mut self, item: Bytes) -> Result<()> {
-        require(self.credit > 0, "it has sent an item without credit")?;
-        self.credit -= cost(item.len());
-        self.has_received = true;
+        if self.has_ended {
+            return Ok(());
+        }
+        let charge = cost(item.len(), std::mem::take(&mut self.needed));
+        require(self.credit >= if self.allows_debt { 1 } else { charge }, "it has sent an item without credit")?;
+        self.credit -= charge;
+        self.unread += cost(item.len(), 0);
+        (self.has_received, self.is_awaited) = (true, false);
         self.items.push_back(item);
         self.reader.wake();
         Ok(())
     }
 
+    pub fn handle_need(&mut self, mut frame: Bytes) -> Result<()> {
+        self.needed = self.needed.max(frame.try_get_u32_le()?.into());
+        Ok(())
+    }
+
     pub fn pop(&mut self) -> Option<Bytes> {
         let item = self.items.pop_front();
-        self.read_since_grant += item.as_ref().map_or(0, |item| cost(item.len()));
-        self.has_waited_since_grant |= item.is_none();
+        self.unread -= item.as_ref().map_or(0, |item| cost(item.len(), 0));
+        self.is_awaited = item.is_none();
+        self.has_waited_since_grant |= self.is_awaited;
         item
     }
 
-    pub fn clear(&mut self) {
-        self.items.clear();
+    /// No more items are taken.
+    pub fn end(&mut self) {
+        self.has_ended = true;
         self.reader.wake();
     }
 
-    /// Gives credit once half of the window has been read. A reader that has had to wait gets a wider window.
-    pub fn grant_if_due(&mut self, writer: &mut FrameWriter, channel: u32) {
-        if self.read_since_grant < self.window / 2 {
-            return;
-        }
-        let has_waited = std::mem::take(&mut self.has_waited_since_grant);
-        let widening = if has_waited { self.window.min(LARGEST_WINDOW - self.window) } else { 0 };
-        let credit = std::mem::take(&mut self.read_since_grant) + widening;
-        self.window += widening;
-        self.credit += credit;
-        writer.send(Head::new(CREDIT, channel), (credit as u32).to_le_bytes().to_vec().into());
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::Arc;
-    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-    use std::task::Wake;
-
-    use super::*;
-
-    #[derive(Default)]
-    struct Woken(AtomicBool);
-
-    impl Wake for Woken {
-        fn wake(self: Arc<Self>) {
-            self.0.store(true, SeqCst);
-        }
+    /// Drops what is unread, too.
+    pub fn clear(&mut self) {
+        (self.items, self.unread) = (VecDeque::new(), 0);
+        self.end();
     }
 
-    #[test]
-    fn streams_whose_connection_is_backed_up_queue_one_item_each_and_then_go_on() {
-        let (mut writer, item, woken) = (FrameWriter::default(), Body::from(vec![0; 1000]), Arc::<Woken>::default());
-        let waker = Waker::from(woken.clone());
-        for channel in 1..=2000 {
-            let mut credit = Credit::default();
-            while credit.poll_room(&mut writer, channel, &waker) {
-                credit.send(item.clone(), 1000, &mut writer, channel).unwrap();
-            }
+    /// Gives credit once half of the window is free, and widens the window if the reader has had to wait. It takes a quarter at
+    /// most of the bytes that its connection has to `spare`. A reader that waits gets its next item whatever is spare.
+    pub fn top_up(&mut self, outbox: &mut Outbox, channel: u32, spare: i64) {
+        let (room, mut credit) = (self.window - self.committed(), 0);
+        if 2 * room >= self.window {
+            let has_waited = std::mem::take(&mut self.has_waited_since_grant);
+            let widening = if has_waited { self.window.min(LARGEST_WINDOW - self.window) } else { 0 };
+            self.window += widening;
+            credit = (room + widening).min(spare / 4);
         }
-        assert!(writer.queued_bytes() < MOST_STREAMED_AHEAD + 2000 * 1000 && !woken.0.load(SeqCst));
-        assert_eq!(writer.queued_bytes_on(2000), 1000);
-        while writer.queued_bytes_on(2000) > 0 {
-            writer.poll_transmits(Waker::noop());
+        let lack = self.needed.max(if self.is_awaited { LEAST_COST } else { 0 }) - self.credit;
+        if self.is_awaited || (self.unread == 0 && lack <= spare) {
+            credit = credit.max(lack);
         }
-        assert!(woken.0.load(SeqCst));
+        if credit > 0 && !self.has_ended {
+            self.credit += credit;
+            outbox.send(Head::new(CREDIT, channel), &(credit as u32).to_le_bytes()[..]);
+        }
     }
 }

@@ -5,20 +5,21 @@ use bytes::{Buf, BufMut, Bytes};
 use serde::{Deserialize, Serialize};
 
 use super::places::MAX_CONCURRENT_CALLS;
+use crate::channels::{Body, Part};
 use crate::error::check_range;
-use crate::frames::{Body, Part};
 use crate::protocol::require;
 use crate::value::{HEAD_BYTES, decode, encode};
 use crate::{Error, ErrorKind, RemoteError, Result};
 
-pub const CALL: u8 = 4;
-pub const REPLY: u8 = 5;
-pub const FAILED: u8 = 6;
-pub const CANCEL: u8 = 7;
-pub const ITEM: u8 = 8;
-pub const END: u8 = 9;
-pub const CREDIT: u8 = 10;
-pub const DRAIN: u8 = 11;
+pub const CALL: u8 = 1;
+pub const REPLY: u8 = 2;
+pub const FAILED: u8 = 3;
+pub const CANCEL: u8 = 4;
+pub const ITEM: u8 = 5;
+pub const END: u8 = 6;
+pub const CREDIT: u8 = 7;
+pub const DRAIN: u8 = 8;
+pub const NEED: u8 = 9;
 
 pub const THREW: u16 = 0;
 pub const WRONG_SHAPE: u16 = 1;
@@ -27,6 +28,7 @@ pub const EXPIRED: u16 = 3;
 pub const BAD_REQUEST: u16 = 4;
 pub const BAD_REPLY: u16 = 5;
 pub const OVERLOADED: u16 = 6;
+pub const WRONG_RESULT: u16 = 7;
 
 const EXPECTS_STREAM: u16 = 1;
 const STREAMS_REQUEST: u16 = 2;
@@ -122,10 +124,7 @@ impl CallHead {
 
     /// A copy of a whole CALL, with another timeout.
     pub fn with_timeout(frame: &Body, timeout: Duration) -> Body {
-        let mut parts = match frame {
-            Body::Whole(bytes) => vec![Part::Bytes(bytes.clone())],
-            Body::Parts(parts) => parts.to_vec(),
-        };
+        let mut parts = frame.to_parts();
         if let Some(Part::Bytes(first)) = parts.first_mut() {
             *first = [&encode_timeout(timeout).to_le_bytes(), &first[size_of::<u32>()..]].concat().into();
         }

@@ -9,7 +9,7 @@ use super::rail_set::RailSet;
 use super::receive::{Placement, with_source};
 use super::remote::{Exposures, Transfers};
 use super::sealing::Sealing;
-use super::send::{Batching, OpenPage};
+use super::send::{Batching, OpenPage, StreamLoans};
 use super::{ConnectionId, Io, SMALL_PAGE, Urgency};
 use crate::memory::{DeferredCopy, Source, Span, SpanMut, VolatileSlice};
 use crate::protocol::{HEADER, Header, MAX_RAILS, RailId, RailTerms, Session, violation};
@@ -22,6 +22,7 @@ pub struct Framed {
     pub rails: RailSet,
     pub page: OpenPage,
     pub batching: Batching,
+    pub stream_loans: StreamLoans,
     pub placement: Placement,
     pub exposures: Exposures,
     pub transfers: Transfers,
@@ -50,6 +51,7 @@ impl Framed {
             session,
             page: OpenPage::default(),
             batching: Batching::default(),
+            stream_loans: StreamLoans::default(),
             placement: Placement::new(keeps_regions_open),
             exposures: Exposures::default(),
             transfers: Transfers::default(),
@@ -79,8 +81,8 @@ impl Framed {
             let Some(len) = self.open(link, &mut page, io.now) else { return Vec::new() };
             page.truncate(len);
         }
-        let Some((rail, header)) = self.check_header(link, page.as_volatile()) else { return Vec::new() };
-        let kept = if header.has_records() { page.into_block(HEADER) } else { Err(page) };
+        let Some((rail, header)) = self.check_header(link, page.as_volatile(), page.len()) else { return Vec::new() };
+        let kept = if header.may_fill_a_delivery() { page.into_block(HEADER) } else { Err(page) };
         match kept {
             Ok(records) => self.handle_body(rail, &header, Source::Kept(records), io.now),
             Err(page) => with_source(io, page, HEADER, |body| self.handle_body(rail, &header, body, io.now)),
@@ -99,15 +101,22 @@ impl Framed {
         copies
     }
 
-    /// For a page that lies in the peer's reach, and is gone after the call. [`Self::take_deferred_copies`] must follow.
+    /// For a page that lies in the peer's reach, and is gone after the call. Its `payload`, if that is not empty, lies apart from the
+    /// rest. [`Self::take_deferred_copies`] must follow.
     #[inline]
-    pub fn handle_page_in_place(&mut self, link: LinkId, page: VolatileSlice<'_>, now: Instant) {
+    pub fn handle_page_in_place(
+        &mut self,
+        link: LinkId,
+        page: VolatileSlice<'_>,
+        payload: VolatileSlice<'_>,
+        now: Instant,
+    ) {
         if !self.is_encrypted {
-            return self.handle_borrowed_page(link, page, now);
+            return self.handle_borrowed_page(link, page, payload, now);
         }
         let mut copy = page.to_vec();
         if let Some(len) = self.open(link, &mut copy, now) {
-            self.handle_borrowed_page(link, copy[..len].into(), now);
+            self.handle_borrowed_page(link, copy[..len].into(), payload.take(0), now);
         }
     }
 
@@ -123,18 +132,26 @@ impl Framed {
     }
 
     #[inline]
-    fn handle_borrowed_page(&mut self, link: LinkId, page: VolatileSlice<'_>, now: Instant) {
-        if let Some((rail, header)) = self.check_header(link, page) {
-            self.handle_body(rail, &header, Source::Borrowed(page.skip(HEADER)), now);
+    fn handle_borrowed_page(
+        &mut self,
+        link: LinkId,
+        page: VolatileSlice<'_>,
+        payload: VolatileSlice<'_>,
+        now: Instant,
+    ) {
+        if let Some((rail, header)) = self.check_header(link, page, page.len() + payload.len()) {
+            let fields = page.skip(HEADER);
+            let body = if payload.is_empty() { Source::Borrowed(fields) } else { Source::Split { fields, payload } };
+            self.handle_body(rail, &header, body, now);
         }
     }
 
     #[inline]
-    fn check_header(&mut self, link: LinkId, page: VolatileSlice<'_>) -> Option<(RailId, Header)> {
+    fn check_header(&mut self, link: LinkId, page: VolatileSlice<'_>, len: usize) -> Option<(RailId, Header)> {
         let rail = self.rails.find_mut(link)?;
         rail.note_unposted_receives();
         let fault = match Header::read(page) {
-            _ if page.len() > rail.max_page => "a page is too large",
+            _ if len > rail.max_page => "a page is too large",
             Some(header) if header.cookie == rail.cookie => return Some((rail.rail, header)),
             _ => "a page has no valid header",
         };
@@ -220,6 +237,7 @@ impl Framed {
         self.page.block_writes();
         self.queue_packed();
         if self.transfers.is_idle() {
+            self.has_lost_send |= self.session.stop_streams();
             self.session.outbound.end();
         }
     }
@@ -234,7 +252,10 @@ impl Framed {
             return Urgency::Transferring;
         }
         // The provider may not have taken all of a large page.
-        let has_unsent = newly_sent > SMALL_PAGE as u64 || self.page.is_corked() || !self.session.outbound.is_drained();
+        let has_unsent = newly_sent > SMALL_PAGE as u64
+            || self.page.is_corked()
+            || !self.session.outbound.is_drained()
+            || !self.session.streams.is_idle();
         // The peer's reads and writes are served by polling too.
         if has_unsent || self.is_send_closed || !self.exposures.is_empty() {
             Urgency::AwaitsPoll
@@ -245,7 +266,7 @@ impl Framed {
 
     /// Sends what the links will take.
     pub fn transmit(&mut self, io: &mut Io) {
-        self.queue_packed_if_next();
+        self.queue_packed_if_next(io);
         let mut ready_rails = 0;
         for index in 0..self.rails.links.len() {
             let outcome = self.rails.links[index].resume(io);
@@ -265,15 +286,16 @@ impl Framed {
             ready_rails &= !(1 << page.rail);
             let outcome = self.rails.links[index].send(io, page);
             ready_rails |= self.handle_send_outcome(io, index, outcome);
-            self.queue_packed_if_next();
+            self.queue_packed_if_next(io);
         }
         self.publish_limit();
     }
 
     /// While earlier pages wait for credits, the open one goes on filling.
-    fn queue_packed_if_next(&mut self) {
+    fn queue_packed_if_next(&mut self, io: &Io) {
         if !self.session.outbound.has_queued() {
             self.queue_packed();
+            self.queue_waiting_records(io);
         }
     }
 

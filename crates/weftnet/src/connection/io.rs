@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use super::wakeups::Wakeups;
@@ -13,6 +13,8 @@ pub struct Io {
     pub staging: Arc<Staging>,
     /// It never holds anything but sealed pages, for links whose peers can read what is sent from.
     pub sealed_staging: Arc<Staging>,
+    /// Those that have been opened for calls and topics, so that they are trimmed too.
+    pub file_stagings: Vec<Weak<Staging>>,
     pub wakeups: Wakeups,
     /// Large pages are copied after the poll that brings them.
     pub defers_copies: bool,
@@ -26,6 +28,7 @@ impl Io {
             transport,
             staging: Arc::default(),
             sealed_staging: Arc::default(),
+            file_stagings: Vec::new(),
             wakeups: Wakeups::new(platform.clone()),
             defers_copies: false,
             now: platform.now(),

@@ -40,8 +40,8 @@ pub use remote::{Local, Staged, Token};
 pub use sealing::{Sealing, sealed_capabilities};
 use send::Sender;
 pub use send::{
-    Interrupted, Outgoing, Overflow, Packed, PageCursor, PagePolicy, PageWriter, Part, Polled, Room, SendBuffers,
-    SendOutcome,
+    Interrupted, Outgoing, Overflow, Packed, PageCursor, PagePolicy, PageWriter, Polled, Room, SendBuffers,
+    SendOutcome, StreamMessage,
 };
 pub use stall::{StallSubject, StallWatch};
 pub use stats::{ConnectionStats, RailStats, WaitingFor};
@@ -50,6 +50,7 @@ pub use status::{Description, Notices, Status};
 use trimming::Usage;
 
 use crate::error::closed;
+pub use crate::memory::Part;
 use crate::memory::Span;
 use crate::protocol::{Ending, Frame, Inbox, Session};
 use crate::table::Id;

@@ -28,6 +28,8 @@ pub struct Limits {
     pub has_remote_memory: bool,
     /// Whether any rail does.
     pub pins_memory: bool,
+    /// Whether every rail does. Then a device makes each access, and checks its key.
+    is_all_hardware: bool,
 }
 
 impl Limits {
@@ -37,7 +39,14 @@ impl Limits {
         max_gather: usize::MAX,
         has_remote_memory: true,
         pins_memory: false,
+        is_all_hardware: true,
     };
+
+    /// Whether the peer may be given a key to the library's own memory. A provider that copies in software, as tcp does, goes
+    /// on with a write that has begun after its key has been closed.
+    pub fn places_in_blocks(self) -> bool {
+        self.has_remote_memory && self.is_all_hardware
+    }
 
     fn with(self, rail: &Capabilities) -> Self {
         Self {
@@ -46,6 +55,7 @@ impl Limits {
             max_gather: self.max_gather.min(rail.max_gather),
             has_remote_memory: self.has_remote_memory && rail.has_remote_memory,
             pins_memory: self.pins_memory || rail.pins_memory,
+            is_all_hardware: self.is_all_hardware && rail.pins_memory,
         }
     }
 }
@@ -64,6 +74,15 @@ impl RailSet {
 
     pub fn limits(&self) -> Limits {
         self.limits
+    }
+
+    /// Cuts a span so that each piece needs one registration.
+    pub fn cut_for_devices(&self, mut span: Span) -> impl Iterator<Item = Span> + use<> {
+        let is_pinned = self.limits.pins_memory;
+        std::iter::from_fn(move || {
+            let len = if is_pinned { span.len_in_one_granule() } else { span.len() };
+            (len > 0).then(|| span.split_to(len))
+        })
     }
 
     pub fn has_link(&self, rail: RailId) -> bool {

@@ -65,6 +65,8 @@ pub struct Notices {
     pub idle: bool,
     /// A rail has gone down or come up.
     pub rails: bool,
+    /// There is news of the messages that wait on its streams.
+    pub streams: bool,
 }
 
 impl Notices {
@@ -81,6 +83,7 @@ impl BitOrAssign for Notices {
         self.remote_memory |= other.remote_memory;
         self.idle |= other.idle;
         self.rails |= other.rails;
+        self.streams |= other.streams;
     }
 }
 
@@ -129,6 +132,7 @@ impl Connection {
             status: has_flushed || has_other_change,
             remote_memory: remote_changes != self.reported.remote_changes,
             idle: false,
+            streams: self.as_framed_mut().is_some_and(|framed| framed.gather_stream_news()),
             rails: self.rail_history.changes() != self.reported.rail_changes,
         };
         self.reported.status = status;

@@ -196,7 +196,7 @@ impl Engine {
             receives: theirs.map_or(ours.receives, |theirs| theirs.can_send_to(ours)),
             sends_from_shared_pool: options.send == Buffers::Shared,
             max_message: theirs.map_or(buffer_size, |theirs| theirs.max_message),
-            window: options.window,
+            window: options.effective_window(),
             has_foreign_rail: false,
             buffer_size,
             member: theirs.and_then(|theirs| theirs.member).map(|member| seen_from_here(member, &link.remote)),

@@ -22,6 +22,7 @@ mod sending;
 mod simulation;
 mod sleeping;
 mod stats;
+mod streams;
 mod timers;
 mod watchdog;
 mod worklist;
@@ -222,6 +223,7 @@ impl Engine {
     pub fn survey_idle(&mut self) -> Vec<ConnectionId> {
         self.io.staging.trim();
         self.io.sealed_staging.trim();
+        self.io.file_stagings.retain(|staging| staging.upgrade().inspect(|staging| staging.trim()).is_some());
         self.io.transport.trim();
         let mut idle = Vec::new();
         for (id, entry) in self.connections.iter_mut() {

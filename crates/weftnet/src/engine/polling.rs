@@ -165,9 +165,9 @@ impl Engine {
             return 0;
         };
         let (now, mut len) = (self.io.now, 0);
-        self.io.transport.receive_in_place(link, &mut |page| {
-            len += page.len();
-            connection.handle_page_in_place(link, page, now);
+        self.io.transport.receive_in_place(link, &mut |page, payload| {
+            len += page.len() + payload.len();
+            connection.handle_page_in_place(link, page, payload, now);
             ControlFlow::Continue(())
         });
         self.copies.add(connection.id(), connection.take_deferred_copies(&self.io));
@@ -178,7 +178,7 @@ impl Engine {
     /// One at a time, as the next may be for the connection that this one makes.
     fn receive_handshake_page(&mut self, link: LinkId) {
         let mut copy = None;
-        self.io.transport.receive_in_place(link, &mut |page| {
+        self.io.transport.receive_in_place(link, &mut |page, _| {
             copy = Some(page.to_vec());
             ControlFlow::Break(())
         });

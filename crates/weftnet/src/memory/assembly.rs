@@ -12,6 +12,8 @@ use crate::Result;
 pub enum Source<'a> {
     /// They are to be copied now. The peer may be able to change them, so only a copy is parsed.
     Borrowed(VolatileSlice<'a>),
+    /// As `Borrowed`, in two places: a frame's fields, and its whole payload.
+    Split { fields: VolatileSlice<'a>, payload: VolatileSlice<'a> },
     /// They are to be copied later. Until then they keep their buffer.
     Deferred(Piece),
     /// They can be their reader's as they are.
@@ -33,32 +35,51 @@ impl Piece {
 
 impl Source<'_> {
     #[inline]
+    pub fn len(&self) -> usize {
+        self.bytes().len() + if let Self::Split { payload, .. } = self { payload.len() } else { 0 }
+    }
+
+    /// If they are split, only the fields.
+    #[inline]
     pub fn bytes(&self) -> VolatileSlice<'_> {
         match self {
-            Self::Borrowed(bytes) => *bytes,
+            Self::Borrowed(bytes) | Self::Split { fields: bytes, .. } => *bytes,
             Self::Deferred(piece) => piece.bytes(),
             Self::Kept(block) => block[..].into(),
         }
     }
 
-    /// Its last `len` bytes.
+    /// The last `len` of [`Self::bytes`], and all that follows them.
     #[inline]
-    pub fn into_tail(self, len: usize) -> Self {
+    pub fn into_tail(self, len: usize) -> Result<Self> {
         let skipped = self.bytes().len() - len;
-        match self {
+        Ok(match self {
             Self::Borrowed(bytes) => Self::Borrowed(bytes.skip(skipped)),
+            Self::Split { payload, .. } if len == 0 => Self::Borrowed(payload),
+            Self::Split { fields, payload } => Self::Split { fields: fields.skip(skipped), payload }.into_private()?,
             Self::Deferred(Piece { block, start }) => Self::Deferred(Piece { block, start: start + skipped }),
+            Self::Kept(mut block @ Block::Received(_)) => {
+                if let Block::Received(buffer) = &mut block {
+                    buffer.split_to(skipped);
+                }
+                Self::Kept(block)
+            }
             Self::Kept(block) if skipped > 0 => Self::Deferred(Piece { block, start: skipped }),
             whole => whole,
-        }
+        })
     }
 
     /// The same bytes, where nobody else can change them.
     #[inline]
     pub fn into_private(self) -> Result<Self> {
-        let Self::Borrowed(bytes) = self else { return Ok(self) };
-        let mut block = Block::with_capacity(bytes.len())?;
-        block.extend(bytes);
+        let (front, back) = match self {
+            Self::Borrowed(bytes) => (bytes, bytes.take(0)),
+            Self::Split { fields, payload } => (fields, payload),
+            private => return Ok(private),
+        };
+        let mut block = Block::with_capacity(front.len() + back.len())?;
+        block.extend(front);
+        block.extend(back);
         Ok(Self::Kept(block))
     }
 }
@@ -103,7 +124,7 @@ impl Assembly {
         if let Source::Kept(block) = source {
             return Ok(Self::Ready(block));
         }
-        let mut assembly = Self::with_capacity(source.bytes().len())?;
+        let mut assembly = Self::with_capacity(source.len())?;
         assembly.append(source, copies);
         Ok(assembly)
     }
@@ -111,6 +132,10 @@ impl Assembly {
     /// A copy that it defers is added to `copies`.
     pub fn append(&mut self, source: Source<'_>, copies: &mut Vec<Arc<DeferredCopy>>) {
         let piece = match (&mut *self, source) {
+            (_, Source::Split { fields, payload }) => {
+                self.append(Source::Borrowed(fields), copies);
+                return self.append(Source::Borrowed(payload), copies);
+            }
             (_, Source::Deferred(piece)) => piece,
             (_, Source::Kept(block)) => Piece { block, start: 0 },
             (Self::Ready(block), Source::Borrowed(bytes)) => return block.extend(bytes),
@@ -168,7 +193,9 @@ mod tests {
     }
 
     fn deferred(bytes: &[u8]) -> Source<'static> {
-        Source::Deferred(Piece { block: Block::Copied([b"head", bytes].concat()), start: 0 }).into_tail(bytes.len())
+        Source::Deferred(Piece { block: Block::Copied([b"head", bytes].concat()), start: 0 })
+            .into_tail(bytes.len())
+            .unwrap()
     }
 
     #[test]

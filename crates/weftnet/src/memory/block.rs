@@ -1,33 +1,32 @@
 //! The memory of messages that have arrived, and the spares that the process keeps of it.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Deref;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
 
+use super::mapping::prefer_huge_pages;
+use super::spares::Spares;
 use super::{Memory, SpanMut, VolatileSlice};
 use crate::{Error, ErrorKind, Result};
 
 /// The allocator serves smaller blocks well. Larger ones it maps afresh, and page faults then cost more than the copy.
-const RECYCLED: std::ops::RangeInclusive<usize> = 32 << 10..=16 << 20;
-/// A garbage collector frees in bursts, and this holds one.
+const LEAST_RECYCLED: usize = 32 << 10;
+/// A garbage collector frees in bursts. The spares hold one: so many bytes, and so many of the largest blocks in use.
 const KEPT_BYTES: usize = 96 << 20;
+const KEPT_OF_LARGEST: usize = 4;
 
-#[derive(Default)]
-struct Spare {
-    by_capacity: BTreeMap<usize, Vec<Vec<u8>>>,
-    mappings_by_size: BTreeMap<usize, Vec<Arc<Memory>>>,
-    bytes: usize,
-    used_lately: bool,
-}
+static BLOCKS: Mutex<Spares<Vec<u8>>> = Mutex::new(Spares::new());
+static MAPPINGS: Mutex<Spares<Arc<Memory>>> = Mutex::new(Spares::new());
 
-impl Spare {
-    fn has_room_for(&self, bytes: usize) -> bool {
-        self.bytes + bytes <= KEPT_BYTES && KEEPERS.load(Relaxed) > 0
+/// With no room, the item is freed once the lock has been let go.
+fn keep<T>(spares: &Mutex<Spares<T>>, size: usize, item: T) {
+    let mut spares = spares.lock();
+    if spares.bytes() + size <= KEPT_BYTES + KEPT_OF_LARGEST * spares.largest() && KEEPERS.load(Relaxed) > 0 {
+        spares.put(size, item);
     }
 }
 
@@ -46,34 +45,23 @@ impl SpareKeeper {
 impl Drop for SpareKeeper {
     fn drop(&mut self) {
         if KEEPERS.fetch_sub(1, Relaxed) == 1 {
-            let spare = std::mem::take(&mut *SPARE.lock());
-            drop(spare);
+            let spares = (std::mem::take(&mut *BLOCKS.lock()), std::mem::take(&mut *MAPPINGS.lock()));
+            drop(spares);
         }
     }
 }
 
-static SPARE: LazyLock<Mutex<Spare>> = LazyLock::new(Mutex::default);
-
 /// A mapping that nothing else reaches.
-pub(super) fn take_spare_mapping(size: usize) -> Result<Arc<Memory>> {
-    let mut spare = SPARE.lock();
-    spare.used_lately = true;
-    let kept = spare.mappings_by_size.get_mut(&size).and_then(Vec::pop);
-    spare.bytes -= kept.as_ref().map_or(0, |memory| memory.size());
-    drop(spare);
-    kept.map_or_else(|| Memory::zeroed(size), Ok)
+pub(super) fn take_spare_mapping(size: usize) -> Option<Arc<Memory>> {
+    MAPPINGS.lock().take(size)
 }
 
 pub(super) fn keep_spare_mapping(memory: &Arc<Memory>) {
-    let mut spare = SPARE.lock();
-    if spare.has_room_for(memory.size()) {
-        spare.bytes += memory.size();
-        spare.mappings_by_size.entry(memory.size()).or_default().push(memory.clone());
-    }
+    keep(&MAPPINGS, memory.size(), memory.clone());
 }
 
 /// Rounds up by less than a quarter.
-fn class_of(len: usize) -> usize {
+pub(super) fn class_of(len: usize) -> usize {
     len.next_multiple_of(len.next_power_of_two() / 8)
 }
 
@@ -86,18 +74,17 @@ pub enum Block {
 
 impl Block {
     pub fn with_capacity(mut capacity: usize) -> Result<Self> {
-        if RECYCLED.contains(&capacity) {
+        if capacity >= LEAST_RECYCLED {
             capacity = class_of(capacity);
-            let mut spare = SPARE.lock();
-            spare.used_lately = true;
-            if let Some(bytes) = spare.by_capacity.get_mut(&capacity).and_then(Vec::pop) {
-                spare.bytes -= capacity;
+            let spare = BLOCKS.lock().take(capacity);
+            if let Some(bytes) = spare {
                 return Ok(Self::Copied(bytes));
             }
         }
         let mut bytes = Vec::new();
         let refused = |_| Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {capacity} bytes for a message"));
         bytes.try_reserve_exact(capacity).map_err(refused)?;
+        prefer_huge_pages(bytes.as_ptr(), capacity);
         Ok(Self::Copied(bytes))
     }
 
@@ -116,13 +103,17 @@ impl Block {
         }
     }
 
-    /// Frees the spare blocks, if none has been asked for since the last call.
-    pub fn trim() {
-        let mut spare = SPARE.lock();
-        if !std::mem::take(&mut spare.used_lately) {
-            let _freed_after_unlocking = std::mem::take(&mut *spare);
-            drop(spare);
+    pub fn truncate(&mut self, len: usize) {
+        match self {
+            Self::Copied(copy) => copy.truncate(len),
+            Self::Received(buffer) => buffer.truncate(len),
         }
+    }
+
+    /// Frees the spare blocks that have not been needed since the last call.
+    pub fn trim() {
+        let unneeded = (BLOCKS.lock().trim(), MAPPINGS.lock().trim());
+        drop(unneeded);
     }
 }
 
@@ -159,13 +150,9 @@ impl Drop for Block {
     fn drop(&mut self) {
         let Self::Copied(copy) = self else { return };
         let capacity = copy.capacity();
-        if RECYCLED.contains(&capacity) && capacity == class_of(capacity) {
-            let mut spare = SPARE.lock();
-            if spare.has_room_for(capacity) {
-                copy.clear();
-                spare.bytes += capacity;
-                spare.by_capacity.entry(capacity).or_default().push(std::mem::take(copy));
-            }
+        if capacity >= LEAST_RECYCLED && capacity == class_of(capacity) {
+            copy.clear();
+            keep(&BLOCKS, capacity, std::mem::take(copy));
         }
     }
 }

@@ -49,7 +49,9 @@ impl SpanMut {
         }
         let Some(owner) = self.sole_owner() else { return Err(self) };
         let Owner::BlockPool(pool) = owner else { return Err(self) };
-        let Ok(replacement) = take_spare_mapping(size) else { return Err(self) };
+        let Ok(replacement) = take_spare_mapping(size).map_or_else(|| Memory::zeroed(size), Ok) else {
+            return Err(self);
+        };
         pool.put_back(replacement);
         *owner = Owner::Block;
         // The message may outlive its manager, and must not keep the device open.

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::cache::Registrations;
 use super::owner::AdoptedOwner;
+use super::shared::SealedFile;
 use crate::{Error, ErrorKind, Result};
 
 /// Bytes at a fixed address, with their registrations. They are reached only through spans.
@@ -23,6 +24,8 @@ pub struct Memory {
 
 enum Origin {
     OwnMapping,
+    /// A mapping of this process's own, which others may read through the file.
+    File(SealedFile),
     /// Its spans keep it in place.
     Foreign,
     /// Its owner does.
@@ -46,6 +49,16 @@ impl Memory {
         let start = NonNull::new(start.cast::<u8>()).filter(|_| start != libc::MAP_FAILED);
         let start = start.ok_or_else(|| Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {len} bytes")))?;
         Ok(Self::at(start.as_ptr(), len, Origin::OwnMapping))
+    }
+
+    /// Zeroed memory that no other process can change, though it is given the file.
+    pub(super) fn in_sealed_file(len: usize) -> Result<Arc<Self>> {
+        let (file, start) = SealedFile::create(len)?;
+        Ok(Self::at(start.as_ptr(), len, Origin::File(file)))
+    }
+
+    pub fn file(&self) -> Option<&SealedFile> {
+        if let Origin::File(file) = &self.origin { Some(file) } else { None }
     }
 
     /// # Safety
@@ -147,7 +160,7 @@ impl Memory {
 }
 
 /// For fresh memory that is about to be filled, where a fault for each small page would cost more than the copy.
-pub fn prefer_huge_pages(start: *const u8, len: usize) {
+pub(super) fn prefer_huge_pages(start: *const u8, len: usize) {
     const HUGE_PAGE: usize = 2 << 20;
     let skipped = start.align_offset(HUGE_PAGE);
     let whole = len.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
@@ -160,7 +173,7 @@ pub fn prefer_huge_pages(start: *const u8, len: usize) {
 impl Drop for Memory {
     fn drop(&mut self) {
         self.unregister();
-        if self.is_own_mapping() {
+        if self.is_own_mapping() || self.file().is_some() {
             // SAFETY: this is our mapping, and nothing points into it any more.
             unsafe { libc::munmap(self.start().cast(), self.len.max(1)) };
         }

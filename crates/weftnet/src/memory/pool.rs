@@ -72,9 +72,17 @@ pub struct Pool {
 impl Pool {
     pub fn new(size: PoolSize) -> Result<Arc<Self>> {
         let bytes = size.size.checked_next_multiple_of(ALIGNMENT).and_then(|stride| stride.checked_mul(size.count));
-        let memory = Memory::zeroed(bytes.unwrap_or(usize::MAX))?;
+        Ok(Self::in_memory(Memory::zeroed(bytes.unwrap_or(usize::MAX))?, size))
+    }
+
+    /// A pool that other processes can be let to read.
+    pub(super) fn in_sealed_file(size: PoolSize) -> Result<Arc<Self>> {
+        Ok(Self::in_memory(Memory::in_sealed_file(size.count * stride(size))?, size))
+    }
+
+    fn in_memory(memory: Arc<Memory>, size: PoolSize) -> Arc<Self> {
         let free = Free { indices: (0..size.count as u32).rev().collect(), fewest: size.count, empty_since: None };
-        Ok(Arc::new(Self { memory, size, free: free.into() }))
+        Arc::new(Self { memory, size, free: free.into() })
     }
 
     pub fn size(&self) -> PoolSize {
@@ -191,7 +199,7 @@ mod tests {
         let mut buffer = pool.take_for(&quota).unwrap().into_target();
         let watch = buffer.downgrade();
         let front = buffer.split_to(10);
-        assert!(buffer.clone().into_mut().is_none());
+        assert!(buffer.clone().into_mut().is_err());
         drop(buffer);
         assert_eq!((pool.available(), quota.held(), watch.is_released()), (1, 1, false));
         drop(front);

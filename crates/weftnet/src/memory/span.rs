@@ -12,6 +12,8 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Weak};
 
+use bytes::Bytes;
+
 use super::block::keep_spare_mapping;
 use super::users::User;
 use super::{BlockPool, Memory, Pool, Quota, Staging, VolatileSlice, VolatileSliceMut};
@@ -29,7 +31,7 @@ pub(super) enum Owner {
         _quota: Option<Quota>,
     },
     BlockPool(Arc<BlockPool>),
-    /// It has left a `BlockPool`, and is kept as a spare for any.
+    /// A received message has it, and then it is kept as a spare.
     Block,
     Staging(Arc<Staging>),
     /// One of a `Region`'s counts of its users.
@@ -39,8 +41,11 @@ pub(super) enum Owner {
     Foreign {
         _guard: ForeignGuard,
     },
-    /// Another span, which has lent it.
-    Lender(Span),
+    /// Another span, which has lent it. The guard is dropped after that span.
+    Lender {
+        span: Span,
+        _guard: Option<ForeignGuard>,
+    },
 }
 
 /// What a span shares with its clones and parts.
@@ -52,7 +57,7 @@ struct Holding {
 impl Drop for Holding {
     fn drop(&mut self) {
         match &self.owner {
-            Owner::Nobody | Owner::Region { .. } | Owner::Foreign { .. } | Owner::Lender(_) => {}
+            Owner::Nobody | Owner::Region { .. } | Owner::Foreign { .. } | Owner::Lender { .. } => {}
             Owner::Pool { pool, index, .. } => pool.put_back(*index),
             Owner::BlockPool(pool) => pool.put_back(self.memory.clone()),
             Owner::Block => keep_spare_mapping(&self.memory),
@@ -110,8 +115,14 @@ impl Span {
         &self.holding.memory
     }
 
+    /// Whether its memory is registered whole and for good. A staging file is too large for that.
     pub(super) fn is_pooled(&self) -> bool {
-        matches!(self.first_owner(), Owner::Pool { .. } | Owner::BlockPool(_))
+        matches!(self.first_owner(), Owner::Pool { .. } | Owner::BlockPool(_)) && self.memory().file().is_none()
+    }
+
+    /// Whether its memory is the library's own, so that nobody waits to have it back.
+    pub fn is_staged(&self) -> bool {
+        matches!(self.first_owner(), Owner::Pool { .. } | Owner::Staging(_))
     }
 
     pub(super) fn is_foreign(&self) -> bool {
@@ -120,15 +131,30 @@ impl Span {
 
     fn first_owner(&self) -> &Owner {
         match &self.holding.owner {
-            Owner::Lender(lender) => lender.first_owner(),
+            Owner::Lender { span, .. } => span.first_owner(),
             owner => owner,
         }
     }
 
     /// The same bytes, as a span whose [`WeakSpan`] takes no account of this one.
     pub fn lend(&self) -> Self {
-        // SAFETY: the range is this span's, and a clone of it is the new one's owner.
-        unsafe { Self::new(self.memory(), self.offset, self.len, Owner::Lender(self.clone())) }
+        self.clone().lend_with(None)
+    }
+
+    /// As [`Self::lend`]. The guard is dropped when the bytes are no longer used.
+    pub fn lend_with(self, guard: Option<ForeignGuard>) -> Self {
+        let (memory, offset, len) = (self.memory().clone(), self.offset, self.len);
+        // SAFETY: the range is this span's, which is the new one's owner.
+        unsafe { Self::new(&memory, offset, len, Owner::Lender { span: self, _guard: guard }) }
+    }
+
+    /// The span keeps a clone of `bytes`, which it may drop under any lock. It must never be registered for writing.
+    pub fn of_bytes(bytes: &Bytes) -> Self {
+        // SAFETY: a `Bytes` stays in place and unchanged while a clone of it lives, and nothing writes through a `Span`.
+        unsafe {
+            let memory = Memory::foreign(bytes.as_ptr().cast_mut(), bytes.len());
+            Self::new(&memory, 0, bytes.len(), Owner::Foreign { _guard: Box::new(bytes.clone()) })
+        }
     }
 
     pub fn downgrade(&self) -> WeakSpan {
@@ -289,14 +315,15 @@ impl Target {
         self.0
     }
 
-    /// Takes a pool's buffer back, if no operation holds it any more.
-    pub fn into_mut(self) -> Option<SpanMut> {
-        if !self.0.is_pooled() || Arc::strong_count(&self.0.holding) > 1 {
-            return None;
+    /// Takes a pool's buffer or a block back, if no operation holds it any more.
+    pub fn into_mut(self) -> Result<SpanMut, Self> {
+        let is_own = self.0.is_pooled() || matches!(self.0.holding.owner, Owner::Block);
+        if !is_own || Arc::strong_count(&self.0.holding) > 1 {
+            return Err(self);
         }
         // Pairs with the release of the last other handle.
         fence(Ordering::Acquire);
-        Some(SpanMut(self.0))
+        Ok(SpanMut(self.0))
     }
 
     /// Gives its memory back to the system, but for the first bytes. The rest reads as zeroes afterwards.

@@ -1,55 +1,123 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
 use super::span::Owner;
-use super::{Memory, SpanMut};
+use super::spares::Spares;
+use super::{Memory, Pool, PoolSize, Span, SpanMut, VolatileSlice};
 use crate::Result;
 
 const CLASSES: [usize; 3] = [16 << 10, 128 << 10, 1 << 20];
-const KEPT_PER_CLASS: usize = 32;
+/// Each piece of a file is one page of a link in shared memory.
+const FILE: PoolSize = PoolSize { count: 128, size: 256 << 10 };
+
+/// A part of a message.
+pub enum Part<'a> {
+    Copied(VolatileSlice<'a>),
+    /// The send is over when this span, with every clone and part of it, has been dropped.
+    Uncopied(Span),
+}
+
+impl Part<'_> {
+    pub fn bytes(&self) -> VolatileSlice<'_> {
+        match self {
+            Self::Copied(bytes) => *bytes,
+            Self::Uncopied(span) => span.as_volatile(),
+        }
+    }
+}
 
 /// Size-classed buffers for bytes that have no other place to wait. They keep their registrations between uses, so
 /// steady traffic registers nothing.
 #[derive(Default)]
 pub struct Staging {
-    free: Mutex<[Vec<Arc<Memory>>; CLASSES.len()]>,
-    used_lately: AtomicBool,
-}
-
-fn class_of(len: usize) -> usize {
-    CLASSES.iter().position(|size| len <= *size).unwrap_or(CLASSES.len() - 1)
+    free: Mutex<Spares<Arc<Memory>>>,
+    /// If it has any, large buffers are cut from these files. A peer on this host is given each file that it is sent a
+    /// piece of, and reads the piece from there. So all that is staged here must be fit for all of those peers to see.
+    files: Option<Mutex<Vec<Arc<Pool>>>>,
 }
 
 impl Staging {
     pub const LARGEST: usize = CLASSES[CLASSES.len() - 1];
+    pub const FILE_BYTES: usize = FILE.count * FILE.size;
+    pub const MOST_FILES: usize = 64;
 
-    /// A span of `len` bytes, or of the largest class if that is less.
-    pub fn take(self: &Arc<Self>, len: usize) -> Result<SpanMut> {
-        let class = class_of(len);
-        self.used_lately.store(true, Ordering::Relaxed);
-        let kept = self.free.lock()[class].pop();
-        let memory = kept.map_or_else(|| Memory::zeroed(CLASSES[class]), Ok)?;
-        // SAFETY: the memory is new or has left the free list, and returns only when its owner is dropped.
-        Ok(unsafe { SpanMut::new(&memory, 0, len.min(memory.size()), Owner::Staging(self.clone())) })
+    pub fn in_files() -> Self {
+        Self { files: Some(Mutex::default()), ..Self::default() }
     }
 
-    /// Frees the buffers that it keeps, if none has been asked for since the last call.
-    pub fn trim(&self) {
-        let was_used = self.used_lately.swap(false, Ordering::Relaxed);
-        if !was_used {
-            let kept = std::mem::take(&mut *self.free.lock());
-            drop(kept);
+    pub fn has_files(&self) -> bool {
+        self.files.is_some()
+    }
+
+    /// A span of `len` bytes, or of fewer if no buffer is that large.
+    pub fn take(self: &Arc<Self>, len: usize) -> Result<SpanMut> {
+        if let Some(mut piece) = self.take_from_file(len) {
+            piece.truncate(len);
+            return Ok(piece);
         }
+        let size = CLASSES.into_iter().find(|size| len <= *size).unwrap_or(Self::LARGEST);
+        let kept = self.free.lock().take(size);
+        let memory = kept.map_or_else(|| Memory::zeroed(size), Ok)?;
+        // SAFETY: the memory is new or has left the free list, and returns only when its owner is dropped.
+        Ok(unsafe { SpanMut::new(&memory, 0, len.min(size), Owner::Staging(self.clone())) })
+    }
+
+    /// `None` also if the system allows no more files. Other memory costs only a copy more.
+    fn take_from_file(&self, len: usize) -> Option<SpanMut> {
+        let mut files = self.files.as_ref().filter(|_| len > CLASSES[0])?.lock();
+        // A file is retired before its pieces are freed, so it is asked afterwards.
+        let take = |file: &Arc<Pool>| file.take().filter(|_| !is_retired(file));
+        if let Some(piece) = files.iter().find_map(take) {
+            return Some(piece);
+        }
+        files.retain(|file| !is_retired(file));
+        let file = (files.len() < Self::MOST_FILES).then(|| Pool::in_sealed_file(FILE).ok())??;
+        files.push(file.clone());
+        file.take()
+    }
+
+    /// The bytes of the parts, as spans to send. Neighbours that are to be copied are packed together.
+    pub fn stage(self: &Arc<Self>, mut parts: &[Part<'_>]) -> Result<Vec<Span>> {
+        let mut spans = Vec::new();
+        loop {
+            let is_copied = |part: &&Part<'_>| matches!(part, Part::Copied(_));
+            let run;
+            (run, parts) = parts.split_at(parts.iter().take_while(is_copied).count());
+            let mut left: usize = run.iter().map(|part| part.bytes().len()).sum();
+            let (mut sources, mut source) = (run.iter().map(Part::bytes), VolatileSlice::from(&[][..]));
+            while left > 0 {
+                let (mut piece, mut filled) = (self.take(left)?, 0);
+                while filled < piece.len() {
+                    source = if source.is_empty() { sources.next().unwrap_or(source) } else { source };
+                    let copied = piece.as_volatile_mut().skip(filled).fill(source);
+                    (source, filled) = (source.skip(copied), filled + copied);
+                }
+                left -= filled;
+                spans.push(piece.freeze());
+            }
+            let Some(Part::Uncopied(span)) = parts.split_off_first() else { return Ok(spans) };
+            spans.push(span.clone());
+        }
+    }
+
+    /// Frees the buffers and files that have not been needed since the last call.
+    pub fn trim(&self) {
+        let unneeded = self.free.lock().trim();
+        drop(unneeded);
+        let Some(files) = &self.files else { return };
+        let is_unneeded = |file: &mut Arc<Pool>| file.take_fewest_available() == FILE.count || is_retired(file);
+        let unneeded: Vec<_> = files.lock().extract_if(.., is_unneeded).collect();
+        drop(unneeded);
     }
 
     pub(super) fn put_back(&self, memory: &Arc<Memory>) {
-        let free = &mut self.free.lock()[class_of(memory.size())];
-        if free.len() < KEPT_PER_CLASS {
-            free.push(memory.clone());
-        }
+        self.free.lock().put(memory.size(), memory.clone());
     }
+}
+
+fn is_retired(file: &Pool) -> bool {
+    file.memory().file().is_some_and(|file| file.is_retired())
 }

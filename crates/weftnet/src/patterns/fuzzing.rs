@@ -9,9 +9,10 @@ use bytes::Bytes;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::calls::{self, Client, Failure, NewCall, Server};
+use crate::calls::{self, Client, Failure, NewCall, Server, ServerTerms};
+use crate::channels::simulation::Wire;
+use crate::channels::{Body, BodyRef, Frame, FrameLimit, Head, Open, Outbox, check_frame};
 use crate::error::closed;
-use crate::frames::{Body, Frame, FrameLimit, FrameReader, Head, Open};
 use crate::topics::{self, Feed, Inboxes, Terms};
 use crate::value::{Array, Timestamp, decode};
 use crate::{Address, Result, Topic, WhenSlow};
@@ -32,22 +33,28 @@ enum Value {
 
 /// Cuts the input into messages, each after three bytes: its kind and channel, its argument, and its length.
 fn for_each_frame(mut input: &[u8], limit: FrameLimit, mut handle: impl FnMut(Frame) -> Result<()>) -> Result<()> {
-    let mut reader = FrameReader::new(limit, MAX_BYTES);
-    reader.handle_message(&[0; 4], 0)?;
     while let Some((&[first, argument, len], rest)) = input.split_first_chunk() {
         let (head, data);
         (data, input) = rest.split_at(rest.len().min(len.into()));
         head = Head::new(first & 15, u32::from(first >> 4 & 3)).with((argument % 4).into());
-        reader.handle_message(data, head.tag())?.map_or(Ok(()), &mut handle)?;
+        check_frame(head.kind, data.len(), limit, MAX_BYTES)?;
+        handle(Frame { head, body: Bytes::copy_from_slice(data) })?;
     }
     Ok(())
 }
 
+/// It takes two frames, and queues the rest.
+fn outbox() -> Outbox {
+    Outbox::new(Wire::new(2))
+}
+
 fn server(input: &[u8], now: Instant) -> Result<()> {
-    let mut server = Server::new([false, true].into(), Some(2), MAX_BYTES, MAX_BYTES);
+    let mut server = Server::new(ServerTerms::new([false, true], Some(2), MAX_BYTES), outbox(), MAX_BYTES);
     for_each_frame(input, calls::frame_limit, |frame| {
         let Some(call) = server.handle_frame(frame, now)? else { return Ok(()) };
         let decoded = call.head.decode_headers().and_then(|_| decode::<Value>(call.request));
+        server.poll_start(call.key, now, Waker::noop())?;
+        server.poll_item(call.key, now, Waker::noop())?;
         if !call.head.streams_request {
             server.finish(call.key, decoded.map(|_| Some(Body::EMPTY)).map_err(Failure::BadRequest), now);
         }
@@ -57,9 +64,9 @@ fn server(input: &[u8], now: Instant) -> Result<()> {
 
 fn client(input: &[u8], address: &Address, now: Instant) -> Result<()> {
     let mut client = Client::default();
-    client.add_session(address, Open { max_bytes: 0, additions: Bytes::copy_from_slice(input) }, now).ok();
+    client.add_session(address, outbox(), Open { max_bytes: 0, additions: Bytes::copy_from_slice(input) }, now).ok();
     let additions = calls::server_additions(Some(2), &["m"])?.into();
-    let session = client.add_session(address, Open { max_bytes: MAX_BYTES, additions }, now)?;
+    let session = client.add_session(address, outbox(), Open { max_bytes: MAX_BYTES, additions }, now)?;
     for streams in [false, true, true] {
         let (method, frame, timeout) = ("m".into(), Body::EMPTY, None);
         let (expects_stream, streams_request) = (streams, streams);
@@ -70,6 +77,7 @@ fn client(input: &[u8], address: &Address, now: Instant) -> Result<()> {
     }
     let outcome = for_each_frame(input, calls::frame_limit, |frame| {
         client.poll_item(1, now, Waker::noop()).ok();
+        client.poll_send(1, &Body::EMPTY, now, Waker::noop()).ok();
         client.handle_frame(session, frame, now)
     });
     client.handle_close(session, &closed("fuzzed"), now);
@@ -78,10 +86,10 @@ fn client(input: &[u8], address: &Address, now: Instant) -> Result<()> {
 
 fn publisher(input: &[u8], address: &Address, now: Instant) -> Result<()> {
     let mut feed = Feed::new(None);
-    let id = feed.add_subscriber(address, MAX_BYTES);
+    let id = feed.add_subscriber(address, outbox(), MAX_BYTES);
     let outcome = for_each_frame(input, topics::frame_limit, |frame| {
         feed.handle_frame(id, frame, now)?;
-        feed.publish(Topic::from("é"), Body::EMPTY, now).map(drop)
+        feed.publish(Topic::from("é"), BodyRef::EMPTY, now).map(drop)
     });
     feed.stats();
     feed.handle_close(id, now);
@@ -92,7 +100,7 @@ fn subscriber(input: &[u8], now: Instant) -> Result<()> {
     let mut inboxes = Inboxes::default();
     let terms = Terms { filters: ["a".into()].into(), when_slow: WhenSlow::Latest, window: 100 };
     let (kept, leaving) = (inboxes.subscribe(terms.clone())?, inboxes.subscribe(terms)?);
-    inboxes.handle_open(&topics::publisher_additions(None))?;
+    inboxes.handle_open(outbox(), &topics::publisher_additions(None))?;
     inboxes.unsubscribe(leaving);
     let outcome = for_each_frame(input, topics::frame_limit, |frame| inboxes.handle_frame(frame, now));
     inboxes.poll_delivery(kept, now, Waker::noop());

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use scopeguard::ScopeGuard;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -15,14 +16,16 @@ use super::pacer::LONGEST_RUN;
 use super::waiting::try_wait;
 use crate::Result;
 use crate::calls::{CallId, Client};
+use crate::channels::{Body, Wait};
 use crate::error::closed;
-use crate::frames::{Body, Wait};
 use crate::value::{decode, encode};
 
 /// One call, at either end.
 pub trait CallEnd: Send + Sync {
     fn poll_item(&self, waker: &Waker) -> Result<Wait<Option<Bytes>>>;
     fn poll_send(&self, item: &Body, waker: &Waker) -> Result<Wait<()>>;
+    /// A send has been dropped while it waited.
+    fn cancel_send(&self) {}
 }
 
 /// A stream of values that arrives only as fast as it is read. Dropping that of a reply cancels the call.
@@ -70,7 +73,10 @@ impl<T: Serialize + ?Sized> ItemSender<T> {
                 tokio::task::yield_now().await;
                 *yielded_at = Instant::now();
             }
-            try_wait(|waker| call.poll_send(&item, waker)).await
+            let waiting = scopeguard::guard((), |()| call.cancel_send());
+            let sent = try_wait(|waker| call.poll_send(&item, waker)).await;
+            ScopeGuard::into_inner(waiting);
+            sent
         }
     }
 }

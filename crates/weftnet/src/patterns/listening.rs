@@ -3,7 +3,7 @@ use tokio::task::JoinSet;
 use super::background::{CLOSE_TIME, Signal};
 use super::carrier::{Carrier, Opening};
 use crate::Listener;
-use crate::frames::Open;
+use crate::channels::Open;
 
 /// Runs `serve` on each caller until the signal. Then it takes no more, and waits for those that it has started.
 pub async fn serve_callers<F: Future<Output = ()> + Send>(

@@ -6,6 +6,7 @@ mod carrier;
 #[cfg(any(test, feature = "unstable-internals"))]
 pub mod fuzzing;
 mod items;
+mod link;
 mod listening;
 mod pacer;
 mod publisher;

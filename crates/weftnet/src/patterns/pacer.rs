@@ -1,5 +1,7 @@
 //! Notices a loop that keeps the runtime's other tasks from running, such as those that let new subscribers in.
 
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -64,5 +66,33 @@ impl Pacer {
             *state = State::Refused;
         }
         is_starved
+    }
+}
+
+/// The most steps from one look at the clock to the next.
+const LONGEST_STRIDE: u32 = 64;
+/// The stride grows while looks are closer together than this.
+const QUICK_STRIDE: Duration = Duration::from_micros(100);
+
+/// Lets a quick loop skip the clock and the scheduler at most of its steps. A slow loop skips neither.
+#[derive(Default)]
+pub struct Sampler {
+    /// Threads that race here skip a few steps more, which does no harm.
+    skips_left: AtomicU32,
+    last_look: Mutex<Option<(Instant, u32)>>,
+}
+
+impl Sampler {
+    #[inline]
+    pub fn may_skip(&self) -> bool {
+        let left = self.skips_left.load(Relaxed);
+        self.skips_left.store(left.checked_sub(1).unwrap_or_else(|| self.next_stride() - 1), Relaxed);
+        left > 0
+    }
+
+    fn next_stride(&self) -> u32 {
+        let (mut last_look, now) = (self.last_look.lock(), Instant::now());
+        let stride = last_look.filter(|(at, _)| now - *at < QUICK_STRIDE).map_or(1, |(_, stride)| 2 * stride);
+        last_look.insert((now, stride.min(LONGEST_STRIDE))).1
     }
 }

@@ -1,6 +1,5 @@
 use std::fmt;
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -11,10 +10,10 @@ use tokio::time::sleep;
 use super::background::{Background, Signal, current_runtime};
 use super::carrier::{Carrier, Opening, Session};
 use super::listening::serve_callers;
-use super::pacer::Pacer;
+use super::pacer::{Pacer, Sampler};
 use super::waiting::wait;
-use crate::frames::{Body, Frame, Loan, Open, Part, Transmit, Wait};
-use crate::protocol::Pattern;
+use crate::channels::{Body, BodyRef, Frame, Link, Open, Outbox, Part, loans_of};
+use crate::protocol::{LARGE_MESSAGE, MAX_MESSAGE, Pattern, Ticket};
 use crate::topics::{self, Feed, Finding, LinkProgress, SubscriberId};
 use crate::{
     Address, Connection, Error, ListenOptions, Manager, RegionSlice, Result, SubscriberStats, SubscriptionEvent,
@@ -64,6 +63,7 @@ struct Shared {
     /// Why the close has left a living subscriber without some of its messages.
     close_failure: SetOnce<Error>,
     pacer: Pacer,
+    sampler: Sampler,
 }
 
 /// Sends messages to the [`Subscriber`](crate::Subscriber)s that have asked for their topics, in Rust or in Node.js, from
@@ -102,7 +102,8 @@ impl Publisher {
         let (PublishOptions { mut listening, slow_subscriber_timeout }, runtime) = (options.into(), current_runtime()?);
         let mut opening = Opening::new(&mut listening.connection, Pattern::Topics, topics::frame_limit)?;
         let slow_timeout = Some(slow_subscriber_timeout).filter(|timeout| !timeout.is_zero());
-        (opening.max_bytes, opening.additions) = (0, topics::publisher_additions(slow_timeout));
+        opening.open = Open { max_bytes: 0, additions: topics::publisher_additions(slow_timeout).into() };
+        listening.connection.max_message = 0;
         let listener = manager.listen(address, listening).await?;
         let addresses = listener.addresses().to_vec();
         let shared = Arc::new(Shared {
@@ -112,6 +113,7 @@ impl Publisher {
             finishing: Signal::default(),
             close_failure: SetOnce::new(),
             pacer: Pacer::new(),
+            sampler: Sampler::default(),
         });
         let (for_close, for_callers) = (shared.clone(), shared.clone());
         // A close waits for the subscribers that live, so it has no limit of its own.
@@ -137,31 +139,51 @@ impl Publisher {
 
     /// Copies a message, waiting for those of the topic's subscriptions that asked for that to have room. If the future
     /// is dropped, the message has gone to all of them or to none.
+    #[inline]
     pub async fn publish(&self, topic: impl Into<Topic>, data: impl AsRef<[u8]>) -> Result<()> {
-        self.publish_body(topic.into(), Body::Whole(Bytes::copy_from_slice(data.as_ref()))).await
+        let (topic, data, Shared { feed, sampler, .. }) = (topic.into(), data.as_ref(), &*self.shared);
+        let is_quick = data.len() < LARGE_MESSAGE && sampler.may_skip();
+        let is_published = if is_quick { feed.lock().try_publish(&topic, data.into(), Instant::now)? } else { false };
+        if is_published {
+            return Ok(());
+        }
+        let staged = self.stage_if_large(&topic, data)?;
+        Box::pin(self.publish_body(topic, staged.as_ref().map_or(data.into(), BodyRef::from))).await
+    }
+
+    /// Makes the one copy that all subscribers share, with no lock held.
+    fn stage_if_large(&self, topic: &Topic, data: &[u8]) -> Result<Option<Body>> {
+        let is_large = (LARGE_MESSAGE..=MAX_MESSAGE).contains(&data.len());
+        let staging = is_large.then(|| self.shared.feed.lock().staging_for(topic)).flatten();
+        staging.map(|staging| BodyRef::from(data).stage(&staging)).transpose()
     }
 
     /// To all of the topic's subscriptions or, returning false, to none. It also says false once if a loop has kept the
     /// publisher's own tasks from running for 200 ms, so that falling back on [`publish`](Self::publish) lets them run.
     pub fn try_publish(&self, topic: impl Into<Topic>, data: impl AsRef<[u8]>) -> Result<bool> {
-        let (topic, body, now) = (topic.into(), Body::Whole(Bytes::copy_from_slice(data.as_ref())), Instant::now());
-        Ok(!self.shared.pacer.must_refuse(now) && self.shared.feed.lock().try_publish(&topic, &body, now)?)
+        let (topic, data, Shared { feed, pacer, sampler, .. }) = (topic.into(), data.as_ref(), &*self.shared);
+        if !sampler.may_skip() && pacer.must_refuse(Instant::now()) {
+            return Ok(false);
+        }
+        let staged = self.stage_if_large(&topic, data)?;
+        feed.lock().try_publish(&topic, staged.as_ref().map_or(data.into(), BodyRef::from), Instant::now)
     }
 
     /// Publishes a copied header and uncopied parts as one message, and returns when the parts are no longer used.
-    /// Subscriptions that are not waited for share one copy. If a slow subscriber timeout is set, a subscriber that
-    /// holds it up and stands still for so long is disconnected.
+    /// Subscriptions that are not waited for, or are on this host, share one copy. If a slow subscriber timeout is set, a
+    /// subscriber that holds it up and stands still for so long is disconnected.
     ///
     /// If the future is dropped, the message goes to all of them or to none, and its regions can be written once it has.
     pub async fn publish_zero_copy(&self, topic: impl Into<Topic>, header: &[u8], parts: &[RegionSlice]) -> Result<()> {
-        let (loans, released) = Loan::of(parts);
-        let parts = [Part::Bytes(Bytes::copy_from_slice(header))].into_iter().chain(loans.into_iter().map(Part::Lent));
-        self.publish_body(topic.into(), Body::of_parts(parts.collect())).await?;
+        let (loans, released) = loans_of(parts);
+        let body = Body::of_parts([Part::Bytes(Bytes::copy_from_slice(header))].into_iter().chain(loans).collect());
+        self.publish_body(topic.into(), (&body).into()).await?;
+        drop(body);
         released.await.ok();
         Ok(())
     }
 
-    async fn publish_body(&self, topic: Topic, body: Body) -> Result<()> {
+    async fn publish_body(&self, topic: Topic, body: BodyRef<'_>) -> Result<()> {
         let (Shared { feed, pacer, .. }, now) = (&*self.shared, Instant::now());
         let waiting = feed.lock().publish(topic, body, now)?;
         let Some(id) = waiting else {
@@ -225,8 +247,14 @@ impl Shared {
     }
 
     async fn serve(self: Arc<Self>, carrier: Carrier, open: Open) {
-        let connection = carrier.connection.clone();
-        let id = self.feed.lock().add_subscriber(connection.remote_address(), open.max_bytes);
+        let (connection, in_files) = (carrier.link.connection.clone(), carrier.link.shares_memory());
+        let id = {
+            let mut feed = self.feed.lock();
+            if !feed.staging.has_files() {
+                connection.with_engine(|engine, _| feed.staging = engine.open_staging(in_files)).ok();
+            }
+            feed.add_subscriber(connection.remote_address(), Outbox::new(carrier.link.clone()), open.max_bytes)
+        };
         let finish = async {
             self.finishing.wait().await;
             self.feed.lock().finish(id, self.is_feed_over.get() == Some(&true));
@@ -277,7 +305,7 @@ struct PublisherSession {
 }
 
 impl Session for PublisherSession {
-    fn handle_frames(&self, frames: Vec<Frame>) -> Result<()> {
+    fn handle_frames(&self, frames: impl Iterator<Item = Frame>) -> Result<()> {
         for frame in frames {
             let event = self.shared.feed.lock().handle_frame(self.id, frame, Instant::now())?;
             self.shared.announce(event);
@@ -285,8 +313,8 @@ impl Session for PublisherSession {
         Ok(())
     }
 
-    fn poll_transmits(&self, waker: &Waker) -> Wait<Option<Vec<Transmit>>> {
-        self.shared.feed.lock().poll_transmits(self.id, Instant::now(), waker)
+    fn handle_sent(&self, tickets: &[Ticket]) {
+        self.shared.feed.lock().handle_sent(self.id, tickets, Instant::now());
     }
 
     fn handle_close(&self, _: Option<&Error>) {

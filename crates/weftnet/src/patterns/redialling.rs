@@ -8,9 +8,9 @@ use tokio::time::sleep;
 
 use super::background::{Background, CLOSE_TIME, Signal, current_runtime};
 use super::carrier::{Carrier, Opening, Session};
+use crate::channels::{FrameLimit, Open, Outbox};
 use crate::driver::{Backoff, DIAL_TIMEOUT, timeout_while_running};
 use crate::error::{check_range, closed};
-use crate::frames::{FrameLimit, Open};
 use crate::protocol::Pattern;
 use crate::{Address, ConnectOptions, Error, Manager, Result};
 
@@ -21,7 +21,13 @@ pub trait Dialler: Send + Sync + 'static {
     const FRAME_LIMIT: FrameLimit;
 
     /// The session raises `retired` when its peer is to be dialled again.
-    fn add_session(self: &Arc<Self>, peer: &Address, open: Open, retired: Signal) -> Result<Self::Session>;
+    fn add_session(
+        self: &Arc<Self>,
+        peer: &Address,
+        outbox: Outbox,
+        open: Open,
+        retired: Signal,
+    ) -> Result<Self::Session>;
     fn handle_dial_error(&self, error: &Error);
     /// Raised when nobody is to be dialled any more.
     fn stopped(&self) -> &Signal;
@@ -130,6 +136,7 @@ impl<D: Dialler> Peer<D> {
         // The peer's library answers a dial even while its user is stuck.
         let opened = timeout_while_running(schedule.timeout, self.opening.open(connection)).await;
         let (carrier, open) = opened.unwrap_or(Err(schedule.deadline_error(None))).map_err(|error| error.at(&peer))?;
-        Ok((carrier, self.dialler.add_session(&peer, open, retired.clone())?))
+        let session = self.dialler.add_session(&peer, Outbox::new(carrier.link.clone()), open, retired.clone());
+        session.inspect_err(|_| carrier.link.connection.destroy()).map(|session| (carrier, session))
     }
 }

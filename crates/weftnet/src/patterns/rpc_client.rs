@@ -14,10 +14,10 @@ use super::items::{CallEnd, ItemSender, Items, RequestSender};
 use super::redialling::{self, Dialler};
 use super::waiting::wait;
 use crate::calls::{self, CallHead, CallId, Client, Headers, NewCall, SessionId};
+use crate::channels::{Body, Frame, FrameLimit, Open, Outbox, Wait};
 use crate::driver::timeout_while_running;
 use crate::error::closed;
-use crate::frames::{Body, Frame, FrameLimit, Open, Transmit, Wait};
-use crate::protocol::Pattern;
+use crate::protocol::{Pattern, Ticket};
 use crate::value::encode;
 use crate::{Address, ConnectOptions, Error, Manager, Result, ToAddresses};
 
@@ -220,8 +220,14 @@ impl Dialler for ClientDialler {
     const PATTERN: Pattern = Pattern::Calls;
     const FRAME_LIMIT: FrameLimit = calls::frame_limit;
 
-    fn add_session(self: &Arc<Self>, server: &Address, open: Open, retired: Signal) -> Result<ClientSession> {
-        let id = self.client.lock().add_session(server, open, Instant::now())?;
+    fn add_session(
+        self: &Arc<Self>,
+        server: &Address,
+        outbox: Outbox,
+        open: Open,
+        retired: Signal,
+    ) -> Result<ClientSession> {
+        let id = self.client.lock().add_session(server, outbox, open, Instant::now())?;
         Ok(ClientSession { id, client: self.client.clone(), retired })
     }
 
@@ -260,9 +266,7 @@ struct ClientSession {
 }
 
 impl Session for ClientSession {
-    const RESENDS: bool = true;
-
-    fn handle_frames(&self, frames: Vec<Frame>) -> Result<()> {
+    fn handle_frames(&self, frames: impl Iterator<Item = Frame>) -> Result<()> {
         let (mut client, now) = (self.client.lock(), Instant::now());
         for frame in frames {
             client.handle_frame(self.id, frame, now)?;
@@ -273,8 +277,8 @@ impl Session for ClientSession {
         Ok(())
     }
 
-    fn poll_transmits(&self, waker: &Waker) -> Wait<Option<Vec<Transmit>>> {
-        self.client.lock().writer(self.id).poll_transmits(waker)
+    fn handle_sent(&self, tickets: &[Ticket]) {
+        self.client.lock().handle_sent(self.id, tickets);
     }
 
     fn handle_close(&self, error: Option<&Error>) {

@@ -13,10 +13,11 @@ use super::carrier::{Carrier, Opening, Session};
 use super::items::CallEnd;
 use super::listening::serve_callers;
 use super::service::{CallContext, Incoming, Method, Service, aborted};
-use crate::calls::{self, CallKey, Failure, MAX_CONCURRENT_CALLS, Server, Started};
+use super::waiting::try_wait;
+use crate::calls::{self, CallKey, Failure, MAX_CONCURRENT_CALLS, Server, ServerTerms, Started};
+use crate::channels::{Body, Frame, Outbox, Wait};
 use crate::error::check_range;
-use crate::frames::{Body, Frame, Transmit, Wait};
-use crate::protocol::Pattern;
+use crate::protocol::{Pattern, Ticket};
 use crate::{Address, Caller, Error, ListenOptions, Manager, RemoteError, Result, ToAddresses};
 
 /// Settings for an [`RpcServer`]. `max_message_size` limits each value that it accepts.
@@ -109,16 +110,18 @@ impl RpcServer {
         check_range("`max_concurrent_calls`", limit.unwrap_or(1), 1, MAX_CONCURRENT_CALLS)?;
         let methods = service.into_methods()?;
         let mut opening = Opening::new(&mut listening.connection, Pattern::Calls, calls::frame_limit)?;
-        opening.additions = calls::server_additions(limit, &methods.keys().map(String::as_str).collect::<Vec<_>>())?;
+        let names: Vec<_> = methods.keys().map(String::as_str).collect();
+        opening.open.additions = calls::server_additions(limit, &names)?.into();
         let methods: Arc<[Method]> = methods.into_values().collect();
-        let shapes: Arc<[bool]> = methods.iter().map(|method| method.streams).collect();
+        let terms = ServerTerms::new(methods.iter().map(|method| method.streams), limit, opening.open.max_bytes);
         let listener = manager.listen(address, listening).await?;
-        let (addresses, max_bytes) = (listener.addresses().to_vec(), opening.max_bytes);
+        let addresses = listener.addresses().to_vec();
         let connections = Arc::<Connections>::default();
         let (for_callers, for_close, address) = (connections.clone(), connections.clone(), addresses[0].clone());
         let mut background = Background::spawn(runtime, CLOSE_TIME, |closing| {
             serve_callers(listener, opening, closing.clone(), move |carrier, open| {
-                serve(carrier, Server::new(shapes, limit, max_bytes, open.max_bytes), for_callers, methods, closing)
+                let server = Server::new(terms, Outbox::new(carrier.link.clone()), open.max_bytes);
+                serve(carrier, server, for_callers, methods, closing)
             })
         });
         background.on_give_up = Arc::new(move || for_close.handle_give_up(&address));
@@ -156,7 +159,7 @@ async fn serve(
     methods: Arc<[Method]>,
     closing: Signal,
 ) {
-    let (server, connection) = (Arc::new(Mutex::new(server)), &carrier.connection);
+    let (server, connection) = (Arc::new(Mutex::new(server)), &carrier.link.connection);
     let key = connections.servers.lock().insert(server.clone());
     scopeguard::defer!(connections.servers.lock().remove(key););
     let caller = Caller {
@@ -180,7 +183,7 @@ struct ServerSession {
 }
 
 impl Session for ServerSession {
-    fn handle_frames(&self, frames: Vec<Frame>) -> Result<()> {
+    fn handle_frames(&self, frames: impl Iterator<Item = Frame>) -> Result<()> {
         let now = Instant::now();
         for frame in frames {
             let started = self.server.lock().handle_frame(frame, now)?;
@@ -192,8 +195,8 @@ impl Session for ServerSession {
         Ok(())
     }
 
-    fn poll_transmits(&self, waker: &Waker) -> Wait<Option<Vec<Transmit>>> {
-        self.server.lock().writer.poll_transmits(waker)
+    fn handle_sent(&self, tickets: &[Ticket]) {
+        self.server.lock().handle_sent(tickets);
     }
 
     fn handle_close(&self, _: Option<&Error>) {
@@ -216,7 +219,8 @@ impl ServedCall {
         });
         // An aborted call is reported as that, whatever its outcome.
         let run_until_aborted = async {
-            if abort.initialized() || deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+            let started = try_wait(|waker| self.server.lock().poll_start(self.key, Instant::now(), waker)).await;
+            if started.is_err() {
                 return Ok(None);
             }
             let headers = head.decode_headers().map_err(Failure::BadRequest)?;
@@ -244,6 +248,10 @@ impl CallEnd for ServedCall {
 
     fn poll_send(&self, item: &Body, waker: &Waker) -> Result<Wait<()>> {
         self.server.lock().poll_send(self.key, item, Instant::now(), waker)
+    }
+
+    fn cancel_send(&self) {
+        self.server.lock().cancel_send(self.key);
     }
 }
 

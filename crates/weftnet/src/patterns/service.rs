@@ -13,8 +13,8 @@ use tokio::sync::SetOnce;
 
 use super::items::{CallEnd, ItemSender, Items};
 use crate::calls::{Failure, Headers, MAX_METHODS, expired};
+use crate::channels::Body;
 use crate::error::check_range;
-use crate::frames::Body;
 use crate::value::{decode, encode};
 use crate::{Address, Caller, Error, ErrorKind, RemoteError, Result};
 

@@ -1,18 +1,18 @@
 use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::background::{Background, CLOSE_TIME, Signal};
 use super::carrier::Session;
+use super::pacer::Sampler;
 use super::redialling::{self, Dialler};
 use super::waiting::{try_wait, wait};
+use crate::channels::{Frame, FrameLimit, Open, Outbox};
 use crate::driver::{DIAL_TIMEOUT, timeout_while_running};
-use crate::frames::{Frame, FrameLimit, FrameWriter, Open, Transmit, Wait};
-use crate::protocol::Pattern;
+use crate::protocol::{Pattern, Ticket};
 use crate::topics::{self, Inboxes, SubscriptionId, Terms};
 use crate::{Address, ConnectOptions, Delivery, Error, ErrorKind, Manager, Result, ToAddresses, TopicFilter, WhenSlow};
 
@@ -87,7 +87,7 @@ impl Subscriber {
         let filters = topics.into_iter().map(Into::into).collect::<BTreeSet<_>>().into_iter().collect();
         let terms = Terms { filters, when_slow: options.when_slow, window: options.queue_bytes as u64 };
         let id = self.shared.inboxes.lock().subscribe(terms)?;
-        let subscription = Subscription { subscriber: self.clone(), id };
+        let subscription = Subscription { subscriber: self.clone(), id, sampler: Sampler::default() };
         let subscribed = try_wait(|waker| self.shared.inboxes.lock().poll_subscribed(id, waker));
         let late =
             || Error::new(ErrorKind::TimedOut, format!("could not subscribe in {} ms", options.timeout.as_millis()));
@@ -97,7 +97,7 @@ impl Subscriber {
 
     /// Whether it has its publisher now.
     pub fn is_connected(&self) -> bool {
-        self.shared.inboxes.lock().writer.is_some()
+        self.shared.inboxes.lock().outbox.is_some()
     }
 
     /// Ends its subscriptions, dropping what is unread, and closes its connection. If the future is dropped, the close goes on.
@@ -112,13 +112,21 @@ impl Subscriber {
 pub struct Subscription {
     subscriber: Subscriber,
     id: SubscriptionId,
+    sampler: Sampler,
 }
 
 impl Subscription {
     /// The next message or gap, or `None` once the feed is over or the subscriber is closed. Dropping the future loses
     /// nothing.
+    #[inline]
     pub async fn recv(&mut self) -> Option<Delivery> {
-        wait(|waker| self.subscriber.shared.inboxes.lock().poll_delivery(self.id, Instant::now(), waker)).await
+        let inboxes = &self.subscriber.shared.inboxes;
+        // The long way reads the clock and lets other tasks run, which a quick loop need not do for each message.
+        let at_hand = self.sampler.may_skip().then(|| inboxes.lock().take_at_hand(self.id)).flatten();
+        if at_hand.is_some() {
+            return at_hand;
+        }
+        wait(|waker| inboxes.lock().poll_delivery(self.id, Instant::now(), waker)).await
     }
 }
 
@@ -133,8 +141,14 @@ impl Dialler for Shared {
     const PATTERN: Pattern = Pattern::Topics;
     const FRAME_LIMIT: FrameLimit = topics::frame_limit;
 
-    fn add_session(self: &Arc<Self>, _: &Address, open: Open, retired: Signal) -> Result<SubscriberSession> {
-        self.inboxes.lock().handle_open(&open.additions)?;
+    fn add_session(
+        self: &Arc<Self>,
+        _: &Address,
+        outbox: Outbox,
+        open: Open,
+        retired: Signal,
+    ) -> Result<SubscriberSession> {
+        self.inboxes.lock().handle_open(outbox, &open.additions)?;
         Ok(SubscriberSession { shared: self.clone(), retired })
     }
 
@@ -151,7 +165,7 @@ impl Dialler for Shared {
     }
 
     fn finish_sessions(&self) {
-        self.inboxes.lock().writer.iter_mut().for_each(FrameWriter::finish);
+        self.inboxes.lock().outbox.iter_mut().for_each(Outbox::finish);
     }
 
     fn handle_tasks_ended(&self) {
@@ -167,13 +181,13 @@ struct SubscriberSession {
 }
 
 impl Session for SubscriberSession {
-    fn handle_frames(&self, frames: Vec<Frame>) -> Result<()> {
+    fn handle_frames(&self, mut frames: impl Iterator<Item = Frame>) -> Result<()> {
         let (mut inboxes, now) = (self.shared.inboxes.lock(), Instant::now());
-        frames.into_iter().try_for_each(|frame| inboxes.handle_frame(frame, now))
+        frames.try_for_each(|frame| inboxes.handle_frame(frame, now))
     }
 
-    fn poll_transmits(&self, waker: &Waker) -> Wait<Option<Vec<Transmit>>> {
-        self.shared.inboxes.lock().writer.as_mut().map_or(Wait::Ready(None), |writer| writer.poll_transmits(waker))
+    fn handle_sent(&self, tickets: &[Ticket]) {
+        self.shared.inboxes.lock().outbox.iter_mut().for_each(|outbox| outbox.handle_sent(tickets));
     }
 
     fn handle_close(&self, error: Option<&Error>) {

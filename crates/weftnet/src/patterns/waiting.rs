@@ -6,7 +6,7 @@ use tokio::task::coop;
 use tokio::time::{Sleep, sleep_until};
 
 use crate::Result;
-use crate::frames::Wait;
+use crate::channels::Wait;
 
 /// Asks the rules until they are ready: again whenever they wake this task, and at the time that they name.
 pub async fn wait<T>(mut ask: impl FnMut(&Waker) -> Wait<T>) -> T {

@@ -7,8 +7,8 @@ use bytes::Bytes;
 
 use super::record::{Record, RecordTotals, fragmented_charge};
 use super::{
-    Declined, Delivery, Frame, Greeting, Handshake, Header, Hello, Keys, MoveAnswer, Payload, Place, RailTerms,
-    Refusal, Secret, Session, Side, Step, UpperLayer,
+    Content, Declined, Delivery, Frame, Greeting, Handshake, Header, Hello, Keys, MoveAnswer, OutgoingMessage, Pattern,
+    Payload, Place, RailTerms, Refusal, Secret, Session, Side, Step, UpperLayer,
 };
 use crate::Result;
 use crate::memory::{Source, VolatileSlice};
@@ -51,7 +51,7 @@ pub(crate) fn hello(rails: u8) -> Hello {
         member,
         metadata,
         generation: 0,
-        pattern: super::Pattern::Plain,
+        pattern: Pattern::Plain,
         resume_timeout: None,
         pages_received: 0,
     }
@@ -104,7 +104,8 @@ pub fn handshake(input: &[u8]) {
 pub fn session(input: &[u8]) {
     let Some((&setup, input)) = input.split_first() else { return };
     let (rails, mut now) = (setup % 3 + 1, Instant::now());
-    let hello = Hello { resume_timeout: (setup >= 128).then_some(Duration::from_secs(1)), ..hello(rails) };
+    let pattern = if setup & 64 == 0 { Pattern::Plain } else { Pattern::Calls };
+    let hello = Hello { resume_timeout: (setup >= 128).then_some(Duration::from_secs(1)), pattern, ..hello(rails) };
     let mut session = Session::<Bytes>::new(&hello, &hello, usize::MAX, usize::MAX);
     for rail in 0..rails {
         session.rails.add(rail.into(), terms(4, 4), now);
@@ -118,6 +119,9 @@ pub fn session(input: &[u8]) {
             if let Delivery::Records(records) = &delivery {
                 assert!(RecordTotals::of(records.len(), |offset| Record::at(records, offset)).is_some());
             }
+            if let Delivery::Message { stream: stream @ 1.., data, .. } = &delivery {
+                session.free_stream_credit(*stream, data.len());
+            }
             unread += delivery.charge();
             assert!(unread <= WINDOW.max(fragmented_charge(MAX_MESSAGE)), "the window was overrun");
         }
@@ -129,10 +133,19 @@ pub fn session(input: &[u8]) {
                 session.outbound.begin(1000, 0, choice & 4 != 0);
                 session.outbound.supply(Bytes::from_static(&[0; 1000]));
             }
-            5 => session.outbound.end(),
+            5 => {
+                session.stop_streams();
+                session.outbound.end();
+            }
             6 => {
                 now += Duration::from_millis(300);
                 session.handle_timeout(now);
+            }
+            7 if choice & 16 != 0 => _ = session.cancel_stream(1 + u32::from(choice & 1)),
+            7 => {
+                let mut message = Box::new(OutgoingMessage::new(3000, 0, choice & 4 != 0));
+                message.supply(Bytes::from_static(&[0; 3000]).slice(..if choice & 8 == 0 { 3000 } else { 600 }));
+                session.streams.push(1 + u32::from(choice & 1), 0, Content::Fragments(message), &session.outbound);
             }
             _ => {}
         }

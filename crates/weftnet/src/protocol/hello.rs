@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::{Buf, BufMut};
 
 use super::wire::{CONTROL_PAGE, HEADER, MAX_RAILS, take};
-use super::{MAX_MESSAGE, Member, MemberId, Pattern, require};
+use super::{FRAME_OVERHEAD, MAX_MESSAGE, Member, MemberId, Pattern, require};
 use crate::Result;
 
 pub const MAX_METADATA: usize = 4096;
@@ -94,7 +94,7 @@ impl Hello {
         require((1..=MAX_CREDITS).contains(&credits), "its number of credits is out of range")?;
         require(page as usize >= CONTROL_PAGE, "its pages are too small")?;
         require((1..=MAX_MESSAGE).contains(&(window as usize)), "its window is out of range")?;
-        require(max_message as usize <= MAX_MESSAGE, "its largest message is out of range")?;
+        require(max_message as usize <= MAX_MESSAGE + FRAME_OVERHEAD, "its largest message is out of range")?;
         require(body.len() <= MAX_METADATA, "its metadata is too long")?;
         Ok(Self {
             sends: abilities & SENDS != 0,

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::StreamId;
 use super::record::{Record, RecordTotals, fragmented_charge};
 use crate::Result;
 use crate::memory::{Assembly, Block, DeferredCopy, Source, VolatileSlice};
@@ -14,16 +15,10 @@ const MERGED_BYTES: usize = 16 << 10;
 pub enum Delivery<Bytes = Block> {
     /// One or more whole records.
     Records(Bytes),
-    Message {
-        tag: u64,
-        data: Bytes,
-    },
+    /// On a stream other than 0, it takes that stream's credit and nothing of the window.
+    Message { stream: StreamId, tag: u64, data: Bytes },
     /// The message is in the place that its reader named.
-    Placed {
-        index: u64,
-        tag: u64,
-        len: usize,
-    },
+    Placed { index: u64, tag: u64, len: usize },
 }
 
 impl Delivery {
@@ -36,7 +31,8 @@ impl Delivery {
     pub fn charge(&self) -> u64 {
         match self {
             Self::Records(block) => block.len() as u64,
-            Self::Message { data, .. } => fragmented_charge(data.len()),
+            Self::Message { stream: 0, data, .. } => fragmented_charge(data.len()),
+            Self::Message { .. } => 0,
             Self::Placed { len, .. } => fragmented_charge(*len),
         }
     }
@@ -73,7 +69,7 @@ impl Inbox {
             return self.push_copy(bytes);
         }
         let len = data.bytes().len();
-        self.push_message(Delivery::Message { tag: 0, data: Assembly::of(data, copies)? }, len);
+        self.push_message(Delivery::Message { stream: 0, tag: 0, data: Assembly::of(data, copies)? }, len);
         Ok(fragmented_charge(len))
     }
 
@@ -135,7 +131,11 @@ impl Inbox {
             if let Delivery::Placed { index, tag, len } = *delivery
                 && index == wanted
             {
-                *delivery = Delivery::Message { tag, data: Assembly::Ready(Block::Copied(place.take(len).to_vec())) };
+                *delivery = Delivery::Message {
+                    stream: 0,
+                    tag,
+                    data: Assembly::Ready(Block::Copied(place.take(len).to_vec())),
+                };
             }
         }
     }
@@ -153,7 +153,7 @@ impl Inbox {
     pub fn pop(&mut self) -> Option<Delivery> {
         Some(match self.waiting.pop_front()?.0 {
             Delivery::Records(records) => Delivery::Records(records.finish()),
-            Delivery::Message { tag, data } => Delivery::Message { tag, data: data.finish() },
+            Delivery::Message { stream, tag, data } => Delivery::Message { stream, tag, data: data.finish() },
             Delivery::Placed { index, tag, len } => Delivery::Placed { index, tag, len },
         })
     }

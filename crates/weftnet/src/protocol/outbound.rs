@@ -1,101 +1,40 @@
-//! Admits messages to the peer's window, and cuts them into frames.
+//! Admits records and the messages of stream 0 to the peer's window, and sends them in order.
 //!
 //! Whatever is admitted can be delivered without the peer's reader, so a flush or a close never waits on it.
 
 use std::collections::VecDeque;
 
-use arrayvec::ArrayVec;
-
+use super::fragments::{FrameLimits, OutgoingFrame, OutgoingMessage, PARTS, Payload};
 use super::record::{RecordTotals, admits, fragmented_charge};
-use super::wire::{Frame, Keys, payload_in};
-use super::{require, violation};
+use super::require;
+use super::wire::{Frame, Keys, ON_STREAM, payload_in};
 use crate::Result;
+use crate::table::pop_front_if;
 
 /// From this size on, the round trip that lets the receiver choose a message's place is worth it.
 pub const LARGE_MESSAGE: usize = 128 << 10;
 pub(super) const MAX_OPEN_MESSAGES: usize = 32;
-/// A page is gathered from its head and at most this many parts.
-pub const PARTS: usize = 3;
-
-/// Bytes that the protocol cuts up but never reads.
-pub trait Payload: Clone {
-    fn size(&self) -> usize;
-    /// Takes off the first `len` bytes, or all if there are fewer.
-    fn take_front(&mut self, len: usize) -> Self;
-}
-
-/// Bytes to write into the peer's memory before the page that tells of them.
-#[derive(Clone, Debug)]
-pub struct Write<P> {
-    pub keys: Box<Keys>,
-    pub offset: u64,
-    pub data: P,
-}
-
-/// A frame and what goes with it.
-#[derive(Clone, Debug)]
-pub struct OutgoingFrame<P> {
-    pub frame: Frame,
-    pub parts: ArrayVec<P, PARTS>,
-    pub write: Option<Write<P>>,
-}
-
-impl<P: Payload> OutgoingFrame<P> {
-    pub fn payload_size(&self) -> usize {
-        self.parts.iter().chain(self.write.as_ref().map(|write| &write.data)).map(P::size).sum()
-    }
-}
-
-impl<P> From<Frame> for OutgoingFrame<P> {
-    fn from(frame: Frame) -> Self {
-        Self { frame, parts: ArrayVec::new(), write: None }
-    }
-}
 
 #[derive(Debug)]
 enum Queued<P> {
     Records(P),
     /// The next fragmented message that has not been opened.
-    MessageStart {
-        offered: bool,
-    },
+    MessageStart,
     End,
-}
-
-#[derive(Debug)]
-enum State {
-    Unopened,
-    Offered,
-    Paged,
-    Placed(Box<Keys>),
-}
-
-/// A message that is not a record: it travels in frames of its own.
-#[derive(Debug)]
-struct OutgoingMessage<P> {
-    number: u32,
-    tag: u64,
-    len: usize,
-    supplied: usize,
-    sent: usize,
-    parts: VecDeque<P>,
-    state: State,
 }
 
 #[derive(Debug)]
 pub struct Outbound<P> {
     window: u64,
-    /// The most payload in a page, and in a write.
-    max_payload: usize,
-    max_write: usize,
-    /// The most parts in a page, which every rail can gather.
-    max_parts: usize,
+    pub(super) limits: FrameLimits,
     pub charged: u64,
     pub consumed: u64,
     pub messages: u64,
     pub bytes: u64,
     pub acknowledged: u64,
     queue: VecDeque<Queued<P>>,
+    /// How many entries have left the queue.
+    pub(super) dequeued: u64,
     /// The first `open` have been opened.
     fragmented: VecDeque<OutgoingMessage<P>>,
     open: usize,
@@ -107,15 +46,14 @@ impl<P: Payload> Outbound<P> {
     pub fn new(window: u64, max_payload: usize, max_write: usize) -> Self {
         Self {
             window,
-            max_payload,
-            max_write,
-            max_parts: PARTS,
+            limits: FrameLimits { max_payload, max_write, max_parts: PARTS },
             charged: 0,
             consumed: 0,
             messages: 0,
             bytes: 0,
             acknowledged: 0,
             queue: VecDeque::new(),
+            dequeued: 0,
             fragmented: VecDeque::new(),
             open: 0,
             next_number: 0,
@@ -126,13 +64,13 @@ impl<P: Payload> Outbound<P> {
     /// Call this for each rail, with the most bytes and buffers that its link takes in a page. It holds for the pages that
     /// are cut from now on.
     pub fn limit_pages(&mut self, bytes: usize, buffers: usize) {
-        self.max_payload = self.max_payload.min(payload_in(bytes));
-        self.max_parts = self.max_parts.min(buffers.saturating_sub(1));
+        self.limits.max_payload = self.limits.max_payload.min(payload_in(bytes));
+        self.limits.max_parts = self.limits.max_parts.min(buffers.saturating_sub(1));
     }
 
     /// The most bytes of records in one page.
     pub fn max_payload(&self) -> usize {
-        self.max_payload
+        self.limits.max_payload
     }
 
     pub fn window(&self) -> u64 {
@@ -161,33 +99,31 @@ impl<P: Payload> Outbound<P> {
         self.charged += fragmented_charge(len);
         self.messages += 1;
         self.bytes += len as u64;
-        let number = self.next_number;
-        self.next_number = number.wrapping_add(1);
-        self.fragmented.push_back(OutgoingMessage {
-            number,
-            tag,
-            len,
-            supplied: 0,
-            sent: 0,
-            parts: VecDeque::new(),
-            state: State::Unopened,
-        });
-        self.queue.push_back(Queued::MessageStart { offered: offered && len > 0 });
+        let mut message = OutgoingMessage::new(len, tag, offered);
+        message.number = self.next_number;
+        self.next_number = (self.next_number + 1) % ON_STREAM;
+        self.fragmented.push_back(message);
+        self.queue.push_back(Queued::MessageStart);
     }
 
     /// The bytes that the last message begun still lacks.
     pub fn unsupplied(&self) -> usize {
-        self.fragmented.back().map_or(0, |message| message.len - message.supplied)
+        self.fragmented.back().map_or(0, OutgoingMessage::unsupplied)
     }
 
-    pub fn supply(&mut self, mut part: P) {
-        if let Some(message) =
-            self.fragmented.back_mut().filter(|message| part.size() > 0 && message.supplied < message.len)
-        {
-            let part = part.take_front(message.len - message.supplied);
-            message.supplied += part.size();
-            message.parts.push_back(part);
+    pub fn supply(&mut self, part: P) {
+        if let Some(message) = self.fragmented.back_mut() {
+            message.supply(part);
         }
+    }
+
+    /// What `dequeued` will be when everything that is queued now has left.
+    pub(super) fn enqueued(&self) -> u64 {
+        self.dequeued + self.queue.len() as u64
+    }
+
+    pub(super) fn has_open_message(&self) -> bool {
+        self.open > 0
     }
 
     pub fn end(&mut self) {
@@ -221,17 +157,14 @@ impl<P: Payload> Outbound<P> {
     }
 
     pub fn handle_grant(&mut self, number: u32, keys: Option<Box<Keys>>) -> Result<()> {
-        let is_waiting =
-            |message: &&mut OutgoingMessage<P>| message.number == number && matches!(message.state, State::Offered);
-        let message = self.fragmented.iter_mut().take(self.open).find(is_waiting);
-        let message = message.ok_or_else(|| violation("it answered an offer that was not made"))?;
-        message.state = keys.map_or(State::Paged, State::Placed);
-        Ok(())
+        let message = self.fragmented.iter_mut().find(|message| message.number == number);
+        require(message.is_some_and(|message| message.handle_grant(keys)), "it answered an offer that was not made")
     }
 
     /// Offers go ahead of earlier messages' bytes, so that their answers are back in time.
     pub fn next_frame(&mut self) -> Option<OutgoingFrame<P>> {
-        if matches!(self.queue.front(), Some(Queued::MessageStart { offered: true })) {
+        let is_start_next = matches!(self.queue.front(), Some(Queued::MessageStart));
+        if is_start_next && self.fragmented[self.open].is_to_be_offered() {
             self.next_queued().or_else(|| self.next_continuation())
         } else {
             self.next_continuation().or_else(|| self.next_queued())
@@ -239,64 +172,34 @@ impl<P: Payload> Outbound<P> {
     }
 
     fn next_queued(&mut self) -> Option<OutgoingFrame<P>> {
-        if matches!(self.queue.front()?, Queued::MessageStart { .. }) && self.open == MAX_OPEN_MESSAGES {
-            return None;
-        }
-        Some(match self.queue.pop_front()? {
+        let may_open = self.open < MAX_OPEN_MESSAGES;
+        let next = pop_front_if(&mut self.queue, |next| may_open || !matches!(next, Queued::MessageStart))?;
+        self.dequeued += 1;
+        Some(match next {
             Queued::Records(records) => {
                 OutgoingFrame { parts: [records].into_iter().collect(), ..Frame::Records.into() }
             }
             Queued::End => Frame::End.into(),
-            Queued::MessageStart { offered } => {
-                let message = self.fragmented.get_mut(self.open)?;
-                let (len, tag) = (message.len as u32, message.tag);
-                message.state = if offered { State::Offered } else { State::Paged };
+            Queued::MessageStart => {
+                let frame = self.fragmented[self.open].open(0, self.limits);
                 self.open += 1;
-                if offered {
-                    Frame::Offer { len, tag }.into()
-                } else {
-                    self.cut(self.open - 1, Some(Frame::First { len, tag }))?
-                }
+                self.forget_if_sent(self.open - 1);
+                frame
             }
         })
     }
 
     fn next_continuation(&mut self) -> Option<OutgoingFrame<P>> {
-        let is_ready = |message: &OutgoingMessage<P>| {
-            matches!(message.state, State::Paged | State::Placed(_)) && !message.parts.is_empty()
-        };
-        self.cut(self.fragmented.iter().take(self.open).position(is_ready)?, None)
+        let position = self.fragmented.iter().take(self.open).position(OutgoingMessage::is_ready)?;
+        let frame = self.fragmented[position].cut(self.limits);
+        self.forget_if_sent(position);
+        Some(frame)
     }
 
-    fn cut(&mut self, position: usize, first_frame: Option<Frame>) -> Option<OutgoingFrame<P>> {
-        let OutgoingMessage { number, len, sent, parts, state, .. } = self.fragmented.get_mut(position)?;
-        let mut take = |most: usize| {
-            let part = parts.front_mut().filter(|_| most > 0)?.take_front(most);
-            if parts.front()?.size() == 0 {
-                parts.pop_front();
-            }
-            Some(part)
-        };
-        let mut outgoing = OutgoingFrame::from(first_frame.unwrap_or(Frame::More { number: *number }));
-        let mut taken = 0;
-        if let State::Placed(keys) = state {
-            let data = take(self.max_write)?;
-            taken = data.size();
-            outgoing.frame = Frame::Placed { number: *number, len: taken as u32 };
-            outgoing.write = Some(Write { keys: keys.clone(), offset: *sent as u64, data });
-        } else {
-            while outgoing.parts.len() < self.max_parts
-                && let Some(part) = take(self.max_payload - taken)
-            {
-                taken += part.size();
-                outgoing.parts.push(part);
-            }
-        }
-        *sent += taken;
-        if sent == len {
+    fn forget_if_sent(&mut self, position: usize) {
+        if self.fragmented[position].unsent() == 0 {
             self.fragmented.remove(position);
             self.open -= 1;
         }
-        Some(outgoing)
     }
 }

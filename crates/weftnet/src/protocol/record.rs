@@ -62,6 +62,7 @@ impl Record {
 pub struct RecordTotals {
     pub messages: u64,
     pub bytes: u64,
+    pub shortest: usize,
     pub longest: usize,
 }
 
@@ -75,20 +76,29 @@ impl RecordTotals {
     /// `None` unless the records fill exactly `len` bytes.
     #[inline]
     pub fn of(len: usize, record_at: impl Fn(usize) -> Option<Record>) -> Option<Self> {
-        let (mut totals, mut offset) = (Self::default(), 0);
-        while offset < len {
-            let record = record_at(offset)?;
+        let (totals, whole_len) = Self::of_whole_records(len, record_at);
+        (whole_len == len).then_some(totals)
+    }
+
+    /// For the records that end within the first `len` bytes. Returns where the last of them ends, too.
+    #[inline]
+    pub fn of_whole_records(len: usize, record_at: impl Fn(usize) -> Option<Record>) -> (Self, usize) {
+        let (mut totals, mut offset) = (Self { shortest: usize::MAX, ..Self::default() }, 0);
+        while let Some(record) = record_at(offset).filter(|record| offset + record.size() <= len) {
             let mut run = 0;
             // In a run of one length, the processor can fetch each header without waiting for the last.
-            while run == 0 || (offset < len && record_at(offset)?.has_size_of(record)) {
+            while run == 0
+                || (offset + record.size() <= len && record_at(offset).is_some_and(|next| next.has_size_of(record)))
+            {
                 run += 1;
                 offset += record.size();
             }
             totals.messages += run;
             totals.bytes += run * record.len as u64;
+            totals.shortest = totals.shortest.min(record.len);
             totals.longest = totals.longest.max(record.len);
         }
-        (offset == len).then_some(totals)
+        (totals, offset)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::outbound::{OutgoingFrame, Payload};
+use super::fragments::{OutgoingFrame, Payload};
 use super::require;
 use super::wire::{ExposureId, Frame, WRITE_EXTRA_OVERHEAD};
 use crate::Result;

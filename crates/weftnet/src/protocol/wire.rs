@@ -29,6 +29,12 @@ pub type Head = ArrayVec<u8, CONTROL_PAGE>;
 /// Where the same memory is, by rail.
 pub type Keys = [Option<RemoteAddress>; MAX_RAILS];
 pub type ExposureId = [u8; 16];
+/// A stream's messages keep their order, and those of different streams do not. Stream 0 is the one of a plain connection.
+pub type StreamId = u32;
+/// In a fragmented message's number, says that it is on a stream other than 0. Those have a count of their own.
+pub const ON_STREAM: u32 = 1 << 31;
+/// The most streams that one CREDIT names.
+pub const STREAMS_IN_A_CREDIT: usize = 24;
 
 /// The most bytes of messages in a page of this size.
 pub fn payload_in(page: usize) -> usize {
@@ -80,8 +86,9 @@ impl Header {
         head
     }
 
-    pub fn has_records(&self) -> bool {
-        self.kind == kind::RECORDS
+    /// Whether its page may hold whole messages.
+    pub fn may_fill_a_delivery(&self) -> bool {
+        self.kind == kind::RECORDS || self.kind == kind::FIRST
     }
 
     pub fn is_sequenced(&self) -> bool {
@@ -125,6 +132,8 @@ pub mod kind {
     pub const MORE: u8 = 0x23;
     pub const PLACED: u8 = 0x24;
     pub const GRANT: u8 = 0x25;
+    pub const ABANDON: u8 = 0x26;
+    pub const CREDIT: u8 = 0x27;
     pub const FLUSH: u8 = 0x30;
     pub const BLOCKED: u8 = 0x31;
     pub const STOP: u8 = 0x32;
@@ -167,11 +176,13 @@ pub enum Frame {
     Lost { rail: u8, generation: u32, pages_received: u16 },
     Reset,
     Records,
-    First { len: u32, tag: u64 },
-    Offer { len: u32, tag: u64 },
+    First { len: u32, stream: StreamId, tag: u64 },
+    Offer { len: u32, stream: StreamId, tag: u64 },
     More { number: u32 },
     Placed { number: u32, len: u32 },
     Grant { number: u32, keys: Option<Box<Keys>> },
+    Abandon { number: u32 },
+    Credit(Box<[(StreamId, u32)]>),
     Flush { messages: u64 },
     Blocked { charged: u64, needed: u64 },
     Stop,
@@ -231,6 +242,8 @@ impl Frame {
             Self::More { .. } => kind::MORE,
             Self::Placed { .. } => kind::PLACED,
             Self::Grant { .. } => kind::GRANT,
+            Self::Abandon { .. } => kind::ABANDON,
+            Self::Credit(_) => kind::CREDIT,
             Self::Flush { .. } => kind::FLUSH,
             Self::Blocked { .. } => kind::BLOCKED,
             Self::Stop => kind::STOP,
@@ -265,14 +278,18 @@ impl Frame {
             Self::Lost { rail, generation, pages_received } => {
                 head.put([*rail]).put(pages_received.to_le_bytes()).put(generation.to_le_bytes())
             }
-            Self::First { len, tag } | Self::Offer { len, tag } => {
-                head.put(len.to_le_bytes()).put([0; 4]).put(tag.to_le_bytes())
+            Self::First { len, stream, tag } | Self::Offer { len, stream, tag } => {
+                head.put(len.to_le_bytes()).put(stream.to_le_bytes()).put(tag.to_le_bytes())
             }
             Self::More { number } => head.put(number.to_le_bytes()).put([0; 4]),
             Self::Placed { number, len } => head.put(number.to_le_bytes()).put(len.to_le_bytes()),
             Self::Grant { number, keys } => {
                 put_keys(head.put(number.to_le_bytes()), keys.as_deref().unwrap_or(&Keys::default()))
             }
+            Self::Abandon { number } => head.put(number.to_le_bytes()),
+            Self::Credit(freed) => freed
+                .iter()
+                .fold(&mut head, |head, (stream, charge)| head.put(stream.to_le_bytes()).put(charge.to_le_bytes())),
             Self::Flush { messages } => head.put(messages.to_le_bytes()),
             Self::Blocked { charged, needed } => head.put(charged.to_le_bytes()).put(needed.to_le_bytes()),
             Self::Expose(exposed) => {
@@ -314,9 +331,9 @@ impl Frame {
             kind::JOINED => Self::Joined,
             kind::KEEP => Self::Keep,
             kind::FIRST | kind::OFFER => {
-                let (len, tag) = (from.try_get_u64_le()? as u32, from.try_get_u64_le()?);
+                let (len, stream, tag) = (from.try_get_u32_le()?, from.try_get_u32_le()?, from.try_get_u64_le()?);
                 require(tag <= super::MAX_TAG, "a tag is too large")?;
-                if kind == kind::FIRST { Self::First { len, tag } } else { Self::Offer { len, tag } }
+                if kind == kind::FIRST { Self::First { len, stream, tag } } else { Self::Offer { len, stream, tag } }
             }
             kind::LOST => {
                 let (rail, pages_received, generation) =
@@ -325,6 +342,12 @@ impl Frame {
             }
             kind::MORE => Self::More { number: from.try_get_u64_le()? as u32 },
             kind::PLACED => Self::Placed { number: from.try_get_u32_le()?, len: from.try_get_u32_le()? },
+            kind::ABANDON => Self::Abandon { number: from.try_get_u32_le()? },
+            kind::CREDIT => {
+                let count = (from.len() / 8).clamp(1, STREAMS_IN_A_CREDIT);
+                let freed = (0..count).map(|_| Ok((from.try_get_u32_le()?, from.try_get_u32_le()?)));
+                Self::Credit(freed.collect::<Result<_>>()?)
+            }
             kind::FLUSH => Self::Flush { messages: from.try_get_u64_le()? },
             kind::BLOCKED => Self::Blocked { charged: from.try_get_u64_le()?, needed: from.try_get_u64_le()? },
             kind::ASK => Self::Ask(take(from)?),
@@ -363,8 +386,8 @@ mod tests {
         let header =
             Header { cookie: 1, kind: 0, flags: 3, pages_received: 4, sequence: 5, messages_received: 6, consumed: 7 };
         let expected = b"\x01\0\0\0\0\0\0\0\x21\x03\x04\0\x05\0\0\0\x06\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\0\
-                         \x08\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0";
-        assert_eq!(&Frame::First { len: 8, tag: 9 }.encode(header)[..], expected);
+                         \x08\0\0\0\x0a\0\0\0\x09\0\0\0\0\0\0\0";
+        assert_eq!(&Frame::First { len: 8, stream: 10, tag: 9 }.encode(header)[..], expected);
     }
 
     #[test]
@@ -377,8 +400,10 @@ mod tests {
             Frame::Lost { rail: 7, generation: 1, pages_received: 65535 },
             Frame::Reset,
             Frame::Records,
-            Frame::First { len: 1 << 31, tag: super::super::MAX_TAG },
-            Frame::Offer { len: 3, tag: 4 },
+            Frame::First { len: 1 << 31, stream: 0, tag: super::super::MAX_TAG },
+            Frame::Offer { len: 3, stream: 5, tag: 4 },
+            Frame::Abandon { number: 6 },
+            Frame::Credit([(7, 8)].into()),
             Frame::More { number: u32::MAX },
             Frame::Placed { number: 1, len: 2 },
             Frame::Grant { number: 1, keys: None },

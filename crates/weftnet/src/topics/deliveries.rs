@@ -53,10 +53,6 @@ pub struct Deliveries {
 }
 
 impl Deliveries {
-    pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
-    }
-
     pub fn push_message(&mut self, message: Publication) {
         self.bytes += cost(message.data.len());
         self.entries.push_back(Delivery::Message(message));

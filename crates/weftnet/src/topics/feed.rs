@@ -15,9 +15,10 @@ use super::subscriber::{State, Subscriber, SubscriberStats};
 use super::watch::{Finding, LinkProgress};
 use super::wire::*;
 use super::{Topic, TopicFilter};
+use crate::channels::{Body, BodyRef, CONNECTION, Frame, Head, Outbox, Wait, Waiter};
 use crate::error::{check_range, closed};
-use crate::frames::{Body, CONNECTION, Frame, Head, Transmit, Wait, Waiter};
-use crate::protocol::{MAX_MESSAGE, require, violation};
+use crate::memory::Staging;
+use crate::protocol::{MAX_MESSAGE, Ticket, require, violation};
 use crate::{Address, Error, ErrorKind, Result};
 
 const MOST_WAITING: usize = 1 << 22;
@@ -51,6 +52,8 @@ struct WaitingPublish {
 pub struct Feed {
     /// `None` is never.
     slow_timeout: Option<Duration>,
+    /// Where a large message is copied to, once for all of its subscribers.
+    pub staging: Arc<Staging>,
     routes: Routes,
     subscribers: Slab<Subscriber>,
     subscriptions: Slab<RemoteSubscription>,
@@ -71,6 +74,11 @@ impl Feed {
         self.routes.find(topic).subscriptions.len()
     }
 
+    /// `None` if a message on this topic would go to nobody.
+    pub fn staging_for(&mut self, topic: &Topic) -> Option<Arc<Staging>> {
+        (check_topic(topic).is_ok() && self.subscriber_count(topic) > 0).then(|| self.staging.clone())
+    }
+
     pub fn stats(&self) -> Vec<SubscriberStats> {
         let of = |subscriber: &Subscriber| {
             let subscriptions = subscriber.subscriptions.values().map(|key| &self.subscriptions[*key]);
@@ -79,20 +87,20 @@ impl Feed {
                 remote_address: subscriber.address.clone(),
                 delivered: subscriber.delivered,
                 dropped: subscriber.dropped,
-                queued_bytes: subscriber.writer.queued_bytes() as u64 + subscriber.kept.bytes + stalled,
+                queued_bytes: subscriber.outbox.queued_bytes() as u64 + subscriber.kept.bytes + stalled,
             }
         };
         self.subscribers.iter().map(|(_, subscriber)| of(subscriber)).collect()
     }
 
-    /// To all of the topic's subscriptions or, returning false, to none.
-    pub fn try_publish(&mut self, topic: &Topic, body: &Body, now: Instant) -> Result<bool> {
+    /// To all of the topic's subscriptions or, returning false, to none. It needs the time only if it turns the publish away.
+    pub fn try_publish(&mut self, topic: &Topic, body: BodyRef<'_>, now: impl Fn() -> Instant) -> Result<bool> {
         if self.is_closing {
             return Err(closed("the publisher is closed"));
         }
         check_topic(topic)?;
         check_range("the length of a message", body.len(), 0, MAX_MESSAGE)?;
-        if self.waiting_by_topic.contains_key(topic) {
+        if !self.waiting.is_empty() && self.waiting_by_topic.contains_key(topic) {
             return Ok(false);
         }
         let route = self.routes.find(topic);
@@ -104,8 +112,8 @@ impl Feed {
     }
 
     /// Returns the publish's id if it has to wait.
-    pub fn publish(&mut self, topic: Topic, body: Body, now: Instant) -> Result<Option<PublishId>> {
-        let is_published = self.try_publish(&topic, &body, now)?;
+    pub fn publish(&mut self, topic: Topic, body: BodyRef<'_>, now: Instant) -> Result<Option<PublishId>> {
+        let is_published = self.try_publish(&topic, body, || now)?;
         if is_published {
             return Ok(None);
         }
@@ -115,8 +123,9 @@ impl Feed {
         let (id, route, len) = (self.next_id, self.routes.find(&topic), body.len());
         let of_topic = self.waiting_by_topic.entry(topic.clone()).or_default();
         of_topic.insert(id);
-        let blocker = if of_topic.len() == 1 { self.find_blocker(&route, len, id, now) } else { None };
-        self.waiting.insert(id, WaitingPublish { topic, body, blocker: None, publisher: Waiter::default() });
+        let blocker = if of_topic.len() == 1 { self.find_blocker(&route, len, id, || now) } else { None };
+        self.waiting
+            .insert(id, WaitingPublish { topic, body: body.to_body(), blocker: None, publisher: Waiter::default() });
         self.next_id += 1;
         self.block(id, blocker);
         Ok(Some(id))
@@ -141,11 +150,17 @@ impl Feed {
     }
 
     /// All that hold it up are told, so that their timeouts run side by side.
-    fn find_blocker(&mut self, route: &Route, len: usize, order: PublishId, now: Instant) -> Option<usize> {
+    fn find_blocker(
+        &mut self,
+        route: &Route,
+        len: usize,
+        order: PublishId,
+        now: impl Fn() -> Instant,
+    ) -> Option<usize> {
         let mut blocker = None;
         for &key in route.subscriptions.iter() {
             if self.holds_up(key, len, order) {
-                self.handle_holding_up(key, len, now);
+                self.handle_holding_up(key, len, now());
                 blocker = blocker.or(Some(key));
             }
         }
@@ -162,17 +177,20 @@ impl Feed {
         subscription.handle_holding_up(&mut self.subscribers[subscription.subscriber], len, now);
     }
 
-    /// Lent memory goes only to subscriptions that are waited for. The others may keep a message, and share a copy.
-    fn deliver(&mut self, topic: &Topic, route: &Route, body: &Body) {
-        let mut copy = None;
+    /// Lent memory goes only to subscriptions that are waited for, on other hosts. The others share one copy: they may keep a
+    /// message, or can read it where it is staged.
+    fn deliver(&mut self, topic: &Topic, route: &Route, body: BodyRef<'_>) {
+        let (mut copy, has_lent) = (None, body.has_lent());
         for &key in route.subscriptions.iter() {
             let subscription = &mut self.subscriptions[key];
-            let body = if subscription.is_waited_for {
-                body
+            let subscriber = &mut self.subscribers[subscription.subscriber];
+            let body = if has_lent && (!subscription.is_waited_for || subscriber.shares_memory) {
+                let on_heap = |_| Body::Whole(body.to_body().to_bytes());
+                BodyRef::Shared(copy.get_or_insert_with(|| body.stage(&self.staging).unwrap_or_else(on_heap)))
             } else {
-                copy.get_or_insert_with(|| Body::Whole(body.to_bytes()))
+                body
             };
-            subscription.offer(&mut self.subscribers[subscription.subscriber], topic, route.topic_id, body);
+            subscription.offer(subscriber, topic, route.topic_id, body);
         }
     }
 
@@ -214,13 +232,13 @@ impl Feed {
             if self.holds_up(key, len, id) {
                 return self.handle_holding_up(key, len, now);
             }
-            let blocker = self.find_blocker(&route, len, id, now);
+            let blocker = self.find_blocker(&route, len, id, || now);
             if blocker.is_some() {
                 self.block(id, blocker);
                 continue;
             }
             let Some(WaitingPublish { topic, body, .. }) = self.take_waiting(id) else { return };
-            self.deliver(&topic, &route, &body);
+            self.deliver(&topic, &route, (&body).into());
         }
         let subscription = &mut self.subscriptions[key];
         subscription.end_holding_up_if_room(&mut self.subscribers[subscription.subscriber]);
@@ -229,28 +247,18 @@ impl Feed {
 
 /// What the connections do.
 impl Feed {
-    pub fn add_subscriber(&mut self, address: &Address, max_bytes: usize) -> SubscriberId {
-        self.subscribers.insert(Subscriber::new(address, max_bytes))
+    pub fn add_subscriber(&mut self, address: &Address, outbox: Outbox, max_bytes: usize) -> SubscriberId {
+        self.subscribers.insert(Subscriber::new(address, outbox, max_bytes))
     }
 
-    #[cfg(test)]
-    pub fn writer(&mut self, id: SubscriberId) -> &mut crate::frames::FrameWriter {
-        &mut self.subscribers[id].writer
-    }
-
-    /// What leaves may make room for what waited because too much was queued.
-    pub fn poll_transmits(&mut self, id: SubscriberId, now: Instant, waker: &Waker) -> Wait<Option<Vec<Transmit>>> {
+    /// What has left may make room for what waited because too much was queued.
+    pub fn handle_sent(&mut self, id: SubscriberId, tickets: &[Ticket], now: Instant) {
         let subscriber = &mut self.subscribers[id];
         let was_backed_up = subscriber.is_backed_up();
-        let transmits = subscriber.writer.poll_transmits(waker);
-        if was_backed_up && subscriber.state == State::Open {
-            self.handle_shorter_backlog(id, now);
+        subscriber.outbox.handle_sent(tickets);
+        if !was_backed_up || subscriber.state != State::Open {
+            return;
         }
-        transmits
-    }
-
-    fn handle_shorter_backlog(&mut self, id: SubscriberId, now: Instant) {
-        let subscriber = &mut self.subscribers[id];
         let keys: Vec<_> = subscriber.subscriptions.values().copied().collect();
         // What has been kept goes first, as waiting publishes could take all the room every time.
         keys.iter().for_each(|key| self.subscriptions[*key].catch_up(subscriber, &mut self.routes));
@@ -294,7 +302,7 @@ impl Feed {
 
     pub fn handle_frame(&mut self, id: SubscriberId, frame: Frame, now: Instant) -> Result<Option<SubscriptionEvent>> {
         let (Frame { head, body }, subscriber) = (frame, &mut self.subscribers[id]);
-        subscriber.writer.check_backlog()?;
+        subscriber.outbox.check_backlog()?;
         match (head.kind, subscriber.subscriptions.get(&head.channel).copied()) {
             _ if subscriber.state != State::Open => Ok(None),
             (SUBSCRIBE, None) => self.subscribe(id, head, &body).map(Some),
@@ -329,21 +337,16 @@ impl Feed {
         self.routes.add(key, &filters);
         subscriber.subscriptions.insert(head.channel, key);
         subscriber.filter_count += filters.len();
-        subscriber.writer.send(Head::new(SUBSCRIBED, head.channel), Body::EMPTY);
+        subscriber.outbox.send(Head::new(SUBSCRIBED, head.channel), BodyRef::EMPTY);
         Ok(SubscriptionEvent { is_subscribed: true, filters, subscriber: subscriber.address.clone() })
     }
 
     fn unsubscribe(&mut self, id: SubscriberId, channel: u32, key: usize, now: Instant) -> Option<SubscriptionEvent> {
         let subscriber = &mut self.subscribers[id];
-        let was_backed_up = subscriber.is_backed_up();
         subscriber.subscriptions.remove(&channel);
-        subscriber.writer.discard(channel);
-        subscriber.writer.send(Head::new(UNSUBSCRIBED, channel), Body::EMPTY);
-        let event = self.remove(id, &[key], now).pop();
-        if was_backed_up {
-            self.handle_shorter_backlog(id, now);
-        }
-        event
+        subscriber.outbox.withdraw(channel);
+        subscriber.outbox.send(Head::new(UNSUBSCRIBED, channel), BodyRef::EMPTY);
+        self.remove(id, &[key], now).pop()
     }
 
     fn remove(&mut self, id: SubscriberId, keys: &[usize], now: Instant) -> Vec<SubscriptionEvent> {
@@ -371,9 +374,9 @@ impl Feed {
         subscriber.state = State::Finishing { wants_all };
         keys.iter().for_each(|key| self.subscriptions[*key].flush(subscriber, &mut self.routes));
         if is_feed_over {
-            subscriber.writer.send(Head::new(END, CONNECTION), Body::EMPTY);
+            subscriber.outbox.send(Head::new(END, CONNECTION), BodyRef::EMPTY);
         }
-        subscriber.writer.finish();
+        subscriber.outbox.finish();
         subscriber.watch.start();
     }
 

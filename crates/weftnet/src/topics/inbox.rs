@@ -1,6 +1,6 @@
 //! A subscriber's subscriptions, which outlive its connections: their messages and gaps in order, and their credit.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -11,10 +11,10 @@ use super::deliveries::{Deliveries, Delivery, Gap, Publication, Rounds};
 use super::wire::*;
 use super::{Topic, TopicFilter};
 use crate::Result;
+use crate::channels::{BodyRef, CONNECTION, Frame, Head, Outbox, Wait, Waiter};
 use crate::error::{check_range, closed};
-use crate::frames::{Body, CONNECTION, Frame, FrameWriter, Head, Wait, Waiter};
 use crate::protocol::record::admits;
-use crate::protocol::{require, violation};
+use crate::protocol::{LARGE_MESSAGE, require, violation};
 
 /// A slow reader can take minutes over a quarter of its queue. Reports this often keep its publisher moving evenly.
 const LONGEST_REPORT_INTERVAL: Duration = Duration::from_secs(1);
@@ -41,7 +41,7 @@ struct Inbox {
     /// When it next reports what has been read, however little that is.
     report_at: Option<Instant>,
     is_publisher_stalled: bool,
-    topics: HashMap<u16, Topic>,
+    topics: BTreeMap<u16, Topic>,
     reader: Waiter,
 }
 
@@ -55,50 +55,45 @@ impl Inbox {
         self.rounds.as_ref().map_or(0, |rounds| rounds.skipped)
     }
 
-    fn send_subscribe(&mut self, writer: &mut FrameWriter, id: SubscriptionId) {
+    fn send_subscribe(&mut self, outbox: &mut Outbox, id: SubscriptionId) {
         (self.unreported, self.skips_reported, self.is_publisher_stalled) = (0, self.skipped(), false);
         self.topics.clear();
-        writer.send(head(SUBSCRIBE, id).with(self.terms.when_slow as u16), self.terms.encode(self.unread()));
+        outbox.send(head(SUBSCRIBE, id).with(self.terms.when_slow as u16), &self.terms.encode(self.unread()));
     }
 
-    fn report_if_due(&mut self, writer: &mut FrameWriter, id: SubscriptionId) {
+    fn report_if_due(&mut self, outbox: &mut Outbox, id: SubscriptionId) {
         let is_awaited = self.is_publisher_stalled && (self.unreported > 0 || self.unread() == 0);
         if is_awaited || 4 * self.unreported >= self.terms.window {
-            self.report(writer, id);
+            self.report(outbox, id);
         }
     }
 
-    /// Returns whether it has sent a report.
-    fn report_if_late(
-        &mut self,
-        writer: &mut FrameWriter,
-        id: SubscriptionId,
-        interval: Duration,
-        now: Instant,
-    ) -> bool {
+    fn report_if_late(&mut self, outbox: &mut Outbox, id: SubscriptionId, interval: Duration, now: Instant) {
         if now < *self.report_at.get_or_insert(now + interval) {
-            return false;
+            return;
         }
         self.report_at = Some(now + interval);
-        let has_news = self.unreported > 0;
-        if has_news {
-            self.report(writer, id);
+        if self.unreported > 0 {
+            self.report(outbox, id);
         }
-        has_news
     }
 
-    fn report(&mut self, writer: &mut FrameWriter, id: SubscriptionId) {
-        writer.send(head(CREDIT, id), counts([self.unreported, self.skipped() - self.skips_reported]));
+    fn report(&mut self, outbox: &mut Outbox, id: SubscriptionId) {
+        outbox.send(head(CREDIT, id), &counts([self.unreported, self.skipped() - self.skips_reported]));
         (self.unreported, self.skips_reported, self.is_publisher_stalled) = (0, self.skipped(), false);
     }
 
     fn push_message(&mut self, topic_id: u16, data: Bytes, now: Instant) -> Result<()> {
         let topic =
             self.topics.get(&topic_id).ok_or_else(|| violation("a message has a topic that it has not named"))?;
-        let (cost, message) = (cost(data.len()), Publication { topic: topic.clone(), data });
+        let (cost, mut message) = (cost(data.len()), Publication { topic: topic.clone(), data });
         require(admits(self.terms.window, self.unread(), cost), "it has overrun a subscription")?;
         match &mut self.rounds {
             Some(rounds) => {
+                // It may outlast the messages that came with it, and must not keep their memory alive.
+                if message.data.len() < LARGE_MESSAGE {
+                    message.data = Bytes::copy_from_slice(&message.data);
+                }
                 rounds.push_message(&mut self.deliveries, message, now);
                 self.unreported += cost;
             }
@@ -133,7 +128,7 @@ pub struct Inboxes {
     inboxes: Slab<Inbox>,
     filter_count: usize,
     /// While it is connected.
-    pub writer: Option<FrameWriter>,
+    pub outbox: Option<Outbox>,
     report_interval: Duration,
     is_end_announced: bool,
     /// Nothing more will come.
@@ -157,11 +152,11 @@ impl Inboxes {
             skips_reported: 0,
             report_at: None,
             is_publisher_stalled: false,
-            topics: HashMap::new(),
+            topics: BTreeMap::new(),
             reader: Waiter::default(),
         });
-        if let Some(writer) = &mut self.writer {
-            self.inboxes[id].send_subscribe(writer, id);
+        if let Some(outbox) = &mut self.outbox {
+            self.inboxes[id].send_subscribe(outbox, id);
         }
         Ok(id)
     }
@@ -181,23 +176,31 @@ impl Inboxes {
     /// `None` at the end.
     pub fn poll_delivery(&mut self, id: SubscriptionId, now: Instant, waker: &Waker) -> Wait<Option<Delivery>> {
         let inbox = &mut self.inboxes[id];
-        let mut writer = self.writer.as_mut().filter(|_| !inbox.deliveries.is_empty());
-        let has_reported =
-            writer.as_mut().is_some_and(|writer| inbox.report_if_late(writer, id, self.report_interval, now));
-        // A reader that never has to wait would keep the connection's task from sending the report. Only reading gives
-        // cause for the next report, so no two polls in a row end here. That is not so where arriving counts as read.
-        if has_reported && inbox.rounds.is_none() {
-            waker.wake_by_ref();
-            return Wait::Until(None);
-        }
         let delivery = inbox.pop(now);
-        writer.into_iter().for_each(|writer| inbox.report_if_due(writer, id));
+        if let Some(outbox) = self.outbox.as_mut().filter(|_| delivery.is_some()) {
+            inbox.report_if_due(outbox, id);
+            inbox.report_if_late(outbox, id, self.report_interval, now);
+        }
         if delivery.is_some() || self.has_ended { Wait::Ready(delivery) } else { inbox.reader.until(waker, None) }
     }
 
+    /// The next delivery, if it has come and can do without the time. Where a late report would cost messages, none can.
+    #[inline]
+    pub fn take_at_hand(&mut self, id: SubscriptionId) -> Option<Delivery> {
+        let inbox = &mut self.inboxes[id];
+        if inbox.rounds.is_some() || self.report_interval < LONGEST_REPORT_INTERVAL {
+            return None;
+        }
+        let unread = inbox.deliveries.bytes;
+        let delivery = inbox.deliveries.pop()?;
+        inbox.unreported += unread - inbox.deliveries.bytes;
+        self.outbox.iter_mut().for_each(|outbox| inbox.report_if_due(outbox, id));
+        Some(delivery)
+    }
+
     pub fn unsubscribe(&mut self, id: SubscriptionId) {
-        let Some(writer) = &mut self.writer else { return self.forget(id) };
-        writer.send(head(UNSUBSCRIBE, id), Body::EMPTY);
+        let Some(outbox) = &mut self.outbox else { return self.forget(id) };
+        outbox.send(head(UNSUBSCRIBE, id), BodyRef::EMPTY);
         self.inboxes[id].state = State::Leaving;
         self.inboxes[id].deliveries = Deliveries::default();
     }
@@ -218,19 +221,19 @@ impl Inboxes {
 
 /// What the connection does.
 impl Inboxes {
-    pub fn handle_open(&mut self, additions: &[u8]) -> Result<()> {
+    pub fn handle_open(&mut self, outbox: Outbox, additions: &[u8]) -> Result<()> {
         let slow_timeout = read_publisher_additions(additions)?;
         self.report_interval = LONGEST_REPORT_INTERVAL.min(slow_timeout.unwrap_or(Duration::MAX) / 4);
-        let writer = self.writer.insert(FrameWriter::default());
+        let outbox = self.outbox.insert(outbox);
         for (id, inbox) in &mut self.inboxes {
-            inbox.send_subscribe(writer, id);
+            inbox.send_subscribe(outbox, id);
         }
         Ok(())
     }
 
     pub fn handle_frame(&mut self, Frame { head, mut body }: Frame, now: Instant) -> Result<()> {
-        let Some(writer) = self.writer.as_mut().filter(|_| !self.has_ended) else { return Ok(()) };
-        writer.check_backlog()?;
+        let Some(outbox) = self.outbox.as_mut().filter(|_| !self.has_ended) else { return Ok(()) };
+        outbox.check_backlog()?;
         if (head.kind, head.channel) == (END, CONNECTION) {
             self.is_end_announced = true;
             return Ok(());
@@ -242,7 +245,7 @@ impl Inboxes {
             (_, State::Leaving) => {}
             (MESSAGE, _) => {
                 inbox.push_message(head.argument, body, now)?;
-                inbox.report_if_due(writer, id);
+                inbox.report_if_due(outbox, id);
             }
             (GAP, _) if head.argument == SLOW => inbox.push_gap(Gap::Slow(body.try_get_u64_le()?)),
             (GAP, _) if head.argument == TOO_LARGE => inbox.push_gap(Gap::TooLarge(body.try_get_u64_le()?)),
@@ -254,7 +257,7 @@ impl Inboxes {
             }
             (STALLED, _) => {
                 inbox.is_publisher_stalled = true;
-                inbox.report_if_due(writer, id);
+                inbox.report_if_due(outbox, id);
             }
             (SUBSCRIBED, _) => {
                 inbox.state = State::Subscribed;
@@ -267,7 +270,7 @@ impl Inboxes {
 
     pub fn handle_close(&mut self, is_graceful: bool) {
         let is_complete = self.has_ended || (self.is_end_announced && is_graceful);
-        self.writer = None;
+        self.outbox = None;
         self.has_ended |= self.is_end_announced;
         self.inboxes.retain(|_, inbox| inbox.state != State::Leaving);
         self.filter_count = self.inboxes.iter().map(|(_, inbox)| inbox.terms.filters.len()).sum();

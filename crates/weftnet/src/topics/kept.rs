@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::Topic;
 use super::wire::{MOST_KEPT_BYTES, MOST_KEPT_TOPICS, cost};
-use crate::frames::Body;
+use crate::channels::Body;
 use crate::protocol::record::admits;
 
 /// Where a message stands among those that match a subscription.

@@ -1,5 +1,5 @@
 //! The rules of topics: routing, windows and gaps. `docs/patterns-protocol.md` specifies their frames. No I/O and no
-//! clock: frames and the time come in as arguments, and frames to send are polled out.
+//! clock: frames and the time come in as arguments, and frames to send go to an outbox.
 #![forbid(unsafe_code)]
 
 mod deliveries;

@@ -9,7 +9,7 @@ use super::subscriber::Subscriber;
 use super::wire::*;
 use super::{PublishId, SubscriberId, Topic};
 use crate::Result;
-use crate::frames::{Body, Head};
+use crate::channels::{BodyRef, Head};
 use crate::protocol::record::admits;
 use crate::protocol::require;
 
@@ -61,12 +61,12 @@ impl RemoteSubscription {
 
     /// What has left and is known to be holding it up.
     pub fn stalled_bytes(&self, subscriber: &Subscriber) -> u64 {
-        let queued = subscriber.writer.queued_bytes_on(self.channel) as u64;
+        let queued = subscriber.outbox.queued_bytes_on(self.channel) as u64;
         if self.is_stalled { (self.sent - self.read).saturating_sub(queued) } else { 0 }
     }
 
     fn has_room(&self, subscriber: &Subscriber, len: usize) -> bool {
-        let is_backed_up = subscriber.is_backed_up() && subscriber.writer.queued_bytes_on(self.channel) > 0;
+        let is_backed_up = subscriber.is_backed_up() && subscriber.outbox.queued_bytes_on(self.channel) > 0;
         !is_backed_up && admits(self.terms.window, self.sent - self.read, cost(len))
     }
 
@@ -108,20 +108,20 @@ impl RemoteSubscription {
 
     fn stall(&mut self, subscriber: &mut Subscriber) {
         if !self.is_stalled {
-            subscriber.writer.send(Head::new(STALLED, self.channel), Body::EMPTY);
+            subscriber.outbox.send(Head::new(STALLED, self.channel), BodyRef::EMPTY);
         }
         self.is_stalled = true;
     }
 
     /// Sends a message, or keeps or drops it if there is no room. If it is waited for, the publish has found room
     /// already, and its other subscriptions must not take that away.
-    pub fn offer(&mut self, subscriber: &mut Subscriber, topic: &Topic, topic_id: TopicId, body: &Body) {
+    pub fn offer(&mut self, subscriber: &mut Subscriber, topic: &Topic, topic_id: TopicId, body: BodyRef<'_>) {
         let (position, kept_before, is_accepted) = (self.offered, self.kept.len(), body.len() <= subscriber.max_bytes);
         self.offered.number += 1;
         if is_accepted && (self.is_waited_for || (kept_before == 0 && self.has_room(subscriber, body.len()))) {
-            return self.send(subscriber, topic, topic_id, body.clone(), position);
+            return self.send(subscriber, topic, topic_id, body, position);
         }
-        let message = KeptMessage { topic: topic.clone(), body: body.clone(), position };
+        let message = KeptMessage { topic: topic.clone(), body: body.to_body(), position };
         match self.terms.when_slow {
             _ if !is_accepted => self.offered.too_large += 1,
             WhenSlow::Latest => self.kept.keep_newest(&mut subscriber.kept, message),
@@ -133,8 +133,17 @@ impl RemoteSubscription {
         self.stall(subscriber);
     }
 
-    fn send(&mut self, subscriber: &mut Subscriber, topic: &Topic, topic_id: TopicId, body: Body, position: Position) {
-        self.report_gap_before(subscriber, position);
+    fn send(
+        &mut self,
+        subscriber: &mut Subscriber,
+        topic: &Topic,
+        topic_id: TopicId,
+        body: BodyRef<'_>,
+        position: Position,
+    ) {
+        if position.number > self.told.number {
+            self.report_gap_before(subscriber, position);
+        }
         self.name(subscriber, topic, topic_id);
         self.told.number += 1;
         self.sent += cost(body.len());
@@ -146,7 +155,7 @@ impl RemoteSubscription {
             subscriber.watch.start();
         }
         subscriber.delivered += 1;
-        subscriber.writer.send(Head::new(MESSAGE, self.channel).with(topic_id.id), body);
+        subscriber.outbox.send(Head::new(MESSAGE, self.channel).with(topic_id.id), body);
     }
 
     /// Tells it what an id stands for, unless it knows.
@@ -160,7 +169,7 @@ impl RemoteSubscription {
         if self.named[word] & bit == 0 {
             let mut frame = Vec::new();
             put_filter(&mut frame, &topic.into());
-            subscriber.writer.send(Head::new(TOPIC, self.channel).with(id), frame.into());
+            subscriber.outbox.send(Head::new(TOPIC, self.channel).with(id), &frame[..]);
         }
         self.named[word] |= bit;
     }
@@ -169,7 +178,7 @@ impl RemoteSubscription {
         let too_large = position.too_large - self.told.too_large;
         for (cause, count) in [(SLOW, position.number - self.told.number - too_large), (TOO_LARGE, too_large)] {
             if count > 0 {
-                subscriber.writer.send(Head::new(GAP, self.channel).with(cause), counts([count]));
+                subscriber.outbox.send(Head::new(GAP, self.channel).with(cause), &counts([count]));
             }
         }
         self.told = position;
@@ -213,7 +222,7 @@ impl RemoteSubscription {
         let oldest = self.kept.oldest().map(|oldest| oldest.topic.clone());
         let oldest = oldest.and_then(|topic| self.kept.remove(&mut subscriber.kept, &topic));
         let Some(KeptMessage { topic, body, position }) = oldest else { return };
-        self.send(subscriber, &topic, routes.find(&topic).topic_id, body, position);
+        self.send(subscriber, &topic, routes.find(&topic).topic_id, (&body).into(), position);
     }
 
     /// The publisher is closing, and does not wait for the reader.

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+
 use super::{Topic, TopicFilter};
 
 const MAX_TOPIC_IDS: usize = 1 << 16;
@@ -27,7 +29,7 @@ pub struct Routes {
     by_topic: HashMap<Topic, BTreeSet<usize>>,
     /// By length first, so that a topic is looked up once for each length in use.
     by_prefix: BTreeMap<usize, HashMap<Arc<str>, BTreeSet<usize>>>,
-    cache: HashMap<Topic, Route>,
+    cache: FxHashMap<Topic, Route>,
     epoch: u64,
     version: u64,
 }

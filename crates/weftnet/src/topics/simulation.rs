@@ -1,13 +1,14 @@
 //! The rules of topics from seeds: 200 topics, and subscribers that come, go, stall and die.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::*;
 use crate::Address;
-use crate::frames::simulation::{MAX_BYTES, Wire};
-use crate::frames::{Body, Frame, Head, Wait};
+use crate::channels::simulation::{MAX_BYTES, Wire};
+use crate::channels::{Body, Frame, Head, Outbox, Wait};
 use crate::seeded::{Random, cover, for_each_seed, take_coverage};
 
 fn topic(index: usize) -> Topic {
@@ -21,11 +22,15 @@ fn matches(filters: &[TopicFilter], topic: &Topic) -> bool {
     })
 }
 
+fn add_subscriber(feed: &mut Feed, down: &Arc<Wire>) -> SubscriberId {
+    feed.add_subscriber(&Address::new("127.0.0.1", 1, None).unwrap(), Outbox::new(down.clone()), MAX_BYTES)
+}
+
 /// One subscriber's connection.
 struct Link {
     id: SubscriberId,
-    up: Wire,
-    down: Wire,
+    up: Arc<Wire>,
+    down: Arc<Wire>,
     /// Until then it has no rail, and waits to be resumed.
     outage_until: Option<Instant>,
     checks_in_outage: u64,
@@ -40,7 +45,7 @@ impl Link {
         }
         self.check_at.take_if(|at| *at <= now)?;
         self.checks_in_outage += u64::from(Some(now) < self.outage_until);
-        let count = self.up.moved + self.down.moved + self.checks_in_outage;
+        let count = self.up.state().moved + self.down.state().moved + self.checks_in_outage;
         feed.check(self.id, LinkProgress { count, ..LinkProgress::default() }, now)
     }
 }
@@ -110,7 +115,7 @@ impl World {
     fn publish_on(&mut self, topic: Topic, len: usize) {
         let mut data = vec![0; len];
         data[..4].copy_from_slice(&self.count.to_le_bytes());
-        let waiting = self.feed.publish(topic.clone(), Body::from(data), self.now).unwrap();
+        let waiting = self.feed.publish(topic.clone(), data[..].into(), self.now).unwrap();
         self.waiting.extend(waiting.map(|id| (id, self.count)));
         self.published.insert(self.count, (topic, len));
         self.count += 1;
@@ -144,9 +149,9 @@ impl World {
     }
 
     fn connect(&mut self, peer: usize) {
-        let id = self.feed.add_subscriber(&Address::new("127.0.0.1", 1, None).unwrap(), MAX_BYTES);
-        let [up, down] = [0, 1].map(|_| Wire::open(frame_limit, &[]).0);
-        self.peers[peer].inboxes.handle_open(&publisher_additions(self.slow_timeout)).unwrap();
+        let [up, down] = [0, 1].map(|_| Wire::new(4));
+        let id = add_subscriber(&mut self.feed, &down);
+        self.peers[peer].inboxes.handle_open(Outbox::new(up.clone()), &publisher_additions(self.slow_timeout)).unwrap();
         self.peers[peer].link = Some(Link { id, up, down, outage_until: None, checks_in_outage: 0, check_at: None });
     }
 
@@ -181,13 +186,16 @@ impl World {
         if Some(now) < link.outage_until {
             return;
         }
-        if let Some(frame) = link.up.step(inboxes.writer.as_mut().unwrap(), now) {
+        let (request, delivery) = (link.up.step(now), link.down.step(now));
+        inboxes.outbox.as_mut().unwrap().handle_sent(&link.up.take_sent());
+        self.feed.handle_sent(link.id, &link.down.take_sent(), now);
+        if let Some(frame) = request {
             self.feed.handle_frame(link.id, frame, now).unwrap();
         }
-        if let Some(frame) = link.down.step(self.feed.writer(link.id), now) {
+        if let Some(frame) = delivery {
             inboxes.handle_frame(frame, now).unwrap();
         }
-        if link.down.is_closed {
+        if link.down.state().is_closed {
             self.close(peer, true);
         }
     }
@@ -235,7 +243,7 @@ impl World {
             200 => self.now += Duration::from_millis(self.random.pick(&[1, 150])),
             201..205 => {
                 let Some(link) = &mut self.peers[peer].link else { return };
-                link.down.time_per_part = Duration::from_millis(self.random.pick(&[0, 3]));
+                link.down.state().time_per_page = Duration::from_millis(self.random.pick(&[0, 3]));
                 link.outage_until = self.random.one_in(4).then(|| self.now + Duration::from_millis(10));
             }
             _ => {}
@@ -339,8 +347,8 @@ fn a_steady_reader_loses_nothing_to_a_slow_link_a_pause_an_outage_or_messages_la
         let now = world.now;
         match hindrance {
             // The reader's thread is busy with its queue, and reads nothing from the link.
-            0 => world.link().down.ready_at = Some(now + millis(120)),
-            1 => world.link().down.time_per_part = millis(25),
+            0 => world.link().down.state().ready_at = Some(now + millis(120)),
+            1 => world.link().down.state().time_per_page = millis(25),
             2 => world.link().outage_until = Some(now + millis(500)),
             3 => world.now += Duration::from_secs(20),
             _ => world.readers[0].busy_until = slow_timeout.is_none().then(|| now + Duration::from_secs(11)),
@@ -355,9 +363,9 @@ fn a_steady_reader_loses_nothing_to_a_slow_link_a_pause_an_outage_or_messages_la
 fn a_slow_reader_that_is_not_waited_for_is_shown_every_topic_and_the_latest_is_fresh() {
     for_each_seed(0..60, |mut random| {
         let (cameras, when_slow) = (random.pick(&[1, 8, 30]), random.pick(&[WhenSlow::Latest, WhenSlow::Drop]));
-        let (window, time_per_part) = (random.pick(&[500, 4000, 1 << 20]), random.pick(&[0, 0, 2]));
+        let (window, time_per_page) = (random.pick(&[500, 4000, 1 << 20]), random.pick(&[0, 0, 2]));
         let mut world = World::with_reader(random, None, when_slow, window);
-        world.link().down.time_per_part = Duration::from_secs(time_per_part);
+        world.link().down.state().time_per_page = Duration::from_secs(time_per_page);
         world.readers[0].time_each = Duration::from_millis(40);
         for _ in 0..120 {
             // The last camera's frames are larger than the two small queues.
@@ -370,7 +378,7 @@ fn a_slow_reader_that_is_not_waited_for_is_shown_every_topic_and_the_latest_is_f
         assert_eq!(shown.len(), cameras as usize, "{when_slow:?}: a camera was never shown");
         let last = u32::from_le_bytes(world.readers[0].messages().next_back().unwrap().data[..4].try_into().unwrap());
         let ticks_old = (world.count - last) / cameras;
-        assert!(when_slow == WhenSlow::Drop || time_per_part > 0 || ticks_old < 6 + cameras * 40 / 25);
+        assert!(when_slow == WhenSlow::Drop || time_per_page > 0 || ticks_old < 6 + cameras * 40 / 25);
         world.end();
     });
 }
@@ -378,19 +386,23 @@ fn a_slow_reader_that_is_not_waited_for_is_shown_every_topic_and_the_latest_is_f
 #[test]
 fn a_subscriber_that_takes_nothing_has_64_mib_queued_and_its_wait_subscriptions_still_lose_nothing() {
     let (mut feed, now) = (Feed::new(None), Instant::now());
-    let id = feed.add_subscriber(&Address::new("127.0.0.1", 1, None).unwrap(), MAX_BYTES);
+    let down = Wire::new(4);
+    let id = add_subscriber(&mut feed, &down);
     let terms = Terms { filters: ["a".into()].into(), when_slow: WhenSlow::Wait, window: 1 << 30 };
     for channel in 1..=3 {
         let frame = Frame { head: Head::new(wire::SUBSCRIBE, channel), body: terms.encode(0).to_bytes() };
         feed.handle_frame(id, frame, now).unwrap();
     }
     let body = Body::from(vec![0; 1 << 20]);
-    while feed.try_publish(&"a".into(), &body, now).unwrap() {}
+    while feed.try_publish(&"a".into(), (&body).into(), || now).unwrap() {}
     assert_eq!((feed.stats()[0].delivered, feed.stats()[0].dropped), (66, 0));
 
-    let waiting = feed.publish("a".into(), body, now).unwrap().unwrap();
+    let waiting = feed.publish("a".into(), (&body).into(), now).unwrap().unwrap();
     while matches!(feed.poll_published(waiting, Waker::noop()), Wait::Until(_)) {
-        assert!(matches!(feed.poll_transmits(id, now, Waker::noop()), Wait::Ready(Some(_))), "it needs credit");
+        let moved = down.state().moved;
+        down.step(now);
+        assert!(down.state().moved > moved, "it needs credit");
+        feed.handle_sent(id, &down.take_sent(), now);
     }
 }
 
@@ -403,7 +415,7 @@ fn a_subscriber_that_holds_up_a_close_is_reported_once_and_waited_for_only_if_it
     ] {
         let mut world = World::with_reader(Random(1), slow_timeout, when_slow, 1 << 20);
         let (start, end) = (world.now, world.now + Duration::from_secs(40));
-        world.link().down.ready_at = Some(end);
+        world.link().down.state().ready_at = Some(end);
         world.publish_on("a".into(), 64);
         world.finish();
         world.step_until(|world| world.now >= end || matches!(world.findings.last(), Some((Finding::GivenUp(_), _))));
@@ -433,12 +445,14 @@ fn the_latest_is_sent_when_the_subscription_that_backed_up_its_link_ends() {
     world.step_until(|world| world.readers[1].from.is_some());
     (0..2).for_each(|_| world.publish_on("camera".into(), 64));
     let body = Body::from(vec![0; MAX_BYTES]);
-    while world.feed.try_publish(&7.into(), &body, world.now).unwrap() {}
-    world.link().down.ready_at = Some(world.now + Duration::from_secs(1));
+    while world.feed.try_publish(&7.into(), (&body).into(), || world.now).unwrap() {}
+    world.link().down.state().ready_at = Some(world.now + Duration::from_secs(1));
     let (id, now) = (world.link().id, world.now);
     let frames = [(wire::CREDIT, 1, wire::counts([64, 0]).to_bytes()), (wire::UNSUBSCRIBE, 2, Default::default())];
     let delivered = frames.map(|(kind, channel, body)| {
         world.feed.handle_frame(id, Frame { head: Head::new(kind, channel), body }, now).unwrap();
+        let withdrawn = world.link().down.take_sent();
+        world.feed.handle_sent(id, &withdrawn, now);
         world.feed.stats()[0].delivered
     });
     assert_eq!(delivered[1], delivered[0] + 1);
@@ -450,7 +464,7 @@ fn a_full_subscriber_is_reported_only_while_it_holds_up_a_publish() {
     (world.readers[0].is_stalled, world.tick) = (true, Duration::from_millis(10));
     let body = Body::from(vec![0; 64]);
     for expected in [0, 1, 1] {
-        while world.feed.try_publish(&"a".into(), &body, world.now).unwrap() {}
+        while world.feed.try_publish(&"a".into(), (&body).into(), || world.now).unwrap() {}
         world.step_for(Duration::from_secs(20));
         assert_eq!(world.findings.len(), expected);
     }

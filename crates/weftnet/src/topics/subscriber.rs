@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::kept::KeptTotals;
 use super::watch::{LONG_HOLD, Watch};
 use crate::Address;
-use crate::frames::FrameWriter;
+use crate::channels::Outbox;
 
 /// A subscriber chooses its windows, so what it can make the publisher queue for its link is bounded here.
 const MOST_QUEUED_BYTES: usize = 64 << 20;
@@ -36,7 +36,8 @@ pub enum State {
 
 pub struct Subscriber {
     pub address: Address,
-    pub writer: FrameWriter,
+    pub outbox: Outbox,
+    pub shares_memory: bool,
     pub max_bytes: usize,
     pub delivered: u64,
     pub dropped: u64,
@@ -53,10 +54,11 @@ pub struct Subscriber {
 }
 
 impl Subscriber {
-    pub fn new(address: &Address, max_bytes: usize) -> Self {
+    pub fn new(address: &Address, outbox: Outbox, max_bytes: usize) -> Self {
         Self {
             address: address.clone(),
-            writer: FrameWriter::default(),
+            shares_memory: outbox.link.shares_memory(),
+            outbox,
             max_bytes,
             delivered: 0,
             dropped: 0,
@@ -71,12 +73,12 @@ impl Subscriber {
     }
 
     pub fn is_backed_up(&self) -> bool {
-        self.writer.queued_bytes() >= MOST_QUEUED_BYTES
+        self.outbox.queued_bytes() >= MOST_QUEUED_BYTES
     }
 
     /// Frames that are on their way cannot be dropped, so this wait can be ended only with the connection.
     pub fn is_link_awaited(&self) -> bool {
-        self.state != State::Open || self.writer.holds_lent()
+        self.state != State::Open || self.outbox.holds_lent()
     }
 
     /// How long it may stand still. A close gives it 10 s at least, which is all if it has asked never to be waited for.

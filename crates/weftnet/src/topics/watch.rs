@@ -4,7 +4,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use crate::Error;
-use crate::frames::{Wait, Waiter};
+use crate::channels::{Wait, Waiter};
 
 /// A subscriber that has held its publisher up for this long is named in a warning.
 pub const LONG_HOLD: Duration = Duration::from_secs(10);

@@ -5,20 +5,20 @@ use bytes::{Buf, BufMut};
 
 use super::{Topic, TopicFilter};
 use crate::Result;
+use crate::channels::Body;
 use crate::error::check_range;
-use crate::frames::{Body, MAX_CONTROL_BYTES};
-use crate::protocol::{require, violation};
+use crate::protocol::{MAX_CONTROL_FRAME, require, violation};
 
-pub const SUBSCRIBE: u8 = 4;
-pub const SUBSCRIBED: u8 = 5;
-pub const UNSUBSCRIBE: u8 = 6;
-pub const UNSUBSCRIBED: u8 = 7;
-pub const TOPIC: u8 = 8;
-pub const MESSAGE: u8 = 9;
-pub const CREDIT: u8 = 10;
-pub const STALLED: u8 = 11;
-pub const GAP: u8 = 12;
-pub const END: u8 = 13;
+pub const SUBSCRIBE: u8 = 1;
+pub const SUBSCRIBED: u8 = 2;
+pub const UNSUBSCRIBE: u8 = 3;
+pub const UNSUBSCRIBED: u8 = 4;
+pub const TOPIC: u8 = 5;
+pub const MESSAGE: u8 = 6;
+pub const CREDIT: u8 = 7;
+pub const STALLED: u8 = 8;
+pub const GAP: u8 = 9;
+pub const END: u8 = 10;
 
 /// The causes of a GAP.
 pub const SLOW: u16 = 0;
@@ -90,7 +90,7 @@ impl Terms {
             TopicFilter::Topic(topic) => check_topic(topic),
             TopicFilter::Prefix(prefix) => check_range("the length of a prefix", prefix.len(), 0, MAX_NAME_BYTES),
         })?;
-        check_range("the length of the topics in all", self.encode(0).len(), 0, MAX_CONTROL_BYTES)
+        check_range("the length of the topics in all", self.encode(0).len(), 0, MAX_CONTROL_FRAME)
     }
 
     pub fn encode(&self, unread: u64) -> Body {

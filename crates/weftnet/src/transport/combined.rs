@@ -3,20 +3,17 @@
 //!
 //! A poll of libfabric is a system call, so a transport that has no links is neither polled for data nor slept on.
 
-use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::connected::ConnectedTransport;
 use super::connectionless::EndpointLinks;
 use super::shm::{Channel, RingLinks};
 use super::{
-    CloseCause, Devices, EndpointRequest, Link, LinkActivity, LinkId, LinkRequest, ListenPlan, PollScope, PostError,
-    Receives, Sleep, SocketId, Transport, TransportEvent,
+    CloseCause, Devices, EndpointRequest, InPlaceHandler, Link, LinkActivity, LinkId, LinkRequest, ListenPlan,
+    PollScope, PostError, Receives, Sleep, SocketId, Transport, TransportEvent,
 };
 use crate::fabric::Operation;
-use crate::memory::{
-    DomainRegistration, KeyRequest, PendingKeys, Pool, RegistrationCache, Span, SpanMut, Target, VolatileSlice,
-};
+use crate::memory::{DomainRegistration, KeyRequest, PendingKeys, Pool, RegistrationCache, Span, SpanMut, Target};
 use crate::platform::{Reactor, Sleeper};
 use crate::rma::{DeviceId, RemoteAddress};
 use crate::table::IdMap;
@@ -137,13 +134,13 @@ impl Transport for CombinedTransport {
         self.connected.post_shared_receives();
     }
 
-    fn receive_in_place(&mut self, link: LinkId, handle: &mut dyn FnMut(VolatileSlice<'_>) -> ControlFlow<()>) {
+    fn receive_in_place(&mut self, link: LinkId, handle: &mut InPlaceHandler<'_>) {
         self.rings.receive(link, handle);
     }
 
     fn send(&mut self, link: LinkId, parts: &[&Span], remote_data: Option<u64>, context: u64) -> Result<(), PostError> {
         if RingLinks::owns(link) {
-            self.rings.send(link, parts.iter().map(|part| part.as_volatile()))
+            self.rings.send(link, parts)
         } else if EndpointLinks::owns(link) {
             self.endpoints.send(link, parts, context, self.connected.registration_cache())
         } else {
@@ -153,7 +150,7 @@ impl Transport for CombinedTransport {
 
     fn inject(&mut self, link: LinkId, bytes: &[u8], remote_data: Option<u64>, context: u64) -> Result<(), PostError> {
         if RingLinks::owns(link) {
-            self.rings.send(link, [bytes.into()].into_iter())
+            self.rings.inject(link, bytes)
         } else {
             self.connected.inject(link, bytes, remote_data, context)
         }
@@ -246,5 +243,6 @@ impl Transport for CombinedTransport {
         }
         self.connected.trim();
         self.endpoints.trim();
+        self.rings.free_seats();
     }
 }

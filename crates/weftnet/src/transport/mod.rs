@@ -50,6 +50,9 @@ pub type SocketId = Id;
 /// The most spans that any transport gathers into one message.
 pub const MAX_GATHER: usize = crate::fabric::MAX_PARTS;
 
+/// Gets a message where it lies, in two parts. The second is empty, unless the sender has left its last span in a staging file.
+pub type InPlaceHandler<'a> = dyn FnMut(VolatileSlice<'_>, VolatileSlice<'_>) -> ControlFlow<()> + 'a;
+
 /// Why an operation was not posted.
 pub enum PostError {
     /// Try again after the next completion, or [`TransportEvent::Writable`].
@@ -158,7 +161,7 @@ pub trait Transport: Send {
 
     /// Shows `handle` the messages that wait on a [`TransportEvent::Readable`] link, until it breaks. The peer can change
     /// their bytes at any moment.
-    fn receive_in_place(&mut self, _link: LinkId, _handle: &mut dyn FnMut(VolatileSlice<'_>) -> ControlFlow<()>) {}
+    fn receive_in_place(&mut self, _link: LinkId, _handle: &mut InPlaceHandler<'_>) {}
 
     /// Sends the parts as one message. There is at least one, and at most [`Capabilities::max_gather`].
     fn send(&mut self, link: LinkId, parts: &[&Span], remote_data: Option<u64>, context: u64) -> Result<(), PostError>;

@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::codec::{attach, attachment};
 use super::{ATTACHMENT, Reference};
 use crate::RegionSlice;
-use crate::frames::{Loan, Part};
+use crate::channels::{Part, loans_of};
 
 /// The last of the array types that hold plain bytes.
 const DATA_VIEW: u8 = 4;
@@ -159,13 +159,13 @@ pub struct Lent<T> {
 /// Lends a slice as an array of `T`. The future is ready when the region may be written again: once the [`Lent`] has been
 /// dropped, and every call that was given it has sent it or ended. Dropping the future changes nothing.
 pub fn lend<T: Element>(slice: RegionSlice) -> (Lent<T>, impl Future<Output = ()> + Send) {
-    let (mut loans, released) = Loan::of(&[slice]);
-    (Lent { part: Part::Lent(loans.remove(0)), element: PhantomData }, async { drop(released.await) })
+    let (mut loans, released) = loans_of(&[slice]);
+    (Lent { part: loans.remove(0), element: PhantomData }, async { drop(released.await) })
 }
 
 impl<T: Element> Serialize for Lent<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if !self.part.len().is_multiple_of(size_of::<T>()) {
+        if !self.part.bytes().len().is_multiple_of(size_of::<T>()) {
             return Err(serde::ser::Error::custom("a lent slice ends inside an element"));
         }
         attach(T::ARRAY_TYPE, self.part.clone(), serializer)

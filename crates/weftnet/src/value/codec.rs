@@ -10,16 +10,16 @@ use serde::{Serialize, Serializer};
 
 use super::scan::{check_limits, normalise};
 use super::{ATTACHMENT, Extension, Reference};
+use crate::channels::{Body, Part};
 use crate::error::printable;
-use crate::frames::{Body, PART_BYTES, Part};
 use crate::protocol::MAX_MESSAGE;
 use crate::{Error, ErrorKind, Result};
 
 pub const HEAD_BYTES: usize = 8;
 /// How MessagePack starts an extension that refers to an attachment.
 const REFERENCE_PREFIX: [u8; 3] = [0xc7, 9, ATTACHMENT as u8];
-/// In a frame that goes in parts, an array up to this size is not worth a part of its own.
-const SMALL_BYTES: usize = 16 << 10;
+/// Copying a smaller array costs less than keeping track of it.
+const SMALL_BYTES: usize = 2048;
 
 #[derive(Default)]
 struct Attachments {
@@ -38,8 +38,8 @@ thread_local! {
 pub(super) fn attach<S: Serializer>(array_type: u8, part: Part, serializer: S) -> Result<S::Ok, S::Error> {
     let reference = OUTGOING.with_borrow_mut(|attachments| {
         let attachments = attachments.as_mut()?;
-        let reference = Reference { array_type, offset: attachments.len, len: part.len() };
-        attachments.len += part.len().next_multiple_of(8);
+        let reference = Reference { array_type, offset: attachments.len, len: part.bytes().len() };
+        attachments.len += reference.len.next_multiple_of(8);
         attachments.parts.push(part);
         Some(reference)
     });
@@ -72,17 +72,16 @@ pub fn encode(value: &(impl Serialize + ?Sized), mut out: Vec<u8>) -> Result<Bod
     let mut head = &mut out[head..];
     head.put_u32_le(packed_len as u32);
     head.put_u32_le(lone_array.map_or(0, |reference| reference.array_type.into()));
-    Ok(append_attachments(out, parts, len))
+    Ok(append_attachments(out, parts))
 }
 
-fn append_attachments(mut out: Vec<u8>, attachments: Vec<Part>, attached_len: usize) -> Body {
-    let is_small = out.len() + attached_len + 8 <= PART_BYTES;
+fn append_attachments(mut out: Vec<u8>, attachments: Vec<Part>) -> Body {
     let (mut parts, mut len) = (Vec::new(), out.len());
     for attachment in attachments {
         out.put_bytes(0, len.next_multiple_of(8) - len);
-        len = len.next_multiple_of(8) + attachment.len();
-        if attachment.len() <= SMALL_BYTES || (is_small && matches!(attachment, Part::Bytes(_))) {
-            attachment.append_to(&mut out);
+        len = len.next_multiple_of(8) + attachment.bytes().len();
+        if attachment.bytes().len() <= SMALL_BYTES {
+            attachment.bytes().append_to(&mut out);
         } else {
             parts.extend([Part::Bytes(std::mem::take(&mut out).into()), attachment]);
         }

@@ -2,7 +2,8 @@
 
 use super::Raw;
 use crate::connection::Io;
-use crate::connection::send::{Awaited, Interrupted, Outgoing, Overflow, Part, Polled, Room, SendBuffers, SendOutcome};
+use crate::connection::Part;
+use crate::connection::send::{Awaited, Interrupted, Outgoing, Overflow, Polled, Room, SendBuffers, SendOutcome};
 use crate::error::closed;
 use crate::memory::{Span, SpanMut};
 use crate::transport::{PostError, SendKey};

@@ -9,7 +9,7 @@ pub use placement::Placement;
 
 use super::{Connection, Io, Kind};
 use crate::memory::{Block, DeferredCopy, Piece, Source, SpanMut, Target, VolatileSlice};
-use crate::protocol::{Delivery, LARGE_MESSAGE};
+use crate::protocol::{Delivery, LARGE_MESSAGE, StreamId};
 use crate::transport::LinkId;
 
 /// So short a copy is not worth letting go of the engine's lock and taking it again.
@@ -55,9 +55,15 @@ impl Connection {
 
     /// Only a framed connection has links that receive in place.
     #[inline]
-    pub fn handle_page_in_place(&mut self, link: LinkId, page: VolatileSlice<'_>, now: Instant) {
+    pub fn handle_page_in_place(
+        &mut self,
+        link: LinkId,
+        page: VolatileSlice<'_>,
+        payload: VolatileSlice<'_>,
+        now: Instant,
+    ) {
         if let Some(framed) = self.as_framed_mut() {
-            framed.handle_page_in_place(link, page, now);
+            framed.handle_page_in_place(link, page, payload, now);
         }
     }
 
@@ -79,6 +85,11 @@ impl Connection {
             Kind::Framed(framed) => framed.session.consume(charge, now),
             Kind::Raw(raw) => raw.consume(charge),
         }
+    }
+
+    /// Gives a stream back the credit of a message that has been taken. Returns whether there is something to send for that.
+    pub fn free_stream_credit(&mut self, stream: StreamId, len: usize) -> bool {
+        self.as_framed_mut().is_some_and(|framed| framed.session.free_stream_credit(stream, len))
     }
 
     /// Names the place for the message that has `index` before it, should that one be large. Returns whether the

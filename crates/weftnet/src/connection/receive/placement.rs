@@ -1,5 +1,6 @@
 //! Answers the peer's offers of large messages. One goes to the place that its reader has named: written by the peer where
-//! the transport has remote memory, and otherwise copied from its pages.
+//! the transport has remote memory, and otherwise copied from its pages. A message on a stream has no such reader, and is written
+//! into a block of the library's.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -7,7 +8,7 @@ use std::time::{Duration, Instant};
 use crate::connection::rail_set::RailSet;
 use crate::connection::remote::{PendingRailKeys, RailKeys};
 use crate::connection::{ConnectionId, Io};
-use crate::memory::{Exposable, Span, Target};
+use crate::memory::{Exposable, OpenBlock, Span, Target};
 use crate::protocol::{Inbox, Offer, Place, Session};
 use crate::rma::Access;
 
@@ -17,6 +18,7 @@ const GRACE: Duration = Duration::from_millis(5);
 enum Answer {
     NotYet,
     Write(Box<RailKeys>),
+    WriteBlock(RailKeys, OpenBlock),
     CopyPages(Target),
     SendPages,
 }
@@ -31,6 +33,8 @@ pub struct Placement {
     targets: BTreeMap<u64, Target>,
     /// The target of the oldest offer, while it is being registered.
     registering: Option<(u64, PendingRailKeys)>,
+    /// Likewise for an offer on a stream.
+    opening: Option<(Offer, OpenBlock, PendingRailKeys)>,
     /// The messages that are on their way to their places, with any keys that the peer has for those.
     granted: VecDeque<(u64, Option<Box<RailKeys>>)>,
     /// The granted places that their readers no longer wait for.
@@ -88,15 +92,19 @@ impl Placement {
 
     pub fn advance(&mut self, io: &mut Io, connection: ConnectionId, session: &mut Session<Span>, rails: &RailSet) {
         self.release_arrived(session.inbox_mut());
+        // Its sender may have abandoned it.
+        self.opening.take_if(|(offer, ..)| Some(*offer) != session.offer());
         while let Some(offer) = session.offer().filter(|_| session.ending().is_none()) {
-            let (place, keys) = match self.answer(io, connection, offer, rails) {
+            let answer = if offer.stream == 0 { Self::answer } else { Self::answer_on_stream };
+            let (place, keys) = match answer(self, io, connection, offer, rails) {
+                Answer::WriteBlock(keys, block) => (Place::Block(keys.by_rail.into(), block.with_keys(keys)), None),
                 Answer::NotYet => return,
                 Answer::Write(keys) => (Place::Written(keys.by_rail.into()), Some(keys)),
                 Answer::CopyPages(target) => (Place::Copied(target), None),
                 Answer::SendPages => (Place::Library, None),
             };
             self.grace_until = None;
-            self.was_last_placed = !matches!(place, Place::Library);
+            self.was_last_placed = matches!(place, Place::Written(_) | Place::Copied(_));
             self.granted.extend(self.was_last_placed.then_some((offer.index, keys)));
             session.answer_offer(place);
         }
@@ -126,6 +134,26 @@ impl Placement {
                 tracing::debug!(%error, "receiving by copy");
                 self.is_short_of_memory = true;
                 Answer::SendPages
+            }
+        }
+    }
+
+    fn answer_on_stream(&mut self, io: &mut Io, connection: ConnectionId, offer: Offer, rails: &RailSet) -> Answer {
+        let opening = self.opening.take().or_else(|| {
+            let block = rails.limits().places_in_blocks().then(|| OpenBlock::new(offer.len).ok())??;
+            let memory = Exposable::Writable(block.target.clone(), Access::Write);
+            Some((offer, block, PendingRailKeys::start(io, connection, rails, memory, false)))
+        });
+        let Some((_, block, mut pending)) = opening else { return Answer::SendPages };
+        match pending.poll(io) {
+            Some(Ok(keys)) => Answer::WriteBlock(keys, block),
+            Some(Err(error)) => {
+                tracing::debug!(%error, "receiving by copy");
+                Answer::SendPages
+            }
+            None => {
+                self.opening = Some((offer, block, pending));
+                Answer::NotYet
             }
         }
     }

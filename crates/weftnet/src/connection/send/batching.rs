@@ -64,6 +64,9 @@ impl Framed {
     pub fn publish_limit(&self) {
         if self.is_send_closed || self.session.ending().is_some() {
             self.page.block_writes();
+        } else if self.session.streams.has_waiting_records() {
+            // Any thread may give the window to those records, so none of it can be promised to the writer.
+            self.page.cursor().set_limit(0);
         } else {
             let outbound = &self.session.outbound;
             self.page.allow(outbound.max_payload().min(outbound.room() as usize));

@@ -12,6 +12,7 @@ mod cursor_model;
 mod open_page;
 mod outgoing;
 mod page_writer;
+mod streams;
 mod zero_copy;
 
 // `cursor.rs` takes its atomics from here, so that `cursor_model.rs` can give it loom's.
@@ -23,31 +24,16 @@ pub use cursor::PageCursor;
 pub use open_page::OpenPage;
 pub use outgoing::{Outgoing, Overflow, Room};
 pub use page_writer::{Packed, PageWriter};
+pub use streams::{StreamLoans, StreamMessage};
 use zero_copy::ZeroCopySends;
 
 use super::{Connection, Io, Kind};
 use crate::error::{closed, incapable};
-use crate::memory::{Span, SpanMut, VolatileSlice};
+use crate::memory::SpanMut;
 use crate::protocol::record::{Record, fragmented_charge};
 use crate::protocol::{MAX_TAG, payload_in};
 use crate::transport::{Link, LinkId};
 use crate::{Error, ErrorKind, Result};
-
-/// A part of a zero-copy message.
-pub enum Part<'a> {
-    Copied(VolatileSlice<'a>),
-    /// The send is over when this span, with every clone and part of it, has been dropped.
-    Uncopied(Span),
-}
-
-impl Part<'_> {
-    pub(super) fn bytes(&self) -> VolatileSlice<'_> {
-        match self {
-            Self::Copied(bytes) => *bytes,
-            Self::Uncopied(span) => span.as_volatile(),
-        }
-    }
-}
 
 pub enum SendOutcome {
     /// The message is in the open page.

@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 
-use super::{Interrupted, Overflow, Part, Polled, SendBuffers, SendOutcome};
+use super::{Interrupted, Overflow, Polled, SendBuffers, SendOutcome};
 use crate::Result;
 use crate::connection::framed::Framed;
 use crate::connection::{Connection, Io, Kind};
-use crate::memory::{Span, WeakSpan};
+use crate::memory::{Part, WeakSpan};
 use crate::protocol::Ending;
 use crate::protocol::record::fragmented_charge;
 
@@ -63,18 +63,12 @@ impl Framed {
         for part in parts {
             match part {
                 Part::Copied(bytes) => self.supply_all(io, buffers, *bytes)?,
-                Part::Uncopied(span) => self.supply_uncopied(span.clone()),
+                Part::Uncopied(span) => {
+                    self.rails.cut_for_devices(span.clone()).for_each(|span| self.session.outbound.supply(span))
+                }
             }
         }
         Ok(SendOutcome::Queued)
-    }
-
-    fn supply_uncopied(&mut self, mut span: Span) {
-        let is_pinned = self.rails.limits().pins_memory;
-        while !span.is_empty() {
-            let len = if is_pinned { span.len_in_one_granule() } else { span.len() };
-            self.session.outbound.supply(span.split_to(len));
-        }
     }
 }
 

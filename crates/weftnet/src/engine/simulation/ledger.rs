@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 
 use super::remote::Exposure;
 use crate::memory::{JsMemory, Target};
+use crate::protocol::{StreamId, Ticket};
 use crate::seeded::Random;
 
 /// Random bytes that are unlikely to be any others of the run.
@@ -62,6 +63,9 @@ pub struct Direction {
     pub sent: Vec<Message>,
     pub is_all_sent: bool,
     pub read: usize,
+    /// The messages on streams that have neither arrived nor been cancelled. A message's tag is its ticket.
+    pub on_streams: BTreeMap<Ticket, (StreamId, &'static [u8])>,
+    pub read_on_streams: usize,
     /// What the sender's engine has said that the peer has.
     pub acknowledged: u64,
     /// Whether the sender's end closed gracefully, once it has closed.
@@ -86,14 +90,18 @@ impl Ledger {
     /// Call this when every user has finished.
     pub fn check(&self, is_fatal: bool) {
         for (name, direction) in &self.0 {
-            let Direction { sent, read, acknowledged, is_graceful, .. } = &*direction.borrow();
+            let Direction { sent, read, on_streams, read_on_streams, acknowledged, is_graceful, .. } =
+                &*direction.borrow();
             assert!(is_fatal || *is_graceful == Some(true), "{name:?} did not close gracefully");
             if *is_graceful == Some(true) {
-                assert_eq!(*read, sent.len(), "{name:?} closed gracefully, and lost messages");
+                assert_eq!((*read, on_streams.len()), (sent.len(), 0), "{name:?} closed gracefully, and lost messages");
             }
             // A connection that fails before it is handed out has no reader.
             let has_reader = self.0[&(name.1, name.0, name.2)].borrow().is_graceful.is_some();
-            assert!(!has_reader || *acknowledged <= *read as u64, "{name:?} lost messages that were acknowledged");
+            assert!(
+                !has_reader || *acknowledged <= (read + read_on_streams) as u64,
+                "{name:?} lost messages that were acknowledged"
+            );
         }
     }
 }

@@ -13,6 +13,7 @@ mod reader;
 mod remote;
 mod scenario;
 mod sender;
+mod streams;
 mod user;
 mod world;
 
@@ -53,6 +54,9 @@ const SITUATIONS: &[&str] = &[
     "a send overtakes a write",
     "a send queue is full",
     "a send waits",
+    "a stream is cancelled",
+    "a stream overtakes another",
+    "a stream stalls",
     "a target cannot be withdrawn",
     "a target is withdrawn",
     "a transfer is cancelled",

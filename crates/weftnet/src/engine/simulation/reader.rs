@@ -5,21 +5,23 @@ use std::collections::BTreeMap;
 use super::ledger::{SharedDirection, UserMemory};
 use super::user::Handle;
 use crate::protocol::record::Record;
-use crate::protocol::{Delivery, LARGE_MESSAGE};
+use crate::protocol::{Delivery, LARGE_MESSAGE, Ticket};
 use crate::seeded::{Random, cover};
 
 pub struct Reader {
     direction: SharedDirection,
     /// A `readable` notice has come since the inbox was last found empty.
     pub is_readable: bool,
+    has_streams: bool,
     names_targets: bool,
     /// By the index of their messages.
     targets: BTreeMap<u64, UserMemory>,
 }
 
 impl Reader {
-    pub fn new(direction: SharedDirection, random: &mut Random) -> Self {
-        Self { direction, is_readable: false, names_targets: !random.one_in(3), targets: BTreeMap::new() }
+    pub fn new(direction: SharedDirection, has_streams: bool, random: &mut Random) -> Self {
+        let names_targets = !random.one_in(3) && !has_streams;
+        Self { direction, is_readable: false, has_streams, names_targets, targets: BTreeMap::new() }
     }
 
     fn next_index(&self) -> u64 {
@@ -44,7 +46,7 @@ impl Reader {
 
     /// Reads one delivery, if there is any.
     pub fn read(&mut self, handle: &mut Handle<'_>) {
-        let Some(delivery) = handle.connection().take_delivery() else {
+        let Some(delivery) = handle.engine.take_delivery(handle.id) else {
             self.is_readable = false;
             return;
         };
@@ -57,7 +59,7 @@ impl Reader {
                     offset += record.size();
                 }
             }
-            Delivery::Message { tag, data } => self.check(&data, tag),
+            Delivery::Message { tag, data, .. } => self.check(&data, tag),
             Delivery::Placed { index, tag, len } => {
                 cover("a message is placed");
                 assert_eq!(index, self.next_index());
@@ -67,7 +69,21 @@ impl Reader {
         }
     }
 
+    fn check_on_stream(&mut self, bytes: &[u8], ticket: Ticket) {
+        let mut direction = self.direction.borrow_mut();
+        let (stream, expected) = direction.on_streams.remove(&ticket).expect("a message came twice, or was cancelled");
+        assert!(expected == bytes, "message {ticket} is not what was sent");
+        for (_, (overtaken, _)) in direction.on_streams.range(..ticket) {
+            assert_ne!(*overtaken, stream, "message {ticket} overtook another on its own stream");
+            cover("a stream overtakes another");
+        }
+        direction.read_on_streams += 1;
+    }
+
     fn check(&mut self, bytes: &[u8], tag: u64) {
+        if self.has_streams {
+            return self.check_on_stream(bytes, tag);
+        }
         let index = self.next_index();
         self.targets.remove(&index);
         let mut direction = self.direction.borrow_mut();

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::protocol::Pattern;
 use crate::seeded::Random;
 use crate::transport::simulated::Profile;
 use crate::{Buffers, ConnectionOptions, ManagerOptions, PoolSize, Protocol, TlsOptions};
@@ -41,6 +42,8 @@ pub struct Scenario {
     pub is_fatal: bool,
     pub options: Vec<(ManagerOptions, ConnectionOptions)>,
     pub largest_message: usize,
+    /// Users send on streams, as calls and topics do.
+    pub has_streams: bool,
     /// How much memory each user exposes to its peer, in pieces.
     pub exposures: usize,
 }
@@ -87,6 +90,10 @@ impl Scenario {
             common = common.resume_timeout(Duration::from_secs(20));
         }
         let largest_message = random.pick(&[3000, 300_000, 300_000]);
+        let has_streams = matches!(shape, Shape::Client(_)) && random.one_in(3);
+        if has_streams {
+            common = common.pattern(Pattern::Calls);
+        }
         let exposures = if shape == Shape::Raw { 0 } else { random.below(4) };
         let mut scenario = Self {
             shape,
@@ -98,6 +105,7 @@ impl Scenario {
             is_fatal,
             options: Vec::new(),
             largest_message,
+            has_streams,
             exposures,
         };
         scenario.options = (0..scenario.hosts()).map(|_| scenario.pick_options(random, common.clone())).collect();

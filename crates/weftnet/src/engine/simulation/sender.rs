@@ -7,7 +7,7 @@ use super::user::Handle;
 use crate::connection::{Outgoing, Overflow, Packed, PagePolicy, Part, Status};
 use crate::memory::Span;
 use crate::protocol::{LARGE_MESSAGE, MAX_TAG};
-use crate::seeded::{Random, cover};
+use crate::seeded::cover;
 use crate::transport::PollScope;
 use crate::{ErrorKind, Result};
 
@@ -45,8 +45,7 @@ pub struct Sender {
 }
 
 impl Sender {
-    pub fn new(direction: SharedDirection, random: &mut Random) -> Self {
-        let messages_left = random.pick(&[0, 3, 20, 60]);
+    pub fn new(direction: SharedDirection, messages_left: usize) -> Self {
         direction.borrow_mut().is_all_sent = messages_left == 0;
         Self {
             direction,

@@ -5,6 +5,7 @@ use super::reader::Reader;
 use super::remote::RemoteMemory;
 use super::scenario::{Scenario, Shape};
 use super::sender::Sender;
+use super::streams::StreamSender;
 use crate::connection::{Connection, ConnectionId, Io, Notices, PagePolicy};
 use crate::engine::Engine;
 use crate::error::closed;
@@ -45,6 +46,7 @@ pub struct User {
     outbound: SharedDirection,
     inbound: SharedDirection,
     sender: Sender,
+    streams: StreamSender,
     reader: Reader,
     remote: RemoteMemory,
     stage: Stage,
@@ -57,9 +59,12 @@ pub struct User {
 
 impl User {
     pub fn new(outbound: SharedDirection, inbound: SharedDirection, scenario: &Scenario, random: &mut Random) -> Self {
+        let messages = random.pick(&[0, 3, 20, 60]);
+        let on_streams = if scenario.has_streams { messages } else { 0 };
         Self {
-            sender: Sender::new(outbound.clone(), random),
-            reader: Reader::new(inbound.clone(), random),
+            sender: Sender::new(outbound.clone(), messages - on_streams),
+            streams: StreamSender::new(outbound.clone(), on_streams),
+            reader: Reader::new(inbound.clone(), scenario.has_streams, random),
             remote: RemoteMemory::new(outbound.clone(), inbound.clone(), scenario.exposures),
             outbound,
             inbound,
@@ -78,6 +83,7 @@ impl User {
         self.reader.is_readable |= notices.readable;
         self.sender.is_blocked &= !notices.writable;
         self.remote.has_notice |= notices.remote_memory;
+        self.streams.has_notice |= notices.streams;
         self.is_idle |= notices.idle;
         if notices.status {
             let status = engine.status(id);
@@ -94,7 +100,8 @@ impl User {
     /// `may_end` is the world's say.
     pub fn can_act(&self, scenario: &Scenario, may_end: bool) -> bool {
         match self.stage {
-            Stage::Open => self.sender.can_act() || self.can_follow_up() || (may_end && self.wants_to_end(scenario)),
+            Stage::Open if self.sender.can_act() || self.streams.can_act() => true,
+            Stage::Open => self.can_follow_up() || (may_end && self.wants_to_end(scenario)),
             Stage::Ended => self.can_follow_up(),
             Stage::Closing => self.remote.can_act(),
             Stage::Closed => true,
@@ -116,7 +123,7 @@ impl User {
             return is_delivered(&self.inbound) && is_delivered(&self.outbound);
         }
         let is_settled = self.remote.is_settled() && !self.sender.has_unfinished_zero_copy();
-        self.sender.is_done() && self.remote.has_begun_all() && (is_settled || self.is_hasty)
+        self.sender.is_done() && self.streams.is_done() && self.remote.has_begun_all() && (is_settled || self.is_hasty)
     }
 
     /// Does one thing, or nothing.
@@ -136,6 +143,7 @@ impl User {
         let (is_open, is_reading) = (self.stage == Stage::Open, self.stage != Stage::Closing);
         match handle.random.below(40) {
             0..14 if is_open && self.sender.can_act() => self.sender.act(handle),
+            0..14 if is_open && self.streams.can_act() => self.streams.act(handle),
             14..24 if is_reading && self.reader.is_readable => self.reader.read(handle),
             24..32 if is_reading => self.reader.name_or_withdraw_target(handle),
             32..36 => self.remote.act(handle),
@@ -162,6 +170,8 @@ impl User {
         }
         self.remote.follow_up(handle);
         assert!(self.remote.is_settled(), "remote memory outlived its connection");
+        let has_unsent = self.streams.finish(handle);
+        assert!(!has_unsent || handle.scenario.is_fatal || self.outbound.borrow().is_unwanted, "a message never left");
         match handle.connection().failure() {
             Some(error) => {
                 cover("a connection fails");

@@ -13,7 +13,7 @@ use arrayvec::ArrayVec;
 use rail::{Rail, RailState};
 pub use rail::{RailBytes, RailTerms};
 
-use super::outbound::{OutgoingFrame, PARTS, Payload};
+use super::fragments::{OutgoingFrame, PARTS, Payload};
 use super::silence::Silence;
 use super::wire::{Frame, HEADER, Head, Header, MAX_RAILS};
 use super::{require, violation};

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::{RailId, Sequenced, Transmit};
 use crate::Result;
 use crate::protocol::delivery_rate::{DeliveryRate, InFlight};
-use crate::protocol::outbound::{OutgoingFrame, Payload};
+use crate::protocol::fragments::{OutgoingFrame, Payload};
 use crate::protocol::require;
 use crate::protocol::silence::Silence;
 use crate::protocol::wire::{Frame, Header};

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::rail::Rail;
 use super::{REORDER_PAGES, RailId, Rails, Sequenced, Transmit};
-use crate::protocol::outbound::{OutgoingFrame, Payload};
+use crate::protocol::fragments::{OutgoingFrame, Payload};
 use crate::protocol::wire::{Frame, Header};
 
 /// A rail may have its share of the window in flight, going by its rate: with more, a slow rail would hold up the

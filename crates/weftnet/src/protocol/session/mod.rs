@@ -1,17 +1,21 @@
 //! An open connection: both directions, their acknowledgements, heartbeats, and the goodbye.
 
 mod healing;
+mod streaming;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::fragments::{OutgoingFrame, Payload};
 use super::inbound::{Inbound, Offer, Place};
 use super::outage::Outage;
-use super::outbound::{LARGE_MESSAGE, Outbound, OutgoingFrame, Payload};
+use super::outbound::{LARGE_MESSAGE, Outbound};
 use super::rails::{RailId, Rails, Transmit};
 use super::served::ServedQueue;
-use super::wire::{DONE, END_SEEN, Frame, Header, PLACING, kind, payload_in};
+use super::stream_credit::StreamLimits;
+use super::streams::Streams;
+use super::wire::{DONE, END_SEEN, Frame, Header, ON_STREAM, PLACING, kind, payload_in};
 use super::{Hello, Inbox, require};
 use crate::memory::{Assembly, DeferredCopy, Source, VolatileSlice};
 use crate::{Error, ErrorKind, Result};
@@ -65,9 +69,10 @@ pub struct Session<P> {
     pub is_resumable: bool,
     outage: Outage,
     pub outbound: Outbound<P>,
+    pub streams: Streams<P>,
     pub served: ServedQueue<P>,
-    /// Messages and served memory take turns, a page each.
-    is_turn_of_served: bool,
+    /// Stream 0, the other streams and served memory take turns, a page each. This one is next.
+    turn: usize,
     pub rails: Rails<P>,
     inbound: Inbound,
     control: VecDeque<Frame>,
@@ -108,9 +113,10 @@ impl<P: Payload> Session<P> {
             outage: Outage::allowing(resume_timeout),
             outbound: Outbound::new(theirs.window, page, write),
             served: ServedQueue::default(),
-            is_turn_of_served: false,
+            streams: Streams::new(StreamLimits::of(theirs)),
+            turn: 0,
             rails: Rails::new(has_several_rails || resume_timeout.is_some(), theirs.window, page),
-            inbound: Inbound::new(ours.window, theirs.can_send_to(ours).then_some(ours.max_message)),
+            inbound: Inbound::new(ours, theirs.can_send_to(ours)),
             control: VecDeque::new(),
             sends: ours.can_send_to(theirs),
             window: ours.window,
@@ -268,6 +274,7 @@ impl<P: Payload> Session<P> {
     /// After the ending, lets go of all but the inbox and the counters.
     pub fn drop_payloads(&mut self) {
         self.outbound.drop_payloads();
+        self.streams.stop();
         self.served = ServedQueue::default();
         self.rails.drop_payloads();
         self.inbound.drop_unfinished();
@@ -315,7 +322,7 @@ impl<P: Payload> Session<P> {
         {
             self.rails.record_traffic(rail, 0, len as usize, None);
         }
-        let early = self.rails.handle_page(rail, header, body.bytes().len(), now)?;
+        let early = self.rails.handle_page(rail, header, body.len(), now)?;
         if let Some(number) = early {
             self.rails.keep_early(number, header.kind, Assembly::of(body, &mut self.inbound.copies)?)?;
         } else {
@@ -351,18 +358,23 @@ impl<P: Payload> Session<P> {
 
     fn handle_frame(&mut self, kind: u8, body: Source<'_>, now: Instant, upper: &mut impl UpperLayer<P>) -> Result<()> {
         let (frame, payload_len) = Frame::read(kind, body.bytes())?;
-        let payload = body.into_tail(payload_len);
+        let payload = body.into_tail(payload_len)?;
         match frame {
             Frame::State | Frame::Reset => {}
             Frame::Lost { rail, generation, pages_received } => {
                 self.rails.handle_lost(rail.into(), generation, pages_received, now)?;
             }
             Frame::Records => self.inbound.handle_records(payload)?,
-            Frame::First { len, tag } => self.inbound.handle_message_start(len as usize, tag, Some(payload))?,
-            Frame::Offer { len, tag } => self.inbound.handle_message_start(len as usize, tag, None)?,
-            Frame::More { number } => self.inbound.handle_fragment(number, payload_len, Some(payload))?,
+            Frame::First { len, stream, tag } => self.inbound.handle_start(len as usize, stream, tag, Some(payload))?,
+            Frame::Offer { len, stream, tag } => self.inbound.handle_start(len as usize, stream, tag, None)?,
+            Frame::More { number } => self.inbound.handle_fragment(number, payload.len(), Some(payload))?,
             Frame::Placed { number, len } => self.inbound.handle_fragment(number, len as usize, None)?,
+            Frame::Grant { number, keys } if number >= ON_STREAM => self.streams.handle_grant(number, keys)?,
             Frame::Grant { number, keys } => self.outbound.handle_grant(number, keys)?,
+            Frame::Abandon { number } => self.control.extend(self.inbound.handle_abandon(number)?),
+            Frame::Credit(freed) => {
+                freed.iter().try_for_each(|&(stream, charge)| self.streams.handle_credit(stream, charge.into()))?
+            }
             Frame::Flush { messages } => self.peer_flush = Some(messages),
             Frame::Blocked { charged, needed } => {
                 self.peer_blocked = (needed != 0).then_some(Blocked { charged, needed })
@@ -430,6 +442,7 @@ impl<P: Payload> Session<P> {
     fn has_new_frames(&self) -> bool {
         !self.control.is_empty()
             || !self.outbound.is_drained()
+            || !self.streams.is_idle()
             || !self.served.is_empty()
             || self.blocked != self.blocked_said
             || self.flush_wanted > self.outbound.acknowledged
@@ -443,10 +456,11 @@ impl<P: Payload> Session<P> {
     fn next_page(&mut self, ready: u8, now: Instant) -> Option<Transmit<P>> {
         let header = self.header();
         let fresh = || {
-            let frame = self.control.pop_front().map(Into::into).or_else(|| {
-                self.is_turn_of_served = !self.is_turn_of_served;
-                next_in_turn(&mut self.outbound, &mut self.served, self.is_turn_of_served)
-            });
+            let frame = self
+                .control
+                .pop_front()
+                .map(Into::into)
+                .or_else(|| next_in_turn(&mut self.turn, &mut self.outbound, &mut self.streams, &mut self.served));
             frame.or_else(|| {
                 if self.blocked != self.blocked_said {
                     self.blocked_said = self.blocked;
@@ -479,13 +493,19 @@ impl<P: Payload> Session<P> {
 }
 
 fn next_in_turn<P: Payload>(
-    messages: &mut Outbound<P>,
+    turn: &mut usize,
+    outbound: &mut Outbound<P>,
+    streams: &mut Streams<P>,
     served: &mut ServedQueue<P>,
-    is_served_first: bool,
 ) -> Option<OutgoingFrame<P>> {
-    let max_payload = messages.max_payload();
-    if is_served_first && !served.is_empty() {
-        return served.next_frame(max_payload);
-    }
-    messages.next_frame().or_else(|| served.next_frame(max_payload))
+    (0..3).find_map(|_| {
+        *turn = (*turn + 1) % 3;
+        match *turn {
+            0 => outbound.next_frame(),
+            1 => served.next_frame(outbound.max_payload()),
+            // A message of stream 0 may stand for an earlier one of any stream.
+            _ if streams.is_idle() || outbound.has_open_message() => None,
+            _ => streams.next_frame(outbound),
+        }
+    })
 }

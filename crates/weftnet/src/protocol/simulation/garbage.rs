@@ -72,10 +72,10 @@ fn every_counter_in_a_header_is_checked() {
 
 #[test]
 fn every_length_and_number_in_a_frame_is_checked() {
-    let first = |len| Frame::First { len, tag: 0 };
-    let many_offers = vec![(Frame::Offer { len: 1, tag: 0 }, &b""[..]); 17];
+    let first = |len| Frame::First { len, stream: 0, tag: 0 };
+    let many_offers = vec![(Frame::Offer { len: 1, stream: 0, tag: 0 }, &b""[..]); 17];
     type Frames<'a> = &'a [(Frame, &'a [u8])];
-    let cases: [(Frames, &str); 12] = [
+    let cases: [(Frames, &str); 15] = [
         (&[(Frame::Records, &[9, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1])], "malformed"),
         (&[(Frame::Records, &[0, 0, 0, 0x80, 0, 0, 0, 0, 0, 0, 0x20, 0, 0, 0, 0, 0])], "malformed"),
         (&[(first(8193), b"")], "too large"),
@@ -88,6 +88,9 @@ fn every_length_and_number_in_a_frame_is_checked() {
         (&[(Frame::End, b""), (first(0), b"")], "after its end"),
         (&[(Frame::Lost { rail: 1, generation: 0, pages_received: 0 }, b"")], "does not exist"),
         (&[(Frame::Stop, b"x")], "left over"),
+        (&[(Frame::First { len: 1, stream: 1, tag: 0 }, b"")], "overran the credit of its streams"),
+        (&[(first(9), b""), (Frame::Abandon { number: 0 }, b"")], "abandoned a message of stream 0"),
+        (&[(Frame::Credit([(1, 1)].into()), b"")], "more credit than was taken"),
     ];
     for (frames, words) in cases {
         assert!(violation(Header::default(), frames).contains(words), "{words}");

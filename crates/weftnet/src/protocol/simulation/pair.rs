@@ -99,7 +99,7 @@ impl Peer {
             bytes.resize(record.size(), 0);
             outbound.push_records(
                 bytes.into(),
-                RecordTotals { messages: 1, bytes: data.len() as u64, longest: data.len() },
+                RecordTotals { messages: 1, bytes: data.len() as u64, shortest: data.len(), longest: data.len() },
             );
         } else {
             outbound.begin(data.len(), tag, random.one_in(2));
@@ -111,7 +111,7 @@ impl Peer {
         let Some(delivery) = self.session.inbox_mut().pop() else { return false };
         self.session.consume(delivery.charge(), now);
         match delivery {
-            Delivery::Message { tag, data } => self.read.push((tag, Bytes::copy_from_slice(&data))),
+            Delivery::Message { tag, data, .. } => self.read.push((tag, Bytes::copy_from_slice(&data))),
             Delivery::Placed { index, tag, .. } => self.read.push((tag, self.places.remove(&index).unwrap().into())),
             Delivery::Records(block) => {
                 let mut offset = 0;

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
+use crate::protocol::fragments::OutgoingFrame;
 use crate::protocol::fuzzing::terms;
-use crate::protocol::outbound::OutgoingFrame;
 use crate::protocol::rails::Rails;
 use crate::protocol::{Frame, Header};
 

@@ -280,7 +280,7 @@ impl Links {
 
 fn received(link: Option<LinkId>, mut buffer: Target, len: usize, remote_data: Option<u64>) -> Option<TransportEvent> {
     buffer.truncate(len);
-    Some(TransportEvent::Received { link, buffer: buffer.into_mut()?, remote_data })
+    Some(TransportEvent::Received { link, buffer: buffer.into_mut().ok()?, remote_data })
 }
 
 fn failed(errno: Errno, rejection: Vec<u8>) -> CloseCause {

@@ -159,7 +159,7 @@ impl EndpointLink {
                 longest = longest.max(len);
                 into.buffer.truncate(len);
                 if let Some(place) = receives.get_mut((context as u32).wrapping_sub(*next_arrival_tag) as usize) {
-                    *place = into.buffer.into_mut();
+                    *place = into.buffer.into_mut().ok();
                 }
             }
             sent => {

@@ -41,7 +41,7 @@ pub fn ring(mut input: &[u8]) {
 fn read_all(reader: &mut Reader) -> Option<usize> {
     reader.look_at_writer().ok()?;
     let mut bytes = 0;
-    while let Some(message) = reader.read(|message| message.to_vec()).ok()? {
+    while let Some(message) = reader.read(|message, _| message.to_vec()).ok()? {
         bytes += message.len().max(1);
     }
     _ = reader.release();

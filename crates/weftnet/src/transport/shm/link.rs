@@ -3,10 +3,11 @@
 use std::ops::ControlFlow;
 
 use super::doorbell::{Doorbell, Heard};
+use super::lending::{Borrower, Lender};
 use super::rendezvous::Channel;
-use super::ring::{Reader, Writer};
-use crate::memory::VolatileSlice;
-use crate::transport::{Capabilities, CloseCause, MAX_GATHER, PostError};
+use super::ring::{Reader, Room, Writer, corrupt};
+use crate::memory::{Span, VolatileSlice};
+use crate::transport::{Capabilities, CloseCause, InPlaceHandler, PostError};
 use crate::{Error, Result};
 
 /// What a poll has found on a link.
@@ -22,8 +23,10 @@ pub struct RingLink {
     pub doorbell: Doorbell,
     writer: Writer,
     reader: Reader,
-    /// The length of a message that found no room.
-    blocked_len: Option<usize>,
+    lender: Lender,
+    borrower: Borrower,
+    /// The length of an entry that found no room, and whether its payload is lent.
+    blocked: Option<(usize, bool)>,
     /// This end has asked to be woken for a message, and for room.
     awaits_message: bool,
     awaits_room: bool,
@@ -43,7 +46,9 @@ impl RingLink {
             doorbell: Doorbell(socket),
             writer: Writer::new(outgoing),
             reader: Reader::new(incoming),
-            blocked_len: None,
+            lender: Lender::default(),
+            borrower: Borrower::default(),
+            blocked: None,
             awaits_message: false,
             awaits_room: false,
             is_rung: false,
@@ -58,7 +63,8 @@ impl RingLink {
         Capabilities {
             max_message: self.writer.max_message(),
             max_transfer: usize::MAX,
-            max_gather: MAX_GATHER,
+            // A head and one payload, which can be lent whole.
+            max_gather: 2,
             max_inject: self.writer.max_message(),
             send_depth: usize::MAX,
             receive_depth: usize::MAX,
@@ -83,21 +89,36 @@ impl RingLink {
         self.closing.get_or_insert(CloseCause::Violation(error));
     }
 
-    pub fn into_close_cause(self) -> CloseCause {
+    pub fn into_close_cause(mut self) -> CloseCause {
+        // A reader that has broken the ring's rules is not believed.
+        self.take_back_loans().ok();
         self.closing.unwrap_or(CloseCause::Peer)
     }
 
     #[inline]
-    pub fn send<'a>(&mut self, parts: impl Iterator<Item = VolatileSlice<'a>> + Clone) -> Result<(), PostError> {
+    pub fn send(&mut self, parts: &[&Span]) -> Result<(), PostError> {
+        if let [head, payload] = parts
+            && let Some(reference) = self.lender.reference_to(payload, &self.writer.ring, &self.doorbell)
+        {
+            self.write([reference[..].into(), head.as_volatile()].into_iter(), true)?;
+            self.lender.lend((*payload).clone(), self.writer.written);
+            return Ok(());
+        }
+        self.write(parts.iter().map(|part| part.as_volatile()), false)
+    }
+
+    #[inline]
+    pub fn write<'a>(
+        &mut self,
+        parts: impl Iterator<Item = VolatileSlice<'a>> + Clone,
+        is_lent: bool,
+    ) -> Result<(), PostError> {
         if self.closing.is_some() || self.has_peer_left {
             return Err(PostError::Busy);
         }
         let len = parts.clone().map(VolatileSlice::len).sum();
-        let room = self.writer.find_room(len).unwrap_or_else(|error| {
-            self.fail(error);
-            None
-        });
-        self.blocked_len = room.is_none().then_some(len);
+        let room = self.find_room(len, is_lent);
+        self.blocked = room.is_none().then_some((len, is_lent));
         let must_ring = self.writer.write(room.ok_or(PostError::Busy)?, parts);
         if must_ring {
             self.doorbell.ring();
@@ -106,17 +127,38 @@ impl RingLink {
     }
 
     #[inline]
-    pub fn receive(&mut self, handle: &mut dyn FnMut(VolatileSlice<'_>) -> ControlFlow<()>) {
+    fn find_room(&mut self, len: usize, is_lent: bool) -> Option<Room> {
+        let found = if is_lent { self.take_back_loans() } else { Ok(()) }.and_then(|()| self.writer.find_room(len));
+        let mut room = found.map_err(|error| self.fail(error)).ok()??;
+        room.is_lent = is_lent;
+        (!is_lent || self.lender.has_room()).then_some(room)
+    }
+
+    #[inline]
+    fn take_back_loans(&mut self) -> Result<()> {
+        if self.lender.has_loans() {
+            self.writer.look_at_reader()?;
+            self.lender.handle_read(self.writer.read);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn receive(&mut self, handle: &mut InPlaceHandler<'_>) {
         if self.closing.is_none() {
             self.try_receive(handle).unwrap_or_else(|error| self.fail(error));
         }
     }
 
     #[inline]
-    fn try_receive(&mut self, handle: &mut dyn FnMut(VolatileSlice<'_>) -> ControlFlow<()>) -> Result<()> {
+    fn try_receive(&mut self, handle: &mut InPlaceHandler<'_>) -> Result<()> {
         self.reader.look_at_writer()?;
         loop {
-            let flow = self.reader.read(&mut *handle)?;
+            let flow = self.reader.read(|entry, is_lent| {
+                let (page, payload) = if is_lent { self.borrower.resolve(entry)? } else { (entry, entry.take(0)) };
+                Some(handle(page, payload))
+            })?;
+            let flow = flow.map(|flow| flow.ok_or_else(|| corrupt("a payload lies outside its files"))).transpose()?;
             let must_ring = self.reader.release();
             if must_ring {
                 self.doorbell.ring();
@@ -130,8 +172,8 @@ impl RingLink {
     /// It makes no system call.
     #[inline]
     pub fn readiness(&mut self) -> Readiness {
-        let room = self.blocked_len.map_or(Ok(None), |len| self.writer.find_room(len));
-        let is_writable = room.map_err(|error| self.fail(error)).is_ok_and(|room| room.is_some());
+        self.take_back_loans().unwrap_or_else(|error| self.fail(error));
+        let is_writable = self.blocked.is_some_and(|(len, is_lent)| self.find_room(len, is_lent).is_some());
         if self.closing.is_some() {
             return Readiness { has_ended: true, ..Readiness::default() };
         }
@@ -142,7 +184,7 @@ impl RingLink {
 
     /// Its sender has been told to try again.
     pub fn forget_blocked_send(&mut self) {
-        self.blocked_len = None;
+        self.blocked = None;
     }
 
     /// A flag that the peer has cleared stands for a byte on the doorbell.
@@ -155,7 +197,7 @@ impl RingLink {
 
     pub fn answer_doorbell(&mut self) {
         self.note_answers();
-        let heard = self.doorbell.drain();
+        let heard = self.doorbell.drain(|seat, file| self.borrower.handle_seat(seat, file, &self.reader.ring));
         self.is_rung &= heard == Heard::Nothing;
         self.has_peer_left |= heard == Heard::HangUp;
     }
@@ -166,7 +208,7 @@ impl RingLink {
         if self.is_rung {
             self.answer_doorbell();
         }
-        (self.awaits_message, self.awaits_room) = (true, self.blocked_len.is_some());
+        (self.awaits_message, self.awaits_room) = (true, self.blocked.is_some());
         self.reader.ring.written().arm();
         if self.awaits_room {
             self.writer.ring.read().arm();
@@ -185,6 +227,11 @@ impl RingLink {
         (self.awaits_message, self.awaits_room) = (false, false);
     }
 
+    pub fn free_seats(&mut self) {
+        self.take_back_loans().ok();
+        self.lender.free_seats(&self.doorbell);
+    }
+
     pub fn trim(&mut self) {
         self.writer.trim().unwrap_or_else(|error| self.fail(error));
     }
@@ -196,11 +243,11 @@ mod tests {
     use crate::transport::shm::rendezvous::tests::channels;
 
     fn send(link: &mut RingLink, len: usize) -> bool {
-        link.send([vec![1; len][..].into()].into_iter()).is_ok()
+        link.write([vec![1; len][..].into()].into_iter(), false).is_ok()
     }
 
     fn receive_all(link: &mut RingLink) {
-        link.receive(&mut |_| ControlFlow::Continue(()));
+        link.receive(&mut |_, _| ControlFlow::Continue(()));
     }
 
     #[test]
@@ -208,19 +255,19 @@ mod tests {
         let [mut writer, mut reader] = channels().map(RingLink::new);
         assert!(reader.arm());
         reader.disarm();
-        assert!(send(&mut writer, 10) && reader.doorbell.drain() == Heard::Nothing);
+        assert!(send(&mut writer, 10) && reader.doorbell.drain(|_, _| {}) == Heard::Nothing);
         assert!(!reader.arm());
         receive_all(&mut reader);
 
-        assert!(reader.arm() && send(&mut writer, 10) && reader.doorbell.drain() == Heard::Ring);
-        assert!(send(&mut writer, 10) && reader.doorbell.drain() == Heard::Nothing);
+        assert!(reader.arm() && send(&mut writer, 10) && reader.doorbell.drain(|_, _| {}) == Heard::Ring);
+        assert!(send(&mut writer, 10) && reader.doorbell.drain(|_, _| {}) == Heard::Nothing);
         receive_all(&mut reader);
-        assert!(writer.doorbell.drain() == Heard::Nothing);
+        assert!(writer.doorbell.drain(|_, _| {}) == Heard::Nothing);
 
         while send(&mut writer, 100_000) {}
         assert!(writer.arm());
         receive_all(&mut reader);
-        assert!(writer.doorbell.drain() == Heard::Ring && writer.readiness().is_writable);
+        assert!(writer.doorbell.drain(|_, _| {}) == Heard::Ring && writer.readiness().is_writable);
     }
 
     #[test]

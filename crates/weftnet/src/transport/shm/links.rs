@@ -3,17 +3,16 @@
 //! A look at a ring costs a few nanoseconds and no system call. With many links, those that have been idle are *dormant*:
 //! they are armed, and looked at again only when their doorbells ring. So idle links cost a busy one little.
 
-use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::link::{Readiness, RingLink};
 use super::rendezvous::Channel;
 use crate::Result;
-use crate::memory::VolatileSlice;
+use crate::memory::Span;
 use crate::platform::{Reactor, ReadySet, Sleeper, Watchers};
 use crate::rma::DeviceId;
 use crate::table::{Id, Table};
-use crate::transport::{Link, LinkId, PollScope, PostError, TransportEvent};
+use crate::transport::{InPlaceHandler, Link, LinkId, PollScope, PostError, TransportEvent};
 
 /// It keeps these links' ids apart from those of other transports.
 const ID_TAG: u64 = Id::FIRST_TAG;
@@ -96,19 +95,24 @@ impl RingLinks {
     }
 
     #[inline]
-    pub fn send<'a>(
-        &mut self,
-        id: LinkId,
-        parts: impl Iterator<Item = VolatileSlice<'a>> + Clone,
-    ) -> Result<(), PostError> {
+    pub fn send(&mut self, id: LinkId, parts: &[&Span]) -> Result<(), PostError> {
         self.activate(id).ok_or(PostError::Busy)?.send(parts)
     }
 
     #[inline]
-    pub fn receive(&mut self, id: LinkId, handle: &mut dyn FnMut(VolatileSlice<'_>) -> ControlFlow<()>) {
+    pub fn inject(&mut self, id: LinkId, bytes: &[u8]) -> Result<(), PostError> {
+        self.activate(id).ok_or(PostError::Busy)?.write([bytes.into()].into_iter(), false)
+    }
+
+    #[inline]
+    pub fn receive(&mut self, id: LinkId, handle: &mut InPlaceHandler<'_>) {
         if let Some(link) = self.activate(id) {
             link.receive(handle);
         }
+    }
+
+    pub fn free_seats(&mut self) {
+        self.all.iter_mut().for_each(|(_, link)| link.free_seats());
     }
 
     pub fn trim(&mut self, id: LinkId) {

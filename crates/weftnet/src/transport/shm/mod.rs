@@ -9,6 +9,7 @@ mod cursor_model;
 mod doorbell;
 #[cfg(any(test, feature = "unstable-internals"))]
 pub mod fuzzing;
+mod lending;
 mod link;
 mod links;
 mod rendezvous;

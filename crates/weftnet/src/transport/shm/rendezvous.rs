@@ -3,18 +3,15 @@
 //! The dialler listens at an abstract Unix socket, and the acceptor calls there with a memfd. Such a socket leaves no file,
 //! and is open to every process of the network namespace, so the call carries a proof.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::net::{SocketAddr, UdpSocket};
 use std::ops::RangeInclusive;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::io::Errno;
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
-};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
+use super::doorbell::{receive_with_file, send_with_files as send};
 use super::ring::Ring;
 use crate::memory::SharedMemory;
 use crate::{Error, ErrorKind, Result};
@@ -75,13 +72,6 @@ fn connect(name: &SocketName) -> Result<OwnedFd> {
     connected.map_err(|error| Error::system("reach the peer's Unix socket", error))
 }
 
-fn send(socket: &OwnedFd, proof: &[u8], files: &[BorrowedFd<'_>]) -> rustix::io::Result<usize> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(files));
-    net::sendmsg(socket, &[IoSlice::new(proof)], &mut control, SendFlags::NOSIGNAL)
-}
-
 /// The dialler's part: a socket that takes one call.
 pub struct Rendezvous(OwnedFd);
 
@@ -122,18 +112,12 @@ struct Call {
 
 /// `None` if the caller has sent no proof.
 fn receive(socket: &OwnedFd) -> Result<Option<Call>> {
-    let (mut proof, mut space) = (Proof::default(), [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let received = match net::recvmsg(socket, &mut [IoSliceMut::new(&mut proof)], &mut control, RecvFlags::CMSG_CLOEXEC)
-    {
+    let mut proof = Proof::default();
+    let (received, file) = match receive_with_file(socket, &mut proof) {
         Ok(received) => received,
         Err(Errno::AGAIN | Errno::CONNRESET) => return Ok(None),
         Err(error) => return Err(Error::system(RECEIVING, error)),
     };
-    let file = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-        _ => None,
-    });
     let is_truncated = received.flags.contains(net::ReturnFlags::CTRUNC);
     Ok((received.bytes == proof.len()).then_some(Call { proof, file, is_truncated }))
 }
@@ -158,6 +142,8 @@ fn violation(what: &str) -> Error {
 
 #[cfg(test)]
 pub(super) mod tests {
+    use std::os::fd::BorrowedFd;
+
     use super::*;
     use crate::platform::is_readable;
 

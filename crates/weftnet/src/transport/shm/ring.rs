@@ -3,8 +3,10 @@
 //! Each end keeps its own position in private, and checks whatever it reads of the peer's. `docs/protocol.md` has the layout.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use super::cursor::Cursor;
+use super::lending::SEATS;
 use crate::memory::{SharedMemory, VolatileSlice};
 use crate::{Error, ErrorKind, Result};
 
@@ -14,6 +16,10 @@ const ALIGNMENT: usize = 64;
 const PREFIX: usize = 8;
 /// The next entry is at the start of the ring.
 const SKIP: u64 = u64::MAX;
+/// In an entry's length, says that its payload lies in a staging file.
+const LENT: u64 = 1 << 62;
+/// The header's first word for the seats of staging files.
+const FIRST_SEAT: usize = 256;
 /// Words in the header are this far apart. Processors fetch cache lines in pairs.
 const WORDS_APART: usize = 128 / 8;
 /// It stays in the processor's cache between its copies, and is worth a delivery of its own.
@@ -24,7 +30,7 @@ const REWIND_STEP: usize = 8 << 10;
 /// Until the reader has followed it there, it has only the room that it has passed. That must hold this many entries.
 const ENTRIES_BEFORE_REWIND: usize = 4;
 
-fn corrupt(what: &str) -> Error {
+pub fn corrupt(what: &str) -> Error {
     Error::new(ErrorKind::Protocol, format!("the peer broke the protocol: {what} in shared memory"))
 }
 
@@ -63,6 +69,11 @@ impl Ring {
         self.cursor(1)
     }
 
+    /// The inode of the file that the reader has mapped for a seat, or 0.
+    pub fn seat(&self, seat: usize) -> &AtomicU64 {
+        &self.memory.header()[FIRST_SEAT + self.index * SEATS + seat]
+    }
+
     #[inline]
     fn offset_of(&self, position: u64) -> usize {
         position as usize & (self.capacity - 1)
@@ -86,13 +97,14 @@ pub struct Room {
     /// The bytes to the end of the ring, if it is to go at the start.
     skipped: usize,
     len: usize,
+    pub is_lent: bool,
 }
 
 pub struct Writer {
     pub ring: Ring,
-    written: u64,
+    pub written: u64,
     /// The reader's position when it was last looked at. A look costs a cache miss.
-    read: u64,
+    pub read: u64,
 }
 
 impl Writer {
@@ -109,7 +121,7 @@ impl Writer {
         self.ring.capacity - (self.written - self.read) as usize
     }
 
-    fn look_at_reader(&mut self) -> Result<()> {
+    pub fn look_at_reader(&mut self) -> Result<()> {
         let read = self.ring.read().load();
         if !(self.read..=self.written).contains(&read) {
             return Err(corrupt("its read cursor is out of range"));
@@ -129,7 +141,11 @@ impl Writer {
             self.look_at_reader()?;
         }
         let goes_at_start = size > to_end || (may_rewind && self.read == self.written);
-        Ok((needed <= self.free()).then_some(Room { skipped: if goes_at_start { to_end } else { 0 }, len }))
+        Ok((needed <= self.free()).then_some(Room {
+            skipped: if goes_at_start { to_end } else { 0 },
+            len,
+            is_lent: false,
+        }))
     }
 
     /// The parts must have the length that the room was found for. Returns whether to ring the reader's doorbell.
@@ -141,7 +157,7 @@ impl Writer {
             self.written += room.skipped as u64;
         }
         let mut offset = self.ring.offset_of(self.written);
-        self.ring.write_at(offset, (room.len as u64).to_le_bytes()[..].into());
+        self.ring.write_at(offset, (room.len as u64 | if room.is_lent { LENT } else { 0 }).to_le_bytes()[..].into());
         offset += PREFIX;
         for part in parts {
             self.ring.write_at(offset, part);
@@ -191,19 +207,20 @@ impl Reader {
         Ok(())
     }
 
-    /// Shows `handle` the next message, if there is one. [`Self::release`] must follow.
+    /// Shows `handle` the next entry, if there is one, and whether its payload is lent. [`Self::release`] must follow.
     #[inline]
-    pub fn read<T>(&mut self, handle: impl FnOnce(VolatileSlice<'_>) -> T) -> Result<Option<T>> {
+    pub fn read<T>(&mut self, handle: impl FnOnce(VolatileSlice<'_>, bool) -> T) -> Result<Option<T>> {
         while !self.has_caught_up() {
             let rest = self.ring.bytes_from(self.ring.offset_of(self.read));
             let prefix = rest.read_at(0).map_or(SKIP, u64::from_le_bytes);
-            let size = if prefix == SKIP { rest.len() } else { entry_size(prefix.min(rest.len() as u64) as usize) };
+            let len = (prefix & !LENT).min(rest.len() as u64) as usize;
+            let size = if prefix == SKIP { rest.len() } else { entry_size(len) };
             if size > rest.len() || size as u64 > self.written - self.read {
                 return Err(corrupt("a message is longer than what was written"));
             }
             self.read += size as u64;
             if prefix != SKIP {
-                return Ok(Some(handle(rest.skip(PREFIX).take(prefix as usize))));
+                return Ok(Some(handle(rest.skip(PREFIX).take(len), prefix & LENT != 0)));
             }
         }
         Ok(None)
@@ -245,7 +262,7 @@ mod tests {
 
     fn read(reader: &mut Reader) -> Result<Option<Vec<u8>>> {
         reader.look_at_writer()?;
-        let message = reader.read(|bytes| bytes.to_vec());
+        let message = reader.read(|bytes, _| bytes.to_vec());
         _ = reader.release();
         message
     }

@@ -10,7 +10,6 @@ mod polling;
 mod profile;
 
 use std::collections::VecDeque;
-use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use end::{Completion, End, Operation, Packet};
@@ -24,7 +23,7 @@ use super::{
     Link, LinkId, LinkRequest, ListenPlan, MovePolicy, PollScope, PostError, Receives, Sleep, SocketId, Transport,
     TransportEvent,
 };
-use crate::memory::{KeyRequest, PendingKeys, Pool, RegistrationCache, Span, SpanMut, Target, VolatileSlice};
+use crate::memory::{KeyRequest, PendingKeys, Pool, RegistrationCache, Span, SpanMut, Target};
 use crate::platform::Sleeper;
 use crate::rma::{DeviceId, RemoteAddress};
 use crate::seeded::cover;
@@ -187,9 +186,9 @@ impl Transport for Simulated {
         self.network.lock().adapters[self.host].shared_receives.extend(free);
     }
 
-    fn receive_in_place(&mut self, link: LinkId, handle: &mut dyn FnMut(VolatileSlice<'_>) -> ControlFlow<()>) {
+    fn receive_in_place(&mut self, link: LinkId, handle: &mut super::InPlaceHandler<'_>) {
         let take = || self.network.lock().adapters[self.host].unread.extract_if(.., |(on, _)| *on == link).next();
-        _ = std::iter::from_fn(take).try_for_each(|(_, bytes)| handle(bytes[..].into()));
+        _ = std::iter::from_fn(take).try_for_each(|(_, bytes)| handle(bytes[..].into(), [][..].into()));
     }
 
     fn send(&mut self, link: LinkId, parts: &[&Span], remote_data: Option<u64>, context: u64) -> Result<(), PostError> {

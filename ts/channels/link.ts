@@ -1,4 +1,5 @@
 import type { Address } from '../common/types'
+import type { Body, Stager } from './body'
 
 /** Tells a link that is slow from one that is stuck. */
 export interface LinkProgress {
@@ -11,11 +12,20 @@ export interface LinkProgress {
 /** All that the rules of calls and topics know of a connection. No call on it throws or calls back at once. */
 export interface Link {
   readonly remoteAddress: Address
-  /** Copies a message if there is room. Returns whether it did. */
-  trySend(parts: Uint8Array[], tag: number): boolean
-  /** Waits for room. `done` is called when the parts are no longer used, whether they were sent or not. */
-  send(parts: Uint8Array[], tag: number, done: () => void): void
-  sendZeroCopy(parts: Uint8Array[], tag: number, done: () => void): void
+  readonly stager: Stager
+  /** Whether the peer reads staged bytes where they lie. */
+  readonly sharesMemory: boolean
+  /** Copies a small frame into the open page, if that has room. The frame overtakes any frame that waits. */
+  tryPack(tag: number, body: Body): boolean
+  /**
+   * Returns whether the frame has left. Otherwise its ticket comes to `Outbox.handleSent`, unless the link closes first.
+   * Until then a large body with lent parts must be held. Any other body has been copied.
+   */
+  send(channel: number, tag: number, ticket: number, body: Body): boolean
+  /** The frames of a channel from this ticket on have not wholly left. It may be Infinity. */
+  firstUnsent(channel: number): number
+  /** Withdraws the frames that have not wholly left on a channel. Returns what `firstUnsent` would have. */
+  withdraw(channel: number): number
   /** Nothing more can be sent. The messages that have arrived are still handed over, and then the link closes. */
   readonly hasEnded: boolean
   /** Brings `hasEnded` up to date, in case this process has been paused. */
@@ -27,16 +37,12 @@ export interface Link {
   measureProgress(): LinkProgress
   /** What is sent in this run of JavaScript is to leave together. */
   cork(): void
-  /** Whether `sendZeroCopy` would leave this view uncopied. */
-  isRegion(view: Uint8Array): boolean
-  /** Memory for a large frame, with anything in it. */
-  allocate(length: number): Buffer
   /** Runs `action` after what has arrived meanwhile has been handled. */
   soon(action: () => void): void
   /** For each step of a loop that runs user code. Returns a promise to wait for, if the loop has run too long. */
   pause(): Promise<void> | undefined
-  /** Hands over no more messages until the promises that have been settled have run. */
-  yieldToPromises(): void
+  /** While it is paused it hands over no frames, and so its peer's frames wait at the peer. */
+  setPaused(isPaused: boolean): void
   /** Delivers what has been sent, for as long as the peer lives, and closes. */
   close(): void
   destroy(reason: Error): void

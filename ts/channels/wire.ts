@@ -1,20 +1,15 @@
 // What calls and topics share on the wire. `docs/patterns-protocol.md` specifies it.
+import { Size } from '../binding'
 import { OUTGOING } from '../common/buffers'
 import { WeftError } from '../common/errors'
 
-/** Each pattern numbers its own kinds from 4. */
-export enum FrameKind {
-  Open,
-  Begin,
-  Part,
-  Abandon,
-}
-
+/** The kind of each end's first frame. Each pattern numbers its own kinds from 1. */
+export const OPEN = 0
 /** The channel of frames that concern the whole connection. */
 export const CONNECTION = 0
-export const MAX_MESSAGE_BYTES = 1 << 20
+/** A frame of this size is staged, and sent in pages of its own. */
+export const LARGE_FRAME_BYTES = Size.LargeMessage
 export const MAX_CONTROL_BYTES = 16 << 20
-export const MAX_UNFINISHED_FRAMES = 32
 /** No end accepts a larger value or message. */
 export const MAX_PAYLOAD_BYTES = 2 ** 31
 

@@ -1,0 +1,66 @@
+//! Memory that is kept for reuse. Filling fresh pages takes ten times as long as filling ones that are mapped already.
+
+use std::collections::BTreeMap;
+
+struct Shelf<T> {
+    /// The last is taken first, while it is still in the processor's cache.
+    items: Vec<T>,
+    /// The fewest that it has had since the last trim, or `None` if nobody has asked for one since.
+    fewest: Option<usize>,
+}
+
+/// Buffers by their size.
+pub struct Spares<T> {
+    shelves: BTreeMap<usize, Shelf<T>>,
+    bytes: usize,
+}
+
+impl<T> Default for Spares<T> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<T> Spares<T> {
+    pub const fn new() -> Self {
+        Self { shelves: BTreeMap::new(), bytes: 0 }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The largest size that is kept, or has been asked for lately.
+    pub fn largest(&self) -> usize {
+        self.shelves.last_key_value().map_or(0, |(size, _)| *size)
+    }
+
+    fn shelf(&mut self, size: usize) -> &mut Shelf<T> {
+        self.shelves.entry(size).or_insert(Shelf { items: Vec::new(), fewest: None })
+    }
+
+    pub fn take(&mut self, size: usize) -> Option<T> {
+        let Shelf { items, fewest } = self.shelf(size);
+        let item = items.pop();
+        *fewest = Some(fewest.unwrap_or(usize::MAX).min(items.len()));
+        item.inspect(|_| self.bytes -= size)
+    }
+
+    pub fn put(&mut self, size: usize, item: T) {
+        self.bytes += size;
+        self.shelf(size).items.push(item);
+    }
+
+    /// Gives up those that have not been needed since the last call. The caller frees them, with no lock held.
+    #[must_use]
+    pub fn trim(&mut self) -> Vec<T> {
+        let mut unneeded = Vec::new();
+        self.shelves.retain(|size, Shelf { items, fewest }| {
+            let count = fewest.unwrap_or(items.len());
+            self.bytes -= count * size;
+            unneeded.extend(items.drain(..count));
+            fewest.take().is_some()
+        });
+        unneeded
+    }
+}

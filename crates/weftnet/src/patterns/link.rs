@@ -1,0 +1,128 @@
+//! A connection, as the rules of calls and topics see it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use crate::channels::{BodyRef, Head, Link, Part};
+use crate::connection::{self, StreamMessage};
+use crate::memory::{self, Span, Staging};
+use crate::protocol::{LARGE_MESSAGE, StreamId, Ticket};
+use crate::{Connection, ErrorKind, Result};
+
+/// A shorter part of a large frame is copied together with its neighbours, as it would leave in a page of its own.
+const LEAST_UNCOPIED: usize = 32 << 10;
+
+fn stream_of(channel: u32) -> StreamId {
+    channel + 1
+}
+
+pub struct ConnectionLink {
+    pub connection: Connection,
+    staging: Arc<Staging>,
+    shares_memory: bool,
+    pins_memory: bool,
+    /// Once a frame has been refused, no later frame may leave.
+    first_refused: AtomicU64,
+    pub is_in_outage: AtomicBool,
+    pub is_paused: AtomicBool,
+    pub is_closing: AtomicBool,
+}
+
+impl ConnectionLink {
+    pub fn new(connection: Connection) -> Result<Self> {
+        let (staging, shares_memory, pins_memory) = connection.with_engine(|engine, id| {
+            let staging = engine.open_staging(false);
+            engine.connection(id).map(|it| (staging, it.can_lend_files(), it.pins_memory()))
+        })??;
+        let (first_refused, (is_in_outage, is_paused, is_closing)) = (Ticket::MAX.into(), Default::default());
+        Ok(Self { connection, staging, shares_memory, pins_memory, first_refused, is_in_outage, is_paused, is_closing })
+    }
+
+    fn try_send(&self, message: StreamMessage, body: BodyRef<'_>) -> Result<bool> {
+        if let Some(bytes) = body.as_slice().filter(|bytes| bytes.len() < LARGE_MESSAGE) {
+            return self.connection.send_with(|engine, id| engine.send_small(id, message, &[bytes.into()]))?;
+        }
+        let parts = body.to_body().to_parts();
+        if body.len() < LARGE_MESSAGE {
+            let parts: Vec<_> = parts.iter().map(Part::bytes).collect();
+            return self.connection.send_with(|engine, id| engine.send_small(id, message, &parts))?;
+        }
+        let spans = self.staging.stage(&parts.iter().map(|part| self.choose_copy(part)).collect::<Vec<_>>())?;
+        let queue =
+            |connection: &mut connection::Connection, _: &mut _| connection.queue_large(message, body.len(), spans);
+        self.connection.send_with(|engine, id| engine.update(id, queue))???;
+        Ok(false)
+    }
+
+    /// Pinning a `Bytes` for one send would cost more than copying it.
+    fn choose_copy<'a>(&self, part: &'a Part) -> memory::Part<'a> {
+        match part {
+            Part::Span(span) if span.len() >= LEAST_UNCOPIED || span.is_staged() => {
+                memory::Part::Uncopied(span.clone())
+            }
+            Part::Bytes(bytes) if bytes.len() >= LEAST_UNCOPIED && !self.pins_memory => {
+                memory::Part::Uncopied(Span::of_bytes(bytes))
+            }
+            _ => memory::Part::Copied(part.bytes()),
+        }
+    }
+
+    #[inline]
+    fn first_refused(&self) -> Option<Ticket> {
+        Some(self.first_refused.load(SeqCst)).filter(|ticket| *ticket != Ticket::MAX)
+    }
+}
+
+impl Link for ConnectionLink {
+    fn try_pack(&self, head: Head, body: &[u8]) -> bool {
+        self.first_refused().is_none() && self.connection.try_pack(body, head.tag())
+    }
+
+    fn send(&self, head: Head, ticket: Ticket, body: BodyRef<'_>) -> bool {
+        let message = StreamMessage { stream: stream_of(head.channel), tag: head.tag(), ticket };
+        self.first_refused().is_none()
+            && self.try_send(message, body).unwrap_or_else(|error| {
+                self.first_refused.store(ticket, SeqCst);
+                // A failed send ends the connection, or a frame would be missing. If the peer has closed, it is ending already.
+                if error.kind() != ErrorKind::Closed {
+                    self.connection.fail(error);
+                }
+                false
+            })
+    }
+
+    fn first_unsent(&self, channel: u32) -> Option<Ticket> {
+        let first =
+            self.connection.with_engine(|engine, id| engine.connection(id).ok()?.first_unsent(stream_of(channel)));
+        first.ok().flatten().or(self.first_refused())
+    }
+
+    fn withdraw(&self, channel: u32) -> Option<Ticket> {
+        let first =
+            self.connection.send_with(|engine, id| engine.update(id, |it, _| it.cancel_stream(stream_of(channel))));
+        first.flatten().ok().flatten().or(self.first_refused())
+    }
+
+    fn catch_up(&self) {
+        self.connection.with_engine(|engine, id| engine.is_live_after_polling(id)).ok();
+    }
+
+    fn is_in_outage(&self) -> bool {
+        self.is_in_outage.load(SeqCst)
+    }
+
+    fn shares_memory(&self) -> bool {
+        self.shares_memory
+    }
+
+    fn set_paused(&self, is_paused: bool) {
+        self.is_paused.store(is_paused, SeqCst);
+        self.connection.wake_follower();
+    }
+
+    fn close(&self) {
+        self.is_closing.store(true, SeqCst);
+        self.connection.wake_follower();
+    }
+}

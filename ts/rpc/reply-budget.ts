@@ -1,0 +1,80 @@
+// Bounds the replies that one connection can make a server hold. A reply exists once its method has returned, so it is the
+// starting of methods that waits. A claim is the right to make one reply, or one item of a stream.
+import type { Account, Outbox } from '../channels/outbox'
+import type { Clock } from '../common/clock'
+import { Queue } from '../common/queue'
+import type { Cancel } from '../common/timers'
+
+/** While a connection has this much queued, only the methods with less than `METHOD_SHARE` queued may start. */
+const MOST_QUEUED_BYTES = 256 << 20
+const METHOD_SHARE = 1 << 20
+/** At first, the claims of one method may be expected to bring this much. */
+const FIRST_ALLOWANCE = 64 << 20
+/** Calls may be waiting for each other. So the allowance doubles this often while calls wait and the method has nothing queued. */
+const GROWTH_INTERVAL_MS = 50
+const UNKNOWN_REPLY_BYTES = 2 << 20
+
+/** What a method's replies have lately been like, on all connections. */
+export class ReplySize {
+  expected = UNKNOWN_REPLY_BYTES
+  #isKnown = false
+
+  note(bytes: number): void {
+    this.expected = this.#isKnown ? Math.max(bytes, (this.expected >>> 3) * 7) : bytes
+    this.#isKnown = true
+  }
+}
+
+/** The budget of one method on one connection. */
+export class ReplyBudget implements Account {
+  queuedBytes = 0
+  readonly #outbox: Outbox
+  readonly #clock: Clock
+  readonly #size: ReplySize
+  readonly #line = new Queue<() => void>()
+  #claims = 0
+  #allowance = FIRST_ALLOWANCE
+  #cancelGrowth: Cancel | undefined
+
+  constructor(outbox: Outbox, clock: Clock, size: ReplySize) {
+    this.#outbox = outbox
+    this.#clock = clock
+    this.#size = size
+  }
+
+  /** Returns whether the caller has a claim now. */
+  tryClaim(): boolean {
+    return this.#line.size === 0 && this.#claimIfRoom()
+  }
+
+  /** `handleClaim` must run no user code. Returns the function that leaves the line. */
+  waitForClaim(handleClaim: () => void): Cancel {
+    const entry = this.#line.push(handleClaim)
+    this.#cancelGrowth ??= this.#clock.after(GROWTH_INTERVAL_MS, this.#grow)
+    return () => this.#line.remove(entry)
+  }
+
+  release(): void {
+    this.#claims--
+    if (this.#line.size > 0) this.serveLine()
+  }
+
+  /** Call it whenever queued frames have left. */
+  serveLine(): void {
+    while (this.#line.size > 0 && this.#claimIfRoom()) this.#line.shift()?.()
+  }
+
+  #claimIfRoom(): boolean {
+    const isBackedUp = this.#outbox.queuedBytes >= MOST_QUEUED_BYTES && this.queuedBytes >= METHOD_SHARE
+    if (isBackedUp) this.#allowance = FIRST_ALLOWANCE
+    if (isBackedUp || this.#claims * this.#size.expected >= this.#allowance) return false
+    this.#claims++
+    return true
+  }
+
+  readonly #grow = (): void => {
+    if (this.queuedBytes === 0 && this.#line.size > 0) this.#allowance *= 2
+    this.serveLine()
+    this.#cancelGrowth = this.#line.size > 0 ? this.#clock.after(GROWTH_INTERVAL_MS, this.#grow) : undefined
+  }
+}
