@@ -1,21 +1,24 @@
 // Feeds the decoders frames that start out right and have been damaged.
 import assert from 'node:assert/strict'
-import { tagOf, u32, u64 } from '../../dist/frames/wire.js'
+import { OPEN, tagOf, u32, u64 } from '../../dist/channels/wire.js'
 import { Balancer } from '../../dist/rpc/balancer.js'
 import { methodsOf, ServerSession } from '../../dist/rpc/server-session.js'
+import { CallKind } from '../../dist/rpc/wire.js'
 import { Dispatcher } from '../../dist/topics/dispatcher.js'
 import { PublisherSession } from '../../dist/topics/publisher-session.js'
 import { SubscriptionQueue } from '../../dist/topics/subscription-queue.js'
 import { SubscriptionTable } from '../../dist/topics/subscription-table.js'
-import { encodeFilter } from '../../dist/topics/wire.js'
+import { encodeFilter, TopicKind } from '../../dist/topics/wire.js'
 import { decodeValue } from '../../dist/values/decode.js'
 import { encodeValue } from '../../dist/values/encode.js'
 import { seeded } from './fabric.mjs'
+import { SimulatedStager } from './simulation.mjs'
 import { VALUES } from './vectors.mjs'
 
 const never = () => {}
 const ADDRESS = { host: 'simulated', port: 0 }
 const CLOCK = { now: () => 0, after: () => never }
+const STAGER = new SimulatedStager()
 const bytesOf = (value) => Buffer.concat(encodeValue(value, 'value').parts)
 const ENCODED = [...Object.values(VALUES), VALUES, `\ufeff${'x'.repeat(40)}`, { __proto_x: { polluted: 1 } }].map(
   bytesOf,
@@ -36,17 +39,16 @@ const ENDS = {
       return new ServerSession(link, { peerMetadata: Buffer.alloc(0) }, terms, CLOCK)
     },
     [
-      [0, 0, 0, u32(4096)],
-      [4, 0, 1, call(0)],
-      [4, 1, 2, call(3)],
-      [8, 0, 2, VALUE],
-      [10, 0, 2, u32(9)],
-    ].concat([
-      [1, 0, 2, Buffer.of(VALUE.length, 0, 0, 0, 8)],
-      [2, 0, 2, VALUE],
-      [9, 0, 2],
-      [7, 2, 2],
-    ]),
+      [OPEN, 0, 0, u32(4096)],
+      [CallKind.Call, 0, 1, call(0)],
+      [CallKind.Call, 1, 2, call(3)],
+      [CallKind.Item, 0, 2, VALUE],
+      [CallKind.Credit, 0, 2, u32(9)],
+      [CallKind.Need, 0, 2, u32(2000)],
+      [CallKind.Item, 0, 2, VALUE],
+      [CallKind.End, 0, 2],
+      [CallKind.Cancel, 2, 2],
+    ],
   ],
   client: [
     (link) => {
@@ -60,22 +62,21 @@ const ENDS = {
       return balancer.addSession(link, 4096, { handleReady: never, handleRetired: never })
     },
     [
-      [0, 0, 0, Buffer.concat([u32(4096), u32(4), u32(NAMES.length), NAMES])],
-      [5, 0, 1, VALUE],
-      [8, 0, 2, VALUE],
-    ].concat([
-      [11, 0, 0],
-      [9, 0, 2],
-      [6, 0, 3, bytesOf({ name: 'Error', message: 'm', code: 1 })],
-    ]),
+      [OPEN, 0, 0, Buffer.concat([u32(4096), u32(4), u32(NAMES.length), NAMES])],
+      [CallKind.Reply, 0, 1, VALUE],
+      [CallKind.Item, 0, 2, VALUE],
+      [CallKind.Drain, 0, 0],
+      [CallKind.End, 0, 2],
+      [CallKind.Failed, 0, 3, bytesOf({ name: 'Error', message: 'm', code: 1 })],
+    ],
   ],
   publisher: [
-    (link) => new PublisherSession(link, new Dispatcher(ADDRESS, CLOCK, Infinity), { handleFilters: never }),
+    (link) => new PublisherSession(link, new Dispatcher(ADDRESS, CLOCK, Infinity, STAGER), { handleFilters: never }),
     [
-      [0, 0, 0, u32(4096)],
-      [4, 2, 1, Buffer.concat([u64(99), u64(9), filters])],
-      [10, 0, 1, Buffer.concat([u64(9), u64(0)])],
-      [6, 0, 1],
+      [OPEN, 0, 0, u32(4096)],
+      [TopicKind.Subscribe, 2, 1, Buffer.concat([u64(99), u64(9), filters])],
+      [TopicKind.Credit, 0, 1, Buffer.concat([u64(9), u64(0)])],
+      [TopicKind.Unsubscribe, 0, 1],
     ],
   ],
   subscriber: [
@@ -93,13 +94,13 @@ const ENDS = {
       return table.addSession(link, 4096, { handleReady: never, handleClosed: never })
     },
     [
-      [0, 0, 0, u64(0)],
-      [5, 0, 1],
-      [8, 3, 1, encodeFilter('a')],
-      [9, 3, 1, VALUE],
-      [11, 0, 1],
-      [12, 0, 1, u64(2)],
-      [13, 0, 0],
+      [OPEN, 0, 0, u64(0)],
+      [TopicKind.Subscribed, 0, 1],
+      [TopicKind.Topic, 3, 1, encodeFilter('a')],
+      [TopicKind.Message, 3, 1, VALUE],
+      [TopicKind.Stalled, 0, 1],
+      [TopicKind.Gap, 0, 1, u64(2)],
+      [TopicKind.End, 0, 0],
     ],
   ],
 }
@@ -123,9 +124,9 @@ export function converse(name, frames) {
   let dropped
   const link = {
     remoteAddress: ADDRESS,
-    trySend: () => true,
-    allocate: Buffer.alloc,
-    yieldToPromises: never,
+    stager: STAGER,
+    tryPack: () => true,
+    setPaused: never,
     cork: never,
     checkEnded: never,
     pause: never,

@@ -3,6 +3,35 @@ import { seeded } from './fabric.mjs'
 
 export const SEEDS = Number(process.env.WEFTNET_RULE_SEEDS ?? 40)
 
+const PAGE_BYTES = 256 << 10
+
+/** Each frame that arrives has memory of its own. */
+function join(parts) {
+  const data = Buffer.allocUnsafeSlow(parts.reduce((size, part) => size + part.length, 0))
+  let offset = 0
+  for (const part of parts) {
+    data.set(part, offset)
+    offset += part.length
+  }
+  return data
+}
+
+export class SimulatedStager {
+  /** How many staged messages have not been freed. */
+  held = 0
+
+  stage(parts) {
+    let bytes = join(parts)
+    this.held++
+    const free = () => {
+      if (bytes) this.held--
+      bytes = undefined
+    }
+    return { read: () => bytes, copyTo: (target) => target.set(bytes), free }
+  }
+}
+
+/** One end of a connection, as `Link` in ts/channels/link.ts describes it. */
 class SimulatedLink {
   remoteAddress = { host: 'simulated', port: 0, provider: 'none' }
   /** Set these two before the first step. */
@@ -10,56 +39,75 @@ class SimulatedLink {
   multiplexer
   isFrozen = false
   isInOutage = false
+  isPaused = false
   hasEnded = false
-  /** How long each 256 KiB takes to cross. */
-  msPerPart = 0
-  /** When the next message can arrive. */
+  /** How many small frames can have left and not have arrived. */
+  capacity
+  /** How long a whole page takes to cross. */
+  msPerPage = 0
+  /** When the next page can cross. */
   readyAt = 0
   #moved = 0
   #world
-  #capacity
   #inFlight = []
-  #waiting = []
+  /** The frames that have not wholly left, in the order in which they were sent. */
+  #queued = []
+  /** The tickets that the outbox has yet to be given. */
+  #sent = []
   #state = 'open'
 
   constructor(world) {
     this.#world = world
-    this.#capacity = [1, 4, 1000][world.random(3)]
+    this.stager = world.stager
+    this.capacity = world.pick([1, 4, 1000])
+    this.sharesMemory = world.random(2) === 0
   }
 
-  trySend(parts, tag) {
-    if (this.hasEnded || this.#waiting.length > 0 || this.#inFlight.length >= this.#capacity) return false
-    this.#put(parts, tag)
-    return true
+  tryPack(tag, body) {
+    const hasRoom = !body.isLarge && !this.hasEnded && this.#inFlight.length < this.capacity
+    if (hasRoom) this.#inFlight.push({ data: join(body.parts), tag, pageBytes: body.length })
+    return hasRoom
   }
 
-  /** It reads the parts as late as a connection may. */
-  send(parts, tag, done) {
-    if (this.#state === 'closed') this.soon(done)
-    else this.#waiting.push({ parts, tag, done })
+  send(channel, tag, ticket, body) {
+    if (this.firstUnsent(channel) === Infinity && this.tryPack(tag, body)) return true
+    this.#queued.push({ channel, tag, ticket, parts: this.#take(body), unsent: body.length })
+    return false
   }
 
-  sendZeroCopy(parts, tag, done) {
-    this.send(parts, tag, done)
+  /** Lent parts are read as late as a connection may, which shows up a body that is released too soon. */
+  #take(body) {
+    if (!body.isLarge) return [join(body.parts)]
+    return body.lent.length > 0 ? [...body.parts] : [body.stageIn(this.stager).read()]
   }
 
-  #put(parts, tag) {
-    const data = Buffer.allocUnsafeSlow(parts.reduce((size, part) => size + part.length, 0))
-    if (data.length > 1 << 20) throw new Error(`a message has ${data.length} bytes`)
-    data.set(Buffer.concat(parts))
-    this.#inFlight.push([data, tag])
+  firstUnsent(channel) {
+    return this.#queued.find((frame) => frame.channel === channel)?.ticket ?? Infinity
   }
 
-  isRegion(view) {
-    return view.length % 2 === 1
+  withdraw(channel) {
+    const first = this.firstUnsent(channel)
+    for (const frame of this.#queued) if (frame.channel === channel) this.#noteSent(frame.ticket)
+    this.#queued = this.#queued.filter((frame) => frame.channel !== channel)
+    return first
   }
 
-  allocate(length) {
-    return Buffer.allocUnsafeSlow(length)
+  /** The outbox may hear of a frame only after the peer has answered it. */
+  #noteSent(ticket) {
+    const delayMs = this.#world.stepMs * this.#world.pick([0, 0, 5])
+    if (this.#sent.push(ticket) === 1) this.#world.clock.after(delayMs, () => this.#reportSent())
+  }
+
+  #reportSent() {
+    if (this.#sent.length > 0) this.multiplexer.outbox.handleSent(this.#sent.splice(0))
   }
 
   get hasUnread() {
     return this.peer.#inFlight.length > 0 && this.peer.canStep
+  }
+
+  setPaused(isPaused) {
+    this.isPaused = isPaused
   }
 
   measureProgress() {
@@ -85,8 +133,6 @@ class SimulatedLink {
 
   cork() {}
 
-  yieldToPromises() {}
-
   soon(action) {
     this.#world.clock.after(0, action)
   }
@@ -105,35 +151,55 @@ class SimulatedLink {
     this.#state = 'closed'
     this.#world.links.delete(this)
     this.soon(() => {
-      for (const { done } of this.#waiting.splice(0)) done()
+      this.#reportSent()
       this.multiplexer.handleClose(error)
     })
   }
 
   get canStep() {
-    if (this.isFrozen || this.isInOutage) return false
-    return this.#inFlight.length + this.#waiting.length > 0 || this.#state === 'closing'
+    if (this.isFrozen || this.isInOutage || this.peer.isPaused) return false
+    return this.#inFlight.length + this.#queued.length > 0 || this.#state === 'closing'
   }
 
   step() {
     if (this.#inFlight.length > 0) {
-      const [data, tag] = this.#inFlight.shift()
-      this.#moved++
-      this.readyAt = this.#world.clock.now() + this.msPerPart * Math.min(1, data.length / 2 ** 18)
+      const { data, tag, pageBytes } = this.#inFlight.shift()
+      this.#cross(pageBytes)
       this.peer.multiplexer.handleMessage(data, tag)
-    } else if (this.#waiting.length > 0) {
-      const { parts, tag, done } = this.#waiting.shift()
-      this.#put(parts, tag)
-      done()
+    } else if (this.#queued.length > 0) {
+      this.#cutPage()
     } else {
       for (const link of [this, this.peer]) link.#end(undefined)
     }
+  }
+
+  /** Pages go to the oldest frame or to any other channel, so channels overtake each other. */
+  #cutPage() {
+    const { channel } = this.#world.random(2) === 0 ? this.#queued[0] : this.#world.pick(this.#queued)
+    const index = this.#queued.findIndex((frame) => frame.channel === channel)
+    const frame = this.#queued[index]
+    if (frame.unsent > PAGE_BYTES) {
+      frame.unsent -= PAGE_BYTES
+      this.#cross(PAGE_BYTES)
+      return
+    }
+    this.#queued.splice(index, 1)
+    this.#inFlight.push({ data: join(frame.parts), tag: frame.tag, pageBytes: frame.unsent })
+    this.#noteSent(frame.ticket)
+  }
+
+  #cross(bytes) {
+    this.#moved++
+    this.readyAt = this.#world.clock.now() + (this.msPerPage * bytes) / PAGE_BYTES
   }
 }
 
 export class World {
   links = new Set()
   violations = []
+  stager = new SimulatedStager()
+  /** How long each step of a link takes. */
+  stepMs = 0.01
   #time = 0
   #timers = new Set()
   clock = {
@@ -177,7 +243,7 @@ export class World {
   /** Runs until nothing is left to happen, or for so long. */
   async run(ms = Infinity) {
     const end = this.#time + ms
-    for (let [steps, hasSettled] = [0, false]; this.#time < end; steps++) {
+    for (let [steps, hasSettled] = [0, false]; this.#time <= end; steps++) {
       if (steps === 300_000) throw new Error('it never comes to rest')
       await new Promise(process.nextTick)
       const movable = [...this.links].filter((link) => link.canStep)
@@ -188,14 +254,14 @@ export class World {
         this.#timers.delete(timer)
         timer.action()
       } else if (ready.length > 0) {
-        this.#time += 0.01
+        this.#time += this.stepMs
         this.pick(ready).step()
       } else if (!hasSettled) {
         // Methods hand their turns on in ticks, and time must not pass meanwhile.
         await new Promise(setImmediate)
         hasSettled = true
         continue
-      } else if (nextAt === Infinity) {
+      } else if (nextAt === Infinity || this.#time === end) {
         return
       } else {
         this.#time = Math.min(nextAt, end)

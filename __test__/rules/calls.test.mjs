@@ -102,7 +102,7 @@ async function simulate(seed, faults) {
   const FAULTS = {
     drain: (server) => server.drain(),
     cut: ({ multiplexer: { link } }) => link.destroy(new Error('cut')),
-    slow: ({ multiplexer: { link } }) => Object.assign(world.pick([link, link.peer]), { msPerPart: 20 }),
+    slow: ({ multiplexer: { link } }) => Object.assign(world.pick([link, link.peer]), { msPerPage: 20 }),
     outage: ({ multiplexer: { link } }) => link.interrupt(world.pick([5, 30_000])),
     pause: () => world.pause(world.pick([3, 12_000])),
     freeze({ multiplexer: { link } }) {
@@ -140,6 +140,7 @@ async function simulate(seed, faults) {
     if (/never sent/.test(error?.message)) assert.equal(runs[id], 0)
   }
   assert.equal(loans.open, 0, 'a lent view was not released exactly once')
+  assert.equal(world.stager.held, 0, 'a staged message was not freed')
   assert.deepEqual(
     sessions.map(([client]) => client.places.size),
     [0, 0, 0],
@@ -218,38 +219,79 @@ function connectTo(world, ...services) {
 test('a method that never returns shuts out no other, and its own calls wait in order', async (t) => {
   const world = new World(1)
   const started = []
-  const { call } = connectTo(world, {
+  const { call, sessions } = connectTo(world, {
     hang: (index) => world.sleep(1000, started.push(index)),
     ping: () => [started.length, world.clock.now() < 1000],
   })
   await world.run()
+  // Calls that had to queue for the link could overtake each other.
+  sessions[0][0].multiplexer.link.capacity = Infinity
   for (let index = 0; index < 1100; index++) call('hang', index)
-  const ping = call('ping')
+  const pings = [call('ping'), world.sleep(500).then(() => call('ping'))]
   await world.run()
-  t.deepEqual(await ping, [1024, true])
+  // The reply budget starts 32 calls at first, and twice as many every 50 ms.
+  t.deepEqual(await pings[0], [32, true])
+  t.deepEqual(await pings[1], [1024, true])
   t.deepEqual(started, [...Array(1100).keys()])
 })
 
-test('streams whose connection is backed up queue one item each, and then go on', async (t) => {
-  const [world, item] = [new World(1), Buffer.alloc(1000)]
+test('streams whose connection is backed up stop at the reply budget, hold up no other method, and then go on', async (t) => {
+  const [world, item] = [new World(1), Buffer.alloc(1 << 20)]
+  let pings = 0
   async function* items() {
-    for (let count = 0; count < 20; count++) yield item
+    yield lend(item.subarray(), never)
   }
-  const { balancer, sessions } = connectTo(world, { items })
+  const { balancer, call, sessions } = connectTo(world, { items, ping: () => pings++ })
   await world.run()
-  const { link, writer } = sessions[0][1].multiplexer
+  const { link, outbox } = sessions[0][1].multiplexer
   link.isFrozen = true
-  const lengths = Array.from({ length: 2000 }, async () => {
+  const lengths = Array.from({ length: 400 }, async () => {
     const call = balancer.prepare('items', undefined, true, {})
     const stream = call.replyItems()
     balancer.start(call)
     return (await collect(stream)).length
   })
-  await world.run()
-  t.true(writer.queuedBytes > 16 << 20 && writer.queuedBytes < 19 << 20, `${writer.queuedBytes}`)
+  await world.run(1000)
+  call('ping')
+  await world.run(1000)
+  t.true(outbox.queuedBytes >= 256 << 20 && outbox.queuedBytes < (256 + 64) << 20, `${outbox.queuedBytes}`)
+  t.is(pings, 1)
   link.isFrozen = false
   await world.run()
-  t.deepEqual([...new Set(await Promise.all(lengths))], [20])
+  t.deepEqual([...new Set(await Promise.all(lengths))], [1])
+})
+
+test('a server stops reading at 64 MiB of calls that have not started, and goes on when they start', async (t) => {
+  const [world, request] = [new World(1), Buffer.alloc(1 << 20)]
+  const { call, sessions } = connectTo(world, { slow: ({ length }) => world.sleep(40).then(() => length) })
+  await world.run()
+  const server = sessions[0][1]
+  const outcomes = Array.from({ length: 120 }, () => call('slow', lend(request.subarray(), never)))
+  await world.run(30)
+  t.true(server.multiplexer.link.isPaused)
+  // While the size of its replies is unknown, a method has 32 calls running.
+  t.is(server.countUnanswered(), 32 + 64)
+  await world.run()
+  t.deepEqual(await Promise.all(outcomes), Array(120).fill(request.length))
+})
+
+test('a call of the wrong shape runs its method only if nothing else can show the shape', async (t) => {
+  const [world, runs] = [new World(1), []]
+  async function* generator(name) {
+    yield runs.push(name)
+  }
+  const wrapper = () => generator(runs.push('wrapper'))
+  const { balancer } = connectTo(world, { generator, wrapper })
+  const messages = ['generator', 'wrapper'].map((method) => {
+    const call = balancer.prepare(method, method, false, {})
+    const outcome = call.reply().catch(({ code, message }) => `${code} ${message}`)
+    balancer.start(call)
+    return outcome
+  })
+  await world.run()
+  t.regex(await messages[0], /^ERR_NO_METHOD .*"generator" returns a stream/)
+  t.regex(await messages[1], /^ERR_NO_METHOD .*"wrapper" has run, but returns a stream/)
+  t.deepEqual(runs, ['wrapper'])
 })
 
 test('calls that never left go to another server when their connection is lost', async (t) => {
@@ -257,7 +299,7 @@ test('calls that never left go to another server when their connection is lost',
   const { call, sessions } = connectTo(world, { name: () => 'lost' }, { name: () => 'kept' })
   await world.run()
   const { link } = sessions[0][0].multiplexer
-  link.trySend = () => false
+  link.capacity = 0
   link.isFrozen = true
   const outcomes = Array.from({ length: 20 }, () => call('name', Buffer.alloc(300_000)))
   link.destroy(new Error('cut'))
@@ -274,7 +316,7 @@ test('a call whose deadline passes while it waits for its turn at the server nev
   const [client, server] = sessions[0].map(({ multiplexer }) => multiplexer)
   // They arrive as one burst, and the client's CANCELs never do.
   const burst = []
-  client.link.trySend = (parts, tag) => burst.push([Buffer.concat(parts), tag])
+  client.link.tryPack = (tag, { parts }) => burst.push([Buffer.concat(parts), tag])
   for (let index = 0; index < 100; index++) call('compute', null, { timeoutMs: 500 })
   Object.defineProperty(server.link, 'hasUnread', { value: true })
   for (const message of burst) server.handleMessage(...message)

@@ -1,7 +1,9 @@
 // What a peer can send: the wire's vectors, its limits, and damage.
 import { readFileSync } from 'node:fs'
 import test from 'ava'
-import { u32, u64 } from '../../dist/frames/wire.js'
+import { MAX_CONTROL_BYTES, u32, u64 } from '../../dist/channels/wire.js'
+import { CallKind } from '../../dist/rpc/wire.js'
+import { TopicKind } from '../../dist/topics/wire.js'
 import { decodeValue } from '../../dist/values/decode.js'
 import { encodeValue } from '../../dist/values/encode.js'
 import { CONVERSATIONS, converse, tryMutations } from '../helpers/mutation.mjs'
@@ -39,40 +41,51 @@ test('both ends hold a value to 64 levels and 2^22 items, before anything is all
 })
 
 test('each limit on what a peer can make an end hold drops the connection', (t) => {
-  const begin = (channel, length, kind = 4) => [1, 0, channel, Buffer.concat([u32(length), Buffer.of(kind)])]
   const [, [, , , value], , item] = CONVERSATIONS.server
   const subscribe = (channel, window, filters) => [
-    4,
+    TopicKind.Subscribe,
     0,
     channel,
     Buffer.concat([u64(window), u64(0), Buffer.alloc(2 * filters)]),
   ]
   for (const [name, opening, frames, why] of [
-    ['server', 0, [[4, 0, 1, value]], /OPEN is not its first/],
-    ['server', 1, [[4, 0, 5, value]], /past the limit/],
-    ['server', 1, [[4, 2, 1, value]], /not listed/],
-    ['server', 3, [[4, 0, 2, value]], /channel in use/],
+    ['server', 0, [[CallKind.Call, 0, 1, value]], /OPEN is not its first/],
+    ['server', 1, [[CallKind.Call, 0, 5, value]], /past the limit/],
+    ['server', 1, [[CallKind.Call, 2, 1, value]], /not listed/],
+    ['server', 3, [[CallKind.Call, 0, 2, value]], /channel in use/],
     ['server', 3, Array(33).fill(item), /without credit/],
-    ['server', 3, [[10, 0, 2, u32(5 << 20)]], /too much credit/],
-    ['server', 1, [begin(1, 2 ** 31)], /too large/],
-    ['server', 1, [[4, 0, 1, Buffer.alloc(16 + 4097)]], /too large/],
-    ['server', 1, Array.from({ length: 33 }, (_, index) => begin(index + 1, 100)), /too many frames are unfinished/],
-    ['client', 1, [begin(1, 8 + 4097, 5)], /too large/],
+    ['server', 3, [...Array(31).fill(item), [CallKind.Item, 0, 2, Buffer.alloc(1025)]], /without credit/],
+    [
+      'server',
+      2,
+      [
+        [CallKind.Call, 1, 2, Buffer.concat([u32(0), u32(1 << 16), item[3]])],
+        [CallKind.Need, 0, 2, u32(1)],
+      ],
+      /does not suit/,
+    ],
+    ['server', 1, [[CallKind.Call, 0, 1, Buffer.alloc(16 + 4097)]], /request is too large/],
+    ['server', 1, [[CallKind.Call, 0, 1, Buffer.alloc(16 + 4097 + 2 ** 16)]], /frame is too large/],
+    ['server', 3, [[CallKind.Item, 0, 2, Buffer.alloc(8 + 4097)]], /frame is too large/],
+    ['server', 1, [[CallKind.Cancel, 0, 1, Buffer.alloc(MAX_CONTROL_BYTES + 1)]], /frame is too large/],
+    ['client', 1, [[CallKind.Reply, 0, 1, Buffer.alloc(8 + 4097)]], /frame is too large/],
+    ['client', 1, Array(33).fill(item), /without credit/],
+    ['subscriber', 3, [[TopicKind.Message, 3, 1, Buffer.alloc(4097)]], /frame is too large/],
     ['publisher', 1, [subscribe(2 ** 14 + 1, 1, 1)], /past the limit/],
     ['publisher', 1, [subscribe(1, 2 ** 30 + 1, 1)], /malformed/],
     ['publisher', 1, [subscribe(1, 1, 2 ** 16), subscribe(2, 1, 1)], /too many filters/],
-    ['publisher', 2, [[10, 0, 1, Buffer.concat([u64(10), u64(0)])]], /more than it was sent/],
-    ['subscriber', 3, Array(4).fill([9, 3, 1]), /overrun/],
+    ['publisher', 2, [[TopicKind.Credit, 0, 1, Buffer.concat([u64(10), u64(0)])]], /more than it was sent/],
+    ['subscriber', 3, Array(4).fill([TopicKind.Message, 3, 1]), /overrun/],
   ]) {
     const conversation = [...CONVERSATIONS[name].slice(0, opening), ...frames]
     t.is(converse(name, conversation.slice(0, -1)), undefined)
-    t.regex(converse(name, conversation).message, why)
+    t.regex(String(converse(name, conversation)), why)
   }
 })
 
 test('by default a client may have 1,024 calls to one method under way, and no more', (t) => {
   const [open, [, , , value]] = CONVERSATIONS.server
-  const calls = (count) => Array.from({ length: count }, (_, index) => [4, 2, index + 1, value])
+  const calls = (count) => Array.from({ length: count }, (_, index) => [CallKind.Call, 2, index + 1, value])
   t.is(converse('serverWithNoLimit', [open, ...calls(1024)]), undefined)
   t.regex(converse('serverWithNoLimit', [open, ...calls(1025)]).message, /past the limit/)
 })

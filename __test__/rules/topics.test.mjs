@@ -1,8 +1,8 @@
 // The rules of topics, from seeds: 200 topics, and subscribers that come, go, stall and die.
 import assert from 'node:assert/strict'
 import test from 'ava'
-import { Body } from '../../dist/frames/body.js'
-import { u64 } from '../../dist/frames/wire.js'
+import { Body } from '../../dist/channels/body.js'
+import { u64 } from '../../dist/channels/wire.js'
 import { Dispatcher } from '../../dist/topics/dispatcher.js'
 import { PublisherSession } from '../../dist/topics/publisher-session.js'
 import { SubscriptionQueue } from '../../dist/topics/subscription-queue.js'
@@ -25,12 +25,12 @@ class Feed {
 
   constructor(world, slowTimeoutMs) {
     this.world = world
-    this.dispatcher = new Dispatcher({ host: 'simulated', port: 0 }, world.clock, slowTimeoutMs)
+    this.dispatcher = new Dispatcher({ host: 'simulated', port: 0 }, world.clock, slowTimeoutMs, world.stager)
   }
 
   async publish(topic, number, size, mayWithdraw = false) {
     const data = numbered(number, size)
-    const body = Body.borrowing([data])
+    const body = Body.borrowing([data], this.world.stager)
     const take = () => {
       this.taken.push({ topic, number, size })
       data.fill(0)
@@ -155,7 +155,7 @@ async function simulate(seed) {
     [3, () => world.pick(logs).leave()],
     [3, () => world.pick(subscribers).link.destroy(new Error('cut'))],
     [2, () => world.pick(subscribers).link.interrupt(30)],
-    [2, () => Object.assign(world.pick(subscribers).link, { msPerPart: 5 })],
+    [2, () => Object.assign(world.pick(subscribers).link, { msPerPage: 5 })],
     [1, () => world.pause(world.pick([1, 150]))],
   ]
   subscribe()
@@ -209,7 +209,7 @@ async function record(seed) {
   await world.run()
   const { link } = subscriber
   const HINDRANCES = {
-    slowLink: () => Object.assign(link, { msPerPart: 25 }),
+    slowLink: () => Object.assign(link, { msPerPage: 25 }),
     outage: () => link.interrupt(20_000),
     pause: () => world.pause(20_000),
     // The reader's thread is busy with its queue, and reads nothing from the link.
@@ -249,7 +249,7 @@ async function watchCameras(seed) {
   const subscriber = feed.addSubscriber()
   const log = feed.subscribe(subscriber, { filters: [{ prefix: '' }], policy, window })
   await world.run()
-  subscriber.link.msPerPart = world.pick([0, 0, 2000])
+  subscriber.link.msPerPage = world.pick([0, 0, 2000])
   const lags = []
   log.readSteadily(() => {
     if (feed.taken.length < ticks * cameras) lags.push((feed.taken.length - log.events.at(-1).number) / cameras)
@@ -268,7 +268,7 @@ async function watchCameras(seed) {
   check(log, feed.taken)
   shown.delete(undefined)
   assert.equal(shown.size, cameras, `${policy}: a camera was never shown`)
-  if (policy === 'latest' && subscriber.link.msPerPart === 0)
+  if (policy === 'latest' && subscriber.link.msPerPage === 0)
     assert(Math.max(...lags) < 6 + (cameras * 40) / 25, `a frame was ${Math.max(...lags)} ticks old`)
 }
 
@@ -330,11 +330,12 @@ test('the latest is sent when the subscription that backed up its link ends', as
   for (const number of [0, 1]) feed.publish('camera', number, 64)
   // One message may pass the bound on what is queued, as the subscriber could have asked for one so large.
   const [session] = feed.sessions
-  session.multiplexer.writer.send(TopicKind.Message, 0, 2, new Body([Buffer.alloc(80 << 20)]))
+  session.multiplexer.outbox.send(TopicKind.Message, 0, 2, new Body([Buffer.alloc(80 << 20)]))
   subscriber.link.isFrozen = true
   session.handleFrame(TopicKind.Credit, 0, 1, Buffer.concat([u64(64), u64(0)]))
   t.is(session.delivered, 1)
   session.handleFrame(TopicKind.Unsubscribe, 0, 2, Buffer.alloc(0))
+  await world.run(1)
   t.is(session.delivered, 2)
 })
 
