@@ -16,7 +16,7 @@ export interface Link {
   /** Whether the peer reads staged bytes where they lie. */
   readonly sharesMemory: boolean
   /** Copies a small frame into the open page, if that has room. The frame overtakes any frame that waits. */
-  tryPack(tag: number, body: Body): boolean
+  tryPack(tag: number, data: Uint8Array | Uint8Array[]): boolean
   /**
    * Returns whether the frame has left. Otherwise its ticket comes to `Outbox.handleSent`, unless the link closes first.
    * Until then a large body with lent parts must be held. Any other body has been copied.

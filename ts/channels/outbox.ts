@@ -1,7 +1,7 @@
 // Hands frames to a connection, and keeps account of the frames that wait there.
 import { nothing } from '../common/deadline'
 import { errorAt, typeError } from '../common/errors'
-import { type Body, NO_BODY } from './body'
+import { Body, NO_BODY } from './body'
 import type { Link } from './link'
 import { tagOf } from './wire'
 
@@ -64,7 +64,8 @@ export class Outbox {
     if (this.#state !== 'open') return NO_TICKET
     if (body.lent.length > 0 && !body.isIntact) return this.#stop(detached())
     const tag = tagOf(kind, argument, channel)
-    const isPacked = this.queuedBytesOn(channel) === 0 ? this.#link.tryPack(tag, body) : false
+    const isPackable = !body.isLarge && this.queuedBytesOn(channel) === 0
+    const isPacked = isPackable ? this.#link.tryPack(tag, body.parts.length === 1 ? body.parts[0] : body.parts) : false
     const hasLeft = isPacked ? true : this.#link.send(channel, tag, ++this.#lastTicket, body)
     if (hasLeft) return NO_TICKET
     const frame = { kind, channel, bytes: Math.max(body.length, LEAST_BYTES), account, body: undefined }
@@ -74,6 +75,13 @@ export class Outbox {
     if (this.#queued.size > MOST_QUEUED_FRAMES)
       this.#stop(errorAt(this.#link.remoteAddress, 'ENOMEM', `${MOST_QUEUED_FRAMES} frames are waiting for the peer`))
     return this.#lastTicket
+  }
+
+  /** As `send`, for borrowed bytes that are not large. They need a `Body` only if they cannot be packed. */
+  sendSmall(kind: number, argument: number, channel: number, data: Uint8Array): void {
+    const isClear = this.#state === 'open' && this.queuedBytes === 0
+    const isPacked = isClear ? this.#link.tryPack(tagOf(kind, argument, channel), data) : false
+    if (!isPacked) this.send(kind, argument, channel, Body.borrowing([data]))
   }
 
   #tally({ channel, account }: QueuedFrame, change: number): void {

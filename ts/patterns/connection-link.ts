@@ -71,8 +71,8 @@ export class ConnectionLink implements Link {
     this.#state.handOut()
   }
 
-  tryPack(tag: number, { parts, isLarge }: Body): boolean {
-    return !isLarge && !this.hasEnded && this.#pageWriter.tryWrite(parts.length === 1 ? parts[0] : parts, tag)
+  tryPack(tag: number, data: Uint8Array | Uint8Array[]): boolean {
+    return !this.hasEnded && this.#pageWriter.tryWrite(data, tag)
   }
 
   send(channel: number, tag: number, ticket: number, body: Body): boolean {

@@ -2,8 +2,8 @@
 import type { Body } from '../channels/body'
 import { regionOf } from '../memory/region'
 
-/** So much is copied at a time. It is still in the processor's cache when it is sent. */
-const COPIED_BYTES = 1 << 20
+/** So much is copied at a time. It is still in the processor's cache when it is sent, and holds up a small frame only briefly. */
+const COPIED_BYTES = 256 << 10
 
 export class LentFeed {
   readonly #body: Body

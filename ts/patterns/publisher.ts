@@ -107,14 +107,10 @@ export class Publisher
     try {
       const deadline = options === undefined ? undefined : deadlineOf(options)
       deadline?.signal?.throwIfAborted()
-      const body = this.#borrow(data)
-      const isPublished = this.#dispatcher.tryPublish(topic, body)
-      if (isPublished) {
-        body.release()
-        return this.#pacer.pause() ?? RESOLVED
-      }
+      const isPublished = this.#tryPublish(topic, data)
+      if (isPublished) return this.#pacer.pause() ?? RESOLVED
       const published = deferredSend()
-      this.#wait(topic, body, deadline ?? {}, published.resolve, published.reject)
+      this.#wait(topic, this.#borrow(data), deadline ?? {}, published.resolve, published.reject)
       return published.promise
     } catch (error) {
       return rejectedSend(error)
@@ -126,8 +122,14 @@ export class Publisher
    * one iteration of the event loop it says false once, so that falling back on `await publish` lets the loop run.
    */
   tryPublish(topic: Topic, data: Data): boolean {
+    return (this.#closing !== undefined || !this.#pacer.mustRefuse()) && this.#tryPublish(topic, data)
+  }
+
+  #tryPublish(topic: Topic, data: Data): boolean {
+    const isSmallSent = data instanceof Uint8Array && !this.#closing && this.#dispatcher.tryPublishSmall(topic, data)
+    if (isSmallSent) return true
     const body = this.#borrow(data)
-    const isPublished = !this.#pacer.mustRefuse() && this.#dispatcher.tryPublish(topic, body)
+    const isPublished = this.#dispatcher.tryPublish(topic, body)
     body.release()
     return isPublished
   }

@@ -69,7 +69,10 @@ export class PageWriter {
   /** `write`, for any message. */
   tryWrite(data: Uint8Array | Uint8Array[], tag: number): boolean {
     if (tag >>> 0 !== tag) return false
-    if (!Array.isArray(data)) return this.write(data, tag)
+    return Array.isArray(data) ? this.#writeParts(data, tag) : this.write(data, tag)
+  }
+
+  #writeParts(data: Uint8Array[], tag: number): boolean {
     const length = sizeOf(data)
     let at = this.#beginRecord(length, tag)
     if (at < 0) return false

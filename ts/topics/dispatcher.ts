@@ -4,6 +4,7 @@ import { errorAt, typeError } from '../common/errors'
 import { Queue } from '../common/queue'
 import type { Address } from '../common/types'
 import { Body, type Stager } from '../channels/body'
+import { LARGE_FRAME_BYTES } from '../channels/wire'
 import type { Feed, RemoteSubscription, WaitingPublish } from './remote-subscription'
 import { type Route, Routes } from './routes'
 import type { Topic } from './types'
@@ -39,6 +40,18 @@ export class Dispatcher implements Feed {
     const blocker = this.#findBlocker(route, body.length, Infinity)
     if (!blocker) this.#deliver(route, body)
     return !blocker
+  }
+
+  /** The hot path, which makes no `Body`. If it returns false it has done nothing, and `tryPublish` decides. */
+  tryPublishSmall(topic: Topic, data: Uint8Array): boolean {
+    const { length } = data
+    if (this.#waitingCount > 0 || length >= LARGE_FRAME_BYTES) return false
+    const route = this.routes.find(topic)
+    const subscriptions = this.routes.subscriptionsOf(route)
+    for (let index = 0; index < subscriptions.length; index++)
+      if (!subscriptions[index].isClearFor(route, length)) return false
+    for (let index = 0; index < subscriptions.length; index++) subscriptions[index].sendSmall(route, data)
+    return true
   }
 
   /** For a publish that `tryPublish` has turned away. Returns the function that withdraws it. */

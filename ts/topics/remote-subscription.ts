@@ -3,6 +3,7 @@ import type { Clock } from '../common/clock'
 import { Heap, type HeapItem } from '../common/heap'
 import { Body } from '../channels/body'
 import type { Multiplexer } from '../channels/multiplexer'
+import type { Outbox } from '../channels/outbox'
 import { expect, u64 } from '../channels/wire'
 import { KeptMessages, type KeptTotals } from './kept-messages'
 import type { Route, Routes } from './routes'
@@ -62,6 +63,7 @@ export class RemoteSubscription {
   isWaitedFor: boolean
   readonly #feed: Feed
   readonly #subscriber: SubscriberAccount
+  readonly #outbox: Outbox
   readonly #channel: number
   readonly #window: number
   /** The cost of what has been sent, and of what has been reported read. */
@@ -86,6 +88,7 @@ export class RemoteSubscription {
   constructor(feed: Feed, subscriber: SubscriberAccount, terms: SubscriptionTerms) {
     this.#feed = feed
     this.#subscriber = subscriber
+    this.#outbox = subscriber.multiplexer.outbox
     this.filters = terms.filters
     this.policy = terms.policy
     this.#channel = terms.channel
@@ -101,7 +104,7 @@ export class RemoteSubscription {
 
   /** What has left and is known to be holding it up. */
   get stalledBytes(): number {
-    const queued = this.#subscriber.multiplexer.outbox.queuedBytesOn(this.#channel)
+    const queued = this.#outbox.queuedBytesOn(this.#channel)
     return this.#isStalled ? Math.max(0, this.#sent - this.#read - queued) : 0
   }
 
@@ -110,7 +113,7 @@ export class RemoteSubscription {
   }
 
   #hasRoom(length: number): boolean {
-    const { outbox } = this.#subscriber.multiplexer
+    const outbox = this.#outbox
     const isBackedUp = outbox.queuedBytes >= MOST_QUEUED_BYTES && outbox.queuedBytesOn(this.#channel) > 0
     return !isBackedUp && admits(this.#window, this.#sent - this.#read, costOfMessage(length))
   }
@@ -156,7 +159,8 @@ export class RemoteSubscription {
    * and its other subscriptions must not take that away.
    */
   offer(route: Route<RemoteSubscription>, body: Body): void {
-    const [number, kept] = [this.#offered++, this.#kept]
+    const number = this.#offered++
+    const kept = this.#kept
     const isAccepted = this.#accepts(body.length)
     if (isAccepted && (this.isWaitedFor || (kept.size === 0 && this.#hasRoom(body.length)))) {
       this.#send(route, body, number, this.#tooLarge)
@@ -171,16 +175,41 @@ export class RemoteSubscription {
     this.#stall()
   }
 
+  /** Whether a message has room, and no gap, name or queued frame has to go before it. */
+  isClearFor(route: Route<RemoteSubscription>, length: number): boolean {
+    return (
+      this.#offered === this.#told &&
+      this.#outbox.queuedBytes === 0 &&
+      admits(this.#window, this.#sent - this.#read, costOfMessage(length)) &&
+      this.#accepts(length) &&
+      this.#isNamed(route)
+    )
+  }
+
+  /** For a small message that it is clear for. */
+  sendSmall(route: Route<RemoteSubscription>, data: Uint8Array): void {
+    this.#outbox.sendSmall(TopicKind.Message, route.id, this.#channel, data)
+    this.#countSent(route, data.length, this.#offered++)
+  }
+
   #send(route: Route<RemoteSubscription>, body: Body, number: number, tooLarge: number): void {
     if (number > this.#told) this.#reportGapBefore(number, tooLarge)
-    if (route.epoch !== this.#epoch || (this.#named[route.id >> 3] & (1 << (route.id & 7))) === 0) this.#name(route)
+    if (!this.#isNamed(route)) this.#name(route)
     this.#sendFrame(TopicKind.Message, route.id, body)
+    this.#countSent(route, body.length, number)
+    if (body.lent.length > 0) this.#subscriber.handleLent()
+  }
+
+  #countSent(route: Route<RemoteSubscription>, length: number, number: number): void {
     this.#told = number + 1
-    this.#sent += costOfMessage(body.length)
+    this.#sent += costOfMessage(length)
     this.#subscriber.delivered++
     if (this.policy === 'drop') this.#kept.noteSent(route.topic, number)
     if (this.#refusedLength !== undefined && !this.blocked.first) this.#endHoldingUp()
-    if (body.lent.length > 0) this.#subscriber.handleLent()
+  }
+
+  #isNamed({ id, epoch }: Route<RemoteSubscription>): boolean {
+    return epoch === this.#epoch && (this.#named[id >> 3] & (1 << (id & 7))) !== 0
   }
 
   #name({ topic, id, epoch }: Route<RemoteSubscription>): void {
@@ -205,7 +234,7 @@ export class RemoteSubscription {
   }
 
   #sendFrame(kind: TopicKind, argument: number, body?: Body): void {
-    this.#subscriber.multiplexer.outbox.send(kind, argument, this.#channel, body)
+    this.#outbox.send(kind, argument, this.#channel, body)
   }
 
   handleCredit(credit: number): void {
@@ -231,7 +260,7 @@ export class RemoteSubscription {
    * published first would be the oldest again before the others had had their turn.
    */
   #hasRoomForRound(): boolean {
-    return this.#hasRoom(0) && this.#subscriber.multiplexer.outbox.queuedBytes < MOST_QUEUED_BYTES
+    return this.#hasRoom(0) && this.#outbox.queuedBytes < MOST_QUEUED_BYTES
   }
 
   #sendKept(mayGo: (body: Body) => boolean): void {

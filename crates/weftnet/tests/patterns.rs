@@ -303,7 +303,10 @@ fn a_subscriber_that_takes_nothing_does_not_hold_up_a_zero_copy_publish() {
         });
         publishing.block_on(subscribed.notified());
         let _subscription = subscribing.join().unwrap();
-        publishing.block_on(publisher.publish_zero_copy("a", &[], &[region.slice(..).unwrap()])).unwrap();
+        // The subscriber's library takes the first message, which uses up the credit of its stream.
+        for _ in 0..2 {
+            publishing.block_on(publisher.publish_zero_copy("a", &[], &[region.slice(..).unwrap()])).unwrap();
+        }
     });
     assert!(region.get_mut().is_some() && publisher.subscriber_count("a") == 0);
 }

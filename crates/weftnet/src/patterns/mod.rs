@@ -15,6 +15,8 @@ mod rpc_client;
 mod rpc_server;
 mod service;
 mod subscriber;
+#[cfg(test)]
+mod traces;
 mod waiting;
 
 pub use items::{ItemSender, Items, RequestSender};

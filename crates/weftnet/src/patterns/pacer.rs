@@ -90,6 +90,10 @@ impl Sampler {
         left > 0
     }
 
+    pub fn look_next(&self) {
+        self.skips_left.store(0, Relaxed);
+    }
+
     fn next_stride(&self) -> u32 {
         let (mut last_look, now) = (self.last_look.lock(), Instant::now());
         let stride = last_look.filter(|(at, _)| now - *at < QUICK_STRIDE).map_or(1, |(_, stride)| 2 * stride);

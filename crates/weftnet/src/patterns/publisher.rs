@@ -163,6 +163,7 @@ impl Publisher {
     pub fn try_publish(&self, topic: impl Into<Topic>, data: impl AsRef<[u8]>) -> Result<bool> {
         let (topic, data, Shared { feed, pacer, sampler, .. }) = (topic.into(), data.as_ref(), &*self.shared);
         if !sampler.may_skip() && pacer.must_refuse(Instant::now()) {
+            sampler.look_next();
             return Ok(false);
         }
         let staged = self.stage_if_large(&topic, data)?;

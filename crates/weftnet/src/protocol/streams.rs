@@ -1,6 +1,6 @@
 //! The sending side of the streams other than stream 0: what waits on each, and which one gets the next page.
 //!
-//! A small message whose stream has nothing waiting needs none of this. It is a record on stream 0, and so arrives before
+//! A small message whose stream has nothing waiting needs none of this. It goes on stream 0, and so arrives before
 //! whatever its stream sends later. Any other message waits here, and a stream sends one message at a time.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -243,12 +243,19 @@ impl<P: Payload> Streams<P> {
     }
 
     /// The next page of a fragmented message. One that is whole counts in `outbound` as sent.
+    ///
+    /// Pages go by turns to the oldest message, so that a long one is never starved, and to the message that is nearest to its
+    /// end, so that short ones overtake. Equal shares would make all of them late.
     pub fn next_frame(&mut self, outbound: &mut Outbound<P>) -> Option<OutgoingFrame<P>> {
-        let (index, frame) =
-            self.begin(Line::Medium, outbound).or_else(|| self.begin(Line::Bulk, outbound)).or_else(|| {
-                let index = self.next_to_continue()?;
-                Some((index, self.open[index].message.cut(outbound.limits)))
-            })?;
+        self.is_turn_of_oldest = !self.is_turn_of_oldest;
+        let mut lines = [Line::Medium, Line::Bulk];
+        lines.rotate_left(self.is_turn_of_oldest.into());
+        let oldest = self.ready().next().filter(|_| self.is_turn_of_oldest).map(|(index, _)| index);
+        let begun = lines.into_iter().filter(|_| oldest.is_none()).find_map(|line| self.begin(line, outbound));
+        let (index, frame) = begun.or_else(|| {
+            let index = oldest.or_else(|| Some(self.ready().min_by_key(|(_, unsent)| *unsent)?.0))?;
+            Some((index, self.open[index].message.cut(outbound.limits)))
+        })?;
         self.has_starved |= self.open[index].message.is_starved();
         if self.open[index].message.unsent() == 0 {
             let Open { stream, ticket, message } = self.open.remove(index);
@@ -294,14 +301,5 @@ impl<P: Payload> Streams<P> {
     fn ready(&self) -> impl Iterator<Item = (usize, usize)> {
         let ready = self.open.iter().enumerate().filter(|(_, open)| open.message.is_ready());
         ready.map(|(index, open)| (index, open.message.unsent()))
-    }
-
-    /// Pages go by turns to the message that is nearest to its end, so that short ones overtake, and to the oldest, so that
-    /// a long one is never starved. Equal shares would make all of them late.
-    fn next_to_continue(&mut self) -> Option<usize> {
-        self.is_turn_of_oldest = !self.is_turn_of_oldest;
-        let next =
-            if self.is_turn_of_oldest { self.ready().next() } else { self.ready().min_by_key(|(_, unsent)| *unsent) };
-        next.map(|(index, _)| index)
     }
 }

@@ -149,7 +149,8 @@ async fn a_loop_of_try_publish_lets_a_subscriber_in() {
             publisher.publish("a", [0]).await.unwrap();
         }
     }
-    assert!(matches!(receiving.await.unwrap(), Ok(Some(Delivery::Message(_)))));
+    let received = receiving.await.unwrap();
+    assert!(matches!(received, Ok(Some(Delivery::Message(_)))), "{received:?}");
 }
 
 #[tokio::test]
