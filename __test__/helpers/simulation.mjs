@@ -63,14 +63,15 @@ class SimulatedLink {
     this.sharesMemory = world.random(2) === 0
   }
 
-  tryPack(tag, body) {
-    const hasRoom = !body.isLarge && !this.hasEnded && this.#inFlight.length < this.capacity
-    if (hasRoom) this.#inFlight.push({ data: join(body.parts), tag, pageBytes: body.length })
+  tryPack(tag, parts) {
+    const hasRoom = !this.hasEnded && this.#inFlight.length < this.capacity
+    const data = join([parts].flat())
+    if (hasRoom) this.#inFlight.push({ data, tag, pageBytes: data.length })
     return hasRoom
   }
 
   send(channel, tag, ticket, body) {
-    if (this.firstUnsent(channel) === Infinity && this.tryPack(tag, body)) return true
+    if (this.firstUnsent(channel) === Infinity && !body.isLarge && this.tryPack(tag, body.parts)) return true
     this.#queued.push({ channel, tag, ticket, parts: this.#take(body), unsent: body.length })
     return false
   }

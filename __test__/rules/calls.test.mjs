@@ -316,7 +316,7 @@ test('a call whose deadline passes while it waits for its turn at the server nev
   const [client, server] = sessions[0].map(({ multiplexer }) => multiplexer)
   // They arrive as one burst, and the client's CANCELs never do.
   const burst = []
-  client.link.tryPack = (tag, { parts }) => burst.push([Buffer.concat(parts), tag])
+  client.link.tryPack = (tag, data) => burst.push([Buffer.concat([data].flat()), tag])
   for (let index = 0; index < 100; index++) call('compute', null, { timeoutMs: 500 })
   Object.defineProperty(server.link, 'hasUnread', { value: true })
   for (const message of burst) server.handleMessage(...message)

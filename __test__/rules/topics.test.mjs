@@ -35,7 +35,7 @@ class Feed {
       this.taken.push({ topic, number, size })
       data.fill(0)
     }
-    if (this.dispatcher.tryPublish(topic, body)) return take()
+    if (this.dispatcher.tryPublishSmall(topic, data) || this.dispatcher.tryPublish(topic, body)) return take()
     await new Promise((resolve) => {
       const withdraw = this.dispatcher.wait(topic, body, () => resolve(take()))
       if (mayWithdraw) this.world.clock.after(1, () => resolve(withdraw()))

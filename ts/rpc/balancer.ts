@@ -1,9 +1,10 @@
 // Gives each call to the connected server with the fewest under way, and holds calls while none has room.
+
+import type { Link } from '../channels/link'
 import { afterRunning, type Clock } from '../common/clock'
 import { errorAt, type WeftError } from '../common/errors'
 import { Queue } from '../common/queue'
 import type { Address } from '../common/types'
-import type { Link } from '../channels/link'
 import { type CallTerms, ClientCall } from './client-call'
 import { ClientSession } from './client-session'
 
@@ -32,8 +33,8 @@ export class Balancer {
   readonly #owner: BalancerOwner
   readonly #sessions = new Set<ClientSession>()
   #ready: ClientSession[] = []
-  /** Where the search for a server starts, so that equally loaded ones take turns. */
-  #turn = 0
+  /** The index of the server that was chosen last. The search starts after it, so that equally loaded servers take turns. */
+  #lastChosen = 0
   /** The calls that wait while no server has room for any call, in order. */
   readonly #waiting = new Queue<ClientCall>()
   /** By lane, the calls that wait only because their own method has no room. They hold up no other method's. */
@@ -159,11 +160,14 @@ export class Balancer {
 
   #leastLoaded(call: ClientCall): ClientSession | undefined {
     const ready = this.#ready
+    const first = this.#lastChosen + 1
     let best: ClientSession | undefined
-    this.#turn = this.#turn + 1 < ready.length ? this.#turn + 1 : 0
     for (let step = 0; step < ready.length; step++) {
-      const session = ready[(this.#turn + step) % ready.length]
-      if ((!best || session.load < best.load) && session.hasRoomFor(call)) best = session
+      const index = (first + step) % ready.length
+      const session = ready[index]
+      if ((best && session.load >= best.load) || !session.hasRoomFor(call)) continue
+      best = session
+      this.#lastChosen = index
     }
     return best
   }

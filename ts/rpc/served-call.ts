@@ -1,5 +1,7 @@
 // One call at its server, from its CALL until its method has stopped.
 import { AsyncResource } from 'node:async_hooks'
+import type { Body } from '../channels/body'
+import { expect, padded, readU32 } from '../channels/wire'
 import type { Clock } from '../common/clock'
 import { nothing } from '../common/deadline'
 import { isTraced, SERVE } from '../common/diagnostics'
@@ -7,8 +9,6 @@ import { errorAt } from '../common/errors'
 import { type Deferred, deferred } from '../common/promises'
 import type { Cancel } from '../common/timers'
 import type { Address } from '../common/types'
-import type { Body } from '../channels/body'
-import { expect, padded, readU32 } from '../channels/wire'
 import { decodeValue } from '../values/decode'
 import { encodeValue } from '../values/encode'
 import { Lender, releaseLent } from '../values/lend'
@@ -126,9 +126,10 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     return this.#controller.signal
   }
 
-  /** The session has taken the call on. */
+  /** The session has taken the call on. A call of the wrong shape is refused before its request is given any credit. */
   handleAccepted(): void {
-    this.#requestItems?.topUp()
+    if (this.#method.surelyStreams && !this.#expectsStream) this.#fail(FailureReason.WrongShape)
+    else this.#requestItems?.topUp()
   }
 
   /** Runs the method, unless its caller has given up or the connection has no room for its reply. The turn must be this call's, or free. */
@@ -136,7 +137,6 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     if (this.hasDeadline && this.#host.clock.now() >= this.#expiresAt) this.#expire()
     if (this.#state !== 'waiting') endTurn(this)
     else if (this.#host.strays?.isOverloaded(this.#method.id)) this.#fail(FailureReason.Overloaded)
-    else if (this.#method.surelyStreams && !this.#expectsStream) this.#fail(FailureReason.WrongShape)
     else if (this.#tryClaim()) this.#scope.runInAsyncScope(this.#decodeAndRun, this, this.#takeFrame() as Buffer)
     else this.#waitToStart()
   }
