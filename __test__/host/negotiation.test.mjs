@@ -9,7 +9,7 @@ import { relay } from '../helpers/relay.mjs'
 
 const mismatchWith = (theirs) => ({
   code: 'ERR_PROTOCOL',
-  message: new RegExp(`the peer speaks weftnet protocol version ${theirs}, and this end version 3; upgrade both ends`),
+  message: new RegExp(`the peer speaks weftnet protocol version ${theirs}, and this end version 4; upgrade both ends`),
 })
 
 /** Makes a greeting or a refusal one from an end that speaks this range of versions. */

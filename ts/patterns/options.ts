@@ -3,10 +3,10 @@ import { ConnectionManager } from '../api/manager'
 import type { ManagerState } from '../api/manager-state'
 import { connectionSettings } from '../api/settings'
 import type { ConnectionSettings } from '../binding'
+import { MAX_PAYLOAD_BYTES } from '../channels/wire'
 import { integer, optionsOf } from '../common/checks'
 import { typeError } from '../common/errors'
 import type { AddressLike } from '../common/types'
-import { MAX_PAYLOAD_BYTES } from '../channels/wire'
 
 /** An array is the rails of one peer. */
 export type Rails = AddressLike | readonly AddressLike[]

@@ -1,8 +1,8 @@
 // What a server and a publisher share: a listener whose connections each get a session.
 import { Acceptor } from '../api/acceptor'
+import type { Multiplexer } from '../channels/multiplexer'
 import { nothing } from '../common/deadline'
 import type { ListenOptions } from '../common/types'
-import type { Multiplexer } from '../channels/multiplexer'
 import { KeepAlive } from '../runtime/keep-alive'
 import { Pacer } from '../runtime/pacer'
 import { ConnectionLink } from './connection-link'

@@ -60,7 +60,7 @@ export class CallChannel {
 
   /** Withdraws the frames that have not wholly left. Returns whether its CALL was among those. */
   withdraw(): boolean {
-    const first = this.#multiplexer.outbox.withdraw(this.id)
-    return this.#callTicket !== NO_TICKET && first <= this.#callTicket
+    const wasUnsent = this.unsentCall !== undefined
+    return this.#multiplexer.outbox.withdraw(this.id) <= this.#callTicket && wasUnsent
   }
 }

@@ -1,4 +1,8 @@
 // One call at its caller, from when it is made until it has settled, on however many connections.
+
+import { Body } from '../channels/body'
+import type { Link } from '../channels/link'
+import { expect, readU32 } from '../channels/wire'
 import { OUTGOING } from '../common/buffers'
 import { nothing } from '../common/deadline'
 import { type ErrorCode, errorAt, throwToCaller, type WeftError } from '../common/errors'
@@ -6,9 +10,6 @@ import { printable } from '../common/printable'
 import type { Deferred } from '../common/promises'
 import type { Cancel } from '../common/timers'
 import type { Address } from '../common/types'
-import { Body } from '../channels/body'
-import type { Link } from '../channels/link'
-import { expect, readU32 } from '../channels/wire'
 import { decodeValue } from '../values/decode'
 import { encodeValue } from '../values/encode'
 import type { CallChannel } from './call-channel'

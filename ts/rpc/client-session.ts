@@ -1,8 +1,9 @@
 // A client's connection to one server: gives calls their channels, and passes the server's frames on to them.
-import { copyOf } from '../common/buffers'
+
 import type { Link } from '../channels/link'
 import { type FrameHandler, Multiplexer } from '../channels/multiplexer'
 import { CONNECTION, expect, readU32 } from '../channels/wire'
+import { copyOf } from '../common/buffers'
 import { decodeValue } from '../values/decode'
 import { CallChannel } from './call-channel'
 import type { CallCarrier, ClientCall } from './client-call'

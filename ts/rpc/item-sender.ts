@@ -1,5 +1,5 @@
-import { nothing } from '../common/deadline'
 import type { Body } from '../channels/body'
+import { nothing } from '../common/deadline'
 import { encodeValue } from '../values/encode'
 import { Lender, releaseLent } from '../values/lend'
 import { closeSource, isNodeStream, openSource, type Source } from './sources'

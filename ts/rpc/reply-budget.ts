@@ -12,16 +12,18 @@ const METHOD_SHARE = 1 << 20
 const FIRST_ALLOWANCE = 64 << 20
 /** Calls may be waiting for each other. So the allowance doubles this often while calls wait and the method has nothing queued. */
 const GROWTH_INTERVAL_MS = 50
+/** For replies of a known size it passes `MOST_QUEUED_BYTES` only after so many intervals in which no claim has ended. */
+const STUCK_INTERVALS = 100
 const UNKNOWN_REPLY_BYTES = 2 << 20
 
 /** What a method's replies have lately been like, on all connections. */
 export class ReplySize {
   expected = UNKNOWN_REPLY_BYTES
-  #isKnown = false
+  isKnown = false
 
   note(bytes: number): void {
-    this.expected = this.#isKnown ? Math.max(bytes, (this.expected >>> 3) * 7) : bytes
-    this.#isKnown = true
+    this.expected = this.isKnown ? Math.max(bytes, (this.expected >>> 3) * 7) : bytes
+    this.isKnown = true
   }
 }
 
@@ -34,6 +36,7 @@ export class ReplyBudget implements Account {
   readonly #line = new Queue<() => void>()
   #claims = 0
   #allowance = FIRST_ALLOWANCE
+  #stuckIntervals = 0
   #cancelGrowth: Cancel | undefined
 
   constructor(outbox: Outbox, clock: Clock, size: ReplySize) {
@@ -56,6 +59,7 @@ export class ReplyBudget implements Account {
 
   release(): void {
     this.#claims--
+    this.#stuckIntervals = 0
     if (this.#line.size > 0) this.serveLine()
   }
 
@@ -73,7 +77,11 @@ export class ReplyBudget implements Account {
   }
 
   readonly #grow = (): void => {
-    if (this.queuedBytes === 0 && this.#line.size > 0) this.#allowance *= 2
+    const isModest = !this.#size.isKnown || this.#allowance < MOST_QUEUED_BYTES
+    if (this.queuedBytes === 0 && this.#line.size > 0 && (isModest || ++this.#stuckIntervals === STUCK_INTERVALS)) {
+      this.#allowance *= 2
+      this.#stuckIntervals = 0
+    }
     this.serveLine()
     this.#cancelGrowth = this.#line.size > 0 ? this.#clock.after(GROWTH_INTERVAL_MS, this.#grow) : undefined
   }

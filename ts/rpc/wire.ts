@@ -1,11 +1,11 @@
 // The frames of calls. `docs/patterns-protocol.md` specifies them.
 import { types } from 'node:util'
+import type { Body } from '../channels/body'
+import { expect, padded, writeU32 } from '../channels/wire'
 import { wrongType } from '../common/checks'
 import { errorAt, rangeError, type WeftError } from '../common/errors'
 import { printable } from '../common/printable'
 import type { Address } from '../common/types'
-import type { Body } from '../channels/body'
-import { expect, padded, writeU32 } from '../channels/wire'
 import { decodeValue } from '../values/decode'
 import { encodePlain, encodeValue } from '../values/encode'
 import { isPlainObject } from '../values/snapshot'

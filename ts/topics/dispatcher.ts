@@ -1,10 +1,11 @@
 // Gives each publish to its subscriptions, and holds it while one that is waited for has no room.
+
+import { Body, type Stager } from '../channels/body'
+import { LARGE_FRAME_BYTES } from '../channels/wire'
 import type { Clock } from '../common/clock'
 import { errorAt, typeError } from '../common/errors'
 import { Queue } from '../common/queue'
 import type { Address } from '../common/types'
-import { Body, type Stager } from '../channels/body'
-import { LARGE_FRAME_BYTES } from '../channels/wire'
 import type { Feed, RemoteSubscription, WaitingPublish } from './remote-subscription'
 import { type Route, Routes } from './routes'
 import type { Topic } from './types'

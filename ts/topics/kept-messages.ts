@@ -1,6 +1,7 @@
 // What a publisher keeps for a subscription that has no room and is not waited for: at most one message of each topic.
-import { Heap, type HeapItem } from '../common/heap'
+
 import type { Body } from '../channels/body'
+import { Heap, type HeapItem } from '../common/heap'
 import type { Topic } from './types'
 import { admits, costOfMessage, MOST_KEPT_BYTES, MOST_KEPT_TOPICS } from './wire'
 

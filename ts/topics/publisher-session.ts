@@ -1,8 +1,9 @@
 // A publisher's connection to one subscriber: keeps its subscriptions, and passes its credit on to them.
-import { errorAt, type WeftError } from '../common/errors'
+
 import type { Link } from '../channels/link'
 import { type FrameHandler, Multiplexer } from '../channels/multiplexer'
 import { CONNECTION, expect, readU64, u32 } from '../channels/wire'
+import { errorAt, type WeftError } from '../common/errors'
 import type { KeptTotals } from './kept-messages'
 import { type Feed, MOST_QUEUED_BYTES, RemoteSubscription, type SubscriberAccount } from './remote-subscription'
 import { LONG_HOLD_MS, SubscriberWatch, type WatchedSubscriber } from './subscriber-watch'

@@ -11,29 +11,35 @@ export interface ReportTerms {
 }
 
 export class ReadReporter {
-  readonly #clock: Clock
   readonly #window: number
   readonly #intervalMs: number
   readonly #sampler: ClockSampler
   readonly #sendCredit: (credit: number) => void
   #unreported = 0
-  #reportAt: number
+  /** When it next reports what has been read, however little that is. */
+  #reportAt: number | undefined
   #isPublisherStalled = false
 
   constructor(clock: Clock, { window, slowTimeoutMs }: ReportTerms, sendCredit: (credit: number) => void) {
-    this.#clock = clock
     this.#window = window
     this.#intervalMs = Math.min(LONGEST_INTERVAL_MS, slowTimeoutMs / 4 || Infinity)
     // Where a late report would cost messages, the clock is read for every one.
     this.#sampler = new ClockSampler(clock.now, slowTimeoutMs > 0 ? 1 : undefined)
     this.#sendCredit = sendCredit
-    this.#reportAt = clock.now() + this.#intervalMs
   }
 
   noteRead(cost: number): void {
     this.#unreported += cost
     const isDue = this.#isPublisherStalled || 4 * this.#unreported >= this.#window
-    if (isDue || (this.#sampler.step() && this.#sampler.read() >= this.#reportAt)) this.#report()
+    if (isDue) this.#report()
+    if (this.#sampler.step()) this.#reportIfLate(this.#sampler.read())
+  }
+
+  #reportIfLate(time: number): void {
+    this.#reportAt ??= time + this.#intervalMs
+    if (time < this.#reportAt) return
+    this.#reportAt = time + this.#intervalMs
+    if (this.#unreported > 0) this.#report()
   }
 
   handleStalled(hasUnread: boolean): void {
@@ -45,6 +51,5 @@ export class ReadReporter {
     this.#sendCredit(this.#unreported)
     this.#unreported = 0
     this.#isPublisherStalled = false
-    this.#reportAt = this.#clock.now() + this.#intervalMs
   }
 }

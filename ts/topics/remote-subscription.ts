@@ -1,10 +1,11 @@
 // One subscription at its publisher: its window, what it has been told of topics, and what it has missed.
-import type { Clock } from '../common/clock'
-import { Heap, type HeapItem } from '../common/heap'
+
 import { Body } from '../channels/body'
 import type { Multiplexer } from '../channels/multiplexer'
 import type { Outbox } from '../channels/outbox'
 import { expect, u64 } from '../channels/wire'
+import type { Clock } from '../common/clock'
+import { Heap, type HeapItem } from '../common/heap'
 import { KeptMessages, type KeptTotals } from './kept-messages'
 import type { Route, Routes } from './routes'
 import type { Topic, TopicFilter } from './types'

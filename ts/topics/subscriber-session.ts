@@ -1,9 +1,10 @@
 // A subscriber's connection to its publisher: gives subscriptions their channels, and passes frames on to them.
-import { OUTGOING } from '../common/buffers'
+
 import { Body } from '../channels/body'
 import type { Link } from '../channels/link'
 import { type FrameHandler, Multiplexer } from '../channels/multiplexer'
 import { CONNECTION, expect, readU32, readU64, u64 } from '../channels/wire'
+import { OUTGOING } from '../common/buffers'
 import type { SubscriptionQueue } from './subscription-queue'
 import type { Topic } from './types'
 import { decodeFilters, encodeFilter, GAP_CAUSES, SLOW_POLICIES, TopicKind } from './wire'

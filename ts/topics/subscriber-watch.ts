@@ -1,7 +1,8 @@
 // Watches a subscriber for as long as its publisher waits for it, and tells a slow one from one that is stuck.
+
+import type { Link } from '../channels/link'
 import type { Clock } from '../common/clock'
 import type { Cancel } from '../common/timers'
-import type { Link } from '../channels/link'
 
 /** A subscriber that has held its publisher up for this long is named in a warning. */
 export const LONG_HOLD_MS = 10_000

@@ -1,7 +1,8 @@
 // One subscription at its subscriber, across connections: holds messages and gaps in order, and reports what is read.
+
+import { expect } from '../channels/wire'
 import type { Clock } from '../common/clock'
 import { Queue } from '../common/queue'
-import { expect } from '../channels/wire'
 import { Deliveries, type Delivery, isGap, LatestDeliveries } from './deliveries'
 import { ReadReporter } from './read-reporter'
 import type { Gap, Publication, Topic, TopicFilter } from './types'

@@ -1,7 +1,8 @@
 // A subscriber's subscriptions, which outlive its connections.
+
+import type { Link } from '../channels/link'
 import { nothing } from '../common/deadline'
 import { rangeError } from '../common/errors'
-import type { Link } from '../channels/link'
 import { SubscriberSession } from './subscriber-session'
 import type { SubscriptionQueue } from './subscription-queue'
 import { MAX_FILTERS, MAX_SUBSCRIPTIONS } from './wire'

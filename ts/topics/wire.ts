@@ -1,9 +1,9 @@
 // The frames of topics. `docs/patterns-protocol.md` specifies them.
 import { isUtf8 } from 'node:buffer'
+import { expect, MAX_CONTROL_BYTES } from '../channels/wire'
 import { OUTGOING } from '../common/buffers'
 import { wrongType } from '../common/checks'
 import { rangeError, typeError } from '../common/errors'
-import { expect, MAX_CONTROL_BYTES } from '../channels/wire'
 import type { Topic, TopicFilter } from './types'
 
 export enum TopicKind {

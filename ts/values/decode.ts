@@ -1,6 +1,6 @@
 import { decode, decodeTimestampExtension, type ExtensionCodecType } from '@msgpack/msgpack'
-import { WeftError } from '../common/errors'
 import { expect, padded, readU32 } from '../channels/wire'
+import { WeftError } from '../common/errors'
 import { MARKED_STRING, scan } from './scan'
 import { ATTACHMENT_BYTES, CONSTANTS, Extension, HEAD_BYTES, viewOfType } from './wire'
 

@@ -1,7 +1,7 @@
 import { Encoder } from '@msgpack/msgpack'
-import { OUTGOING } from '../common/buffers'
 import { Body } from '../channels/body'
 import { padded, writeU32 } from '../channels/wire'
+import { OUTGOING } from '../common/buffers'
 import { type Loan, releaseLent, takeLoan } from './lend'
 import { Snapshot } from './snapshot'
 import { bytesOf, HEAD_BYTES, MAX_DEPTH, typeOfView } from './wire'

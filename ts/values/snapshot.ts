@@ -1,9 +1,9 @@
 // Checks a value, and copies its structure into what MessagePack can take. Typed arrays are set aside.
 import { types } from 'node:util'
 import { ExtData } from '@msgpack/msgpack'
+import { MAX_PAYLOAD_BYTES, padded } from '../channels/wire'
 import { OUTGOING } from '../common/buffers'
 import { rangeError, typeError } from '../common/errors'
-import { MAX_PAYLOAD_BYTES, padded } from '../channels/wire'
 import { ATTACHMENT_BYTES, CONSTANTS, Extension, MAX_DEPTH, MAX_ITEMS, typeOfView } from './wire'
 
 const [UNDEFINED, NEGATIVE_ZERO] = CONSTANTS.map((_, index) => new ExtData(Extension.Constant, Uint8Array.of(index)))

@@ -1,6 +1,7 @@
 // How a value is laid out. `docs/patterns-protocol.md` specifies it.
-import { FastBuffer } from '../common/buffers'
+
 import { expect } from '../channels/wire'
+import { FastBuffer } from '../common/buffers'
 
 export const HEAD_BYTES = 8
 export const MAX_DEPTH = 64

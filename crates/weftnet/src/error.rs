@@ -292,6 +292,7 @@ pub(crate) fn incapable(why: &str) -> Error {
 }
 
 /// Refuses an option that is outside its limits, by name.
+#[inline]
 pub(crate) fn check_range(name: &str, value: usize, least: usize, most: usize) -> Result<()> {
     if (least..=most).contains(&value) {
         return Ok(());

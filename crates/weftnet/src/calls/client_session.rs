@@ -82,7 +82,7 @@ impl Session {
         // A call that went to a connection that has already ended could not be told from one that has run.
         if now > self.checked_at + CHECK_INTERVAL {
             self.checked_at = now;
-            self.outbox.link.catch_up();
+            self.outbox.link.check_ended();
         }
         let (channel, frame) = (self.channels.vacant_key() as u32 + 1, call.take_frame(now));
         let ticket = self.outbox.send(Head::new(CALL, channel).with(lane.method), &frame);

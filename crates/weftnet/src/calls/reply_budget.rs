@@ -16,6 +16,8 @@ const METHOD_SHARE: usize = 1 << 20;
 const FIRST_ALLOWANCE: usize = 64 << 20;
 /// Calls may be waiting for each other. So the allowance doubles this often while calls wait and the method has nothing queued.
 const GROWTH_INTERVAL: Duration = Duration::from_millis(50);
+/// For replies of a known size it passes `MOST_QUEUED_BYTES` only after so many intervals in which no claim has ended.
+const STUCK_INTERVALS: u32 = 100;
 const UNKNOWN_REPLY_BYTES: usize = 2 << 20;
 
 /// What a method's replies have lately been like, on all connections. 0 is unknown.
@@ -23,6 +25,10 @@ const UNKNOWN_REPLY_BYTES: usize = 2 << 20;
 pub struct ReplySize(AtomicUsize);
 
 impl ReplySize {
+    fn is_known(&self) -> bool {
+        self.0.load(Relaxed) > 0
+    }
+
     fn expected(&self) -> usize {
         Some(self.0.load(Relaxed)).filter(|bytes| *bytes > 0).unwrap_or(UNKNOWN_REPLY_BYTES)
     }
@@ -45,6 +51,7 @@ pub enum Claim {
 pub struct ReplyBudget {
     claims: usize,
     doublings: u32,
+    stuck_intervals: u32,
     grows_at: Option<Instant>,
     line: BTreeMap<u64, Waker>,
     joins: u64,
@@ -67,7 +74,11 @@ impl ReplyBudget {
         let (queued, is_first) = (outbox.queued_bytes_of(method), self.line.range(..place).next().is_none());
         let is_backed_up = outbox.queued_bytes() >= MOST_QUEUED_BYTES && queued >= METHOD_SHARE;
         let is_growth_due = is_first && self.grows_at.take_if(|at| *at <= now).is_some();
-        self.doublings = if is_backed_up { 0 } else { self.doublings + u32::from(is_growth_due && queued == 0) };
+        if is_backed_up {
+            self.doublings = 0;
+        } else if is_growth_due && queued == 0 {
+            self.grow(size);
+        }
         if is_first && !is_backed_up && (self.claims * size.expected()) >> self.doublings < FIRST_ALLOWANCE {
             self.release(claim);
             (self.claims, *claim) = (self.claims + 1, Claim::Held);
@@ -78,12 +89,20 @@ impl ReplyBudget {
         Wait::Until((is_first && !is_backed_up).then(|| *self.grows_at.get_or_insert(now + GROWTH_INTERVAL)))
     }
 
+    fn grow(&mut self, size: &ReplySize) {
+        self.stuck_intervals += 1;
+        let is_modest = !size.is_known() || FIRST_ALLOWANCE << self.doublings < MOST_QUEUED_BYTES;
+        if is_modest || self.stuck_intervals == STUCK_INTERVALS {
+            (self.doublings, self.stuck_intervals) = (self.doublings + 1, 0);
+        }
+    }
+
     /// Gives a claim up, or a place in the line.
     pub fn release(&mut self, claim: &mut Claim) {
         match std::mem::replace(claim, Claim::None) {
             Claim::None => return,
             Claim::Awaited(place) => drop(self.line.remove(&place)),
-            Claim::Held => self.claims -= 1,
+            Claim::Held => (self.claims, self.stuck_intervals) = (self.claims - 1, 0),
         }
         self.grows_at.take_if(|_| self.line.is_empty());
         self.wake_first();

@@ -116,7 +116,7 @@ impl<'a> BodyRef<'a> {
 
     #[inline]
     pub fn has_lent(self) -> bool {
-        let is_lent = |part: &Part| matches!(part, Part::Span(span) if !span.is_staged());
+        let is_lent = |part: &Part| matches!(part, Part::Span(span) if !span.is_library_owned());
         matches!(self, Self::Shared(Body::Parts(parts, _)) if parts.iter().any(is_lent))
     }
 

@@ -24,7 +24,7 @@ pub trait Link: Send + Sync {
     /// Withdraws the frames that have not wholly left on a channel. Returns what `first_unsent` would have.
     fn withdraw(&self, channel: u32) -> Option<Ticket>;
     /// Takes what has reached this host, so that a link that has ended refuses the next frame.
-    fn catch_up(&self);
+    fn check_ended(&self);
     /// Whether it has no rail, and waits to be resumed.
     fn is_in_outage(&self) -> bool;
     /// Whether the peer reads staged bytes where they lie.

@@ -120,7 +120,7 @@ impl Link for Wire {
         first
     }
 
-    fn catch_up(&self) {}
+    fn check_ended(&self) {}
 
     fn is_in_outage(&self) -> bool {
         self.state().is_in_outage

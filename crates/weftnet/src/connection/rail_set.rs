@@ -10,6 +10,9 @@ use crate::protocol::{RailId, Session};
 use crate::rma::DeviceId;
 use crate::transport::{Capabilities, Link, LinkId};
 
+/// From this size on, registering a block for one message costs less than copying the message out of pages.
+const PLACED_MESSAGE: usize = 1 << 20;
+
 pub struct RailSet {
     /// The open ones. A rail has at most one.
     pub links: Vec<RailLink>,
@@ -28,8 +31,7 @@ pub struct Limits {
     pub has_remote_memory: bool,
     /// Whether any rail does.
     pub pins_memory: bool,
-    /// Whether every rail does. Then a device makes each access, and checks its key.
-    is_all_hardware: bool,
+    has_device_writes: bool,
 }
 
 impl Limits {
@@ -39,13 +41,12 @@ impl Limits {
         max_gather: usize::MAX,
         has_remote_memory: true,
         pins_memory: false,
-        is_all_hardware: true,
+        has_device_writes: true,
     };
 
-    /// Whether the peer may be given a key to the library's own memory. A provider that copies in software, as tcp does, goes
-    /// on with a write that has begun after its key has been closed.
-    pub fn places_in_blocks(self) -> bool {
-        self.has_remote_memory && self.is_all_hardware
+    /// Whether a stream's message is written into a block of the library's own, which the peer is given a key to.
+    pub fn places_in_block(self, len: usize) -> bool {
+        len >= PLACED_MESSAGE && self.has_remote_memory && self.has_device_writes
     }
 
     fn with(self, rail: &Capabilities) -> Self {
@@ -55,7 +56,7 @@ impl Limits {
             max_gather: self.max_gather.min(rail.max_gather),
             has_remote_memory: self.has_remote_memory && rail.has_remote_memory,
             pins_memory: self.pins_memory || rail.pins_memory,
-            is_all_hardware: self.is_all_hardware && rail.pins_memory,
+            has_device_writes: self.has_device_writes && rail.has_device_writes,
         }
     }
 }
@@ -83,6 +84,11 @@ impl RailSet {
             let len = if is_pinned { span.len_in_one_granule() } else { span.len() };
             (len > 0).then(|| span.split_to(len))
         })
+    }
+
+    /// Whether every rail that it has had has a link now.
+    pub fn is_whole(&self) -> bool {
+        self.links.len() == self.devices.len()
     }
 
     pub fn has_link(&self, rail: RailId) -> bool {

@@ -39,6 +39,8 @@ pub struct Limits {
     pub is_tcp: bool,
     /// Registering pins pages: it is slow, and counts against `ulimit -l`.
     pub pins_memory: bool,
+    /// A device makes each of the peer's writes, and so none goes on once its key has been closed. Software that copies would go on.
+    pub has_device_writes: bool,
     /// The buffers of its own operations are registered.
     pub registers_local: bool,
     /// A registration opens memory through one endpoint, and not through all of the domain's.
@@ -249,6 +251,8 @@ impl Info {
                 eager_limit: (is_verbs && !is_connected).then(super::rxm::eager_limit),
                 is_tcp: self.is_tcp(),
                 pins_memory: needs_descriptors || (!is_connected && mr_mode & sys::FI_MR_ALLOCATED != 0),
+                // efa pins memory too, but makes some writes in software.
+                has_device_writes: is_verbs || self.provider() == "cxi",
                 registers_local: needs_descriptors || is_connected,
                 binds_registrations: mr_mode & sys::FI_MR_ENDPOINT != 0,
                 orders_sends_after_writes: (*raw.tx_attr).msg_order & u64::from(sys::FI_ORDER_SAW) != 0,

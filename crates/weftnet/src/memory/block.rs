@@ -62,7 +62,7 @@ pub(super) fn keep_spare_mapping(memory: &Arc<Memory>) {
 
 /// Rounds up by less than a quarter.
 pub(super) fn class_of(len: usize) -> usize {
-    len.next_multiple_of(len.next_power_of_two() / 8)
+    len.next_multiple_of(len.next_power_of_two().div_ceil(8))
 }
 
 /// Received bytes that belong to their reader.

@@ -2,6 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::process::{Resource, getrlimit};
 
 use super::block::{class_of, take_spare_mapping};
 use super::mapping::prefer_huge_pages;
@@ -9,17 +13,40 @@ use super::span::Owner;
 use super::{Block, Memory, SpanMut, Target};
 use crate::Result;
 
+/// The bytes of all the open blocks in this process.
+static OPEN_BYTES: AtomicU64 = AtomicU64::new(0);
+
+/// A part of `ulimit -l`. Blocks cannot be unpinned while they are open, so together they take half of it at most, and sends
+/// have the rest.
+struct LockedShare(u64);
+
+impl LockedShare {
+    fn take(bytes: u64) -> Option<Self> {
+        let (total, share) = (OPEN_BYTES.fetch_add(bytes, Relaxed) + bytes, Self(bytes));
+        getrlimit(Resource::Memlock).current.is_none_or(|limit| total <= limit / 2).then_some(share)
+    }
+}
+
+impl Drop for LockedShare {
+    fn drop(&mut self) {
+        OPEN_BYTES.fetch_sub(self.0, Relaxed);
+    }
+}
+
 pub struct OpenBlock {
     /// The peer's keys. They go before the memory does.
     keys: Option<Box<dyn Send>>,
     pub target: Target,
+    _share: LockedShare,
 }
 
 impl OpenBlock {
-    pub fn new(len: usize) -> Result<Self> {
+    /// `None` if memory is short.
+    pub fn new(len: usize) -> Option<Self> {
+        let _share = LockedShare::take(len as u64)?;
         let spare = take_spare_mapping(class_of(len));
         let is_spare = spare.is_some();
-        let memory = spare.map_or_else(|| Memory::zeroed(class_of(len)), Ok)?;
+        let memory = spare.or_else(|| Memory::zeroed(class_of(len)).ok())?;
         // SAFETY: the memory is new or has left the spares, and returns only when its owner is dropped.
         let mut bytes = unsafe { SpanMut::new(&memory, 0, len, Owner::Block) };
         // A peer can say that it has written what it has not, and must not get an earlier message read in place of its own.
@@ -28,7 +55,7 @@ impl OpenBlock {
         } else {
             prefer_huge_pages(memory.start(), len)
         }
-        Ok(Self { keys: None, target: bytes.into_target() })
+        Some(Self { keys: None, target: bytes.into_target(), _share })
     }
 
     /// Dropping `keys` must stop the peer from writing, also in the middle of a write.

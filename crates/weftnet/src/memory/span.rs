@@ -121,7 +121,7 @@ impl Span {
     }
 
     /// Whether its memory is the library's own, so that nobody waits to have it back.
-    pub fn is_staged(&self) -> bool {
+    pub fn is_library_owned(&self) -> bool {
         matches!(self.first_owner(), Owner::Pool { .. } | Owner::Staging(_))
     }
 

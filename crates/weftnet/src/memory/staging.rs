@@ -9,7 +9,7 @@ use super::spares::Spares;
 use super::{Memory, Pool, PoolSize, Span, SpanMut, VolatileSlice};
 use crate::Result;
 
-const CLASSES: [usize; 3] = [16 << 10, 128 << 10, 1 << 20];
+const SMALLEST: usize = 16 << 10;
 /// Each piece of a file is one page of a link in shared memory.
 const FILE: PoolSize = PoolSize { count: 128, size: 256 << 10 };
 
@@ -40,7 +40,7 @@ pub struct Staging {
 }
 
 impl Staging {
-    pub const LARGEST: usize = CLASSES[CLASSES.len() - 1];
+    pub const LARGEST: usize = 1 << 20;
     pub const FILE_BYTES: usize = FILE.count * FILE.size;
     pub const MOST_FILES: usize = 64;
 
@@ -58,7 +58,7 @@ impl Staging {
             piece.truncate(len);
             return Ok(piece);
         }
-        let size = CLASSES.into_iter().find(|size| len <= *size).unwrap_or(Self::LARGEST);
+        let size = len.clamp(SMALLEST, Self::LARGEST).next_power_of_two();
         let kept = self.free.lock().take(size);
         let memory = kept.map_or_else(|| Memory::zeroed(size), Ok)?;
         // SAFETY: the memory is new or has left the free list, and returns only when its owner is dropped.
@@ -67,13 +67,13 @@ impl Staging {
 
     /// `None` also if the system allows no more files. Other memory costs only a copy more.
     fn take_from_file(&self, len: usize) -> Option<SpanMut> {
-        let mut files = self.files.as_ref().filter(|_| len > CLASSES[0])?.lock();
+        let mut files = self.files.as_ref().filter(|_| len > SMALLEST)?.lock();
         // A file is retired before its pieces are freed, so it is asked afterwards.
         let take = |file: &Arc<Pool>| file.take().filter(|_| !is_retired(file));
         if let Some(piece) = files.iter().find_map(take) {
             return Some(piece);
         }
-        files.retain(|file| !is_retired(file));
+        files.retain(|file| !is_spent(file));
         let file = (files.len() < Self::MOST_FILES).then(|| Pool::in_sealed_file(FILE).ok())??;
         files.push(file.clone());
         file.take()
@@ -108,7 +108,7 @@ impl Staging {
         let unneeded = self.free.lock().trim();
         drop(unneeded);
         let Some(files) = &self.files else { return };
-        let is_unneeded = |file: &mut Arc<Pool>| file.take_fewest_available() == FILE.count || is_retired(file);
+        let is_unneeded = |file: &mut Arc<Pool>| file.take_fewest_available() == FILE.count || is_spent(file);
         let unneeded: Vec<_> = files.lock().extract_if(.., is_unneeded).collect();
         drop(unneeded);
     }
@@ -116,6 +116,11 @@ impl Staging {
     pub(super) fn put_back(&self, memory: &Arc<Memory>) {
         self.free.lock().put(memory.size(), memory.clone());
     }
+}
+
+/// A retired file counts towards [`Staging::MOST_FILES`] for as long as any piece of it is in use.
+fn is_spent(file: &Pool) -> bool {
+    is_retired(file) && file.available() == FILE.count
 }
 
 fn is_retired(file: &Pool) -> bool {

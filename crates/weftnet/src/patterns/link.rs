@@ -58,7 +58,7 @@ impl ConnectionLink {
     /// Pinning a `Bytes` for one send would cost more than copying it.
     fn choose_copy<'a>(&self, part: &'a Part) -> memory::Part<'a> {
         match part {
-            Part::Span(span) if span.len() >= LEAST_UNCOPIED || span.is_staged() => {
+            Part::Span(span) if span.len() >= LEAST_UNCOPIED || span.is_library_owned() => {
                 memory::Part::Uncopied(span.clone())
             }
             Part::Bytes(bytes) if bytes.len() >= LEAST_UNCOPIED && !self.pins_memory => {
@@ -104,7 +104,7 @@ impl Link for ConnectionLink {
         first.flatten().ok().flatten().or(self.first_refused())
     }
 
-    fn catch_up(&self) {
+    fn check_ended(&self) {
         self.connection.with_engine(|engine, id| engine.is_live_after_polling(id)).ok();
     }
 

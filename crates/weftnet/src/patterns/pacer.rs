@@ -94,7 +94,8 @@ impl Sampler {
         self.skips_left.store(0, Relaxed);
     }
 
-    fn next_stride(&self) -> u32 {
+    /// Looks at the clock, and says after how many steps to look again.
+    pub fn next_stride(&self) -> u32 {
         let (mut last_look, now) = (self.last_look.lock(), Instant::now());
         let stride = last_look.filter(|(at, _)| now - *at < QUICK_STRIDE).map_or(1, |(_, stride)| 2 * stride);
         last_look.insert((now, stride.min(LONGEST_STRIDE))).1

@@ -166,6 +166,9 @@ impl Publisher {
             sampler.look_next();
             return Ok(false);
         }
+        if data.len() >= LARGE_MESSAGE && feed.lock().is_held_up(&topic, data.len(), Instant::now()) {
+            return Ok(false);
+        }
         let staged = self.stage_if_large(&topic, data)?;
         feed.lock().try_publish(&topic, staged.as_ref().map_or(data.into(), BodyRef::from), Instant::now)
     }
@@ -251,8 +254,8 @@ impl Shared {
         let (connection, in_files) = (carrier.link.connection.clone(), carrier.link.shares_memory());
         let id = {
             let mut feed = self.feed.lock();
-            if !feed.staging.has_files() {
-                connection.with_engine(|engine, _| feed.staging = engine.open_staging(in_files)).ok();
+            if !feed.audience.staging.has_files() {
+                connection.with_engine(|engine, _| feed.audience.staging = engine.open_staging(in_files)).ok();
             }
             feed.add_subscriber(connection.remote_address(), Outbox::new(carrier.link.clone()), open.max_bytes)
         };

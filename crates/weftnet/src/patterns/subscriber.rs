@@ -1,6 +1,8 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -52,6 +54,7 @@ impl SubscribeOptions {
 #[derive(Default)]
 struct Shared {
     inboxes: Mutex<Inboxes>,
+    is_closed: AtomicBool,
     stopped: Signal,
 }
 
@@ -87,7 +90,8 @@ impl Subscriber {
         let filters = topics.into_iter().map(Into::into).collect::<BTreeSet<_>>().into_iter().collect();
         let terms = Terms { filters, when_slow: options.when_slow, window: options.queue_bytes as u64 };
         let id = self.shared.inboxes.lock().subscribe(terms)?;
-        let subscription = Subscription { subscriber: self.clone(), id, sampler: Sampler::default() };
+        let subscription =
+            Subscription { subscriber: self.clone(), id, sampler: Sampler::default(), at_hand: VecDeque::new() };
         let subscribed = try_wait(|waker| self.shared.inboxes.lock().poll_subscribed(id, waker));
         let late =
             || Error::new(ErrorKind::TimedOut, format!("could not subscribe in {} ms", options.timeout.as_millis()));
@@ -102,6 +106,7 @@ impl Subscriber {
 
     /// Ends its subscriptions, dropping what is unread, and closes its connection. If the future is dropped, the close goes on.
     pub async fn close(&self) {
+        self.shared.is_closed.store(true, Relaxed);
         self.shared.inboxes.lock().close();
         self.background.close(CLOSE_TIME).await;
     }
@@ -113,6 +118,8 @@ pub struct Subscription {
     subscriber: Subscriber,
     id: SubscriptionId,
     sampler: Sampler,
+    /// A quick loop takes several deliveries at a time, and so spares the lock, the clock and the scheduler.
+    at_hand: VecDeque<Delivery>,
 }
 
 impl Subscription {
@@ -120,13 +127,18 @@ impl Subscription {
     /// nothing.
     #[inline]
     pub async fn recv(&mut self) -> Option<Delivery> {
-        let inboxes = &self.subscriber.shared.inboxes;
-        // The long way reads the clock and lets other tasks run, which a quick loop need not do for each message.
-        let at_hand = self.sampler.may_skip().then(|| inboxes.lock().take_at_hand(self.id)).flatten();
-        if at_hand.is_some() {
-            return at_hand;
+        let Shared { inboxes, is_closed, .. } = &*self.subscriber.shared;
+        if !is_closed.load(Relaxed)
+            && let Some(delivery) = self.at_hand.pop_front()
+        {
+            return Some(delivery);
         }
-        wait(|waker| inboxes.lock().poll_delivery(self.id, Instant::now(), waker)).await
+        let delivery = wait(|waker| inboxes.lock().poll_delivery(self.id, Instant::now(), waker)).await;
+        let stride = self.sampler.next_stride();
+        if stride > 1 {
+            inboxes.lock().take_several(self.id, stride as usize - 1, &mut self.at_hand);
+        }
+        delivery
     }
 }
 

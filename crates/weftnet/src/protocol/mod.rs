@@ -77,6 +77,7 @@ pub fn violation(what: &str) -> Error {
     Error::new(ErrorKind::Protocol, format!("the peer broke the protocol: {what}"))
 }
 
+#[inline]
 pub fn require(holds: bool, otherwise: &str) -> crate::Result<()> {
     if holds { Ok(()) } else { Err(violation(otherwise)) }
 }

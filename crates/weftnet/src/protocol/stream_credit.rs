@@ -7,10 +7,11 @@ use crate::Result;
 /// What a receiver allows. Both ends work it out from the receiver's hello.
 #[derive(Clone, Copy, Debug)]
 pub struct StreamLimits {
-    /// A longer message is bulk, and leaves part of the total to shorter ones.
+    /// A message with a larger charge is bulk. Any other is medium.
     pub window: u64,
     /// A stream may begin a message while it has less than this unread.
-    pub for_each: u64,
+    pub share: u64,
+    pub for_medium: u64,
     /// Two of the largest messages, so that one can cross while the reader takes the other.
     pub for_bulk: u64,
 }
@@ -18,11 +19,11 @@ pub struct StreamLimits {
 impl StreamLimits {
     pub fn of(receiver: &Hello) -> Self {
         let window = receiver.window;
-        Self { window, for_each: 4 * window, for_bulk: 2 * receiver.max_message.max(256) as u64 }
+        Self { window, share: 4 * window, for_medium: 8 * window, for_bulk: 2 * receiver.max_message.max(256) as u64 }
     }
 
     pub fn total(self) -> u64 {
-        self.for_bulk + self.for_each
+        self.for_medium + self.for_bulk
     }
 }
 
@@ -54,7 +55,7 @@ impl StreamCredit {
         self.unreported.push((stream, charge as u32));
         let unreported: u64 = self.unreported.iter().map(|(_, charge)| u64::from(*charge)).sum();
         let is_due =
-            4 * unreported >= limits.for_each.min(limits.for_bulk) || self.unreported.len() == STREAMS_IN_A_CREDIT;
+            4 * unreported >= limits.share.min(limits.for_bulk) || self.unreported.len() == STREAMS_IN_A_CREDIT;
         is_due.then(|| Frame::Credit(std::mem::take(&mut self.unreported).into()))
     }
 }

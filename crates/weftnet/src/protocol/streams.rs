@@ -26,15 +26,21 @@ pub enum Content<P> {
     Fragments(Box<OutgoingMessage<P>>),
 }
 
-/// What the next message of a stream waits for. Each line is served in turn, and holds up neither of the others.
+/// What the next message of a stream waits for. Each line is served in its order, and holds up neither of the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Line {
     /// The window.
     Records,
-    /// The credit of all streams.
+    /// The credit for medium messages.
     Medium,
-    /// The part of that credit which bulk may take.
+    /// The credit for bulk.
     Bulk,
+}
+
+impl Line {
+    fn of(charge: u64, limits: StreamLimits) -> Self {
+        if charge > limits.window { Self::Bulk } else { Self::Medium }
+    }
 }
 
 #[derive(Debug)]
@@ -51,6 +57,7 @@ struct Stream<P> {
 /// A message that has begun.
 #[derive(Debug)]
 struct Open<P> {
+    line: Line,
     stream: StreamId,
     ticket: Ticket,
     message: Box<OutgoingMessage<P>>,
@@ -68,11 +75,12 @@ pub struct Streams<P> {
     open: Vec<Open<P>>,
     next_number: u32,
     is_turn_of_oldest: bool,
-    unread: u64,
+    /// By [`Line`].
+    unread: [u64; 3],
     waiting_records: usize,
     is_stopped: bool,
     /// The messages that have left or been cancelled since this was last emptied.
-    pub over: Vec<Ticket>,
+    pub finished: Vec<Ticket>,
     /// Set when an open message runs out of bytes.
     pub has_starved: bool,
 }
@@ -87,10 +95,10 @@ impl<P: Payload> Streams<P> {
             open: Vec::new(),
             next_number: 0,
             is_turn_of_oldest: false,
-            unread: 0,
+            unread: [0; 3],
             waiting_records: 0,
             is_stopped: false,
-            over: Vec::new(),
+            finished: Vec::new(),
             has_starved: false,
         }
     }
@@ -136,9 +144,8 @@ impl<P: Payload> Streams<P> {
             None if stream.unread == 0 => return drop(self.streams.remove(&id)),
             None => return,
             Some((_, Content::Record(_))) => Line::Records,
-            Some(_) if stream.unread >= self.limits.for_each => return,
-            Some((_, Content::Fragments(message))) if message.len as u64 > self.limits.window => Line::Bulk,
-            Some(_) => Line::Medium,
+            Some(_) if stream.unread >= self.limits.share => return,
+            Some((_, Content::Fragments(message))) => Line::of(fragmented_charge(message.len), self.limits),
         };
         self.joins += 1;
         stream.place = Some((line, self.joins));
@@ -173,7 +180,7 @@ impl<P: Payload> Streams<P> {
             }
             stream.records_end = outbound.enqueued() + 1;
             self.waiting_records -= taken.len();
-            self.over.extend(taken);
+            self.finished.extend(taken);
             self.line_up(id);
         }
         let totals = RecordTotals::of(records.len(), |offset| Record::at(&records, offset));
@@ -195,10 +202,10 @@ impl<P: Payload> Streams<P> {
     pub fn cancel(&mut self, id: StreamId) -> Option<Frame> {
         let stream = self.streams.get_mut(&id)?;
         let open = self.open.iter().position(|open| open.stream == id).map(|index| self.open.remove(index));
-        self.over.extend(open.as_ref().map(|open| open.ticket));
+        self.finished.extend(open.as_ref().map(|open| open.ticket));
         for (ticket, content) in stream.waiting.drain(..) {
             self.waiting_records -= usize::from(matches!(content, Content::Record(_)));
-            self.over.push(ticket);
+            self.finished.push(ticket);
         }
         stream.is_sending = false;
         self.line_up(id);
@@ -209,7 +216,7 @@ impl<P: Payload> Streams<P> {
     /// ABANDON for each open message, or `None` if no message was left.
     pub fn stop(&mut self) -> Option<Vec<Frame>> {
         let mut abandons = Vec::new();
-        for Open { stream, ticket, message } in self.open.drain(..) {
+        for Open { stream, ticket, message, .. } in self.open.drain(..) {
             abandons.push(Frame::Abandon { number: message.number });
             self.streams.entry(stream).and_modify(|it| it.waiting.push_front((ticket, Content::Fragments(message))));
         }
@@ -235,7 +242,9 @@ impl<P: Payload> Streams<P> {
         let stream = self.streams.get_mut(&id).filter(|stream| charge <= stream.unread);
         let Some(stream) = stream else { return require(false, "it gave a stream more credit than was taken") };
         stream.unread -= charge;
-        self.unread -= charge;
+        let unread = &mut self.unread[Line::of(charge, self.limits) as usize];
+        require(charge <= *unread, "it gave credit for a message that was never sent")?;
+        *unread -= charge;
         if stream.place.is_none() {
             self.line_up(id);
         }
@@ -248,20 +257,21 @@ impl<P: Payload> Streams<P> {
     /// end, so that short ones overtake. Equal shares would make all of them late.
     pub fn next_frame(&mut self, outbound: &mut Outbound<P>) -> Option<OutgoingFrame<P>> {
         self.is_turn_of_oldest = !self.is_turn_of_oldest;
-        let mut lines = [Line::Medium, Line::Bulk];
-        lines.rotate_left(self.is_turn_of_oldest.into());
         let oldest = self.ready().next().filter(|_| self.is_turn_of_oldest).map(|(index, _)| index);
-        let begun = lines.into_iter().filter(|_| oldest.is_none()).find_map(|line| self.begin(line, outbound));
+        let begun = [Line::Bulk, Line::Medium]
+            .into_iter()
+            .filter(|_| oldest.is_none())
+            .find_map(|line| self.begin(line, outbound));
         let (index, frame) = begun.or_else(|| {
             let index = oldest.or_else(|| Some(self.ready().min_by_key(|(_, unsent)| *unsent)?.0))?;
             Some((index, self.open[index].message.cut(outbound.limits)))
         })?;
         self.has_starved |= self.open[index].message.is_starved();
         if self.open[index].message.unsent() == 0 {
-            let Open { stream, ticket, message } = self.open.remove(index);
+            let Open { stream, ticket, message, .. } = self.open.remove(index);
             outbound.messages += 1;
             outbound.bytes += message.len as u64;
-            self.over.push(ticket);
+            self.finished.push(ticket);
             self.streams.entry(stream).and_modify(|stream| stream.is_sending = false);
             self.line_up(stream);
         }
@@ -270,30 +280,26 @@ impl<P: Payload> Streams<P> {
 
     /// Opens the next message of a line, if the peer has room for it. Returns its index among the open ones.
     fn begin(&mut self, line: Line, outbound: &Outbound<P>) -> Option<(usize, OutgoingFrame<P>)> {
-        let (most_unread, most_open) = match line {
-            Line::Bulk => (self.limits.for_bulk, MAX_OPEN_MESSAGES / 2),
-            _ => (self.limits.total(), MAX_OPEN_MESSAGES),
-        };
+        let limit = if line == Line::Bulk { self.limits.for_bulk } else { self.limits.for_medium };
+        let of_line = self.open.iter().filter(|open| open.line == line).map(|open| &open.message);
+        let (room, may_open) = (limit - self.unread[line as usize], of_line.clone().count() < MAX_OPEN_MESSAGES / 2);
         // A message that would not overtake is not opened early, so that the peer holds no memory for it.
-        let under_way = self.open.iter().filter(|open| !open.message.awaits_grant());
-        let shortest_open = under_way.map(|open| open.message.unsent()).min().unwrap_or(usize::MAX);
-        let (room, may_open) = (most_unread.saturating_sub(self.unread), self.open.len() < most_open);
+        let shortest_open = of_line.filter(|it| !it.awaits_grant()).map(|it| it.unsent()).min().unwrap_or(usize::MAX);
         let (id, stream) = self.first_in(line).filter(|(_, it)| may_open && it.records_end <= outbound.dequeued)?;
         let may_begin = |message: &OutgoingMessage<P>| {
-            let gains = message.is_to_be_offered() || message.len < shortest_open;
-            gains && fragmented_charge(message.len) <= room
+            (message.is_to_be_offered() || message.len < shortest_open) && fragmented_charge(message.len) <= room
         };
         let next =
             pop_front_if(&mut stream.waiting, |(_, next)| matches!(next, Content::Fragments(it) if may_begin(it)));
         let (ticket, Content::Fragments(mut message)) = next? else { return None };
         stream.is_sending = true;
         stream.unread += fragmented_charge(message.len);
-        self.unread += fragmented_charge(message.len);
+        self.unread[line as usize] += fragmented_charge(message.len);
         self.line_up(id);
         message.number = ON_STREAM | self.next_number;
         self.next_number = (self.next_number + 1) % ON_STREAM;
         let frame = message.open(id, outbound.limits);
-        self.open.push(Open { stream: id, ticket, message });
+        self.open.push(Open { line, stream: id, ticket, message });
         Some((self.open.len() - 1, frame))
     }
 

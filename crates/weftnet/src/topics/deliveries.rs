@@ -13,6 +13,8 @@ use crate::protocol::record::admits;
 const SLOW_TIME: Duration = Duration::from_millis(100);
 /// A reader that is not slow yet may be this far behind, beyond its queue.
 const MOST_BURST_BYTES: u64 = 64 << 20;
+/// A quick reader holds this much beyond its queue.
+const MOST_MOVED_BYTES: u64 = 16 << 10;
 
 /// A message of a subscription.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,6 +55,7 @@ pub struct Deliveries {
 }
 
 impl Deliveries {
+    #[inline]
     pub fn push_message(&mut self, message: Publication) {
         self.bytes += cost(message.data.len());
         self.entries.push_back(Delivery::Message(message));
@@ -75,6 +78,21 @@ impl Deliveries {
         self.entries.push_back(Delivery::Gap(gap));
     }
 
+    /// Moves the first deliveries, up to `count` of them and up to a cost of `MOST_MOVED_BYTES`. Returns their cost.
+    pub fn move_small(&mut self, count: usize, taken: &mut VecDeque<Delivery>) -> u64 {
+        let mut moved = 0;
+        let fits = |delivery: &&Delivery| {
+            let total = moved + if let Delivery::Message(message) = delivery { cost(message.data.len()) } else { 0 };
+            moved = if total <= MOST_MOVED_BYTES { total } else { moved };
+            moved == total
+        };
+        let count = self.entries.iter().take(count).take_while(fits).count();
+        taken.extend(self.entries.drain(..count));
+        self.bytes -= moved;
+        moved
+    }
+
+    #[inline]
     pub fn pop(&mut self) -> Option<Delivery> {
         let delivery = self.entries.pop_front()?;
         if let Delivery::Message(message) = &delivery {

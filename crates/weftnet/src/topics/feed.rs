@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use bytes::Buf;
 use rustc_hash::FxHashMap;
-use slab::Slab;
 
+use super::audience::Audience;
 use super::remote_subscription::RemoteSubscription;
-use super::routes::{Route, Routes};
+use super::routes::Routes;
 use super::subscriber::{State, Subscriber, SubscriberStats};
 use super::watch::{Finding, LinkProgress};
 use super::wire::*;
@@ -52,11 +52,8 @@ struct WaitingPublish {
 pub struct Feed {
     /// `None` is never.
     slow_timeout: Option<Duration>,
-    /// Where a large message is copied to, once for all of its subscribers.
-    pub staging: Arc<Staging>,
     routes: Routes,
-    subscribers: Slab<Subscriber>,
-    subscriptions: Slab<RemoteSubscription>,
+    pub audience: Audience,
     waiting: FxHashMap<PublishId, WaitingPublish>,
     waiting_by_topic: HashMap<Topic, BTreeSet<PublishId>>,
     next_id: PublishId,
@@ -76,12 +73,21 @@ impl Feed {
 
     /// `None` if a message on this topic would go to nobody.
     pub fn staging_for(&mut self, topic: &Topic) -> Option<Arc<Staging>> {
-        (check_topic(topic).is_ok() && self.subscriber_count(topic) > 0).then(|| self.staging.clone())
+        (check_topic(topic).is_ok() && self.subscriber_count(topic) > 0).then(|| self.audience.staging.clone())
+    }
+
+    /// Whether [`Self::try_publish`] would say false. That is worth knowing before a large message is staged.
+    pub fn is_held_up(&mut self, topic: &Topic, len: usize, now: Instant) -> bool {
+        let has_blocker =
+            |feed: &mut Self| feed.audience.find_blocker(feed.routes.find(topic), len, PublishId::MAX, || now);
+        !self.is_closing
+            && check_topic(topic).is_ok()
+            && (self.waiting_by_topic.contains_key(topic) || has_blocker(self).is_some())
     }
 
     pub fn stats(&self) -> Vec<SubscriberStats> {
         let of = |subscriber: &Subscriber| {
-            let subscriptions = subscriber.subscriptions.values().map(|key| &self.subscriptions[*key]);
+            let subscriptions = subscriber.subscriptions.values().map(|key| &self.audience.subscriptions[*key]);
             let stalled: u64 = subscriptions.map(|subscription| subscription.stalled_bytes(subscriber)).sum();
             SubscriberStats {
                 remote_address: subscriber.address.clone(),
@@ -90,10 +96,11 @@ impl Feed {
                 queued_bytes: subscriber.outbox.queued_bytes() as u64 + subscriber.kept.bytes + stalled,
             }
         };
-        self.subscribers.iter().map(|(_, subscriber)| of(subscriber)).collect()
+        self.audience.subscribers.iter().map(|(_, subscriber)| of(subscriber)).collect()
     }
 
     /// To all of the topic's subscriptions or, returning false, to none. It needs the time only if it turns the publish away.
+    #[inline]
     pub fn try_publish(&mut self, topic: &Topic, body: BodyRef<'_>, now: impl Fn() -> Instant) -> Result<bool> {
         if self.is_closing {
             return Err(closed("the publisher is closed"));
@@ -104,9 +111,9 @@ impl Feed {
             return Ok(false);
         }
         let route = self.routes.find(topic);
-        let blocker = self.find_blocker(&route, body.len(), PublishId::MAX, now);
+        let blocker = self.audience.find_blocker(route, body.len(), PublishId::MAX, now);
         if blocker.is_none() {
-            self.deliver(topic, &route, body);
+            self.audience.deliver(topic, route, body);
         }
         Ok(blocker.is_none())
     }
@@ -123,7 +130,7 @@ impl Feed {
         let (id, route, len) = (self.next_id, self.routes.find(&topic), body.len());
         let of_topic = self.waiting_by_topic.entry(topic.clone()).or_default();
         of_topic.insert(id);
-        let blocker = if of_topic.len() == 1 { self.find_blocker(&route, len, id, || now) } else { None };
+        let blocker = if of_topic.len() == 1 { self.audience.find_blocker(route, len, id, || now) } else { None };
         self.waiting
             .insert(id, WaitingPublish { topic, body: body.to_body(), blocker: None, publisher: Waiter::default() });
         self.next_id += 1;
@@ -149,58 +156,13 @@ impl Feed {
         if self.waiting.is_empty() { Wait::Ready(()) } else { self.closer.until(waker, None) }
     }
 
-    /// All that hold it up are told, so that their timeouts run side by side.
-    fn find_blocker(
-        &mut self,
-        route: &Route,
-        len: usize,
-        order: PublishId,
-        now: impl Fn() -> Instant,
-    ) -> Option<usize> {
-        let mut blocker = None;
-        for &key in route.subscriptions.iter() {
-            if self.holds_up(key, len, order) {
-                self.handle_holding_up(key, len, now());
-                blocker = blocker.or(Some(key));
-            }
-        }
-        blocker
-    }
-
-    fn holds_up(&self, key: usize, len: usize, order: PublishId) -> bool {
-        let subscription = &self.subscriptions[key];
-        subscription.holds_up(&self.subscribers[subscription.subscriber], len, order)
-    }
-
-    fn handle_holding_up(&mut self, key: usize, len: usize, now: Instant) {
-        let subscription = &mut self.subscriptions[key];
-        subscription.handle_holding_up(&mut self.subscribers[subscription.subscriber], len, now);
-    }
-
-    /// Lent memory goes only to subscriptions that are waited for, on other hosts. The others share one copy: they may keep a
-    /// message, or can read it where it is staged.
-    fn deliver(&mut self, topic: &Topic, route: &Route, body: BodyRef<'_>) {
-        let (mut copy, has_lent) = (None, body.has_lent());
-        for &key in route.subscriptions.iter() {
-            let subscription = &mut self.subscriptions[key];
-            let subscriber = &mut self.subscribers[subscription.subscriber];
-            let body = if has_lent && (!subscription.is_waited_for || subscriber.shares_memory) {
-                let on_heap = |_| Body::Whole(body.to_body().to_bytes());
-                BodyRef::Shared(copy.get_or_insert_with(|| body.stage(&self.staging).unwrap_or_else(on_heap)))
-            } else {
-                body
-            };
-            subscription.offer(subscriber, topic, route.topic_id, body);
-        }
-    }
-
     fn block(&mut self, id: PublishId, blocker: Option<usize>) {
         let Some(publish) = self.waiting.get_mut(&id) else { return };
         if let Some(earlier) = std::mem::replace(&mut publish.blocker, blocker) {
-            self.subscriptions[earlier].blocked.remove(&id);
+            self.audience.subscriptions[earlier].blocked.remove(&id);
         }
         if let Some(blocker) = blocker {
-            self.subscriptions[blocker].blocked.insert(id);
+            self.audience.subscriptions[blocker].blocked.insert(id);
         }
     }
 
@@ -214,7 +176,7 @@ impl Feed {
             self.waiting_by_topic.remove(&publish.topic);
         }
         if let Some(blocker) = publish.blocker {
-            self.subscriptions[blocker].blocked.remove(&id);
+            self.audience.subscriptions[blocker].blocked.remove(&id);
             next.into_iter().for_each(|next| self.block(next, Some(blocker)));
         }
         publish.publisher.wake();
@@ -226,34 +188,34 @@ impl Feed {
 
     /// The publishes that wait for this subscription may be able to go.
     fn handle_room(&mut self, key: usize, now: Instant) {
-        while let Some(&id) = self.subscriptions[key].blocked.first() {
+        while let Some(&id) = self.audience.subscriptions[key].blocked.first() {
             let WaitingPublish { topic, body, .. } = &self.waiting[&id];
             let (route, len) = (self.routes.find(topic), body.len());
-            if self.holds_up(key, len, id) {
-                return self.handle_holding_up(key, len, now);
+            if self.audience.holds_up(key, len, id) {
+                return self.audience.handle_holding_up(key, len, now);
             }
-            let blocker = self.find_blocker(&route, len, id, || now);
+            let blocker = self.audience.find_blocker(route, len, id, || now);
             if blocker.is_some() {
                 self.block(id, blocker);
                 continue;
             }
             let Some(WaitingPublish { topic, body, .. }) = self.take_waiting(id) else { return };
-            self.deliver(&topic, &route, (&body).into());
+            self.audience.deliver(&topic, self.routes.find(&topic), (&body).into());
         }
-        let subscription = &mut self.subscriptions[key];
-        subscription.end_holding_up_if_room(&mut self.subscribers[subscription.subscriber]);
+        let subscription = &mut self.audience.subscriptions[key];
+        subscription.end_holding_up_if_room(&mut self.audience.subscribers[subscription.subscriber]);
     }
 }
 
 /// What the connections do.
 impl Feed {
     pub fn add_subscriber(&mut self, address: &Address, outbox: Outbox, max_bytes: usize) -> SubscriberId {
-        self.subscribers.insert(Subscriber::new(address, outbox, max_bytes))
+        self.audience.subscribers.insert(Subscriber::new(address, outbox, max_bytes))
     }
 
     /// What has left may make room for what waited because too much was queued.
     pub fn handle_sent(&mut self, id: SubscriberId, tickets: &[Ticket], now: Instant) {
-        let subscriber = &mut self.subscribers[id];
+        let subscriber = &mut self.audience.subscribers[id];
         let was_backed_up = subscriber.is_backed_up();
         subscriber.outbox.handle_sent(tickets);
         if !was_backed_up || subscriber.state != State::Open {
@@ -261,19 +223,19 @@ impl Feed {
         }
         let keys: Vec<_> = subscriber.subscriptions.values().copied().collect();
         // What has been kept goes first, as waiting publishes could take all the room every time.
-        keys.iter().for_each(|key| self.subscriptions[*key].catch_up(subscriber, &mut self.routes));
+        keys.iter().for_each(|key| self.audience.subscriptions[*key].catch_up(subscriber, &mut self.routes));
         keys.iter().for_each(|key| self.handle_room(*key, now));
     }
 
     /// Is ready while the publisher waits for this subscriber, with the time to sleep before calling `check`.
     pub fn poll_check_interval(&mut self, id: SubscriberId, waker: &Waker) -> Wait<Duration> {
-        let subscriber = &mut self.subscribers[id];
+        let subscriber = &mut self.audience.subscribers[id];
         subscriber.watch.poll_interval(subscriber.patience(self.slow_timeout), waker)
     }
 
     /// Stops waiting for a subscriber that has stood still for too long.
     pub fn check(&mut self, id: SubscriberId, link: LinkProgress, now: Instant) -> Option<Finding> {
-        let subscriber = &mut self.subscribers[id];
+        let subscriber = &mut self.audience.subscribers[id];
         let (full_since, is_link_awaited) =
             (subscriber.full_since.values().min().copied(), subscriber.is_link_awaited());
         if full_since.is_none() && !is_link_awaited {
@@ -284,7 +246,7 @@ impl Feed {
         let is_stuck = subscriber.watch.check_stuck(link, patience);
         if !is_stuck {
             let mut full = subscriber.full_since.keys().map(|channel| subscriber.subscriptions[channel]);
-            let is_blocking = full.any(|key| !self.subscriptions[key].blocked.is_empty());
+            let is_blocking = full.any(|key| !self.audience.subscriptions[key].blocked.is_empty());
             let is_holding_up = std::mem::take(&mut subscriber.has_refused) || is_blocking || is_link_awaited;
             let full_for = now - full_since.unwrap_or(now);
             return subscriber.watch.check_long_hold(full_for, is_holding_up).then_some(Finding::LongHold);
@@ -295,13 +257,13 @@ impl Feed {
             return Some(Finding::GivenUp(Error::new(ErrorKind::TimedOut, why).at(&subscriber.address)));
         }
         let full: Vec<_> = subscriber.full_since.keys().map(|channel| subscriber.subscriptions[channel]).collect();
-        full.iter().for_each(|key| self.subscriptions[*key].stop_waiting_for(subscriber));
+        full.iter().for_each(|key| self.audience.subscriptions[*key].stop_waiting_for(subscriber));
         full.iter().for_each(|key| self.handle_room(*key, now));
         None
     }
 
     pub fn handle_frame(&mut self, id: SubscriberId, frame: Frame, now: Instant) -> Result<Option<SubscriptionEvent>> {
-        let (Frame { head, body }, subscriber) = (frame, &mut self.subscribers[id]);
+        let (Frame { head, body }, subscriber) = (frame, &mut self.audience.subscribers[id]);
         subscriber.outbox.check_backlog()?;
         match (head.kind, subscriber.subscriptions.get(&head.channel).copied()) {
             _ if subscriber.state != State::Open => Ok(None),
@@ -313,8 +275,8 @@ impl Feed {
     }
 
     fn handle_credit(&mut self, key: usize, mut body: &[u8], now: Instant) -> Result<()> {
-        let subscription = &mut self.subscriptions[key];
-        let subscriber = &mut self.subscribers[subscription.subscriber];
+        let subscription = &mut self.audience.subscriptions[key];
+        let subscriber = &mut self.audience.subscribers[subscription.subscriber];
         // Messages from an earlier connection may be among those that the subscriber has skipped.
         let (credit, skipped) = (body.try_get_u64_le()?, body.try_get_u64_le()?.min(subscriber.delivered));
         subscriber.delivered -= skipped;
@@ -329,11 +291,11 @@ impl Feed {
     }
 
     fn subscribe(&mut self, id: SubscriberId, head: Head, body: &[u8]) -> Result<SubscriptionEvent> {
-        let subscriber = &mut self.subscribers[id];
+        let subscriber = &mut self.audience.subscribers[id];
         require((1..=MAX_SUBSCRIPTIONS).contains(&(head.channel as usize)), "a subscription is past the limit")?;
         let (terms, unread) = Terms::decode(head.argument, body, MAX_FILTERS - subscriber.filter_count)?;
         let filters = terms.filters.clone();
-        let key = self.subscriptions.insert(RemoteSubscription::new(id, head.channel, terms, unread));
+        let key = self.audience.subscriptions.insert(RemoteSubscription::new(id, head.channel, terms, unread));
         self.routes.add(key, &filters);
         subscriber.subscriptions.insert(head.channel, key);
         subscriber.filter_count += filters.len();
@@ -342,7 +304,7 @@ impl Feed {
     }
 
     fn unsubscribe(&mut self, id: SubscriberId, channel: u32, key: usize, now: Instant) -> Option<SubscriptionEvent> {
-        let subscriber = &mut self.subscribers[id];
+        let subscriber = &mut self.audience.subscribers[id];
         subscriber.subscriptions.remove(&channel);
         subscriber.outbox.withdraw(channel);
         subscriber.outbox.send(Head::new(UNSUBSCRIBED, channel), BodyRef::EMPTY);
@@ -351,16 +313,16 @@ impl Feed {
 
     fn remove(&mut self, id: SubscriberId, keys: &[usize], now: Instant) -> Vec<SubscriptionEvent> {
         for &key in keys {
-            let subscription = &mut self.subscriptions[key];
-            subscription.close(&mut self.subscribers[id]);
-            self.subscribers[id].filter_count -= subscription.terms.filters.len();
+            let subscription = &mut self.audience.subscriptions[key];
+            subscription.close(&mut self.audience.subscribers[id]);
+            self.audience.subscribers[id].filter_count -= subscription.terms.filters.len();
             self.routes.remove(key, &subscription.terms.filters);
         }
         let mut events = Vec::new();
         for &key in keys {
             self.handle_room(key, now);
             let (filters, subscriber) =
-                (self.subscriptions.remove(key).terms.filters, self.subscribers[id].address.clone());
+                (self.audience.subscriptions.remove(key).terms.filters, self.audience.subscribers[id].address.clone());
             events.push(SubscriptionEvent { is_subscribed: false, filters, subscriber });
         }
         events
@@ -368,11 +330,11 @@ impl Feed {
 
     /// Sends a subscriber what is left. Its connection is to close after that.
     pub fn finish(&mut self, id: SubscriberId, is_feed_over: bool) {
-        let subscriber = &mut self.subscribers[id];
+        let subscriber = &mut self.audience.subscribers[id];
         let keys: Vec<_> = subscriber.subscriptions.values().copied().collect();
-        let wants_all = keys.iter().any(|key| self.subscriptions[*key].terms.when_slow == WhenSlow::Wait);
+        let wants_all = keys.iter().any(|key| self.audience.subscriptions[*key].terms.when_slow == WhenSlow::Wait);
         subscriber.state = State::Finishing { wants_all };
-        keys.iter().for_each(|key| self.subscriptions[*key].flush(subscriber, &mut self.routes));
+        keys.iter().for_each(|key| self.audience.subscriptions[*key].flush(subscriber, &mut self.routes));
         if is_feed_over {
             subscriber.outbox.send(Head::new(END, CONNECTION), BodyRef::EMPTY);
         }
@@ -381,9 +343,9 @@ impl Feed {
     }
 
     pub fn handle_close(&mut self, id: SubscriberId, now: Instant) -> Vec<SubscriptionEvent> {
-        let keys: Vec<_> = self.subscribers[id].subscriptions.values().copied().collect();
+        let keys: Vec<_> = self.audience.subscribers[id].subscriptions.values().copied().collect();
         let events = self.remove(id, &keys, now);
-        self.subscribers.remove(id);
+        self.audience.subscribers.remove(id);
         events
     }
 }

@@ -1,10 +1,11 @@
 //! A subscriber's subscriptions, which outlive its connections: their messages and gaps in order, and their credit.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
+use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::deliveries::{Deliveries, Delivery, Gap, Publication, Rounds};
@@ -41,7 +42,7 @@ struct Inbox {
     /// When it next reports what has been read, however little that is.
     report_at: Option<Instant>,
     is_publisher_stalled: bool,
-    topics: BTreeMap<u16, Topic>,
+    topics: FxHashMap<u16, Topic>,
     reader: Waiter,
 }
 
@@ -61,6 +62,7 @@ impl Inbox {
         outbox.send(head(SUBSCRIBE, id).with(self.terms.when_slow as u16), &self.terms.encode(self.unread()));
     }
 
+    #[inline]
     fn report_if_due(&mut self, outbox: &mut Outbox, id: SubscriptionId) {
         let is_awaited = self.is_publisher_stalled && (self.unreported > 0 || self.unread() == 0);
         if is_awaited || 4 * self.unreported >= self.terms.window {
@@ -83,6 +85,7 @@ impl Inbox {
         (self.unreported, self.skips_reported, self.is_publisher_stalled) = (0, self.skipped(), false);
     }
 
+    #[inline]
     fn push_message(&mut self, topic_id: u16, data: Bytes, now: Instant) -> Result<()> {
         let topic =
             self.topics.get(&topic_id).ok_or_else(|| violation("a message has a topic that it has not named"))?;
@@ -152,7 +155,7 @@ impl Inboxes {
             skips_reported: 0,
             report_at: None,
             is_publisher_stalled: false,
-            topics: BTreeMap::new(),
+            topics: FxHashMap::default(),
             reader: Waiter::default(),
         });
         if let Some(outbox) = &mut self.outbox {
@@ -184,18 +187,14 @@ impl Inboxes {
         if delivery.is_some() || self.has_ended { Wait::Ready(delivery) } else { inbox.reader.until(waker, None) }
     }
 
-    /// The next delivery, if it has come and can do without the time. Where a late report would cost messages, none can.
-    #[inline]
-    pub fn take_at_hand(&mut self, id: SubscriptionId) -> Option<Delivery> {
+    /// Moves up to `count` small deliveries out, and counts them as read. None can go where a late report would cost messages, or
+    /// where a later message may replace them.
+    pub fn take_several(&mut self, id: SubscriptionId, count: usize, taken: &mut VecDeque<Delivery>) {
         let inbox = &mut self.inboxes[id];
-        if inbox.rounds.is_some() || self.report_interval < LONGEST_REPORT_INTERVAL {
-            return None;
+        if inbox.rounds.is_none() && self.report_interval >= LONGEST_REPORT_INTERVAL {
+            inbox.unreported += inbox.deliveries.move_small(count, taken);
+            self.outbox.iter_mut().for_each(|outbox| inbox.report_if_due(outbox, id));
         }
-        let unread = inbox.deliveries.bytes;
-        let delivery = inbox.deliveries.pop()?;
-        inbox.unreported += unread - inbox.deliveries.bytes;
-        self.outbox.iter_mut().for_each(|outbox| inbox.report_if_due(outbox, id));
-        Some(delivery)
     }
 
     pub fn unsubscribe(&mut self, id: SubscriptionId) {
@@ -231,6 +230,7 @@ impl Inboxes {
         Ok(())
     }
 
+    #[inline]
     pub fn handle_frame(&mut self, Frame { head, mut body }: Frame, now: Instant) -> Result<()> {
         let Some(outbox) = self.outbox.as_mut().filter(|_| !self.has_ended) else { return Ok(()) };
         outbox.check_backlog()?;

@@ -2,6 +2,7 @@
 //! clock: frames and the time come in as arguments, and frames to send go to an outbox.
 #![forbid(unsafe_code)]
 
+mod audience;
 mod deliveries;
 mod feed;
 mod inbox;

@@ -65,12 +65,14 @@ impl RemoteSubscription {
         if self.is_stalled { (self.sent - self.read).saturating_sub(queued) } else { 0 }
     }
 
+    #[inline]
     fn has_room(&self, subscriber: &Subscriber, len: usize) -> bool {
         let is_backed_up = subscriber.is_backed_up() && subscriber.outbox.queued_bytes_on(self.channel) > 0;
         !is_backed_up && admits(self.terms.window, self.sent - self.read, cost(len))
     }
 
     /// Whether a publish with this place in the order of calls has to wait for it.
+    #[inline]
     pub fn holds_up(&self, subscriber: &Subscriber, len: usize, order: PublishId) -> bool {
         let is_behind_another = self.blocked.first().is_some_and(|first| *first < order);
         self.is_waited_for && len <= subscriber.max_bytes && (is_behind_another || !self.has_room(subscriber, len))
@@ -115,6 +117,7 @@ impl RemoteSubscription {
 
     /// Sends a message, or keeps or drops it if there is no room. If it is waited for, the publish has found room
     /// already, and its other subscriptions must not take that away.
+    #[inline]
     pub fn offer(&mut self, subscriber: &mut Subscriber, topic: &Topic, topic_id: TopicId, body: BodyRef<'_>) {
         let (position, kept_before, is_accepted) = (self.offered, self.kept.len(), body.len() <= subscriber.max_bytes);
         self.offered.number += 1;
@@ -133,6 +136,7 @@ impl RemoteSubscription {
         self.stall(subscriber);
     }
 
+    #[inline]
     fn send(
         &mut self,
         subscriber: &mut Subscriber,
@@ -159,6 +163,7 @@ impl RemoteSubscription {
     }
 
     /// Tells it what an id stands for, unless it knows.
+    #[inline]
     fn name(&mut self, subscriber: &mut Subscriber, topic: &Topic, TopicId { id, epoch }: TopicId) {
         if epoch != self.epoch {
             self.named.clear();

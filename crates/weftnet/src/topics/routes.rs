@@ -16,12 +16,11 @@ pub struct TopicId {
     pub epoch: u64,
 }
 
-#[derive(Clone)]
 pub struct Route {
     pub topic_id: TopicId,
-    pub subscriptions: Arc<[usize]>,
+    pub subscriptions: Box<[usize]>,
     /// That of the filters when `subscriptions` was worked out.
-    version: u64,
+    version: Option<u64>,
 }
 
 #[derive(Default)]
@@ -29,7 +28,9 @@ pub struct Routes {
     by_topic: HashMap<Topic, BTreeSet<usize>>,
     /// By length first, so that a topic is looked up once for each length in use.
     by_prefix: BTreeMap<usize, HashMap<Arc<str>, BTreeSet<usize>>>,
-    cache: FxHashMap<Topic, Route>,
+    ids: FxHashMap<Topic, u16>,
+    /// By id.
+    routes: Vec<Route>,
     epoch: u64,
     version: u64,
 }
@@ -62,26 +63,28 @@ impl Routes {
     }
 
     /// Its id holds until the next call.
-    pub fn find(&mut self, topic: &Topic) -> Route {
-        let topic_id = match self.cache.get(topic) {
-            Some(route) if route.version == self.version => return route.clone(),
-            Some(route) => route.topic_id,
-            None => self.next_id(),
-        };
-        let route = Route { topic_id, subscriptions: self.matching(topic), version: self.version };
-        self.cache.insert(topic.clone(), route.clone());
-        route
+    #[inline]
+    pub fn find(&mut self, topic: &Topic) -> &Route {
+        let id = usize::from(self.ids.get(topic).copied().unwrap_or_else(|| self.number(topic)));
+        if self.routes[id].version != Some(self.version) {
+            (self.routes[id].subscriptions, self.routes[id].version) = (self.matching(topic), Some(self.version));
+        }
+        &self.routes[id]
     }
 
-    fn next_id(&mut self) -> TopicId {
-        if self.cache.len() == MAX_TOPIC_IDS {
-            self.cache.clear();
+    fn number(&mut self, topic: &Topic) -> u16 {
+        if self.routes.len() == MAX_TOPIC_IDS {
+            self.ids.clear();
+            self.routes.clear();
             self.epoch += 1;
         }
-        TopicId { id: self.cache.len() as u16, epoch: self.epoch }
+        let topic_id = TopicId { id: self.routes.len() as u16, epoch: self.epoch };
+        self.ids.insert(topic.clone(), topic_id.id);
+        self.routes.push(Route { topic_id, subscriptions: Box::default(), version: None });
+        topic_id.id
     }
 
-    fn matching(&self, topic: &Topic) -> Arc<[usize]> {
+    fn matching(&self, topic: &Topic) -> Box<[usize]> {
         let mut matches = self.by_topic.get(topic).cloned().unwrap_or_default();
         if let Topic::Name(name) = topic {
             matches.extend(

@@ -37,7 +37,6 @@ pub enum State {
 pub struct Subscriber {
     pub address: Address,
     pub outbox: Outbox,
-    pub shares_memory: bool,
     pub max_bytes: usize,
     pub delivered: u64,
     pub dropped: u64,
@@ -57,7 +56,6 @@ impl Subscriber {
     pub fn new(address: &Address, outbox: Outbox, max_bytes: usize) -> Self {
         Self {
             address: address.clone(),
-            shares_memory: outbox.link.shares_memory(),
             outbox,
             max_bytes,
             delivered: 0,

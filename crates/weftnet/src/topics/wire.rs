@@ -36,10 +36,12 @@ const MAX_NAME_BYTES: usize = 255;
 pub const MOST_KEPT_TOPICS: usize = 1 << 18;
 pub const MOST_KEPT_BYTES: u64 = 1 << 31;
 
+#[inline]
 pub fn frame_limit(kind: u8, max_bytes: usize) -> Option<usize> {
     (kind == MESSAGE).then_some(max_bytes)
 }
 
+#[inline]
 pub fn cost(len: usize) -> u64 {
     len.max(64) as u64
 }
@@ -114,6 +116,7 @@ impl Terms {
     }
 }
 
+#[inline]
 pub fn check_topic(topic: &Topic) -> Result<()> {
     let len = if let Topic::Name(name) = topic { name.len() } else { 0 };
     check_range("the length of a topic's name", len, 0, MAX_NAME_BYTES)

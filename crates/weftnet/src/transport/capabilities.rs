@@ -23,6 +23,8 @@ pub struct Capabilities {
     pub receives_in_place: bool,
     /// Registering pins pages: it is slow, and counts against `ulimit -l`.
     pub pins_memory: bool,
+    /// A device makes each of the peer's writes, and so none goes on once its key has been closed. Software that copies would go on.
+    pub has_device_writes: bool,
     /// It can read and write the peer's memory.
     pub has_remote_memory: bool,
     /// Keys that were made for one link hold for a later one between the same addresses.

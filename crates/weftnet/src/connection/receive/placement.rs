@@ -140,7 +140,9 @@ impl Placement {
 
     fn answer_on_stream(&mut self, io: &mut Io, connection: ConnectionId, offer: Offer, rails: &RailSet) -> Answer {
         let opening = self.opening.take().or_else(|| {
-            let block = rails.limits().places_in_blocks().then(|| OpenBlock::new(offer.len).ok())??;
+            // A rail that is down would get no key, and so could not take over from another.
+            let is_placed = rails.limits().places_in_block(offer.len) && rails.is_whole();
+            let block = is_placed.then(|| OpenBlock::new(offer.len))??;
             let memory = Exposable::Writable(block.target.clone(), Access::Write);
             Some((offer, block, PendingRailKeys::start(io, connection, rails, memory, false)))
         });

@@ -12,9 +12,6 @@ use crate::memory::{Part, Span, VolatileSlice, WeakSpan};
 use crate::protocol::record::Record;
 use crate::protocol::{Content, LARGE_MESSAGE, OutgoingMessage, StreamId, Ticket};
 
-/// From this size on, registering a block for one message costs less than copying the message out of pages.
-const PLACED_MESSAGE: usize = 1 << 20;
-
 #[derive(Clone, Copy)]
 pub struct StreamMessage {
     /// Not 0.
@@ -58,7 +55,7 @@ impl Framed {
     pub(in crate::connection) fn gather_stream_news(&mut self) -> bool {
         let (streams, StreamLoans { waiting, leaving, done }) = (&mut self.session.streams, &mut self.stream_loans);
         let before = done.len();
-        for ticket in streams.over.drain(..) {
+        for ticket in streams.finished.drain(..) {
             match waiting.remove(&ticket) {
                 Some(loans) => leaving.push((ticket, loans)),
                 None => done.push(ticket),
@@ -71,7 +68,7 @@ impl Framed {
 
     /// Cuts a span of a message for the devices. Unless the span is staged, the message is not done while any piece is in use.
     fn borrow_for(&mut self, ticket: Ticket, mut span: Span) -> impl Iterator<Item = Span> + use<> {
-        if !span.is_staged() {
+        if !span.is_library_owned() {
             span = span.lend();
             self.stream_loans.waiting.entry(ticket).or_default().push(span.downgrade());
         }
@@ -114,7 +111,7 @@ impl Connection {
     /// For the page's writer. `spans` are the first bytes of the message, and the rest follow through [`Self::supply`].
     pub fn queue_large(&mut self, message: StreamMessage, len: usize, spans: Vec<Span>) -> Result<()> {
         let framed = self.framed_for(len, message.tag)?;
-        let is_offered = len >= PLACED_MESSAGE && framed.rails.limits().places_in_blocks();
+        let is_offered = framed.rails.limits().places_in_block(len);
         let mut fragments = Box::new(OutgoingMessage::new(len, message.tag, is_offered));
         for span in spans {
             framed.borrow_for(message.ticket, span).for_each(|piece| fragments.supply(piece));

@@ -5,3 +5,4 @@ mod mesh;
 mod pair;
 mod rails;
 mod sessions;
+mod streams;

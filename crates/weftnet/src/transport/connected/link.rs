@@ -24,6 +24,7 @@ pub fn capabilities_of(limits: &Limits) -> Capabilities {
         buffers_messages: limits.is_tcp,
         receives_in_place: false,
         pins_memory: limits.pins_memory,
+        has_device_writes: limits.has_device_writes,
         has_remote_memory: true,
         keeps_keys: true,
         exposes_sends: false,

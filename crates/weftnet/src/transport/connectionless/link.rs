@@ -41,6 +41,7 @@ pub fn capabilities_of(limits: &Limits) -> Capabilities {
         buffers_messages: false,
         receives_in_place: false,
         pins_memory: limits.pins_memory,
+        has_device_writes: limits.has_device_writes,
         has_remote_memory: true,
         // Some providers bind keys to an endpoint, and others have a domain for each.
         keeps_keys: false,

@@ -73,6 +73,7 @@ impl RingLink {
             buffers_messages: true,
             receives_in_place: true,
             pins_memory: false,
+            has_device_writes: false,
             has_remote_memory: false,
             keeps_keys: true,
             exposes_sends: false,

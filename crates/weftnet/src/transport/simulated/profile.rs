@@ -26,6 +26,7 @@ const LIKE_TCP: Capabilities = Capabilities {
     buffers_messages: true,
     receives_in_place: false,
     pins_memory: false,
+    has_device_writes: false,
     has_remote_memory: true,
     keeps_keys: true,
     exposes_sends: false,
@@ -40,6 +41,7 @@ const LIKE_VERBS: Capabilities = Capabilities {
     completes_injects: true,
     buffers_messages: false,
     pins_memory: true,
+    has_device_writes: true,
     confirms_writes: false,
     ..LIKE_TCP
 };
