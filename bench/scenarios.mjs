@@ -1,4 +1,4 @@
-// Measurements that need a setting of their own: node bench/scenarios.mjs rails|sparse|fan-in|many|topics|large
+// Measurements that need a setting of their own: node bench/scenarios.mjs rails|sparse|fan-in|many|topics|large|frames
 import { child } from '../__test__/helpers/child.mjs'
 import { manyTopics } from '../__test__/helpers/many-topics.mjs'
 import { twoHosts } from '../__test__/helpers/namespaces.mjs'
@@ -120,6 +120,31 @@ function trickle(over) {
   })
 }
 
+/** The publisher's processor time for each frame of 6 MiB, at 30 frames a second, to subscribers on its host. */
+function frames(subscribers) {
+  const publish = async ({ Publisher, sleep, until, tell }, subscribers) => {
+    const [publisher, frame] = [await Publisher.listen('127.0.0.1:0'), Buffer.alloc(6 << 20, 1)]
+    await tell(publisher.address)
+    await until(() => publisher.subscriberCount('frames') === subscribers)
+    const cpuMsForEach = async (count) => {
+      const before = process.cpuUsage()
+      for (let sent = 0; sent < count; sent++) await Promise.all([publisher.publish('frames', frame), sleep(33)])
+      const { user, system } = process.cpuUsage(before)
+      return (user + system) / 1000 / count
+    }
+    await cpuMsForEach(90)
+    await tell(await cpuMsForEach(90))
+  }
+  const subscribe = async ({ Subscriber }, address) =>
+    (await (await Subscriber.connect(address)).subscribe('frames')).on('message', () => {})
+  return scoped(async (scope) => {
+    const publisher = child(scope, publish, subscribers)
+    const address = await publisher.next()
+    for (let count = 0; count < subscribers; count++) child(scope, subscribe, address)
+    return publisher.next()
+  })
+}
+
 /** A virtual machine's host takes back free memory, and is slow to return it. That would be most of what is timed. */
 function touchMemory(bytes) {
   return scoped((scope) => child(scope, ({ tell }, bytes) => tell(Buffer.alloc(bytes, 1).length), bytes).exited)
@@ -186,6 +211,13 @@ const SCENARIOS = {
       const { cpuMs, heapMiB } = await medians(() => scoped((scope) => manyTopics(scope, sizes)))
       console.log(`${sizes.topics} topics, ${sizes.subscribers} subscribers: ${cpuMs} ms, ${heapMiB} MiB of heap`)
     }
+  },
+  async frames() {
+    const { one, eight, times } = await medians(async () => {
+      const [one, eight] = [await frames(1), await frames(8)]
+      return { one, eight, times: eight / one }
+    })
+    console.log(`a frame costs its publisher ${one} ms with one subscriber, and ${eight} ms with eight: ${times}x`)
   },
   async large() {
     for (const mebibytes of [100, 1024]) {

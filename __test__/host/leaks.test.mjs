@@ -24,7 +24,7 @@ function growth(t, rounds, makeRound) {
 function assertFlat(t, [descriptors, threads, bytes], allowance) {
   t.log(`descriptors ${descriptors}, threads ${threads}, resident ${(bytes / MiB).toFixed(1)} MiB`)
   t.deepEqual([descriptors, threads], [0, 0])
-  t.true(bytes < allowance)
+  t.true(bytes < allowance, `it grew by ${bytes} bytes`)
 }
 
 test('10,000 connections opened and closed leave descriptors, threads and memory flat', async (t) => {
@@ -118,6 +118,8 @@ test('what has been closed holds no descriptor, thread or memory, though the pro
       for (let count = 0; count < 20; count++) await round(count % 2 ? '127.0.0.1:0' : 'tcp://127.0.0.1:0')
       // A thread that has been joined can stay in the list for an instant.
       await sleep(20)
+      // An open manager keeps the memory of large messages as spares for some seconds.
+      for (let tries = 0; tries < 40 && (await resident()) - bytes > 16 << 20; tries++) await sleep(200)
       return [...counts().map((count, kind) => count - before[kind]), (await resident()) - bytes]
     }
     const withOwnManager = async (address) => {

@@ -38,8 +38,8 @@ async function seemingToSpeak(t, { host, port }, versions) {
 }
 
 for (const versions of [
-  [1, 2],
-  [4, 4],
+  [1, 3],
+  [5, 5],
 ]) {
   test(`a peer of version ${versions[1]} is refused at once by every kind of dial, also with retry`, async (t) => {
     const [owner, mismatch] = [manager(t), mismatchWith(versions[1])]
@@ -60,12 +60,12 @@ for (const versions of [
 
 test('a subscriber that redials, and a client that has another server, warn of a peer of another version', async (t) => {
   const [versions, warned] = [
-    [3, 3],
-    async () => t.regex((await once(process, 'warning'))[0].message, mismatchWith(4).message),
+    [4, 4],
+    async () => t.regex((await once(process, 'warning'))[0].message, mismatchWith(5).message),
   ]
   const path = await relay(t, await seemingToSpeak(t, (await publish(t)).address, versions))
   const subscriber = await follow(t, path)
-  versions.fill(4)
+  versions.fill(5)
   path.cut()
   await warned()
   await subscriber.close()
@@ -95,11 +95,11 @@ test('with a secret, a relay cannot change a hello', async (t) => {
 })
 
 test('a connection that resumes ends with both versions when its peer comes back as another', async (t) => {
-  const [owner, resuming, versions] = [manager(t), { resumeTimeoutMs: 60_000 }, [3, 3]]
+  const [owner, resuming, versions] = [manager(t), { resumeTimeoutMs: 60_000 }, [4, 4]]
   const listener = await owner.listen(freePort, resuming)
   const { address, cut } = await relay(t, await seemingToSpeak(t, listener.address, versions))
   const [connection] = await Promise.all([owner.connect(address, resuming), listener.accept()])
-  versions.fill(4)
+  versions.fill(5)
   cut()
-  await t.throwsAsync(connection.receive(), mismatchWith(4))
+  await t.throwsAsync(connection.receive(), mismatchWith(5))
 })

@@ -118,14 +118,15 @@ test('a large queue fills while nobody reads it', async (t) => {
   t.like(publisher.stats().subscribers, [{ delivered: 100, dropped: 0 }])
 })
 
-test('a subscriber whose thread is blocked does not hold up a zero-copy publish', async (t) => {
-  const publisher = await publish(t, { slowSubscriberTimeoutMs: 200 })
-  const blocked = async ({ Subscriber, tell }, address) => {
-    await (await Subscriber.connect(address)).subscribe('a')
+test('a subscriber that is stopped does not hold up a zero-copy publish', async (t) => {
+  const publisher = await publish(t, { slowSubscriberTimeoutMs: 200, peerTimeoutMs: 0 })
+  const subscribe = async ({ Subscriber, tell }, address) => {
+    ;(await (await Subscriber.connect(address)).subscribe('a')).on('message', () => {})
     await tell()
-    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 120_000)
   }
-  await child(t, blocked, publisher.address).next()
+  const subscriber = child(t, subscribe, publisher.address)
+  await subscriber.next()
+  await subscriber.stop()
   await publisher.publishZeroCopy('a', managerOf(t).allocate(64 * MiB).data)
   await until(() => publisher.subscriberCount('a') === 0)
   t.pass()

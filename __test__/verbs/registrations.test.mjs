@@ -68,6 +68,24 @@ test('with keepRegionsOpen, steady traffic into one Region registers nothing, un
   t.deepEqual(await recorded(t, placeThree, { keepRegionsOpen: true }), [[true, 6 * MiB], [true], [true]])
 })
 
+test('a large request, reply and publication are each placed, with a key that covers that message alone', async (t) => {
+  const place = async (_a, _b, tools) => {
+    const { Publisher, RpcClient, RpcServer, Subscriber, freePort, pattern, takeRegistrations, MiB } = tools
+    const [server, publisher] = [
+      await RpcServer.listen(freePort, { echo: (it) => it }),
+      await Publisher.listen(freePort),
+    ]
+    const [client, subscriber] = [await RpcClient.connect(server.address), await Subscriber.connect(publisher.address)]
+    const [subscription, message] = [await subscriber.subscribe('a'), pattern(2 * MiB)]
+    const reply = await client.call('echo', message)
+    const [{ data }] = await Promise.all([subscription.receive(), publisher.publish('a', message)])
+    const opened = takeRegistrations().made.filter(({ isWritable }) => isWritable)
+    for (const end of [client, server, subscriber, publisher]) await end.close()
+    return [reply.equals(message), data.equals(message), ...opened.map(({ length }) => length - message.length < 4096)]
+  }
+  t.deepEqual(await recorded(t, place), Array(5).fill(true))
+})
+
 test('a view at an odd offset is registered in pieces that do not overlap', async (t) => {
   const send = async (a, b, { allocate, takeRegistrations, MiB }) => {
     takeRegistrations()

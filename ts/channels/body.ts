@@ -1,9 +1,13 @@
-import type { StagedMessage } from '../binding'
 import { OUTGOING } from '../common/buffers'
 import { sizeOf } from '../common/checks'
 import { LARGE_FRAME_BYTES } from './wire'
 
 const NONE: readonly never[] = []
+
+interface StagedMessage {
+  copyTo(target: Uint8Array): void
+  free(): void
+}
 
 /** Copies a large body into reused memory that connections send from. */
 export interface Stager {

@@ -57,6 +57,7 @@ const SITUATIONS: &[&str] = &[
     "a stream is cancelled",
     "a stream overtakes another",
     "a stream stalls",
+    "a stream's message is placed",
     "a target cannot be withdrawn",
     "a target is withdrawn",
     "a transfer is cancelled",

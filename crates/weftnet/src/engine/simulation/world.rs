@@ -59,6 +59,10 @@ impl World {
         self.ledger.check(self.scenario.is_fatal);
         self.hosts.iter_mut().for_each(Host::check_for_leaks);
         assert!(self.network.lock().keys.is_empty(), "memory was left open to a peer");
+        if self.scenario.has_streams && self.scenario.exposures == 0 && self.network.lock().key_requests > 0 {
+            cover("a stream's message is placed");
+            assert!(self.scenario.profile.capabilities.has_device_writes, "a peer that writes in software got a key");
+        }
         self.clock.now() - self.start
     }
 

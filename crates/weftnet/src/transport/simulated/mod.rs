@@ -244,6 +244,7 @@ impl Transport for Simulated {
 
     fn register_for_peers(&mut self, devices: &[DeviceId], request: KeyRequest) -> Box<dyn PendingKeys> {
         let network = &mut *self.network.lock();
+        network.key_requests += 1;
         let mut ready_at = network.clock.now();
         if network.profile.capabilities.pins_memory && network.random.one_in(2) {
             cover("a registration is slow");
