@@ -132,7 +132,9 @@ function frames(subscribers) {
       const { user, system } = process.cpuUsage(before)
       return (user + system) / 1000 / count
     }
-    await cpuMsForEach(90)
+    // V8 takes some thousand frames to finish compiling.
+    for (let sent = 0; sent < 3000; sent++) await publisher.publish('frames', frame)
+    await cpuMsForEach(60)
     await tell(await cpuMsForEach(90))
   }
   const subscribe = async ({ Subscriber }, address) =>

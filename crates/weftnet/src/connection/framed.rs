@@ -288,6 +288,7 @@ impl Framed {
             ready_rails |= self.handle_send_outcome(io, index, outcome);
             self.queue_packed_if_next(io);
         }
+        self.rails.links.iter_mut().for_each(|rail| rail.end_burst(io));
         self.publish_limit();
     }
 

@@ -77,6 +77,7 @@ pub struct RailLink {
     /// The held page tells of a write, which it could overtake.
     awaits_write: bool,
     injected_in_a_row: u32,
+    is_in_burst: bool,
 }
 
 impl RailLink {
@@ -120,6 +121,7 @@ impl RailLink {
             held: None,
             awaits_write: false,
             injected_in_a_row: 0,
+            is_in_burst: false,
         })
     }
 
@@ -193,8 +195,16 @@ impl RailLink {
         let parts: ArrayVec<_, MAX_GATHER> =
             [&head].into_iter().filter(|head| !head.is_empty()).chain(&page.parts).collect();
         io.transport.send(self.link.id, &parts, None, PAGE_CONTEXT)?;
-        self.injected_in_a_row = 0;
+        (self.injected_in_a_row, self.is_in_burst) = (0, self.link.capabilities.receives_in_place);
         Ok(())
+    }
+
+    /// Call this when there is nothing more to send for now.
+    #[inline]
+    pub fn end_burst(&mut self, io: &mut Io) {
+        if std::mem::take(&mut self.is_in_burst) {
+            io.transport.end_burst(self.link.id);
+        }
     }
 
     fn inject(&mut self, io: &mut Io, page: &Transmit<Span>) -> Result<(), PostError> {

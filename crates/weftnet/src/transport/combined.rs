@@ -138,6 +138,10 @@ impl Transport for CombinedTransport {
         self.rings.receive(link, handle);
     }
 
+    fn end_burst(&mut self, link: LinkId) {
+        self.rings.end_burst(link);
+    }
+
     fn send(&mut self, link: LinkId, parts: &[&Span], remote_data: Option<u64>, context: u64) -> Result<(), PostError> {
         if RingLinks::owns(link) {
             self.rings.send(link, parts)

@@ -163,6 +163,9 @@ pub trait Transport: Send {
     /// their bytes at any moment.
     fn receive_in_place(&mut self, _link: LinkId, _handle: &mut InPlaceHandler<'_>) {}
 
+    /// On a link that receives in place, this must follow each burst of sends. The peer may not be woken before.
+    fn end_burst(&mut self, _link: LinkId) {}
+
     /// Sends the parts as one message. There is at least one, and at most [`Capabilities::max_gather`].
     fn send(&mut self, link: LinkId, parts: &[&Span], remote_data: Option<u64>, context: u64) -> Result<(), PostError>;
 

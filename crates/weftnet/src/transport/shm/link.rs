@@ -32,6 +32,8 @@ pub struct RingLink {
     awaits_room: bool,
     /// The peer has answered that, and its byte has not been taken.
     is_rung: bool,
+    /// The peer is to be woken at the end of this burst.
+    owes_ring: bool,
     has_peer_left: bool,
     /// Once there is one, nothing more is read.
     closing: Option<CloseCause>,
@@ -52,6 +54,7 @@ impl RingLink {
             awaits_message: false,
             awaits_room: false,
             is_rung: false,
+            owes_ring: false,
             has_peer_left: false,
             closing: None,
             is_polled: false,
@@ -120,11 +123,20 @@ impl RingLink {
         let len = parts.clone().map(VolatileSlice::len).sum();
         let room = self.find_room(len, is_lent);
         self.blocked = room.is_none().then_some((len, is_lent));
-        let must_ring = self.writer.write(room.ok_or(PostError::Busy)?, parts);
-        if must_ring {
-            self.doorbell.ring();
+        self.owes_ring |= self.writer.write(room.ok_or(PostError::Busy)?, parts);
+        // A reference is written far more quickly than its payload is read. A reader that was woken now could take this core,
+        // read one piece, and have to be woken again.
+        if !is_lent {
+            self.end_burst();
         }
         Ok(())
+    }
+
+    #[inline]
+    pub fn end_burst(&mut self) {
+        if std::mem::take(&mut self.owes_ring) {
+            self.doorbell.ring();
+        }
     }
 
     #[inline]

@@ -111,6 +111,10 @@ impl RingLinks {
         }
     }
 
+    pub fn end_burst(&mut self, id: LinkId) {
+        self.activate(id).into_iter().for_each(RingLink::end_burst);
+    }
+
     pub fn free_seats(&mut self) {
         self.all.iter_mut().for_each(|(_, link)| link.free_seats());
     }
