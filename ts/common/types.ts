@@ -97,7 +97,7 @@ export interface ConnectionOptions {
   receiveBuffers?: PoolSize | 'shared' | false | undefined
   /**
    * How much the peer may send that has not been read. One larger message is let in when nothing else waits. Default
-   * 4 MiB.
+   * 4 MiB. For calls and topics, docs/limits.md says what it bounds.
    */
   receiveWindowBytes?: number | undefined
   /** The largest message accepted, up to 2 GiB. The sender learns it, and fails there with EMSGSIZE. Default 64 MiB. */

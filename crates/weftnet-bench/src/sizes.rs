@@ -2,7 +2,7 @@
 
 use std::error::Error;
 use std::process::exit;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use tokio::task::JoinSet;
@@ -59,7 +59,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
         ("calls", "listen") => {
             let meter = Arc::new(Mutex::new(meter));
             let take = move |array: Array<u8>, _| {
-                meter.lock().expect("the meter has failed").count(&array);
+                meter.lock().unwrap_or_else(PoisonError::into_inner).count(&array);
                 async { Ok(()) }
             };
             let server = RpcServer::listen(manager, address, Service::new().method("take", take), options).await?;

@@ -171,7 +171,7 @@ impl ConnectionOptions {
     }
 
     /// How much the peer may send that has not been read. One larger message is let in when nothing else waits. The
-    /// default is 4 MiB.
+    /// default is 4 MiB. For calls and topics, `docs/limits.md` says what it bounds.
     pub fn receive_window_bytes(self, window: usize) -> Self {
         Self { window, ..self }
     }

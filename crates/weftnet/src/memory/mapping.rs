@@ -52,7 +52,7 @@ impl Memory {
     }
 
     /// Zeroed memory that no other process can change, though it is given the file.
-    pub(super) fn in_sealed_file(len: usize) -> Result<Arc<Self>> {
+    pub(crate) fn in_sealed_file(len: usize) -> Result<Arc<Self>> {
         let (file, start) = SealedFile::create(len)?;
         Ok(Self::at(start.as_ptr(), len, Origin::File(file)))
     }

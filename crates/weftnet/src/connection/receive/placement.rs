@@ -18,7 +18,7 @@ const GRACE: Duration = Duration::from_millis(5);
 enum Answer {
     NotYet,
     Write(Box<RailKeys>),
-    WriteBlock(RailKeys, OpenBlock),
+    WriteBlock(Box<RailKeys>, OpenBlock),
     CopyPages(Target),
     SendPages,
 }
@@ -148,7 +148,7 @@ impl Placement {
         });
         let Some((_, block, mut pending)) = opening else { return Answer::SendPages };
         match pending.poll(io) {
-            Some(Ok(keys)) => Answer::WriteBlock(keys, block),
+            Some(Ok(keys)) => Answer::WriteBlock(keys.into(), block),
             Some(Err(error)) => {
                 tracing::debug!(%error, "receiving by copy");
                 Answer::SendPages

@@ -7,7 +7,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::fragments::{OutgoingFrame, Payload};
+use streaming::next_in_turn;
+
+use super::fragments::Payload;
 use super::inbound::{Inbound, Offer, Place};
 use super::outage::Outage;
 use super::outbound::{LARGE_MESSAGE, Outbound};
@@ -71,7 +73,7 @@ pub struct Session<P> {
     pub outbound: Outbound<P>,
     pub streams: Streams<P>,
     pub served: ServedQueue<P>,
-    /// Stream 0, the other streams and served memory take turns, a page each. This one is next.
+    /// For [`next_in_turn`].
     turn: usize,
     pub rails: Rails<P>,
     inbound: Inbound,
@@ -490,22 +492,4 @@ impl<P: Payload> Session<P> {
         self.ack_at = None;
         Some(transmit)
     }
-}
-
-fn next_in_turn<P: Payload>(
-    turn: &mut usize,
-    outbound: &mut Outbound<P>,
-    streams: &mut Streams<P>,
-    served: &mut ServedQueue<P>,
-) -> Option<OutgoingFrame<P>> {
-    (0..3).find_map(|_| {
-        *turn = (*turn + 1) % 3;
-        match *turn {
-            0 => outbound.next_frame(),
-            1 => served.next_frame(outbound.max_payload()),
-            // A message of stream 0 may stand for an earlier one of any stream.
-            _ if streams.is_idle() || outbound.has_open_message() => None,
-            _ => streams.next_frame(outbound),
-        }
-    })
 }

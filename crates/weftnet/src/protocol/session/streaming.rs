@@ -1,7 +1,11 @@
 //! What a session does for its streams other than stream 0.
 
 use super::Session;
+use crate::protocol::fragments::OutgoingFrame;
+use crate::protocol::outbound::Outbound;
 use crate::protocol::record::{RecordTotals, fragmented_charge};
+use crate::protocol::served::ServedQueue;
+use crate::protocol::streams::Streams;
 use crate::protocol::{Payload, StreamId, Ticket};
 
 impl<P: Payload> Session<P> {
@@ -34,4 +38,23 @@ impl<P: Payload> Session<P> {
         let room = most.min(self.outbound.max_payload()).min(self.outbound.room() as usize);
         Some(self.streams.take_records(room.max(first), &self.outbound))
     }
+}
+
+/// Stream 0, served memory and the other streams take turns, a page each.
+pub(super) fn next_in_turn<P: Payload>(
+    turn: &mut usize,
+    outbound: &mut Outbound<P>,
+    streams: &mut Streams<P>,
+    served: &mut ServedQueue<P>,
+) -> Option<OutgoingFrame<P>> {
+    (0..3).find_map(|_| {
+        *turn = (*turn + 1) % 3;
+        match *turn {
+            0 => outbound.next_frame(),
+            1 => served.next_frame(outbound.max_payload()),
+            // A message of stream 0 may stand for an earlier one of any stream.
+            _ if streams.is_idle() || outbound.has_open_message() => None,
+            _ => streams.next_frame(outbound),
+        }
+    })
 }

@@ -3,8 +3,9 @@
 
 use bytes::Buf;
 
+use super::lending::Borrower;
 use super::ring::{Reader, Ring, Writer};
-use crate::memory::SharedMemory;
+use crate::memory::{Memory, SharedMemory, VolatileSlice};
 
 const CAPACITY: usize = 16 << 10;
 const CANARY: u8 = 0xa5;
@@ -15,6 +16,8 @@ pub fn ring(mut input: &[u8]) {
     let [ring, neighbour] = Ring::both(memory);
     neighbour.write_at(0, [CANARY; CAPACITY][..].into());
     let (mut writer, mut reader) = (Writer::new(ring.clone()), Reader::new(ring.clone()));
+    let (mut borrower, Ok(lent)) = (Borrower::default(), Memory::in_sealed_file(CAPACITY)) else { return };
+    borrower.handle_seat(0, lent.file().and_then(|file| file.descriptor.try_clone().ok()), &ring);
     while let (Ok(choice), Ok(amount), Ok(value)) = (input.try_get_u8(), input.try_get_u16_le(), input.try_get_u64_le())
     {
         let amount = usize::from(amount);
@@ -23,13 +26,19 @@ pub fn ring(mut input: &[u8]) {
             1 => _ = ring.written().publish(value),
             2 => _ = ring.written().publish(ring.written().load().wrapping_add(amount as u64)),
             3 => _ = ring.read().publish(value),
-            4 | 5 => {
+            4 => {
+                let reference =
+                    (u128::from(value % 2) | u128::from(value >> 1) << 32 | (amount as u128) << 64).to_le_bytes();
+                let Ok(room) = writer.find_room(reference.len()) else { break };
+                _ = room.map(|room| writer.write(room.into_lent(true), [reference[..].into()].into_iter()));
+            }
+            5 => {
                 let message = vec![0; amount % writer.max_message()];
                 let Ok(room) = writer.find_room(message.len()) else { break };
                 _ = room.map(|room| writer.write(room, [message[..].into()].into_iter()));
             }
             _ => {
-                let Some(bytes) = read_all(&mut reader) else { break };
+                let Some(bytes) = read_all(&mut reader, &borrower) else { break };
                 assert!(bytes <= CAPACITY, "it read more than the ring holds");
             }
         }
@@ -38,10 +47,15 @@ pub fn ring(mut input: &[u8]) {
 }
 
 /// `None` after a violation.
-fn read_all(reader: &mut Reader) -> Option<usize> {
+fn read_all(reader: &mut Reader, borrower: &Borrower) -> Option<usize> {
     reader.look_at_writer().ok()?;
     let mut bytes = 0;
-    while let Some(message) = reader.read(|message, _| message.to_vec()).ok()? {
+    let copy = |entry: VolatileSlice<'_>, is_lent: bool| {
+        let payload = borrower.resolve(entry).filter(|_| is_lent).map(|(_, payload)| payload.to_vec());
+        assert!(payload.is_none_or(|payload| payload.len() <= CAPACITY), "it read more than the file holds");
+        entry.to_vec()
+    };
+    while let Some(message) = reader.read(copy).ok()? {
         bytes += message.len().max(1);
     }
     _ = reader.release();

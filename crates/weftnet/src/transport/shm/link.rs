@@ -142,9 +142,8 @@ impl RingLink {
     #[inline]
     fn find_room(&mut self, len: usize, is_lent: bool) -> Option<Room> {
         let found = if is_lent { self.take_back_loans() } else { Ok(()) }.and_then(|()| self.writer.find_room(len));
-        let mut room = found.map_err(|error| self.fail(error)).ok()??;
-        room.is_lent = is_lent;
-        (!is_lent || self.lender.has_room()).then_some(room)
+        let room = found.map_err(|error| self.fail(error)).ok()??;
+        (!is_lent || self.lender.has_room()).then(|| room.into_lent(is_lent))
     }
 
     #[inline]

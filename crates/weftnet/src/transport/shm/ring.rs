@@ -97,7 +97,14 @@ pub struct Room {
     /// The bytes to the end of the ring, if it is to go at the start.
     skipped: usize,
     len: usize,
-    pub is_lent: bool,
+    is_lent: bool,
+}
+
+impl Room {
+    /// Says whether the entry's payload lies in a staging file.
+    pub fn into_lent(self, is_lent: bool) -> Self {
+        Self { is_lent, ..self }
+    }
 }
 
 pub struct Writer {
