@@ -308,5 +308,8 @@ fn a_subscriber_that_takes_nothing_does_not_hold_up_a_zero_copy_publish() {
             publishing.block_on(publisher.publish_zero_copy("a", &[], &[region.slice(..).unwrap()])).unwrap();
         }
     });
-    assert!(region.get_mut().is_some() && publisher.subscriber_count("a") == 0);
+    assert!(region.get_mut().is_some());
+    // A subscriber that shares memory is sent a copy, and so need not be disconnected.
+    let shares_memory = std::env::var("WEFTNET_TEST_PROVIDER").is_ok_and(|provider| provider == "shm");
+    assert_eq!(publisher.subscriber_count("a"), usize::from(shares_memory));
 }
