@@ -18,7 +18,8 @@ function growth(t, rounds, makeRound) {
   }`
   // Left to itself, glibc keeps large freed blocks, and resident memory says little about what is in use.
   const env = { MALLOC_MMAP_THRESHOLD_: '65536' }
-  return resultOf(t, main, null, { flags: ['--expose-gc', '--no-warnings'], env })
+  // Newer versions of V8 grow and shrink the young generation by tens of MiB.
+  return resultOf(t, main, null, { flags: ['--expose-gc', '--no-warnings', '--max-semi-space-size=2'], env })
 }
 
 function assertFlat(t, [descriptors, threads, bytes], allowance) {
