@@ -7,12 +7,13 @@ use super::outbound::MAX_OPEN_MESSAGES;
 use super::record::{Record, RecordTotals, admits, fragmented_charge};
 use super::stream_credit::StreamCredit;
 use super::wire::ON_STREAM;
-use super::{Delivery, Frame, Hello, Inbox, Keys, StreamId, require, violation};
+use super::{Delivery, Frame, Hello, Inbox, Keys, Pattern, StreamId, require, violation};
 use crate::memory::{Assembly, Block, DeferredCopy, OpenBlock, Source, Target, VolatileSlice};
 use crate::{Error, Result};
 
-/// A reader that keeps one message keeps its whole delivery alive. So a delivery of more than `MOST_PINNED` bytes has no
-/// message that is shorter than `SMALL_MESSAGE`.
+/// A reader that keeps one message keeps its whole delivery alive. So for calls and topics, a delivery of more than
+/// `MOST_PINNED` bytes has no message that is shorter than `SMALL_MESSAGE`. That takes a copy, which would slow a plain
+/// connection's stream of small messages by up to a sixth.
 const MOST_PINNED: usize = 64 << 10;
 const SMALL_MESSAGE: usize = 4 << 10;
 
@@ -78,6 +79,7 @@ pub struct Inbound {
     /// Those that the last page has deferred.
     pub copies: Vec<Arc<DeferredCopy>>,
     window: u64,
+    splits_pages: bool,
     /// `None` if the peer may send nothing.
     max_message: Option<usize>,
     pub charged: u64,
@@ -96,6 +98,7 @@ impl Inbound {
             inbox: Inbox::default(),
             copies: Vec::new(),
             window: ours.window,
+            splits_pages: ours.pattern != Pattern::Plain,
             max_message: may_peer_send.then_some(ours.max_message),
             charged: 0,
             consumed: 0,
@@ -122,12 +125,12 @@ impl Inbound {
 
     pub fn handle_records(&mut self, mut records: Source<'_>) -> Result<()> {
         let first_len = Record::read(|at| records.bytes().read_at(at)).map_or(0, |first| first.len);
-        let is_short = records.bytes().len() <= MOST_PINNED;
-        if is_short || first_len >= SMALL_MESSAGE {
+        let stays_whole = !self.splits_pages || records.bytes().len() <= MOST_PINNED;
+        if stays_whole || first_len >= SMALL_MESSAGE {
             records = records.into_private()?;
             let totals =
                 RecordTotals::read(records.bytes()).filter(|totals| totals.messages > 0).ok_or_else(malformed)?;
-            if is_short || totals.shortest >= SMALL_MESSAGE {
+            if stays_whole || totals.shortest >= SMALL_MESSAGE {
                 return self.push_records(records, totals);
             }
         }
