@@ -111,7 +111,7 @@ impl Core {
             .or_throw(&env)
     }
 
-    /// Gives a starved message its next bytes. Those without a region are copied.
+    /// Gives a starved message its next bytes. A view without a region is copied.
     #[napi(catch_unwind)]
     pub fn supply(
         &self,

@@ -251,7 +251,7 @@ impl<P: Payload> Streams<P> {
         Ok(())
     }
 
-    /// The next page of a fragmented message. One that is whole counts in `outbound` as sent.
+    /// The next page of a fragmented message. After its last page, a message counts in `outbound` as sent.
     ///
     /// Pages go by turns to the oldest message, so that a long one is never starved, and to the message that is nearest to its
     /// end, so that short ones overtake. Equal shares would make all of them late.

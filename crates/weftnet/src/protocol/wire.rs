@@ -31,7 +31,7 @@ pub type Keys = [Option<RemoteAddress>; MAX_RAILS];
 pub type ExposureId = [u8; 16];
 /// A stream's messages keep their order, and those of different streams do not. Stream 0 is the one of a plain connection.
 pub type StreamId = u32;
-/// In a fragmented message's number, says that it is on a stream other than 0. Those have a count of their own.
+/// In a fragmented message's number, says that it is on a stream other than 0. Such streams have their own count.
 pub const ON_STREAM: u32 = 1 << 31;
 /// The most streams that one CREDIT names.
 pub const STREAMS_IN_A_CREDIT: usize = 24;
