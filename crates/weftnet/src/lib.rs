@@ -100,14 +100,14 @@ struct RustGuide;
 #[doc(hidden)]
 pub mod internals {
     pub use crate::connection::{
-        Connection, Io, Local, Notices, Outgoing, Overflow, PageCursor, PagePolicy, Part, Staged, StallSubject,
-        StallWatch, StreamMessage,
+        Connection, Io, Local, Notices, Outgoing, Overflow, PageCursor, PagePolicy, Staged, StallSubject, StallWatch,
+        StreamMessage,
     };
     pub use crate::driver::{BackgroundThread, DIAL_TIMEOUT, Driver, Host, PollOutcome};
     pub use crate::engine::{Admission, Engine, ListenerEvent};
     pub use crate::fabric::{set_carried_library, why_absent};
     pub use crate::memory::{
-        Exposable, JsMemory, Memory, SharedBlock, Span, SpanMut, Staging, Target, VolatileSlice, VolatileSliceMut,
+        Exposable, JsMemory, Memory, Part, SharedBlock, Span, SpanMut, Staging, Target, VolatileSlice, VolatileSliceMut,
     };
     pub use crate::patterns::fuzzing::patterns as fuzz_patterns;
     pub use crate::protocol::{Delivery, LARGE_MESSAGE, MemberId, Pattern, fuzzing};

@@ -1,7 +1,8 @@
+use std::collections::VecDeque;
+
 use slab::Slab;
 
 use crate::{Error, ErrorKind, Result};
-use std::collections::VecDeque;
 
 const INDEX_BITS: u32 = 20;
 const GENERATIONS: u64 = 1 << 28;

@@ -7,9 +7,9 @@ use tokio::task::coop;
 
 use super::Connection;
 use super::connection::Inner;
-use crate::connection::{Outgoing, Overflow, Packed, Part};
+use crate::connection::{Outgoing, Overflow, Packed};
 use crate::engine::Engine;
-use crate::memory::{Span, VolatileSlice};
+use crate::memory::{Part, Span, VolatileSlice};
 use crate::{RegionSlice, Result};
 
 impl Connection {

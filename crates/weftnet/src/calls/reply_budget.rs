@@ -30,7 +30,7 @@ impl ReplySize {
     }
 
     fn expected(&self) -> usize {
-        Some(self.0.load(Relaxed)).filter(|bytes| *bytes > 0).unwrap_or(UNKNOWN_REPLY_BYTES)
+        if self.is_known() { self.0.load(Relaxed) } else { UNKNOWN_REPLY_BYTES }
     }
 
     pub fn note(&self, bytes: usize) {

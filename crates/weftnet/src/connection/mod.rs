@@ -50,7 +50,6 @@ pub use status::{Description, Notices, Status};
 use trimming::Usage;
 
 use crate::error::closed;
-pub use crate::memory::Part;
 use crate::memory::Span;
 use crate::protocol::{Ending, Frame, Inbox, Session};
 use crate::table::Id;

@@ -8,9 +8,9 @@ use super::worklist::Worklist;
 use super::{Engine, gone};
 use crate::Result;
 use crate::connection::{
-    Connection, ConnectionId, Interrupted, Io, Notices, Outgoing, PagePolicy, Part, Polled, Room, SendOutcome, Urgency,
+    Connection, ConnectionId, Interrupted, Io, Notices, Outgoing, PagePolicy, Polled, Room, SendOutcome, Urgency,
 };
-use crate::memory::{Pool, PoolSize, STUCK_TIME, SpanMut};
+use crate::memory::{Part, Pool, PoolSize, STUCK_TIME, SpanMut};
 use crate::protocol::record::MAX_HEADER;
 use crate::transport::PollScope;
 

@@ -124,9 +124,9 @@ impl Inbound {
     }
 
     pub fn handle_records(&mut self, mut records: Source<'_>) -> Result<()> {
-        let first_len = Record::read(|at| records.bytes().read_at(at)).map_or(0, |first| first.len);
+        let first_len = || Record::read(|at| records.bytes().read_at(at)).map_or(0, |first| first.len);
         let stays_whole = !self.splits_pages || records.bytes().len() <= MOST_PINNED;
-        if stays_whole || first_len >= SMALL_MESSAGE {
+        if stays_whole || first_len() >= SMALL_MESSAGE {
             records = records.into_private()?;
             let totals =
                 RecordTotals::read(records.bytes()).filter(|totals| totals.messages > 0).ok_or_else(malformed)?;
@@ -145,7 +145,9 @@ impl Inbound {
             let mut block = Block::with_capacity(piece.len())?;
             block.extend(piece);
             let (totals, len) = RecordTotals::of_whole_records(block.len(), |offset| Record::at(&block, offset));
-            require(len > 0, "its records are malformed")?;
+            if len == 0 {
+                return Err(malformed());
+            }
             block.truncate(len);
             rest = rest.skip(len);
             self.push_records(Source::Kept(block), totals)?;

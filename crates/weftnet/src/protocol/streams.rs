@@ -10,9 +10,9 @@ use rustc_hash::FxHashMap;
 use super::fragments::{OutgoingFrame, OutgoingMessage, Payload};
 use super::outbound::{MAX_OPEN_MESSAGES, Outbound};
 use super::record::{Record, RecordTotals, fragmented_charge};
-use super::require;
 use super::stream_credit::StreamLimits;
 use super::wire::{Frame, Keys, ON_STREAM, StreamId};
+use super::{require, violation};
 use crate::Result;
 use crate::table::pop_front_if;
 
@@ -240,7 +240,7 @@ impl<P: Payload> Streams<P> {
 
     pub fn handle_credit(&mut self, id: StreamId, charge: u64) -> Result<()> {
         let stream = self.streams.get_mut(&id).filter(|stream| charge <= stream.unread);
-        let Some(stream) = stream else { return require(false, "it gave a stream more credit than was taken") };
+        let stream = stream.ok_or_else(|| violation("it gave a stream more credit than was taken"))?;
         stream.unread -= charge;
         let unread = &mut self.unread[Line::of(charge, self.limits) as usize];
         require(charge <= *unread, "it gave credit for a message that was never sent")?;

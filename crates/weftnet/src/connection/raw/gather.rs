@@ -2,10 +2,9 @@
 
 use super::Raw;
 use crate::connection::Io;
-use crate::connection::Part;
 use crate::connection::send::{Awaited, Interrupted, Outgoing, Overflow, Polled, Room, SendBuffers, SendOutcome};
 use crate::error::closed;
-use crate::memory::{Span, SpanMut};
+use crate::memory::{Part, Span, SpanMut};
 use crate::transport::{PostError, SendKey};
 
 impl Raw {

@@ -106,7 +106,7 @@ impl Transfer {
         matches!(self.local, Local::ReadInto(_) | Local::StagedRead(_))
     }
 
-    pub fn is_library_owned(&self) -> bool {
+    pub fn is_staged(&self) -> bool {
         matches!(self.local, Local::StagedRead(_) | Local::StagedWrite(_))
     }
 

@@ -166,7 +166,7 @@ impl Transfers {
 
     pub fn handle_completion(&mut self, session: &mut Session<Span>, context: u64, now: Instant) {
         for (&handle, transfer) in self.by_handle.iter_mut().take(MOVING_TRANSFERS) {
-            let (is_read, is_library_owned) = (transfer.is_read(), transfer.is_library_owned());
+            let (is_read, is_staged) = (transfer.is_read(), transfer.is_staged());
             let Some(chunk) = transfer.chunks.iter_mut().find(|chunk| chunk.context == context) else { continue };
             match chunk.state {
                 ChunkState::Posted(rail, in_flight) => {
@@ -178,7 +178,7 @@ impl Transfers {
                 _ => return,
             }
             self.chunks_completed += 1;
-            chunk.state = if is_read && is_library_owned { ChunkState::AwaitsCopy } else { ChunkState::Done };
+            chunk.state = if is_read && is_staged { ChunkState::AwaitsCopy } else { ChunkState::Done };
             self.reports.put(handle, transfer.bytes_done, None);
             if self.next_sign_of_progress.is_none_or(|due| due <= now) {
                 self.next_sign_of_progress = Some(now + SIGN_OF_PROGRESS);
@@ -269,7 +269,7 @@ impl Transfers {
         let largest = if transfer.reach == Some(Reach::Served) { usize::MAX } else { rail_set.limits().max_transfer };
         let chunk_size = self.budgets.chunk_size(&rails).min(largest);
         let is_pinned = rail_set.limits().pins_memory;
-        let most_chunks = match (transfer.is_library_owned(), rails.len()) {
+        let most_chunks = match (transfer.is_staged(), rails.len()) {
             // Chunks are retired in order, so a fast rail needs room to run ahead of a slow one.
             (false, _) => (2 * self.budgets.total(&rails) / chunk_size).max(CHUNKS_IN_A_BUDGET),
             (true, 2..) => STAGED_CHUNKS_ON_RAILS,
@@ -278,7 +278,7 @@ impl Transfers {
         while !transfer.is_all_cut() && transfer.chunks.len() < most_chunks {
             self.last_number += 1;
             transfer.cut_chunk(chunk_size, is_pinned, self.last_number, &io.staging)?;
-            is_worth_reporting |= transfer.is_library_owned();
+            is_worth_reporting |= transfer.is_staged();
         }
         if is_worth_reporting {
             self.reports.put(handle, transfer.bytes_done, None);

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use super::ledger::{Message, SharedDirection, UserMemory, pick_bytes};
 use super::user::Handle;
-use crate::connection::{Outgoing, Overflow, Packed, PagePolicy, Part, Status};
-use crate::memory::Span;
+use crate::connection::{Outgoing, Overflow, Packed, PagePolicy, Status};
+use crate::memory::{Part, Span};
 use crate::protocol::{LARGE_MESSAGE, MAX_TAG};
 use crate::seeded::cover;
 use crate::transport::PollScope;
