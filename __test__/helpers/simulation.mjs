@@ -1,4 +1,5 @@
 // Links and a clock for the rules of calls and topics, in memory. A seed decides what happens next.
+import { copyOf } from '../../dist/common/buffers.js'
 import { seeded } from './fabric.mjs'
 
 export const SEEDS = Number(process.env.WEFTNET_RULE_SEEDS ?? 40)
@@ -6,15 +7,7 @@ export const SEEDS = Number(process.env.WEFTNET_RULE_SEEDS ?? 40)
 const PAGE_BYTES = 256 << 10
 
 /** Each frame that arrives has memory of its own. */
-function join(parts) {
-  const data = Buffer.allocUnsafeSlow(parts.reduce((size, part) => size + part.length, 0))
-  let offset = 0
-  for (const part of parts) {
-    data.set(part, offset)
-    offset += part.length
-  }
-  return data
-}
+const join = (parts) => copyOf(Buffer.concat(parts))
 
 export class SimulatedStager {
   /** How many staged messages have not been freed. */
