@@ -142,7 +142,7 @@ impl Assembly {
             (Self::Deferred(copy), Source::Borrowed(bytes)) => match copy.block_if_done() {
                 Some(mut block) => return block.extend(bytes),
                 // They must not overtake the pieces that wait.
-                None => Piece { block: Block::Copied(bytes.to_vec()), start: 0 },
+                None => Piece { block: bytes.to_vec().into(), start: 0 },
             },
         };
         let copy = match self {
@@ -193,7 +193,7 @@ mod tests {
     }
 
     fn deferred(bytes: &[u8]) -> Source<'static> {
-        Source::Deferred(Piece { block: Block::Copied([b"head", bytes].concat()), start: 0 })
+        Source::Deferred(Piece { block: [b"head", bytes].concat().into(), start: 0 })
             .into_tail(bytes.len())
             .unwrap()
     }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::mapping::prefer_huge_pages;
 use super::spares::Spares;
-use super::{Memory, SpanMut, VolatileSlice};
+use super::{CACHE_LINE, Memory, SpanMut, VolatileSlice};
 use crate::{Error, ErrorKind, Result};
 
 /// The allocator serves smaller blocks well. Larger ones it maps afresh, and page faults then cost more than the copy.
@@ -18,6 +18,10 @@ const LEAST_RECYCLED: usize = 32 << 10;
 /// A garbage collector frees in bursts. The spares hold one: so many bytes, and so many of the largest blocks in use.
 const KEPT_BYTES: usize = 96 << 20;
 const KEPT_OF_LARGEST: usize = 4;
+/// The reader of a block up to this size finds it in its core's own cache, if the copy has gone through there.
+const LARGEST_READ_FROM_CACHE: usize = 2 << 20;
+/// About what a process can expect to keep in the cache that the cores share.
+const CACHED_BYTES: usize = 16 << 20;
 
 static BLOCKS: Mutex<Spares<Vec<u8>>> = Mutex::new(Spares::new());
 static MAPPINGS: Mutex<Spares<Arc<Memory>>> = Mutex::new(Spares::new());
@@ -65,9 +69,15 @@ pub(super) fn class_of(len: usize) -> usize {
     len.next_multiple_of(len.next_power_of_two().div_ceil(8))
 }
 
+fn is_recycled(bytes: &Vec<u8>) -> bool {
+    let class = bytes.capacity().saturating_sub(CACHE_LINE);
+    class >= LEAST_RECYCLED && class == class_of(class)
+}
+
 /// Received bytes that belong to their reader.
 pub enum Block {
-    Copied(Vec<u8>),
+    /// They begin at `start`, which is less than [`CACHE_LINE`]. Cold memory has left the processor's cache since its last use.
+    Copied { bytes: Vec<u8>, start: usize, is_cold: bool },
     /// The buffer that they arrived in.
     Received(SpanMut),
 }
@@ -75,37 +85,45 @@ pub enum Block {
 impl Block {
     pub fn with_capacity(mut capacity: usize) -> Result<Self> {
         if capacity >= LEAST_RECYCLED {
-            capacity = class_of(capacity);
-            let spare = BLOCKS.lock().take(capacity);
-            if let Some(bytes) = spare {
-                return Ok(Self::Copied(bytes));
+            capacity = class_of(capacity) + CACHE_LINE;
+            let mut spares = BLOCKS.lock();
+            if let Some(bytes) = spares.take(capacity) {
+                let is_cold = capacity > LARGEST_READ_FROM_CACHE && spares.bytes_in_rotation(capacity) > CACHED_BYTES;
+                return Ok(Self::Copied { bytes, start: 0, is_cold });
             }
         }
         let mut bytes = Vec::new();
         let refused = |_| Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {capacity} bytes for a message"));
         bytes.try_reserve_exact(capacity).map_err(refused)?;
         prefer_huge_pages(bytes.as_ptr(), capacity);
-        Ok(Self::Copied(bytes))
+        Ok(bytes.into())
     }
 
     #[inline]
-    pub fn extend(&mut self, bytes: VolatileSlice<'_>) {
+    pub fn extend(&mut self, more: VolatileSlice<'_>) {
         match self {
-            Self::Copied(copy) => bytes.append_to(copy),
-            Self::Received(buffer) => *self = Self::Copied([&buffer[..], &bytes.to_vec()].concat()),
+            Self::Copied { bytes, is_cold: true, .. } => more.append_bypassing_cache(bytes),
+            Self::Copied { bytes, start, .. } => {
+                if bytes.is_empty() && is_recycled(bytes) {
+                    bytes.resize(more.padding_to_line_up(bytes.as_ptr().addr()), 0);
+                    *start = bytes.len();
+                }
+                more.append_to(bytes);
+            }
+            Self::Received(buffer) => *self = [&buffer[..], &more.to_vec()].concat().into(),
         }
     }
 
     pub fn as_mut_ptr(&mut self) -> *mut u8 {
         match self {
-            Self::Copied(copy) => copy.as_mut_ptr(),
+            Self::Copied { bytes, start, .. } => bytes.as_mut_ptr().wrapping_add(*start),
             Self::Received(buffer) => buffer.as_mut_ptr(),
         }
     }
 
     pub fn truncate(&mut self, len: usize) {
         match self {
-            Self::Copied(copy) => copy.truncate(len),
+            Self::Copied { bytes, start, .. } => bytes.truncate(*start + len),
             Self::Received(buffer) => buffer.truncate(len),
         }
     }
@@ -117,9 +135,15 @@ impl Block {
     }
 }
 
+impl From<Vec<u8>> for Block {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self::Copied { bytes, start: 0, is_cold: false }
+    }
+}
+
 impl Default for Block {
     fn default() -> Self {
-        Self::Copied(Vec::new())
+        Vec::new().into()
     }
 }
 
@@ -128,7 +152,7 @@ impl Deref for Block {
 
     fn deref(&self) -> &[u8] {
         match self {
-            Self::Copied(copy) => copy,
+            Self::Copied { bytes, start, .. } => &bytes[*start..],
             Self::Received(buffer) => buffer,
         }
     }
@@ -148,11 +172,11 @@ impl AsRef<[u8]> for Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let Self::Copied(copy) = self else { return };
-        let capacity = copy.capacity();
-        if capacity >= LEAST_RECYCLED && capacity == class_of(capacity) {
-            copy.clear();
-            keep(&BLOCKS, capacity, std::mem::take(copy));
+        if let Self::Copied { bytes, .. } = self
+            && is_recycled(bytes)
+        {
+            bytes.clear();
+            keep(&BLOCKS, bytes.capacity(), std::mem::take(bytes));
         }
     }
 }

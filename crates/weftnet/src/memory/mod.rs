@@ -38,4 +38,4 @@ pub use shared::{FileView, SharedMemory};
 pub use span::{Span, SpanMut, Target, WeakSpan};
 pub use staging::{Part, Staging};
 pub use users::User;
-pub use volatile::{VolatileSlice, VolatileSliceMut};
+pub use volatile::{CACHE_LINE, VolatileSlice, VolatileSliceMut};

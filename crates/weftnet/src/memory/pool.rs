@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::span::Owner;
-use super::{Memory, SpanMut};
+use super::{CACHE_LINE, Memory, SpanMut};
 use crate::error::check_range;
 use crate::{Error, ErrorKind, Result};
 
@@ -41,9 +41,6 @@ impl PoolSize {
     }
 }
 
-/// Each buffer starts a cache line.
-const ALIGNMENT: usize = 64;
-
 /// Counts the buffers that one user of a pool holds.
 #[derive(Clone, Default)]
 pub struct Quota(Arc<()>);
@@ -62,7 +59,7 @@ struct Free {
     empty_since: Option<Instant>,
 }
 
-/// Equal buffers in one mapping.
+/// Equal buffers in one mapping. Each buffer starts a cache line.
 pub struct Pool {
     memory: Arc<Memory>,
     size: PoolSize,
@@ -71,7 +68,7 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(size: PoolSize) -> Result<Arc<Self>> {
-        let bytes = size.size.checked_next_multiple_of(ALIGNMENT).and_then(|stride| stride.checked_mul(size.count));
+        let bytes = size.size.checked_next_multiple_of(CACHE_LINE).and_then(|stride| stride.checked_mul(size.count));
         Ok(Self::in_memory(Memory::zeroed(bytes.unwrap_or(usize::MAX))?, size))
     }
 
@@ -175,7 +172,7 @@ impl Drop for Pool {
 }
 
 fn stride(size: PoolSize) -> usize {
-    size.size.next_multiple_of(ALIGNMENT)
+    size.size.next_multiple_of(CACHE_LINE)
 }
 
 #[cfg(test)]

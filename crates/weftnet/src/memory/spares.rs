@@ -7,6 +7,8 @@ struct Shelf<T> {
     items: Vec<T>,
     /// The fewest that it has had since the last trim, or `None` if nobody has asked for one since.
     fewest: Option<usize>,
+    /// The most that it has had since the last trim.
+    most: usize,
 }
 
 /// Buffers by their size.
@@ -36,11 +38,11 @@ impl<T> Spares<T> {
     }
 
     fn shelf(&mut self, size: usize) -> &mut Shelf<T> {
-        self.shelves.entry(size).or_insert(Shelf { items: Vec::new(), fewest: None })
+        self.shelves.entry(size).or_insert(Shelf { items: Vec::new(), fewest: None, most: 0 })
     }
 
     pub fn take(&mut self, size: usize) -> Option<T> {
-        let Shelf { items, fewest } = self.shelf(size);
+        let Shelf { items, fewest, .. } = self.shelf(size);
         let item = items.pop();
         *fewest = Some(fewest.unwrap_or(usize::MAX).min(items.len()));
         item.inspect(|_| self.bytes -= size)
@@ -48,17 +50,25 @@ impl<T> Spares<T> {
 
     pub fn put(&mut self, size: usize, item: T) {
         self.bytes += size;
-        self.shelf(size).items.push(item);
+        let shelf = self.shelf(size);
+        shelf.items.push(item);
+        shelf.most = shelf.most.max(shelf.items.len());
+    }
+
+    /// How many bytes of this size have lately been spare at once. About so many are filled between two uses of one buffer.
+    pub fn bytes_in_rotation(&mut self, size: usize) -> usize {
+        self.shelf(size).most * size
     }
 
     /// Gives up those that have not been needed since the last call. The caller frees them, with no lock held.
     #[must_use]
     pub fn trim(&mut self) -> Vec<T> {
         let mut unneeded = Vec::new();
-        self.shelves.retain(|size, Shelf { items, fewest }| {
+        self.shelves.retain(|size, Shelf { items, fewest, most }| {
             let count = fewest.unwrap_or(items.len());
             self.bytes -= count * size;
             unneeded.extend(items.drain(..count));
+            *most = items.len();
             fewest.take().is_some()
         });
         unneeded

@@ -88,8 +88,10 @@ impl Staging {
             (run, parts) = parts.split_at(parts.iter().take_while(is_copied).count());
             let mut left: usize = run.iter().map(|part| part.bytes().len()).sum();
             let (mut sources, mut source) = (run.iter().map(Part::bytes), VolatileSlice::from(&[][..]));
+            let mut padding = padding_for(run);
             while left > 0 {
-                let (mut piece, mut filled) = (self.take(left)?, 0);
+                let (mut piece, mut filled) = (self.take(padding + left)?, 0);
+                piece.split_to(std::mem::take(&mut padding));
                 while filled < piece.len() {
                     source = if source.is_empty() { sources.next().unwrap_or(source) } else { source };
                     let copied = piece.as_volatile_mut().skip(filled).fill(source);
@@ -116,6 +118,16 @@ impl Staging {
     pub(super) fn put_back(&self, memory: &Arc<Memory>) {
         self.free.lock().put(memory.size(), memory.clone());
     }
+}
+
+/// Where in a buffer these parts are to begin, so that the longest lines up with its copy.
+fn padding_for(parts: &[Part<'_>]) -> usize {
+    let mut end = 0;
+    let with_offsets = parts.iter().map(Part::bytes).map(|bytes| {
+        end += bytes.len();
+        (bytes, end - bytes.len())
+    });
+    with_offsets.max_by_key(|(bytes, _)| bytes.len()).map_or(0, |(bytes, offset)| bytes.padding_to_line_up(offset))
 }
 
 /// A retired file counts towards [`Staging::MOST_FILES`] for as long as any piece of it is in use.

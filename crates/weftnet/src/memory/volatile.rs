@@ -9,6 +9,8 @@ use std::marker::PhantomData;
 use std::ptr;
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
+pub const CACHE_LINE: usize = 64;
+
 /// Keeps the compiler from reading the source again in place of the copy that has just been made of it.
 #[inline]
 fn forbid_rereading() {
@@ -69,6 +71,14 @@ impl VolatileSlice<'_> {
         Self { start: self.start.wrapping_add(count), len: self.len - count, ..self }
     }
 
+    /// How many bytes to skip at an address, so that a copy of this slice lies in its cache lines as the slice does. The processor
+    /// then overwrites whole lines without reading them first, which makes a large copy up to twice as fast.
+    ///
+    /// It is a multiple of 8, so that the copy stays aligned for any number.
+    pub fn padding_to_line_up(self, address: usize) -> usize {
+        self.start.addr().wrapping_sub(address) % CACHE_LINE / 8 * 8
+    }
+
     /// The `N` bytes at an offset, if there are so many.
     #[inline]
     pub fn read_at<const N: usize>(self, offset: usize) -> Option<[u8; N]> {
@@ -94,6 +104,23 @@ impl VolatileSlice<'_> {
             bytes.set_len(bytes.len() + self.len);
         }
         forbid_rereading();
+    }
+
+    /// As [`Self::append_to`], for memory that has left the processor's cache. The copy goes straight to main memory, so it
+    /// evicts nothing that this or another process is working on.
+    pub fn append_bypassing_cache(self, bytes: &mut Vec<u8>) {
+        bytes.reserve(self.len);
+        let before_line = bytes.as_ptr_range().end.addr().wrapping_neg() % CACHE_LINE;
+        self.take(before_line).append_to(bytes);
+        let rest = self.skip(before_line);
+        let lines = rest.take(rest.len / CACHE_LINE * CACHE_LINE);
+        // SAFETY: there is room for the lines after the last byte, which ends a cache line unless there are no lines. They are
+        // all written before they count.
+        unsafe {
+            stream_lines(lines, bytes.as_mut_ptr().add(bytes.len()));
+            bytes.set_len(bytes.len() + lines.len);
+        }
+        rest.skip(lines.len).append_to(bytes);
     }
 
     pub fn to_vec(self) -> Vec<u8> {
@@ -177,9 +204,41 @@ unsafe fn copy_ends<const N: usize>(source: VolatileSlice<'_>, to: *mut u8) {
     }
 }
 
+/// Copies whole cache lines with non-temporal stores. An arm64 processor switches to such stores by itself.
+///
+/// # Safety
+///
+/// `to` starts a cache line, and can be written for the source's length.
+unsafe fn stream_lines(source: VolatileSlice<'_>, to: *mut u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the caller's promise, and every x86-64 processor has SSE2. The fence comes before any other access to the copy.
+    unsafe {
+        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+        for index in 0..source.len / size_of::<__m128i>() {
+            _mm_stream_si128(to.cast::<__m128i>().add(index), _mm_loadu_si128(source.start.cast::<__m128i>().add(index)));
+        }
+        _mm_sfence();
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: the caller's promise.
+    unsafe {
+        ptr::copy_nonoverlapping(source.start, to, source.len)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn bypassing_the_cache_copies_any_length_to_any_alignment() {
+        let source = Vec::from_iter(1..=255);
+        for (before, len) in (0..CACHE_LINE).flat_map(|before| (0..255).map(move |len| (before, len))) {
+            let mut bytes = vec![0; before];
+            VolatileSlice::from(&source[255 - len..]).append_bypassing_cache(&mut bytes);
+            assert_eq!(bytes, [&vec![0; before], &source[255 - len..]].concat());
+        }
+    }
 
     #[test]
     fn a_write_of_any_length_changes_its_own_bytes_alone() {

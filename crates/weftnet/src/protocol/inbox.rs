@@ -134,7 +134,7 @@ impl Inbox {
                 *delivery = Delivery::Message {
                     stream: 0,
                     tag,
-                    data: Assembly::Ready(Block::Copied(place.take(len).to_vec())),
+                    data: Assembly::Ready(place.take(len).to_vec().into()),
                 };
             }
         }

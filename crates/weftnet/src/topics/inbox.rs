@@ -85,7 +85,7 @@ impl Inbox {
         (self.unreported, self.skips_reported, self.is_publisher_stalled) = (0, self.skipped(), false);
     }
 
-    #[inline]
+    #[inline(always)]
     fn push_message(&mut self, topic_id: u16, data: Bytes, now: Instant) -> Result<()> {
         let topic =
             self.topics.get(&topic_id).ok_or_else(|| violation("a message has a topic that it has not named"))?;
@@ -230,7 +230,7 @@ impl Inboxes {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn handle_frame(&mut self, Frame { head, mut body }: Frame, now: Instant) -> Result<()> {
         let Some(outbox) = self.outbox.as_mut().filter(|_| !self.has_ended) else { return Ok(()) };
         outbox.check_backlog()?;
