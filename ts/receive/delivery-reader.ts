@@ -263,14 +263,13 @@ export class DeliveryReader {
     const slab = this.#slab
     const offset = slab.reserve()
     if (offset === 0) this.#countBeforeSlab = this.count
+    this.#driver.offerCollection()
     const memory = fastCalls.takeDelivery(this.#id, slab.bytes, offset)
     const kind = results[Slot.DeliveryKind]
     this.isReadable = kind !== DeliveryKind.Nothing && results[Slot.HasMoreDeliveries] !== 0
     if (kind === DeliveryKind.Nothing) return undefined
     const length = results[Slot.DeliveryLength]
-    // V8 asks whether young buffers are worth a quick collection only as it allocates one itself. Without this, it would
-    // wait for 64 MB of ours and then collect the whole heap.
-    if (memory) new ArrayBuffer(1)
+    if (memory) this.#driver.hasLentMemory = true
     else if (kind !== DeliveryKind.Placed) slab.keep(length)
     return {
       kind,

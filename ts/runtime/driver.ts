@@ -65,6 +65,8 @@ export class Driver {
   sharedSendPool: ArrayBuffer | undefined
   /** Counts the iterations of the event loop in which it has polled. */
   iterations = 0
+  /** The addon has given JavaScript memory since the last `offerCollection`. */
+  hasLentMemory = false
   readonly #core: Core
   readonly #fastCalls: FastCalls
   readonly #connections = new Map<number, ConnectionHandler>()
@@ -130,6 +132,17 @@ export class Driver {
   status(connection: number): Status {
     this.#fastCalls.status(connection)
     return readStatus(this.results)
+  }
+
+  /**
+   * Lets V8 free the messages that have been handled. V8 asks whether young buffers are worth a quick collection only as it allocates
+   * a buffer itself. Otherwise it waits for 64 MB of the addon's, and then collects the whole heap.
+   *
+   * Call it between messages. A large message that is in use during the collection is freed too late to keep V8 below that limit.
+   */
+  offerCollection(): void {
+    if (this.hasLentMemory) new ArrayBuffer(1)
+    this.hasLentMemory = false
   }
 
   /** Runs `action` when polling next stops, or after the next poll that finds nothing. */
@@ -223,6 +236,7 @@ export class Driver {
 
   /** It runs as a microtask, so that whoever awaits a message runs straight after it. */
   readonly #poll = (): void => {
+    this.offerCollection()
     const count = this.#fastCalls.busyPoll(this.#hasActed, this.#pollsOnce)
     this.#pollsOnce = false
     this.#hasActed = false
