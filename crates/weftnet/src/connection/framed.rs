@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::frames::ConnectionFrames;
-use super::rail_link::{PAGE_CONTEXT, RailLink, WRITE_CONTEXT};
+use super::rail_link::{BACKLOG_CONTEXT, PAGE_CONTEXT, RailLink, WRITE_CONTEXT};
 use super::rail_set::RailSet;
 use super::receive::{Placement, with_source};
 use super::remote::{Exposures, Transfers};
@@ -12,7 +12,7 @@ use super::sealing::Sealing;
 use super::send::{Batching, OpenPage, StreamLoans};
 use super::{ConnectionId, Io, SMALL_PAGE, Urgency};
 use crate::memory::{DeferredCopy, Source, Span, SpanMut, VolatileSlice};
-use crate::protocol::{HEADER, Header, MAX_RAILS, RailId, RailTerms, Session, violation};
+use crate::protocol::{HEADER, Header, MAX_RAILS, RailId, RailTerms, Session, Transmit, violation};
 use crate::transport::{CloseCause, LinkId};
 use crate::{Error, ErrorKind, Result};
 
@@ -174,10 +174,8 @@ impl Framed {
     pub fn handle_completion(&mut self, link: LinkId, context: u64, now: Instant) {
         match context {
             PAGE_CONTEXT => {}
-            WRITE_CONTEXT => {
-                if let Some(rail) = self.rails.find_mut(link) {
-                    rail.handle_write_confirmed();
-                }
+            WRITE_CONTEXT | BACKLOG_CONTEXT => {
+                self.rails.find_mut(link).into_iter().for_each(|rail| rail.handle_completion(context))
             }
             chunk => self.transfers.handle_completion(&mut self.session, chunk, now),
         }
@@ -281,7 +279,7 @@ impl Framed {
         if self.rails.links.iter().any(|rail| !self.session.rails.is_up(rail.rail)) {
             ready_rails = 0;
         }
-        while let Some(page) = self.session.poll_transmit(ready_rails, io.now) {
+        while let Some(page) = self.next_page(ready_rails, io.now) {
             let Some(index) = self.rails.links.iter().position(|rail| rail.rail == page.rail) else { break };
             ready_rails &= !(1 << page.rail);
             let outcome = self.rails.links[index].send(io, page);
@@ -290,6 +288,12 @@ impl Framed {
         }
         self.rails.links.iter_mut().for_each(|rail| rail.end_burst(io));
         self.publish_limit();
+    }
+
+    #[inline]
+    fn next_page(&mut self, ready_rails: u8, now: Instant) -> Option<Transmit<Span>> {
+        self.session.streams.is_held_back = self.rails.links.iter().all(RailLink::is_backlogged);
+        self.session.poll_transmit(ready_rails, now)
     }
 
     /// While earlier pages wait for credits, the open one goes on filling.

@@ -9,13 +9,15 @@ use super::sealing::Sealing;
 use crate::Result;
 use crate::error::incapable;
 use crate::memory::{BlockPool, Pool, PoolSize, Span, SpanMut, VolatileSliceMut};
-use crate::protocol::{CONTROL_PAGE, Payload, RailId, Transmit};
+use crate::protocol::{CONTROL_PAGE, LARGE_MESSAGE, Payload, RailId, Transmit};
 use crate::transport::{Capabilities, Link, MAX_GATHER, PostError, environment_hint};
 
-/// The context of a page, and of a write that nothing waits for. Every context but these two is a transfer's chunk.
+/// The context of a page, and of a write that nothing waits for. Every context but these three is a transfer's chunk.
 pub const PAGE_CONTEXT: u64 = 0;
 /// The context of a write whose page waits for it.
 pub const WRITE_CONTEXT: u64 = u64::MAX;
+/// The context of a large page that waits in the provider for room in a socket.
+pub const BACKLOG_CONTEXT: u64 = u64::MAX - 1;
 
 /// Where injects have no completion, one page in this many is posted instead. That bounds the provider's queue even if
 /// the peer returns credits without reading.
@@ -76,6 +78,8 @@ pub struct RailLink {
     held: Option<Box<Transmit<Span>>>,
     /// The held page tells of a write, which it could overtake.
     awaits_write: bool,
+    /// The pages with [`BACKLOG_CONTEXT`] that have not completed.
+    backlog: usize,
     injected_in_a_row: u32,
     is_in_burst: bool,
 }
@@ -120,6 +124,7 @@ impl RailLink {
             heads,
             held: None,
             awaits_write: false,
+            backlog: 0,
             injected_in_a_row: 0,
             is_in_burst: false,
         })
@@ -138,8 +143,14 @@ impl RailLink {
         }
     }
 
-    pub fn handle_write_confirmed(&mut self) {
-        self.awaits_write = false;
+    pub fn handle_completion(&mut self, context: u64) {
+        self.awaits_write &= context != WRITE_CONTEXT;
+        self.backlog = self.backlog.saturating_sub((context == BACKLOG_CONTEXT).into());
+    }
+
+    /// The socket's own buffer keeps the path full. A second large page in the provider would only stand in front of small pages.
+    pub fn is_backlogged(&self) -> bool {
+        self.backlog > 0
     }
 
     /// Whether it can take another page.
@@ -194,8 +205,11 @@ impl RailLink {
         let head = self.heads.take().ok_or(PostError::Busy)?.into_copy_of(page.head[..].into());
         let parts: ArrayVec<_, MAX_GATHER> =
             [&head].into_iter().filter(|head| !head.is_empty()).chain(&page.parts).collect();
-        io.transport.send(self.link.id, &parts, None, PAGE_CONTEXT)?;
-        (self.injected_in_a_row, self.is_in_burst) = (0, self.link.capabilities.receives_in_place);
+        let Capabilities { buffers_messages, receives_in_place, .. } = self.link.capabilities;
+        let is_backlog = buffers_messages && !receives_in_place && len >= LARGE_MESSAGE;
+        io.transport.send(self.link.id, &parts, None, if is_backlog { BACKLOG_CONTEXT } else { PAGE_CONTEXT })?;
+        self.backlog += usize::from(is_backlog);
+        (self.injected_in_a_row, self.is_in_burst) = (0, receives_in_place);
         Ok(())
     }
 

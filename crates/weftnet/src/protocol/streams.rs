@@ -83,6 +83,8 @@ pub struct Streams<P> {
     pub finished: Vec<Ticket>,
     /// Set when an open message runs out of bytes.
     pub has_starved: bool,
+    /// While this is set, no fragment is cut. A page that has been cut cannot be overtaken.
+    pub is_held_back: bool,
 }
 
 impl<P: Payload> Streams<P> {
@@ -100,6 +102,7 @@ impl<P: Payload> Streams<P> {
             is_stopped: false,
             finished: Vec::new(),
             has_starved: false,
+            is_held_back: false,
         }
     }
 

@@ -53,7 +53,7 @@ pub(super) fn next_in_turn<P: Payload>(
             0 => outbound.next_frame(),
             1 => served.next_frame(outbound.max_payload()),
             // A message of stream 0 may stand for an earlier one of any stream.
-            _ if streams.is_idle() || outbound.has_open_message() => None,
+            _ if streams.is_idle() || streams.is_held_back || outbound.has_open_message() => None,
             _ => streams.next_frame(outbound),
         }
     })
