@@ -1,9 +1,10 @@
-// What large requests, replies and publications make an end hold.
+// What large requests, replies and publications make an end hold, and what they hold up.
 import { readFileSync } from 'node:fs'
 import test from 'ava'
 import { lend } from 'weftnet'
-import { child } from '../helpers/child.mjs'
+import { child, resultOf } from '../helpers/child.mjs'
 import { MiB, sleep } from '../helpers/fabric.mjs'
+import { isolated, needingNamespaces } from '../helpers/namespaces.mjs'
 import { dial, feed, gate } from '../helpers/patterns.mjs'
 
 const peakMiB = ({ pid }) => /^VmHWM:\s+(\d+)/m.exec(readFileSync(`/proc/${pid}/status`, 'utf8'))[1] / 1024
@@ -64,4 +65,38 @@ test('a small message that is kept holds 64 KiB at most', async (t) => {
     if (!publisher.tryPublish('ticks', sample)) await publisher.publish('ticks', sample)
   await done
   t.true(largest <= 65_536, `a message holds ${largest} bytes`)
+})
+
+const SHAPED = 'ip link set lo mtu 1500; tc qdisc add dev lo root tbf rate 100mbit burst 64k latency 20ms'
+
+needingNamespaces(test)('on a slow link, a small call overtakes a reply that was made before it', async (t) => {
+  async function program({ RpcServer, RpcClient, MiB, tell }) {
+    const [order, made] = [[], new EventTarget()]
+    const service = { large: () => made.dispatchEvent(new Event('reply')) && Buffer.alloc(6 * MiB), small: () => 0 }
+    const client = await RpcClient.connect((await RpcServer.listen('tcp://127.0.0.1:0', service)).address)
+    const call = (method) => client.call(method).then(() => order.push(method))
+    const isMade = new Promise((resolve) => made.addEventListener('reply', resolve))
+    await Promise.all([call('large'), isMade.then(() => call('small'))])
+    await tell(order)
+    process.exit()
+  }
+  t.deepEqual(await resultOf(t, program, null, isolated(SHAPED)), ['small', 'large'])
+})
+
+needingNamespaces(test)('on a slow link, a flood of small publications lets a large one through', async (t) => {
+  async function program({ Publisher, Subscriber, MiB, tell }) {
+    const [publisher, tick] = [await Publisher.listen('tcp://127.0.0.1:0'), Buffer.alloc(1000)]
+    const subscriber = await Subscriber.connect(publisher.address)
+    const [ticks, frames] = [await subscriber.subscribe('ticks'), await subscriber.subscribe('frames')]
+    ticks.on('message', () => {})
+    let length
+    frames.on('message', (frame) => ({ length } = frame))
+    for (let count = 0; count < 60_000 && !length; count++) {
+      await publisher.publish('ticks', tick)
+      if (count === 5000) await publisher.publish('frames', Buffer.alloc(3 * MiB))
+    }
+    await tell(length)
+    process.exit()
+  }
+  t.is(await resultOf(t, program, null, isolated(SHAPED)), 3 * MiB)
 })

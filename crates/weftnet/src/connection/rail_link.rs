@@ -16,7 +16,7 @@ use crate::transport::{Capabilities, Link, MAX_GATHER, PostError, environment_hi
 pub const PAGE_CONTEXT: u64 = 0;
 /// The context of a write whose page waits for it.
 pub const WRITE_CONTEXT: u64 = u64::MAX;
-/// The context of a large page that waits in the provider for room in a socket.
+/// The context of a large fragment that waits in the provider for room in a socket.
 pub const BACKLOG_CONTEXT: u64 = u64::MAX - 1;
 
 /// Where injects have no completion, one page in this many is posted instead. That bounds the provider's queue even if
@@ -148,7 +148,7 @@ impl RailLink {
         self.backlog = self.backlog.saturating_sub((context == BACKLOG_CONTEXT).into());
     }
 
-    /// The socket's own buffer keeps the path full. A second large page in the provider would only stand in front of small pages.
+    /// The socket's own buffer keeps the path full. A second large fragment in the provider would only stand in front of small pages.
     pub fn is_backlogged(&self) -> bool {
         self.backlog > 0
     }
@@ -206,7 +206,8 @@ impl RailLink {
         let parts: ArrayVec<_, MAX_GATHER> =
             [&head].into_iter().filter(|head| !head.is_empty()).chain(&page.parts).collect();
         let Capabilities { buffers_messages, receives_in_place, .. } = self.link.capabilities;
-        let is_backlog = buffers_messages && !receives_in_place && len >= LARGE_MESSAGE;
+        // Pages of records do not count, or a flood of small messages would hold the streams back for ever.
+        let is_backlog = buffers_messages && !receives_in_place && page.is_fragment && len >= LARGE_MESSAGE;
         io.transport.send(self.link.id, &parts, None, if is_backlog { BACKLOG_CONTEXT } else { PAGE_CONTEXT })?;
         self.backlog += usize::from(is_backlog);
         (self.injected_in_a_row, self.is_in_burst) = (0, receives_in_place);

@@ -131,11 +131,8 @@ impl Inbox {
             if let Delivery::Placed { index, tag, len } = *delivery
                 && index == wanted
             {
-                *delivery = Delivery::Message {
-                    stream: 0,
-                    tag,
-                    data: Assembly::Ready(place.take(len).to_vec().into()),
-                };
+                *delivery =
+                    Delivery::Message { stream: 0, tag, data: Assembly::Ready(place.take(len).to_vec().into()) };
             }
         }
     }

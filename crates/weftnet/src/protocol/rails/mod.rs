@@ -33,6 +33,8 @@ pub struct Transmit<P> {
     pub head: Head,
     pub parts: ArrayVec<P, PARTS>,
     pub write: Option<(RemoteAddress, P)>,
+    /// Whether it carries a piece of a fragmented message.
+    pub is_fragment: bool,
 }
 
 /// The pages of one direction, over all rails.

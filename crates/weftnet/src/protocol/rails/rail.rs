@@ -175,6 +175,7 @@ impl<P: Payload> Rail<P> {
         self.last_sent = now;
         self.bytes.sent += (head.len() + outgoing.payload_size()) as u64;
         let write = outgoing.write.and_then(|write| Some((write.keys[self.id]?.plus(write.offset), write.data)));
-        Transmit { rail: self.id, head, parts: outgoing.parts, write }
+        let is_fragment = matches!(outgoing.frame, Frame::First { .. } | Frame::More { .. });
+        Transmit { rail: self.id, head, parts: outgoing.parts, write, is_fragment }
     }
 }
