@@ -193,9 +193,7 @@ mod tests {
     }
 
     fn deferred(bytes: &[u8]) -> Source<'static> {
-        Source::Deferred(Piece { block: [b"head", bytes].concat().into(), start: 0 })
-            .into_tail(bytes.len())
-            .unwrap()
+        Source::Deferred(Piece { block: [b"head", bytes].concat().into(), start: 0 }).into_tail(bytes.len()).unwrap()
     }
 
     #[test]

@@ -180,3 +180,27 @@ impl Drop for Block {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_has_its_own_bytes_and_is_aligned_for_numbers_wherever_they_came_from() {
+        let (_keeper, source) = (SpareKeeper::new(), Vec::from_iter((0..7 << 20).map(|at: usize| (at % 251) as u8)));
+        for len in [LEAST_RECYCLED, 6 << 20] {
+            let mut has_been_cold = false;
+            for offsets in [[0, 1, 8, 63], [16, 17, 40, 56]] {
+                let blocks = offsets.map(|offset| {
+                    let (mut block, bytes) = (Block::with_capacity(len).unwrap(), &source[offset..][..len]);
+                    bytes.chunks(20_001).for_each(|piece| block.extend(piece.into()));
+                    block.truncate(len - 1);
+                    assert!(*block == bytes[..len - 1] && block.as_mut_ptr().addr().is_multiple_of(8));
+                    block
+                });
+                has_been_cold |= blocks.iter().any(|block| matches!(block, Block::Copied { is_cold: true, .. }));
+            }
+            assert_eq!(has_been_cold, len > LARGEST_READ_FROM_CACHE);
+        }
+    }
+}

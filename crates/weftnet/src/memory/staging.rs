@@ -138,3 +138,23 @@ fn is_spent(file: &Pool) -> bool {
 fn is_retired(file: &Pool) -> bool {
     file.memory().file().is_some_and(|file| file.is_retired())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::CACHE_LINE;
+
+    #[test]
+    fn a_message_is_staged_whole_with_its_longest_part_lined_up() {
+        let source = Vec::from_iter((0..2 << 20).map(|at: usize| (at % 251) as u8));
+        let aligned = &source[source.as_ptr().align_offset(CACHE_LINE)..];
+        for staging in [Staging::default(), Staging::in_files()].map(Arc::new) {
+            for (head, offset) in [(0, 0), (8, 0), (24, 16), (200, 56)] {
+                let parts = [&source[..head], &aligned[offset..][..Staging::LARGEST], b"tail"];
+                let spans = staging.stage(&parts.map(|part| Part::Copied(part.into()))).unwrap();
+                assert!(spans.iter().flat_map(|span| span.as_volatile().to_vec()).eq(parts.concat()));
+                assert_eq!((spans[0].offset() + head) % CACHE_LINE, offset);
+            }
+        }
+    }
+}

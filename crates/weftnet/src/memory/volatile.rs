@@ -215,7 +215,10 @@ unsafe fn stream_lines(source: VolatileSlice<'_>, to: *mut u8) {
     unsafe {
         use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
         for index in 0..source.len / size_of::<__m128i>() {
-            _mm_stream_si128(to.cast::<__m128i>().add(index), _mm_loadu_si128(source.start.cast::<__m128i>().add(index)));
+            _mm_stream_si128(
+                to.cast::<__m128i>().add(index),
+                _mm_loadu_si128(source.start.cast::<__m128i>().add(index)),
+            );
         }
         _mm_sfence();
     }
