@@ -75,7 +75,7 @@ struct Served {
     requests: Option<ItemQueue>,
     replies: Option<Credit>,
     claim: Claim,
-    /// The bytes of its request, until its method starts.
+    /// The bytes of its CALL, until its method starts.
     unread_bytes: usize,
     starter: Waiter,
 }
@@ -219,6 +219,7 @@ impl Server {
         mut request: Bytes,
         now: Instant,
     ) -> Result<Option<Started>> {
+        let frame_bytes = request.len();
         let (method, head, terms) = (usize::from(argument), CallHead::decode(&mut request)?, &self.shared.terms);
         let &(streams, _) =
             terms.methods.get(method).ok_or_else(|| violation("it has called a method that is not listed"))?;
@@ -244,7 +245,7 @@ impl Server {
             unread_bytes: 0,
             starter: Waiter::default(),
         };
-        self.shared.set_unread(&mut call, head.headers.len() + request.len());
+        self.shared.set_unread(&mut call, frame_bytes);
         self.shared.update(channel, &mut call, |_| ());
         self.calls.insert(channel, call);
         Ok(Some(Started { key: CallKey { channel, serial }, method, head, request, deadline, abort }))
