@@ -303,3 +303,15 @@ test('pause, break and close stop delivery at once, and only close drops what is
   await once(subscription.resume(), 'close')
   t.deepEqual(events, [3, 4, 5, 6, 'close'])
 })
+
+test('a bad topic or message throws even in a burst that is due to be refused', async (t) => {
+  const [publisher] = await feed(t)
+  for (const [topic, data] of [
+    [1, Buffer.of(1)],
+    ['a', 1],
+  ]) {
+    await sleep(10)
+    for (const end = performance.now() + 300; performance.now() < end; )
+      t.throws(() => publisher.tryPublish(topic, data), { instanceOf: TypeError })
+  }
+})

@@ -15,6 +15,7 @@ import { Dispatcher } from '../topics/dispatcher'
 import { PublisherSession, type SubscriberObserver } from '../topics/publisher-session'
 import { LONG_HOLD_MS } from '../topics/subscriber-watch'
 import type { Topic, TopicFilter } from '../topics/types'
+import { checkTopic } from '../topics/wire'
 import { closeBy } from './closing'
 import { Pattern, type PatternOptions, patternOptions, type Rails, type Shared } from './options'
 import { PatternListener } from './pattern-listener'
@@ -122,7 +123,11 @@ export class Publisher
    * one iteration of the event loop it says false once, so that falling back on `await publish` lets the loop run.
    */
   tryPublish(topic: Topic, data: Data): boolean {
-    return (this.#closing !== undefined || !this.#pacer.mustRefuse()) && this.#tryPublish(topic, data)
+    if (!this.#pacer.mustRefuse()) return this.#tryPublish(topic, data)
+    // A message that can never be published throws, even when the answer would be false.
+    checkTopic(topic)
+    this.#borrow(data).release()
+    return false
   }
 
   #tryPublish(topic: Topic, data: Data): boolean {

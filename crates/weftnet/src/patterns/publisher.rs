@@ -162,12 +162,16 @@ impl Publisher {
     /// publisher's own tasks from running for 200 ms, so that falling back on [`publish`](Self::publish) lets them run.
     pub fn try_publish(&self, topic: impl Into<Topic>, data: impl AsRef<[u8]>) -> Result<bool> {
         let (topic, data, Shared { feed, pacer, sampler, .. }) = (topic.into(), data.as_ref(), &*self.shared);
-        if !sampler.may_skip() && pacer.must_refuse(Instant::now()) {
+        let must_yield = !sampler.may_skip() && pacer.must_refuse(Instant::now());
+        if must_yield {
             sampler.look_next();
-            return Ok(false);
         }
-        if data.len() >= LARGE_MESSAGE && feed.lock().is_held_up(&topic, data.len(), Instant::now()) {
-            return Ok(false);
+        if must_yield || data.len() >= LARGE_MESSAGE {
+            // A message that can never be published fails here, even when the answer would be false.
+            let has_room = feed.lock().has_room(&topic, data.len(), Instant::now())?;
+            if must_yield || !has_room {
+                return Ok(false);
+            }
         }
         let staged = self.stage_if_large(&topic, data)?;
         feed.lock().try_publish(&topic, staged.as_ref().map_or(data.into(), BodyRef::from), Instant::now)

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::audience::Audience;
 use super::remote_subscription::RemoteSubscription;
-use super::routes::Routes;
+use super::routes::{Route, Routes};
 use super::subscriber::{State, Subscriber, SubscriberStats};
 use super::watch::{Finding, LinkProgress};
 use super::wire::*;
@@ -76,13 +76,9 @@ impl Feed {
         (check_topic(topic).is_ok() && self.subscriber_count(topic) > 0).then(|| self.audience.staging.clone())
     }
 
-    /// Whether [`Self::try_publish`] would say false. That is worth knowing before a large message is staged.
-    pub fn is_held_up(&mut self, topic: &Topic, len: usize, now: Instant) -> bool {
-        let has_blocker =
-            |feed: &mut Self| feed.audience.find_blocker(feed.routes.find(topic), len, PublishId::MAX, || now);
-        !self.is_closing
-            && check_topic(topic).is_ok()
-            && (self.waiting_by_topic.contains_key(topic) || has_blocker(self).is_some())
+    /// What [`Self::try_publish`] would say. That is worth knowing before a large message is staged.
+    pub fn has_room(&mut self, topic: &Topic, len: usize, now: Instant) -> Result<bool> {
+        self.deliver_if_room(topic, len, || now, |_, _| {})
     }
 
     pub fn stats(&self) -> Vec<SubscriberStats> {
@@ -102,18 +98,29 @@ impl Feed {
     /// To all of the topic's subscriptions or, returning false, to none. It needs the time only if it turns the publish away.
     #[inline]
     pub fn try_publish(&mut self, topic: &Topic, body: BodyRef<'_>, now: impl Fn() -> Instant) -> Result<bool> {
+        self.deliver_if_room(topic, body.len(), now, |audience, route| audience.deliver(topic, route, body))
+    }
+
+    #[inline]
+    fn deliver_if_room(
+        &mut self,
+        topic: &Topic,
+        len: usize,
+        now: impl Fn() -> Instant,
+        deliver: impl FnOnce(&mut Audience, &Route),
+    ) -> Result<bool> {
         if self.is_closing {
             return Err(closed("the publisher is closed"));
         }
         check_topic(topic)?;
-        check_range("the length of a message", body.len(), 0, MAX_MESSAGE)?;
+        check_range("the length of a message", len, 0, MAX_MESSAGE)?;
         if !self.waiting.is_empty() && self.waiting_by_topic.contains_key(topic) {
             return Ok(false);
         }
         let route = self.routes.find(topic);
-        let blocker = self.audience.find_blocker(route, body.len(), PublishId::MAX, now);
+        let blocker = self.audience.find_blocker(route, len, PublishId::MAX, now);
         if blocker.is_none() {
-            self.audience.deliver(topic, route, body);
+            deliver(&mut self.audience, route);
         }
         Ok(blocker.is_none())
     }

@@ -154,6 +154,15 @@ async fn a_loop_of_try_publish_lets_a_subscriber_in() {
 }
 
 #[tokio::test]
+async fn a_bad_topic_fails_even_in_a_burst_that_is_due_to_be_refused() {
+    let publisher = Publisher::listen(&manager(), free_port(0), PublishOptions::default()).await.unwrap();
+    let (topic, start) = ("a".repeat(256), std::time::Instant::now());
+    while start.elapsed() < Duration::from_millis(400) {
+        assert_eq!(publisher.try_publish(&*topic, [0]).unwrap_err().kind(), weftnet::ErrorKind::OutOfRange);
+    }
+}
+
+#[tokio::test]
 async fn the_latest_ends_with_every_topic_at_a_close_and_a_message_that_is_too_large_says_so() {
     let (manager, options) = (manager(), ConnectionOptions::default().max_message_size(6 << 20));
     let publisher = Publisher::listen(&manager, free_port(0), PublishOptions::default()).await.unwrap();
