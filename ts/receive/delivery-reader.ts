@@ -269,7 +269,7 @@ export class DeliveryReader {
     this.isReadable = kind !== DeliveryKind.Nothing && results[Slot.HasMoreDeliveries] !== 0
     if (kind === DeliveryKind.Nothing) return undefined
     const length = results[Slot.DeliveryLength]
-    if (memory) this.#driver.hasLentMemory = true
+    if (memory) this.#driver.hasNewExternalBuffers = true
     else if (kind !== DeliveryKind.Placed) slab.keep(length)
     return {
       kind,

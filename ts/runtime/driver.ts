@@ -65,8 +65,8 @@ export class Driver {
   sharedSendPool: ArrayBuffer | undefined
   /** Counts the iterations of the event loop in which it has polled. */
   iterations = 0
-  /** The addon has given JavaScript memory since the last `offerCollection`. */
-  hasLentMemory = false
+  /** The addon has made ArrayBuffers since the last `offerCollection`. */
+  hasNewExternalBuffers = false
   readonly #core: Core
   readonly #fastCalls: FastCalls
   readonly #connections = new Map<number, ConnectionHandler>()
@@ -141,8 +141,8 @@ export class Driver {
    * Call it between messages. A large message that is in use during the collection is freed too late to keep V8 below that limit.
    */
   offerCollection(): void {
-    if (this.hasLentMemory) new ArrayBuffer(1)
-    this.hasLentMemory = false
+    if (this.hasNewExternalBuffers) new ArrayBuffer(1)
+    this.hasNewExternalBuffers = false
   }
 
   /** Runs `action` when polling next stops, or after the next poll that finds nothing. */

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::frames::ConnectionFrames;
-use super::rail_link::{BACKLOG_CONTEXT, PAGE_CONTEXT, RailLink, WRITE_CONTEXT};
+use super::rail_link::{FRAGMENT_CONTEXT, PAGE_CONTEXT, RailLink, WRITE_CONTEXT};
 use super::rail_set::RailSet;
 use super::receive::{Placement, with_source};
 use super::remote::{Exposures, Transfers};
@@ -174,7 +174,7 @@ impl Framed {
     pub fn handle_completion(&mut self, link: LinkId, context: u64, now: Instant) {
         match context {
             PAGE_CONTEXT => {}
-            WRITE_CONTEXT | BACKLOG_CONTEXT => {
+            WRITE_CONTEXT | FRAGMENT_CONTEXT => {
                 self.rails.find_mut(link).into_iter().for_each(|rail| rail.handle_completion(context))
             }
             chunk => self.transfers.handle_completion(&mut self.session, chunk, now),
@@ -292,7 +292,7 @@ impl Framed {
 
     #[inline]
     fn next_page(&mut self, ready_rails: u8, now: Instant) -> Option<Transmit<Span>> {
-        self.session.streams.is_held_back = self.rails.links.iter().all(RailLink::is_backlogged);
+        self.session.streams.is_held_back = self.rails.links.iter().all(RailLink::has_queued_fragment);
         self.session.poll_transmit(ready_rails, now)
     }
 

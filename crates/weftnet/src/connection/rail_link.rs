@@ -17,7 +17,7 @@ pub const PAGE_CONTEXT: u64 = 0;
 /// The context of a write whose page waits for it.
 pub const WRITE_CONTEXT: u64 = u64::MAX;
 /// The context of a large fragment that waits in the provider for room in a socket.
-pub const BACKLOG_CONTEXT: u64 = u64::MAX - 1;
+pub const FRAGMENT_CONTEXT: u64 = u64::MAX - 1;
 
 /// Where injects have no completion, one page in this many is posted instead. That bounds the provider's queue even if
 /// the peer returns credits without reading.
@@ -78,8 +78,8 @@ pub struct RailLink {
     held: Option<Box<Transmit<Span>>>,
     /// The held page tells of a write, which it could overtake.
     awaits_write: bool,
-    /// The pages with [`BACKLOG_CONTEXT`] that have not completed.
-    backlog: usize,
+    /// The pages with [`FRAGMENT_CONTEXT`] that have not completed.
+    queued_fragments: usize,
     injected_in_a_row: u32,
     is_in_burst: bool,
 }
@@ -124,7 +124,7 @@ impl RailLink {
             heads,
             held: None,
             awaits_write: false,
-            backlog: 0,
+            queued_fragments: 0,
             injected_in_a_row: 0,
             is_in_burst: false,
         })
@@ -145,12 +145,12 @@ impl RailLink {
 
     pub fn handle_completion(&mut self, context: u64) {
         self.awaits_write &= context != WRITE_CONTEXT;
-        self.backlog = self.backlog.saturating_sub((context == BACKLOG_CONTEXT).into());
+        self.queued_fragments = self.queued_fragments.saturating_sub((context == FRAGMENT_CONTEXT).into());
     }
 
     /// The socket's own buffer keeps the path full. A second large fragment in the provider would only stand in front of small pages.
-    pub fn is_backlogged(&self) -> bool {
-        self.backlog > 0
+    pub fn has_queued_fragment(&self) -> bool {
+        self.queued_fragments > 0
     }
 
     /// Whether it can take another page.
@@ -206,10 +206,11 @@ impl RailLink {
         let parts: ArrayVec<_, MAX_GATHER> =
             [&head].into_iter().filter(|head| !head.is_empty()).chain(&page.parts).collect();
         let Capabilities { buffers_messages, receives_in_place, .. } = self.link.capabilities;
+        let is_socket = buffers_messages && !receives_in_place;
         // Pages of records do not count, or a flood of small messages would hold the streams back for ever.
-        let is_backlog = buffers_messages && !receives_in_place && page.is_fragment && len >= LARGE_MESSAGE;
-        io.transport.send(self.link.id, &parts, None, if is_backlog { BACKLOG_CONTEXT } else { PAGE_CONTEXT })?;
-        self.backlog += usize::from(is_backlog);
+        let is_queued = is_socket && page.is_fragment && len >= LARGE_MESSAGE;
+        io.transport.send(self.link.id, &parts, None, if is_queued { FRAGMENT_CONTEXT } else { PAGE_CONTEXT })?;
+        self.queued_fragments += usize::from(is_queued);
         (self.injected_in_a_row, self.is_in_burst) = (0, receives_in_place);
         Ok(())
     }

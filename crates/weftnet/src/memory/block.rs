@@ -76,7 +76,8 @@ fn is_recycled(bytes: &Vec<u8>) -> bool {
 
 /// Received bytes that belong to their reader.
 pub enum Block {
-    /// They begin at `start`, which is less than [`CACHE_LINE`]. Cold memory has left the processor's cache since its last use.
+    /// They begin at `start`, which is less than [`CACHE_LINE`]. A block counts as cold if so many take turns that
+    /// it has probably left the processor's cache.
     Copied { bytes: Vec<u8>, start: usize, is_cold: bool },
     /// The buffer that they arrived in.
     Received(SpanMut),
@@ -85,10 +86,10 @@ pub enum Block {
 impl Block {
     pub fn with_capacity(mut capacity: usize) -> Result<Self> {
         if capacity >= LEAST_RECYCLED {
-            capacity = class_of(capacity) + CACHE_LINE;
-            let mut spares = BLOCKS.lock();
+            let (class, mut spares) = (class_of(capacity), BLOCKS.lock());
+            capacity = class + CACHE_LINE;
             if let Some(bytes) = spares.take(capacity) {
-                let is_cold = capacity > LARGEST_READ_FROM_CACHE && spares.bytes_in_rotation(capacity) > CACHED_BYTES;
+                let is_cold = class > LARGEST_READ_FROM_CACHE && spares.in_rotation(capacity) * class > CACHED_BYTES;
                 return Ok(Self::Copied { bytes, start: 0, is_cold });
             }
         }

@@ -55,9 +55,9 @@ impl<T> Spares<T> {
         shelf.most = shelf.most.max(shelf.items.len());
     }
 
-    /// How many bytes of this size have lately been spare at once. About so many are filled between two uses of one buffer.
-    pub fn bytes_in_rotation(&mut self, size: usize) -> usize {
-        self.shelf(size).most * size
+    /// How many buffers of this size have lately been spare at once. About so many are filled between two uses of one buffer.
+    pub fn in_rotation(&mut self, size: usize) -> usize {
+        self.shelf(size).most
     }
 
     /// Gives up those that have not been needed since the last call. The caller frees them, with no lock held.

@@ -88,7 +88,8 @@ impl Staging {
             (run, parts) = parts.split_at(parts.iter().take_while(is_copied).count());
             let mut left: usize = run.iter().map(|part| part.bytes().len()).sum();
             let (mut sources, mut source) = (run.iter().map(Part::bytes), VolatileSlice::from(&[][..]));
-            let mut padding = padding_for(run);
+            // Padding could double the one buffer of a shorter message.
+            let mut padding = if left > Self::LARGEST { padding_for(run) } else { 0 };
             while left > 0 {
                 let (mut piece, mut filled) = (self.take(padding + left)?, 0);
                 piece.split_to(std::mem::take(&mut padding));

@@ -83,7 +83,7 @@ pub struct Streams<P> {
     pub finished: Vec<Ticket>,
     /// Set when an open message runs out of bytes.
     pub has_starved: bool,
-    /// While this is set, no fragment is cut. A page that has been cut cannot be overtaken.
+    /// While this is set, the session does not call [`Self::next_frame`]. A page that has been cut cannot be overtaken.
     pub is_held_back: bool,
 }
 
