@@ -300,7 +300,9 @@ impl Framed {
     fn queue_packed_if_next(&mut self, io: &Io) {
         if !self.session.outbound.has_queued() {
             self.queue_packed();
-            self.queue_waiting_records(io);
+            if self.session.streams.has_waiting_records() && self.session.ending().is_none() {
+                self.queue_waiting_records(io);
+            }
         }
     }
 

@@ -40,7 +40,7 @@ impl Source<'_> {
     }
 
     /// If they are split, only the fields.
-    #[inline]
+    #[inline(always)]
     pub fn bytes(&self) -> VolatileSlice<'_> {
         match self {
             Self::Borrowed(bytes) | Self::Split { fields: bytes, .. } => *bytes,
@@ -70,7 +70,7 @@ impl Source<'_> {
     }
 
     /// The same bytes, where nobody else can change them.
-    #[inline]
+    #[inline(always)]
     pub fn into_private(self) -> Result<Self> {
         let (front, back) = match self {
             Self::Borrowed(bytes) => (bytes, bytes.take(0)),
@@ -79,7 +79,9 @@ impl Source<'_> {
         };
         let mut block = Block::with_capacity(front.len() + back.len())?;
         block.extend(front);
-        block.extend(back);
+        if !back.is_empty() {
+            block.extend(back);
+        }
         Ok(Self::Kept(block))
     }
 }

@@ -108,6 +108,7 @@ impl VolatileSlice<'_> {
 
     /// As [`Self::append_to`], for memory that has left the processor's cache. The copy goes straight to main memory, so it
     /// evicts nothing that this or another process is working on.
+    #[inline(never)]
     pub fn append_bypassing_cache(self, bytes: &mut Vec<u8>) {
         bytes.reserve(self.len);
         let before_line = bytes.as_ptr_range().end.addr().wrapping_neg() % CACHE_LINE;

@@ -138,6 +138,7 @@ impl Inbound {
     }
 
     /// Copies a page of records into several deliveries. Only the copies are believed.
+    #[inline(never)]
     fn split_records(&mut self, mut rest: VolatileSlice<'_>) -> Result<()> {
         while !rest.is_empty() {
             let first = Record::read(|at| rest.read_at(at)).ok_or_else(malformed)?;
@@ -155,6 +156,7 @@ impl Inbound {
         Ok(())
     }
 
+    #[inline(always)]
     fn push_records(&mut self, records: Source<'_>, totals: RecordTotals) -> Result<()> {
         self.check_message(totals.longest)?;
         self.admit(totals.messages, records.bytes().len() as u64)?;

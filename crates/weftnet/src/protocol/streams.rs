@@ -258,6 +258,7 @@ impl<P: Payload> Streams<P> {
     ///
     /// Pages go by turns to the oldest message, so that a long one is never starved, and to the message that is nearest to its
     /// end, so that short ones overtake. Equal shares would make all of them late.
+    #[inline(never)]
     pub fn next_frame(&mut self, outbound: &mut Outbound<P>) -> Option<OutgoingFrame<P>> {
         self.is_turn_of_oldest = !self.is_turn_of_oldest;
         let oldest = self.ready().next().filter(|_| self.is_turn_of_oldest).map(|(index, _)| index);

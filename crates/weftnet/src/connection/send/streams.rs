@@ -40,10 +40,8 @@ pub struct StreamLoans {
 
 impl Framed {
     /// Gives the session a page of the records that wait on streams.
+    #[cold]
     pub(in crate::connection) fn queue_waiting_records(&mut self, io: &Io) {
-        if !self.session.streams.has_waiting_records() || self.session.ending().is_some() {
-            return;
-        }
         let Some((records, totals)) = self.session.take_waiting_records(LARGE_MESSAGE) else { return };
         match io.staging.take(records.len()) {
             Ok(page) => self.session.outbound.push_records(page.into_copy_of(records[..].into()), totals),
@@ -52,7 +50,15 @@ impl Framed {
     }
 
     /// Returns whether there is more news than at the last call.
+    #[inline]
     pub(in crate::connection) fn gather_stream_news(&mut self) -> bool {
+        let has_done = !self.session.streams.finished.is_empty() || !self.stream_loans.leaving.is_empty();
+        std::mem::take(&mut self.session.streams.has_starved) | (has_done && self.gather_done())
+    }
+
+    /// Returns whether more messages are done than before.
+    #[inline(never)]
+    fn gather_done(&mut self) -> bool {
         let (streams, StreamLoans { waiting, leaving, done }) = (&mut self.session.streams, &mut self.stream_loans);
         let before = done.len();
         for ticket in streams.finished.drain(..) {
@@ -63,7 +69,7 @@ impl Framed {
         }
         let released = leaving.extract_if(.., |(_, loans)| loans.iter().all(WeakSpan::is_released));
         done.extend(released.map(|(ticket, _)| ticket));
-        std::mem::take(&mut streams.has_starved) || done.len() > before
+        done.len() > before
     }
 
     /// Cuts a span of a message for the devices. Unless the span is staged, the message is not done while any piece is in use.
