@@ -148,6 +148,10 @@ impl Driver {
                 engine.start_spinning();
             }
             drop(engine);
+            if wait == Wait::Yield {
+                std::thread::yield_now();
+                spin.handle_yield(now.elapsed());
+            }
             if now >= end {
                 return Ok(PollOutcome::OutOfTime);
             }

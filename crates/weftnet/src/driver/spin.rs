@@ -2,19 +2,26 @@
 //!
 //! A *spin* is a hit if traffic comes within the budget, and a miss if none does. After a miss the next waits sleep at
 //! once, and more of them after each further miss. The cause does not matter: traffic that is sparse, a peer that needs
-//! this core, or a machine that is crowded. A spinning thread never yields, which would cost it a whole time slice.
+//! this core, or a machine that is crowded.
+//!
+//! In a large transfer, a spin also yields the core between its polls, as the peer that it waits for may need that core to copy.
+//! A spin for a small message never yields. An unrelated thread would take a whole time slice, which is hundreds of round trips.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::options::SpinBudget;
 
 /// However bad spinning is, one wait in this many tries it. That costs under a microsecond for each.
 const LONGEST_BACKOFF: u32 = 256;
+/// A peer that has a core of its own fills the next page of a stream within this time, so a spin yields only after it.
+const YIELD_AFTER: Duration = Duration::from_micros(10);
 
 /// How to go on waiting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wait {
     Poll,
+    /// Let other threads run, then call [`SpinPolicy::handle_yield`], and poll.
+    Yield,
     Sleep,
 }
 
@@ -61,20 +68,29 @@ impl SpinPolicy {
         }
         let budget = if is_transferring { self.budget.longest } else { self.budget.usual };
         let since = *self.spinning_since.get_or_insert(now);
-        if now - since < budget {
-            return Wait::Poll;
+        if now - since >= budget {
+            self.handle_miss();
+            return Wait::Sleep;
         }
+        if is_transferring && now - since >= YIELD_AFTER { Wait::Yield } else { Wait::Poll }
+    }
+
+    /// A yield that has cost a time slice is a miss, whatever has come meanwhile. Traffic would have woken a sleeping thread sooner.
+    pub fn handle_yield(&mut self, time_away: Duration) {
+        if time_away >= self.budget.longest {
+            self.handle_miss();
+        }
+    }
+
+    fn handle_miss(&mut self) {
         self.backoff = (4 * self.backoff).clamp(1, LONGEST_BACKOFF);
         self.spins_to_skip = self.backoff;
         self.restart();
-        Wait::Sleep
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     const BUDGET: Duration = Duration::from_micros(200);
@@ -131,6 +147,25 @@ mod tests {
         let (mut spin, start) = (policy(), Instant::now());
         assert_eq!(spin.handle_empty_poll(true, start), Wait::Poll);
         assert_eq!(spin.handle_empty_poll(true, start + BUDGET), Wait::Sleep);
+    }
+
+    #[test]
+    fn only_a_spin_in_a_transfer_yields() {
+        for (is_transferring, later) in [(true, Wait::Yield), (false, Wait::Poll)] {
+            let (mut spin, start) = (policy(), Instant::now());
+            assert_eq!(spin.handle_empty_poll(is_transferring, start), Wait::Poll);
+            assert_eq!(spin.handle_empty_poll(is_transferring, start + YIELD_AFTER), later);
+        }
+    }
+
+    #[test]
+    fn a_yield_that_gives_a_time_slice_away_is_a_miss() {
+        let mut spin = policy();
+        spin.handle_yield(STEP);
+        assert!(!spin.is_backing_off());
+        spin.handle_yield(BUDGET);
+        spin.handle_traffic();
+        assert!(spin.is_backing_off());
     }
 
     #[test]
