@@ -92,8 +92,10 @@ impl Inner {
 impl Connection {
     pub(super) fn new(runtime: &Arc<Runtime>, id: ConnectionId) -> Result<Self> {
         let signal = runtime.subscribe(Subject::Connection(id));
-        let (description, writer) =
-            runtime.driver().lock()?.connection(id).map(|it| (it.description().clone(), it.page_writer()))?;
+        let (description, writer) = {
+            let engine = runtime.driver().lock()?;
+            (engine.connection(id)?.description().clone(), engine.page_writer(id)?)
+        };
         let inner = Arc::new(Inner {
             runtime: runtime.clone(),
             id,

@@ -1,6 +1,7 @@
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use super::send::Bursts;
 use super::wakeups::Wakeups;
 use crate::memory::Staging;
 use crate::platform::Platform;
@@ -16,6 +17,7 @@ pub struct Io {
     /// Those that have been opened for calls and topics, so that they are trimmed too.
     pub file_stagings: Vec<Weak<Staging>>,
     pub wakeups: Wakeups,
+    pub bursts: Arc<Bursts>,
     /// Large pages are copied after the poll that brings them.
     pub defers_copies: bool,
     /// When the clock was last read.
@@ -30,6 +32,7 @@ impl Io {
             sealed_staging: Arc::default(),
             file_stagings: Vec::new(),
             wakeups: Wakeups::new(platform.clone()),
+            bursts: Bursts::new(platform.now()).into(),
             defers_copies: false,
             now: platform.now(),
             platform,

@@ -190,6 +190,9 @@ impl Driver {
     /// Ends the host's polling, and sees that traffic wakes a thread. Notices that turn up meanwhile are still the
     /// caller's to take.
     pub fn pause(&self, engine: &mut Engine, page_policy: PagePolicy) {
+        if page_policy == PagePolicy::Release {
+            engine.uncork_pages();
+        }
         engine.pause(self.host.is_watching());
         let mut may_sleep = engine.prepare_to_sleep();
         if !may_sleep {
@@ -198,6 +201,9 @@ impl Driver {
         }
         if !may_sleep {
             self.reactor.wake();
+        }
+        if page_policy == PagePolicy::KeepFilling {
+            engine.extend_burst();
         }
     }
 }

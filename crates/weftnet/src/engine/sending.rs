@@ -8,7 +8,8 @@ use super::worklist::Worklist;
 use super::{Engine, gone};
 use crate::Result;
 use crate::connection::{
-    Connection, ConnectionId, Interrupted, Io, Notices, Outgoing, PagePolicy, Polled, Room, SendOutcome, Urgency,
+    Connection, ConnectionId, Interrupted, Io, Notices, Outgoing, PagePolicy, PageWriter, Polled, Room, SendOutcome,
+    Urgency,
 };
 use crate::memory::{Part, Pool, PoolSize, STUCK_TIME, SpanMut};
 use crate::protocol::record::MAX_HEADER;
@@ -22,6 +23,10 @@ pub struct SendScheduler {
     active_pages: Worklist,
     /// Records may be in a page with nothing else to get them sent.
     pages_need_look: bool,
+    /// A writer has sent a page since the pages were last flushed.
+    is_writer_busy: bool,
+    /// The connection whose page a writer has sent last.
+    last_sent: Option<ConnectionId>,
 }
 
 impl SendScheduler {
@@ -31,6 +36,8 @@ impl SendScheduler {
             pool_waiters: Worklist::default(),
             active_pages: Worklist::default(),
             pages_need_look: false,
+            is_writer_busy: false,
+            last_sent: None,
         })
     }
 
@@ -124,10 +131,29 @@ impl Engine {
         Ok(buffer)
     }
 
+    /// See [`Connection::page_writer`].
+    pub fn page_writer(&self, id: ConnectionId) -> Result<Option<PageWriter>> {
+        Ok(self.connection(id)?.page_writer(&self.io))
+    }
+
+    /// For a writer that is about to sleep. Its next message would wait for a timer if it found a cork.
+    pub fn uncork_pages(&mut self) {
+        if self.sends.pages_need_look {
+            self.sends.is_writer_busy = false;
+            self.flush_pages(PagePolicy::Release);
+        }
+    }
+
+    /// For a writer that has spent time in the engine since its last send, which was no pause of its own.
+    pub fn extend_burst(&self) {
+        self.io.bursts.extend(self.io.platform.now());
+    }
+
     /// See [`Connection::send_packed`].
     pub fn send_packed(&mut self, id: ConnectionId) {
-        self.sends.pages_need_look = true;
-        self.update(id, Connection::send_packed).ok();
+        (self.sends.pages_need_look, self.sends.is_writer_busy) = (true, true);
+        let follows_another = self.sends.last_sent.replace(id) != Some(id);
+        self.update(id, |connection, io| connection.send_packed(io, follows_another)).ok();
     }
 
     /// See [`Connection::cork`].
@@ -143,15 +169,19 @@ impl Engine {
 impl Engine {
     pub(super) fn flush_pages(&mut self, page_policy: PagePolicy) {
         self.sends.pages_need_look = false;
+        let is_writer_busy = std::mem::take(&mut self.sends.is_writer_busy);
         for _ in 0..self.sends.active_pages.len() {
             let Some(id) = self.sends.active_pages.pop() else { break };
             let Some(entry) = self.connections.get_mut(id) else { continue };
-            let flush = entry.connection.flush_page(&mut self.io, page_policy);
+            let flush = entry.connection.flush_page(&mut self.io, page_policy, is_writer_busy);
             self.sends.pages_need_look |= flush.needs_second_look;
             self.sends.track(id, &entry.connection);
             if flush.has_changed {
                 self.advance(id);
             }
+        }
+        if self.sends.pages_need_look {
+            self.apply_urgency(Urgency::AwaitsPoll);
         }
     }
 

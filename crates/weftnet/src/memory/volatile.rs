@@ -168,6 +168,18 @@ impl VolatileSliceMut<'_> {
         len
     }
 
+    /// Has the processor fetch the two cache lines from an offset on, which may be past the end. On arm64 it does nothing.
+    #[inline]
+    pub fn prefetch(&self, offset: usize) {
+        for _line in [offset, offset + CACHE_LINE].map(|offset| self.start.wrapping_add(offset)) {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: every x86-64 processor has SSE, and no address makes a prefetch fault.
+            unsafe {
+                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line.cast());
+            }
+        }
+    }
+
     /// Copies all of `source` to an offset. Returns false, having done nothing, if it does not fit.
     #[inline]
     pub fn write_at(&mut self, offset: usize, source: VolatileSlice<'_>) -> bool {

@@ -1,6 +1,8 @@
 //! When the open page's records are sent, and when the page is given back.
 //!
 //! A message on its own is sent at once. In a burst the page is corked: it fills until it is full or the engine is polled.
+//! The cork stays until a poll finds that the writer has stopped. Otherwise each poll would be followed by one lone message on
+//! every connection, and with many connections those would take all the time until the next poll.
 
 use std::sync::Arc;
 
@@ -26,7 +28,7 @@ pub enum PagePolicy {
 pub struct PageFlush {
     /// Records were sent, or the page was given back.
     pub has_changed: bool,
-    /// The writer may have relied on the cork just as it was removed. See [`PageCursor`].
+    /// The page is still corked, or the writer may have relied on the cork just as it was removed. See [`PageCursor`].
     pub needs_second_look: bool,
 }
 
@@ -82,8 +84,8 @@ impl Connection {
     }
 
     /// For Rust. A raw connection packs nothing.
-    pub fn page_writer(&self) -> Option<PageWriter> {
-        Some(self.as_framed()?.page.writer(self.description.max_message.min(LARGE_MESSAGE - 1)))
+    pub fn page_writer(&self, io: &Io) -> Option<PageWriter> {
+        Some(self.as_framed()?.page.writer(io.bursts.clone(), self.description.max_message.min(LARGE_MESSAGE - 1)))
     }
 
     pub fn is_corked(&self) -> bool {
@@ -91,14 +93,19 @@ impl Connection {
     }
 
     /// Sends what has been packed. Unless messages have been coming one at a time, it then corks the page.
-    pub fn send_packed(&mut self, io: &mut Io) {
+    /// `follows_another` says that the writer's last send was on another connection.
+    pub fn send_packed(&mut self, io: &mut Io, follows_another: bool) {
         let Some(framed) = self.as_framed_mut() else { return };
+        let has_sent_in_burst = framed.page.shared().lock().note_sent(io.bursts.join(io.now));
         framed.transmit(io);
+        io.bursts.extend(io.platform.now());
         let (outbound, batching) = (&framed.session.outbound, &mut framed.batching);
-        if batching.is_bursty || outbound.has_queued() || outbound.messages - batching.messages_at_poll > 1 {
+        let is_outrunning_polls = batching.is_bursty || outbound.messages - batching.messages_at_poll > 1;
+        // A round of many connections takes so long that another thread polls between any two of this page's messages.
+        let is_going_round = has_sent_in_burst && follows_another;
+        if is_outrunning_polls || is_going_round || outbound.has_queued() {
             framed.page.cursor().cork();
         }
-        framed.page.shared().lock().note_sent(io.platform.now());
         batching.is_active = true;
     }
 
@@ -115,7 +122,8 @@ impl Connection {
     }
 
     /// Sends what has been packed. The writer also gives the page back, if it has nothing more to send.
-    pub fn flush_page(&mut self, io: &mut Io, page_policy: PagePolicy) -> PageFlush {
+    /// `is_writer_busy` says that the writer has sent on some connection since the last poll.
+    pub fn flush_page(&mut self, io: &mut Io, page_policy: PagePolicy, is_writer_busy: bool) -> PageFlush {
         let Some(framed) = self.as_framed_mut() else {
             return PageFlush { has_changed: false, needs_second_look: false };
         };
@@ -123,21 +131,25 @@ impl Connection {
         if page_policy == PagePolicy::KeepFilling && !framed.page.is_open() && framed.page.is_corked() {
             return PageFlush { has_changed: false, needs_second_look: false };
         }
-        let was_corked = framed.page.uncork();
+        let keeps_cork = framed.page.is_corked() && (is_writer_busy || framed.page.has_records());
+        let was_corked = if keeps_cork { true } else { framed.page.uncork() };
         let mut has_changed = framed.page.has_records();
         if has_changed {
             framed.transmit(io);
+            io.bursts.extend(io.platform.now());
+            framed.page.shared().lock().note_sent(io.bursts.latest());
         }
         let (outbound, batching) = (&framed.session.outbound, &mut framed.batching);
         if page_policy == PagePolicy::Release {
             batching.is_bursty = outbound.messages - batching.messages_at_poll > 1;
             batching.messages_at_poll = outbound.messages;
         }
-        batching.is_active = framed.page.is_open() && (page_policy == PagePolicy::SendOnly || outbound.has_queued());
-        if !batching.is_active {
+        let keeps_page = framed.page.is_open() && (page_policy == PagePolicy::SendOnly || outbound.has_queued());
+        batching.is_active = keeps_page || keeps_cork;
+        if !keeps_page {
             has_changed |= self.release_page_after_burst();
         }
-        PageFlush { has_changed, needs_second_look: was_corked && page_policy == PagePolicy::SendOnly }
+        PageFlush { has_changed, needs_second_look: keeps_cork || (was_corked && page_policy == PagePolicy::SendOnly) }
     }
 
     /// For the writer, after a burst. A pool of its own keeps a page open, so that the next message finds one, unless

@@ -5,6 +5,7 @@
 
 mod batching;
 mod buffers;
+mod bursts;
 mod copying;
 mod cursor;
 #[cfg(test)]
@@ -20,6 +21,7 @@ use std::sync::atomic;
 
 pub use batching::{Batching, PagePolicy};
 pub use buffers::SendBuffers;
+pub use bursts::Bursts;
 pub use cursor::PageCursor;
 pub use open_page::OpenPage;
 pub use outgoing::{Outgoing, Overflow, Room};

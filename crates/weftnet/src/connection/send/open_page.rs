@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::PageCursor;
 use super::page_writer::{PageWriter, SharedPage};
+use super::{Bursts, PageCursor};
 use crate::memory::{Span, SpanMut};
 use crate::protocol::record::{Record, RecordTotals};
 use crate::{Error, ErrorKind, Result};
@@ -33,8 +33,8 @@ impl OpenPage {
     }
 
     /// It packs messages of up to `longest` bytes.
-    pub fn writer(&self, longest: usize) -> PageWriter {
-        PageWriter::new(self.cursor.clone(), self.shared.clone(), longest)
+    pub fn writer(&self, bursts: Arc<Bursts>, longest: usize) -> PageWriter {
+        PageWriter::new(self.cursor.clone(), self.shared.clone(), bursts, longest)
     }
 
     pub fn is_open(&self) -> bool {

@@ -4,19 +4,21 @@
 //! or change pages, and so waits only for the writer of a connection that it is serving.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
 use super::PageCursor;
+use super::bursts::{BurstNumber, Bursts};
 use crate::memory::{SpanMut, VolatileSlice, VolatileSliceMut};
 use crate::protocol::MAX_TAG;
 use crate::protocol::record::Record;
 
-/// A message that follows another by this much is on its own, not part of a burst.
-const BURST_GAP: Duration = Duration::from_micros(20);
 /// Once this many have been packed in a row, the gaps between them are no longer timed.
 const MESSAGES_THAT_MAKE_A_BURST: usize = 4;
+/// The processor cannot follow a writer that goes round many pages, and unlocking a page waits for every line that it has
+/// missed. So the writer fetches the lines that lie this far ahead.
+const PREFETCH_DISTANCE: usize = 192;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Packed {
@@ -32,27 +34,35 @@ pub enum Packed {
 pub struct SharedPage {
     /// From the first byte that has not been taken for sending to the end of the page.
     pub(super) rest: Option<SpanMut>,
-    /// When records were last sent at once, and how many have been packed since.
-    sent_at: Option<Instant>,
+    /// The burst in which records were last sent, and how many have been packed since.
+    burst: BurstNumber,
     packed_since: usize,
 }
 
 impl SharedPage {
-    pub fn note_sent(&mut self, now: Instant) {
-        (self.sent_at, self.packed_since) = (Some(now), 0);
+    /// Returns whether the page has sent in this burst before.
+    pub fn note_sent(&mut self, burst: BurstNumber) -> bool {
+        self.packed_since = 0;
+        std::mem::replace(&mut self.burst, burst) == burst
     }
 }
 
 pub struct PageWriter {
     cursor: Arc<PageCursor>,
     page: Arc<Mutex<SharedPage>>,
+    bursts: Arc<Bursts>,
     /// The peer may refuse a longer message, or want to place it.
     longest: usize,
 }
 
 impl PageWriter {
-    pub(super) fn new(cursor: Arc<PageCursor>, page: Arc<Mutex<SharedPage>>, longest: usize) -> Self {
-        Self { cursor, page, longest }
+    pub(super) fn new(
+        cursor: Arc<PageCursor>,
+        page: Arc<Mutex<SharedPage>>,
+        bursts: Arc<Bursts>,
+        longest: usize,
+    ) -> Self {
+        Self { cursor, page, bursts, longest }
     }
 
     /// `is_next` says that no full send is under way on the connection. It is asked under the page's lock, so a full send
@@ -61,14 +71,16 @@ impl PageWriter {
     pub fn pack(&self, data: &[u8], tag: u64, is_next: impl Fn() -> bool, now: impl Fn() -> Instant) -> Packed {
         let mut page = self.page.lock();
         let is_written = if is_next() { self.write(&mut page, data, tag) } else { false };
-        if !is_written {
-            return Packed::No;
-        }
-        let is_timed = page.packed_since <= MESSAGES_THAT_MAKE_A_BURST && self.cursor.is_corked();
-        if is_timed && page.sent_at.is_none_or(|sent_at| now() - sent_at > BURST_GAP) {
+        // A poll may have given the page back and left the cork, which would hold the message that opens the next page.
+        let meets_cork = (is_written || page.rest.is_none()) && self.cursor.is_corked();
+        if meets_cork && page.packed_since <= MESSAGES_THAT_MAKE_A_BURST && self.bursts.join(now()) != page.burst {
             self.cursor.uncork();
         }
-        if self.cursor.is_corked() { Packed::Corked } else { Packed::Uncorked }
+        match (is_written, self.cursor.is_corked()) {
+            (false, _) => Packed::No,
+            (true, true) => Packed::Corked,
+            (true, false) => Packed::Uncorked,
+        }
     }
 
     /// Packs as many as can leave with what is corked already, and returns how many.
@@ -92,7 +104,9 @@ impl PageWriter {
         let is_allowed = data.len() <= self.longest && tag <= MAX_TAG && position + record.size() <= limit;
         let Some(rest) = page.rest.as_mut().filter(|_| is_allowed) else { return false };
         let at = position.wrapping_sub(rest.offset());
-        write_record(rest.as_volatile_mut().skip(at), record, &[data.into()]);
+        let room = rest.as_volatile_mut().skip(at);
+        room.prefetch(record.size() + PREFETCH_DISTANCE);
+        write_record(room, record, &[data.into()]);
         self.cursor.publish(position + record.size());
         page.packed_since = page.packed_since.saturating_add(1);
         true

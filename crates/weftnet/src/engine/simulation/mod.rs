@@ -11,6 +11,7 @@ mod host;
 mod ledger;
 mod reader;
 mod remote;
+mod rounds;
 mod scenario;
 mod sender;
 mod streams;

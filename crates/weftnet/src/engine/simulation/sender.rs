@@ -118,7 +118,7 @@ impl Sender {
     fn attempt(&mut self, Handle { engine, id, random, .. }: &mut Handle<'_>, send: &mut Send) -> Result<()> {
         let Message { bytes, tag } = send.message;
         if let Way::Pack = send.way {
-            let writer = engine.connection(*id)?.page_writer();
+            let writer = engine.page_writer(*id)?;
             match writer.map_or(Packed::No, |writer| writer.pack(bytes, tag, || true, || engine.io.platform.now())) {
                 Packed::No => send.way = Way::Copy { split: 0, overflow: Overflow::StageUpToLimit },
                 Packed::Uncorked => engine.send_packed(*id),

@@ -55,6 +55,11 @@ const MESSAGES_ONLY: Capabilities = Capabilities { has_remote_memory: false, max
 const LIKE_A_RING: Capabilities = Capabilities { receives_in_place: true, max_inject: 1024, ..MESSAGES_ONLY };
 
 impl Profile {
+    /// A link like tcp's that never fails, and delays nothing by more than 2 µs.
+    pub fn quick() -> Self {
+        Self { capabilities: LIKE_TCP, completes_early: true, delays: [2; 3], fails_registrations: false }
+    }
+
     pub fn pick(random: &mut Random, is_raw: bool) -> Self {
         let ring = if is_raw { MESSAGES_ONLY } else { LIKE_A_RING };
         let usual = random.pick(&[LIKE_TCP, LIKE_TCP, LIKE_VERBS, LIKE_VERBS, UNORDERED_WRITES, MESSAGES_ONLY, ring]);

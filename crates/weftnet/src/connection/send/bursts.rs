@@ -1,0 +1,50 @@
+//! Tells a writer that keeps sending from a writer that has paused.
+//!
+//! A *burst* is a series of sends with no pause between them, on any of a manager's connections. One connection alone could
+//! not tell: a writer that serves 16 connections in turn comes back to each only after 15 system calls.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+/// A longer time between the end of one send and the start of the next is a pause.
+const LONGEST_GAP: Duration = Duration::from_micros(20);
+
+/// Counts from 1.
+pub type BurstNumber = u64;
+
+/// Writers that race here may misjudge one pause. That changes only whether a message leaves at once or at the next poll.
+pub struct Bursts {
+    origin: Instant,
+    number: AtomicU64,
+    /// The burst lasts until so many nanoseconds after `origin`.
+    lasts_until: AtomicU64,
+}
+
+impl Bursts {
+    pub fn new(origin: Instant) -> Self {
+        Self { origin, number: 0.into(), lasts_until: 0.into() }
+    }
+
+    /// A send begins. Returns the burst that it belongs to.
+    pub fn join(&self, now: Instant) -> BurstNumber {
+        let has_paused = self.nanoseconds_until(now) >= self.lasts_until.load(Relaxed);
+        let number = self.number.load(Relaxed) + u64::from(has_paused);
+        self.number.store(number, Relaxed);
+        self.extend(now);
+        number
+    }
+
+    /// A send has ended. The time that it took is no pause.
+    pub fn extend(&self, now: Instant) {
+        self.lasts_until.store(self.nanoseconds_until(now + LONGEST_GAP), Relaxed);
+    }
+
+    pub fn latest(&self) -> BurstNumber {
+        self.number.load(Relaxed)
+    }
+
+    fn nanoseconds_until(&self, time: Instant) -> u64 {
+        (time - self.origin).as_nanos() as u64
+    }
+}
