@@ -149,7 +149,7 @@ impl Driver {
             }
             drop(engine);
             if wait == Wait::Yield {
-                std::thread::yield_now();
+                MutexGuard::unlocked(&mut spin, std::thread::yield_now);
                 spin.handle_yield(now.elapsed());
             }
             if now >= end {
@@ -190,8 +190,9 @@ impl Driver {
     /// Ends the host's polling, and sees that traffic wakes a thread. Notices that turn up meanwhile are still the
     /// caller's to take.
     pub fn pause(&self, engine: &mut Engine, page_policy: PagePolicy) {
+        let mid_burst_since = (page_policy == PagePolicy::KeepFilling).then(Instant::now);
         if page_policy == PagePolicy::Release {
-            engine.uncork_pages();
+            engine.end_round();
         }
         engine.pause(self.host.is_watching());
         let mut may_sleep = engine.prepare_to_sleep();
@@ -202,8 +203,8 @@ impl Driver {
         if !may_sleep {
             self.reactor.wake();
         }
-        if page_policy == PagePolicy::KeepFilling {
-            engine.extend_burst();
+        if let Some(start) = mid_burst_since {
+            engine.extend_burst(start);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The engine's side of sending: polls for a send that asks for it, flushes open pages, and shares out the shared pool.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::polling::TICK;
 use super::worklist::Worklist;
@@ -23,8 +23,8 @@ pub struct SendScheduler {
     active_pages: Worklist,
     /// Records may be in a page with nothing else to get them sent.
     pages_need_look: bool,
-    /// A writer has sent a page since the pages were last flushed.
-    is_writer_busy: bool,
+    /// A writer has sent an uncorked page since the pages were last flushed.
+    has_sent_at_once: bool,
     /// The connection whose page a writer has sent last.
     last_sent: Option<ConnectionId>,
 }
@@ -36,7 +36,7 @@ impl SendScheduler {
             pool_waiters: Worklist::default(),
             active_pages: Worklist::default(),
             pages_need_look: false,
-            is_writer_busy: false,
+            has_sent_at_once: false,
             last_sent: None,
         })
     }
@@ -136,22 +136,25 @@ impl Engine {
         Ok(self.connection(id)?.page_writer(&self.io))
     }
 
-    /// For a writer that is about to sleep. Its next message would wait for a timer if it found a cork.
-    pub fn uncork_pages(&mut self) {
+    /// For a writer that has just polled, and is about to sleep. Takes the second look at once, which removes the corks of a
+    /// round and so spares a timer.
+    pub fn end_round(&mut self) {
         if self.sends.pages_need_look {
-            self.sends.is_writer_busy = false;
+            self.sends.has_sent_at_once = false;
             self.flush_pages(PagePolicy::Release);
         }
     }
 
-    /// For a writer that has spent time in the engine since its last send, which was no pause of its own.
-    pub fn extend_burst(&self) {
-        self.io.bursts.extend(self.io.platform.now());
+    /// For a writer that has been in the engine since `start`. That time was no pause, so a burst that lasted until then goes on.
+    pub fn extend_burst(&self, start: Instant) {
+        if self.io.bursts.is_on(start) {
+            self.io.bursts.extend(self.io.platform.now());
+        }
     }
 
     /// See [`Connection::send_packed`].
     pub fn send_packed(&mut self, id: ConnectionId) {
-        (self.sends.pages_need_look, self.sends.is_writer_busy) = (true, true);
+        (self.sends.pages_need_look, self.sends.has_sent_at_once) = (true, true);
         let follows_another = self.sends.last_sent.replace(id) != Some(id);
         self.update(id, |connection, io| connection.send_packed(io, follows_another)).ok();
     }
@@ -169,11 +172,11 @@ impl Engine {
 impl Engine {
     pub(super) fn flush_pages(&mut self, page_policy: PagePolicy) {
         self.sends.pages_need_look = false;
-        let is_writer_busy = std::mem::take(&mut self.sends.is_writer_busy);
+        let has_sent_at_once = std::mem::take(&mut self.sends.has_sent_at_once);
         for _ in 0..self.sends.active_pages.len() {
             let Some(id) = self.sends.active_pages.pop() else { break };
             let Some(entry) = self.connections.get_mut(id) else { continue };
-            let flush = entry.connection.flush_page(&mut self.io, page_policy, is_writer_busy);
+            let flush = entry.connection.flush_page(&mut self.io, page_policy, has_sent_at_once);
             self.sends.pages_need_look |= flush.needs_second_look;
             self.sends.track(id, &entry.connection);
             if flush.has_changed {

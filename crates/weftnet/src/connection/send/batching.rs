@@ -1,8 +1,10 @@
 //! When the open page's records are sent, and when the page is given back.
 //!
 //! A message on its own is sent at once. In a burst the page is corked: it fills until it is full or the engine is polled.
-//! The cork stays until a poll finds that the writer has stopped. Otherwise each poll would be followed by one lone message on
-//! every connection, and with many connections those would take all the time until the next poll.
+//!
+//! A Rust writer that serves several connections in turn is in a *round*, and keeps its corks until a poll finds that it has
+//! stopped. Otherwise each poll would be followed by one lone message on every connection, and with many connections those
+//! would take all the time until the next poll. JavaScript keeps no cork, as it reads no clock that would show it a pause.
 
 use std::sync::Arc;
 
@@ -39,6 +41,8 @@ pub struct Batching {
     messages_at_poll: u64,
     /// Several messages were sent between the writer's last two polls.
     is_bursty: bool,
+    /// The page was corked in a round.
+    is_in_round: bool,
 }
 
 impl Framed {
@@ -96,14 +100,20 @@ impl Connection {
     /// `follows_another` says that the writer's last send was on another connection.
     pub fn send_packed(&mut self, io: &mut Io, follows_another: bool) {
         let Some(framed) = self.as_framed_mut() else { return };
-        let has_sent_in_burst = framed.page.shared().lock().note_sent(io.bursts.join(io.now));
+        let burst = io.bursts.join(io.now);
+        let has_come_back = {
+            let mut page = framed.page.shared().lock();
+            let has_come_back = page.has_packed_in(burst);
+            page.note_sent(burst);
+            has_come_back
+        };
         framed.transmit(io);
         io.bursts.extend(io.platform.now());
         let (outbound, batching) = (&framed.session.outbound, &mut framed.batching);
         let is_outrunning_polls = batching.is_bursty || outbound.messages - batching.messages_at_poll > 1;
         // A round of many connections takes so long that another thread polls between any two of this page's messages.
-        let is_going_round = has_sent_in_burst && follows_another;
-        if is_outrunning_polls || is_going_round || outbound.has_queued() {
+        batching.is_in_round = has_come_back && follows_another;
+        if is_outrunning_polls || batching.is_in_round || outbound.has_queued() {
             framed.page.cursor().cork();
         }
         batching.is_active = true;
@@ -122,22 +132,25 @@ impl Connection {
     }
 
     /// Sends what has been packed. The writer also gives the page back, if it has nothing more to send.
-    /// `is_writer_busy` says that the writer has sent on some connection since the last poll.
-    pub fn flush_page(&mut self, io: &mut Io, page_policy: PagePolicy, is_writer_busy: bool) -> PageFlush {
+    /// `has_sent_at_once` says that [`Self::send_packed`] has been called on some connection since the last poll.
+    pub fn flush_page(&mut self, io: &mut Io, page_policy: PagePolicy, has_sent_at_once: bool) -> PageFlush {
         let Some(framed) = self.as_framed_mut() else {
             return PageFlush { has_changed: false, needs_second_look: false };
         };
         // Its writer is between two pages of a burst. With the cork gone, the next message would leave alone.
         if page_policy == PagePolicy::KeepFilling && !framed.page.is_open() && framed.page.is_corked() {
-            return PageFlush { has_changed: false, needs_second_look: false };
+            return PageFlush { has_changed: false, needs_second_look: true };
         }
-        let keeps_cork = framed.page.is_corked() && (is_writer_busy || framed.page.has_records());
-        let was_corked = if keeps_cork { true } else { framed.page.uncork() };
+        let has_packed = framed.page.shared().lock().note_flushed(io.bursts.latest());
+        let keeps_cork = framed.batching.is_in_round && framed.page.is_corked() && (has_packed || has_sent_at_once);
+        framed.batching.is_in_round = keeps_cork;
+        let has_uncorked = if keeps_cork { false } else { framed.page.uncork() };
         let mut has_changed = framed.page.has_records();
         if has_changed {
             framed.transmit(io);
+        }
+        if has_packed {
             io.bursts.extend(io.platform.now());
-            framed.page.shared().lock().note_sent(io.bursts.latest());
         }
         let (outbound, batching) = (&framed.session.outbound, &mut framed.batching);
         if page_policy == PagePolicy::Release {
@@ -149,7 +162,10 @@ impl Connection {
         if !keeps_page {
             has_changed |= self.release_page_after_burst();
         }
-        PageFlush { has_changed, needs_second_look: keeps_cork || (was_corked && page_policy == PagePolicy::SendOnly) }
+        PageFlush {
+            has_changed,
+            needs_second_look: keeps_cork || (has_uncorked && page_policy == PagePolicy::SendOnly),
+        }
     }
 
     /// For the writer, after a burst. A pool of its own keeps a page open, so that the next message finds one, unless

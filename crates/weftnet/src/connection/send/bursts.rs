@@ -28,8 +28,7 @@ impl Bursts {
 
     /// A send begins. Returns the burst that it belongs to.
     pub fn join(&self, now: Instant) -> BurstNumber {
-        let has_paused = self.nanoseconds_until(now) >= self.lasts_until.load(Relaxed);
-        let number = self.number.load(Relaxed) + u64::from(has_paused);
+        let number = self.number.load(Relaxed) + u64::from(!self.is_on(now));
         self.number.store(number, Relaxed);
         self.extend(now);
         number
@@ -38,6 +37,10 @@ impl Bursts {
     /// A send has ended. The time that it took is no pause.
     pub fn extend(&self, now: Instant) {
         self.lasts_until.store(self.nanoseconds_until(now + LONGEST_GAP), Relaxed);
+    }
+
+    pub fn is_on(&self, time: Instant) -> bool {
+        self.nanoseconds_until(time) < self.lasts_until.load(Relaxed)
     }
 
     pub fn latest(&self) -> BurstNumber {

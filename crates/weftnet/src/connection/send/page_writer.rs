@@ -40,10 +40,22 @@ pub struct SharedPage {
 }
 
 impl SharedPage {
-    /// Returns whether the page has sent in this burst before.
-    pub fn note_sent(&mut self, burst: BurstNumber) -> bool {
-        self.packed_since = 0;
-        std::mem::replace(&mut self.burst, burst) == burst
+    /// Whether the page has sent in this burst, and a [`PageWriter`] has packed since.
+    pub fn has_packed_in(&self, burst: BurstNumber) -> bool {
+        self.burst == burst && self.packed_since > 0
+    }
+
+    pub fn note_sent(&mut self, burst: BurstNumber) {
+        (self.burst, self.packed_since) = (burst, 0);
+    }
+
+    /// For a poll. Returns whether a [`PageWriter`] has packed anything since the page last sent.
+    pub fn note_flushed(&mut self, burst: BurstNumber) -> bool {
+        let has_packed = self.packed_since > 0;
+        if has_packed {
+            self.note_sent(burst);
+        }
+        has_packed
     }
 }
 
@@ -71,9 +83,13 @@ impl PageWriter {
     pub fn pack(&self, data: &[u8], tag: u64, is_next: impl Fn() -> bool, now: impl Fn() -> Instant) -> Packed {
         let mut page = self.page.lock();
         let is_written = if is_next() { self.write(&mut page, data, tag) } else { false };
-        // A poll may have given the page back and left the cork, which would hold the message that opens the next page.
-        let meets_cork = (is_written || page.rest.is_none()) && self.cursor.is_corked();
-        if meets_cork && page.packed_since <= MESSAGES_THAT_MAKE_A_BURST && self.bursts.join(now()) != page.burst {
+        // A poll may have given the page back and left the cork. The message that opens the next page counts like any other.
+        if !is_written && page.rest.is_some() {
+            return Packed::No;
+        }
+        page.packed_since = page.packed_since.saturating_add(1);
+        let is_timed = page.packed_since <= MESSAGES_THAT_MAKE_A_BURST && self.cursor.is_corked();
+        if is_timed && self.bursts.join(now()) != page.burst {
             self.cursor.uncork();
         }
         match (is_written, self.cursor.is_corked()) {
@@ -89,13 +105,9 @@ impl PageWriter {
         if !is_next() || !self.cursor.is_corked() {
             return 0;
         }
-        for (count, data) in messages.iter().enumerate() {
-            let is_written = self.write(&mut page, data, tag);
-            if !is_written {
-                return count;
-            }
-        }
-        messages.len()
+        let count = messages.iter().take_while(|data| self.write(&mut page, data, tag)).count();
+        page.packed_since = page.packed_since.saturating_add(count);
+        count
     }
 
     #[inline]
@@ -108,7 +120,6 @@ impl PageWriter {
         room.prefetch(record.size() + PREFETCH_DISTANCE);
         write_record(room, record, &[data.into()]);
         self.cursor.publish(position + record.size());
-        page.packed_since = page.packed_since.saturating_add(1);
         true
     }
 }

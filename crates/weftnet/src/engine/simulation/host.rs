@@ -230,7 +230,7 @@ impl Host {
 
     fn pause(&mut self) {
         self.engine.poll(PagePolicy::Release, PollScope::Data);
-        self.engine.uncork_pages();
+        self.engine.end_round();
         self.engine.pause(self.users_watch);
         let may_sleep = self.engine.prepare_to_sleep();
         if !may_sleep {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::connection::{ConnectionId, Outgoing, Overflow, Packed, PagePolicy};
+use crate::engine::polling::TICK;
 use crate::engine::{Admission, Dial, Engine, ListenerEvent};
 use crate::platform::Platform;
 use crate::platform::simulated::{Clock, SimulatedPlatform};
@@ -27,6 +28,7 @@ struct Rounds {
     outbound: Vec<ConnectionId>,
     inbound: Vec<ConnectionId>,
     rounds: u64,
+    is_reader_frozen: bool,
 }
 
 impl Rounds {
@@ -60,7 +62,17 @@ impl Rounds {
             inbound.push(id);
         }
         platform.wake();
-        Self { clock, platform, background_policy, writer, reader, outbound, inbound, rounds: 0 }
+        Self {
+            clock,
+            platform,
+            background_policy,
+            writer,
+            reader,
+            outbound,
+            inbound,
+            rounds: 0,
+            is_reader_frozen: false,
+        }
     }
 
     /// The writer's engine is polled only when its timer fires, as the writer's thread is busy.
@@ -72,6 +84,12 @@ impl Rounds {
             if !self.writer.prepare_to_sleep() {
                 self.platform.wake();
             }
+            self.poll_reader();
+        }
+    }
+
+    fn poll_reader(&mut self) {
+        if !self.is_reader_frozen {
             self.reader.poll(PagePolicy::Release, PollScope::All);
         }
     }
@@ -79,7 +97,7 @@ impl Rounds {
     /// Sends one message on each connection, and returns how many left alone.
     fn go_round(&mut self) -> usize {
         self.rounds += 1;
-        (0..CONNECTIONS).filter(|index| self.send(self.outbound[*index])).count()
+        (0..self.outbound.len()).filter(|index| self.send(self.outbound[*index])).count()
     }
 
     fn send(&mut self, id: ConnectionId) -> bool {
@@ -105,7 +123,7 @@ impl Rounds {
     fn rest(&mut self, time: Duration) {
         for _ in 0..time.as_micros() / 100 {
             self.pass(Duration::from_micros(100));
-            self.reader.poll(PagePolicy::Release, PollScope::All);
+            self.poll_reader();
         }
     }
 
@@ -152,6 +170,42 @@ fn a_writer_that_goes_to_sleep_leaves_no_cork() {
         outbound.iter().filter(|id| writer.connection(**id).unwrap().is_corked()).count()
     };
     assert_eq!(corks(&rounds), CONNECTIONS);
-    rounds.writer.uncork_pages();
+    rounds.writer.end_round();
     assert_eq!(corks(&rounds), 0);
+}
+
+#[test]
+fn a_poll_removes_the_cork_of_a_writer_that_has_one_connection() {
+    let mut rounds = Rounds::new(PagePolicy::Release, Buffers::Default);
+    let id = rounds.outbound[0];
+    (0..4).for_each(|_| _ = rounds.send(id));
+    assert!(!rounds.send(id), "in the burst, the page is corked");
+    rounds.writer.poll(PagePolicy::Release, PollScope::Data);
+    assert!(rounds.send(id));
+}
+
+#[test]
+fn a_cork_that_outlasts_its_page_still_gets_a_poll() {
+    let mut rounds = Rounds::new(PagePolicy::Release, Buffers::Shared);
+    rounds.outbound.truncate(2);
+    (0..4).for_each(|_| _ = rounds.go_round());
+    rounds.writer.poll(PagePolicy::Release, PollScope::Data);
+    rounds.clock.advance_to(rounds.clock.now() + TICK);
+    rounds.writer.poll(PagePolicy::KeepFilling, PollScope::Data);
+    assert!(rounds.writer.connection(rounds.outbound[0]).unwrap().is_corked());
+    assert_eq!(rounds.writer.sends.longest_sleep(), Some(TICK));
+}
+
+#[test]
+fn records_that_a_stalled_link_cannot_take_keep_no_cork() {
+    let mut rounds = Rounds::new(PagePolicy::Release, Buffers::Default);
+    rounds.outbound.truncate(2);
+    rounds.is_reader_frozen = true;
+    for _ in 0..500 {
+        (0..3).for_each(|_| _ = rounds.go_round());
+        rounds.writer.poll(PagePolicy::Release, PollScope::Data);
+    }
+    rounds.rest(Duration::from_millis(5));
+    assert!(!rounds.writer.connection(rounds.outbound[0]).unwrap().is_corked());
+    assert_eq!(rounds.writer.sends.longest_sleep(), None);
 }
