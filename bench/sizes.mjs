@@ -2,8 +2,9 @@
 //
 //   cargo build --release --package weftnet-bench && node bench/sizes.mjs --rounds 3
 //
-// An end is run with `plain|calls|topics listen|dial SIZE CALLERS ADDRESS`. The end that listens prints its address. The end
-// that receives prints its bytes a second, and exits. Every option but `maxMessageSize` has its default.
+// An end is run with `plain|calls|topics listen|dial SIZE COUNT ADDRESS`, where COUNT is the number of callers or of subscribers.
+// The end that listens prints its address. The end that receives prints its bytes a second, summed over its subscribers, and exits.
+// Every option but `maxMessageSize` has its default.
 import { spawn } from 'node:child_process'
 import { once } from 'node:events'
 import { createInterface } from 'node:readline'
@@ -14,7 +15,13 @@ import { formatSize } from './plot.mjs'
 const at = (path) => fileURLToPath(new URL(path, import.meta.url))
 const PROGRAMS = { node: [process.execPath, at('peers/sizes.mjs')], rust: [at('../target/release/weftnet-sizes')] }
 const POWERS_OF_FOUR = Array.from({ length: 8 }, (_, index) => 2 ** (14 + 2 * index))
-const DEFAULTS = { languages: 'node,rust', providers: 'tcp,shm', sizes: POWERS_OF_FOUR.join(), rounds: '3' }
+const DEFAULTS = {
+  languages: 'node,rust',
+  providers: 'tcp,shm',
+  sizes: POWERS_OF_FOUR.join(),
+  rounds: '3',
+  subscribers: '1',
+}
 const { values } = parseArgs({
   options: Object.fromEntries(
     Object.entries(DEFAULTS).map(([name, text]) => [name, { type: 'string', default: text }]),
@@ -22,10 +29,11 @@ const { values } = parseArgs({
 })
 
 async function measure(language, provider, style, size) {
-  // Calls keep as much under way as a plain connection's window does, and two at least.
-  const callers = Math.max(2, Math.floor((4 << 20) / size))
+  // Calls keep as much under way as a plain connection's window does, with 2 to 256 callers.
+  const callers = Math.min(Math.max(2, Math.floor((4 << 20) / size)), 256)
+  const count = style === 'topics' ? values.subscribers : callers
   const start = (role, address) => {
-    const [program, ...words] = [...PROGRAMS[language], style, role, size, callers, address]
+    const [program, ...words] = [...PROGRAMS[language], style, role, size, count, address]
     const running = spawn(program, words, { stdio: ['ignore', 'pipe', 'inherit'], timeout: 120_000 })
     const lines = createInterface(running.stdout)[Symbol.asyncIterator]()
     return { running, closed: once(running, 'close'), next: async () => (await lines.next()).value }

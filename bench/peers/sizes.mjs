@@ -5,8 +5,9 @@ import { connect, listen, Publisher, RpcClient, RpcServer, Subscriber } from 'we
 /** The warm-up and the measurement each last for so long, and for so many messages, at least. */
 const [PHASE_MS, PHASE_MESSAGES] = [600, 8]
 
-const [style, role, sizeText, callers, address] = process.argv.slice(2)
+const [style, role, sizeText, countText, address] = process.argv.slice(2)
 const size = Number(sizeText)
+const forEachOfCount = (start) => Promise.all(Array.from({ length: Number(countText) }, start))
 const options = { maxMessageSize: Math.max(size, 64 << 20) }
 const newMessage = () => Buffer.alloc(size, 1)
 
@@ -48,18 +49,20 @@ const ENDS = {
   },
   async 'calls dial'() {
     const [client, message] = [await RpcClient.connect(address, options), newMessage()]
-    await Promise.all(Array.from({ length: Number(callers) }, () => repeat(() => client.call('take', message))))
+    await forEachOfCount(() => repeat(() => client.call('take', message)))
   },
   async 'topics listen'() {
     const [publisher, message] = [await Publisher.listen(address), newMessage()]
     console.log(`${publisher.address}`)
-    await once(publisher, 'subscribe')
+    while (publisher.subscriberCount('sizes') < Number(countText)) await once(publisher, 'subscribe')
     publisher.on('unsubscribe', () => process.exit())
     await repeat(() => publisher.publish('sizes', message))
   },
   async 'topics dial'() {
-    const subscriber = await Subscriber.connect(address, options)
-    ;(await subscriber.subscribe(['sizes'])).on('message', count)
+    await forEachOfCount(async () => {
+      const subscriber = await Subscriber.connect(address, options)
+      ;(await subscriber.subscribe(['sizes'])).on('message', count)
+    })
   },
 }
 await ENDS[`${style} ${role}`]()

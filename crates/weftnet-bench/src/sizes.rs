@@ -1,11 +1,13 @@
 //! One end of `bench/sizes.mjs`, in Rust. That file describes the arguments and the output.
 
+use std::cell::RefCell;
 use std::error::Error;
 use std::process::exit;
+use std::rc::Rc;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, LocalSet};
 use weftnet::value::Array;
 use weftnet::{ConnectionOptions, Delivery, Manager, Publisher, RpcClient, RpcServer, Service, Subscriber};
 
@@ -39,8 +41,9 @@ impl Meter {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Box<dyn Error>> {
     let words: Vec<_> = std::env::args().skip(1).collect();
-    let [style, role, size, callers, address] = &words[..] else { return Err("see bench/sizes.mjs".into()) };
+    let [style, role, size, count, address] = &words[..] else { return Err("see bench/sizes.mjs".into()) };
     let (size, address, manager) = (size.parse()?, address.as_str(), &Manager::new(Default::default())?);
+    let count: usize = count.parse()?;
     let options = ConnectionOptions::default().max_message_size(usize::max(size, 64 << 20));
     let (mut meter, message) = (Meter { size, began: None, count: 0, is_warm: false }, || vec![1u8; size]);
     match (style.as_str(), role.as_str()) {
@@ -73,23 +76,33 @@ async fn main() -> Result<(), Box<dyn Error>> {
                 let (client, array) = (client.clone(), array.clone());
                 async move { while let Ok(()) = client.call("take", &array).await {} }
             };
-            (0..callers.parse()?).map(keep_calling).collect::<JoinSet<_>>().join_next().await;
+            (0..count).map(keep_calling).collect::<JoinSet<_>>().join_next().await;
         }
         (_, "listen") => {
             let (publisher, message) = (Publisher::listen(manager, address, options).await?, message());
             let mut events = publisher.subscription_events();
             println!("{}", publisher.address());
-            events.recv().await?;
+            while publisher.subscriber_count("sizes") < count {
+                events.recv().await?;
+            }
             while publisher.subscriber_count("sizes") > 0 {
                 publisher.publish("sizes", &message).await?;
             }
         }
         _ => {
-            let subscriber = Subscriber::connect(manager, address, options).await?;
-            let mut subscription = subscriber.subscribe(["sizes"], Default::default()).await?;
-            while let Some(Delivery::Message(message)) = subscription.recv().await {
-                meter.count(&message.data);
+            let (meter, readers) = (Rc::new(RefCell::new(meter)), LocalSet::new());
+            for _ in 0..count {
+                let subscriber = Subscriber::connect(manager, address, options.clone()).await?;
+                let mut subscription = subscriber.subscribe(["sizes"], Default::default()).await?;
+                let meter = meter.clone();
+                readers.spawn_local(async move {
+                    let _connected = subscriber;
+                    while let Some(Delivery::Message(message)) = subscription.recv().await {
+                        meter.borrow_mut().count(&message.data);
+                    }
+                });
             }
+            readers.await;
         }
     }
     Ok(())
