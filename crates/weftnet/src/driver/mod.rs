@@ -147,8 +147,9 @@ impl Driver {
             if !has_found {
                 engine.start_spinning();
             }
+            let must_yield = wait == Wait::YieldToLocalPeer && engine.is_peer_local();
             drop(engine);
-            if wait == Wait::Yield {
+            if must_yield {
                 MutexGuard::unlocked(&mut spin, std::thread::yield_now);
                 spin.handle_yield(now.elapsed());
             }

@@ -4,7 +4,7 @@
 //! once, and more of them after each further miss. The cause does not matter: traffic that is sparse, a peer that needs
 //! this core, or a machine that is crowded.
 //!
-//! In a large transfer, a spin also yields the core between its polls, as the peer that it waits for may need that core to copy.
+//! In a large transfer through shared memory, a spin also yields the core between its polls, as the peer may need that core to copy.
 //! A spin for a small message never yields. An unrelated thread would take a whole time slice, which is hundreds of round trips.
 
 use std::time::{Duration, Instant};
@@ -20,8 +20,8 @@ const YIELD_AFTER: Duration = Duration::from_micros(10);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wait {
     Poll,
-    /// Let other threads run, then call [`SpinPolicy::handle_yield`], and poll.
-    Yield,
+    /// Poll. If the peer is on this host, first let other threads run, and call [`SpinPolicy::handle_yield`].
+    YieldToLocalPeer,
     Sleep,
 }
 
@@ -72,7 +72,7 @@ impl SpinPolicy {
             self.handle_miss();
             return Wait::Sleep;
         }
-        if is_transferring && now - since >= YIELD_AFTER { Wait::Yield } else { Wait::Poll }
+        if is_transferring && now - since >= YIELD_AFTER { Wait::YieldToLocalPeer } else { Wait::Poll }
     }
 
     /// A yield that has cost a time slice is a miss, whatever has come meanwhile. Traffic would have woken a sleeping thread sooner.
@@ -151,7 +151,7 @@ mod tests {
 
     #[test]
     fn only_a_spin_in_a_transfer_yields() {
-        for (is_transferring, later) in [(true, Wait::Yield), (false, Wait::Poll)] {
+        for (is_transferring, later) in [(true, Wait::YieldToLocalPeer), (false, Wait::Poll)] {
             let (mut spin, start) = (policy(), Instant::now());
             assert_eq!(spin.handle_empty_poll(is_transferring, start), Wait::Poll);
             assert_eq!(spin.handle_empty_poll(is_transferring, start + YIELD_AFTER), later);

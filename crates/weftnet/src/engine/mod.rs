@@ -62,6 +62,8 @@ pub struct Engine {
     watchdog: Watchdog,
     next_tick: Instant,
     transferring_until: Instant,
+    /// The latest page came through shared memory.
+    is_peer_local: bool,
     /// The host's event loop sleeps on the transport.
     is_host_watching: bool,
     /// The host has been woken, and its poll found nothing.
@@ -83,6 +85,7 @@ impl Engine {
             watchdog: Watchdog::new(platform, io.now),
             next_tick: io.now,
             transferring_until: io.now,
+            is_peer_local: false,
             is_host_watching: false,
             was_woken_for_nothing: false,
             events: Vec::new(),

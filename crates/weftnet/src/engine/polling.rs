@@ -154,6 +154,7 @@ impl Engine {
         let (id, len) = (connection.id(), page.len());
         let copies = connection.handle_message(&self.io, link, page);
         self.copies.add(id, copies);
+        self.is_peer_local = false;
         self.expect_more_after(len);
         len
     }
@@ -171,6 +172,7 @@ impl Engine {
             ControlFlow::Continue(())
         });
         self.copies.add(connection.id(), connection.take_deferred_copies(&self.io));
+        self.is_peer_local = true;
         self.expect_more_after(len);
         len
     }
@@ -250,5 +252,10 @@ impl Engine {
     /// Whether large amounts are in flight, which show nothing until they are through.
     pub fn is_transferring(&self) -> bool {
         self.io.now < self.transferring_until
+    }
+
+    /// Whether the peer that was heard last shares memory, and so processors, with this end.
+    pub fn is_peer_local(&self) -> bool {
+        self.is_peer_local
     }
 }
