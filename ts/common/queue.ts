@@ -1,8 +1,17 @@
-export interface QueueEntry<T> {
+/**
+ * V8 may decide to make all objects of one literal in its old generation. An entry there would keep its value alive until the next
+ * full collection, long after it has left its queue. V8 never decides that for a class.
+ */
+export class QueueEntry<T> {
   readonly value: T
   previous: QueueEntry<T> | undefined
-  next: QueueEntry<T> | undefined
-  isQueued: boolean
+  next: QueueEntry<T> | undefined = undefined
+  isQueued = true
+
+  constructor(value: T, previous: QueueEntry<T> | undefined) {
+    this.value = value
+    this.previous = previous
+  }
 }
 
 /** First in, first out, and anything can leave early in constant time. */
@@ -12,7 +21,7 @@ export class Queue<T> {
   size = 0
 
   push(value: T): QueueEntry<T> {
-    const entry = { value, previous: this.last, next: undefined, isQueued: true }
+    const entry = new QueueEntry(value, this.last)
     if (this.last) this.last.next = entry
     else this.first = entry
     this.last = entry
