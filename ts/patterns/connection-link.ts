@@ -14,6 +14,7 @@ import type { Driver } from '../runtime/driver'
 import { KeepAlive } from '../runtime/keep-alive'
 import type { Pacer } from '../runtime/pacer'
 import type { PageWriter } from '../send/page-writer'
+import { BurstSplitter } from './burst-splitter'
 import { LentFeed } from './lent-feed'
 import { NativeStager } from './stager'
 
@@ -34,6 +35,7 @@ export class ConnectionLink implements Link {
   readonly #driver: Driver
   readonly #pacer: Pacer
   readonly #keepAlive: KeepAlive
+  readonly #splitter = new BurstSplitter()
   /** By ticket. */
   readonly #feeds = new Map<number, LentFeed>()
   /** Once a frame has been refused, no later frame may leave. */
@@ -62,7 +64,10 @@ export class ConnectionLink implements Link {
   start(multiplexer: Multiplexer): void {
     this.connection.unref()
     this.#state.onStreamNews = () => this.#handleNews(multiplexer.outbox)
-    this.connection.on('message', (data, tag) => multiplexer.handleMessage(data, tag))
+    this.connection.on('message', (data, tag) => {
+      this.#splitter.noteArrival()
+      multiplexer.handleMessage(data, tag)
+    })
     // A peer that has closed has no use for the last frames of this end, so their loss is no failure.
     this.connection.on('close', ({ error }) => multiplexer.handleClose(this.#state.hasPeerEnded ? undefined : error))
     this.connection.on('rail', () => {
@@ -72,7 +77,9 @@ export class ConnectionLink implements Link {
   }
 
   tryPack(tag: number, data: Uint8Array | Uint8Array[]): boolean {
-    return !this.hasEnded && this.#pageWriter.tryWrite(data, tag)
+    const isPacked = !this.hasEnded && this.#pageWriter.tryWrite(data, tag)
+    if (this.#splitter.noteAnswer() && isPacked) this.#driver.sendPacked(this.#state.id)
+    return isPacked
   }
 
   send(channel: number, tag: number, ticket: number, body: Body): boolean {
