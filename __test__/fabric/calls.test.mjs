@@ -1,5 +1,5 @@
 // Calls and their values, with both ends in one process. `host/calls.test.mjs` has what needs several.
-import { once } from 'node:events'
+import { getEventListeners, once } from 'node:events'
 import { createReadStream } from 'node:fs'
 import { PassThrough } from 'node:stream'
 import test from 'ava'
@@ -21,35 +21,41 @@ test('every kind of value comes back as it was, with typed arrays aligned', asyn
     2n ** 64n - 1n,
     '',
     'żółw 🐢',
+    'hi 😀'.slice(0, 4),
     `\ufeff${'x'.repeat(300)}`,
     new Date(-1),
     new Date(8.64e15),
   ])
-  for (const value of [...scalars, ...arrays, [], {}, { scalars, deep: [{ arrays }], absent: undefined }])
+  for (const value of [
+    ...scalars,
+    ...arrays,
+    [],
+    {},
+    { '\ud83d': 1, '\ude00': 2 },
+    { scalars, deep: [{ arrays }], absent: undefined },
+  ])
     t.deepEqual(await client.call('echo', value), value)
   for (const view of await client.call('echo', arrays)) t.is(view.byteOffset % 8, 0)
 })
 
 test('anything else is a TypeError that names its path, and in a reply it is the cause of ERR_REMOTE', async (t) => {
-  const [client] = await served(t, { echo, bad: () => ({ list: [new Set()] }) })
+  const [client] = await served(t, { echo, bad: () => ({ list: [new WeakSet()] }) })
   const cycle = { a: [] }
   cycle.a.push(cycle)
   for (const [value, message] of [
-    [{ a: [1, new Map()] }, /^request\.a\[1\] is an instance of Map/],
+    [{ a: [1, new WeakMap()] }, /^request\.a\[1\] is an instance of WeakMap/],
     [{ 'b c': () => {} }, /^request\["b c"\] is a function/],
     [[Symbol()], /^request\[0\] is a symbol/],
-    [new ArrayBuffer(1), /^request is an instance of ArrayBuffer/],
-    [{ id: 2n ** 64n }, /^request\.id is a bigint of more than 64 bits/],
+    [new SharedArrayBuffer(1), /^request is an instance of SharedArrayBuffer/],
+    [{ id: 2n ** 128n }, /^request\.id is a bigint of more than 128 bits/],
     [{ at: new Date(Number.NaN) }, /^request\.at is an invalid Date/],
-    [['hi 😀'.slice(0, 4)], /^request\[0\] is a string with half a surrogate pair/],
-    [{ '\ud83d': 1, '\ude00': 2 }, /^request\["\\ud83d"\] is a string with half/],
     [cycle, /^request\.a\[0\] is part of a cycle/],
     [JSON.parse('{ "__proto__": { "polluted": 1 } }'), /^request\.__proto__ is a key/],
   ])
     await t.throwsAsync(client.call('echo', value), { instanceOf: TypeError, message })
   const { cause } = await t.throwsAsync(client.call('bad'), { code: 'ERR_REMOTE' })
   t.is(cause.name, 'TypeError')
-  t.regex(cause.message, /^reply\.list\[0\] is an instance of Set/)
+  t.regex(cause.message, /^reply\.list\[0\] is an instance of WeakSet/)
 })
 
 test('async methods that return at once may share scratch memory, and a copy of the context has its signal', async (t) => {
@@ -115,7 +121,7 @@ test('a lent view is released once however the call ends, and may change from th
   }
   const stop = new AbortController()
   const endings = [
-    client.call('echo', [lent(pattern(MiB)), new Map(), lent(pattern(MiB))]),
+    client.call('echo', [lent(pattern(MiB)), new WeakMap(), lent(pattern(MiB))]),
     client.call('echo', lent(pattern(MiB)), { misspelt: 1 }),
     client.call('echo', lent(pattern(5 * MiB))),
     client.call('nothing', lent(pattern(MiB))),
@@ -249,7 +255,7 @@ test('a stream gives its items before its error, and an abort drops them', async
   await cancelled.next()
   stop.abort(new Error('enough'))
   await t.throwsAsync(cancelled.next(), { message: 'enough' })
-  await t.throwsAsync(client.stream('endless', new Map()).next(), { instanceOf: TypeError })
+  await t.throwsAsync(client.stream('endless', new WeakMap()).next(), { instanceOf: TypeError })
 })
 
 test('a request streams likewise, alone or against a stream of replies', async (t) => {
@@ -421,4 +427,27 @@ test('calls run over several rails, and a manager’s close lets them finish', a
   await managerOf(t).close()
   t.true((await reply).equals(pattern(2 * MiB)))
   t.is(await codeOf(serve(t, {}, {}, freePort)), 'ERR_CLOSED')
+})
+
+test('on a busy client, a call heeds its signal and deadline whether it is over at once or lasts', async (t) => {
+  const reasons = []
+  const wait = (_, { signal }) => aborted(signal).then(({ code }) => reasons.push(code))
+  const [client] = await served(t, { echo, wait })
+  const stops = Array.from({ length: 4 }, () => new AbortController())
+  const [busy, quick, early, late] = ['wait', 'echo', 'wait', 'wait'].map((method, index) =>
+    client.call(method, 1, { signal: stops[index].signal }).catch((reason) => reason),
+  )
+  const expiring = codeOf(client.call('wait', 1, { timeoutMs: 100 }))
+  stops[1].abort('quick')
+  stops[2].abort('early')
+  t.deepEqual(await Promise.all([quick, early, expiring]), ['quick', 'early', 'ETIMEDOUT'])
+  t.true(await isPending(late))
+  stops[3].abort('late')
+  stops[0].abort('busy')
+  t.deepEqual(await Promise.all([late, busy]), ['late', 'busy'])
+  t.deepEqual(
+    stops.flatMap(({ signal }) => getEventListeners(signal, 'abort')),
+    [],
+  )
+  await until(() => reasons.filter((code) => code === 'ERR_CLOSED').length >= 2)
 })

@@ -52,13 +52,7 @@ export function numbered(index, length = 64) {
   return message
 }
 
-export function seeded(seed) {
-  let state = seed * 2654435761 + 1
-  return (bound) => {
-    state = (Math.imul(state, 1664525) + 1013904223) >>> 0
-    return Math.floor((state / 2 ** 32) * bound)
-  }
-}
+export { seeded } from './seeded.mjs'
 
 /** Keeps this thread from its event loop, as synchronous work would. */
 export const block = (ms) => void Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, ms)

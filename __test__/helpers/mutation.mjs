@@ -9,8 +9,7 @@ import { PublisherSession } from '../../dist/topics/publisher-session.js'
 import { SubscriptionQueue } from '../../dist/topics/subscription-queue.js'
 import { SubscriptionTable } from '../../dist/topics/subscription-table.js'
 import { encodeFilter, TopicKind } from '../../dist/topics/wire.js'
-import { decodeValue } from '../../dist/values/decode.js'
-import { encodeValue } from '../../dist/values/encode.js'
+import { encode } from '../../dist/values/message.js'
 import { seeded } from './fabric.mjs'
 import { SimulatedStager } from './simulation.mjs'
 import { VALUES } from './vectors.mjs'
@@ -19,12 +18,7 @@ const never = () => {}
 const ADDRESS = { host: 'simulated', port: 0 }
 const CLOCK = { now: () => 0, after: () => never }
 const STAGER = new SimulatedStager()
-const bytesOf = (value) => Buffer.concat(encodeValue(value, 'value').parts)
-const ENCODED = [...Object.values(VALUES), VALUES, `\ufeff${'x'.repeat(40)}`, { __proto_x: { polluted: 1 } }].map(
-  bytesOf,
-)
-ENCODED.at(-1).write('_', ENCODED.at(-1).indexOf('_x') + 1)
-const [NAMES, VALUE] = [bytesOf(['echo', 'stream']), bytesOf(VALUES.tensor)]
+const [NAMES, VALUE] = [encode(['echo', 'stream']), encode(VALUES.tensor)]
 const call = (flags) => Buffer.concat([u32(5), u32(flags << 16), VALUE])
 const filters = Buffer.concat(['a', 7n, { prefix: 'p' }].map(encodeFilter))
 
@@ -67,7 +61,7 @@ const ENDS = {
       [CallKind.Item, 0, 2, VALUE],
       [CallKind.Drain, 0, 0],
       [CallKind.End, 0, 2],
-      [CallKind.Failed, 0, 3, bytesOf({ name: 'Error', message: 'm', code: 1 })],
+      [CallKind.Failed, 0, 3, encode({ name: 'Error', message: 'm', code: 1, details: encode([1]) })],
     ],
   ],
   publisher: [
@@ -145,7 +139,7 @@ export function converse(name, frames) {
   return dropped
 }
 
-/** Throws if a decoder fails in any way but ERR_PROTOCOL. Returns how many of its two inputs were refused. */
+/** Throws if a decoder fails in any way but ERR_PROTOCOL. Returns whether it refused its input. */
 export function tryMutations(seed) {
   const random = seeded(seed)
   const [name, frames] = Object.entries(CONVERSATIONS)[random(4)]
@@ -160,14 +154,8 @@ export function tryMutations(seed) {
       damage(body, random),
     ])
   }
-  const refusals = [converse(name, damaged)]
-  try {
-    decodeValue(damage(ENCODED[random(ENCODED.length)], random))
-  } catch (error) {
-    refusals.push(error)
-  }
-  for (const error of refusals)
-    if (error && error.code !== 'ERR_PROTOCOL') throw new Error(`seed ${seed}`, { cause: error })
+  const refusal = converse(name, damaged)
+  if (refusal && refusal.code !== 'ERR_PROTOCOL') throw new Error(`seed ${seed}`, { cause: refusal })
   assert(!('polluted' in {}))
-  return refusals.filter(Boolean).length
+  return refusal !== undefined
 }

@@ -72,7 +72,7 @@ class SimulatedLink {
   /** Lent parts are read as late as a connection may, which shows up a body that is released too soon. */
   #take(body) {
     if (!body.isLarge) return [join(body.parts)]
-    return body.lent.length > 0 ? [...body.parts] : [body.stageIn(this.stager).read()]
+    return body.lent.length > 0 ? body.parts : [body.stageIn(this.stager).read()]
   }
 
   firstUnsent(channel) {

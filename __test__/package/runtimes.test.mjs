@@ -1,5 +1,5 @@
 // The built package on Bun and Deno.
-import { writeFileSync } from 'node:fs'
+import { copyFileSync, writeFileSync } from 'node:fs'
 import test from 'ava'
 import { root } from '../helpers/child.mjs'
 import { programsIn } from '../helpers/examples.mjs'
@@ -15,6 +15,11 @@ const SERVER = `
   }
   const server = await RpcServer.listen('127.0.0.1:0', { add })
   console.log(String(server.address))`
+
+const VALUES = `
+  import { checkValues } from './values.mjs'
+  for (let seed = 0; seed < 300; seed++) checkValues(seed)
+  console.log('checked')`
 
 for (const [name, words] of [
   ['Bun', 'bun'],
@@ -38,6 +43,9 @@ for (const [name, words] of [
       ['detector-feed', /^recorded 96000 fragments/],
     ])
       t.regex(await run(`${runtime} node_modules/weftnet/examples/${example}.mjs 2>&1`), expected)
+    for (const file of ['values.mjs', 'seeded.mjs']) copyFileSync(`${root}__test__/helpers/${file}`, `${cwd}/${file}`)
+    writeFileSync(`${cwd}/program.mjs`, VALUES)
+    t.is(await run(`${runtime} program.mjs 2>&1`), 'checked')
     const command = `${runtime} node_modules/weftnet/dist/cli/main.js`
     t.regex(await run(`${command} info`), /^libfabric /)
 

@@ -1,44 +1,12 @@
-// What a peer can send: the wire's vectors, its limits, and damage.
-import { readFileSync } from 'node:fs'
+// What a peer can send in the frames of calls and topics: their limits, and damage.
 import test from 'ava'
 import { MAX_CONTROL_BYTES, u32, u64 } from '../../dist/channels/wire.js'
 import { CallKind } from '../../dist/rpc/wire.js'
 import { TopicKind } from '../../dist/topics/wire.js'
-import { decodeValue } from '../../dist/values/decode.js'
-import { encodeValue } from '../../dist/values/encode.js'
 import { CONVERSATIONS, converse, tryMutations } from '../helpers/mutation.mjs'
-import { VALUES } from '../helpers/vectors.mjs'
-
-const vectors = JSON.parse(readFileSync(new URL('../vectors/values.json', import.meta.url)))
-const packed = (...bytes) => Buffer.concat([u64(Buffer.concat(bytes).length), ...bytes])
-const nested = (depth) => (depth === 0 ? 1 : [nested(depth - 1)])
 
 // A conversation is had in one run of JavaScript, so no method of an earlier test may still have the turn.
 test.beforeEach(() => new Promise(setImmediate))
-
-test('values are encoded as the vectors have them', (t) => {
-  t.deepEqual(Object.keys(vectors), Object.keys(VALUES))
-  for (const [name, value] of Object.entries(VALUES)) {
-    t.is(Buffer.concat(encodeValue(value, name).parts).toString('hex'), vectors[name], name)
-    t.deepEqual(decodeValue(Buffer.from(vectors[name], 'hex')), value)
-  }
-})
-
-test('a value with __proto__ is refused, and pollutes nothing', (t) => {
-  const value = packed(Buffer.from('\x81\xa9__proto__\x81\xa8polluted\x01', 'latin1'))
-  t.throws(() => decodeValue(value), { code: 'ERR_PROTOCOL', message: /__proto__/ })
-  const inherited = { constructor: { prototype: { polluted: 1 } } }
-  t.is(JSON.stringify(decodeValue(encodeValue(inherited, 'value').parts[0])), JSON.stringify(inherited))
-  t.false('polluted' in {})
-})
-
-test('both ends hold a value to 64 levels and 2^22 items, before anything is allocated for more', (t) => {
-  t.deepEqual(decodeValue(encodeValue(nested(64), 'value').parts[0]), nested(64))
-  t.throws(() => encodeValue(nested(65), 'value'), { instanceOf: RangeError, message: /deeper than 64/ })
-  t.throws(() => decodeValue(packed(Buffer.alloc(65, 0x91), Buffer.of(1))), { message: /deeper than 64/ })
-  t.throws(() => encodeValue(Array(2 ** 22).fill(0), 'value'), { instanceOf: RangeError, message: /4194304 items/ })
-  t.throws(() => decodeValue(packed(Buffer.of(0xdd, 0, 0x40, 0, 0))), { message: /4194304 items/ })
-})
 
 test('each limit on what a peer can make an end hold drops the connection', (t) => {
   const [, [, , , value], , item] = CONVERSATIONS.server
@@ -90,9 +58,9 @@ test('by default a client may have 1,024 calls to one method under way, and no m
   t.regex(converse('serverWithNoLimit', [open, ...calls(1025)]).message, /past the limit/)
 })
 
-test('a damaged frame or value is taken or refused with ERR_PROTOCOL, and nothing else', (t) => {
+test('a damaged frame is taken or refused with ERR_PROTOCOL, and nothing else', (t) => {
   for (const [name, frames] of Object.entries(CONVERSATIONS)) t.is(converse(name, frames), undefined, name)
   let refusals = 0
   for (let seed = 0; seed < 5000; seed++) refusals += tryMutations(seed)
-  t.true(refusals > 2000 && refusals < 9000, `${refusals}`)
+  t.true(refusals > 1000 && refusals < 4500, `${refusals}`)
 })

@@ -11,10 +11,10 @@ import { PublisherSession } from '../../dist/topics/publisher-session.js'
 import { SubscriptionQueue } from '../../dist/topics/subscription-queue.js'
 import { SubscriptionTable } from '../../dist/topics/subscription-table.js'
 import { encodeFilter, SLOW_POLICIES } from '../../dist/topics/wire.js'
-import { encodePlain, encodeValue } from '../../dist/values/encode.js'
-import { HEAD_BYTES } from '../../dist/values/wire.js'
+import { encode } from '../../dist/values/message.js'
 import { World } from '../helpers/simulation.mjs'
 
+const HEAD_BYTES = encode(Buffer.alloc(0)).length
 const MAX_BYTES = 16 << 20
 const METHODS = ['single', 'streaming']
 const ADDRESS = { host: 'simulated', port: 0 }
@@ -27,7 +27,7 @@ const FIELDS = {
   u64,
   topic: encodeFilter,
   data: (length) => Buffer.alloc(length),
-  value: (length) => Buffer.concat(encodeValue(valueOfLength(length), 'value').parts),
+  value: (length) => encode(valueOfLength(length)),
 }
 const numberOrWord = (word) => (/^\d+$/.test(word) ? Number(word) : word)
 
@@ -98,7 +98,7 @@ function verbsOf(end, world, events) {
   const { clock, stager } = world
   const [sessions, calls, queues] = [new Map(), new Map(), new Map()]
   const balancer = Object.assign(new Balancer(clock, IDLE), { address: ADDRESS })
-  const [table, names] = [new SubscriptionTable(), encodePlain(METHODS, 'names')]
+  const [table, names] = [new SubscriptionTable(), encode(METHODS)]
   const terms = { ...methodsOf(serviceOf(calls, events)), maxBytes: MAX_BYTES }
   let dispatcher
   const linkOf = (name) => sessions.get(name).multiplexer.link

@@ -3,6 +3,7 @@ import { sizeOf } from '../common/checks'
 import { LARGE_FRAME_BYTES } from './wire'
 
 const NONE: readonly never[] = []
+const NO_PARTS: Uint8Array[] = []
 
 interface StagedMessage {
   copyTo(target: Uint8Array): void
@@ -19,7 +20,7 @@ export interface Stager {
  * returns, or lent until the last holder has released the body. Whoever makes a body is its first holder.
  */
 export class Body {
-  /** Empty while it is staged. */
+  /** Empty while it is staged, and once it has been released. */
   parts: Uint8Array[]
   readonly length: number
   readonly lent: readonly Uint8Array[]
@@ -64,7 +65,7 @@ export class Body {
     if (this.stager !== stager) this.unstage()
     this.#staged ??= stager.stage(this.parts)
     this.stager = stager
-    this.parts = []
+    this.parts = NO_PARTS
     this.#borrowed = NONE
     return this.#staged
   }
@@ -94,6 +95,8 @@ export class Body {
   release(): void {
     this.#holders--
     if (this.#holders > 0) return
+    this.parts = NO_PARTS
+    this.#borrowed = NONE
     this.#staged?.free()
     this.#onRelease?.()
   }

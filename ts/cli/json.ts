@@ -16,10 +16,12 @@ export function parseJson(text: string): unknown {
   )
 }
 
-/** One line, with no control character in it. Typed arrays become arrays. */
+/** One line, with no control character in it. Typed arrays and Sets become arrays, and a Map becomes an array of its entries. */
 export function formatJson(root: unknown): string {
   function replace(this: Record<string, unknown>, key: string, value: unknown): unknown {
     const original = this[key]
+    if (original instanceof Map || original instanceof Set) return [...original]
+    if (original instanceof ArrayBuffer) return [...new Uint8Array(original)]
     if (original instanceof DataView)
       return [...new Uint8Array(original.buffer, original.byteOffset, original.byteLength)]
     if (ArrayBuffer.isView(original)) return [...(original as Uint8Array)]

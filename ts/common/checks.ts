@@ -40,6 +40,13 @@ export function callback(name: string, value: unknown): void {
   if (value !== undefined && typeof value !== 'function') throw wrongType(name, 'a function', value)
 }
 
+/** An object from another realm, as under Jest, has another `Object.prototype`. */
+export function isPlainObject(value: unknown): value is Options {
+  if (typeof value !== 'object' || value === null) return false
+  const prototype = Object.getPrototypeOf(value)
+  return prototype === Object.prototype || prototype === null || Object.getPrototypeOf(prototype) === null
+}
+
 export function optionsOf(value: unknown, name = 'options'): Options {
   if (value === undefined) return {}
   if (typeof value === 'object' && value !== null && !Array.isArray(value)) return value as Options
@@ -81,7 +88,8 @@ export function deadlineOf(value: unknown, ...others: string[]): Deadline {
 export function deadlineAmong(value: unknown): Deadline {
   const options = optionsOf(value)
   const signal = options.signal as AbortSignal | undefined
-  if (signal !== undefined && typeof signal?.addEventListener !== 'function')
+  // On Node 20 each signal has a hidden class of its own, and `in` is spared the cost of caching that.
+  if (signal !== undefined && !(typeof signal === 'object' && signal !== null && 'addEventListener' in signal))
     throw wrongType('signal', 'an AbortSignal', signal)
   return { timeoutMs: optional(options, 'timeoutMs', amount), signal }
 }

@@ -54,6 +54,19 @@ export class WeftError extends Error {
   }
 }
 
+/**
+ * The `cause` of an ERR_REMOTE. An error's other fields, its own cause and its stack stay on the server, as they may hold
+ * secrets. When a method lets another call's ERR_REMOTE escape, its caller gets the original, however many hops away.
+ */
+export interface RemoteError extends Error {
+  code?: string | number
+  /**
+   * The thrown error's `details` property. If what was thrown is a value and not an Error, it is that value. Details that are no
+   * value, or have more than 1 MiB, are left out, and the ERR_REMOTE's message says why.
+   */
+  details?: unknown
+}
+
 /** @internal */
 export function errorAt(address: Address, code: ErrorCode, why: string, options?: ErrorOptions): WeftError {
   return new WeftError(`${nameOf(address)}: ${why}`, { ...options, code, address })

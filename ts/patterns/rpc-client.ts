@@ -6,7 +6,6 @@ import { CALL, isTraced } from '../common/diagnostics'
 import { emitSafely } from '../common/emitters'
 import { errorAt, rangeError } from '../common/errors'
 import { deferred } from '../common/promises'
-import { watchSignal } from '../common/signals'
 import type { Address, ConnectOptions, Deadline } from '../common/types'
 import { Balancer } from '../rpc/balancer'
 import type { CallTerms, ClientCall } from '../rpc/client-call'
@@ -59,7 +58,7 @@ function serversOf(to: unknown, options: unknown): ReturnType<typeof addressesOf
   return Array.from(to.servers, (server) => addressesOf(server, options))
 }
 
-function termsOf(options: unknown): CallTerms & Deadline {
+function termsOf(options: unknown): CallTerms {
   const { timeoutMs, signal } = deadlineOf(options, 'headers', 'idempotent')
   const given = optionsOf(options)
   const headers = given.headers === undefined ? undefined : encodeHeaders(given.headers)
@@ -76,12 +75,12 @@ async function* failing(error: unknown): AsyncGenerator<never> {
  * with the fewest under way. Lost servers are redialled until `close`. With none connected, a call waits for one until
  * its deadline, or for 10,000 ms if it has none.
  *
- * A request, reply or item is a value: undefined, null, a boolean, number, bigint (64 bits), string, Date, array, plain
- * object, typed array or Buffer. It is taken as it stands when it is passed or returned, unless it is lent.
+ * A request, reply or item is a value: undefined, null, a boolean, number, bigint (128 bits), string, Date, array, plain
+ * object, Map, Set, ArrayBuffer, typed array or Buffer. It is taken as it stands when it is passed or returned, unless it is lent.
  *
  * A call rejects with
- * - ERR_REMOTE if the method threw, or its reply cannot be sent: `cause` has that error's `name`, `message` and `code`, and
- *   no stack of the server's;
+ * - ERR_REMOTE if the method threw, or its reply cannot be sent: `cause` is a `RemoteError`, with that error's `name`,
+ *   `message`, `code` and `details`;
  * - ERR_OVERLOADED if too many calls to the method were given up and are still running, so that this one has not run;
  * - ERR_NO_METHOD if there is none of that name, or it streams where `call` was used, or the reverse;
  * - ERR_UNAVAILABLE if it was never sent, as no server was connected in time: `cause` is the last dial's error;
@@ -136,7 +135,7 @@ export class RpcClient<S = AnyService>
     try {
       const call = this.#prepare(method, request, false, options)
       const reply = call.reply()
-      this.#start(call, options?.signal)
+      this.#balancer.start(call)
       return reply
     } catch (error) {
       return Promise.reject(error)
@@ -149,7 +148,7 @@ export class RpcClient<S = AnyService>
     try {
       const call = this.#prepare(method, request, true, options)
       const items = call.replyItems()
-      this.#start(call, options?.signal)
+      this.#balancer.start(call)
       return items
     } catch (error) {
       return failing(error)
@@ -182,8 +181,8 @@ export class RpcClient<S = AnyService>
   #check(method: string, request: unknown, options: unknown, tracedHeaders?: object): CallTerms {
     try {
       text('method', method)
-      const terms: CallTerms & Deadline = options === undefined ? NO_TERMS : termsOf(options)
-      terms.signal?.throwIfAborted()
+      const terms = options === undefined ? NO_TERMS : termsOf(options)
+      if (terms.signal?.aborted) throw terms.signal.reason
       if (this.#closing) throw errorAt(this.#balancer.address, 'ERR_CLOSED', 'the client is closed')
       return tracedHeaders ? { ...terms, headers: encodeHeaders(tracedHeaders) } : terms
     } catch (error) {
@@ -191,11 +190,6 @@ export class RpcClient<S = AnyService>
       else releaseLent(request)
       throw error
     }
-  }
-
-  #start(call: ClientCall, signal: AbortSignal | undefined): void {
-    if (signal) call.stopWatching = watchSignal(signal, () => call.abort(signal.reason))
-    this.#balancer.start(call)
   }
 
   /**

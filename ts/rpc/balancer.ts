@@ -5,6 +5,7 @@ import { afterRunning, type Clock } from '../common/clock'
 import { errorAt, type WeftError } from '../common/errors'
 import { Queue } from '../common/queue'
 import type { Address } from '../common/types'
+import { CallWatch } from './call-watch'
 import { type CallTerms, ClientCall } from './client-call'
 import { ClientSession } from './client-session'
 
@@ -31,6 +32,7 @@ export class Balancer {
   address!: Address
   readonly #clock: Clock
   readonly #owner: BalancerOwner
+  readonly #watch: CallWatch
   readonly #sessions = new Set<ClientSession>()
   #ready: ClientSession[] = []
   /** The index of the server that was chosen last. The search starts after it, so that equally loaded servers take turns. */
@@ -44,6 +46,7 @@ export class Balancer {
   constructor(clock: Clock, owner: BalancerOwner) {
     this.#clock = clock
     this.#owner = owner
+    this.#watch = new CallWatch(clock, (call) => this.#expire(call))
   }
 
   addSession(link: Link, maxBytes: number, observer: SessionObserver): ClientSession {
@@ -64,7 +67,7 @@ export class Balancer {
       },
       handleClosed: (retries) => {
         this.#sessions.delete(session)
-        for (const call of retries) this.#assign(call)
+        for (const call of retries) this.#retry(call)
       },
     })
     this.#sessions.add(session)
@@ -86,18 +89,22 @@ export class Balancer {
     } else if (this.#waitingCount >= MOST_WAITING) {
       call.fail(errorAt(this.address, 'ENOMEM', `${MOST_WAITING} calls are waiting for a server; await some of them`))
     } else {
-      if (timeoutMs !== undefined && timeoutMs !== Infinity) this.#watchDeadline(call, timeoutMs)
+      if (timeoutMs !== undefined) call.expiresAt = this.#clock.now() + timeoutMs
       this.#assign(call)
+      if (call.needsWatching) this.#watchStarted(call)
     }
   }
 
-  #watchDeadline(call: ClientCall, timeoutMs: number): void {
-    const [cancel, stopWatchingSignal] = [this.#clock.after(timeoutMs, () => this.#expire(call)), call.stopWatching]
-    call.expiresAt = this.#clock.now() + timeoutMs
-    call.stopWatching = () => {
-      cancel()
-      stopWatchingSignal()
-    }
+  /** A call that could still be withdrawn must be given up the moment that its caller says so. A lone call would pay for the tick. */
+  #watchStarted(call: ClientCall): void {
+    if (this.unsettledCalls > 1 && call.isPlainAndSent) this.#watch.watchSoon(call)
+    else this.#watch.watch(call)
+  }
+
+  #retry(call: ClientCall): void {
+    if (call.heedSignal()) return
+    if (call.needsWatching) this.#watch.watch(call)
+    this.#assign(call)
   }
 
   #expire(call: ClientCall): void {

@@ -39,6 +39,10 @@ export class CallChannel {
     if (this.#callTicket !== NO_TICKET) outbox.keep(this.#callTicket, request)
   }
 
+  get hasCallLeftAtOnce(): boolean {
+    return this.#callTicket === NO_TICKET
+  }
+
   /** Throws if the peer would not accept the value. */
   checkValue(name: 'reply' | 'item', { length }: Body): void {
     const tooLarge = checkSize(this.remoteAddress, name, length, this.#multiplexer.peerMaxBytes)

@@ -19,26 +19,14 @@ export type Client = Pick<CallContext, 'peerMetadata' | 'peerCertificate'>
 
 type Call = Pick<CallContext, 'signal' | 'remoteAddress'>
 
-/** Making a signal costs more than all the rest of a call, so it is made when it is asked for. */
-export class Context implements CallContext {
-  declare signal: AbortSignal
+class Context {
+  /** It is each context's own property from the start, so that `{ ...context }` has it. */
+  signal: AbortSignal | undefined
   headers: Headers
   remoteAddress: Address
   peerMetadata: Buffer
   peerCertificate: X509Certificate | undefined
   readonly #call: Call
-
-  /** It is each context's own property, so that `{ ...context }` has it. */
-  static readonly #signal: PropertyDescriptor & ThisType<Context> = {
-    enumerable: true,
-    configurable: true,
-    get() {
-      return this.#call.signal
-    },
-    set(value: AbortSignal) {
-      Object.defineProperty(this, 'signal', { value, writable: true })
-    },
-  }
 
   constructor(call: Call, headers: Headers, { peerMetadata, peerCertificate }: Client) {
     this.#call = call
@@ -46,6 +34,25 @@ export class Context implements CallContext {
     this.remoteAddress = call.remoteAddress
     this.peerMetadata = peerMetadata
     this.peerCertificate = peerCertificate
-    Object.defineProperty(this, 'signal', Context.#signal)
   }
+
+  /** The context, with its signal made if that is the property that is asked for. */
+  static readiedFor(context: Context, property: string | symbol): Context {
+    if (property === 'signal') context.signal ??= context.#call.signal
+    return context
+  }
+}
+
+const MAKES_SIGNAL: ProxyHandler<Context> = {
+  get: (context, property) => Context.readiedFor(context, property)[property as keyof Context],
+  getOwnPropertyDescriptor: (context, property) =>
+    Reflect.getOwnPropertyDescriptor(Context.readiedFor(context, property), property),
+}
+
+/**
+ * Making a signal costs more than all the rest of a call, so it is made when it is asked for. A proxy does that for an eighth of
+ * the cost of defining a getter on each context.
+ */
+export function contextOf(call: Call, headers: Headers, client: Client): CallContext {
+  return new Proxy(new Context(call, headers, client), MAKES_SIGNAL) as CallContext
 }

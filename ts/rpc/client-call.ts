@@ -10,17 +10,17 @@ import { printable } from '../common/printable'
 import type { Deferred } from '../common/promises'
 import type { Cancel } from '../common/timers'
 import type { Address } from '../common/types'
-import { decodeValue } from '../values/decode'
 import { encodeValue } from '../values/encode'
 import type { CallChannel } from './call-channel'
 import { type ItemOrigin, ItemReceiver } from './item-receiver'
 import { type ItemDestination, ItemSender } from './item-sender'
+import { decodeThrown } from './thrown'
 import {
   CallFlag,
   CallKind,
   callHeadBytes,
   costOfItem,
-  decodeThrown,
+  decodeValue,
   FailureReason,
   isAsyncIterable,
   writeCallHead,
@@ -43,6 +43,7 @@ export interface CallTerms {
   headers?: Uint8Array | undefined
   isIdempotent?: boolean | undefined
   timeoutMs?: number | undefined
+  signal?: AbortSignal | undefined
 }
 
 /** The connection that a call is on. */
@@ -58,6 +59,7 @@ export class ClientCall implements ItemOrigin, ItemDestination {
   /** The size of the request's value. */
   readonly requestBytes: number
   readonly timeoutMs: number | undefined
+  readonly signal: AbortSignal | undefined
   /** When its deadline passes, on the balancer's clock. */
   expiresAt = Infinity
   /** Of the server that it was last given to. */
@@ -68,6 +70,8 @@ export class ClientCall implements ItemOrigin, ItemDestination {
   leaveQueue: (() => void) | undefined
   /** While it waits with no deadline, and no server is connected. */
   cancelWaitTimer: Cancel | undefined
+  /** Whether its timer runs and its signal is listened to. */
+  isWatched = false
   stopWatching = nothing
   /** For a call that is traced: it settles as the call does. */
   outcome: Deferred<unknown> | undefined
@@ -92,7 +96,7 @@ export class ClientCall implements ItemOrigin, ItemDestination {
     method: string,
     request: unknown,
     expectsStream: boolean,
-    { headers, isIdempotent, timeoutMs }: CallTerms,
+    { headers, isIdempotent, timeoutMs, signal }: CallTerms,
     address: Address,
     onSettled: (call: ClientCall) => void,
   ) {
@@ -106,6 +110,7 @@ export class ClientCall implements ItemOrigin, ItemDestination {
     this.isStream = flags !== 0
     this.requestBytes = this.#request.length - headBytes
     this.timeoutMs = timeoutMs
+    this.signal = signal
     this.remoteAddress = address
     this.#retriesLeft = isIdempotent ? MOST_RETRIES : 0
     this.#onSettled = onSettled
@@ -121,6 +126,22 @@ export class ClientCall implements ItemOrigin, ItemDestination {
   replyItems(): AsyncIterableIterator<unknown> {
     this.#replyItems = new ItemReceiver(this)
     return this.#replyItems.iterator
+  }
+
+  get needsWatching(): boolean {
+    return (this.signal !== undefined || this.expiresAt !== Infinity) && !this.isWatched && !this.#isSettled
+  }
+
+  /** Whether it streams neither way, and its CALL left as soon as it was sent. */
+  get isPlainAndSent(): boolean {
+    return !this.isStream && this.#channel?.hasCallLeftAtOnce === true
+  }
+
+  /** For a call that may not be watched yet. Gives the call up if its signal has aborted, and returns whether it has. */
+  heedSignal(): boolean {
+    const isAborted = this.signal?.aborted === true
+    if (isAborted) this.abort(this.signal?.reason)
+    return isAborted
   }
 
   /** The caller's memory may change once the call that made this has returned. */
@@ -143,6 +164,7 @@ export class ClientCall implements ItemOrigin, ItemDestination {
 
   handleFrame(channel: CallChannel, kind: number, argument: number, body: Buffer): void {
     const items = this.#replyItems
+    if (!this.isWatched && this.heedSignal()) return
     if (kind === CallKind.Reply && !items) this.#handleReply(body)
     else if (kind === CallKind.Item && items) items.handleItem(body, channel)
     else if (kind === CallKind.End && items) this.#finish(() => items.end())
@@ -153,7 +175,7 @@ export class ClientCall implements ItemOrigin, ItemDestination {
 
   #handleReply(body: Buffer): void {
     try {
-      const reply = decodeValue(body)
+      const reply = decodeValue(body, 'reply')
       this.#resolve(reply)
       this.outcome?.resolve(reply)
       this.#settle()
@@ -220,6 +242,7 @@ export class ClientCall implements ItemOrigin, ItemDestination {
 
   /** The items that have come can still be read. */
   fail(error: WeftError): void {
+    if (!this.isWatched && this.heedSignal()) return
     this.outcome?.reject(error)
     this.#finish(() => (this.#replyItems ? this.#replyItems.fail(error) : this.#resolve(throwToCaller(error))))
   }

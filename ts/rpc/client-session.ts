@@ -3,12 +3,10 @@
 import type { Link } from '../channels/link'
 import { type FrameHandler, Multiplexer } from '../channels/multiplexer'
 import { CONNECTION, expect, readU32 } from '../channels/wire'
-import { copyOf } from '../common/buffers'
-import { decodeValue } from '../values/decode'
 import { CallChannel } from './call-channel'
 import type { CallCarrier, ClientCall } from './client-call'
 import { laneOf, MAX_CONCURRENT_CALLS, MOST_CHANNELS, Places } from './places'
-import { CallKind, checkSize, type FailureReason, largestValue, MAX_METHODS } from './wire'
+import { CallKind, checkSize, decodeValue, type FailureReason, largestValue, MAX_METHODS } from './wire'
 
 export interface SessionOwner {
   /** It takes calls from now on. */
@@ -127,7 +125,7 @@ export class ClientSession implements FrameHandler, CallCarrier {
   handleOpen(additions: Buffer): void {
     const [limit, length] = [readU32(additions), readU32(additions, 4)]
     expect(limit <= MAX_CONCURRENT_CALLS, 'its limit on calls is out of range')
-    const names = decodeValue(copyOf(additions.subarray(8, 8 + length)))
+    const names = decodeValue(additions.subarray(8, 8 + length), 'methods')
     expect(Array.isArray(names) && names.length <= MAX_METHODS, 'its list of methods is malformed')
     this.places = new Places(limit)
     this.#methodIds = new Map(names.map((name, id) => [name, id]))

@@ -3,9 +3,16 @@ import { errorAt, throwToCaller, type WeftError } from '../common/errors'
 import { type Deferred, deferred } from '../common/promises'
 import { Queue } from '../common/queue'
 import type { Address } from '../common/types'
-import { decodeValue } from '../values/decode'
+import { Decoder } from '../values/decode'
 import type { CallChannel } from './call-channel'
-import { costOfItem, FIRST_STREAM_WINDOW, LARGEST_STREAM_WINDOW, LEAST_ITEM_COST } from './wire'
+import {
+  costOfItem,
+  decodeValue,
+  FIRST_STREAM_WINDOW,
+  LARGEST_STREAM_WINDOW,
+  LEAST_ITEM_COST,
+  unreadable,
+} from './wire'
 
 type Step = IteratorResult<unknown, undefined>
 
@@ -38,8 +45,10 @@ export interface ItemBudget {
 export class ItemReceiver {
   hasReceived = false
   readonly #origin: ItemOrigin
-  /** Undecoded, as a value can take far more memory than its bytes. */
-  readonly #items = new Queue<Buffer>()
+  /** Most wait undecoded, as a value can take far more memory than its bytes. */
+  readonly #items = new Queue<Buffer | Step>()
+  /** Whether all items so far have been fit to wait decoded. */
+  #decodesEarly = true
   readonly #readers = new Queue<Deferred<Step | Promise<Step>>>()
   #window = FIRST_STREAM_WINDOW
   readonly #budget: ItemBudget | undefined
@@ -80,11 +89,25 @@ export class ItemReceiver {
     this.#needed = 0
     const reader = this.#readers.shift()
     if (!reader) {
-      this.#items.push(channel.unshared(item))
+      this.#items.push(this.#tryDecodeEarly(item) ?? channel.unshared(item))
       this.#unread += costOfItem(item.length)
     }
     this.topUp()
-    reader?.resolve(this.#decode(item))
+    reader?.resolve(this.#stepOf(item))
+  }
+
+  /** An item that takes no more memory than it costs, and shares none, may wait decoded. That spares copying its bytes. */
+  #tryDecodeEarly(item: Buffer): Step | undefined {
+    if (!this.#decodesEarly || item.length >= LEAST_ITEM_COST) return undefined
+    try {
+      const decoder = new Decoder(item)
+      const value = decoder.decode('item', unreadable)
+      if (decoder.footprint <= LEAST_ITEM_COST && !decoder.hasViews) return { value, done: false }
+    } catch {
+      // Its reader gets the error, after the items before it.
+    }
+    this.#decodesEarly = false
+    return undefined
   }
 
   handleNeed(cost: number): void {
@@ -123,9 +146,9 @@ export class ItemReceiver {
   #next(): Promise<Step> {
     const item = this.#items.shift()
     if (item) {
-      this.#unread -= costOfItem(item.length)
+      this.#unread -= item instanceof Uint8Array ? costOfItem(item.length) : LEAST_ITEM_COST
       this.topUp()
-      return this.#origin.pause()?.then(() => this.#decode(item)) ?? Promise.resolve(this.#decode(item))
+      return this.#origin.pause()?.then(() => this.#stepOf(item)) ?? Promise.resolve(this.#stepOf(item))
     }
     if (this.#end) return this.#afterLastItem()
     const { promise } = this.#readers.push(deferred()).value
@@ -134,9 +157,10 @@ export class ItemReceiver {
     return promise as Promise<Step>
   }
 
-  #decode(item: Buffer): Step | Promise<never> {
+  #stepOf(item: Buffer | Step): Step | Promise<never> {
+    if (!(item instanceof Uint8Array)) return item
     try {
-      return { value: decodeValue(item), done: false }
+      return { value: decodeValue(item, 'item'), done: false }
     } catch (error) {
       this.#stopReading()
       return Promise.reject(errorAt(this.#origin.remoteAddress, 'ERR_PROTOCOL', (error as Error).message))

@@ -6,6 +6,9 @@ import { closeSource, isNodeStream, openSource, type Source } from './sources'
 import { endTurn, takeTurn } from './turns'
 import { costOfItem } from './wire'
 
+/** Handing the turn on costs a third as much as sending a small item. */
+const ITEMS_IN_A_TURN = 16
+
 /** Where a stream's items go. Exactly one of the three `handle` methods is called, unless the stream is stopped first. */
 export interface ItemDestination {
   /** Throws if the item is too large. */
@@ -72,6 +75,11 @@ export class ItemSender {
     })
   }
 
+  #withoutTurn(wait: Promise<void>): Promise<void> {
+    endTurn(this)
+    return wait
+  }
+
   readonly #pull = (): Promise<IteratorResult<unknown>> => {
     this.#iterator ??= openSource(this.#source)
     return this.#iterator.next()
@@ -79,10 +87,10 @@ export class ItemSender {
 
   async #run(): Promise<void> {
     try {
-      for (;;) {
-        while (this.#lacks(1)) await this.#creditOrStop()
+      for (let count = 1; ; count++) {
+        while (this.#lacks(1)) await this.#withoutTurn(this.#creditOrStop())
         const room = this.#stopped ? undefined : this.#destination.untilRoom?.()
-        if (room) await room
+        if (room) await this.#withoutTurn(room)
         const turn = takeTurn(this)
         if (turn) await turn
         if (this.#stopped) return
@@ -90,12 +98,12 @@ export class ItemSender {
         if (!item) return
         while (this.#destination.askForCredit && this.#lacks(costOfItem(item.length))) {
           this.#holdBack(item)
-          await this.#creditOrStop()
+          await this.#withoutTurn(this.#creditOrStop())
         }
         this.#send(item)
-        endTurn(this)
+        if (count % ITEMS_IN_A_TURN === 0) endTurn(this)
         const pause = this.#destination.pause()
-        if (pause) await pause
+        if (pause) await this.#withoutTurn(pause)
       }
     } catch (error) {
       this.#lender.releaseUnsent(true)
@@ -136,7 +144,6 @@ export class ItemSender {
       // The destination stops this sender, which ends the wait that follows.
       queueMicrotask(() => this.#destination.handleBadItem(error))
     }
-    endTurn(this)
   }
 
   #send(item: Body): void {

@@ -9,28 +9,30 @@ import { errorAt } from '../common/errors'
 import { type Deferred, deferred } from '../common/promises'
 import type { Cancel } from '../common/timers'
 import type { Address } from '../common/types'
-import { decodeValue } from '../values/decode'
+import { Decoder } from '../values/decode'
 import { encodeValue } from '../values/encode'
 import { Lender, releaseLent } from '../values/lend'
 import type { CallChannel } from './call-channel'
-import { type CallContext, type Client, Context } from './call-context'
+import { type CallContext, type Client, contextOf } from './call-context'
 import { type ItemBudget, type ItemOrigin, ItemReceiver } from './item-receiver'
 import { type ItemDestination, ItemSender } from './item-sender'
 import { laneOf } from './places'
 import type { ReplyBudget, ReplySize } from './reply-budget'
-import type { Strays } from './strays'
+import type { RequestBudget, WaitingCall } from './request-budget'
+import { type Strays, weightOfStray } from './strays'
+import { encodeThrown } from './thrown'
 import { endTurn, isTurnFree, takeTurn } from './turns'
 import {
   CALL_HEAD_BYTES,
   CallFlag,
   CallKind,
   checkHeaders,
-  encodeThrown,
   FailureReason,
   FIRST_STREAM_WINDOW,
   type Headers,
   isAsyncIterable,
   largestValue,
+  unreadable,
 } from './wire'
 
 export interface BoundMethod {
@@ -49,6 +51,7 @@ export interface CallHost {
   /** Undefined if `maxConcurrentCalls` is set. Then a call that is given up keeps its place until its method stops. */
   readonly strays: Strays | undefined
   readonly itemBudget: ItemBudget
+  readonly requestBudget: RequestBudget
   /** Counts the bytes of the calls whose methods have yet to start. */
   addUnreadBytes(change: number): void
   /** Has `start` called again, in the call's turn. */
@@ -59,7 +62,7 @@ export interface CallHost {
 
 const NO_HEADERS: Headers = Object.freeze({})
 
-export class ServedCall implements ItemOrigin, ItemDestination {
+export class ServedCall implements ItemOrigin, ItemDestination, WaitingCall {
   readonly #host: CallHost
   readonly #channel: CallChannel
   readonly #method: BoundMethod
@@ -67,6 +70,11 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   #hasClaim = false
   /** While it waits for a claim. */
   #leaveLine: Cancel | undefined
+  /** While it waits for room for its request. */
+  #leaveRequestLine: Cancel | undefined
+  #awaitsRoom = false
+  /** The memory that its decoded request takes. */
+  #footprint = 0
   /** Each call has its own, so that a store which one method enters is not the next one's. */
   readonly #scope = new AsyncResource('WeftnetCall')
   readonly #lender = new Lender()
@@ -132,18 +140,42 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     else this.#requestItems?.topUp()
   }
 
-  /** Runs the method, unless its caller has given up or the connection has no room for its reply. The turn must be this call's, or free. */
+  /** Runs the method, unless its caller has given up or the connection has no room for it. The turn must be this call's, or free. */
   start(): void {
     if (this.hasDeadline && this.#host.clock.now() >= this.#expiresAt) this.#expire()
     if (this.#state !== 'waiting') endTurn(this)
     else if (this.#host.strays?.isOverloaded(this.#method.id)) this.#fail(FailureReason.Overloaded)
+    else if (!this.#host.requestBudget.admits(this.#method.id, this)) this.#waitForRoom()
     else if (this.#tryClaim()) this.#scope.runInAsyncScope(this.#decodeAndRun, this, this.#takeFrame() as Buffer)
     else this.#waitToStart()
   }
 
+  #waitForRoom(): void {
+    // The running calls may need the claim in order to finish.
+    this.#releaseClaim()
+    this.#awaitsRoom = true
+    this.#leaveRequestLine ??= this.#host.requestBudget.joinLine(this.#method.id, this)
+    this.#setAside()
+  }
+
+  handleRoom(): void {
+    if (!this.#awaitsRoom) return
+    this.#awaitsRoom = false
+    this.#host.startLater(this)
+  }
+
+  #stopWaitingForRoom(): void {
+    this.#leaveRequestLine?.()
+    this.#leaveRequestLine = undefined
+  }
+
   #waitToStart(): void {
-    this.#frame &&= this.#channel.unshared(this.#frame)
     this.#waitForClaim(() => this.#host.startLater(this))
+    this.#setAside()
+  }
+
+  #setAside(): void {
+    this.#frame &&= this.#channel.unshared(this.#frame)
     endTurn(this)
   }
 
@@ -185,19 +217,30 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     let headers = NO_HEADERS
     try {
       if (this.#headerBytes > 0)
-        headers = checkHeaders(decodeValue(frame.subarray(0, CALL_HEAD_BYTES + this.#headerBytes), CALL_HEAD_BYTES))
-      request = this.#requestItems?.iterator ?? decodeValue(frame, this.#valueStart)
+        headers = checkHeaders(
+          new Decoder(frame, CALL_HEAD_BYTES, CALL_HEAD_BYTES + this.#headerBytes).decode('headers', unreadable),
+        )
+      request = this.#requestItems?.iterator ?? this.#decodeRequest(frame)
     } catch (error) {
       this.#fail(FailureReason.BadRequest, error)
       return
     }
+    this.#stopWaitingForRoom()
     this.#state = 'running'
-    const context = new Context(this, headers, this.#host.client)
+    const context = contextOf(this, headers, this.#host.client)
     if (isTraced(SERVE)) this.#runTraced(request, context)
     else this.#run(request, context)
   }
 
-  #runTraced(request: unknown, context: Context): void {
+  #decodeRequest(frame: Buffer): unknown {
+    const decoder = new Decoder(frame, this.#valueStart)
+    const request = decoder.decode('request', unreadable)
+    this.#footprint = decoder.footprint
+    this.#host.requestBudget.add(this.#method.id, this.#footprint)
+    return request
+  }
+
+  #runTraced(request: unknown, context: CallContext): void {
     const outcome = deferred<unknown>()
     this.#outcome = outcome
     const run = () => {
@@ -208,7 +251,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     SERVE.tracePromise(run, { method: this.#method.name, request, headers, remoteAddress }).catch(nothing)
   }
 
-  #run(request: unknown, context: Context): void {
+  #run(request: unknown, context: CallContext): void {
     try {
       const result = this.#lender.run(() => this.#method.run(request, context))
       if (typeof (result as PromiseLike<unknown> | undefined)?.then === 'function') void this.#await(result)
@@ -282,7 +325,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     if (this.#state === 'running' && this.#host.strays) {
       this.#sendFailure(reason)
       this.#state = 'stray'
-      this.#host.strays.add(this.#method.id, 1)
+      this.#host.strays.add(this.#method.id, this.#strayWeight)
     }
     // A source's cleaning up and the signal's listeners are the method's own code.
     this.#scope.runInAsyncScope(() => {
@@ -291,11 +334,15 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     })
   }
 
+  get #strayWeight(): number {
+    return weightOfStray(this.#footprint, this.#host.requestBudget.bound)
+  }
+
   /** The method has stopped, or will never start. A stream's source gets to clean up first. */
   #fail(reason: FailureReason, error?: unknown): void {
     const report = () => {
       this.#lender.releaseUnsent(reason === FailureReason.Threw)
-      if (this.#state === 'stray') this.#host.strays?.add(this.#method.id, -1)
+      if (this.#state === 'stray') this.#host.strays?.add(this.#method.id, -this.#strayWeight)
       else if (this.#state !== 'finished') this.#sendFailure(reason, error)
       this.#state = 'finished'
     }
@@ -309,7 +356,9 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     const isShape = reason === FailureReason.WrongShape || reason === FailureReason.WrongResult
     const hasError = !this.#aborted && !isShape && reason !== FailureReason.Overloaded
     this.#outcome?.reject(isShape ? this.#wrongShape() : error)
-    this.#channel.send(CallKind.Failed, reason, hasError ? encodeThrown(error) : undefined)
+    const body = hasError ? encodeThrown(error) : undefined
+    this.#channel.send(CallKind.Failed, reason, body)
+    body?.release()
     this.#finish()
   }
 
@@ -325,6 +374,8 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     this.#state = 'finished'
     this.#cancelTimer?.()
     this.#leaveLine?.()
+    this.#stopWaitingForRoom()
+    this.#host.requestBudget.add(this.#method.id, -this.#footprint)
     this.#releaseClaim()
     this.#takeFrame()
     this.#outcome?.resolve(undefined)

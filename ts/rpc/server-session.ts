@@ -3,18 +3,18 @@ import { types } from 'node:util'
 import type { Link } from '../channels/link'
 import { type FrameHandler, Multiplexer } from '../channels/multiplexer'
 import { CONNECTION, expect, u32 } from '../channels/wire'
-import { wrongType } from '../common/checks'
+import { isPlainObject, wrongType } from '../common/checks'
 import type { Clock } from '../common/clock'
 import { errorAt, rangeError } from '../common/errors'
 import { RESOLVED } from '../common/promises'
 import { Queue } from '../common/queue'
-import { encodePlain } from '../values/encode'
-import { isPlainObject } from '../values/snapshot'
+import { encode } from '../values/message'
 import { CallChannel } from './call-channel'
 import type { Client } from './call-context'
 import type { ItemBudget } from './item-receiver'
 import { DEFAULT_LIMITS, Places } from './places'
 import { ReplyBudget, ReplySize } from './reply-budget'
+import { RequestBudget } from './request-budget'
 import { type BoundMethod, type CallHost, ServedCall } from './served-call'
 import { Strays } from './strays'
 import { isTurnFree, takeTurn } from './turns'
@@ -45,7 +45,7 @@ export function methodsOf(service: unknown): Pick<ServerTerms, 'methods' | 'name
     const surelyStreams = types.isAsyncFunction(method) && types.isGeneratorFunction(method)
     return { id, name, run: method.bind(service), surelyStreams, replySize: new ReplySize() }
   })
-  return { methods, names: encodePlain(Object.keys(service), 'the list of methods'), strays: new Strays() }
+  return { methods, names: encode(Object.keys(service)), strays: new Strays() }
 }
 
 export class ServerSession implements FrameHandler, CallHost {
@@ -55,6 +55,7 @@ export class ServerSession implements FrameHandler, CallHost {
   readonly maxBytes: number
   readonly strays: Strays | undefined
   readonly itemBudget: ItemBudget = { spareBytes: MOST_UNREAD_ITEM_BYTES }
+  readonly requestBudget: RequestBudget
   readonly #terms: ServerTerms
   readonly #places: Places
   /** By channel. A Map would be rebuilt over and over as calls come and go. */
@@ -72,6 +73,7 @@ export class ServerSession implements FrameHandler, CallHost {
     this.client = { peerMetadata, peerCertificate }
     this.maxBytes = terms.maxBytes
     this.strays = terms.maxConcurrentCalls === DEFAULT_LIMITS ? new Strays(terms.strays) : undefined
+    this.requestBudget = new RequestBudget(terms.methods.length, terms.maxBytes)
     this.#terms = terms
     this.#places = new Places(terms.maxConcurrentCalls)
     this.multiplexer.open(terms.maxBytes, [u32(terms.maxConcurrentCalls), u32(terms.names.length), terms.names])

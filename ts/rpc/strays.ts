@@ -4,6 +4,11 @@ const MOST_FOR_CONNECTION = 2 ** 14
 /** A client that connects afresh must not get round the bound, and one client alone must not reach this one. */
 const MOST_FOR_SERVER = 2 ** 18
 
+/** A stray still holds its request. One with a large request counts as several, so that together they stay within `boundBytes`. */
+export function weightOfStray(requestBytes: number, boundBytes: number): number {
+  return Math.max(1, Math.ceil((requestBytes * MOST_FOR_CONNECTION) / boundBytes))
+}
+
 /** Counts each method's strays, for a server or for one of its connections. */
 export class Strays {
   readonly #server: Strays | undefined
@@ -18,7 +23,7 @@ export class Strays {
     return this.#server ? count >= MOST_FOR_CONNECTION || this.#server.isOverloaded(methodId) : count >= MOST_FOR_SERVER
   }
 
-  add(methodId: number, change: 1 | -1): void {
+  add(methodId: number, change: number): void {
     this.#countByMethod[methodId] = (this.#countByMethod[methodId] ?? 0) + change
     this.#server?.add(methodId, change)
   }

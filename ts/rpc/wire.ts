@@ -1,15 +1,12 @@
 // The frames of calls. `docs/patterns-protocol.md` specifies them.
-import { types } from 'node:util'
-import type { Body } from '../channels/body'
-import { expect, padded, writeU32 } from '../channels/wire'
-import { wrongType } from '../common/checks'
-import { errorAt, rangeError, type WeftError } from '../common/errors'
-import { printable } from '../common/printable'
+import { padded, writeU32 } from '../channels/wire'
+import { OUTGOING } from '../common/buffers'
+import { isPlainObject, wrongType } from '../common/checks'
+import { errorAt, rangeError, WeftError } from '../common/errors'
 import type { Address } from '../common/types'
-import { decodeValue } from '../values/decode'
-import { encodePlain, encodeValue } from '../values/encode'
-import { isPlainObject } from '../values/snapshot'
-import { HEAD_BYTES } from '../values/wire'
+import { Decoder } from '../values/decode'
+import { encodeInto } from '../values/encode'
+import { Format } from '../values/format'
 
 export enum CallKind {
   Call = 1,
@@ -48,7 +45,6 @@ export const CALL_HEAD_BYTES = 8
 export const MAX_CALL_OVERHEAD = CALL_HEAD_BYTES + 2 ** 16
 export const MAX_METHODS = 2 ** 16
 const MAX_HEADER_BYTES = 8 << 10
-const LONGEST_ERROR_TEXT = 16 << 10
 
 export const FIRST_STREAM_WINDOW = 32 << 10
 export const LARGEST_STREAM_WINDOW = 4 << 20
@@ -63,17 +59,22 @@ export type Headers = Readonly<Record<string, string>>
 
 export function checkHeaders(headers: unknown): Headers {
   if (!isPlainObject(headers)) throw wrongType('headers', 'a plain object', headers)
-  let bytes = 0
-  for (const [name, value] of Object.entries(headers)) {
+  let characters = 0
+  for (const name of Object.keys(headers)) {
+    const value = headers[name]
     if (typeof value !== 'string') throw wrongType(`the header ${JSON.stringify(name)}`, 'a string', value)
-    bytes += Buffer.byteLength(name) + Buffer.byteLength(value)
+    characters += name.length + value.length
   }
+  // No character has more than three bytes.
+  const bytes = 3 * characters > MAX_HEADER_BYTES ? Buffer.byteLength(Object.entries(headers).flat().join('')) : 0
   if (bytes > MAX_HEADER_BYTES) throw rangeError(`headers may have ${MAX_HEADER_BYTES} bytes in all, not ${bytes}`)
   return headers as Headers
 }
 
+const allocateOutgoing = (length: number): Buffer => OUTGOING.allocate(length)
+
 export function encodeHeaders(headers: unknown): Uint8Array {
-  return encodePlain(checkHeaders(headers), 'headers')
+  return encodeInto(allocateOutgoing, { ...checkHeaders(headers) }, 'headers')
 }
 
 export function callHeadBytes(headers: Uint8Array | undefined): number {
@@ -97,36 +98,21 @@ export function isAsyncIterable(value: unknown): value is AsyncIterable<unknown>
 
 /** The largest value that an end accepts. The head is not counted, so an array of exactly `maxMessageSize` fits. */
 export function largestValue(maxMessageSize: number): number {
-  return maxMessageSize + HEAD_BYTES
+  return maxMessageSize + Format.HeadBytes
 }
 
 /** Returns an error if an encoded value is larger than the peer accepts. */
 export function checkSize(peer: Address, name: string, length: number, maxMessageSize: number): WeftError | undefined {
   if (length <= largestValue(maxMessageSize)) return undefined
-  const why = `the ${name} has ${length - HEAD_BYTES} bytes, and its receiver's maxMessageSize is ${maxMessageSize}`
+  const why = `the ${name} has ${length - Format.HeadBytes} bytes, and its receiver's maxMessageSize is ${maxMessageSize}`
   return errorAt(peer, 'EMSGSIZE', why)
 }
 
-/** Anything can be thrown, even what throws again when it is looked at. */
-export function encodeThrown(thrown: unknown): Body {
-  const text = (value: unknown) => String(value).slice(0, LONGEST_ERROR_TEXT).toWellFormed()
-  try {
-    const isErrorLike = types.isNativeError(thrown) || (typeof thrown === 'object' && thrown && 'message' in thrown)
-    const { name = 'Error', message, code } = (isErrorLike ? thrown : { message: thrown }) as Record<string, unknown>
-    const sentCode = typeof code === 'string' ? text(code) : typeof code === 'number' ? code : undefined
-    return encodeValue({ name: text(name), message: text(message), code: sentCode }, 'error')
-  } catch {
-    return encodeValue({ name: 'Error', message: 'the method threw something that has no text' }, 'error')
-  }
+export function unreadable(why: string): WeftError {
+  return new WeftError(why, { code: 'ERR_PROTOCOL' })
 }
 
-export function decodeThrown(body: Buffer): Error {
-  const thrown = decodeValue(body)
-  expect(isPlainObject(thrown), 'an error is malformed')
-  const { name, message, code } = thrown
-  expect(typeof name === 'string' && typeof message === 'string', 'an error is malformed')
-  const error = Object.defineProperty(new Error(message), 'name', { value: name, writable: true, configurable: true })
-  // Node prints the stack, and this end's would only mislead.
-  error.stack = printable(`${name}: ${message}`)
-  return typeof code === 'string' || typeof code === 'number' ? Object.assign(error, { code }) : error
+/** Reads a frame that is one value, whose typed arrays are views of the frame. Errors call the value by `name`. */
+export function decodeValue(frame: Buffer, name: string): unknown {
+  return new Decoder(frame).decode(name, unreadable)
 }

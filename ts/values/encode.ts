@@ -1,91 +1,207 @@
-import { Encoder } from '@msgpack/msgpack'
-import { Body } from '../channels/body'
-import { padded, writeU32 } from '../channels/wire'
-import { OUTGOING } from '../common/buffers'
-import { type Loan, releaseLent, takeLoan } from './lend'
-import { Snapshot } from './snapshot'
-import { bytesOf, HEAD_BYTES, MAX_DEPTH, typeOfView } from './wire'
+// Walks a value once, checking it and writing it as it goes.
+import { types } from 'node:util'
+import type { Body } from '../channels/body'
+import { rangeError, typeError } from '../common/errors'
+import { Format, Limit, Tag } from './format'
+import { Kind, kindOf } from './kinds'
+import { releaseLent } from './lend'
+import { NameWriter } from './names'
+import { collectionStep, propertyStep, Refusal } from './refusal'
+import { Writer } from './writer'
 
-/** Copying a smaller array costs less than keeping track of it. */
-const SMALL_BYTES = 2048
-/** An encoder never shrinks its buffer. */
-const LARGEST_KEPT_BUFFER = 1 << 20
-const ZEROES = new Uint8Array(8)
-const NO_BYTES = ZEROES.subarray(8)
+/** An object with more keys than this is a dictionary, whose keys are not likely to come again. */
+const MOST_NAMED_KEYS = 200
 
-/** It counts the items of the deepest container as a level. */
-const newEncoder = () => new Encoder({ useBigInt64: true, maxDepth: MAX_DEPTH + 1 })
-let encoder = newEncoder()
+const { getPrototypeOf } = Object
+
+class Encoder {
+  /** A getter in the value may encode another value. */
+  isBusy = false
+  readonly #writer = new Writer()
+  readonly #names = new NameWriter(this.#writer)
+  #itemsLeft = 0
+
+  encode(value: unknown, name: string, headroom: number): Body {
+    this.isBusy = true
+    try {
+      this.#writer.begin(headroom)
+      this.#names.beginValue()
+      this.#itemsLeft = Limit.Items - 1
+      this.#item(value, 0)
+      return this.#writer.finish()
+    } catch (error) {
+      this.#writer.abandon()
+      releaseLent(value)
+      throw error instanceof Refusal ? errorOf(error, name) : error
+    } finally {
+      this.isBusy = false
+    }
+  }
+
+  #count(items: number): void {
+    this.#itemsLeft -= items
+    if (this.#itemsLeft < 0) throw new Refusal(`takes the value past ${Limit.Items} items; use a typed array`, true)
+  }
+
+  #item(value: unknown, depth: number): void {
+    const writer = this.#writer
+    if (typeof value === 'string') writer.string(value)
+    else if (typeof value === 'number') writer.number(value)
+    else if (typeof value === 'boolean') writer.tag(value ? Tag.True : Tag.False)
+    else if (value === null) writer.tag(Tag.Null)
+    else if (typeof value === 'object') this.#object(value, depth + 1)
+    else if (value === undefined) writer.tag(Tag.Undefined)
+    else if (typeof value === 'bigint') writer.bigint(value)
+    else throw new Refusal(`is a ${typeof value}`)
+  }
+
+  #object(value: object, depth: number): void {
+    const prototype: object | null = getPrototypeOf(value)
+    if (prototype === Object.prototype) this.#record(Tag.Object, value, depth)
+    else if (prototype === Array.prototype && Array.isArray(value)) this.#array(value, depth)
+    else if (prototype === null) this.#record(Tag.NullPrototypeObject, value, depth)
+    else this.#instance(value, kindOf(prototype), depth)
+  }
+
+  #instance(value: object, kind: Kind | undefined, depth: number): void {
+    if (kind === undefined) throw strangeObject(value)
+    if (kind < Kind.ArrayBuffer && ArrayBuffer.isView(value)) this.#writer.binary(kind, value)
+    else if (kind === Kind.Object) this.#record(Tag.Object, value, depth)
+    else if (kind === Kind.Array && Array.isArray(value)) this.#array(value, depth)
+    else if (kind === Kind.Date && types.isDate(value)) this.#date(value)
+    else if (kind === Kind.Map && types.isMap(value)) this.#collection(value, true, depth)
+    else if (kind === Kind.Set && types.isSet(value)) this.#collection(value, false, depth)
+    else if (kind === Kind.ArrayBuffer && types.isArrayBuffer(value)) this.#arrayBuffer(value)
+    else throw new Refusal(`is a proxy or an imitation of a ${value.constructor.name}`)
+  }
+
+  #record(tag: Tag, record: object, depth: number): void {
+    if (depth > Limit.Depth) throw tooDeep()
+    const keys = Object.keys(record)
+    let index = 0
+    this.#count(2 * keys.length)
+    this.#writer.tag(tag)
+    try {
+      for (; index < keys.length; index++) {
+        const key = keys[index]
+        const isNamed = keys.length <= MOST_NAMED_KEYS && this.#names.tryWrite(key)
+        if (!isNamed) this.#plainKey(key)
+        this.#item(record[key as keyof object], depth)
+      }
+    } catch (error) {
+      throw Refusal.within(error, record, propertyStep(keys[index]))
+    }
+    this.#writer.tag(Tag.End)
+  }
+
+  #plainKey(key: string): void {
+    if (key === '__proto__') throw new Refusal('is a key that could replace a prototype')
+    this.#writer.string(key)
+  }
+
+  #array(array: unknown[], depth: number): void {
+    if (depth > Limit.Depth) throw tooDeep()
+    const { length } = array
+    let index = 0
+    this.#count(length)
+    if (length < Format.ShortArrays) this.#writer.tag(Tag.ShortArray + length)
+    else this.#writer.tagAndWord(Tag.Array, length)
+    try {
+      if (length >= Format.ShortArrays) index = this.#writer.leadingNumbers(array, length)
+      for (; index < length; index++) {
+        const item = array[index]
+        if (item === undefined && !(index in array)) this.#writer.tag(Tag.Hole)
+        else this.#item(item, depth)
+      }
+    } catch (error) {
+      throw Refusal.within(error, array, `[${index}]`)
+    }
+  }
+
+  #collection(collection: Map<unknown, unknown> | Set<unknown>, isMap: boolean, depth: number): void {
+    if (depth > Limit.Depth) throw tooDeep()
+    refuseProperties(collection)
+    let index = 0
+    const add = (item: unknown) => {
+      this.#count(1)
+      this.#item(item, depth)
+      index++
+    }
+    this.#count(Limit.HeavyItems - 1)
+    this.#writer.tag(isMap ? Tag.Map : Tag.Set)
+    try {
+      collection.forEach((item, key) => {
+        if (isMap) add(key)
+        add(item)
+      })
+    } catch (error) {
+      throw Refusal.within(error, collection, collectionStep(isMap, index))
+    }
+    this.#writer.tag(Tag.End)
+  }
+
+  #date(date: Date): void {
+    refuseProperties(date)
+    if (Number.isNaN(date.getTime())) throw new Refusal('is an invalid Date')
+    this.#writer.date(date.getTime())
+  }
+
+  #arrayBuffer(memory: ArrayBuffer): void {
+    refuseProperties(memory)
+    this.#count(Limit.HeavyItems - 1)
+    // No view can be made of one that is detached.
+    this.#writer.binary(Kind.ArrayBuffer, memory.byteLength === 0 ? new Uint8Array(0) : new Uint8Array(memory))
+  }
+}
+
+function tooDeep(): Refusal {
+  return new Refusal(`is nested deeper than ${Limit.Depth} levels`, true)
+}
+
+function strangeObject(value: object): Refusal {
+  if (types.isGeneratorObject(value)) return new Refusal('is a generator (a stream must be async, and the whole value)')
+  const Class: unknown = value.constructor
+  if (typeof Class !== 'function' || Class.prototype !== getPrototypeOf(value))
+    return new Refusal('is an object that inherits from another (copy it with `{ ...object }`)')
+  return new Refusal(`is an instance of ${Class.name || 'a class'}`)
+}
+
+function refuseProperties(instance: object): void {
+  const [key] = Object.keys(instance)
+  if (key === undefined) return
+  throw Refusal.within(new Refusal(`is a property of a ${instance.constructor.name}`), instance, propertyStep(key))
+}
+
+/** A cycle is noticed only once it has taken the walk past a limit. */
+function errorOf(refusal: Refusal, name: string): Error {
+  const { cycleDepth, predicate, isPastLimit } = refusal
+  if (cycleDepth >= 0) return typeError(`${refusal.path(name, cycleDepth)} is part of a cycle, which cannot be sent`)
+  const sentence = `${refusal.path(name)} ${predicate}`
+  return isPastLimit ? rangeError(sentence) : typeError(`${sentence}, which cannot be sent`)
+}
+
+const shared = new Encoder()
 
 /**
- * The body's first part is its own, and starts with `headroom` bytes for the caller to fill. If it throws, what was
- * lent in the value has been released.
+ * The body's first part starts with `headroom` bytes for the caller to fill. The caller must release the body. If this throws, what
+ * was lent in the value has been released. Errors call the value by `name`.
  */
 export function encodeValue(value: unknown, name: string, headroom = 0): Body {
-  const type = ArrayBuffer.isView(value) ? typeOfView(value) : 0
-  if (type !== 0) return encodeView(value as ArrayBufferView, type, headroom)
+  return (shared.isBusy ? new Encoder() : shared).encode(value, name, headroom)
+}
+
+/** The value in one piece, which `allocate` gives the memory for. */
+export function encodeInto(allocate: (length: number) => Buffer, value: unknown, name: string): Buffer {
+  const body = encodeValue(value, name)
   try {
-    const { root, attachments } = new Snapshot(value, name)
-    const packed = encoder.encodeSharedRef(root)
-    if (packed.length > LARGEST_KEPT_BUFFER) encoder = newEncoder()
-    const start = startWith(headroom, packed.length, 0, packed)
-    return attachments.length === 0 ? new Body([start]) : attach(start, attachments)
-  } catch (error) {
-    releaseLent(value)
-    throw error
-  }
-}
-
-/** For a value that is known to hold no typed array. */
-export function encodePlain(value: unknown, name: string): Uint8Array {
-  return encodeValue(value, name).parts[0]
-}
-
-function encodeView(view: ArrayBufferView, type: number, headroom: number): Body {
-  if (view.byteLength > SMALL_BYTES) return attach(startWith(headroom, 0, type, NO_BYTES), [view])
-  const loan = takeLoan(view)
-  const start = startWith(headroom, 0, type, loan?.bytes ?? (view instanceof Uint8Array ? view : bytesOf(view)))
-  if (loan) queueMicrotask(loan.onRelease)
-  return new Body([start])
-}
-
-function startWith(headroom: number, packedLength: number, type: number, content: Uint8Array): Buffer {
-  const start = OUTGOING.allocate(headroom + HEAD_BYTES + content.length)
-  writeU32(start, headroom, packedLength)
-  writeU32(start, headroom + 4, type)
-  // An empty view may be a detached one, which `set` refuses.
-  if (content.length > 0) start.set(content, headroom + HEAD_BYTES)
-  return start
-}
-
-function attach(start: Buffer, views: ArrayBufferView[]): Body {
-  const parts: Uint8Array[] = []
-  const borrowed: number[] = []
-  const lent: Uint8Array[] = []
-  const loans: Loan[] = []
-  let small: Uint8Array[] = [start]
-  let length = start.length
-  const joinSmall = () => {
-    if (small.length > 0) parts.push(small.length === 1 && small[0] === start ? start : OUTGOING.concat(small))
-    small = []
-  }
-  for (const view of views) {
-    const loan = takeLoan(view)
-    const bytes = loan?.bytes ?? bytesOf(view)
-    if (length % 8 !== 0) small.push(ZEROES.subarray(length % 8))
-    length = padded(length) + bytes.length
-    if (loan) loans.push(loan)
-    if (bytes.length <= SMALL_BYTES) {
-      small.push(bytes)
-      continue
+    const bytes = allocate(body.length)
+    let at = 0
+    for (const part of body.parts) {
+      bytes.set(part, at)
+      at += part.length
     }
-    joinSmall()
-    if (loan) lent.push(bytes)
-    else borrowed.push(parts.length)
-    parts.push(bytes)
+    return bytes
+  } finally {
+    body.release()
   }
-  joinSmall()
-  return new Body(parts, borrowed, lent, () => {
-    for (const { onRelease } of loans) queueMicrotask(onRelease)
-  })
 }

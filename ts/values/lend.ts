@@ -2,7 +2,7 @@ import { AsyncResource } from 'node:async_hooks'
 import { copyOf } from '../common/buffers'
 import { callback, wrongType } from '../common/checks'
 import { nothing } from '../common/deadline'
-import { bytesOf } from './wire'
+import { bytesOf } from './kinds'
 
 /** A value that cannot be sent is searched for lent views in at most so many of its containers. */
 const MOST_SEARCHED = 2 ** 18
@@ -155,7 +155,8 @@ function isContainer(value: unknown): value is object {
 /** It runs no object's getter, as one may be what threw. */
 function childrenOf(container: object): Iterable<unknown> {
   try {
-    if (container instanceof Map || container instanceof Set) return container.values()
+    if (container instanceof Map) return [...container.keys(), ...container.values()]
+    if (container instanceof Set) return container.values()
     if (Array.isArray(container)) return Object.values(container)
     return Object.keys(container).map((key) => Object.getOwnPropertyDescriptor(container, key)?.value)
   } catch {

@@ -1,6 +1,11 @@
 //! One end of the conversation in `__test__/host/conversation.test.mjs`. Node's is `helpers/conversation.mjs`.
 //!
 //! Usage: `weftnet-interop connection|mesh [ADDRESS...]`. With no address it listens, and prints where.
+//!
+//! `weftnet-interop values [ADDRESS]` is the server of `__test__/host/values.test.mjs`. It passes some calls on to the address.
+
+mod trees;
+mod values;
 
 use std::error::Error;
 use std::pin::pin;
@@ -97,10 +102,11 @@ fn announce(addresses: &[Address]) {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Outcome {
     let words: Vec<String> = std::env::args().skip(1).collect();
-    let (kind, to) = words.split_first().ok_or("usage: weftnet-interop connection|mesh [ADDRESS...]")?;
+    let (kind, to) = words.split_first().ok_or("usage: weftnet-interop connection|mesh|values [ADDRESS...]")?;
     let manager = Manager::new(Default::default())?;
     let options = ConnectionOptions::default().secret("the same in both languages").metadata("interop");
     match (kind.as_str(), to) {
+        ("values", _) => values::serve(&manager, to).await,
         ("mesh", []) => {
             let mesh = Mesh::listen(&manager, RAILS[0], options).await?;
             announce(std::slice::from_ref(mesh.address()));

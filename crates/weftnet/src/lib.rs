@@ -115,4 +115,5 @@ pub mod internals {
     pub use crate::transport::shm::check as check_shared_memory;
     pub use crate::transport::shm::fuzzing::ring as fuzz_ring;
     pub use crate::transport::{PollScope, load};
+    pub use crate::value::fuzzing::values as fuzz_values;
 }

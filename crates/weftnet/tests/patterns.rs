@@ -87,7 +87,7 @@ async fn a_failure_is_that_of_its_own_call() {
     assert!(error.kind() == ErrorKind::Remote && !error.to_string().contains('\x1b'));
     assert_eq!(client.call::<u8>("panic", &1).await.unwrap_err().remote().unwrap().message, "the method panicked");
     let unreadable = client.call::<u8>("panic", "text").await.unwrap_err().to_string();
-    assert!(unreadable.contains("has not run") && unreadable.contains("it has a string where"), "{unreadable}");
+    assert!(unreadable.contains("has not run") && unreadable.contains("expected usize"), "{unreadable}");
     assert_eq!(client.call::<String>("panic", &0).await.unwrap_err().kind(), ErrorKind::Protocol);
     for method in ["absent", "stream"] {
         assert_eq!(client.call::<()>(method, &()).await.unwrap_err().kind(), ErrorKind::NoMethod);

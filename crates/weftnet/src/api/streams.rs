@@ -9,11 +9,11 @@ use crate::connection::{ConnectionId, Packed};
 use crate::engine::Engine;
 
 impl Connection {
-    /// Returns whether the message has been packed into the open page.
+    /// Returns whether the message has been packed into the open page. With `sends_now`, the page is sent even if it is corked.
     #[inline]
-    pub(crate) fn try_pack(&self, data: &[u8], tag: u64) -> bool {
+    pub(crate) fn try_pack(&self, data: &[u8], tag: u64, sends_now: bool) -> bool {
         let packed = self.0.writer.as_ref().map_or(Packed::No, |writer| writer.pack(data, tag, || true, Instant::now));
-        if packed == Packed::Uncorked {
+        if packed == Packed::Uncorked || (packed == Packed::Corked && sends_now) {
             self.send_with(|engine, id| engine.send_packed(id)).ok();
         }
         packed != Packed::No

@@ -7,6 +7,7 @@ mod client_call;
 mod client_session;
 mod places;
 mod reply_budget;
+mod request_budget;
 mod server;
 #[cfg(test)]
 mod simulation;

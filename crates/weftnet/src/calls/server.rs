@@ -10,6 +10,7 @@ use tokio::sync::SetOnce;
 
 use super::places::{Lane, Places};
 use super::reply_budget::{Claim, ReplyBudget, ReplySize};
+use super::request_budget::RequestBudget;
 use super::stream::{Credit, ItemQueue};
 use super::wire::*;
 use crate::channels::{Body, BodyRef, CONNECTION, Frame, Head, Outbox, Wait, Waiter};
@@ -77,6 +78,8 @@ struct Served {
     claim: Claim,
     /// The bytes of its CALL, until its method starts.
     unread_bytes: usize,
+    /// The memory that its request takes, from when its method starts.
+    held_bytes: usize,
     starter: Waiter,
 }
 
@@ -110,6 +113,7 @@ struct Shared {
     outbox: Outbox,
     /// By method.
     budgets: FxHashMap<u16, ReplyBudget>,
+    requests: RequestBudget,
     unread_call_bytes: usize,
     spare_item_bytes: i64,
 }
@@ -170,7 +174,9 @@ fn find(calls: &mut FxHashMap<u32, Served>, key: CallKey) -> Result<&mut Served>
 impl Server {
     pub fn new(terms: Arc<ServerTerms>, outbox: Outbox, peer_max_bytes: usize) -> Self {
         let (places, (budgets, calls)) = (Places::new(terms.limit), Default::default());
-        let shared = Shared { terms, outbox, budgets, unread_call_bytes: 0, spare_item_bytes: MOST_UNREAD_ITEM_BYTES };
+        let requests = RequestBudget::new(terms.methods.len(), terms.max_bytes);
+        let shared =
+            Shared { terms, outbox, budgets, requests, unread_call_bytes: 0, spare_item_bytes: MOST_UNREAD_ITEM_BYTES };
         Self { shared, places, peer_max_bytes, calls, next_serial: 0 }
     }
 
@@ -243,6 +249,7 @@ impl Server {
             replies: streams.then(Credit::of_reply),
             claim: Claim::None,
             unread_bytes: 0,
+            held_bytes: 0,
             starter: Waiter::default(),
         };
         self.shared.set_unread(&mut call, frame_bytes);
@@ -255,11 +262,26 @@ impl Server {
     pub fn poll_start(&mut self, key: CallKey, now: Instant, waker: &Waker) -> Result<Wait<()>> {
         let call = find(&mut self.calls, key)?;
         self.shared.update(key.channel, call, |call| call.check(now))?;
+        let method = call.lane.method;
+        if !self.shared.requests.admit(method, key.serial, waker) {
+            // The running calls may need the claim, or the place in its line, in order to finish.
+            self.shared.budgets.entry(method).or_default().release(&mut call.claim);
+            return Ok(call.starter.until(waker, call.deadline));
+        }
         let claimed = self.shared.poll_claim(call, now, waker);
         if matches!(claimed, Wait::Ready(())) {
+            self.shared.requests.hold(method, &mut call.held_bytes, call.unread_bytes);
+            self.shared.requests.leave_line(method, key.serial);
             self.shared.set_unread(call, 0);
         }
         Ok(claimed)
+    }
+
+    /// The call's request has been decoded, and takes so much memory until the call finishes.
+    pub fn hold_request(&mut self, key: CallKey, footprint: usize) {
+        if let Ok(call) = find(&mut self.calls, key) {
+            self.shared.requests.hold(call.lane.method, &mut call.held_bytes, footprint);
+        }
     }
 
     /// The next item of a streamed request.
@@ -308,6 +330,8 @@ impl Server {
         };
         self.shared.spare_item_bytes += call.committed();
         self.shared.set_unread(&mut call, 0);
+        self.shared.requests.leave_line(call.lane.method, key.serial);
+        self.shared.requests.hold(call.lane.method, &mut call.held_bytes, 0);
         self.places.free(call.lane);
         let aborted = call.check(now).err();
         call.abort(closed("the method has finished"));

@@ -8,7 +8,8 @@ use super::places::MAX_CONCURRENT_CALLS;
 use crate::channels::{Body, Part};
 use crate::error::check_range;
 use crate::protocol::require;
-use crate::value::{HEAD_BYTES, decode, encode};
+use crate::remote_error::Payload;
+use crate::value::{Array, HEAD_BYTES, decode_frame, encode, encode_body};
 use crate::{Error, ErrorKind, RemoteError, Result};
 
 pub const CALL: u8 = 1;
@@ -64,7 +65,7 @@ pub fn check_size(name: &str, len: usize, max_bytes: usize) -> Result<()> {
 
 /// What a server adds to its OPEN.
 pub fn server_additions(limit: Option<usize>, methods: &[&str]) -> Result<Vec<u8>> {
-    let (limit, names) = (limit.unwrap_or(0) as u32, encode(methods, Vec::new())?.to_bytes());
+    let (limit, names) = (limit.unwrap_or(0) as u32, encode(methods)?);
     Ok([&limit.to_le_bytes()[..], &(names.len() as u32).to_le_bytes(), &names].concat())
 }
 
@@ -72,7 +73,7 @@ pub fn server_additions(limit: Option<usize>, methods: &[&str]) -> Result<Vec<u8
 pub fn read_server_additions(mut additions: Bytes) -> Result<(Option<usize>, Vec<String>)> {
     let (limit, len) = (additions.try_get_u32_le()? as usize, additions.try_get_u32_le()?);
     additions.truncate(len as usize);
-    let methods: Vec<String> = decode(additions)?;
+    let methods: Vec<String> = decode_frame(additions)?;
     require(limit <= MAX_CONCURRENT_CALLS, "its limit on calls is out of range")?;
     require(methods.len() <= MAX_METHODS, "it lists too many methods")?;
     Ok(((limit > 0).then_some(limit), methods))
@@ -101,11 +102,11 @@ pub struct CallHead {
 impl CallHead {
     pub fn encode_headers(headers: &Headers) -> Result<Bytes> {
         check_headers(headers)?;
-        Ok(if headers.is_empty() { Bytes::new() } else { encode(headers, Vec::new())?.to_bytes() })
+        Ok(if headers.is_empty() { Bytes::new() } else { encode(headers)? })
     }
 
     pub fn decode_headers(&self) -> Result<Headers> {
-        let headers = if self.headers.is_empty() { Headers::new() } else { decode(self.headers.clone())? };
+        let headers = if self.headers.is_empty() { Headers::new() } else { decode_frame(self.headers.clone())? };
         check_headers(&headers)?;
         Ok(headers)
     }
@@ -151,24 +152,35 @@ enum Code {
     Number(f64),
 }
 
+/// The details are a value of their own inside this one, so that the error arrives even if they cannot be read.
 #[derive(Serialize, Deserialize)]
 struct Thrown {
     name: String,
     message: String,
     code: Option<Code>,
+    details: Option<Array<u8>>,
+    /// Why there are no details.
+    unsent: Option<String>,
 }
 
-pub fn encode_thrown(RemoteError { name, message, code }: &RemoteError) -> Body {
+pub fn encode_thrown(RemoteError { name, message, code, payload }: &RemoteError) -> Body {
     let cut = |text: &String| text.chars().take(LONGEST_ERROR_TEXT).collect();
-    let thrown = Thrown { name: cut(name), message: cut(message), code: code.as_ref().map(cut).map(Code::Text) };
-    encode(&thrown, Vec::new()).unwrap_or(Body::EMPTY)
+    let code = code.as_ref().map(|code| match payload.numeric_code.filter(|number| number.to_string() == *code) {
+        Some(number) => Code::Number(number),
+        None => Code::Text(cut(code)),
+    });
+    let (details, unsent) = (payload.details.clone().map(Array::from), payload.unsent.as_ref().map(cut));
+    encode_body(&Thrown { name: cut(name), message: cut(message), code, details, unsent }, Vec::new())
+        .unwrap_or(Body::EMPTY)
 }
 
 pub fn decode_thrown(body: Bytes) -> Result<RemoteError> {
-    let Thrown { name, message, code } = decode(body)?;
-    let code = code.map(|code| match code {
-        Code::Text(text) => text,
-        Code::Number(number) => number.to_string(),
-    });
-    Ok(RemoteError { name, message, code })
+    let Thrown { name, message, code, details, unsent } = decode_frame(body)?;
+    let (code, numeric_code) = match code {
+        Some(Code::Text(text)) => (Some(text), None),
+        Some(Code::Number(number)) => (Some(number.to_string()), Some(number)),
+        None => (None, None),
+    };
+    let payload = Box::new(Payload { numeric_code, details: details.map(Array::into_bytes), unsent });
+    Ok(RemoteError { name, message, code, payload })
 }

@@ -161,8 +161,9 @@ impl Engine {
 
     /// See [`Connection::cork`].
     pub fn cork(&mut self, id: ConnectionId) {
-        let Ok(connection) = self.connection_mut(id) else { return };
-        connection.cork();
+        let Some(entry) = self.connections.get_mut(id) else { return };
+        self.io.read_clock();
+        entry.connection.cork(&self.io);
         self.sends.pages_need_look = true;
         self.sync_timer_and_notices(id);
         self.apply_urgency(Urgency::AwaitsPoll);

@@ -15,6 +15,9 @@ use crate::{Batch, Buffers, Connection, ConnectionOptions, Error, ErrorKind, Pro
 
 /// One connection's part of the rules.
 pub trait Session: Send + Sync + 'static {
+    /// Whether most frames that arrive lead to a frame in return.
+    const ANSWERS_FRAMES: bool = false;
+
     fn handle_frames(&self, frames: impl Iterator<Item = Frame>) -> Result<()>;
     /// As [`Outbox::handle_sent`](crate::channels::Outbox::handle_sent).
     fn handle_sent(&self, tickets: &[Ticket]);
@@ -78,9 +81,12 @@ impl Carrier {
     }
 
     /// Returns when the peer has ended, or the session has finished.
-    async fn carry(&self, session: &impl Session) -> Result<()> {
+    async fn carry<S: Session>(&self, session: &S) -> Result<()> {
         while let Some(batch) = self.link.connection.follow(|| self.look(session)).await? {
-            self.hand_over(&batch, session)?;
+            let frames = self.hand_over(&batch, session)?;
+            if frames > 1 && S::ANSWERS_FRAMES {
+                self.link.expect_answers(frames);
+            }
             // The tasks that those frames have woken run before this one polls the network again.
             tokio::task::yield_now().await;
         }
@@ -106,15 +112,18 @@ impl Carrier {
     }
 
     /// A frame may wait for its reader, and must not keep alive much more than itself. So frames share their batch's memory only
-    /// if all of them go to one queue.
-    fn hand_over(&self, batch: &Batch, session: &impl Session) -> Result<()> {
-        let (mut first, mut is_uniform) = (None, true);
+    /// if all of them go to one queue. Returns how many frames there were.
+    fn hand_over(&self, batch: &Batch, session: &impl Session) -> Result<usize> {
+        let (mut first, mut is_uniform, mut frames) = (None, true, 0);
         for (data, tag) in batch.iter() {
             let head = Head::of_tag(tag).with(0);
             check_frame(head.kind, data.len(), self.limit, self.max_bytes)?;
             is_uniform &= *first.get_or_insert(head) == head;
+            frames += 1;
         }
         let body_of = |data| if is_uniform { batch.share(data) } else { Bytes::copy_from_slice(data) };
-        session.handle_frames(batch.iter().map(|(data, tag)| Frame { head: Head::of_tag(tag), body: body_of(data) }))
+        session
+            .handle_frames(batch.iter().map(|(data, tag)| Frame { head: Head::of_tag(tag), body: body_of(data) }))?;
+        Ok(frames)
     }
 }

@@ -1,12 +1,10 @@
-//! Feeds arbitrary bytes to the decoders of calls, topics and values, for the fuzz target and a property test. Nothing
+//! Feeds arbitrary bytes to the decoders of calls and topics, for the fuzz target and a property test. Nothing
 //! here may panic.
 
-use std::collections::BTreeMap;
 use std::task::Waker;
 use std::time::Instant;
 
 use bytes::Bytes;
-use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use crate::calls::{self, Client, Failure, NewCall, Server, ServerTerms};
@@ -14,22 +12,10 @@ use crate::channels::simulation::Wire;
 use crate::channels::{Body, BodyRef, Frame, FrameLimit, Head, Open, Outbox, check_frame};
 use crate::error::closed;
 use crate::topics::{self, Feed, Inboxes, Terms};
-use crate::value::{Array, Timestamp, decode};
+use crate::value::decode;
 use crate::{Address, Result, Topic, WhenSlow};
 
 const MAX_BYTES: usize = 200;
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-#[allow(dead_code, reason = "it is only decoded")]
-enum Value {
-    Bytes(Array<u8>),
-    Floats(Array<f64>),
-    Time(Timestamp),
-    List(Vec<Value>),
-    Map(BTreeMap<String, Value>),
-    Other(IgnoredAny),
-}
 
 /// Cuts the input into messages, each after three bytes: its kind and channel, its argument, and its length.
 fn for_each_frame(mut input: &[u8], limit: FrameLimit, mut handle: impl FnMut(Frame) -> Result<()>) -> Result<()> {
@@ -52,7 +38,7 @@ fn server(input: &[u8], now: Instant) -> Result<()> {
     let mut server = Server::new(ServerTerms::new([false, true], Some(2), MAX_BYTES), outbox(), MAX_BYTES);
     for_each_frame(input, calls::frame_limit, |frame| {
         let Some(call) = server.handle_frame(frame, now)? else { return Ok(()) };
-        let decoded = call.head.decode_headers().and_then(|_| decode::<Value>(call.request));
+        let decoded = call.head.decode_headers().and_then(|_| decode::<IgnoredAny>(call.request));
         server.poll_start(call.key, now, Waker::noop())?;
         server.poll_item(call.key, now, Waker::noop())?;
         if !call.head.streams_request {
@@ -114,12 +100,11 @@ pub fn patterns(input: &[u8]) {
         return;
     };
     let now = Instant::now();
-    let outcome = match choice % 5 {
+    let outcome = match choice % 4 {
         0 => server(input, now),
         1 => client(input, &address, now),
         2 => publisher(input, &address, now),
-        3 => subscriber(input, now),
-        _ => decode::<Value>(Bytes::copy_from_slice(input)).map(drop),
+        _ => subscriber(input, now),
     };
     drop(outcome);
 }

@@ -18,12 +18,14 @@ use crate::Result;
 use crate::calls::{CallId, Client};
 use crate::channels::{Body, Wait};
 use crate::error::closed;
-use crate::value::{decode, encode};
+use crate::value::{decode_frame, encode_body};
 
 /// One call, at either end.
 pub trait CallEnd: Send + Sync {
     fn poll_item(&self, waker: &Waker) -> Result<Wait<Option<Bytes>>>;
     fn poll_send(&self, item: &Body, waker: &Waker) -> Result<Wait<()>>;
+    /// The method's request has been decoded, and takes so much memory.
+    fn hold_request(&self, _footprint: usize) {}
     /// A send has been dropped while it waited.
     fn cancel_send(&self) {}
 }
@@ -43,7 +45,7 @@ impl<T: DeserializeOwned> Items<T> {
     /// The next item, or `None` at the end. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Result<Option<T>> {
         let call = self.call.as_ref().map_err(Clone::clone)?;
-        let item = try_wait(|waker| call.poll_item(waker)).await?.map(decode).transpose();
+        let item = try_wait(|waker| call.poll_item(waker)).await?.map(decode_frame).transpose();
         if let Err(error) = &item {
             self.call = Err(error.clone());
         }
@@ -65,7 +67,7 @@ impl<T: Serialize + ?Sized> ItemSender<T> {
 
     /// Waits until the reader has room, and fails if the call is over. If the future is dropped, the item is not sent.
     pub fn send(&mut self, item: &T) -> impl Future<Output = Result<()>> + Send + use<'_, T> {
-        let (item, call, yielded_at) = (encode(item, Vec::new()), &self.call, &mut self.yielded_at);
+        let (item, call, yielded_at) = (encode_body(item, Vec::new()), &self.call, &mut self.yielded_at);
         async move {
             let item = item?;
             // A source that is slow and never waits would keep every other call from this thread.

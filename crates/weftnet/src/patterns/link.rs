@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use super::burst_splitter::BurstSplitter;
 use crate::channels::{BodyRef, Head, Link, Part};
 use crate::connection::{self, StreamMessage};
 use crate::memory::{self, Span, Staging};
@@ -22,6 +23,7 @@ pub struct ConnectionLink {
     staging: Arc<Staging>,
     shares_memory: bool,
     pins_memory: bool,
+    splitter: BurstSplitter,
     /// Once a frame has been refused, no later frame may leave.
     first_refused: AtomicU64,
     pub is_in_outage: AtomicBool,
@@ -36,7 +38,24 @@ impl ConnectionLink {
             engine.connection(id).map(|it| (staging, it.can_lend_files(), it.pins_memory()))
         })??;
         let (first_refused, (is_in_outage, is_paused, is_closing)) = (Ticket::MAX.into(), Default::default());
-        Ok(Self { connection, staging, shares_memory, pins_memory, first_refused, is_in_outage, is_paused, is_closing })
+        let splitter = BurstSplitter::new();
+        Ok(Self {
+            connection,
+            staging,
+            shares_memory,
+            pins_memory,
+            splitter,
+            first_refused,
+            is_in_outage,
+            is_paused,
+            is_closing,
+        })
+    }
+
+    /// So many frames have arrived together, and their answers are to leave together.
+    pub fn expect_answers(&self, frames: usize) {
+        self.splitter.note_burst(frames);
+        self.connection.with_engine(|engine, id| engine.cork(id)).ok();
     }
 
     fn try_send(&self, message: StreamMessage, body: BodyRef<'_>) -> Result<bool> {
@@ -76,7 +95,7 @@ impl ConnectionLink {
 
 impl Link for ConnectionLink {
     fn try_pack(&self, head: Head, body: &[u8]) -> bool {
-        self.first_refused().is_none() && self.connection.try_pack(body, head.tag())
+        self.first_refused().is_none() && self.connection.try_pack(body, head.tag(), self.splitter.note_answer())
     }
 
     fn send(&self, head: Head, ticket: Ticket, body: BodyRef<'_>) -> bool {

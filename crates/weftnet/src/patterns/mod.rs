@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod background;
+mod burst_splitter;
 mod carrier;
 #[cfg(any(test, feature = "unstable-internals"))]
 pub mod fuzzing;

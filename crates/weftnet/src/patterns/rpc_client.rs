@@ -18,7 +18,7 @@ use crate::channels::{Body, Frame, FrameLimit, Open, Outbox, Wait};
 use crate::driver::timeout_while_running;
 use crate::error::closed;
 use crate::protocol::{Pattern, Ticket};
-use crate::value::encode;
+use crate::value::encode_body;
 use crate::{Address, ConnectOptions, Error, Manager, Result, ToAddresses};
 
 /// Calls [`RpcServer`](crate::RpcServer)s, in Rust or in Node.js. Clones are handles to the same client, and dropping
@@ -152,7 +152,7 @@ impl Call<'_> {
         let head = CallHead { timeout, expects_stream, streams_request, headers }.encode();
         let head_bytes = head.len();
         let frame = match request {
-            Some(request) => encode(request, head)?,
+            Some(request) => encode_body(request, head)?,
             None => head.into(),
         };
         let (method, request_bytes) = (method.into(), frame.len() - head_bytes);
@@ -266,6 +266,8 @@ struct ClientSession {
 }
 
 impl Session for ClientSession {
+    const ANSWERS_FRAMES: bool = true;
+
     fn handle_frames(&self, frames: impl Iterator<Item = Frame>) -> Result<()> {
         let (mut client, now) = (self.client.lock(), Instant::now());
         for frame in frames {

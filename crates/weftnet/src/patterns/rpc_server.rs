@@ -183,6 +183,8 @@ struct ServerSession {
 }
 
 impl Session for ServerSession {
+    const ANSWERS_FRAMES: bool = true;
+
     fn handle_frames(&self, frames: impl Iterator<Item = Frame>) -> Result<()> {
         let now = Instant::now();
         for frame in frames {
@@ -248,6 +250,10 @@ impl CallEnd for ServedCall {
 
     fn poll_send(&self, item: &Body, waker: &Waker) -> Result<Wait<()>> {
         self.server.lock().poll_send(self.key, item, Instant::now(), waker)
+    }
+
+    fn hold_request(&self, footprint: usize) {
+        self.server.lock().hold_request(self.key, footprint);
     }
 
     fn cancel_send(&self) {

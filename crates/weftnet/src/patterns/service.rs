@@ -15,7 +15,7 @@ use super::items::{CallEnd, ItemSender, Items};
 use crate::calls::{Failure, Headers, MAX_METHODS, expired};
 use crate::channels::Body;
 use crate::error::check_range;
-use crate::value::{decode, encode};
+use crate::value::{decode_with_footprint, encode_body};
 use crate::{Address, Caller, Error, ErrorKind, RemoteError, Result};
 
 /// What a method is told of its call.
@@ -92,7 +92,10 @@ pub trait Request: Sized {
 
 impl<T: DeserializeOwned> Request for T {
     fn of(incoming: Incoming) -> Result<Self> {
-        decode(incoming.value.ok_or_else(|| Error::new(ErrorKind::InvalidInput, "the method takes no stream"))?)
+        let frame = incoming.value.ok_or_else(|| Error::new(ErrorKind::InvalidInput, "the method takes no stream"))?;
+        let (request, footprint) = decode_with_footprint(&frame)?;
+        incoming.call.hold_request(footprint);
+        Ok(request)
     }
 }
 
@@ -140,7 +143,7 @@ impl Service {
         let run = move |incoming, context| -> Result<Running> {
             let running = method(Q::of(incoming)?, context);
             Ok(Box::pin(async {
-                encode(&running.await.map_err(Failure::Threw)?, Vec::new()).map(Some).map_err(Failure::BadReply)
+                encode_body(&running.await.map_err(Failure::Threw)?, Vec::new()).map(Some).map_err(Failure::BadReply)
             }))
         };
         self.with(name, Method { streams: false, run: Arc::new(run) })

@@ -2,21 +2,18 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Deref;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use serde::de::{self, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::codec::{attach, attachment};
-use super::{ATTACHMENT, Reference};
+use super::format::{ARRAY_BUFFER, BINARY, BUFFER, class_of};
+use super::handover::{offer_array, slice_of_frame};
 use crate::RegionSlice;
 use crate::channels::{Part, loans_of};
 
-/// The last of the array types that hold plain bytes.
-const DATA_VIEW: u8 = 4;
-
 mod sealed {
     pub trait Element: bytemuck::Pod + Send {
-        const ARRAY_TYPE: u8;
+        const KIND: u8;
     }
 }
 
@@ -24,17 +21,17 @@ mod sealed {
 pub trait Element: sealed::Element {}
 
 macro_rules! elements {
-    ($($element:ty = $array_type:literal),*) => {$(
+    ($($element:ty = $kind:literal),*) => {$(
         impl sealed::Element for $element {
-            const ARRAY_TYPE: u8 = $array_type;
+            const KIND: u8 = $kind;
         }
         impl Element for $element {}
     )*};
 }
 
-elements!(u8 = 1, i8 = 5, i16 = 6, u16 = 7, i32 = 8, u32 = 9, f32 = 10, f64 = 11, i64 = 12, u64 = 13);
+elements!(u8 = 0, i8 = 4, i16 = 5, u16 = 6, i32 = 7, u32 = 8, f32 = 9, f64 = 10, i64 = 11, u64 = 12);
 
-/// Numbers that travel beside a value, unencoded. Clones share them, and so does a call that sends them.
+/// Numbers that travel as one block of bytes. Clones share them, and so does a call that sends them.
 ///
 /// ```
 /// let weights = weftnet::value::Array::from(vec![0.5f32, 1.5]);
@@ -111,7 +108,7 @@ impl<T: Element + fmt::Debug> fmt::Debug for Array<T> {
 
 impl<T: Element> Serialize for Array<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        attach(T::ARRAY_TYPE, Part::Bytes(self.bytes.clone()), serializer)
+        offer_array(T::KIND, Part::Bytes(self.bytes.clone()), serializer)
     }
 }
 
@@ -124,10 +121,9 @@ impl<'de, T: Element> Deserialize<'de> for Array<T> {
 struct ArrayVisitor<T>(PhantomData<T>);
 
 impl<T: Element> ArrayVisitor<T> {
-    fn array<E: de::Error>(self, array_type: u8, bytes: Option<Bytes>) -> Result<Array<T>, E> {
-        let is_suitable = array_type == T::ARRAY_TYPE || (T::ARRAY_TYPE == 1 && (1..=DATA_VIEW).contains(&array_type));
-        let array = bytes.filter(|_| is_suitable).and_then(Array::of_bytes);
-        array.ok_or_else(|| E::invalid_type(de::Unexpected::Other("something else"), &self))
+    fn array<E: de::Error>(self, kind: u8, bytes: &[u8]) -> Result<Array<T>, E> {
+        let array = (kind == T::KIND).then(|| slice_of_frame(bytes)).and_then(Array::of_bytes);
+        array.ok_or_else(|| E::invalid_type(de::Unexpected::Other(class_of(kind)), &self))
     }
 }
 
@@ -139,13 +135,25 @@ impl<'de, T: Element> Visitor<'de> for ArrayVisitor<T> {
     }
 
     fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<Array<T>, E> {
-        self.array(1, Some(Bytes::copy_from_slice(bytes)))
+        self.array(BUFFER, bytes)
     }
 
-    fn visit_newtype_struct<D: Deserializer<'de>>(self, deserializer: D) -> Result<Array<T>, D::Error> {
-        let (extension, data) = <(i8, serde_bytes::ByteBuf)>::deserialize(deserializer)?;
-        let reference = Reference::decode(&data).filter(|_| extension == ATTACHMENT);
-        self.array(reference.map_or(0, |reference| reference.array_type), reference.and_then(attachment))
+    /// The item is a tag, a length, padding and the elements.
+    fn visit_newtype_struct<D: Deserializer<'de>>(self, item: D) -> Result<Array<T>, D::Error> {
+        let mut item = <&[u8]>::deserialize(item)?;
+        let (tag, len) = (item.try_get_u8().unwrap_or(0), item.try_get_u32_le().unwrap_or(0));
+        self.array(tag.wrapping_sub(BINARY), &item[item.len().saturating_sub(len as usize)..])
+    }
+}
+
+/// Bytes that are an `ArrayBuffer` in JavaScript, and not a `Buffer`.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(transparent)]
+pub struct ArrayBuffer(pub Array<u8>);
+
+impl Serialize for ArrayBuffer {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        offer_array(ARRAY_BUFFER, Part::Bytes(self.0.bytes.clone()), serializer)
     }
 }
 
@@ -168,6 +176,6 @@ impl<T: Element> Serialize for Lent<T> {
         if !self.part.bytes().len().is_multiple_of(size_of::<T>()) {
             return Err(serde::ser::Error::custom("a lent slice ends inside an element"));
         }
-        attach(T::ARRAY_TYPE, self.part.clone(), serializer)
+        offer_array(T::KIND, self.part.clone(), serializer)
     }
 }

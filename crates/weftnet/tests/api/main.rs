@@ -10,6 +10,7 @@ mod closing;
 #[path = "../common/mod.rs"]
 mod common;
 mod errors;
+mod holding_requests;
 mod listening;
 mod losing_nothing;
 mod process;

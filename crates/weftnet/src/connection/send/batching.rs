@@ -120,8 +120,9 @@ impl Connection {
     }
 
     /// For a writer that knows of a burst before its first message.
-    pub fn cork(&mut self) {
+    pub fn cork(&mut self, io: &Io) {
         let Some(framed) = self.as_framed_mut() else { return };
+        framed.page.shared().lock().note_sent(io.bursts.join(io.now));
         framed.page.cursor().cork();
         framed.batching.is_active = true;
     }
