@@ -440,6 +440,7 @@ test('on a busy client, a call heeds its signal and deadline whether it is over 
   const expiring = codeOf(client.call('wait', 1, { timeoutMs: 100 }))
   stops[1].abort('quick')
   stops[2].abort('early')
+  await t.throwsAsync(client.call('wait', 1, { signal: new EventTarget() }), { instanceOf: TypeError })
   t.deepEqual(await Promise.all([quick, early, expiring]), ['quick', 'early', 'ETIMEDOUT'])
   t.true(await isPending(late))
   stops[3].abort('late')

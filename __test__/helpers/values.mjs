@@ -26,6 +26,8 @@ const POISONS = [
   new WeakMap(),
   new SharedArrayBuffer(1),
   Object(1),
+  new Set().values(),
+  Object.setPrototypeOf([1], null),
   Object.create({ inherited: 1 }),
   Object.create(Object.create(null)),
   Object.create(Map.prototype),

@@ -156,6 +156,8 @@ test('call prints a reply or a stream as JSON, and names what went wrong', async
     echo: (value) => [value, typeof value?.id],
     exotic: () => ({ text: '\x1b\x9b', bytes: Buffer.of(1), ids: BigUint64Array.of(2n ** 64n - 1n), at: new Date(0) }),
     fail: () => Promise.reject(new Error('no\x1b[2J')),
+    collections: () => [new Map([[1, new Set([2n])]]), new ArrayBuffer(1)],
+    refuse: () => Promise.reject({ why: '\x1b' }),
     async *count() {
       yield* [1, 2]
     },
@@ -170,6 +172,8 @@ test('call prints a reply or a stream as JSON, and names what went wrong', async
       '{"text":"\\u001b\\u009b","bytes":[1],"ids":[18446744073709551615],"at":"1970-01-01T00:00:00.000Z"}\n',
       /^$/,
     ],
+    ['collections', 0, '[[[1,[2]]],[0]]\n', /^$/],
+    ['refuse', 1, '', /with the details \{"why":"\\u001b"\}/],
     ['count --stream', 0, '1\n2\n', /^$/],
     ['count', 1, '', /add --stream/],
     ['fail', 1, '', /threw Error: no\\x1b.*ERR_REMOTE/],

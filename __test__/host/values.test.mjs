@@ -184,6 +184,17 @@ test('small requests that decode into much make their calls wait, and hold up no
   t.deepEqual(await Promise.all(calls), Array(10).fill(1_000_000))
 })
 
+for (const language of ['Node', 'Rust'])
+  test(`streams that hold large requests get their credit while many more wait, on a ${language} server`, async (t) => {
+    async function* count() {
+      for (let index = 0; index < 100; index++) yield index
+    }
+    const client = await dial(t, language === 'Rust' ? await rustServer(t) : (await serve(t, { count })).address)
+    const request = Buffer.alloc(16 * MiB)
+    const streams = await Promise.all(list(50, () => collect(client.stream('count', request))))
+    t.deepEqual(streams, Array(50).fill(list(100, (index) => index)))
+  })
+
 test('calls that wait for room can be given up, and large requests that strays hold make a method refuse', async (t) => {
   const [release, started] = [gate(), []]
   const hold = ({ id }) => started.push(id) && release

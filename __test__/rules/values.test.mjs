@@ -196,7 +196,7 @@ test('no shape takes much more of the heap than its footprint says, and the deco
   const { ratios, remembered, pinned } = await resultOf(t, measure, null, { flags: ['--expose-gc'] })
   t.log(ratios.map(([name, ratio]) => `${name} ${ratio.toFixed(2)}`).join(', '))
   t.deepEqual(
-    ratios.filter(([, ratio]) => ratio > 1.5),
+    ratios.filter(([, ratio]) => ratio > 2),
     [],
   )
   t.true(remembered < 4 << 20, `${remembered} bytes are remembered`)

@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = weftnet::internals::fuzz_values(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    weftnet::internals::fuzz_values(input);
+});

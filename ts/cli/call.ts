@@ -1,6 +1,6 @@
 // `weftnet call`: one call, with its request and its reply as JSON.
 import { fstatSync } from 'node:fs'
-import { RpcClient, type WeftError } from '../index'
+import { type RemoteError, RpcClient, type WeftError } from '../index'
 import { dialOptions, explain, type PeerOptions, UsageError } from './connecting'
 import { formatJson, parseJson } from './json'
 import { printLines } from './terminal'
@@ -38,8 +38,9 @@ export async function call(peerOptions: PeerOptions, words: string[], streams: b
   }
   await printLines(lines()).catch((error: Error) => {
     error.message = error.message.replace(/use `stream`$/, 'add --stream').replace(/use `call`$/, 'leave out --stream')
-    const { code } = (error.cause ?? {}) as { code?: unknown }
+    const { code, details, message } = (error.cause ?? {}) as Partial<RemoteError>
     if (code !== undefined) error.message += `, with the code ${code}`
+    if (details !== undefined && details !== message) error.message += `, with the details ${formatJson(details)}`
     throw error
   })
   await client.close()

@@ -84,13 +84,18 @@ export function deadlineOf(value: unknown, ...others: string[]): Deadline {
   return deadlineAmong(value)
 }
 
+/** On Node 20 each signal has a hidden class of its own, which makes reading a property slow. So the usual case reads none. */
+function isSignal(value: AbortSignal): boolean {
+  if (value instanceof AbortSignal) return true
+  const { addEventListener, aborted } = Object(value)
+  return typeof addEventListener === 'function' && typeof aborted === 'boolean'
+}
+
 /** For options that are checked as a whole elsewhere. */
 export function deadlineAmong(value: unknown): Deadline {
   const options = optionsOf(value)
   const signal = options.signal as AbortSignal | undefined
-  // On Node 20 each signal has a hidden class of its own, and `in` is spared the cost of caching that.
-  if (signal !== undefined && !(typeof signal === 'object' && signal !== null && 'addEventListener' in signal))
-    throw wrongType('signal', 'an AbortSignal', signal)
+  if (signal !== undefined && !isSignal(signal)) throw wrongType('signal', 'an AbortSignal', signal)
   return { timeoutMs: optional(options, 'timeoutMs', amount), signal }
 }
 
@@ -133,7 +138,11 @@ export function dataOf(value: unknown): Uint8Array | Uint8Array[] {
   if (Array.isArray(value)) return viewsOf(value)
   if (types.isAnyArrayBuffer(value)) return new Uint8Array(value)
   if (ArrayBuffer.isView(value)) return viewOf('data', value)
-  throw wrongType('data', 'a string, Buffer, TypedArray, DataView, ArrayBuffer or array of views', value)
+  throw wrongType(
+    'data',
+    'a string, Buffer, TypedArray, DataView, ArrayBuffer or array of views (`encode` makes a Buffer of any value)',
+    value,
+  )
 }
 
 export function sizeOf(data: Uint8Array | Uint8Array[]): number {

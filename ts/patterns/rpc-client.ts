@@ -81,7 +81,7 @@ async function* failing(error: unknown): AsyncGenerator<never> {
  * A call rejects with
  * - ERR_REMOTE if the method threw, or its reply cannot be sent: `cause` is a `RemoteError`, with that error's `name`,
  *   `message`, `code` and `details`;
- * - ERR_OVERLOADED if too many calls to the method were given up and are still running, so that this one has not run;
+ * - ERR_OVERLOADED if it has not run, as the server holds too many of the method's calls, such as given-up ones that still run;
  * - ERR_NO_METHOD if there is none of that name, or it streams where `call` was used, or the reverse;
  * - ERR_UNAVAILABLE if it was never sent, as no server was connected in time: `cause` is the last dial's error;
  * - ETIMEDOUT if its own deadline passed otherwise;

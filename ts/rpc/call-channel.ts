@@ -11,6 +11,8 @@ export class CallChannel {
   readonly id: number
   /** The lane of the call that has it. */
   lane = 0
+  /** At a client, the size of that call's request. */
+  requestBytes = 0
   readonly #multiplexer: Multiplexer
   readonly #account: Account | undefined
   #callTicket = NO_TICKET

@@ -1,4 +1,5 @@
 import type { X509Certificate } from 'node:crypto'
+import { inspect } from 'node:util'
 import type { Address } from '../common/types'
 import type { Headers } from './wire'
 
@@ -34,6 +35,11 @@ class Context {
     this.remoteAddress = call.remoteAddress
     this.peerMetadata = peerMetadata
     this.peerCertificate = peerCertificate
+  }
+
+  /** `inspect` looks behind a proxy, where the signal may not have been made yet. */
+  [inspect.custom](): object {
+    return { ...this }
   }
 
   /** The context, with its signal made if that is the property that is asked for. */

@@ -192,7 +192,8 @@ export class ClientCall implements ItemOrigin, ItemDestination {
       return errorAt(this.remoteAddress, 'ERR_NO_METHOD', `${this.#name} ${hasRun}${advice}`)
     }
     if (reason === FailureReason.Overloaded) {
-      const why = 'has not run: too many of its calls were given up and are still running; it should heed its `signal`'
+      const why =
+        'has not run: the server holds too many of its calls, such as those that were given up and ignore their `signal`'
       return errorAt(this.remoteAddress, 'ERR_OVERLOADED', `${this.#name} ${why}`)
     }
     const what = REMOTE_FAILURES[reason]

@@ -5,7 +5,8 @@ import { type FrameHandler, Multiplexer } from '../channels/multiplexer'
 import { CONNECTION, expect, readU32 } from '../channels/wire'
 import { CallChannel } from './call-channel'
 import type { CallCarrier, ClientCall } from './client-call'
-import { laneOf, MAX_CONCURRENT_CALLS, MOST_CHANNELS, Places } from './places'
+import { laneOf, MAX_CONCURRENT_CALLS, MOST_CHANNELS, methodOf, Places } from './places'
+import { RequestTally } from './request-tally'
 import { CallKind, checkSize, decodeValue, type FailureReason, largestValue, MAX_METHODS } from './wire'
 
 export interface SessionOwner {
@@ -25,6 +26,8 @@ export class ClientSession implements FrameHandler, CallCarrier {
   readonly multiplexer: Multiplexer
   /** A call keeps its place until the server's last frame, even if it is cancelled. */
   places = new Places(1)
+  /** The requests under way, which the server may have to hold. */
+  #requests = new RequestTally(0, 0)
   readonly #owner: SessionOwner
   readonly #maxBytes: number
   #methodIds = new Map<string, number>()
@@ -55,7 +58,8 @@ export class ClientSession implements FrameHandler, CallCarrier {
 
   hasRoomFor({ method, isStream }: ClientCall): boolean {
     const methodId = this.#methodIds.get(method)
-    return this.hasRoom && (methodId === undefined || this.places.hasRoomIn(laneOf(methodId, isStream)))
+    if (!this.hasRoom || methodId === undefined) return this.hasRoom
+    return this.places.hasRoomIn(laneOf(methodId, isStream)) && this.#requests.hasRoomFor(methodId)
   }
 
   /** It must have room for the call. */
@@ -74,7 +78,9 @@ export class ClientSession implements FrameHandler, CallCarrier {
       const channel = this.#freeChannels.pop() ?? this.#newChannel()
       this.#calls[channel.id] = call
       channel.lane = laneOf(methodId, call.isStream)
+      channel.requestBytes = call.requestBytes
       this.places.take(channel.lane)
+      this.#requests.add(methodId, call.requestBytes)
       this.#unsettledCalls++
       call.send(this, channel, methodId, timeLeftMs)
     }
@@ -99,6 +105,7 @@ export class ClientSession implements FrameHandler, CallCarrier {
     this.#calls[channel.id] = undefined
     this.#freeChannels.push(channel)
     this.places.free(channel.lane)
+    this.#requests.add(methodOf(channel.lane), -channel.requestBytes)
     this.#owner.handleRoom()
   }
 
@@ -128,6 +135,7 @@ export class ClientSession implements FrameHandler, CallCarrier {
     const names = decodeValue(additions.subarray(8, 8 + length), 'methods')
     expect(Array.isArray(names) && names.length <= MAX_METHODS, 'its list of methods is malformed')
     this.places = new Places(limit)
+    this.#requests = new RequestTally(names.length, this.multiplexer.peerMaxBytes)
     this.#methodIds = new Map(names.map((name, id) => [name, id]))
     this.#owner.handleReady()
   }

@@ -13,6 +13,10 @@ export function laneOf(methodId: number, isStream: boolean): number {
   return 2 * methodId + Number(isStream)
 }
 
+export function methodOf(lane: number): number {
+  return lane >> 1
+}
+
 export class Places {
   size = 0
   /** Also the highest channel. */

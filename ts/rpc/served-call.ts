@@ -52,7 +52,7 @@ export interface CallHost {
   readonly strays: Strays | undefined
   readonly itemBudget: ItemBudget
   readonly requestBudget: RequestBudget
-  /** Counts the bytes of the calls whose methods have yet to start. */
+  /** Counts the bytes of the calls whose methods have yet to start, but for those that wait for the request budget. */
   addUnreadBytes(change: number): void
   /** Has `start` called again, in the call's turn. */
   startLater(call: ServedCall): void
@@ -80,6 +80,8 @@ export class ServedCall implements ItemOrigin, ItemDestination, WaitingCall {
   readonly #lender = new Lender()
   /** The CALL, until the method starts. */
   #frame: Buffer | undefined
+  /** What it adds to its host's unread bytes. */
+  #unreadBytes: number
   readonly #headerBytes: number
   readonly #expectsStream: boolean
   readonly #expiresAt: number
@@ -102,6 +104,7 @@ export class ServedCall implements ItemOrigin, ItemDestination, WaitingCall {
     this.#method = method
     this.#budget = budget
     this.#frame = frame
+    this.#unreadBytes = frame.length
     this.#headerBytes = word & 0xffff
     expect(this.#valueStart <= frame.length, 'a frame is cut short')
     expect(frame.length - this.#valueStart <= largestValue(host.maxBytes), 'a request is too large')
@@ -154,8 +157,10 @@ export class ServedCall implements ItemOrigin, ItemDestination, WaitingCall {
     // The running calls may need the claim in order to finish.
     this.#releaseClaim()
     this.#awaitsRoom = true
-    this.#leaveRequestLine ??= this.#host.requestBudget.joinLine(this.#method.id, this)
-    this.#setAside()
+    this.#leaveRequestLine ??= this.#host.requestBudget.joinLine(this.#method.id, this, this.#unreadBytes)
+    this.#stopCountingAsUnread()
+    if (this.#leaveRequestLine) this.#setAside()
+    else this.#fail(FailureReason.Overloaded)
   }
 
   handleRoom(): void {
@@ -182,8 +187,13 @@ export class ServedCall implements ItemOrigin, ItemDestination, WaitingCall {
   #takeFrame(): Buffer | undefined {
     const frame = this.#frame
     this.#frame = undefined
-    if (frame) this.#host.addUnreadBytes(-frame.length)
+    this.#stopCountingAsUnread()
     return frame
+  }
+
+  #stopCountingAsUnread(): void {
+    if (this.#unreadBytes > 0) this.#host.addUnreadBytes(-this.#unreadBytes)
+    this.#unreadBytes = 0
   }
 
   #tryClaim(): boolean {

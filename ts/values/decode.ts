@@ -5,7 +5,7 @@ import { MANY_NAMES } from './names'
 import { cutShort, Reader } from './reader'
 import { collectionStep, propertyStep, Refusal } from './refusal'
 
-/** What V8 takes for an item at most, roughly: for any item, and on top of that for one that is an object or a key. */
+/** What V8 takes for an item at most, roughly: for any item, and on top of that for an object, or a key that is spelled out. */
 const [ITEM_FOOTPRINT, OBJECT_FOOTPRINT] = [32, 96]
 /** Once an object has had this index, V8 keeps its indexes in a hash table. */
 const SPARSE_INDEX = 2 ** 30
@@ -67,6 +67,7 @@ export class Decoder {
       case Tag.Int32:
         return this.#reader.int32()
       case Tag.Float64:
+      case Tag.WholeFloat64:
         return this.#reader.float()
       case Tag.Object:
         return this.#record(this.#newRecord(), depth + 1)
@@ -164,7 +165,6 @@ export class Decoder {
         throw Refusal.within(error, record, propertyStep(`${key}`))
       }
     }
-    this.#objects += keys
     return record
   }
 
@@ -176,6 +176,7 @@ export class Decoder {
   /** A key that V8 takes for an index is returned as a number. */
   #key(tag: Tag): string | number {
     if (tag === Tag.HighName) return this.#nameIn(this.#reader.byte())
+    this.#objects++
     if (tag === Tag.NewName) {
       const name = this.#reader.name()
       names[this.#names++ & (Format.NameSlots - 1)] = name

@@ -40,7 +40,11 @@ class Encoder {
 
   #count(items: number): void {
     this.#itemsLeft -= items
-    if (this.#itemsLeft < 0) throw new Refusal(`takes the value past ${Limit.Items} items; use a typed array`, true)
+    if (this.#itemsLeft < 0)
+      throw new Refusal(
+        `takes the value past ${Limit.Items} items; put numbers in a typed array, or stream the value in parts`,
+        true,
+      )
   }
 
   #item(value: unknown, depth: number): void {
@@ -79,6 +83,7 @@ class Encoder {
     if (depth > Limit.Depth) throw tooDeep()
     const keys = Object.keys(record)
     let index = 0
+    if (keys[0] === '0' && isListLike(record)) throw new Refusal('is a list that is no ordinary array')
     this.#count(2 * keys.length)
     this.#writer.tag(tag)
     try {
@@ -154,12 +159,18 @@ class Encoder {
   }
 }
 
+function isListLike(record: object): boolean {
+  return types.isArgumentsObject(record) || Array.isArray(record) || ArrayBuffer.isView(record)
+}
+
 function tooDeep(): Refusal {
   return new Refusal(`is nested deeper than ${Limit.Depth} levels`, true)
 }
 
 function strangeObject(value: object): Refusal {
   if (types.isGeneratorObject(value)) return new Refusal('is a generator (a stream must be async, and the whole value)')
+  if (typeof (value as Iterator<unknown>).next === 'function')
+    return new Refusal('is an iterator (copy it with `[...iterator]`)')
   const Class: unknown = value.constructor
   if (typeof Class !== 'function' || Class.prototype !== getPrototypeOf(value))
     return new Refusal('is an object that inherits from another (copy it with `{ ...object }`)')

@@ -35,6 +35,7 @@ export const enum Tag {
   NewName,
   HighName,
   Some,
+  WholeFloat64,
 }
 
 export const enum Format {

@@ -72,7 +72,7 @@ export class Reader {
 
   get isAtNumber(): boolean {
     const tag = this.#bytes[this.#at]
-    return tag < Tag.ShortLatin1 || tag === Tag.Int32 || tag === Tag.Float64
+    return tag < Tag.ShortLatin1 || tag === Tag.Int32 || isFloat(tag)
   }
 
   /** Fills an array for as long as numbers come, and returns how many have. V8 boxes no number in an array that only this fills. */
@@ -84,7 +84,7 @@ export class Reader {
       const tag = view.getUint8(at)
       if (tag < Tag.ShortLatin1) array[index] = tag
       else if (tag === Tag.Int32 && at + 5 <= this.#end) array[index] = view.getInt32(at + 1, true)
-      else if (tag === Tag.Float64 && at + 9 <= this.#end) array[index] = view.getFloat64(at + 1, true)
+      else if (isFloat(tag) && at + 9 <= this.#end) array[index] = view.getFloat64(at + 1, true)
       else break
       at += tag < Tag.ShortLatin1 ? 1 : tag === Tag.Int32 ? 5 : 9
     }
@@ -163,6 +163,10 @@ function spell(bytes: Buffer, start: number, length: number): string {
   const codes = CODES[length]
   for (let index = 0; index < length; index++) codes[index] = bytes[start + index]
   return String.fromCharCode.apply(undefined, codes)
+}
+
+function isFloat(tag: Tag): boolean {
+  return tag === Tag.Float64 || tag === Tag.WholeFloat64
 }
 
 function copyOf(memory: ArrayBufferLike, offset: number, length: number): ArrayBuffer {

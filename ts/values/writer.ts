@@ -261,7 +261,8 @@ function writeNumber(view: DataView, at: number, number: number): number {
     view.setInt32(at + 1, number, true)
     return at + 5
   }
-  view.setUint8(at, Tag.Float64)
+  const isWhole = number !== 0 && Math.trunc(number) === number && Math.abs(number) <= 2 ** 53
+  view.setUint8(at, isWhole ? Tag.WholeFloat64 : Tag.Float64)
   view.setFloat64(at + 1, number, true)
   return at + 9
 }

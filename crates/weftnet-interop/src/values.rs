@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use weftnet::value::Array;
-use weftnet::{ConnectOptions, Manager, RemoteError, RpcClient, RpcServer, ServeOptions, Service};
+use weftnet::{ConnectOptions, ItemSender, Manager, RemoteError, RpcClient, RpcServer, ServeOptions, Service};
 
 use crate::trees::{Number, Tree, tree_of};
 use crate::{Outcome, announce};
@@ -52,6 +52,12 @@ pub async fn serve(manager: &Manager, next: &[String]) -> Outcome {
         "number": Number, "string": String, "ids": BTreeMap<u64, u8>, "tree": Tree)
     .method("make", async |seed: u64, _| tree(seed))
     .method("matches", async |(seed, got): (u64, Tree), _| Ok(tree(seed)? == got))
+    .stream("count", async |_held: Array<u8>, mut to: ItemSender<u32>, _| {
+        for index in 0..100 {
+            to.send(&index).await?;
+        }
+        Ok(())
+    })
     .method("over quota", async |(): (), _| {
         let quota = Quota { used: 7, limits: vec![0.5].into() };
         Err::<(), _>(RemoteError::new("over quota").with_code("E_QUOTA").with_details(&quota))

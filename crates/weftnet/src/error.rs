@@ -65,7 +65,7 @@ pub enum ErrorKind {
     Unavailable,
     /// A tagged receive cannot be served, as unread messages with other tags fill the window.
     WouldDeadlock,
-    /// A call has not run, as too many calls to its method were given up and are still running in a Node.js server.
+    /// A call has not run, as the server holds too many calls to its method, such as those that were given up and still run.
     Overloaded,
 }
 

@@ -169,8 +169,10 @@ impl Call {
             }
             WRONG_RESULT => self.error(ErrorKind::NoMethod, "has run, but returns a stream"),
             EXPIRED => self.timed_out(true),
-            OVERLOADED => self
-                .error(ErrorKind::Overloaded, "has not run: too many of its calls were given up and are still running"),
+            OVERLOADED => self.error(
+                ErrorKind::Overloaded,
+                "has not run: the server holds too many of its calls, such as those that were given up and still run",
+            ),
             _ => return Err(violation("it has failed a call for no known reason")),
         })
     }

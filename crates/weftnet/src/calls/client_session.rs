@@ -7,6 +7,7 @@ use slab::Slab;
 
 use super::client_call::{Call, CallId, NewCall};
 use super::places::{Lane, MOST_CHANNELS, Places};
+use super::request_tally::RequestTally;
 use super::wire::*;
 use crate::channels::{Body, BodyRef, Head, Open, Outbox};
 use crate::protocol::{Ticket, violation};
@@ -19,6 +20,7 @@ struct Channel {
     /// `None` once the call has been cancelled.
     call: Option<CallId>,
     lane: Lane,
+    request_bytes: usize,
     /// That of its CALL, if the CALL did not leave at once.
     ticket: Option<Ticket>,
 }
@@ -30,6 +32,8 @@ pub struct Session {
     methods: HashMap<String, u16>,
     /// A call keeps its place until the server's last frame, even if it is cancelled.
     places: Places,
+    /// The requests under way, which the server may have to hold.
+    requests: RequestTally,
     /// By channel, less 1.
     channels: Slab<Channel>,
     checked_at: Instant,
@@ -45,6 +49,7 @@ impl Session {
             checked_at: now,
             address: address.clone(),
             peer_max_bytes: open.max_bytes,
+            requests: RequestTally::new(names.len(), open.max_bytes),
             methods: names.into_iter().zip(0..=u16::MAX).collect(),
             places: Places::new(limit),
             channels: Slab::new(),
@@ -68,7 +73,10 @@ impl Session {
     }
 
     pub fn has_room_for(&self, call: &NewCall) -> bool {
-        self.has_room() && self.lane_of(call).is_none_or(|lane| self.places.has_room_in(lane))
+        self.has_room()
+            && self
+                .lane_of(call)
+                .is_none_or(|lane| self.places.has_room_in(lane) && self.requests.has_room_for(lane.method))
     }
 
     fn lane_of(&self, call: &NewCall) -> Option<Lane> {
@@ -89,7 +97,8 @@ impl Session {
         if let Some(ticket) = ticket {
             self.outbox.keep(ticket, frame);
         }
-        self.channels.insert(Channel { call: Some(id), lane, ticket });
+        self.channels.insert(Channel { call: Some(id), lane, request_bytes: call.terms.request_bytes, ticket });
+        self.requests.change(lane.method, 0, call.terms.request_bytes);
         self.places.take(lane);
         self.unsettled_calls += 1;
         if call.has_request_ended {
@@ -132,8 +141,9 @@ impl Session {
     }
 
     fn free(&mut self, channel: u32) {
-        let Channel { call, lane, .. } = self.channels.remove(channel as usize - 1);
+        let Channel { call, lane, request_bytes, .. } = self.channels.remove(channel as usize - 1);
         self.places.free(lane);
+        self.requests.change(lane.method, request_bytes, 0);
         self.unsettled_calls -= usize::from(call.is_some());
         self.close_if_drained();
     }

@@ -8,6 +8,7 @@ mod client_session;
 mod places;
 mod reply_budget;
 mod request_budget;
+mod request_tally;
 mod server;
 #[cfg(test)]
 mod simulation;

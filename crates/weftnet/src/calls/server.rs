@@ -76,7 +76,9 @@ struct Served {
     requests: Option<ItemQueue>,
     replies: Option<Credit>,
     claim: Claim,
-    /// The bytes of its CALL, until its method starts.
+    /// The size of its CALL.
+    frame_bytes: usize,
+    /// `frame_bytes`, until its method starts or it waits for the request budget.
     unread_bytes: usize,
     /// The memory that its request takes, from when its method starts.
     held_bytes: usize,
@@ -248,6 +250,7 @@ impl Server {
             requests: head.streams_request.then(ItemQueue::of_request),
             replies: streams.then(Credit::of_reply),
             claim: Claim::None,
+            frame_bytes,
             unread_bytes: 0,
             held_bytes: 0,
             starter: Waiter::default(),
@@ -263,14 +266,18 @@ impl Server {
         let call = find(&mut self.calls, key)?;
         self.shared.update(key.channel, call, |call| call.check(now))?;
         let method = call.lane.method;
-        if !self.shared.requests.admit(method, key.serial, waker) {
+        if !self.shared.requests.admits(method, key.serial) {
             // The running calls may need the claim, or the place in its line, in order to finish.
             self.shared.budgets.entry(method).or_default().release(&mut call.claim);
-            return Ok(call.starter.until(waker, call.deadline));
+            if !self.shared.requests.join_line(method, key.serial, call.frame_bytes, waker) {
+                call.abort.set(Error::new(ErrorKind::Overloaded, "too many requests are waiting")).ok();
+            }
+            self.shared.set_unread(call, 0);
+            return call.check(now).map(|()| call.starter.until(waker, call.deadline));
         }
         let claimed = self.shared.poll_claim(call, now, waker);
         if matches!(claimed, Wait::Ready(())) {
-            self.shared.requests.hold(method, &mut call.held_bytes, call.unread_bytes);
+            self.shared.requests.hold(method, &mut call.held_bytes, call.frame_bytes);
             self.shared.requests.leave_line(method, key.serial);
             self.shared.set_unread(call, 0);
         }
@@ -340,6 +347,7 @@ impl Server {
             Ok(reply)
         });
         let (kind, reason, body) = match (aborted, outcome) {
+            (Some(why), _) if why.kind() == ErrorKind::Overloaded => (FAILED, OVERLOADED, Body::EMPTY),
             (Some(why), _) => {
                 (FAILED, if why.kind() == ErrorKind::TimedOut { EXPIRED } else { CANCELLED }, Body::EMPTY)
             }

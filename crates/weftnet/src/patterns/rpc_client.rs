@@ -30,7 +30,8 @@ use crate::{Address, ConnectOptions, Error, Manager, Result, ToAddresses};
 /// - [`NoMethod`](crate::ErrorKind::NoMethod) if there is none of that name and shape;
 /// - [`Unavailable`](crate::ErrorKind::Unavailable) if it was never sent, as no server was connected in time;
 /// - [`TimedOut`](crate::ErrorKind::TimedOut) if its own timeout passed otherwise;
-/// - [`Overloaded`](crate::ErrorKind::Overloaded) if a Node.js server has too many of its method's calls still running;
+/// - [`Overloaded`](crate::ErrorKind::Overloaded) if the server holds too many of its method's calls, so that it has not run;
+/// - [`Protocol`](crate::ErrorKind::Protocol) if its reply is not of the type that was asked for;
 /// - [`Reset`](crate::ErrorKind::Reset) if its connection was lost, and it may have run. A call that had not left goes
 ///   to another connection.
 #[derive(Clone)]

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 
 use bytes::Bytes;
 use serde::de::value::{BorrowedBytesDeserializer, CowStrDeserializer};
-use serde::de::{self, DeserializeOwned, DeserializeSeed, Error as _, Unexpected, Visitor};
+use serde::de::{self, DeserializeOwned, DeserializeSeed, Error as _, IntoDeserializer, Unexpected, Visitor};
 
 use super::format::*;
 use super::handover::SharedFrame;
@@ -20,42 +20,31 @@ const MOST_WRAPPERS: usize = 64;
 
 /// Also returns about how much memory the value takes.
 pub fn deserialize<T: DeserializeOwned>(frame: &Bytes) -> Result<(T, usize)> {
-    let mut lessons = Lessons::default();
+    let mut flat_options = Vec::new();
     loop {
-        let (reader, limits, known) = (Reader::new(frame), Limits::new(), lessons.flat_options.len());
-        let (frame, lessons) = (SharedFrame::new(frame), &mut lessons);
-        let deserializer = Deserializer { reader, frame, limits, lessons, footprint: 0, wrappers: 0, is_key: false };
+        let (reader, limits, known) = (Reader::new(frame), Limits::new(), flat_options.len());
+        let (frame, flat_options) = (SharedFrame::new(frame), &mut flat_options);
+        let deserializer =
+            Deserializer { reader, frame, limits, flat_options, footprint: 0, wrappers: 0, is_key: false };
         let outcome = deserializer.whole_value();
-        if outcome.is_ok() || !lessons.is_worth_another_try(known) {
+        if outcome.is_ok() || flat_options.len() == known {
             return outcome;
         }
     }
 }
 
-/// serde does not always say which type it wants. Where the first guess fails, the value is read again with the other.
-#[derive(Default)]
-struct Lessons {
-    /// An internally tagged enum or a flattened struct reads its items before it knows their types. JavaScript writes `Date.now()`
-    /// as a float, and a `u64` in there would refuse that.
-    has_met_whole_float: bool,
-    gives_whole_floats_as_integers: bool,
-    /// Types that were offered `Some(None)`, and have no second level. A field that tells null from absent is written as an
-    /// `Option<Option<T>>`, and often read as an `Option<T>`.
-    flat_options: Vec<&'static str>,
-}
-
-impl Lessons {
-    fn is_worth_another_try(&mut self, flat_options_before: usize) -> bool {
-        self.flat_options.len() > flat_options_before
-            || (self.has_met_whole_float && !std::mem::replace(&mut self.gives_whole_floats_as_integers, true))
-    }
+/// Whether `T` is the buffer that serde reads a tagged enum or a flattened struct into, before it knows the types of the fields.
+fn is_serde_buffer<T>() -> bool {
+    type_name::<T>().starts_with("serde") && type_name::<T>().contains("::content::Content")
 }
 
 struct Deserializer<'de, 'a> {
     reader: Reader<'de>,
     frame: SharedFrame<'de>,
     limits: Limits,
-    lessons: &'a mut Lessons,
+    /// Types that were offered `Some(None)`, and have no second level. A field that tells null from absent is written as an
+    /// `Option<Option<T>>`, and often read as an `Option<T>`. Only a failure shows that, so the value is then read again.
+    flat_options: &'a mut Vec<&'static str>,
     footprint: usize,
     /// Options and newtypes since the last item.
     wrappers: usize,
@@ -115,7 +104,21 @@ impl<'de> Deserializer<'de, '_> {
     #[inline]
     fn child<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value> {
         self.allocate::<S::Value>()?;
+        // JavaScript's `Date.now()` must suit a `u64`, and serde's buffer would not turn a float into one.
+        if self.reader.rest().first() == Some(&WHOLE_FLOAT_64) && is_serde_buffer::<S::Value>() {
+            return self.buffer_as_integer(seed);
+        }
         seed.deserialize(self)
+    }
+
+    fn buffer_as_integer<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value> {
+        match self.next()? {
+            Item::Float(float) if whole(float).is_some() && float < 0.0 => {
+                seed.deserialize((float as i64).into_deserializer())
+            }
+            Item::Float(float) if whole(float).is_some() => seed.deserialize((float as u64).into_deserializer()),
+            _ => Err(Refusal::new("it is not the whole number that it claims to be")),
+        }
     }
 
     #[inline]
@@ -154,7 +157,7 @@ impl<'de> Deserializer<'de, '_> {
                 self.frame.share();
                 visitor.visit_borrowed_bytes(bytes)
             }
-            Item::Tagged(bytes) => Err(Refusal::invalid_type(Unexpected::Other(class_of(bytes[0] - BINARY)), &visitor)),
+            Item::Tagged(_) => Err(Refusal::invalid_type(Unexpected::NewtypeStruct, &visitor)),
             Item::Some => self.inside(|inner| visitor.visit_some(inner)),
             Item::Array(len) => self.visit_elements(Some(len), visitor),
             Item::Set => self.limits.count_heavy().and_then(|()| self.visit_elements(None, visitor)),
@@ -247,14 +250,6 @@ impl<'de> de::Deserializer<'de> for &mut Deserializer<'de, '_> {
                 self.frame.share();
                 visitor.visit_newtype_struct(BorrowedBytesDeserializer::new(bytes))
             }
-            Item::Float(float) => {
-                // JavaScript writes any other whole number as an integer.
-                let integer =
-                    whole(float).filter(|_| float.abs() > i32::MAX.into() || float.to_bits() == (-0f64).to_bits());
-                self.lessons.has_met_whole_float |= integer.is_some();
-                let integer = integer.filter(|_| self.lessons.gives_whole_floats_as_integers);
-                self.visit(integer.unwrap_or(Item::Float(float)), visitor)
-            }
             item => self.visit(item, visitor),
         }
     }
@@ -273,10 +268,10 @@ impl<'de> de::Deserializer<'de> for &mut Deserializer<'de, '_> {
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
         match self.reader.peek()? {
             UNDEFINED | NULL | HOLE => self.next().and_then(|_| visitor.visit_none()),
-            SOME if self.lessons.flat_options.contains(&type_name::<V::Value>()) => {
+            SOME if self.flat_options.contains(&type_name::<V::Value>()) => {
                 self.next().and_then(|_| self.inside(|inner| inner.deserialize_option(visitor)))
             }
-            SOME => self.as_it_is(visitor).inspect_err(|_| self.lessons.flat_options.push(type_name::<V::Value>())),
+            SOME => self.as_it_is(visitor).inspect_err(|_| self.flat_options.push(type_name::<V::Value>())),
             _ => visitor.visit_some(self.wrap()?),
         }
     }

@@ -39,6 +39,7 @@ pub const END: u8 = 0xf5;
 pub const NEW_NAME: u8 = 0xf6;
 pub const HIGH_NAME: u8 = 0xf7;
 pub const SOME: u8 = 0xf8;
+pub const WHOLE_FLOAT_64: u8 = 0xf9;
 
 /// How many tags each of the first three ranges has.
 pub const RANGE_SIZE: usize = 64;
@@ -108,7 +109,9 @@ impl Limits {
         if self.items <= MAX_ITEMS {
             return Ok(());
         }
-        Err(Refusal::new("it takes the value past 4194304 items; put numbers or bytes in a `weftnet::value::Array`"))
+        Err(Refusal::new(
+            "it takes the value past 4194304 items; put numbers or bytes in a `weftnet::value::Array`, or stream it in parts",
+        ))
     }
 
     /// For an item that has been counted once already.

@@ -100,7 +100,7 @@ impl<'de> Reader<'de> {
             FALSE | TRUE => Item::Bool(tag == TRUE),
             INT_32 => signed(i32::from_le_bytes(self.array()?).into()),
             UINT_32 => Item::Unsigned(u32::from_le_bytes(self.array()?).into()),
-            FLOAT_64 => Item::Float(f64::from_le_bytes(self.array()?)),
+            FLOAT_64 | WHOLE_FLOAT_64 => Item::Float(f64::from_le_bytes(self.array()?)),
             INT_64 => signed(i64::from_le_bytes(self.array()?)),
             UINT_64 => Item::Unsigned(u64::from_le_bytes(self.array()?)),
             INT_128 => Item::WideSigned(self.array()?),

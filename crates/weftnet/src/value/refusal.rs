@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display};
 
+use serde::de::{Expected, Unexpected};
+
 use crate::error::printable;
 
 const LONGEST_SHOWN_KEY: usize = 64;
@@ -72,6 +74,17 @@ impl serde::ser::Error for Refusal {
 }
 
 impl serde::de::Error for Refusal {
+    /// serde's own words for these would mean little to someone who wrote the value in JavaScript.
+    fn invalid_type(found: Unexpected<'_>, expected: &dyn Expected) -> Self {
+        let found: &dyn Display = match &found {
+            Unexpected::Unit => &"null or undefined",
+            Unexpected::Bytes(_) => &"bytes (which a `weftnet::value::Array<u8>` takes)",
+            Unexpected::NewtypeStruct => &"Date or typed array (which a `weftnet::value::Timestamp` or `Array` takes)",
+            other => other,
+        };
+        Self::new(format!("invalid type: {found}, expected {expected}"))
+    }
+
     fn custom<T: Display>(why: T) -> Self {
         Self::new(why)
     }

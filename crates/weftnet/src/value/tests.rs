@@ -151,13 +151,32 @@ fn what_serde_buffers_is_read_back() {
     survives(Untagged::Integers(vec![7; 100_000].into(), Timestamp(UNIX_EPOCH - Duration::from_millis(1))));
     let seen = |ids| Tagged::Seen { from: [127, 0, 0, 1].into(), at: 1_700_000_000_000, ids };
     survives(seen(BTreeMap::from([(1 << 40, Some(()))])));
-    // JavaScript writes `Date.now()` as a float.
-    assert_eq!(
-        sent_as::<Tagged>(json!({ "type": "Seen", "from": "127.0.0.1", "at": 1.7e12, "ids": {} })),
-        seen([].into())
-    );
     // serde's buffer has no integers of 128 bits, whatever the format.
     is_refused::<Vec<Tagged>>(encode(&[Tagged::Wide { id: 5 }]).unwrap(), "value[0]: u128 is not supported");
+}
+
+#[test]
+fn a_wide_whole_number_from_javascript_suits_a_buffered_integer_and_is_a_float_to_an_untyped_value() {
+    #[derive(Debug, PartialEq, Deserialize)]
+    struct Page {
+        since: u64,
+    }
+    #[derive(Debug, PartialEq, Deserialize)]
+    #[serde(untagged)]
+    enum Query {
+        Paged(Page),
+        Other(Value),
+    }
+    #[derive(Debug, PartialEq, Deserialize)]
+    struct Flattened {
+        #[serde(flatten)]
+        page: Option<Page>,
+    }
+    let page = || Page { since: 1_700_000_000_000 };
+    let item = [&[0xf1, 0x45][..], b"since", &[0xf9], &1.7e12f64.to_le_bytes(), &[0xf5]].concat();
+    let all: (Query, Flattened, Value) = decode(message(&[&[0xc3][..], &item.repeat(3)].concat())).unwrap();
+    assert_eq!(all, (Query::Paged(page()), Flattened { page: Some(page()) }, json!({ "since": 1.7e12 })));
+    assert_eq!(sent_as::<Query>(json!({ "since": 1.7e12 })), Query::Other(json!({ "since": 1.7e12 })));
 }
 
 #[test]
@@ -189,7 +208,7 @@ fn a_refusal_names_the_cause_and_the_path() {
     let rows = encode(&json!({ "all rows": [{ "id": 1, "ok": true }, { "id": "two", "ok": true }] })).unwrap();
     is_refused::<HashMap<String, Vec<Row>>>(rows, r#"value["all rows"][1].id: invalid type: string "two""#);
     is_refused::<Array<f64>>(vectors()["floats"].clone(), "Float32Array, expected a typed array of f64");
-    is_refused::<u8>(vectors()["date"].clone(), "Date, expected u8");
+    is_refused::<u8>(vectors()["date"].clone(), "`weftnet::value::Timestamp` or `Array` takes), expected u8");
     is_refused::<(u8, u8)>(encode(&[1, 2, 3]).unwrap(), "more items than its type takes");
     is_refused::<u8>(&b"{}"[..], "does not start as an encoded value does");
     is_refused::<u8>(vec![0xf7, 2, 0], "format version 2, and this weftnet reads version 1");
