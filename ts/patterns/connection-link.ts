@@ -153,6 +153,8 @@ export class ConnectionLink implements Link {
   }
 
   checkEnded(): void {
+    // A cork does not outlast a pause.
+    if (this.#pageWriter.isCorked) return
     const time = now()
     if (time - this.#checkedAt < CHECK_INTERVAL_MS) return
     this.#checkedAt = time

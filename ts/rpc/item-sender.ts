@@ -7,7 +7,7 @@ import { endTurn, takeTurn } from './turns'
 import { costOfItem } from './wire'
 
 /** Handing the turn on costs a third as much as sending a small item. */
-const ITEMS_IN_A_TURN = 16
+const ITEMS_IN_A_TURN = 64
 
 /** Where a stream's items go. Exactly one of the three `handle` methods is called, unless the stream is stopped first. */
 export interface ItemDestination {

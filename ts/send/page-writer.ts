@@ -125,9 +125,13 @@ export class PageWriter {
     if (cursor[CursorWord.Corked] === 0) this.#sendPacked()
   }
 
+  get isCorked(): boolean {
+    return this.#cursor[CursorWord.Corked] !== 0
+  }
+
   /** For a burst that is known of in advance, so that not even its first message leaves alone. */
   cork(): void {
-    if (this.#cursor[CursorWord.Corked] === 0) this.#driver.cork(this.#id)
+    if (!this.isCorked) this.#driver.cork(this.#id)
   }
 
   #sendPacked(): void {

@@ -125,6 +125,8 @@ export class Reader {
     if (length > longest) throw new Refusal('has a name that is too long')
     if (tag === Tag.Latin1) return this.latin1(length)
     const at = this.#take(length)
+    if (tag === Tag.Utf16 && length <= 2 * LONGEST_SPELLED_STRING && length % 2 === 0)
+      return spellWide(this.#bytes, at, length / 2)
     const text = this.#bytes.toString(tag === Tag.Utf16 ? 'utf16le' : 'utf8', at, at + length)
     const isWhole =
       tag === Tag.Utf16 ? length % 2 === 0 : !text.includes('\ufffd') || isUtf8(this.#bytes.subarray(at, at + length))
@@ -162,6 +164,13 @@ const CODES = Array.from({ length: LONGEST_SPELLED_STRING + 1 }, (_, length) => 
 function spell(bytes: Buffer, start: number, length: number): string {
   const codes = CODES[length]
   for (let index = 0; index < length; index++) codes[index] = bytes[start + index]
+  return String.fromCharCode.apply(undefined, codes)
+}
+
+function spellWide(bytes: Buffer, start: number, length: number): string {
+  const codes = CODES[length]
+  for (let index = 0; index < length; index++)
+    codes[index] = bytes[start + 2 * index] | (bytes[start + 2 * index + 1] << 8)
   return String.fromCharCode.apply(undefined, codes)
 }
 

@@ -9,6 +9,7 @@ import { Refusal } from './refusal'
 
 const FIRST_CAPACITY = 16 << 10
 const LARGEST_KEPT_CAPACITY = 8 << 20
+const KEPT_VIEWS = 512
 const LONGEST_NUMBER = 9
 const NUMBERS_IN_A_CLAIM = 1024
 /** Copying a smaller array costs less than keeping track of it. */
@@ -35,6 +36,8 @@ export class Writer {
   #memory = new ArrayBuffer(FIRST_CAPACITY)
   #bytes = new FastBuffer(this.#memory, 0, FIRST_CAPACITY)
   #view = new DataView(this.#memory)
+  /** Making a view costs a tenth as much as sending a small value. */
+  readonly #viewByLength = new Array<Buffer | undefined>(KEPT_VIEWS).fill(undefined)
   #capacity = FIRST_CAPACITY
   #at = 0
   #splices: Splice[] | undefined
@@ -61,7 +64,7 @@ export class Writer {
 
   #grow(needed: number): void {
     this.#checkSize(needed)
-    const written = this.#bytes.subarray(0, this.#at)
+    const written = this.#written()
     this.#allocate(Math.max(needed + FIRST_CAPACITY, Math.min(2 * this.#capacity, MAX_PAYLOAD_BYTES)))
     this.#bytes.set(written)
   }
@@ -70,6 +73,7 @@ export class Writer {
     this.#memory = new ArrayBuffer(capacity)
     this.#bytes = new FastBuffer(this.#memory, 0, capacity)
     this.#view = new DataView(this.#memory)
+    this.#viewByLength.fill(undefined)
     this.#capacity = capacity
   }
 
@@ -159,24 +163,32 @@ export class Writer {
   string(text: string): void {
     const { length } = text
     if (length > LONGEST_LOOPED_STRING) {
-      this.#copyString(text, BEYOND_LATIN_1.test(text))
+      this.#longString(text)
       return
     }
     const at = this.#claim(1 + length)
     const bytes = this.#bytes
-    let allBits = 0
     bytes[at] = Tag.ShortLatin1 + length
     for (let index = 0; index < length; index++) {
       const code = text.charCodeAt(index)
-      allBits |= code
+      if (code > 0xff) {
+        this.#at = at
+        this.#shortWideString(text)
+        return
+      }
       bytes[at + 1 + index] = code
     }
-    if (allBits <= 0xff) return
-    this.#at = at
-    this.#copyString(text, true)
   }
 
-  #copyString(text: string, isWide: boolean): void {
+  #shortWideString(text: string): void {
+    this.tagAndWord(Tag.Utf16, 2 * text.length)
+    const at = this.#claim(2 * text.length)
+    const view = this.#view
+    for (let index = 0; index < text.length; index++) view.setUint16(at + 2 * index, text.charCodeAt(index), true)
+  }
+
+  #longString(text: string): void {
+    const isWide = BEYOND_LATIN_1.test(text)
     const length = isWide ? 2 * text.length : text.length
     if (!isWide && length < Format.RangeSize) this.tag(Tag.ShortLatin1 + length)
     else this.tagAndWord(isWide ? Tag.Utf16 : Tag.Latin1, length)
@@ -210,11 +222,17 @@ export class Writer {
 
   /** The body borrows the memory. If it still does when the next value begins, it is made to copy its bytes. */
   finish(): Body {
-    const body =
-      this.#splices || this.#loans ? this.#splicedBody() : Body.borrowing([new FastBuffer(this.#memory, 0, this.#at)])
+    const body = this.#splices || this.#loans ? this.#splicedBody() : Body.borrowing([this.#written()])
     this.#lastBody = body
     this.#forgetValue()
     return body
+  }
+
+  #written(): Buffer {
+    const length = this.#at
+    if (length >= KEPT_VIEWS) return new FastBuffer(this.#memory, 0, length)
+    this.#viewByLength[length] ??= new FastBuffer(this.#memory, 0, length)
+    return this.#viewByLength[length]
   }
 
   #splicedBody(): Body {
