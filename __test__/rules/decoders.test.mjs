@@ -1,9 +1,13 @@
 // What a peer can send in the frames of calls and topics: their limits, and damage.
 import test from 'ava'
-import { MAX_CONTROL_BYTES, u32, u64 } from '../../dist/channels/wire.js'
-import { CallKind } from '../../dist/rpc/wire.js'
+import { argumentOf, channelOf, kindOf, MAX_CONTROL_BYTES, OPEN, tagOf, u32, u64 } from '../../dist/channels/wire.js'
+import { methodsOf, ServerSession } from '../../dist/rpc/server-session.js'
+import { CallKind, FailureReason } from '../../dist/rpc/wire.js'
 import { TopicKind } from '../../dist/topics/wire.js'
+import { encode } from '../../dist/values/message.js'
 import { CONVERSATIONS, converse, tryMutations } from '../helpers/mutation.mjs'
+
+const never = () => {}
 
 // A conversation is had in one run of JavaScript, so no method of an earlier test may still have the turn.
 test.beforeEach(() => new Promise(setImmediate))
@@ -56,6 +60,27 @@ test('by default a client may have 1,024 calls to one method under way, and no m
   const calls = (count) => Array.from({ length: count }, (_, index) => [CallKind.Call, 2, index + 1, value])
   t.is(converse('serverWithNoLimit', [open, ...calls(1024)]), undefined)
   t.regex(converse('serverWithNoLimit', [open, ...calls(1025)]).message, /past the limit/)
+})
+
+test('a client that ignores the bound on its requests has its further calls refused, and is still read', async (t) => {
+  const [sent, pauses] = [[], []]
+  const link = {
+    tryPack: (tag) => sent.push([kindOf(tag), argumentOf(tag), channelOf(tag)]),
+    setPaused: (isPaused) => pauses.push(isPaused),
+    cork: never,
+    pause: never,
+  }
+  let started = 0
+  const hold = () => new Promise(() => started++)
+  const terms = { ...methodsOf({ hold }), maxConcurrentCalls: 0, maxBytes: 64 << 20 }
+  const { multiplexer } = new ServerSession(link, {}, terms, { now: () => 0, after: () => never })
+  const call = Buffer.concat([Buffer.alloc(8), encode(Buffer.alloc(64 << 20))])
+  multiplexer.handleMessage(u32(4096), tagOf(OPEN, 0, 0))
+  for (let channel = 1; channel <= 13; channel++) {
+    multiplexer.handleMessage(call, tagOf(CallKind.Call, 0, channel))
+    await new Promise(setImmediate)
+  }
+  t.deepEqual([started, pauses.at(-1), sent.slice(1)], [4, false, [[CallKind.Failed, FailureReason.Overloaded, 13]]])
 })
 
 test('a damaged frame is taken or refused with ERR_PROTOCOL, and nothing else', (t) => {

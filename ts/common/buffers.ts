@@ -14,6 +14,16 @@ export function copyOf(bytes: Uint8Array): Buffer {
   return copy
 }
 
+/** Copies the parts one after another into `target`, which they fill. */
+export function gather(parts: readonly Uint8Array[], target: Buffer): Buffer {
+  let at = 0
+  for (const part of parts) {
+    target.set(part, at)
+    at += part.length
+  }
+  return target
+}
+
 /** Memory that several Buffers will share, so that none of them may transfer it. */
 export function sharedMemory(length: number): ArrayBuffer {
   const memory = new ArrayBuffer(length)
@@ -50,13 +60,7 @@ export class BufferPool {
   }
 
   concat(parts: readonly Uint8Array[]): Buffer {
-    const all = this.allocate(parts.reduce((length, part) => length + part.length, 0))
-    let at = 0
-    for (const part of parts) {
-      all.set(part, at)
-      at += part.length
-    }
-    return all
+    return gather(parts, this.allocate(parts.reduce((length, part) => length + part.length, 0)))
   }
 
   /** As UTF-8. */

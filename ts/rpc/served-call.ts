@@ -12,13 +12,13 @@ import type { Address } from '../common/types'
 import { Decoder } from '../values/decode'
 import { encodeValue } from '../values/encode'
 import { Lender, releaseLent } from '../values/lend'
+import { Admission, type AdmissionHost } from './admission'
 import type { CallChannel } from './call-channel'
 import { type CallContext, type Client, contextOf } from './call-context'
 import { type ItemBudget, type ItemOrigin, ItemReceiver } from './item-receiver'
 import { type ItemDestination, ItemSender } from './item-sender'
 import { laneOf } from './places'
 import type { ReplyBudget, ReplySize } from './reply-budget'
-import type { RequestBudget, WaitingCall } from './request-budget'
 import { type Strays, weightOfStray } from './strays'
 import { encodeThrown } from './thrown'
 import { endTurn, isTurnFree, takeTurn } from './turns'
@@ -44,16 +44,13 @@ export interface BoundMethod {
   readonly replySize: ReplySize
 }
 
-export interface CallHost {
+export interface CallHost extends AdmissionHost {
   readonly clock: Clock
   readonly client: Client
   readonly maxBytes: number
   /** Undefined if `maxConcurrentCalls` is set. Then a call that is given up keeps its place until its method stops. */
   readonly strays: Strays | undefined
   readonly itemBudget: ItemBudget
-  readonly requestBudget: RequestBudget
-  /** Counts the bytes of the calls whose methods have yet to start, but for those that wait for the request budget. */
-  addUnreadBytes(change: number): void
   /** Has `start` called again, in the call's turn. */
   startLater(call: ServedCall): void
   /** The call has sent its last frame. */
@@ -62,26 +59,16 @@ export interface CallHost {
 
 const NO_HEADERS: Headers = Object.freeze({})
 
-export class ServedCall implements ItemOrigin, ItemDestination, WaitingCall {
+export class ServedCall implements ItemOrigin, ItemDestination {
   readonly #host: CallHost
   readonly #channel: CallChannel
   readonly #method: BoundMethod
-  readonly #budget: ReplyBudget
-  #hasClaim = false
-  /** While it waits for a claim. */
-  #leaveLine: Cancel | undefined
-  /** While it waits for room for its request. */
-  #leaveRequestLine: Cancel | undefined
-  #awaitsRoom = false
-  /** The memory that its decoded request takes. */
-  #footprint = 0
+  readonly #admission: Admission
   /** Each call has its own, so that a store which one method enters is not the next one's. */
   readonly #scope = new AsyncResource('WeftnetCall')
   readonly #lender = new Lender()
   /** The CALL, until the method starts. */
   #frame: Buffer | undefined
-  /** What it adds to its host's unread bytes. */
-  #unreadBytes: number
   readonly #headerBytes: number
   readonly #expectsStream: boolean
   readonly #expiresAt: number
@@ -102,9 +89,8 @@ export class ServedCall implements ItemOrigin, ItemDestination, WaitingCall {
     this.#host = host
     this.#channel = channel
     this.#method = method
-    this.#budget = budget
+    this.#admission = new Admission(host, method.id, budget, frame.length)
     this.#frame = frame
-    this.#unreadBytes = frame.length
     this.#headerBytes = word & 0xffff
     expect(this.#valueStart <= frame.length, 'a frame is cut short')
     expect(frame.length - this.#valueStart <= largestValue(host.maxBytes), 'a request is too large')
@@ -148,70 +134,15 @@ export class ServedCall implements ItemOrigin, ItemDestination, WaitingCall {
     if (this.hasDeadline && this.#host.clock.now() >= this.#expiresAt) this.#expire()
     if (this.#state !== 'waiting') endTurn(this)
     else if (this.#host.strays?.isOverloaded(this.#method.id)) this.#fail(FailureReason.Overloaded)
-    else if (!this.#host.requestBudget.admits(this.#method.id, this)) this.#waitForRoom()
-    else if (this.#tryClaim()) this.#scope.runInAsyncScope(this.#decodeAndRun, this, this.#takeFrame() as Buffer)
+    else if (this.#admission.tryAdmit()) this.#scope.runInAsyncScope(this.#decodeAndRun, this, this.#frame as Buffer)
     else this.#waitToStart()
   }
 
-  #waitForRoom(): void {
-    // The running calls may need the claim in order to finish.
-    this.#releaseClaim()
-    this.#awaitsRoom = true
-    this.#leaveRequestLine ??= this.#host.requestBudget.joinLine(this.#method.id, this, this.#unreadBytes)
-    this.#stopCountingAsUnread()
-    if (this.#leaveRequestLine) this.#setAside()
-    else this.#fail(FailureReason.Overloaded)
-  }
-
-  handleRoom(): void {
-    if (!this.#awaitsRoom) return
-    this.#awaitsRoom = false
-    this.#host.startLater(this)
-  }
-
-  #stopWaitingForRoom(): void {
-    this.#leaveRequestLine?.()
-    this.#leaveRequestLine = undefined
-  }
-
   #waitToStart(): void {
-    this.#waitForClaim(() => this.#host.startLater(this))
-    this.#setAside()
-  }
-
-  #setAside(): void {
-    this.#frame &&= this.#channel.unshared(this.#frame)
+    const mayWait = this.#admission.wait(() => this.#host.startLater(this))
+    if (mayWait) this.#frame &&= this.#channel.unshared(this.#frame)
+    else this.#fail(FailureReason.Overloaded)
     endTurn(this)
-  }
-
-  #takeFrame(): Buffer | undefined {
-    const frame = this.#frame
-    this.#frame = undefined
-    this.#stopCountingAsUnread()
-    return frame
-  }
-
-  #stopCountingAsUnread(): void {
-    if (this.#unreadBytes > 0) this.#host.addUnreadBytes(-this.#unreadBytes)
-    this.#unreadBytes = 0
-  }
-
-  #tryClaim(): boolean {
-    this.#hasClaim ||= this.#budget.tryClaim()
-    return this.#hasClaim
-  }
-
-  #waitForClaim(proceed: () => void): void {
-    this.#leaveLine = this.#budget.waitForClaim(() => {
-      this.#hasClaim = true
-      proceed()
-    })
-  }
-
-  #releaseClaim(): void {
-    if (!this.#hasClaim) return
-    this.#hasClaim = false
-    this.#budget.release()
   }
 
   /** Throws if the caller would not accept it. */
@@ -219,35 +150,29 @@ export class ServedCall implements ItemOrigin, ItemDestination, WaitingCall {
     this.#channel.checkValue(kind === CallKind.Reply ? 'reply' : 'item', value)
     this.#channel.send(kind, 0, value)
     this.#method.replySize.note(value.length)
-    this.#releaseClaim()
+    this.#admission.releaseClaim()
   }
 
   #decodeAndRun(frame: Buffer): void {
+    const decoder = new Decoder(frame, this.#valueStart)
     let request: unknown
     let headers = NO_HEADERS
+    this.#frame = undefined
     try {
       if (this.#headerBytes > 0)
         headers = checkHeaders(
           new Decoder(frame, CALL_HEAD_BYTES, CALL_HEAD_BYTES + this.#headerBytes).decode('headers', unreadable),
         )
-      request = this.#requestItems?.iterator ?? this.#decodeRequest(frame)
+      request = this.#requestItems?.iterator ?? decoder.decode('request', unreadable)
     } catch (error) {
       this.#fail(FailureReason.BadRequest, error)
       return
     }
-    this.#stopWaitingForRoom()
+    this.#admission.handleStart(decoder.footprint)
     this.#state = 'running'
     const context = contextOf(this, headers, this.#host.client)
     if (isTraced(SERVE)) this.#runTraced(request, context)
     else this.#run(request, context)
-  }
-
-  #decodeRequest(frame: Buffer): unknown {
-    const decoder = new Decoder(frame, this.#valueStart)
-    const request = decoder.decode('request', unreadable)
-    this.#footprint = decoder.footprint
-    this.#host.requestBudget.add(this.#method.id, this.#footprint)
-    return request
   }
 
   #runTraced(request: unknown, context: CallContext): void {
@@ -345,7 +270,7 @@ export class ServedCall implements ItemOrigin, ItemDestination, WaitingCall {
   }
 
   get #strayWeight(): number {
-    return weightOfStray(this.#footprint, this.#host.requestBudget.bound)
+    return weightOfStray(this.#admission.footprint, this.#host.requestBudget.bound)
   }
 
   /** The method has stopped, or will never start. A stream's source gets to clean up first. */
@@ -383,11 +308,8 @@ export class ServedCall implements ItemOrigin, ItemDestination, WaitingCall {
   #finish(): void {
     this.#state = 'finished'
     this.#cancelTimer?.()
-    this.#leaveLine?.()
-    this.#stopWaitingForRoom()
-    this.#host.requestBudget.add(this.#method.id, -this.#footprint)
-    this.#releaseClaim()
-    this.#takeFrame()
+    this.#admission.release()
+    this.#frame = undefined
     this.#outcome?.resolve(undefined)
     this.#requestItems?.abort(() =>
       Promise.reject(this.#aborted?.error ?? errorAt(this.remoteAddress, 'ERR_CLOSED', 'the method has finished')),
@@ -400,7 +322,7 @@ export class ServedCall implements ItemOrigin, ItemDestination, WaitingCall {
   }
 
   untilRoom(): Promise<void> | undefined {
-    return this.#tryClaim() ? undefined : new Promise((resolve) => this.#waitForClaim(resolve))
+    return this.#admission.tryClaim() ? undefined : new Promise((resolve) => this.#admission.waitForClaim(resolve))
   }
 
   pause(): Promise<void> | undefined {

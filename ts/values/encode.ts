@@ -1,6 +1,7 @@
 // Walks a value once, checking it and writing it as it goes.
 import { types } from 'node:util'
 import type { Body } from '../channels/body'
+import { gather } from '../common/buffers'
 import { rangeError, typeError } from '../common/errors'
 import { Format, Limit, Tag } from './format'
 import { Kind, kindOf } from './kinds'
@@ -205,13 +206,7 @@ export function encodeValue(value: unknown, name: string, headroom = 0): Body {
 export function encodeInto(allocate: (length: number) => Buffer, value: unknown, name: string): Buffer {
   const body = encodeValue(value, name)
   try {
-    const bytes = allocate(body.length)
-    let at = 0
-    for (const part of body.parts) {
-      bytes.set(part, at)
-      at += part.length
-    }
-    return bytes
+    return gather(body.parts, allocate(body.length))
   } finally {
     body.release()
   }

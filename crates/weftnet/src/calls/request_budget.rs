@@ -64,3 +64,32 @@ impl RequestBudget {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::task::Waker;
+    use std::time::Instant;
+
+    use bytes::Bytes;
+
+    use crate::ErrorKind;
+    use crate::calls::wire::CALL;
+    use crate::calls::{Server, ServerTerms};
+    use crate::channels::simulation::Wire;
+    use crate::channels::{Frame, Head, Outbox, Wait};
+
+    #[test]
+    fn a_client_that_ignores_the_bound_on_its_requests_has_its_further_calls_refused() {
+        let (size, now) = (64 << 20, Instant::now());
+        let mut server = Server::new(ServerTerms::new([false], None, size), Outbox::new(Wire::new(2)), size);
+        let body = Bytes::from(vec![0; size]);
+        let outcomes = (1..=13).map(|channel| {
+            let frame = Frame { head: Head::new(CALL, channel), body: body.clone() };
+            let call = server.handle_frame(frame, now).unwrap().unwrap();
+            let started = server.poll_start(call.key, now, Waker::noop());
+            started.map(|wait| matches!(wait, Wait::Ready(()))).map_err(|error| error.kind())
+        });
+        let expected = [&[Ok(true); 4][..], &[Ok(false); 8], &[Err(ErrorKind::Overloaded)]].concat();
+        assert_eq!(outcomes.collect::<Vec<_>>(), expected);
+    }
+}
