@@ -79,9 +79,15 @@ impl<'de> Deserializer<'de, '_> {
     }
 
     #[inline]
+    fn handle_item(&mut self) {
+        (self.wrappers, self.is_key) = (0, false);
+    }
+
+    #[inline]
     fn next(&mut self) -> Result<Item<'de>> {
-        self.wrappers = 0;
-        if !std::mem::take(&mut self.is_key) {
+        let is_key = self.is_key;
+        self.handle_item();
+        if !is_key {
             return self.reader.item();
         }
         let key = self.reader.key()?;
@@ -193,7 +199,21 @@ impl<'de> Deserializer<'de, '_> {
     }
 
     #[inline]
+    fn text<V: Visitor<'de>>(&mut self, visitor: V) -> Result<V::Value> {
+        let Some(text) = self.reader.try_short_text(self.is_key) else { return self.as_it_is(visitor) };
+        self.footprint += text.len();
+        self.handle_item();
+        visitor.visit_borrowed_str(text)
+    }
+
+    #[inline]
     fn integer<V: Visitor<'de>>(&mut self, visitor: V) -> Result<V::Value> {
+        let Some(number) = self.reader.try_narrow_integer() else { return self.other_integer(visitor) };
+        self.handle_item();
+        if number < 0 { visitor.visit_i64(number.into()) } else { visitor.visit_u64(number as u64) }
+    }
+
+    fn other_integer<V: Visitor<'de>>(&mut self, visitor: V) -> Result<V::Value> {
         let (is_key, item) = (self.is_key, self.next()?);
         let converted = match &item {
             Item::Float(float) => whole(*float),
@@ -237,10 +257,10 @@ impl<'de> de::Deserializer<'de> for &mut Deserializer<'de, '_> {
 
     deserialize_with!(integer: deserialize_u8, deserialize_u16, deserialize_u32, deserialize_u64, deserialize_u128);
     deserialize_with!(integer: deserialize_i8, deserialize_i16, deserialize_i32, deserialize_i64, deserialize_i128);
-    deserialize_with!(as_it_is: deserialize_bool, deserialize_char, deserialize_str, deserialize_string, deserialize_identifier);
+    deserialize_with!(text: deserialize_char, deserialize_str, deserialize_string, deserialize_identifier);
     deserialize_with!(as_it_is: deserialize_bytes, deserialize_byte_buf, deserialize_unit, deserialize_unit_struct(&'static str));
     deserialize_with!(as_it_is: deserialize_seq, deserialize_tuple(usize), deserialize_tuple_struct(&'static str, usize));
-    deserialize_with!(as_it_is: deserialize_map);
+    deserialize_with!(as_it_is: deserialize_bool, deserialize_map);
     deserialize_with!(deserialize_any: deserialize_ignored_any);
 
     /// A Date or a typed array is given as a newtype around its bytes, which survives when serde buffers it.
@@ -261,7 +281,9 @@ impl<'de> de::Deserializer<'de> for &mut Deserializer<'de, '_> {
 
     #[inline]
     fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
-        self.float(false, visitor)
+        let Some(number) = self.reader.try_float() else { return self.float(false, visitor) };
+        self.handle_item();
+        visitor.visit_f64(number)
     }
 
     #[inline]

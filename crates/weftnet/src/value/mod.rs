@@ -46,7 +46,10 @@ use crate::{Error, ErrorKind, Result};
 /// # Ok::<(), weftnet::Error>(())
 /// ```
 pub fn encode(value: &(impl Serialize + ?Sized)) -> Result<Bytes> {
-    Ok(encode_body(value, Vec::new())?.to_bytes())
+    Ok(match encode_body(value, Vec::new())? {
+        Body::Whole(bytes) => bytes,
+        parts => parts.to_bytes(),
+    })
 }
 
 /// Returns the value that [`encode`] made `message` from. An [`Array`] in the result shares `message` where that is aligned, and

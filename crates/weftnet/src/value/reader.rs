@@ -88,7 +88,46 @@ impl<'de> Reader<'de> {
         Ok(u32::from_le_bytes(self.array()?) as usize)
     }
 
+    // The next three take the commonest items without making an `Item`, and leave any other item unread.
+
     #[inline]
+    pub fn try_narrow_integer(&mut self) -> Option<i32> {
+        let (number, rest) = match *self.rest {
+            [tag @ SMALL_INTEGER..SHORT_LATIN_1, ref rest @ ..] => (tag.into(), rest),
+            [INT_32, a, b, c, d, ref rest @ ..] => (i32::from_le_bytes([a, b, c, d]), rest),
+            _ => return None,
+        };
+        self.rest = rest;
+        Some(number)
+    }
+
+    #[inline]
+    pub fn try_float(&mut self) -> Option<f64> {
+        let (bytes, rest) = self.rest.strip_prefix(&[FLOAT_64])?.split_first_chunk()?;
+        self.rest = rest;
+        Some(f64::from_le_bytes(*bytes))
+    }
+
+    /// A short ASCII string, or where `is_key` a reference to a name that needed no converting.
+    #[inline]
+    pub fn try_short_text(&mut self, is_key: bool) -> Option<&'de str> {
+        let (text, rest) = match *self.rest {
+            [tag @ SHORT_LATIN_1..LOW_NAME, ref rest @ ..] => {
+                let (bytes, rest) = rest.split_at_checked((tag - SHORT_LATIN_1).into())?;
+                (str::from_utf8(bytes).ok().filter(|text| text.is_ascii())?, rest)
+            }
+            [tag @ LOW_NAME..SHORT_ARRAY, ref rest @ ..] if is_key => {
+                match self.names.get(usize::from(tag - LOW_NAME))? {
+                    Cow::Borrowed(name) => (*name, rest),
+                    Cow::Owned(_) => return None,
+                }
+            }
+            _ => return None,
+        };
+        self.rest = rest;
+        Some(text)
+    }
+
     pub fn item(&mut self) -> Result<Item<'de>> {
         let (start, [tag]) = (self.rest, self.array()?);
         Ok(match tag {
