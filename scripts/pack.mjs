@@ -89,11 +89,7 @@ mkdirSync('release')
 const optionalDependencies = Object.fromEntries(
   ['x64', 'arm64'].map((cpu) => [`weftnet-linux-${cpu}-gnu`, main.version]),
 )
-// Bundled, so that the two tarballs are all that a host with no registry needs.
-const bundleDependencies = Object.keys(main.dependencies)
-stage('weftnet', { ...main, optionalDependencies, bundleDependencies }, 'README.md', (folder) => {
-  for (const name of bundleDependencies)
-    cpSync(`node_modules/${name}`, `${folder}/node_modules/${name}`, { recursive: true })
+stage('weftnet', { ...main, optionalDependencies }, 'README.md', (folder) => {
   // The addon's pattern names no file, so the addon goes into the platform package alone.
   for (const part of main.files.filter((part) => existsSync(part)))
     cpSync(part, `${folder}/${part}`, { recursive: true })
