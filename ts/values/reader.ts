@@ -1,5 +1,6 @@
 // Reads the numbers, strings and arrays of bytes in a value, and never past the value's end.
 import { isUtf8 } from 'node:buffer'
+import { copyOf } from '../common/buffers'
 import { Format, Tag } from './format'
 import { BINARY_KINDS, Kind, VIEW_CLASSES } from './kinds'
 import { checkName, nameOf } from './names'
@@ -143,18 +144,18 @@ export class Reader {
   }
 
   /** A view shares the value's bytes, if they are aligned for its elements. */
-  binary(kind: Kind): ArrayBufferView | ArrayBuffer {
+  binary(kind: Kind): ArrayBufferView | ArrayBufferLike {
     const length = this.uint32()
     this.#take((this.#start - this.#at) & 7)
     const { buffer, byteOffset } = this.#bytes
     const offset = byteOffset + this.#take(length)
-    if (kind === Kind.ArrayBuffer) return copyOf(buffer, offset, length)
+    if (kind === Kind.ArrayBuffer) return copyOf(new Uint8Array(buffer, offset, length)).buffer
     const View = VIEW_CLASSES[kind]
     if (!View) throw new Refusal(`is a ${BINARY_KINDS[kind] ?? 'kind of array'} that this runtime cannot make`)
     const elementBytes = View.BYTES_PER_ELEMENT ?? 1
     if (length % elementBytes !== 0) throw new Refusal('is an array that ends inside an element')
     if (offset % elementBytes === 0) return new View(buffer, offset, length / elementBytes)
-    return new View(copyOf(buffer, offset, length), 0, length / elementBytes)
+    return new View(copyOf(new Uint8Array(buffer, offset, length)).buffer, 0, length / elementBytes)
   }
 }
 
@@ -176,10 +177,6 @@ function spellWide(bytes: Buffer, start: number, length: number): string {
 
 function isFloat(tag: Tag): boolean {
   return tag === Tag.Float64 || tag === Tag.WholeFloat64
-}
-
-function copyOf(memory: ArrayBufferLike, offset: number, length: number): ArrayBuffer {
-  return new Uint8Array(memory, offset, length).slice().buffer
 }
 
 export function cutShort(): Refusal {
