@@ -6,7 +6,7 @@ import { closeSource, isNodeStream, openSource, type Source } from './sources'
 import { endTurn, takeTurn } from './turns'
 import { costOfItem } from './wire'
 
-/** Handing the turn on costs a third as much as sending a small item. */
+/** Handing the turn on costs a promise and its microtasks, so a stream keeps the turn for a run of items. */
 const ITEMS_IN_A_TURN = 64
 
 /** Where a stream's items go. Exactly one of the three `handle` methods is called, unless the stream is stopped first. */

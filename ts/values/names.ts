@@ -104,7 +104,7 @@ export class NameWriter {
 }
 
 const READ_NAME_BITS = 10
-/** By a hash of their bytes. V8 assigns a property several times faster if it has met the very same string as a key before. */
+/** By a hash of their bytes. V8 need not look a key up in its table of strings if it has met that very string as a key before. */
 const readNames = new Array<string>(1 << READ_NAME_BITS).fill('')
 /** For each of `readNames`, its length and its bytes. */
 const readSpellings = new Uint8Array(Format.RangeSize << READ_NAME_BITS)
