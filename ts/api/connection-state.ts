@@ -9,13 +9,19 @@ import { emitIn } from '../common/emitters'
 import { errorAt, errorOf, WeftError } from '../common/errors'
 import { deferred, deferredSend, markObserved, warnUnlessObserved } from '../common/promises'
 import type { CloseInfo, ConnectionStats, Deadline } from '../common/types'
-import { RemoteMemory } from '../memory/remote'
+import { Exposures } from '../memory/exposures'
+import { Transfers } from '../memory/transfers'
 import { Receiver } from '../receive/receiver'
 import type { ConnectionHandler, Driver } from '../runtime/driver'
 import { KeepAlive } from '../runtime/keep-alive'
 import { watchDeadlineOrStall } from '../runtime/stall'
 import type { Status } from '../runtime/status'
 import { Sender } from '../send/sender'
+
+interface RemoteMemory {
+  exposures: Exposures
+  transfers: Transfers
+}
 
 export class ConnectionState implements ConnectionHandler {
   /** What the engine knows it by. */
@@ -83,8 +89,13 @@ export class ConnectionState implements ConnectionHandler {
     if (bits & Notice.Readable && !this.info) this.receiver.handleReadable()
     if (bits & Notice.Writable && !this.info) this.sender.sendQueued()
     if (bits & Notice.Status && !this.info) this.#handleStatus(this.#driver.status(this.id))
-    if (bits & Notice.RemoteMemory && !this.info) this.#remote?.handleNotice()
+    if (bits & Notice.RemoteMemory && !this.info) this.#handleRemoteMemory()
     if (bits & Notice.Idle && !this.info) this.#driver.update((core) => core.trim(this.id))
+  }
+
+  #handleRemoteMemory(closedWith?: Error): void {
+    this.#remote?.transfers.handleNotice(closedWith)
+    this.#remote?.exposures.handleNotice(closedWith !== undefined)
   }
 
   #announceRails(): void {
@@ -140,7 +151,7 @@ export class ConnectionState implements ConnectionHandler {
     this.receiver.close()
     this.receiver.end(closedWith, !failure || own?.hasReason === false)
     this.sender.close(closedWith, !error)
-    this.#remote?.handleNotice(closedWith)
+    this.#handleRemoteMemory(closedWith)
     this.onStreamNews()
     this.#driver.releaseConnection(this.id)
     this.setRef(this.#wantsRef)
@@ -279,7 +290,10 @@ export class ConnectionState implements ConnectionHandler {
     const { remoteAddress } = this.description
     if (this.info)
       throw markObserved(this.info.error ?? errorAt(remoteAddress, 'ERR_CLOSED', 'the connection is closed'))
-    this.#remote ??= new RemoteMemory(this.#driver, this.id, remoteAddress, (reason) => this.destroy(reason))
+    this.#remote ??= {
+      exposures: new Exposures(this.#driver, this.id, remoteAddress, (reason) => this.destroy(reason)),
+      transfers: new Transfers(this.#driver, this.id, remoteAddress, this.sender, (reason) => this.destroy(reason)),
+    }
     return this.#remote
   }
 

@@ -6,8 +6,8 @@ import { dataOf, deadlineOf, integer, optional, optionsOf, refuseUnknown, viewOf
 import { nothing } from '../common/deadline'
 import { afterAdding, afterRemoving } from '../common/emitters'
 import { markObserved, rejectedSend } from '../common/promises'
-import type { Address, CloseInfo, ConnectionStats, Data, Deadline, Message, TransferOptions } from '../common/types'
-import type { Access, Exposure } from '../memory/remote'
+import type { Address, CloseInfo, ConnectionStats, Data, Deadline, Message, Notify, Ranges, TransferOptions } from '../common/types'
+import type { Access, Exposure } from '../memory/exposures'
 import { MessageIterator } from '../receive/iterator'
 import type { Driver } from '../runtime/driver'
 import type { PageWriter } from '../send/page-writer'
@@ -250,7 +250,7 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
 
   /** Lets the peer read or write this view of a Region with no JavaScript running here. */
   expose(view: ArrayBufferView, access: Access): Exposure {
-    return this.#state.remoteMemory().expose(view, access)
+    return this.#state.remoteMemory().exposures.expose(view, access)
   }
 
   /**
@@ -259,12 +259,26 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
    * is not a Region's is staged through a copy.
    */
   async read(token: Uint8Array, target: ArrayBufferView, options?: TransferOptions): Promise<void> {
-    return this.#state.remoteMemory().transfer(false, token, target, options)
+    return this.#state.remoteMemory().transfers.one('read', token, target, options)
   }
 
   /** Once it resolves, the bytes are in the peer's memory. */
   async write(token: Uint8Array, source: ArrayBufferView, options?: TransferOptions): Promise<void> {
-    return this.#state.remoteMemory().transfer(true, token, source, options)
+    return this.#state.remoteMemory().transfers.one('write', token, source, options)
+  }
+
+  /**
+   * Reads many ranges into `target`, as one transfer with one promise. The ranges are all checked first, so a bad one moves
+   * nothing, and its RangeError gives its index. The lists may be reused as soon as this returns. A byte that several ranges
+   * cover gets the value of any one of them.
+   */
+  async readMany(token: Uint8Array, target: ArrayBufferView, ranges: Ranges & Notify): Promise<void> {
+    return this.#state.remoteMemory().transfers.many('read', token, target, ranges)
+  }
+
+  /** Writes many ranges of `source`, which are checked as in `readMany`. Once it resolves, they are all in the peer's memory. */
+  async writeMany(token: Uint8Array, source: ArrayBufferView, ranges: Ranges & Notify): Promise<void> {
+    return this.#state.remoteMemory().transfers.many('write', token, source, ranges)
   }
 
   /** Sends nothing more and flushes; the peer's iteration ends, and it may go on sending. When both have ended, it closes. */

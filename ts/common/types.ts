@@ -197,8 +197,29 @@ export interface CloseInfo {
   pendingKeys: number[]
 }
 
+/** A message that tells the owner of some memory that a transfer is over. */
+export interface Notify {
+  /**
+   * An ordinary message, which the owner receives only after every byte has been read or written, and never after a failure.
+   * `data` is copied at the call. The transfer's promise resolves once the message is sent, as `send`'s would.
+   */
+  notify?: { data: Data; tag?: number | undefined } | undefined
+}
+
+/** Ranges in the peer's exposed memory and in local memory. The lists have one length, from 0 to 1,048,576. */
+export interface Ranges extends Deadline {
+  /** Where each range starts in the peer's exposed memory, in bytes. */
+  remoteOffsets: ArrayLike<number>
+  /** Where each range starts in the target or source, in bytes. */
+  localOffsets: ArrayLike<number>
+  /** One length for each range, or one for all. */
+  byteLengths: ArrayLike<number> | number
+  /** Called as the bytes move. If it throws, the transfer fails with that error. */
+  onProgress?: TransferOptions['onProgress']
+}
+
 /** Settings for one remote read or write. */
-export interface TransferOptions extends Deadline {
+export interface TransferOptions extends Deadline, Notify {
   /** Where in the exposed memory to start. Default 0. */
   remoteOffset?: number | undefined
   /** Called as the bytes move. If it throws, the transfer fails with that error. */

@@ -34,6 +34,7 @@ type CoreQueries = Pick<
   | 'pageCursor'
   | 'progress'
   | 'checkLostSend'
+  | 'checkSend'
   | 'revocationsEnded'
   | 'sendPool'
   | 'setBacklog'

@@ -6,7 +6,8 @@ import { nothing, timedOut, watchDeadline } from '../common/deadline'
 import { errorAt, errorOf, typeError, WeftError } from '../common/errors'
 import { type Deferred, deferred, deferredSend, RESOLVED } from '../common/promises'
 import { Queue, type QueueEntry } from '../common/queue'
-import type { Address, Deadline } from '../common/types'
+import { now } from '../common/timers'
+import type { Address, Deadline, Message } from '../common/types'
 import { regionOf } from '../memory/region'
 import type { Driver } from '../runtime/driver'
 import { KeepAlive } from '../runtime/keep-alive'
@@ -58,6 +59,9 @@ export class Sender {
   readonly #bufferWaiters: BufferWaiters
   readonly #burstLimit: BurstLimit
   #queuedBuffers = 0
+  /** How many `sendAfter` calls have yet to send, and whether the end waits for them. */
+  #promisedSends = 0
+  #isEndDelayed = false
 
   constructor(driver: Driver, id: number, description: Description, destroy: (reason: Error) => void) {
     this.#driver = driver
@@ -93,6 +97,29 @@ export class Sender {
 
   send(data: Uint8Array | Uint8Array[], tag: number, deadline: Deadline): Promise<void> {
     this.#checkOpen()
+    return this.#send(data, tag, deadline)
+  }
+
+  /**
+   * Sends a message if `work` succeeds, within one deadline for both. `work` is not begun if the message could never be sent. An
+   * `end` meanwhile waits for the message.
+   */
+  async sendAfter(work: () => Promise<void>, { data, tag }: Message, { timeoutMs, signal }: Deadline): Promise<void> {
+    this.#checkOpen()
+    this.#driver.core.checkSend(this.#id, data.length, tag)
+    const due = now() + (timeoutMs ?? Infinity)
+    this.#promisedSends++
+    try {
+      await work()
+      if (this.sendError) throw this.sendError
+      return this.#send(data, tag, { timeoutMs: Math.max(0, Math.ceil(due - now())), signal })
+    } finally {
+      this.#promisedSends--
+      if (this.#isEndDelayed) this.#queueEnd()
+    }
+  }
+
+  #send(data: Uint8Array | Uint8Array[], tag: number, deadline: Deadline): Promise<void> {
     deadline.signal?.throwIfAborted()
     const size = sizeOf(data)
     let taken = this.#queue.size === 0 ? this.#copy(data, tag, Overflow.StageUpToLimit) : Taken.NoRoom
@@ -190,6 +217,13 @@ export class Sender {
   end(): void {
     if (this.closedWith) return
     this.closedWith = errorAt(this.#address, 'ERR_CLOSED', 'the connection is closed for sending')
+    this.pageWriter.setEnabled(false)
+    this.#queueEnd()
+  }
+
+  #queueEnd(): void {
+    this.#isEndDelayed = this.#promisedSends > 0
+    if (this.#isEndDelayed) return
     const attempt = () => {
       this.#driver.update((core) => core.end(this.#id))
       return true
@@ -326,6 +360,7 @@ export class Sender {
   /** The connection has closed, and the provider has let go of every buffer. */
   close(error: Error, isClean: boolean): void {
     this.closedWith = error
+    this.#isEndDelayed = false
     const refusedKeys = this.pendingKeys.splice(0)
     const fail = ({ key, deferred, isControl }: QueuedCall) => {
       if (key !== undefined) this.pendingKeys.push(key)

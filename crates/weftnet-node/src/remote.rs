@@ -7,8 +7,8 @@ use crate::values::{Failure, OrThrow};
 use napi::bindgen_prelude::Buffer;
 use napi::{Env, Result};
 use napi_derive::napi;
-use weftnet::Access;
-use weftnet::internals::{Exposable, Local, Staged};
+use weftnet::internals::{Exposable, Local, Ranges, Staged, VolatileSlice};
+use weftnet::{Access, TransferRange};
 
 #[napi(object)]
 pub struct TokenInfo {
@@ -31,8 +31,19 @@ pub fn describe_token(env: Env, #[napi(ts_arg_type = "Uint8Array")] token: Token
 pub struct TransferReport {
     pub handle: f64,
     pub done: f64,
+    pub total: f64,
     pub is_over: bool,
     pub failure: Option<Failure>,
+}
+
+/// The list has three `f64`s for each range: its remote offset, its local offset and its length.
+fn ranges_in(list: VolatileSlice<'_>) -> impl Iterator<Item = TransferRange> {
+    let number = move |index: usize| list.read_at(8 * index).map_or(0, |bytes| f64::from_ne_bytes(bytes) as u64);
+    (0..list.len() / 8).step_by(3).map(move |first| TransferRange {
+        remote_offset: number(first),
+        local_offset: number(first + 1) as usize,
+        len: number(first + 2) as usize,
+    })
 }
 
 #[napi]
@@ -76,7 +87,8 @@ impl Core {
         self.query(connection, |connection| connection.revocations_ended()).unwrap_or(0) as f64
     }
 
-    /// Without a region, the view's bytes go through `copyStaged`.
+    /// Without a region, the view's bytes go through `copyStaged`. Without `ranges`, all of them move. With `waits`, nothing is sent
+    /// before `advanceTransfers`.
     #[napi(catch_unwind)]
     #[allow(clippy::too_many_arguments)]
     pub fn start_transfer(
@@ -85,24 +97,36 @@ impl Core {
         connection: f64,
         #[napi(ts_arg_type = "Uint8Array")] token: TokenArgument,
         is_write: bool,
+        waits: bool,
         remote_offset: f64,
         #[napi(ts_arg_type = "Uint8Array")] view: View,
         region: Option<&RegionMemory>,
+        #[napi(ts_arg_type = "Uint8Array | undefined")] ranges: Option<View>,
     ) -> Result<f64> {
         let start = || {
             let token = token.0?;
+            let ranges = match ranges {
+                // SAFETY: no JavaScript has run since the call began, and none runs before the ranges have been copied.
+                Some(list) => Ranges::batch(ranges_in(unsafe { list.bytes() }), token.size(), view.size())?,
+                None => Ranges::whole(remote_offset as u64, view.size()),
+            };
             let target = region.map(|region| self.target(&env, region, &view)).transpose()?;
             let local = match (target, is_write) {
                 (Some(target), true) => Local::WriteFrom(target.freeze()),
                 (Some(target), false) => Local::ReadInto(target),
-                (None, true) => Local::StagedWrite(view.size()),
-                (None, false) => Local::StagedRead(view.size()),
+                (None, true) => Local::StagedWrite,
+                (None, false) => Local::StagedRead,
             };
-            self.update(connection, |connection, _| connection.start_transfer(&token, local, remote_offset as u64))?
+            if waits {
+                self.query(connection, |connection| connection.start_transfer(&token, local, ranges))?
+            } else {
+                self.update(connection, |connection, _| connection.start_transfer(&token, local, ranges))?
+            }
         };
         Ok(start().or_throw(&env)? as f64)
     }
 
+    /// `advanceTransfers` must follow.
     #[napi(catch_unwind)]
     pub fn copy_staged(&self, connection: f64, handle: f64, #[napi(ts_arg_type = "Uint8Array")] mut view: View) {
         // SAFETY: the engine runs no JavaScript.
@@ -112,7 +136,18 @@ impl Core {
                 Staged::ToEmpty(bytes) => view.bytes_mut().skip(offset).fill(bytes),
             };
         };
-        self.update(connection, |connection, _| connection.copy_staged(handle as u64, copy)).ok();
+        self.query(connection, |connection| connection.copy_staged(handle as u64, copy)).ok();
+    }
+
+    #[napi(catch_unwind)]
+    pub fn advance_transfers(&self, connection: f64) {
+        self.update(connection, |_, _| ()).ok();
+    }
+
+    /// Throws what a send of such a message would.
+    #[napi(catch_unwind)]
+    pub fn check_send(&self, env: Env, connection: f64, len: f64, tag: f64) -> Result<()> {
+        self.query(connection, |connection| connection.check_send(len as usize, tag as u64)).flatten().or_throw(&env)
     }
 
     #[napi(catch_unwind)]
@@ -125,6 +160,12 @@ impl Core {
         let report = self.query(connection, |connection| connection.take_report(None)).ok()??;
         let (is_over, failure) =
             (report.outcome.is_some(), report.outcome.and_then(|outcome| outcome.err()).map(Failure::from));
-        Some(TransferReport { handle: report.handle as f64, done: report.done as f64, is_over, failure })
+        Some(TransferReport {
+            handle: report.handle as f64,
+            done: report.done as f64,
+            total: report.total as f64,
+            is_over,
+            failure,
+        })
     }
 }

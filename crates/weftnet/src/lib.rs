@@ -74,7 +74,7 @@ pub use api::{
     Batch, ByteStream, Caller, Capabilities, Connection, Exposure, ListenOptions, Listener, Manager, Mesh, Message,
     MessageSink, Messages, Permit, SendBuffer, TransferOptions, connect, listen,
 };
-pub use connection::{ConnectionStats, RailChange, RailStats, Token, WaitingFor};
+pub use connection::{ConnectionStats, RailChange, RailStats, Token, TransferRange, WaitingFor};
 pub use driver::ConnectOptions;
 pub use engine::ManagerStats;
 pub use error::{Error, ErrorKind, Result};
@@ -100,8 +100,8 @@ struct RustGuide;
 #[doc(hidden)]
 pub mod internals {
     pub use crate::connection::{
-        Connection, Io, Local, Notices, Outgoing, Overflow, PageCursor, PagePolicy, Staged, StallSubject, StallWatch,
-        StreamMessage,
+        Connection, Io, Local, Notices, Outgoing, Overflow, PageCursor, PagePolicy, Ranges, Staged, StallSubject,
+        StallWatch, StreamMessage,
     };
     pub use crate::driver::{BackgroundThread, DIAL_TIMEOUT, Driver, Host, PollOutcome};
     pub use crate::engine::{Admission, Engine, ListenerEvent};

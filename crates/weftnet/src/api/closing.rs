@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use tokio::task::coop;
+
 use super::Connection;
 use super::call_order::FirstInOrder;
 use super::connection::Inner;
@@ -28,8 +30,9 @@ impl Deadline {
 impl Connection {
     /// Sends nothing more, and flushes. The peer may go on sending; when both have ended, the connection closes.
     ///
-    /// If the future is dropped, the connection has ended unless an earlier send was still waiting.
+    /// If the future is dropped, the connection has ended unless an earlier send, or a transfer's notice, was still waiting.
     pub async fn end(&self) -> Result<()> {
+        drop(coop::unconstrained(self.0.notices.write()).await);
         self.0.end(self.0.send_order.enter().await).await
     }
 

@@ -29,6 +29,8 @@ const SLICE: Duration = Duration::from_micros(50);
 pub enum Subject {
     Connection(Id),
     Listener(Id),
+    /// One of a connection's transfers, by its handle. Thousands may wait at once, and a report concerns only one.
+    Transfer(Id, u64),
 }
 
 struct Signals {
@@ -63,6 +65,9 @@ impl Signals {
                 engine.trim(id, PagePolicy::Release);
             }
             subjects.push(Subject::Connection(id));
+            if let Some(connection) = engine.connection(id).ok().filter(|_| notices.remote_memory) {
+                subjects.extend(connection.reported_transfers().map(|handle| Subject::Transfer(id, handle)));
+            }
         }
         drop(engine);
         for subject in subjects {
@@ -273,7 +278,7 @@ thread_local! {
 }
 
 /// tokio would leave the wake-up to its scheduler, which a blocking call inside a task keeps from running.
-async fn yield_now() {
+pub(super) async fn yield_now() {
     if !IS_BLOCKING.get() {
         return tokio::task::yield_now().await;
     }

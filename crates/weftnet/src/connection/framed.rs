@@ -177,7 +177,7 @@ impl Framed {
             WRITE_CONTEXT | FRAGMENT_CONTEXT => {
                 self.rails.find_mut(link).into_iter().for_each(|rail| rail.handle_completion(context))
             }
-            chunk => self.transfers.handle_completion(&mut self.session, chunk, now),
+            chunk => self.transfers.handle_completion(&mut self.session, &self.rails, chunk, now),
         }
     }
 
@@ -292,7 +292,8 @@ impl Framed {
 
     #[inline]
     fn next_page(&mut self, ready_rails: u8, now: Instant) -> Option<Transmit<Span>> {
-        self.session.streams.is_held_back = self.rails.links.iter().all(RailLink::has_queued_fragment);
+        let is_held_back = self.rails.links.iter().all(RailLink::has_queued_fragment);
+        (self.session.streams.is_held_back, self.session.served.is_held_back) = (is_held_back, is_held_back);
         self.session.poll_transmit(ready_rails, now)
     }
 
@@ -342,7 +343,7 @@ impl Framed {
 
     /// It grows whenever a transfer moves or an exposure ends.
     pub fn remote_changes(&self) -> u64 {
-        self.transfers.changes() + self.exposures.revoked()
+        self.transfers.reports.changes() + self.exposures.revoked()
     }
 
     /// Call this once every link has closed. The open page stays, as its writer may be using it.

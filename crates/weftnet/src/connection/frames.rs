@@ -22,10 +22,10 @@ impl UpperLayer<Span> for ConnectionFrames<'_> {
             Frame::Revoke(id) => self.transfers.handle_revoke(id),
             Frame::Unknown(id) => self.transfers.handle_unknown(&id),
             Frame::Expose(exposed) => self.transfers.handle_expose(*exposed)?,
-            Frame::Read { id, offset, len } => self.exposures.serve_read(session, &id, offset, len as usize)?,
-            Frame::Write { id, offset } => self.exposures.serve_write(session, &id, offset, payload)?,
-            Frame::Data => self.transfers.requests.handle_data(payload)?,
-            Frame::Written { bytes } => self.transfers.requests.handle_written(bytes)?,
+            Frame::Read(id) => self.exposures.serve_read(session, &id, payload)?,
+            Frame::Write { id, range_count } => self.exposures.serve_write(session, &id, range_count, payload)?,
+            Frame::Data => self.transfers.requests().handle_data(payload)?,
+            Frame::Written { bytes } => self.transfers.requests().handle_written(bytes)?,
             _ => return Err(violation("it sent a frame that nothing here handles")),
         }
         Ok(())

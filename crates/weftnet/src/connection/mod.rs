@@ -36,7 +36,7 @@ pub use rail_history::RailChange;
 use rail_history::RailHistory;
 pub use rail_link::RailLink;
 use raw::Raw;
-pub use remote::{Local, Staged, Token};
+pub use remote::{Local, Ranges, Staged, Token, TransferRange};
 pub use sealing::{Sealing, sealed_capabilities};
 use send::Sender;
 pub use send::{

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use arrayvec::ArrayVec;
+use bytes::Bytes;
+use smallvec::SmallVec;
 
 use super::Io;
 use super::sealing::Sealing;
@@ -10,7 +11,7 @@ use crate::Result;
 use crate::error::incapable;
 use crate::memory::{BlockPool, Pool, PoolSize, Span, SpanMut, VolatileSliceMut};
 use crate::protocol::{CONTROL_PAGE, LARGE_MESSAGE, Payload, RailId, Transmit};
-use crate::transport::{Capabilities, Link, MAX_GATHER, PostError, environment_hint};
+use crate::transport::{Capabilities, Link, MAX_GATHER, PostError, environment_hint, join};
 
 /// The context of a page, and of a write that nothing waits for. Every context but these three is a transfer's chunk.
 pub const PAGE_CONTEXT: u64 = 0;
@@ -30,6 +31,10 @@ const LEAST_GATHER: usize = 2;
 const LEAST_DEPTH: usize = 4;
 
 impl Payload for Span {
+    fn of(bytes: Vec<u8>) -> Self {
+        Self::of_bytes(&Bytes::from(bytes))
+    }
+
     fn size(&self) -> usize {
         self.len()
     }
@@ -166,10 +171,33 @@ impl RailLink {
     /// Posts a page, or holds it until the link can take it.
     #[inline]
     pub fn send(&mut self, io: &mut Io, mut page: Transmit<Span>) -> Result<()> {
+        if page.write.is_some() && !self.link.capabilities.has_remote_memory {
+            return Err(incapable("the peer has asked for a remote write, which this link does not make"));
+        }
         if let Some(sealing) = &mut self.sealing {
             sealing.seal(io, &mut page)?;
+        } else if page.is_served && !self.link.capabilities.receives_in_place {
+            self.fit_to_device(io, &mut page)?;
         }
         self.post_or_hold(io, page)
+    }
+
+    /// A served page can have more parts than a device gathers, and its list of ranges lies in memory that is not registered.
+    fn fit_to_device(&self, io: &Io, page: &mut Transmit<Span>) -> Result<()> {
+        let has_short_list = page.has_list && page.parts[0].len() <= page.head.remaining_capacity();
+        if has_short_list {
+            page.head.extend(page.parts.remove(0).as_volatile().to_vec());
+        }
+        if page.has_list != has_short_list || page.parts.len() >= self.link.capabilities.max_gather {
+            page.parts = [join(page.parts.iter(), &io.staging)?].into_iter().collect();
+        }
+        Ok(())
+    }
+
+    /// The most reads and writes that may be posted on it. The rest of its queue is for pages, so that no message waits for a batch.
+    pub fn most_chunks(&self) -> usize {
+        let depth = self.link.capabilities.send_depth;
+        depth - depth.div_ceil(8)
     }
 
     #[inline]
@@ -203,12 +231,12 @@ impl RailLink {
             return self.inject(io, page);
         }
         let head = self.heads.take().ok_or(PostError::Busy)?.into_copy_of(page.head[..].into());
-        let parts: ArrayVec<_, MAX_GATHER> =
+        let parts: SmallVec<[_; MAX_GATHER]> =
             [&head].into_iter().filter(|head| !head.is_empty()).chain(&page.parts).collect();
         let Capabilities { buffers_messages, receives_in_place, .. } = self.link.capabilities;
         let is_socket = buffers_messages && !receives_in_place;
         // Pages of records do not count, or a flood of small messages would hold the streams back for ever.
-        let is_queued = is_socket && page.is_fragment && len >= LARGE_MESSAGE;
+        let is_queued = is_socket && (page.is_fragment || page.is_served) && len >= LARGE_MESSAGE;
         io.transport.send(self.link.id, &parts, None, if is_queued { FRAGMENT_CONTEXT } else { PAGE_CONTEXT })?;
         self.queued_fragments += usize::from(is_queued);
         (self.injected_in_a_row, self.is_in_burst) = (0, receives_in_place);

@@ -32,6 +32,7 @@ pub struct Limits {
     /// Whether any rail does.
     pub pins_memory: bool,
     has_device_writes: bool,
+    pub confirms_writes: bool,
 }
 
 impl Limits {
@@ -42,6 +43,7 @@ impl Limits {
         has_remote_memory: true,
         pins_memory: false,
         has_device_writes: true,
+        confirms_writes: true,
     };
 
     /// Whether a stream's message is written into a block of the library's own, which the peer is given a key to.
@@ -57,6 +59,7 @@ impl Limits {
             has_remote_memory: self.has_remote_memory && rail.has_remote_memory,
             pins_memory: self.pins_memory || rail.pins_memory,
             has_device_writes: self.has_device_writes && rail.has_device_writes,
+            confirms_writes: self.confirms_writes && rail.confirms_writes,
         }
     }
 }

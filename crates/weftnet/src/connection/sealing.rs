@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use super::Io;
 use crate::Result;
-use crate::error::incapable;
 use crate::memory::{Span, Staging, VolatileSliceMut};
 use crate::protocol::{CONTROL_PAGE, Transmit};
 use crate::tls::{Cipher, TAG};
@@ -35,10 +34,7 @@ impl Sealing {
     /// Replaces a page by a sealed copy: in its head if it fits there, and otherwise as its only part. What it was made of
     /// stays as it is, to be sealed anew if it has to be sent again.
     pub fn seal(&mut self, io: &Io, page: &mut Transmit<Span>) -> Result<()> {
-        if page.write.is_some() {
-            return Err(incapable("the peer has asked for a remote write, which cannot be encrypted"));
-        }
-        let (head, parts) = (page.head.take(), page.parts.take());
+        let (head, parts) = (page.head.take(), std::mem::take(&mut page.parts));
         let len = head.len() + parts.iter().map(Span::len).sum::<usize>() + TAG;
         let mut seal_into = |copy: &mut [u8]| {
             copy[..head.len()].copy_from_slice(&head);

@@ -40,8 +40,6 @@ pub struct Domain {
     pub(super) fid: Arc<Fid<sys::fid_domain>>,
     pub fabric: Arc<Fabric>,
     pub limits: Limits,
-    /// A fault of tcp and net on 1.17, which their endpoints must steer clear of.
-    pub(super) frees_reads_twice: bool,
     /// The tcp provider of libfabric 1.17, which has quirks of its own. Later versions' tcp is different code.
     pub(super) is_tcp_1_17: bool,
     /// Unique in the process.
@@ -67,15 +65,12 @@ impl Domain {
             fid?
         };
         let limits = info.limits();
-        let is_1_17 = super::load()?.version == (1 << 16 | 17);
-        let frees_reads_twice = is_1_17 && matches!(&*info.provider(), "tcp" | "net");
-        let is_tcp_1_17 = is_1_17 && info.provider() == "tcp";
+        let is_tcp_1_17 = super::load()?.version == (1 << 16 | 17) && info.provider() == "tcp";
         let domain = Arc::new(Self {
             bound: None,
             fid: fid.into(),
             fabric,
             limits,
-            frees_reads_twice,
             is_tcp_1_17,
             id: next_id(),
             registered_bytes: Arc::default(),

@@ -18,10 +18,6 @@ use super::{
 use crate::Result;
 use crate::table::Id;
 
-/// tcp on 1.17 serves this many ready sockets at a time, and may need a few visits to use up what it has read ahead.
-const SOCKETS_PER_PROGRESS: usize = 100;
-const VISITS_TO_FAIL: usize = 4;
-
 /// One `FI_EP_MSG` endpoint. Its id comes back in its events and completions.
 pub struct Endpoint<R, W> {
     queue: ManuallyDrop<OperationQueue<R, W>>,
@@ -147,11 +143,6 @@ impl<R: Buffer, W: WritableBuffer> Endpoint<R, W> {
 
     #[inline(always)]
     pub fn post(&mut self, operation: Operation<R, W>, context: u64) -> Result<(), Errno> {
-        // A socket that was not found had been reset, and the provider is about to say so.
-        let is_read = matches!(operation, Operation::Read { .. });
-        if is_read && self.completions.domain.frees_reads_twice && self.socket.is_none() {
-            return Err(Errno::AGAIN);
-        }
         self.queue.post(Posted { operation, context })
     }
 
@@ -189,24 +180,9 @@ impl<R, W> Endpoint<R, W> {
     pub fn shut_down(&mut self) {
         if !self.shut_down {
             self.shut_down = true;
-            self.fail_reads();
             let raw = self.queue.fid.ptr();
             // SAFETY: the endpoint is open. This fails harmlessly on one that never connected.
             unsafe { call!((*raw).cm, shutdown(raw, 0)) };
-        }
-    }
-
-    /// Shutting down in the middle of a read makes tcp on 1.17 free that operation twice, which corrupts the queue's
-    /// other endpoints. A read that meets the end of its socket is freed once.
-    fn fail_reads(&self) {
-        let is_reading = self.queue.operations().any(|operation| matches!(operation, Operation::Read { .. }));
-        if let Some(socket) = self.socket.filter(|_| is_reading && self.completions.domain.frees_reads_twice) {
-            socket.cut_short();
-            // Every endpoint holds its queue.
-            let sockets = Arc::strong_count(&self.completions);
-            for _ in 0..VISITS_TO_FAIL * sockets.div_ceil(SOCKETS_PER_PROGRESS) {
-                self.completions.progress();
-            }
         }
     }
 }

@@ -53,6 +53,14 @@ pub struct Limits {
     pub virtual_addresses: bool,
 }
 
+impl Limits {
+    /// Whether peers may be given keys. A provider with no device checks a key only as a transfer starts, and then goes on copying
+    /// after the key has been closed. Only a provider with a device pins memory.
+    pub fn has_revocable_keys(&self) -> bool {
+        self.pins_memory
+    }
+}
+
 /// libfabric has deprecated this provider, and a thread of its own crashes the process as a caller is accepted.
 pub(super) const CRASHING_PROVIDER: &str = "sockets";
 
@@ -247,7 +255,7 @@ impl Info {
                 receive_depth: (*raw.rx_attr).size,
                 remote_data_bytes: (*raw.domain_attr).cq_data_size,
                 has_shared_receives: (*raw.domain_attr).max_ep_srx_ctx > 0,
-                confirms_writes: if is_connected { self.is_tcp() } else { !is_verbs },
+                confirms_writes: !is_connected && !is_verbs,
                 eager_limit: (is_verbs && !is_connected).then(super::rxm::eager_limit),
                 is_tcp: self.is_tcp(),
                 pins_memory: needs_descriptors || (!is_connected && mr_mode & sys::FI_MR_ALLOCATED != 0),

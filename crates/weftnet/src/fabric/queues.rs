@@ -99,8 +99,6 @@ pub struct CompletionQueue {
     pub(super) fid: Fid<sys::fid_cq>,
     /// `None` if it cannot be slept on.
     descriptor: Option<RawFd>,
-    /// tcp's own signal to sleepers, which the descriptor does not show.
-    signal: Option<sockets::Socket>,
     pub(super) domain: Arc<Domain>,
 }
 
@@ -109,9 +107,9 @@ impl CompletionQueue {
         // 1.17 turns the default wait object into a kind that has no single descriptor.
         let fid = Fid::open_queue(domain, size, if can_sleep { sys::FI_WAIT_FD } else { sys::FI_WAIT_NONE })?;
         let descriptor = can_sleep.then(|| wait_descriptor(&fid)).transpose()?;
-        let mut queue = Self { descriptor, signal: None, fid, domain: domain.clone() };
-        if domain.limits.is_tcp {
-            queue.signal = queue.descriptor().and_then(sockets::ignore_completion_signal);
+        let queue = Self { descriptor, fid, domain: domain.clone() };
+        if let Some(descriptor) = queue.descriptor().filter(|_| domain.limits.is_tcp) {
+            sockets::ignore_completion_signal(descriptor);
         }
         if domain.is_tcp_1_17 && !can_sleep {
             queue.silence_completion_signal();
@@ -154,12 +152,7 @@ impl CompletionQueue {
     }
 
     pub fn try_wait(&self) -> bool {
-        if self.descriptor.is_none() {
-            return false;
-        }
-        let is_empty = self.domain.fabric.try_wait(&self.fid);
-        // On 1.17 the call can itself begin to answer a peer's read, and only signal that the socket is full.
-        is_empty && !(self.domain.is_tcp_1_17 && self.signal.is_some_and(sockets::Socket::has_unread))
+        self.descriptor.is_some() && self.domain.fabric.try_wait(&self.fid)
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -60,9 +60,7 @@ fn descriptors() -> impl Iterator<Item = Socket> {
 /// tcp writes to a socket pair at every completion, to wake other threads, and 1.17 reads it back at the next poll. That
 /// is a quarter of a round trip on loopback. Our queues are read and slept on under one lock, so no thread needs
 /// waking: out of the set, the pair is written once and stays so until the next `fi_trywait`.
-///
-/// Returns the end that it has taken out.
-pub fn ignore_completion_signal(queue: BorrowedFd<'_>) -> Option<Socket> {
+pub fn ignore_completion_signal(queue: BorrowedFd<'_>) {
     // The pair is opened just before the set.
     let likely = (0..queue.as_raw_fd()).rev().take(2).map(Socket);
     for socket in likely.chain(descriptors()).filter(|socket| sockopt::socket_domain(socket) == Ok(AddressFamily::UNIX))
@@ -70,17 +68,12 @@ pub fn ignore_completion_signal(queue: BorrowedFd<'_>) -> Option<Socket> {
         // This fails for those that are not in the set.
         let removed = epoll::delete(queue, socket);
         if removed.is_ok() {
-            return Some(socket);
+            return;
         }
     }
-    None
 }
 
 impl Socket {
-    pub fn has_unread(self) -> bool {
-        matches!(io::ioctl_fionread(self), Ok(1..))
-    }
-
     /// The descriptor that the provider will probably open next.
     pub fn next(any_open: impl AsFd) -> io::Result<Self> {
         fcntl_dupfd_cloexec(any_open, 0).map(|copy| Self(copy.as_raw_fd()))
@@ -175,14 +168,6 @@ impl Socket {
     /// The provider's next read of it fails.
     pub fn hang_up(self) {
         net::shutdown(self, Shutdown::Both).ok();
-    }
-
-    /// Hangs up, and throws away what it holds.
-    pub fn cut_short(self) {
-        // From here on the kernel answers new bytes with a reset, so none can follow the gap.
-        self.hang_up();
-        let mut unread = vec![0u8; 64 << 10];
-        while net::recv(self, &mut unread[..], RecvFlags::DONTWAIT).is_ok_and(|(len, _)| len > 0) {}
     }
 }
 

@@ -169,6 +169,12 @@ impl Span {
         front
     }
 
+    /// The `len` bytes at an offset, or as many of them as it has.
+    pub fn slice(&self, offset: usize, len: usize) -> Self {
+        let offset = offset.min(self.len);
+        Self { holding: self.holding.clone(), offset: self.offset + offset, len: len.min(self.len - offset) }
+    }
+
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
     }
@@ -313,6 +319,11 @@ impl Target {
 
     pub fn freeze(self) -> Span {
         self.0
+    }
+
+    /// The `len` bytes at an offset, or as many of them as it has.
+    pub fn slice(&self, offset: usize, len: usize) -> Self {
+        Self(self.0.slice(offset, len))
     }
 
     /// Takes a pool's buffer or a block back, if no operation holds it any more.

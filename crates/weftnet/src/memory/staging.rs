@@ -52,13 +52,18 @@ impl Staging {
         self.files.is_some()
     }
 
+    /// How much memory a span of this length holds, unless it is cut from a file.
+    pub fn buffer_size(len: usize) -> usize {
+        len.clamp(SMALLEST, Self::LARGEST).next_power_of_two()
+    }
+
     /// A span of `len` bytes, or of fewer if no buffer is that large.
     pub fn take(self: &Arc<Self>, len: usize) -> Result<SpanMut> {
         if let Some(mut piece) = self.take_from_file(len) {
             piece.truncate(len);
             return Ok(piece);
         }
-        let size = len.clamp(SMALLEST, Self::LARGEST).next_power_of_two();
+        let size = Self::buffer_size(len);
         let kept = self.free.lock().take(size);
         let memory = kept.map_or_else(|| Memory::zeroed(size), Ok)?;
         // SAFETY: the memory is new or has left the free list, and returns only when its owner is dropped.

@@ -147,6 +147,12 @@ impl VolatileSliceMut<'_> {
         Self { start: self.start.wrapping_add(count), len: self.len - count, ..self }
     }
 
+    /// The first `len` bytes, or all if there are fewer.
+    #[inline]
+    pub fn take(self, len: usize) -> Self {
+        Self { len: len.min(self.len), ..self }
+    }
+
     /// Copies in as much as fits, and returns how much that was.
     #[inline]
     pub fn fill(&mut self, source: VolatileSlice<'_>) -> usize {

@@ -2,16 +2,21 @@
 
 use std::collections::VecDeque;
 
-use arrayvec::ArrayVec;
+use smallvec::SmallVec;
 
 use super::wire::{Frame, Keys, StreamId};
 use crate::table::pop_front_if;
 
-/// A page is gathered from its head and at most this many parts.
+/// A page of a message is gathered from its head and at most this many parts.
 pub const PARTS: usize = 3;
+
+/// What follows a page's head. Only a page of served memory has more than [`PARTS`].
+pub type Parts<P> = SmallVec<[P; PARTS]>;
 
 /// Bytes that the protocol cuts up but never reads.
 pub trait Payload: Clone {
+    /// For bytes that the protocol has written itself.
+    fn of(bytes: Vec<u8>) -> Self;
     fn size(&self) -> usize;
     /// Takes off the first `len` bytes, or all if there are fewer.
     fn take_front(&mut self, len: usize) -> Self;
@@ -29,7 +34,7 @@ pub struct Write<P> {
 #[derive(Clone, Debug)]
 pub struct OutgoingFrame<P> {
     pub frame: Frame,
-    pub parts: ArrayVec<P, PARTS>,
+    pub parts: Parts<P>,
     pub write: Option<Write<P>>,
 }
 
@@ -41,7 +46,7 @@ impl<P: Payload> OutgoingFrame<P> {
 
 impl<P> From<Frame> for OutgoingFrame<P> {
     fn from(frame: Frame) -> Self {
-        Self { frame, parts: ArrayVec::new(), write: None }
+        Self { frame, parts: Parts::new(), write: None }
     }
 }
 

@@ -19,6 +19,10 @@ const WINDOW: u64 = 4096;
 const MAX_MESSAGE: usize = 8192;
 
 impl Payload for Bytes {
+    fn of(bytes: Vec<u8>) -> Self {
+        bytes.into()
+    }
+
     fn size(&self) -> usize {
         self.len()
     }

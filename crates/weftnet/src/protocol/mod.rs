@@ -42,13 +42,13 @@ pub use pattern::Pattern;
 pub use rails::{PageCounts, RailBytes, RailId, RailTerms, Transmit};
 pub use refusal::Refusal;
 pub use roster::{Member, MemberId, Roster, Verdict};
-pub use served::MAX_REQUESTS;
+pub use served::MAX_REQUESTED_RANGES;
 pub use session::{Ending, Session, UpperLayer};
 pub use silence::Silence;
 pub use streams::{Content, Ticket};
 pub use wire::{
-    CONTROL_PAGE, Exposed, ExposureId, Frame, HEADER, Header, Keys, MAX_RAILS, PAGE_OVERHEAD, Reach, StreamId,
-    payload_in,
+    CONTROL_PAGE, Exposed, ExposureId, Frame, HEADER, Header, Keys, ListedRange, MAX_RAILS, PAGE_OVERHEAD, Reach,
+    StreamId, payload_in,
 };
 
 const MAGIC: [u8; 4] = *b"WEFT";

@@ -169,6 +169,44 @@ pub enum Reach {
     Served,
 }
 
+/// A range of an exposure, as the payload of a READ or a WRITE lists it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ListedRange {
+    pub offset: u64,
+    pub len: u32,
+}
+
+impl ListedRange {
+    pub const SIZE: usize = 12;
+
+    pub fn encode(self) -> [u8; Self::SIZE] {
+        let bytes = (u128::from(self.offset) | u128::from(self.len) << 64).to_le_bytes();
+        std::array::from_fn(|index| bytes[index])
+    }
+
+    /// Decodes a copy of each.
+    pub fn all_in(list: VolatileSlice<'_>) -> Result<impl Iterator<Item = Self>> {
+        require(!list.is_empty() && list.len().is_multiple_of(Self::SIZE), "a list of ranges is cut short")?;
+        Ok((0..).step_by(Self::SIZE).map_while(move |at| {
+            Some(Self { offset: u64::from_le_bytes(list.read_at(at)?), len: u32::from_le_bytes(list.read_at(at + 8)?) })
+        }))
+    }
+
+    /// Its offset and length, if it has bytes and they lie within memory of this size.
+    pub fn within(self, size: usize) -> Result<(usize, usize)> {
+        let is_inside = self.offset.checked_add(self.len.into()).is_some_and(|end| end <= size as u64);
+        require(is_inside && self.len > 0, "it asked for a range that is empty, or outside its exposure")?;
+        Ok((self.offset as usize, self.len as usize))
+    }
+
+    /// Takes off up to `most` bytes.
+    pub fn take_front(&mut self, most: usize) -> Self {
+        let front = Self { len: most.min(self.len as usize) as u32, ..*self };
+        *self = Self { offset: self.offset + u64::from(front.len), len: self.len - front.len };
+        front
+    }
+}
+
 /// What follows the header once the handshake is over. A `number` is that of a fragmented message.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Frame {
@@ -194,8 +232,8 @@ pub enum Frame {
     Revoke(ExposureId),
     Revoked(ExposureId),
     Unknown(ExposureId),
-    Read { id: ExposureId, offset: u64, len: u32 },
-    Write { id: ExposureId, offset: u64 },
+    Read(ExposureId),
+    Write { id: ExposureId, range_count: u32 },
     Data,
     Written { bytes: u64 },
 }
@@ -256,7 +294,7 @@ impl Frame {
             Self::Revoke(_) => kind::REVOKE,
             Self::Revoked(_) => kind::REVOKED,
             Self::Unknown(_) => kind::UNKNOWN,
-            Self::Read { .. } => kind::READ,
+            Self::Read(_) => kind::READ,
             Self::Write { .. } => kind::WRITE,
             Self::Data => kind::DATA,
             Self::Written { .. } => kind::WRITTEN,
@@ -299,9 +337,8 @@ impl Frame {
                     Reach::Served => &mut head,
                 }
             }
-            Self::Ask(id) | Self::Revoke(id) | Self::Revoked(id) | Self::Unknown(id) => head.put(*id),
-            Self::Read { id, offset, len } => head.put(*id).put(offset.to_le_bytes()).put(len.to_le_bytes()),
-            Self::Write { id, offset } => head.put(*id).put(offset.to_le_bytes()),
+            Self::Ask(id) | Self::Revoke(id) | Self::Revoked(id) | Self::Unknown(id) | Self::Read(id) => head.put(*id),
+            Self::Write { id, range_count } => head.put(*id).put(range_count.to_le_bytes()).put([0; 4]),
             Self::Written { bytes } => head.put(bytes.to_le_bytes()),
         };
         head
@@ -364,14 +401,16 @@ impl Frame {
                 access: Access::from_byte(from.try_get_u8()?).ok_or_else(|| violation("an access is unknown"))?,
                 reach: if kind == kind::SERVE { Reach::Served } else { Reach::Keys(take_keys(from)?.into()) },
             })),
-            kind::READ => Self::Read { id: take(from)?, offset: from.try_get_u64_le()?, len: from.try_get_u32_le()? },
-            kind::WRITE => Self::Write { id: take(from)?, offset: from.try_get_u64_le()? },
+            kind::READ => Self::Read(take(from)?),
+            kind::WRITE => Self::Write { id: take(from)?, range_count: from.try_get_u64_le()? as u32 },
             kind::DATA => Self::Data,
             kind::WRITTEN => Self::Written { bytes: from.try_get_u64_le()? },
             _ => return Err(violation(&format!("frame kind {kind:#04x} is unknown"))),
         };
-        let has_payload =
-            matches!(frame, Self::Records | Self::First { .. } | Self::More { .. } | Self::Write { .. } | Self::Data);
+        let has_payload = matches!(
+            frame,
+            Self::Records | Self::First { .. } | Self::More { .. } | Self::Read(_) | Self::Write { .. } | Self::Data
+        );
         require(has_payload || body.is_empty(), "a frame has bytes left over")?;
         Ok((frame, body))
     }
@@ -425,8 +464,8 @@ mod tests {
             Frame::Revoke([3; 16]),
             Frame::Revoked([4; 16]),
             Frame::Unknown([5; 16]),
-            Frame::Read { id: [6; 16], offset: 1 << 40, len: 7 },
-            Frame::Write { id: [7; 16], offset: 1 << 40 },
+            Frame::Read([6; 16]),
+            Frame::Write { id: [7; 16], range_count: 1 << 20 },
             Frame::Data,
             Frame::Written { bytes: 1 << 40 },
         ] {

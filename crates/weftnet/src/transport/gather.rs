@@ -28,9 +28,9 @@ pub fn gather(parts: &[&Span], domain: &Arc<Domain>, cache: &mut RegistrationCac
     Ok(gathered)
 }
 
-/// For a device that gathers nothing: a copy of all the parts, which must fit one staging buffer.
-pub fn join(parts: &[&Span], staging: &Arc<Staging>) -> Result<Span> {
-    let mut whole = staging.take(parts.iter().map(|part| part.len()).sum())?;
-    whole.as_volatile_mut().fill_from_all(parts.iter().map(|part| part.as_volatile()));
+/// For a device that cannot gather so many parts: a copy of them all, which must fit one staging buffer.
+pub fn join<'a>(parts: impl Iterator<Item = &'a Span> + Clone, staging: &Arc<Staging>) -> Result<Span> {
+    let mut whole = staging.take(parts.clone().map(Span::len).sum())?;
+    whole.as_volatile_mut().fill_from_all(parts.map(Span::as_volatile));
     Ok(whole.freeze())
 }

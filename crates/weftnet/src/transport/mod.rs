@@ -31,6 +31,7 @@ pub use connectionless::{ConnectionlessProvider, TOO_MANY_ENDPOINTS, automatic_p
 pub use devices::Devices;
 pub use event::{CloseCause, TransportEvent};
 pub use fallback::{Fallback, UNANSWERED_TIME, may_try_another};
+pub use gather::join;
 pub use link::{EndpointRequest, Link, LinkActivity, LinkId, LinkRequest, OpenEndpoint, Receives};
 pub use moving::MovePolicy;
 pub use pools::choose_send_pool;
@@ -166,7 +167,8 @@ pub trait Transport: Send {
     /// On a link that receives in place, this must follow each burst of sends. The peer may not be woken before.
     fn end_burst(&mut self, _link: LinkId) {}
 
-    /// Sends the parts as one message. There is at least one, and at most [`Capabilities::max_gather`].
+    /// Sends the parts as one message. There is at least one, and at most [`Capabilities::max_gather`] unless the link
+    /// receives in place.
     fn send(&mut self, link: LinkId, parts: &[&Span], remote_data: Option<u64>, context: u64) -> Result<(), PostError>;
 
     /// The same for one buffer of a pool, which it takes over. That spares a small message the cost of gathering.

@@ -1,53 +1,66 @@
 //! Makes sure that writes are in the peer's memory.
 //!
 //! On verbs a write completes when the peer's adapter has it. It is sure to be in memory only once a message behind it on
-//! the same rail has been received.
+//! the same rail has been received. Such a message is a *barrier*. Transfers that end together share a *round* of them, which
+//! has one barrier for each rail.
+
+use std::collections::BTreeMap;
 
 use crate::memory::Span;
-use crate::protocol::{ExposureId, Frame, MAX_RAILS, RailId, Session};
+use crate::protocol::{ExposureId, Frame, MAX_RAILS, Session};
 
-/// A barrier is an ASK for an id that no exposure has, which every version of the protocol answers with UNKNOWN. The id
-/// is the transfer's handle, and 0 is nobody's.
-pub fn barrier(handle: u64) -> Frame {
-    Frame::Ask(u128::from(handle).to_le_bytes())
+/// A barrier is an ASK for an id that no exposure has, which the peer answers with UNKNOWN. The id is the number of the
+/// barrier's round, and no round has the number 0.
+pub fn barrier(round: u64) -> Frame {
+    Frame::Ask(u128::from(round).to_le_bytes())
 }
 
-/// The transfer whose barrier an UNKNOWN may answer.
-pub fn handle_in(id: &ExposureId) -> Option<u64> {
-    u128::from_le_bytes(*id).try_into().ok()
+#[derive(Default)]
+struct Round {
+    /// A bit for each rail that it needs a barrier on.
+    rails: u8,
+    answers: u32,
+    /// The handles of the transfers that wait for it.
+    transfers: Vec<u64>,
 }
 
-/// Those of one transfer.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct Barriers {
-    /// A bit for each rail that has writes with no barrier behind them.
-    unsent_rails: u8,
-    unanswered: u8,
+    unsent: Round,
+    sent: BTreeMap<u64, Round>,
+    rounds_sent: u64,
 }
 
 impl Barriers {
-    pub fn require_on(&mut self, rail: RailId) {
-        self.unsent_rails |= 1 << rail;
+    /// `rails` has a bit for each rail that the transfer has written by.
+    pub fn require(&mut self, handle: u64, rails: u8) {
+        self.unsent.rails |= rails;
+        self.unsent.transfers.push(handle);
     }
 
-    pub fn send(&mut self, handle: u64, session: &mut Session<Span>) {
-        for rail in (0..MAX_RAILS).filter(|rail| self.unsent_rails >> rail & 1 == 1) {
-            session.rails.send_on(rail, barrier(handle));
-            self.unanswered += 1;
+    pub fn is_all_sent(&self) -> bool {
+        self.unsent.rails == 0
+    }
+
+    pub fn send(&mut self, session: &mut Session<Span>) {
+        if self.is_all_sent() {
+            return;
         }
-        self.unsent_rails = 0;
+        self.rounds_sent += 1;
+        for rail in (0..MAX_RAILS).filter(|rail| self.unsent.rails >> rail & 1 == 1) {
+            session.rails.send_on(rail, barrier(self.rounds_sent));
+        }
+        self.sent.insert(self.rounds_sent, std::mem::take(&mut self.unsent));
     }
 
-    pub fn awaits_answer(&self) -> bool {
-        self.unanswered > 0
-    }
-
-    pub fn handle_answer(&mut self) {
-        self.unanswered -= 1;
-    }
-
-    /// Whether every write is known to be in memory.
-    pub fn have_passed(&self) -> bool {
-        self.unsent_rails == 0 && self.unanswered == 0
+    /// If an UNKNOWN for this id completes a round, this returns the transfers whose writes are now known to be in memory.
+    pub fn handle_unknown(&mut self, id: &ExposureId) -> Option<Vec<u64>> {
+        let number = u128::from_le_bytes(*id).try_into().ok()?;
+        let round = self.sent.get_mut(&number)?;
+        round.answers += 1;
+        if round.answers < round.rails.count_ones() {
+            return None;
+        }
+        self.sent.remove(&number).map(|round| round.transfers)
     }
 }

@@ -15,18 +15,22 @@ const SMALLEST_CHUNK: usize = 16 << 10;
 const LARGEST_CHUNK: usize = 1 << 20;
 const LARGEST_CHUNK_ON_RAILS: usize = 256 << 10;
 
+/// The session picks the rails of served chunks, so those have one budget, under this number that no rail has.
+pub const SERVED: RailId = MAX_RAILS;
+
 #[derive(Clone, Copy)]
 struct RailBudget {
     in_flight: usize,
+    chunks: usize,
     budget: usize,
     rate: DeliveryRate,
 }
 
-pub struct Budgets([RailBudget; MAX_RAILS]);
+pub struct Budgets([RailBudget; SERVED + 1]);
 
 impl Default for Budgets {
     fn default() -> Self {
-        Self([RailBudget { in_flight: 0, budget: FIRST_BUDGET, rate: DeliveryRate::default() }; MAX_RAILS])
+        Self([RailBudget { in_flight: 0, chunks: 0, budget: FIRST_BUDGET, rate: DeliveryRate::default() }; SERVED + 1])
     }
 }
 
@@ -45,20 +49,27 @@ impl Budgets {
         rails.iter().map(|rail| self.0[*rail].budget).sum()
     }
 
-    /// The rail with the least in flight, of those that may have more.
-    pub fn choose(&self, rails: &[RailId]) -> Option<RailId> {
-        let has_room = |rail: &RailId| self.0[*rail].in_flight < self.0[*rail].budget;
-        rails.iter().copied().filter(has_room).min_by_key(|rail| self.0[*rail].in_flight)
+    pub fn has_room(&self, rail: RailId) -> bool {
+        self.0[rail].in_flight < self.0[rail].budget
     }
 
-    pub fn handle_posted(&mut self, rail: RailId, len: usize, now: Instant) -> InFlight {
+    pub fn bytes_in_flight(&self, rail: RailId) -> usize {
+        self.0[rail].in_flight
+    }
+
+    pub fn chunks_in_flight(&self, rail: RailId) -> usize {
+        self.0[rail].chunks
+    }
+
+    pub fn handle_sent(&mut self, rail: RailId, len: usize, now: Instant) -> InFlight {
+        self.0[rail].chunks += 1;
         self.0[rail].in_flight += len;
         InFlight { since: now, bytes_in_flight: self.0[rail].in_flight }
     }
 
     pub fn handle_completed(&mut self, rail: RailId, len: usize, in_flight: InFlight, now: Instant) {
+        self.release(rail, len);
         let it = &mut self.0[rail];
-        it.in_flight -= len;
         it.rate.handle_arrival(in_flight, now);
         let in_time = (it.rate.bytes_per_second() * QUEUE_TIME.as_secs_f64()) as usize;
         if in_time > 0 {
@@ -66,8 +77,9 @@ impl Budgets {
         }
     }
 
-    /// A chunk will not complete, as its rail is gone.
-    pub fn handle_lost(&mut self, rail: RailId, len: usize) {
+    /// A chunk is in flight no more: it has completed, or its rail is gone.
+    pub fn release(&mut self, rail: RailId, len: usize) {
+        self.0[rail].chunks -= 1;
         self.0[rail].in_flight -= len;
     }
 
@@ -93,10 +105,10 @@ mod tests {
         let mut link_free_at = now;
         for _ in 0..1000 {
             budgets.limit_to(window, &[0]);
-            while let Some(rail) = budgets.choose(&[0]) {
+            while budgets.has_room(0) {
                 let len = budgets.chunk_size(&[0]);
                 link_free_at = link_free_at.max(now) + Duration::from_secs_f64(len as f64 / bytes_per_second);
-                posted.push_back((link_free_at + round_trip, len, budgets.handle_posted(rail, len, now)));
+                posted.push_back((link_free_at + round_trip, len, budgets.handle_sent(0, len, now)));
             }
             let (arrival, len, in_flight) = posted.pop_front().unwrap();
             now = arrival;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::{PendingRailKeys, RailKeys, Token};
 use crate::connection::Io;
 use crate::memory::{Exposable, Span, VolatileSlice, WeakSpan};
-use crate::protocol::{Exposed, ExposureId, Frame, Keys, Reach, Session, violation};
+use crate::protocol::{Exposed, ExposureId, Frame, Keys, ListedRange, Reach, Session, require, violation};
 use crate::{Access, Error, ErrorKind, Result};
 
 /// Each end keeps a table of the other's exposures, so both know this limit.
@@ -85,36 +85,43 @@ impl Exposures {
             .insert(token.id, Announced { lent: memory.span().lend(), memory, _keys: keys, is_revoking: false });
     }
 
-    /// The memory of a request that the exposure allows. The peer checks its own, so any other is a violation.
-    fn check_request(&self, id: &ExposureId, offset: u64, len: usize, wanted: Access) -> Result<(&Exposable, &Span)> {
-        let Some(Announced { memory, lent, .. }) = self.announced.get(id) else {
-            return Err(violation("it asked for memory that is not exposed"));
-        };
-        let is_inside = offset.checked_add(len as u64).is_some_and(|end| end <= lent.len() as u64);
-        if !is_inside || !memory.access().allows(wanted) {
-            return Err(violation("it asked for more than an exposure allows"));
+    /// An exposure that allows a request. The peer checks its own requests, so any other is a violation.
+    fn find_allowing(&self, id: &ExposureId, wanted: Access) -> Result<&Announced> {
+        let announced = self.announced.get(id).ok_or_else(|| violation("it asked for memory that is not exposed"))?;
+        require(announced.memory.access().allows(wanted), "it asked for an access that an exposure does not allow")?;
+        Ok(announced)
+    }
+
+    pub fn serve_read(&self, session: &mut Session<Span>, id: &ExposureId, list: VolatileSlice<'_>) -> Result<()> {
+        let Announced { lent, .. } = self.find_allowing(id, Access::Read)?;
+        for range in ListedRange::all_in(list)? {
+            let (offset, len) = range.within(lent.len())?;
+            session.served.answer_read(lent.slice(offset, len))?;
         }
-        Ok((memory, lent))
+        Ok(())
     }
 
-    pub fn serve_read(&self, session: &mut Session<Span>, id: &ExposureId, offset: u64, len: usize) -> Result<()> {
-        let mut data = self.check_request(id, offset, len, Access::Read)?.1.clone();
-        data.split_to(offset as usize);
-        data.truncate(len);
-        session.served.answer_read(data)
-    }
-
+    /// The payload is the list of ranges, and then their bytes.
     pub fn serve_write(
         &self,
         session: &mut Session<Span>,
         id: &ExposureId,
-        offset: u64,
-        data: VolatileSlice<'_>,
+        range_count: u32,
+        payload: VolatileSlice<'_>,
     ) -> Result<()> {
-        if let (Exposable::Writable(target, _), _) = self.check_request(id, offset, data.len(), Access::Write)? {
-            target.write_at(offset as usize, data);
+        let Exposable::Writable(target, _) = &self.find_allowing(id, Access::Write)?.memory else { return Ok(()) };
+        let list_len = range_count as usize * ListedRange::SIZE;
+        let mut data = payload.skip(list_len);
+        let written = data.len();
+        for range in ListedRange::all_in(payload.take(list_len))? {
+            let (offset, len) = range.within(target.len())?;
+            require(len <= data.len(), "a write has fewer bytes than its ranges")?;
+            target.write_at(offset, data.take(len));
+            data = data.skip(len);
         }
-        session.served.answer_write(data.len())
+        require(data.is_empty(), "a write has more bytes than its ranges")?;
+        session.served.answer_write(written);
+        Ok(())
     }
 
     /// Announces those whose memory has been registered since, and ends the revocations of those that are free.
@@ -185,14 +192,21 @@ mod tests {
         for (id, access) in [([1; 16], Access::Read), ([2; 16], Access::Write)] {
             exposures.serve(session, Token { id, size: 4, access }, Exposable::Writable(whole.split_to(4), access));
         }
+        let list = |offset, len| ListedRange { offset, len }.encode();
+        let mut write =
+            |id, count, parts: &[&[u8]]| exposures.serve_write(session, &[id; 16], count, parts.concat()[..].into());
         for (id, offset) in [(1, 0), (2, 3), (2, u64::MAX), (3, 0)] {
-            let refusal = exposures.serve_write(session, &[id; 16], offset, b"no"[..].into()).unwrap_err();
-            assert_eq!(refusal.kind(), ErrorKind::Protocol);
+            assert_eq!(write(id, 1, &[&list(offset, 2), b"no"]).unwrap_err().kind(), ErrorKind::Protocol);
         }
-        for (id, offset) in [(2, 0), (1, 3), (1, u64::MAX), (3, 0)] {
-            assert_eq!(exposures.serve_read(session, &[id; 16], offset, 2).unwrap_err().kind(), ErrorKind::Protocol);
+        for (count, len) in [(0, 2), (1, 0), (1, 3), (2, 2), (u32::MAX, 2)] {
+            assert_eq!(write(2, count, &[&list(0, len), b"no"]).unwrap_err().kind(), ErrorKind::Protocol);
         }
-        exposures.serve_write(session, &[2; 16], 2, b"ok"[..].into()).unwrap();
+        write(2, 2, &[&list(3, 1), &list(2, 1), b"ko"]).unwrap();
+        let mut read = |id, list: &[u8]| exposures.serve_read(session, &[id; 16], list.into());
+        for (id, offset, len) in [(2, 0, 2), (1, 3, 2), (1, u64::MAX, 2), (3, 0, 2), (1, 0, 0)] {
+            assert_eq!(read(id, &list(offset, len)).unwrap_err().kind(), ErrorKind::Protocol);
+        }
+        assert!(read(1, &list(0, 2)).is_ok() && read(1, &list(0, 2)[1..]).is_err());
         assert_eq!(all.as_volatile().to_vec(), b"\0\0\0\0\0\0ok\0\0\0\0");
     }
 }

@@ -2,18 +2,26 @@
 
 mod barriers;
 mod budget;
+mod chunk;
+mod dispatch;
 mod exposures;
 mod keys;
+mod peer_exposures;
+mod ranges;
+mod reports;
 mod requests;
 mod token;
 mod transfer;
 mod transfers;
 
+pub use chunk::Staged;
 pub use exposures::Exposures;
 pub use keys::{PendingRailKeys, RailKeys};
+pub use ranges::{Ranges, TransferRange};
+pub use reports::Report;
 pub use token::Token;
-pub use transfer::{Local, Staged};
-pub use transfers::{Report, Transfers};
+pub use transfer::Local;
+pub use transfers::Transfers;
 
 use super::framed::Framed;
 use super::{Connection, Io};
@@ -62,9 +70,14 @@ impl Connection {
         self.as_framed().map_or(0, |framed| framed.exposures.revoked())
     }
 
-    /// Returns a handle. `remote_memory` notices follow, each with a [`Report`] to take.
-    pub fn start_transfer(&mut self, token: &Token, local: Local, remote_offset: u64) -> Result<u64> {
-        self.with_remote_memory(|framed| framed.transfers.start(token, local, remote_offset))
+    /// The ranges must lie within the local memory. Returns a handle. `remote_memory` notices follow, each with a [`Report`] to take.
+    pub fn start_transfer(&mut self, token: &Token, local: Local, ranges: Ranges) -> Result<u64> {
+        self.with_remote_memory(|framed| framed.transfers.start(&mut framed.session, token.id, local, ranges))
+    }
+
+    /// Whether any transfer is under way.
+    pub fn is_transferring(&self) -> bool {
+        self.as_framed().is_some_and(|framed| !framed.transfers.is_idle())
     }
 
     pub fn cancel_transfer(&mut self, handle: u64) {
@@ -81,16 +94,22 @@ impl Connection {
         self.cancel_transfer(handle);
     }
 
-    /// Call this after each report of a staged transfer. `copy` gets each staging buffer with its offset in the transfer.
+    /// Call this after each report of a staged transfer. `copy` gets each range that waits, with its offset in the
+    /// caller's memory.
     pub fn copy_staged(&mut self, handle: u64, copy: impl FnMut(usize, Staged<'_>)) {
         if let Some(framed) = self.as_framed_mut() {
             framed.transfers.copy_staged(handle, copy);
         }
     }
 
+    /// The handles of the transfers that have a report to take.
+    pub fn reported_transfers(&self) -> impl Iterator<Item = u64> {
+        self.as_framed().into_iter().flat_map(|framed| framed.transfers.reports.handles())
+    }
+
     /// The latest report of this transfer, or with no handle, of any.
     pub fn take_report(&mut self, handle: Option<u64>) -> Option<Report> {
-        let report = self.as_framed_mut()?.transfers.take_report(handle)?;
+        let report = self.as_framed_mut()?.transfers.reports.take(handle)?;
         Some(Report { outcome: report.outcome.map(|outcome| outcome.map_err(|error| self.at_peer(error))), ..report })
     }
 }

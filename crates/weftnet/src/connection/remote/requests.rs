@@ -2,9 +2,11 @@
 
 use std::collections::VecDeque;
 
+use super::chunk::{Chunk, ChunkMemory};
 use crate::Result;
 use crate::memory::{Span, Target, VolatileSlice, WeakSpan};
-use crate::protocol::{ExposureId, MAX_REQUESTS, Session, violation};
+use crate::protocol::{ExposureId, MAX_REQUESTED_RANGES, Session, violation};
+use crate::table::pop_front_if;
 
 enum Kind {
     Read(Target),
@@ -15,8 +17,8 @@ enum Kind {
 struct Request {
     context: u64,
     kind: Kind,
-    len: usize,
-    bytes_answered: usize,
+    ranges: usize,
+    bytes_unanswered: usize,
 }
 
 /// The peer answers in order.
@@ -25,49 +27,61 @@ pub struct Requests {
     all: VecDeque<Request>,
     /// How many of the first have their whole answers.
     fully_answered: usize,
+    /// The ranges of all of them.
+    ranges: usize,
+    /// Where the bytes that are still to come go, each in its own read's target: offsets and lengths.
+    places: VecDeque<(usize, usize)>,
 }
 
 impl Requests {
-    pub fn has_room(&self) -> bool {
-        self.all.len() < MAX_REQUESTS
+    pub fn has_room_for(&self, chunk: &Chunk) -> bool {
+        self.ranges + chunk.ranges.len() <= MAX_REQUESTED_RANGES
     }
 
-    pub fn read(&mut self, session: &mut Session<Span>, id: ExposureId, offset: u64, into: &Target, context: u64) {
-        session.served.request_read(id, offset, into.len() as u32);
-        self.all.push_back(Request { context, len: into.len(), kind: Kind::Read(into.clone()), bytes_answered: 0 });
-    }
-
-    pub fn write(&mut self, session: &mut Session<Span>, id: ExposureId, offset: u64, from: &Span, context: u64) {
-        let lent = from.lend();
-        self.all.push_back(Request {
-            context,
-            len: from.len(),
-            kind: Kind::Write(lent.downgrade()),
-            bytes_answered: 0,
-        });
-        session.served.request_write(id, offset, lent);
-    }
-
-    pub fn handle_data(&mut self, data: VolatileSlice<'_>) -> Result<()> {
-        let has_fitted = match self.all.get(self.fully_answered) {
-            Some(Request { kind: Kind::Read(into), bytes_answered, .. }) => into.write_at(*bytes_answered, data),
-            _ => false,
+    /// For a chunk that is ready.
+    pub fn send(&mut self, session: &mut Session<Span>, id: ExposureId, chunk: &Chunk, context: u64) {
+        let kind = match &chunk.memory {
+            ChunkMemory::Target(into) => {
+                session.served.request_read(id, chunk.remote_runs());
+                self.places.extend(chunk.local_runs());
+                Kind::Read(into.clone())
+            }
+            ChunkMemory::Source(from) => {
+                let lent = from.lend();
+                let parts = chunk.local_runs().map(|(offset, len)| lent.slice(offset, len));
+                session.served.request_write(id, chunk.remote_runs(), parts);
+                Kind::Write(lent.downgrade())
+            }
+            ChunkMemory::Unfilled(_) => return,
         };
-        if !has_fitted {
-            return Err(violation("it sent data that no read has asked for"));
+        self.ranges += chunk.ranges.len();
+        self.all.push_back(Request { context, kind, ranges: chunk.ranges.len(), bytes_unanswered: chunk.len });
+    }
+
+    /// One answer may cover several reads.
+    pub fn handle_data(&mut self, mut data: VolatileSlice<'_>) -> Result<()> {
+        while !data.is_empty() {
+            let (Some(Request { kind: Kind::Read(into), .. }), Some((offset, len))) =
+                (self.all.get(self.fully_answered), self.places.front_mut())
+            else {
+                return Err(violation("it sent data that no read has asked for"));
+            };
+            let part = data.take(*len);
+            into.write_at(*offset, part);
+            (*offset, *len, data) = (*offset + part.len(), *len - part.len(), data.skip(part.len()));
+            pop_front_if(&mut self.places, |(_, len)| *len == 0);
+            self.count_answer(part.len());
         }
-        self.count_answer(data.len());
         Ok(())
     }
 
     /// One answer may cover several writes.
     pub fn handle_written(&mut self, mut bytes: u64) -> Result<()> {
         while bytes > 0 {
-            let Some(Request { kind: Kind::Write(_), len, bytes_answered, .. }) = self.all.get(self.fully_answered)
-            else {
+            let Some(Request { kind: Kind::Write(_), bytes_unanswered, .. }) = self.all.get(self.fully_answered) else {
                 return Err(violation("it answered a write that was not made"));
             };
-            let covered = bytes.min((len - bytes_answered) as u64);
+            let covered = bytes.min(*bytes_unanswered as u64);
             self.count_answer(covered as usize);
             bytes -= covered;
         }
@@ -76,8 +90,8 @@ impl Requests {
 
     fn count_answer(&mut self, bytes: usize) {
         let request = &mut self.all[self.fully_answered];
-        request.bytes_answered += bytes;
-        self.fully_answered += usize::from(request.bytes_answered == request.len);
+        request.bytes_unanswered -= bytes;
+        self.fully_answered += usize::from(request.bytes_unanswered == 0);
     }
 
     /// The context of the oldest request, if it has been answered and its memory is free.
@@ -87,6 +101,7 @@ impl Requests {
             return None;
         }
         self.fully_answered -= 1;
+        self.ranges -= oldest.ranges;
         self.all.pop_front().map(|request| request.context)
     }
 }
@@ -94,30 +109,37 @@ impl Requests {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::connection::remote::TransferRange;
+    use crate::connection::remote::chunk::ChunkState;
     use crate::memory::SpanMut;
     use crate::protocol::fuzzing::hello;
 
-    /// A read of 4 bytes, and then two writes of 4.
-    fn requested() -> Requests {
+    /// Two reads and then two writes. Each has 4 bytes: the third and fourth of its memory, and then the first and second.
+    fn requested(memory: &Target) -> Requests {
         let (mut requests, mut session) =
             (Requests::default(), Session::new(&hello(1), &hello(1), usize::MAX, usize::MAX));
-        let memory = SpanMut::zeroed(4).unwrap().into_target();
-        requests.read(&mut session, [0; 16], 0, &memory, 1);
-        requests.write(&mut session, [0; 16], 0, &memory, 2);
-        requests.write(&mut session, [0; 16], 0, &memory, 3);
+        for context in 0..4 {
+            let part = memory.slice(4 * (context % 2), 4);
+            let memory = if context < 2 { ChunkMemory::Target(part) } else { ChunkMemory::Source(part.freeze()) };
+            let ranges = [2, 0].map(|local_offset| TransferRange { remote_offset: 0, local_offset, len: 2 })[..].into();
+            let chunk = Chunk { ranges, len: 4, memory, is_staged: false, state: ChunkState::Ready };
+            requests.send(&mut session, [0; 16], &chunk, context as u64);
+        }
         requests
     }
 
     #[test]
     fn answers_may_be_cut_or_joined_but_must_match_their_requests() {
-        let mut requests = requested();
-        assert!(requests.handle_written(1).is_err() && requests.handle_data(b"12345"[..].into()).is_err());
+        let memory = SpanMut::zeroed(8).unwrap().into_target();
+        let mut requests = requested(&memory);
+        assert!(requests.handle_written(1).is_err());
         requests.handle_data(b"123"[..].into()).unwrap();
         assert_eq!(requests.pop_completed(), None);
-        requests.handle_data(b"4"[..].into()).unwrap();
-        assert!(requests.handle_data(b"5"[..].into()).is_err());
+        requests.handle_data(b"45678"[..].into()).unwrap();
+        assert!(requests.handle_data(b"9"[..].into()).is_err());
+        assert_eq!(memory.as_volatile().to_vec(), b"34127856");
         requests.handle_written(7).unwrap();
-        assert_eq!([(); 3].map(|()| requests.pop_completed()), [Some(1), Some(2), None]);
+        assert_eq!([(); 4].map(|()| requests.pop_completed()), [Some(0), Some(1), Some(2), None]);
         assert!(requests.handle_written(2).is_err());
     }
 }

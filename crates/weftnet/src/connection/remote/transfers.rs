@@ -1,110 +1,94 @@
-//! All of a connection's reads and writes: checks them against the peer's exposures, and spreads them over the rails.
+//! All of a connection's reads and writes: checks them against the peer's exposures, gives them turns to send, and ends them.
+//!
+//! A transfer is looked at only when something has happened to it, or when it is its turn. So the cost of one does not grow with
+//! the number of others.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use arrayvec::ArrayVec;
-
-use super::barriers::{Barriers, barrier, handle_in};
-use super::budget::{Budgets, CHUNKS_IN_A_BUDGET};
-use super::exposures::MAX_EXPOSURES;
+use super::barriers::{Barriers, barrier};
+use super::budget::SERVED;
+use super::chunk::ChunkState;
+use super::dispatch::{Dispatch, TurnEnd};
+use super::peer_exposures::PeerExposures;
+use super::reports::Reports;
 use super::requests::Requests;
-use super::transfer::{ChunkMemory, ChunkState, Transfer, denied};
-use super::{Local, Staged, Token};
+use super::transfer::{Transfer, denied, handle_in};
+use super::{Local, Ranges, Report, Staged};
 use crate::connection::Io;
-use crate::connection::rail_link::RailLink;
 use crate::connection::rail_set::RailSet;
 use crate::memory::Span;
-use crate::protocol::{Exposed, ExposureId, Frame, Keys, MAX_RAILS, RailId, Reach, Session, violation};
-use crate::transport::PostError;
+use crate::protocol::{Exposed, ExposureId, MAX_RAILS, Session};
 use crate::{Error, ErrorKind, Result};
 
 const MAX_TRANSFERS: usize = 1 << 16;
-/// The oldest transfers move, and the rest wait for them.
-const MOVING_TRANSFERS: usize = 32;
-/// A staged transfer holds this many staging buffers, on several rails.
-const STAGED_CHUNKS_ON_RAILS: usize = 32;
+/// The most ranges of all of a connection's transfers. Each takes 24 bytes.
+const MAX_PENDING_RANGES: usize = 1 << 24;
 /// On verbs a peer cannot see its memory being used, so it is shown this often that a long transfer is moving.
 const SIGN_OF_PROGRESS: Duration = Duration::from_secs(1);
 
-/// The session picks the rails of served chunks, so they all share this rail's budget.
-const SERVED: RailId = 0;
-
-/// How far a transfer is. Once it has an outcome, its memory is no longer used.
-#[derive(Clone, Debug)]
-pub struct Report {
-    pub handle: u64,
-    pub done: usize,
-    pub outcome: Option<Result<()>>,
-}
-
-/// The latest report of each transfer, until it is taken.
-#[derive(Default)]
-struct Reports {
-    latest: BTreeMap<u64, Report>,
-    changes: u64,
-}
-
-impl Reports {
-    fn put(&mut self, handle: u64, done: usize, outcome: Option<Result<()>>) {
-        self.latest.insert(handle, Report { handle, done, outcome });
-        self.changes += 1;
-    }
-}
-
 #[derive(Default)]
 pub struct Transfers {
-    /// What the peer has exposed.
-    exposed: HashMap<ExposureId, Exposed>,
-    /// Revoked by the peer, which waits for the transfers in flight.
-    revoking: Vec<ExposureId>,
     by_handle: BTreeMap<u64, Transfer>,
-    /// Writes that ended early, by handle. Their exposures count as in use until their barriers have passed.
-    unconfirmed: BTreeMap<u64, (ExposureId, Barriers)>,
-    pub requests: Requests,
-    reports: Reports,
+    last_handle: u64,
+    /// The ranges that they all began with.
+    pending_ranges: usize,
+    /// Those that something has happened to since the last advance.
+    changed: BTreeSet<u64>,
+    /// Those that have more to send. It may also name transfers that have ended.
+    awaiting_turn: VecDeque<u64>,
+    awaiting_staging: BTreeSet<u64>,
+    /// Writes that ended early, with their exposures. Those count as in use until the writes' barriers have passed.
+    unconfirmed: BTreeMap<u64, ExposureId>,
+    exposures: PeerExposures,
+    dispatch: Dispatch,
+    barriers: Barriers,
+    pub reports: Reports,
     chunks_completed: u64,
-    budgets: Budgets,
     next_sign_of_progress: Option<Instant>,
-    /// The last handle or context that was given out.
-    last_number: u64,
 }
 
 impl Transfers {
     pub fn is_idle(&self) -> bool {
-        self.by_handle.is_empty() && self.revoking.is_empty()
-    }
-
-    /// It grows with each new report.
-    pub fn changes(&self) -> u64 {
-        self.reports.changes
+        self.by_handle.is_empty() && !self.exposures.has_revocations()
     }
 
     pub fn chunks_completed(&self) -> u64 {
         self.chunks_completed
     }
 
-    pub fn start(&mut self, token: &Token, local: Local, remote_offset: u64) -> Result<u64> {
-        if self.by_handle.len() + self.unconfirmed.len() >= MAX_TRANSFERS {
-            return Err(Error::new(
-                ErrorKind::OutOfRange,
-                format!("a connection has at most {MAX_TRANSFERS} transfers"),
-            ));
+    pub fn requests(&mut self) -> &mut Requests {
+        &mut self.dispatch.requests
+    }
+
+    pub fn start(&mut self, session: &mut Session<Span>, id: ExposureId, local: Local, ranges: Ranges) -> Result<u64> {
+        if self.by_handle.len() + self.unconfirmed.len() >= MAX_TRANSFERS
+            || self.pending_ranges + ranges.count() > MAX_PENDING_RANGES
+        {
+            let limit =
+                format!("a connection has at most {MAX_TRANSFERS} transfers, with {MAX_PENDING_RANGES} ranges in all");
+            return Err(Error::new(ErrorKind::OutOfRange, limit));
         }
-        let mut transfer = Transfer::new(token.id, local, remote_offset);
-        if let Some(exposed) = self.exposed.get(&token.id) {
+        let handle = self.last_handle + 1;
+        let mut transfer = Transfer::new(handle, id, local, ranges);
+        if let Some(exposed) = self.exposures.get(&id) {
             transfer.authorize(exposed)?;
+            self.exposures.add_user(&id);
+        } else {
+            self.exposures.wait_for(id, handle, session);
         }
-        self.last_number += 1;
-        self.by_handle.insert(self.last_number, transfer);
-        Ok(self.last_number)
+        self.last_handle = handle;
+        self.pending_ranges += transfer.ranges.count();
+        self.by_handle.insert(handle, transfer);
+        self.changed.insert(handle);
+        Ok(handle)
     }
 
     /// It ends with this error as soon as what is in flight has.
     pub fn cancel(&mut self, handle: u64, error: Error) {
         let Some(transfer) = self.by_handle.get_mut(&handle) else { return };
         transfer.failure.get_or_insert(error);
-        if !transfer.is_posted() {
+        if !transfer.is_in_flight() {
             self.finish(handle);
         }
     }
@@ -113,275 +97,198 @@ impl Transfers {
         if let Some(transfer) = self.by_handle.get_mut(&handle) {
             transfer.is_forgotten = true;
         }
-        self.reports.latest.remove(&handle);
+        self.reports.take(Some(handle));
     }
 
     pub fn copy_staged(&mut self, handle: u64, copy: impl FnMut(usize, Staged<'_>)) {
-        if let Some(transfer) = self.by_handle.get_mut(&handle).filter(|transfer| transfer.failure.is_none()) {
+        if let Some(transfer) = self.by_handle.get_mut(&handle).filter(|transfer| transfer.awaits_copy()) {
             transfer.copy_staged(copy);
+            self.changed.insert(handle);
         }
-    }
-
-    pub fn take_report(&mut self, handle: Option<u64>) -> Option<Report> {
-        let handle = handle.or_else(|| self.reports.latest.keys().next().copied())?;
-        self.reports.latest.remove(&handle)
-    }
-
-    fn awaiting_exposure(&mut self, id: ExposureId) -> impl Iterator<Item = &mut Transfer> {
-        self.by_handle.values_mut().filter(move |transfer| transfer.exposure == id && transfer.reach.is_none())
     }
 
     pub fn handle_expose(&mut self, exposed: Exposed) -> Result<()> {
-        if self.exposed.len() + self.revoking.len() >= MAX_EXPOSURES {
-            return Err(violation("it has too many exposures"));
-        }
-        for transfer in self.awaiting_exposure(exposed.id) {
-            if let Err(error) = transfer.authorize(&exposed) {
-                transfer.failure.get_or_insert(error);
+        let id = exposed.id;
+        self.exposures.handle_expose(exposed.clone())?;
+        for handle in self.exposures.take_waiting(id) {
+            match self.by_handle.get_mut(&handle).map(|transfer| transfer.authorize(&exposed)) {
+                Some(Ok(())) => self.exposures.add_user(&id),
+                Some(Err(error)) => self.cancel(handle, error),
+                None => {}
             }
+            self.changed.insert(handle);
         }
-        self.exposed.insert(exposed.id, exposed);
         Ok(())
     }
 
     pub fn handle_unknown(&mut self, id: &ExposureId) {
-        let barriers = handle_in(id).and_then(|handle| self.barriers_of(handle));
-        if let Some(barriers) = barriers.filter(|barriers| barriers.awaits_answer()) {
-            return barriers.handle_answer();
+        for handle in self.barriers.handle_unknown(id).unwrap_or_default() {
+            if let Some(transfer) = self.by_handle.get_mut(&handle) {
+                transfer.awaits_barrier = false;
+                self.changed.insert(handle);
+            } else if let Some(exposure) = self.unconfirmed.remove(&handle) {
+                self.exposures.remove_user(&exposure);
+            }
         }
-        for transfer in self.awaiting_exposure(*id) {
-            transfer.failure.get_or_insert_with(|| denied("the token has been revoked, or is another connection's"));
+        for handle in self.exposures.take_waiting(*id) {
+            self.cancel(handle, denied("the token has been revoked, or is another connection's"));
         }
-    }
-
-    fn barriers_of(&mut self, handle: u64) -> Option<&mut Barriers> {
-        let of_running = self.by_handle.get_mut(&handle).map(|transfer| &mut transfer.barriers);
-        of_running.or(self.unconfirmed.get_mut(&handle).map(|(_, barriers)| barriers))
     }
 
     pub fn handle_revoke(&mut self, id: ExposureId) {
-        let known = self.exposed.remove(&id);
-        self.revoking.extend(known.map(|exposed| exposed.id));
+        self.exposures.handle_revoke(id);
     }
 
-    pub fn handle_completion(&mut self, session: &mut Session<Span>, context: u64, now: Instant) {
-        for (&handle, transfer) in self.by_handle.iter_mut().take(MOVING_TRANSFERS) {
-            let (is_read, is_staged) = (transfer.is_read(), transfer.is_staged());
-            let Some(chunk) = transfer.chunks.iter_mut().find(|chunk| chunk.context == context) else { continue };
-            match chunk.state {
-                ChunkState::Posted(rail, in_flight) => {
-                    self.budgets.handle_completed(rail, chunk.len, in_flight, now);
-                    let (sent, received) = if is_read { (0, chunk.len) } else { (chunk.len, 0) };
-                    session.rails.record_traffic(rail, sent, received, Some(now));
-                }
-                ChunkState::Requested(in_flight) => self.budgets.handle_completed(SERVED, chunk.len, in_flight, now),
-                _ => return,
-            }
-            self.chunks_completed += 1;
-            chunk.state = if is_read && is_staged { ChunkState::AwaitsCopy } else { ChunkState::Done };
-            self.reports.put(handle, transfer.bytes_done, None);
-            if self.next_sign_of_progress.is_none_or(|due| due <= now) {
-                self.next_sign_of_progress = Some(now + SIGN_OF_PROGRESS);
-                session.send_control(barrier(0));
-            }
-            return;
+    pub fn handle_completion(&mut self, session: &mut Session<Span>, rail_set: &RailSet, context: u64, now: Instant) {
+        let handle = handle_in(context);
+        let Some(transfer) = self.by_handle.get_mut(&handle) else { return };
+        let is_read = transfer.is_read();
+        let Some(chunk) = transfer.chunk_of(context) else { return };
+        let ChunkState::InFlight(rail, in_flight) = chunk.state else { return };
+        self.dispatch.budgets.handle_completed(rail, chunk.len, in_flight, now);
+        chunk.state = if is_read && chunk.is_staged { ChunkState::AwaitsCopy } else { ChunkState::Done };
+        if rail != SERVED {
+            let (sent, received) = if is_read { (0, chunk.len) } else { (chunk.len, 0) };
+            session.rails.record_traffic(rail, sent, received, Some(now));
+            transfer.unconfirmed_rails |= u8::from(!is_read && !rail_set.limits().confirms_writes) << rail;
+        }
+        self.chunks_completed += 1;
+        self.changed.insert(handle);
+        if self.next_sign_of_progress.is_none_or(|due| due <= now) {
+            self.next_sign_of_progress = Some(now + SIGN_OF_PROGRESS);
+            session.send_control(barrier(0));
         }
     }
 
     pub fn advance(&mut self, io: &mut Io, session: &mut Session<Span>, rail_set: &RailSet) {
-        while let Some(context) = self.requests.pop_completed() {
-            self.handle_completion(session, context, io.now);
+        if self.is_idle() && self.barriers.is_all_sent() {
+            return;
+        }
+        while let Some(context) = self.dispatch.requests.pop_completed() {
+            self.handle_completion(session, rail_set, context, io.now);
         }
         self.recover_lost_chunks(session, rail_set);
-        self.unconfirmed.retain(|_, (_, barriers)| !barriers.have_passed());
-        let (mut next, mut moving) = (0, 0);
-        while moving < MOVING_TRANSFERS
-            && let Some((&handle, _)) = self.by_handle.range(next..).next()
-        {
-            self.advance_one(io, handle, session, rail_set).unwrap_or_else(|error| self.cancel(handle, error));
-            moving += usize::from(self.by_handle.contains_key(&handle));
-            next = handle + 1;
+        while let Some(handle) = self.changed.pop_first() {
+            self.settle(handle);
         }
-        for (&handle, (_, barriers)) in &mut self.unconfirmed {
-            barriers.send(handle, session);
+        // The bytes of a write that has been reported as cancelled must not come after those of a later one.
+        if session.rails.any_up() && self.unconfirmed.is_empty() {
+            self.give_turns(io, session, rail_set);
         }
-        let is_in_use = |id| {
-            self.by_handle.values().any(|transfer| transfer.exposure == id && transfer.reach.is_some())
-                || self.unconfirmed.values().any(|(exposure, _)| *exposure == id)
-        };
-        for id in self.revoking.extract_if(.., |id| !is_in_use(*id)) {
-            session.send_control(Frame::Revoked(id));
-        }
+        self.barriers.send(session);
+        self.exposures.answer_revocations(session);
     }
 
     /// Only when both ends have closed a rail can nothing of a chunk's first try arrive late. A transfer that has failed makes no
     /// second try, so it has its memory back once this end has, and a barrier stands for a write that may yet land.
     pub fn recover_lost_chunks(&mut self, session: &Session<Span>, rail_set: &RailSet) {
-        for transfer in self.by_handle.values_mut().take(MOVING_TRANSFERS) {
-            let (has_failed, is_write) = (transfer.failure.is_some(), !transfer.is_read());
-            for chunk in &mut transfer.chunks {
-                let ChunkState::Posted(rail, _) = chunk.state else { continue };
+        let budgets = &mut self.dispatch.budgets;
+        if (0..MAX_RAILS).all(|rail| budgets.chunks_in_flight(rail) == 0 || rail_set.has_link(rail)) {
+            return;
+        }
+        for (&handle, transfer) in &mut self.by_handle {
+            let (has_failed, is_write, mut unsettled_rails) = (transfer.failure.is_some(), !transfer.is_read(), 0);
+            for (_, chunk) in transfer.chunks_mut() {
+                let ChunkState::InFlight(rail @ ..SERVED, _) = chunk.state else { continue };
                 let is_settled = session.rails.is_settled(rail);
                 if rail_set.has_link(rail) || !(is_settled || has_failed) {
                     continue;
                 }
-                self.budgets.handle_lost(rail, chunk.len);
+                budgets.release(rail, chunk.len);
                 chunk.state = ChunkState::Ready;
-                if is_write && !is_settled {
-                    transfer.barriers.require_on(rail);
-                }
+                unsettled_rails |= u8::from(is_write && !is_settled) << rail;
+                self.changed.insert(handle);
             }
+            transfer.unconfirmed_rails |= unsettled_rails;
         }
     }
 
-    fn advance_one(&mut self, io: &mut Io, handle: u64, session: &mut Session<Span>, rail_set: &RailSet) -> Result<()> {
-        let Some(transfer) = self.by_handle.get_mut(&handle) else { return Ok(()) };
-        let mut is_worth_reporting = transfer.retire_chunks();
-        if let Some(failure) = &transfer.failure {
-            return Err(failure.clone());
+    /// Acts on what has happened to a transfer: reports it, ends it, or queues it to send more.
+    fn settle(&mut self, handle: u64) {
+        let Some(transfer) = self.by_handle.get_mut(&handle) else { return };
+        let done_before = transfer.bytes_done;
+        self.dispatch.staging_bytes -= transfer.retire_chunks();
+        if let Some(failure) = transfer.failure.clone() {
+            return self.cancel(handle, failure);
         }
-        let Some(mut reach) = transfer.reach.clone() else {
-            // A token can outrun its EXPOSE.
-            if !transfer.has_asked {
-                transfer.has_asked = true;
-                session.send_control(Frame::Ask(transfer.exposure));
-            }
-            return Ok(());
-        };
+        if transfer.reach.is_none() {
+            return;
+        }
         if transfer.is_all_done() {
-            transfer.barriers.send(handle, session);
-            if transfer.barriers.have_passed() {
-                self.finish(handle);
+            transfer.await_barrier(&mut self.barriers);
+            if !transfer.awaits_barrier {
+                return self.finish(handle);
             }
-            return Ok(());
+        } else if !std::mem::replace(&mut transfer.is_queued, true) {
+            self.awaiting_turn.push_back(handle);
         }
+        if transfer.bytes_done > done_before || transfer.awaits_copy() {
+            self.reports.put(transfer.progress());
+        }
+    }
 
-        if !session.rails.any_up() {
-            return Ok(());
+    /// A transfer that fills the rails goes to the back of the queue, so that a long one holds up no other.
+    fn give_turns(&mut self, io: &mut Io, session: &mut Session<Span>, rail_set: &RailSet) {
+        loop {
+            if self.dispatch.has_staging()
+                && let Some(handle) = self.awaiting_staging.pop_first()
+                && let Some(transfer) = self.by_handle.get_mut(&handle)
+                && !std::mem::replace(&mut transfer.is_queued, true)
+            {
+                self.awaiting_turn.push_front(handle);
+            }
+            let Some(handle) = self.awaiting_turn.pop_front() else { return };
+            let Some(transfer) = self.by_handle.get_mut(&handle).filter(|it| it.failure.is_none()) else { continue };
+            transfer.is_queued = false;
+            let end = self.dispatch.take_turn(io, transfer, session, rail_set);
+            if transfer.awaits_copy() {
+                self.reports.put(transfer.progress());
+            }
+            match end {
+                Ok(TurnEnd::Idle) => {}
+                Ok(TurnEnd::NoStaging) => _ = self.awaiting_staging.insert(handle),
+                Ok(TurnEnd::NoRoom { has_sent }) => {
+                    transfer.is_queued = true;
+                    return self.awaiting_turn.insert(if has_sent { self.awaiting_turn.len() } else { 0 }, handle);
+                }
+                Err(error) => self.cancel(handle, error),
+            }
         }
-        let mut rails = usable_rails(&reach, session, rail_set);
-        if rails.is_empty() {
-            reach = Reach::Served;
-            rails.push(SERVED);
-        }
-        self.budgets.limit_to(session.larger_window(), &rails);
-        // The session cuts a served chunk into pages. One of memory with keys may yet be posted, if their rail comes back.
-        let largest = if transfer.reach == Some(Reach::Served) { usize::MAX } else { rail_set.limits().max_transfer };
-        let chunk_size = self.budgets.chunk_size(&rails).min(largest);
-        let is_pinned = rail_set.limits().pins_memory;
-        let most_chunks = match (transfer.is_staged(), rails.len()) {
-            // Chunks are retired in order, so a fast rail needs room to run ahead of a slow one.
-            (false, _) => (2 * self.budgets.total(&rails) / chunk_size).max(CHUNKS_IN_A_BUDGET),
-            (true, 2..) => STAGED_CHUNKS_ON_RAILS,
-            (true, _) => CHUNKS_IN_A_BUDGET,
-        };
-        while !transfer.is_all_cut() && transfer.chunks.len() < most_chunks {
-            self.last_number += 1;
-            transfer.cut_chunk(chunk_size, is_pinned, self.last_number, &io.staging)?;
-            is_worth_reporting |= transfer.is_staged();
-        }
-        if is_worth_reporting {
-            self.reports.put(handle, transfer.bytes_done, None);
-        }
-        // The bytes of a write that has been reported as cancelled must not come after those of a later one.
-        if self.unconfirmed.values().any(|(exposure, _)| *exposure == transfer.exposure) {
-            return Ok(());
-        }
-        match reach {
-            Reach::Keys(keys) => post_chunks(io, transfer, &keys, &mut self.budgets, &rail_set.links, &rails)?,
-            Reach::Served => request_chunks(session, transfer, &mut self.requests, &mut self.budgets, io.now),
-        }
-        Ok(())
     }
 
     fn finish(&mut self, handle: u64) {
-        self.reports.latest.remove(&handle);
-        let Some(transfer) = self.by_handle.remove(&handle) else { return };
-        if !transfer.barriers.have_passed() {
-            self.unconfirmed.insert(handle, (transfer.exposure, transfer.barriers));
+        self.reports.take(Some(handle));
+        self.changed.remove(&handle);
+        let Some(mut transfer) = self.by_handle.remove(&handle) else { return };
+        self.pending_ranges -= transfer.ranges.count();
+        self.dispatch.staging_bytes -= transfer.staging_bytes();
+        transfer.await_barrier(&mut self.barriers);
+        if transfer.awaits_barrier {
+            self.unconfirmed.insert(handle, transfer.exposure);
+        } else if transfer.reach.is_some() {
+            self.exposures.remove_user(&transfer.exposure);
+        } else {
+            self.exposures.stop_waiting(transfer.exposure, handle);
+        }
+        self.awaiting_staging.remove(&handle);
+        // While the peer stalls, nothing else takes cancelled transfers out of the queue.
+        if self.awaiting_turn.len() > 2 * MAX_TRANSFERS {
+            self.awaiting_turn.retain(|handle| self.by_handle.contains_key(handle));
         }
         if !transfer.is_forgotten {
-            self.reports.put(handle, transfer.bytes_done, Some(transfer.failure.map_or(Ok(()), Err)));
+            let outcome = Some(transfer.failure.take().map_or(Ok(()), Err));
+            self.reports.put(Report { outcome, ..transfer.progress() });
         }
     }
 
     /// Call this once every link has closed.
     pub fn fail_all(&mut self, error: &Error) {
-        self.requests = Requests::default();
         while let Some(mut entry) = self.by_handle.first_entry() {
             entry.get_mut().failure.get_or_insert_with(|| error.clone());
             let handle = *entry.key();
             self.finish(handle);
         }
-        self.unconfirmed.clear();
-        self.exposed = HashMap::new();
+        let Self { reports, chunks_completed, last_handle, .. } = std::mem::take(self);
+        *self = Self { reports, chunks_completed, last_handle, ..Self::default() };
     }
-}
-
-/// The rails whose budgets a transfer may use.
-fn usable_rails(reach: &Reach, session: &Session<Span>, rail_set: &RailSet) -> ArrayVec<RailId, MAX_RAILS> {
-    let Reach::Keys(keys) = reach else { return [SERVED].into_iter().collect() };
-    // A rail that was not up when the memory was exposed has no key to it.
-    let is_usable = |rail: &RailId| session.rails.can_use_keys(*rail) && keys[*rail].is_some();
-    // A sealed link uses no keys, whatever the peer has offered.
-    rail_set
-        .links
-        .iter()
-        .filter(|link| link.link.capabilities.has_remote_memory)
-        .map(|link| link.rail)
-        .filter(is_usable)
-        .collect()
-}
-
-fn request_chunks(
-    session: &mut Session<Span>,
-    transfer: &mut Transfer,
-    requests: &mut Requests,
-    budgets: &mut Budgets,
-    now: Instant,
-) {
-    for chunk in transfer.chunks.iter_mut().filter(|chunk| chunk.state == ChunkState::Ready) {
-        if !requests.has_room() || budgets.choose(&[SERVED]).is_none() {
-            break;
-        }
-        let offset = transfer.remote_offset + chunk.offset as u64;
-        match &chunk.memory {
-            ChunkMemory::Target(into) => requests.read(session, transfer.exposure, offset, into, chunk.context),
-            ChunkMemory::Source(from) => requests.write(session, transfer.exposure, offset, from, chunk.context),
-            ChunkMemory::Unfilled(_) => continue,
-        }
-        chunk.state = ChunkState::Requested(budgets.handle_posted(SERVED, chunk.len, now));
-    }
-}
-
-fn post_chunks(
-    io: &mut Io,
-    transfer: &mut Transfer,
-    keys: &Keys,
-    budgets: &mut Budgets,
-    links: &[RailLink],
-    rails: &[RailId],
-) -> Result<()> {
-    let is_read = transfer.is_read();
-    for chunk in transfer.chunks.iter_mut().filter(|chunk| chunk.state == ChunkState::Ready) {
-        let chosen = budgets.choose(rails);
-        let Some(RailLink { rail, link, .. }) = links.iter().find(|link| Some(link.rail) == chosen) else { break };
-        let Some(start) = keys[*rail] else { break };
-        let at = start.plus(transfer.remote_offset + chunk.offset as u64);
-        let posted = match &chunk.memory {
-            ChunkMemory::Target(into) => io.transport.read(link.id, into, at, chunk.context),
-            ChunkMemory::Source(from) => io.transport.write(link.id, from, at, true, chunk.context),
-            ChunkMemory::Unfilled(_) => continue,
-        };
-        match posted {
-            Ok(()) => {}
-            Err(PostError::Busy) => break,
-            Err(PostError::Failed(error)) => return Err(error),
-        }
-        chunk.state = ChunkState::Posted(*rail, budgets.handle_posted(*rail, chunk.len, io.now));
-        if !is_read && !link.capabilities.confirms_writes {
-            transfer.barriers.require_on(*rail);
-        }
-    }
-    Ok(())
 }

@@ -149,7 +149,7 @@ impl Connection {
     }
 
     /// Says why this message can never be sent, if so.
-    fn check_send(&self, len: usize, tag: u64) -> Result<()> {
+    pub fn check_send(&self, len: usize, tag: u64) -> Result<()> {
         let (is_send_closed, is_peer_stopped, is_raw) = match &self.kind {
             Kind::Framed(framed) => (framed.is_send_closed, framed.session.is_peer_stopped(), false),
             Kind::Raw(raw) => (raw.is_send_closed, false, true),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::sync::LazyLock;
 
-use super::remote::Exposure;
+use super::remote::{Exposure, Transfer};
 use crate::memory::{JsMemory, Target};
 use crate::protocol::{StreamId, Ticket};
 use crate::seeded::Random;
@@ -74,6 +74,9 @@ pub struct Direction {
     pub is_unwanted: bool,
     /// What the sender has exposed and the reader has yet to use. `None` stands for an attempt that failed.
     pub exposures: VecDeque<Option<Rc<Exposure>>>,
+    /// The sender's transfers whose notices it has yet to send, and those whose notices are on their way, by their messages' index.
+    pub due_notices: VecDeque<Transfer>,
+    pub notices: BTreeMap<usize, Transfer>,
 }
 
 pub type SharedDirection = Rc<RefCell<Direction>>;

@@ -24,6 +24,7 @@ use scenario::Scenario;
 use world::World;
 
 use crate::seeded::{Random, for_each_seed, take_coverage};
+use crate::transport::Capabilities;
 
 const QUICK_SEEDS: Range<u64> = 0..400;
 
@@ -64,6 +65,7 @@ const SITUATIONS: &[&str] = &[
     "a transfer is cancelled",
     "a transfer is denied",
     "a transfer is served in frames",
+    "a transfer's notice arrives",
     "a write completes before it is in memory",
     "a write succeeds",
     "a zero-copy send completes",
@@ -94,7 +96,8 @@ fn nothing_is_lost_leaked_or_left_waiting() {
 fn memory_is_revoked_only_after_a_cancelled_write_has_reached_it() {
     for_each_seed(0..200, |mut random| {
         let mut scenario = Scenario::pick(&mut random);
-        while scenario.rails < 3 || scenario.profile.capabilities.confirms_writes {
+        let can_write_late = |it: Capabilities| it.has_remote_memory && !it.confirms_writes;
+        while scenario.rails < 3 || !can_write_late(scenario.profile.capabilities) {
             scenario = Scenario::pick(&mut random);
         }
         (scenario.profile.delays, scenario.exposures) = ([3000, 2, 2], 10);

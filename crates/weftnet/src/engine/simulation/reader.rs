@@ -89,6 +89,10 @@ impl Reader {
         let mut direction = self.direction.borrow_mut();
         let expected = direction.sent.get(direction.read).expect("a message arrived that was never sent");
         assert!(expected.bytes == bytes && expected.tag == tag, "message {index} is not what was sent");
+        if let Some(transfer) = direction.notices.remove(&(index as usize)) {
+            cover("a transfer's notice arrives");
+            transfer.check_bytes("a transfer's notice has arrived");
+        }
         direction.read += 1;
     }
 }

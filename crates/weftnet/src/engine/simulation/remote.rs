@@ -1,5 +1,7 @@
 //! A user's remote memory. It exposes some to its peer, and reads or writes each piece of the peer's once.
 //!
+//! A transfer's notice is sent as the Rust and Node APIs send it: as an ordinary message, after a report of success.
+//!
 //! Tokens pass through the ledger, so they outrun the frames that announce them.
 
 use std::cell::Cell;
@@ -8,10 +10,10 @@ use std::rc::Rc;
 
 use super::ledger::{SharedDirection, UserMemory, pick_bytes};
 use super::user::Handle;
-use crate::connection::{Local, Staged};
+use crate::connection::{Local, Ranges, Staged};
 use crate::memory::{Exposable, VolatileSlice};
-use crate::seeded::cover;
-use crate::{Access, Error, ErrorKind, Token};
+use crate::seeded::{Random, cover};
+use crate::{Access, Error, ErrorKind, Token, TransferRange};
 
 pub struct Exposure {
     token: Token,
@@ -23,10 +25,11 @@ pub struct Exposure {
     is_reused: Cell<bool>,
 }
 
-struct Transfer {
+pub struct Transfer {
     exposure: Rc<Exposure>,
-    offset: usize,
+    ranges: Vec<TransferRange>,
     local: UserMemory,
+    notifies: bool,
     is_cancelled: bool,
 }
 
@@ -88,17 +91,24 @@ impl RemoteMemory {
     }
 
     fn start_transfer(&mut self, handle: &mut Handle<'_>, exposure: Rc<Exposure>) {
-        let offset = handle.random.below(exposure.bytes.len());
-        let (bytes, is_read) = (&exposure.bytes[offset..], exposure.token.access() == Access::Read);
-        let local = if is_read { UserMemory::zeroed(bytes.len()) } else { UserMemory::holding(bytes) };
+        let (size, is_read) = (exposure.bytes.len(), exposure.token.access() == Access::Read);
+        let (list, local) = (pick_ranges(handle.random, size), UserMemory::zeroed(size));
+        for range in list.iter().filter(|_| !is_read) {
+            local.target().write_at(range.local_offset, exposure.bytes_of(range).into());
+        }
         let way = match (is_read, handle.random.one_in(2)) {
-            (true, true) => Local::StagedRead(bytes.len()),
+            (true, true) => Local::StagedRead,
             (true, false) => Local::ReadInto(local.target()),
-            (false, true) => Local::StagedWrite(bytes.len()),
+            (false, true) => Local::StagedWrite,
             (false, false) => Local::WriteFrom(local.target().freeze()),
         };
-        match handle.update(|connection, _| connection.start_transfer(&exposure.token, way, offset as u64)) {
-            Ok(number) => _ = self.transfers.insert(number, Transfer { exposure, offset, local, is_cancelled: false }),
+        let ranges = Ranges::batch(list.iter().copied(), exposure.token.size(), size).unwrap();
+        let notifies = !handle.scenario.has_streams && handle.random.one_in(2);
+        match handle.update(|connection, _| connection.start_transfer(&exposure.token, way, ranges)) {
+            Ok(number) => {
+                self.transfers
+                    .insert(number, Transfer { exposure, ranges: list, local, notifies, is_cancelled: false });
+            }
             Err(error) => check_failure(handle, &error),
         }
     }
@@ -127,7 +137,8 @@ impl RemoteMemory {
         }
         while let Some(report) = handle.connection().take_report(None) {
             if let Some(outcome) = report.outcome {
-                self.transfers.remove(&report.handle).unwrap().check(handle, outcome);
+                let notifying = self.transfers.remove(&report.handle).unwrap().check(handle, outcome);
+                self.outbound.borrow_mut().due_notices.extend(notifying);
                 continue;
             }
             let local = self.transfers[&report.handle].local.target();
@@ -140,26 +151,61 @@ impl RemoteMemory {
     }
 }
 
+/// Ranges that overlap at neither end. Some continue the one before, some are empty, and some bytes lie in none.
+fn pick_ranges(random: &mut Random, size: usize) -> Vec<TransferRange> {
+    let count = random.pick(&[1, 1, 3, 40, 300]);
+    let mut cuts = Vec::from_iter((0..count).map(|_| random.below(size)).chain([size]));
+    cuts.sort();
+    let mut pieces = Vec::from_iter(cuts.windows(2).map(|pair| (pair[0], pair[1] - pair[0])));
+    for _ in 0..count / 4 {
+        let (one, other) = (random.below(count), random.below(count));
+        pieces.swap(one, other);
+    }
+    let mut local_end = 0;
+    let to_range = |(offset, len): (usize, usize)| {
+        local_end += len;
+        TransferRange { remote_offset: offset as u64, local_offset: local_end - len, len }
+    };
+    pieces.into_iter().map(to_range).filter(|_| count == 1 || !random.one_in(5)).collect()
+}
+
+impl Exposure {
+    fn bytes_of(&self, range: &TransferRange) -> &'static [u8] {
+        &self.bytes[range.remote_offset as usize..][..range.len]
+    }
+}
+
 impl Transfer {
-    fn check(self, handle: &mut Handle<'_>, outcome: crate::Result<()>) {
-        let Exposure { token, memory, bytes, is_revoked, is_reused } = &*self.exposure;
+    /// Asserts that the memory that it has written, at either end, holds its ranges and nothing else.
+    pub fn check_bytes(&self, when: &str) {
+        let Exposure { token, memory, bytes, is_reused, .. } = &*self.exposure;
+        let (is_read, mut expected) = (token.access() == Access::Read, vec![0; bytes.len()]);
+        for range in &self.ranges {
+            let offset = if is_read { range.local_offset } else { range.remote_offset as usize };
+            expected[offset..][..range.len].copy_from_slice(self.exposure.bytes_of(range));
+        }
+        let is_there =
+            if is_read { self.local.to_vec() == expected } else { is_reused.get() || memory.to_vec() == expected };
+        assert!(is_there, "{when}, and its bytes are not in place");
+    }
+
+    /// Returns the transfer if its notice is now due.
+    fn check(self, handle: &mut Handle<'_>, outcome: crate::Result<()>) -> Option<Self> {
+        let Exposure { token, is_revoked, .. } = &*self.exposure;
         if outcome.is_ok() && !handle.scenario.profile.capabilities.has_remote_memory {
             cover("a transfer is served in frames");
         }
         match outcome {
-            Ok(()) if token.access() == Access::Read => {
-                cover("a read succeeds");
-                assert!(self.local.to_vec() == bytes[self.offset..], "a read gave the wrong bytes");
-            }
             Ok(()) => {
-                cover("a write succeeds");
-                let is_there = is_reused.get() || memory.to_vec()[self.offset..] == bytes[self.offset..];
-                assert!(is_there, "a write succeeded, and its bytes are not in the peer's memory");
+                cover(if token.access() == Access::Read { "a read succeeds" } else { "a write succeeds" });
+                self.check_bytes("a transfer succeeded");
+                return self.notifies.then_some(self);
             }
             Err(error) if error.kind() == ErrorKind::Closed && self.is_cancelled => cover("a transfer is cancelled"),
             Err(error) if error.kind() == ErrorKind::RemoteAccess && is_revoked.get() => cover("a transfer is denied"),
             Err(error) => check_failure(handle, &error),
         }
+        None
     }
 }
 

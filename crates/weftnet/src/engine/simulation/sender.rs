@@ -62,7 +62,8 @@ impl Sender {
     }
 
     pub fn can_act(&self) -> bool {
-        !self.is_done() && !self.is_blocked && self.flush_target.is_none()
+        let has_notice = !self.direction.borrow().due_notices.is_empty();
+        (!self.is_done() || has_notice) && !self.is_blocked && self.flush_target.is_none()
     }
 
     pub fn has_unfinished_zero_copy(&self) -> bool {
@@ -86,17 +87,24 @@ impl Sender {
     }
 
     pub fn act(&mut self, handle: &mut Handle<'_>) {
+        // A notice is the next message that begins, or one more if none is left.
+        self.messages_left = self.messages_left.max(1);
         let mut send = self.current.take().unwrap_or_else(|| pick_send(handle));
         let had_begun = send.taken.is_some();
         let outcome = self.attempt(handle, &mut send);
         if send.taken.is_some() && !had_begun {
-            self.direction.borrow_mut().sent.push(send.message);
+            let direction = &mut *self.direction.borrow_mut();
+            direction
+                .notices
+                .extend(direction.due_notices.pop_front().map(|transfer| (direction.sent.len(), transfer)));
+            direction.sent.push(send.message);
         }
         if let Err(error) = outcome {
             let is_refused = error.kind() == ErrorKind::Closed && self.direction.borrow().is_unwanted;
             assert!(is_refused || handle.scenario.is_fatal, "a send failed: {error}");
             cover("a send is refused");
             self.messages_left = 0;
+            self.direction.borrow_mut().due_notices.clear();
         } else if send.taken == Some(send.message.bytes.len()) {
             self.messages_left -= 1;
             if handle.random.one_in(15) {

@@ -9,11 +9,10 @@ mod scheduling;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use arrayvec::ArrayVec;
 use rail::{Rail, RailState};
 pub use rail::{RailBytes, RailTerms};
 
-use super::fragments::{OutgoingFrame, PARTS, Payload};
+use super::fragments::{OutgoingFrame, Parts, Payload};
 use super::silence::Silence;
 use super::wire::{Frame, HEADER, Head, Header, MAX_RAILS};
 use super::{require, violation};
@@ -31,10 +30,14 @@ pub type RailId = usize;
 pub struct Transmit<P> {
     pub rail: RailId,
     pub head: Head,
-    pub parts: ArrayVec<P, PARTS>,
+    pub parts: Parts<P>,
     pub write: Option<(RemoteAddress, P)>,
     /// Whether it carries a piece of a fragmented message.
     pub is_fragment: bool,
+    /// Whether it carries ranges of served memory, or their bytes.
+    pub is_served: bool,
+    /// Whether its first part is a list of such ranges.
+    pub has_list: bool,
 }
 
 /// The pages of one direction, over all rails.

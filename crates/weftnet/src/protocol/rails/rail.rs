@@ -176,6 +176,8 @@ impl<P: Payload> Rail<P> {
         self.bytes.sent += (head.len() + outgoing.payload_size()) as u64;
         let write = outgoing.write.and_then(|write| Some((write.keys[self.id]?.plus(write.offset), write.data)));
         let is_fragment = matches!(outgoing.frame, Frame::First { .. } | Frame::More { .. });
-        Transmit { rail: self.id, head, parts: outgoing.parts, write, is_fragment }
+        let has_list = matches!(outgoing.frame, Frame::Read(_) | Frame::Write { .. });
+        let is_served = has_list || matches!(outgoing.frame, Frame::Data);
+        Transmit { rail: self.id, head, parts: outgoing.parts, write, is_fragment, is_served, has_list }
     }
 }

@@ -161,7 +161,7 @@ impl EndpointLinks {
         self.post(id, context, |domain| {
             let is_joined = parts.len() > 1 && must_join_parts(&domain.limits);
             let parts = if is_joined {
-                smallvec![cache.register(domain, join(parts, &staging)?)?]
+                smallvec![cache.register(domain, join(parts.iter().copied(), &staging)?)?]
             } else {
                 gather(parts, domain, cache)?
             };

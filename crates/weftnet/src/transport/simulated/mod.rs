@@ -192,7 +192,8 @@ impl Transport for Simulated {
     }
 
     fn send(&mut self, link: LinkId, parts: &[&Span], remote_data: Option<u64>, context: u64) -> Result<(), PostError> {
-        assert!((1..=self.network.lock().profile.capabilities.max_gather).contains(&parts.len()));
+        let capabilities = self.network.lock().profile.capabilities;
+        assert!(!parts.is_empty() && (capabilities.receives_in_place || parts.len() <= capabilities.max_gather));
         let bytes = parts.iter().map(|part| part.as_volatile().to_vec()).collect::<Vec<_>>().concat();
         let _sources = parts.iter().copied().cloned().collect();
         self.send_message(link, bytes, remote_data, Operation { context, _sources, target: None })

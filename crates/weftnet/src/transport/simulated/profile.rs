@@ -27,11 +27,11 @@ const LIKE_TCP: Capabilities = Capabilities {
     receives_in_place: false,
     pins_memory: false,
     has_device_writes: false,
-    has_remote_memory: true,
+    has_remote_memory: false,
     keeps_keys: true,
     exposes_sends: false,
     orders_sends_after_writes: true,
-    confirms_writes: true,
+    confirms_writes: false,
 };
 
 const LIKE_VERBS: Capabilities = Capabilities {
@@ -42,7 +42,7 @@ const LIKE_VERBS: Capabilities = Capabilities {
     buffers_messages: false,
     pins_memory: true,
     has_device_writes: true,
-    confirms_writes: false,
+    has_remote_memory: true,
     ..LIKE_TCP
 };
 
@@ -50,9 +50,12 @@ const LIKE_VERBS: Capabilities = Capabilities {
 const UNORDERED_WRITES: Capabilities =
     Capabilities { orders_sends_after_writes: false, confirms_writes: true, ..LIKE_VERBS };
 
-const MESSAGES_ONLY: Capabilities = Capabilities { has_remote_memory: false, max_inject: 0, ..LIKE_TCP };
+/// It makes some writes in software.
+const LIKE_EFA: Capabilities = Capabilities { has_device_writes: false, ..UNORDERED_WRITES };
 
-const LIKE_A_RING: Capabilities = Capabilities { receives_in_place: true, max_inject: 1024, ..MESSAGES_ONLY };
+const NO_INJECTS: Capabilities = Capabilities { max_inject: 0, ..LIKE_TCP };
+
+const LIKE_A_RING: Capabilities = Capabilities { receives_in_place: true, max_inject: 1024, ..LIKE_TCP };
 
 impl Profile {
     /// A link like tcp's that never fails, and delays nothing by more than 2 µs.
@@ -61,8 +64,8 @@ impl Profile {
     }
 
     pub fn pick(random: &mut Random, is_raw: bool) -> Self {
-        let ring = if is_raw { MESSAGES_ONLY } else { LIKE_A_RING };
-        let usual = random.pick(&[LIKE_TCP, LIKE_TCP, LIKE_VERBS, LIKE_VERBS, UNORDERED_WRITES, MESSAGES_ONLY, ring]);
+        let ring = if is_raw { NO_INJECTS } else { LIKE_A_RING };
+        let usual = random.pick(&[LIKE_TCP, LIKE_EFA, LIKE_VERBS, LIKE_VERBS, UNORDERED_WRITES, NO_INJECTS, ring]);
         let is_connectionless = random.one_in(5);
         let largest = random.pick(&[usual.max_message, usual.max_message, 40_000]);
         let capabilities = Capabilities {
