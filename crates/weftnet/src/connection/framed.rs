@@ -246,7 +246,7 @@ impl Framed {
         }
         let newly_sent = self.session.outbound.bytes - self.bytes_sent_at_advance;
         self.bytes_sent_at_advance = self.session.outbound.bytes;
-        if self.placement.is_placing() || !self.transfers.is_idle() {
+        if self.placement.is_placing() || !self.transfers.is_idle() || !self.session.served.is_empty() {
             return Urgency::Transferring;
         }
         // The provider may not have taken all of a large page.

@@ -54,6 +54,15 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// The most sends, reads and writes that any link has unfinished.
+    const DEEPEST_SEND_QUEUE: usize = 1024;
+
+    /// How many one link of this provider has. A device's queue is used to its depth, for the many small operations of a batch.
+    /// Without a device only pages are sent, and tcp would queue those without limit.
+    pub fn link_send_depth(&self) -> usize {
+        self.send_depth.min(if self.has_revocable_keys() { Self::DEEPEST_SEND_QUEUE } else { 128 })
+    }
+
     /// Whether peers may be given keys. A provider with no device checks a key only as a transfer starts, and then goes on copying
     /// after the key has been closed. Only a provider with a device pins memory.
     pub fn has_revocable_keys(&self) -> bool {

@@ -8,12 +8,11 @@ use super::fragments::{OutgoingFrame, Parts, Payload};
 use super::require;
 use super::wire::{ExposureId, Frame, ListedRange, WRITE_EXTRA_OVERHEAD};
 use crate::Result;
+use crate::memory::Staging;
 use crate::table::pop_front_if;
 
 /// The most ranges that an end may have waiting for their answers.
 pub const MAX_REQUESTED_RANGES: usize = 1 << 14;
-/// A page of this size is still in the processor's cache when it is copied for the second time.
-const LARGEST_PAYLOAD: usize = 256 << 10;
 
 #[derive(Debug)]
 enum Queued<P> {
@@ -91,12 +90,13 @@ impl<P: Payload> ServedQueue<P> {
     }
 
     #[inline]
-    pub(super) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.queue.is_empty()
     }
 
     pub(super) fn next_frame(&mut self, max_payload: usize) -> Option<OutgoingFrame<P>> {
-        let room = max_payload.min(LARGEST_PAYLOAD);
+        // A link that cannot gather so many parts joins them in one staging buffer.
+        let room = max_payload.min(Staging::LARGEST);
         let mut parts = Parts::new();
         let (frame, is_finished) = match self.queue.front_mut()? {
             Queued::Write { .. } | Queued::Data(_) if self.is_held_back => return None,

@@ -8,16 +8,13 @@ use crate::memory::{RegistrationCache, Span, SpanMut, Target};
 use crate::transport::{Capabilities, CloseCause};
 use crate::{Address, Result};
 
-/// The most unfinished sends, reads and writes on one link. tcp would queue without limit.
-const SEND_DEPTH: usize = 128;
-
 pub fn capabilities_of(limits: &Limits) -> Capabilities {
     Capabilities {
         max_message: limits.max_message,
         max_transfer: limits.max_message,
         max_gather: limits.parts,
         max_inject: limits.inject,
-        send_depth: SEND_DEPTH.min(limits.send_depth),
+        send_depth: limits.link_send_depth(),
         receive_depth: limits.receive_depth,
         remote_data_bytes: limits.remote_data_bytes,
         completes_injects: !limits.is_tcp,

@@ -12,7 +12,6 @@ use crate::memory::{Span, SpanMut, Staging, Target};
 use crate::transport::{Capabilities, CloseCause, LinkId, TransportEvent};
 use crate::{ErrorKind, Result};
 
-pub const SEND_DEPTH: usize = 128;
 pub const RECEIVE_DEPTH: usize = 160;
 
 /// A provider may take several exchanges over a longer message, and more such are likely to follow.
@@ -34,7 +33,7 @@ pub fn capabilities_of(limits: &Limits) -> Capabilities {
         max_gather: if joins_parts { MAX_PARTS } else { limits.parts },
         // What the provider turns away waits here, which an inject's bytes could not.
         max_inject: 0,
-        send_depth: SEND_DEPTH.min(limits.send_depth),
+        send_depth: limits.link_send_depth(),
         receive_depth: RECEIVE_DEPTH.min(limits.receive_depth),
         remote_data_bytes: 0,
         completes_injects: true,

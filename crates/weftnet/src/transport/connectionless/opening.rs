@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::link::{Endpoint, RECEIVE_DEPTH, SEND_DEPTH};
+use super::link::{Endpoint, RECEIVE_DEPTH};
 use super::providers::{device_names, is_connectionless};
 use crate::fabric::{Domain, Info};
 use crate::transport::{Devices, EndpointRequest};
@@ -50,7 +50,7 @@ impl Opener {
         let name = format!("{}/{}", info.provider(), info.domain_name());
         let slot = take_slot(&name, &info, request.is_automatic)?;
         let device = self.domain(name, &info)?;
-        let endpoint = Endpoint::open(&device, &info, SEND_DEPTH + RECEIVE_DEPTH)?;
+        let endpoint = Endpoint::open(&device, &info, device.limits.link_send_depth() + RECEIVE_DEPTH)?;
         Ok(Opened { endpoint, slot, device, device_count })
     }
 
