@@ -31,6 +31,7 @@ export function testExamples(folder) {
   for (const [example, expected] of [
     ['event-builder', 'built 500 events from 40 links\n'],
     ['pull-model', 'pulled 1073741824 bytes, and the SHA-256 matches\n'],
+    ['kv-cache', '3 requests computed 768 blocks and fetched 1152; the cache holds 768\n'],
     ['shuffle', 'shuffled 1200000 keys among 6 processes\n'],
     ['parameter-server', 'fitted 250000 weights in 90 updates\n'],
     ['detector-feed', 'recorded 96000 fragments; the monitor saw or counted 96000\n'],

@@ -6,7 +6,17 @@ import { dataOf, deadlineOf, integer, optional, optionsOf, refuseUnknown, viewOf
 import { nothing } from '../common/deadline'
 import { afterAdding, afterRemoving } from '../common/emitters'
 import { markObserved, rejectedSend } from '../common/promises'
-import type { Address, CloseInfo, ConnectionStats, Data, Deadline, Message, Notify, Ranges, TransferOptions } from '../common/types'
+import type {
+  Address,
+  CloseInfo,
+  ConnectionStats,
+  Data,
+  Deadline,
+  Message,
+  Notify,
+  Ranges,
+  TransferOptions,
+} from '../common/types'
 import type { Access, Exposure } from '../memory/exposures'
 import { MessageIterator } from '../receive/iterator'
 import type { Driver } from '../runtime/driver'

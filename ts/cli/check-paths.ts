@@ -124,7 +124,18 @@ const placed: DataPath = {
   },
 }
 
-/** The sink owns the memory, and looks at it when it is told that a write is over. */
+/** It owns the memory, and looks at it when it is told that a write is over. `arrange` puts the bytes in the order of their source. */
+function writtenSink(arrange: (data: Buffer, index: number) => Buffer): DataPath['sink'] {
+  return async (connection) => {
+    const { data } = allocate(MiB)
+    await connection.send(connection.expose(data, 'write').token)
+    for await (const { tag } of connection) {
+      expectContent(arrange(data, tag), tag, MiB)
+      await connection.send('')
+    }
+  }
+}
+
 const remoteWrites: DataPath = {
   async source(connection, goesOn) {
     const [region, { data: token }] = [noisyRegion(), await connection.receive()]
@@ -135,14 +146,7 @@ const remoteWrites: DataPath = {
       return MiB
     })
   },
-  async sink(connection) {
-    const { data } = allocate(MiB)
-    await connection.send(connection.expose(data, 'write').token)
-    for await (const { tag } of connection) {
-      expectContent(data, tag, MiB)
-      await connection.send('')
-    }
-  },
+  sink: writtenSink((data) => data),
 }
 
 const remoteReads: DataPath = {
@@ -160,6 +164,49 @@ const remoteReads: DataPath = {
   },
 }
 
+const BLOCK = 4 * KiB
+/** Where the blocks of 1 MiB start. */
+const IN_ORDER = Array.from({ length: MiB / BLOCK }, (_, block) => block * BLOCK)
+
+/** Those places in another order for each index. No two in a row are neighbours, so none are merged. */
+function shuffled(index: number): number[] {
+  return IN_ORDER.map((at) => (77 * at + index * BLOCK) % MiB)
+}
+
+function blocksAt(data: Buffer, offsets: number[]): Buffer {
+  return Buffer.concat(offsets.map((at) => data.subarray(at, at + BLOCK)))
+}
+
+const batchedWrites: DataPath = {
+  async source(connection, goesOn) {
+    const [region, { data: token }] = [noisyRegion(), await connection.receive()]
+    return repeat(goesOn, async (index) => {
+      await connection.writeMany(token, region.subarray(index % STARTS), {
+        remoteOffsets: shuffled(index),
+        localOffsets: IN_ORDER,
+        byteLengths: BLOCK,
+        notify: { data: '', tag: index },
+      })
+      await connection.receive()
+      return MiB
+    })
+  },
+  sink: writtenSink((data, index) => blocksAt(data, shuffled(index))),
+}
+
+const batchedReads: DataPath = {
+  async source(connection, goesOn) {
+    const [{ data }, { data: token }] = [allocate(MiB), await connection.receive()]
+    return repeat(goesOn, async (index) => {
+      const [remoteOffsets, localOffsets] = [IN_ORDER.map((at) => at + (index % STARTS)), shuffled(index)]
+      await connection.readMany(token, data, { remoteOffsets, localOffsets, byteLengths: BLOCK })
+      expectContent(blocksAt(data, localOffsets), index, MiB)
+      return MiB
+    })
+  },
+  sink: remoteReads.sink,
+}
+
 export const DATA_PATHS = new Map<string, DataPath>([
   ['round trips of 64 B', roundTrips],
   ['messages of every size', copied((index) => SIZES[index % SIZES.length])],
@@ -169,4 +216,6 @@ export const DATA_PATHS = new Map<string, DataPath>([
   ['1 MiB, Region to Region', placed],
   ['remote writes of 1 MiB', remoteWrites],
   ['remote reads of 1 MiB', remoteReads],
+  ['batched writes of 4 KiB', batchedWrites],
+  ['batched reads of 4 KiB', batchedReads],
 ])

@@ -1,6 +1,6 @@
 // One connection's reads and writes of its peer's memory.
 import { AsyncResource } from 'node:async_hooks'
-import type { TransferReport } from '../binding'
+import { type Failure, TransferState } from '../binding'
 import { OUTGOING } from '../common/buffers'
 import { callback, dataOf, deadlineOf, integer, optional, optionsOf, refuseUnknown, viewOf } from '../common/checks'
 import { nothing, timedOut, watchDeadline } from '../common/deadline'
@@ -103,7 +103,8 @@ export class Transfers {
   #start({ verb, token, view, place, deadline, onProgress }: Request): Promise<void> {
     const region = regionOf(view)
     const waits = this.#running.size > 0
-    const [offset, ranges] = typeof place === 'number' ? [place, undefined] : [0, place]
+    const offset = typeof place === 'number' ? place : 0
+    const ranges = typeof place === 'number' ? undefined : place
     const handle = this.#driver.update((core) =>
       core.startTransfer(this.#id, token, verb === 'write', waits, offset, view, region?.memory, ranges),
     )
@@ -139,7 +140,8 @@ export class Transfers {
 
   #copy(handle: number, { staged }: Transfer): void {
     if (!staged) return
-    if (staged.view.length === staged.size) this.#driver.update((core) => core.copyStaged(this.#id, handle, staged.view))
+    if (staged.view.length === staged.size)
+      this.#driver.update((core) => core.copyStaged(this.#id, handle, staged.view))
     else this.#cancel(handle, typeError('the memory was detached or resized during its transfer'))
   }
 
@@ -152,23 +154,26 @@ export class Transfers {
   }
 
   handleNotice(closedWith?: Error): void {
-    const { core } = this.#driver
-    let hasCopied = false
-    for (let report = core.takeReport(this.#id); report; report = core.takeReport(this.#id)) {
-      const transfer = this.#running.get(report.handle)
+    if (this.#running.size === 0) return
+    const { numbers, failures } = this.#driver.core.takeReports(this.#id)
+    let [hasCopied, failed] = [false, 0]
+    for (let at = 0; at < numbers.length; at += 4) {
+      const [handle, state] = [numbers[at], numbers[at + 1]]
+      const failure = state === TransferState.Failed ? failures[failed++] : undefined
+      const transfer = this.#running.get(handle)
       if (!transfer) continue
-      if (transfer.staged && !report.isOver) {
-        this.#copy(report.handle, transfer)
+      if (state === TransferState.Running && transfer.staged) {
+        this.#copy(handle, transfer)
         hasCopied = true
       }
-      this.#handleReport(transfer, report, closedWith)
+      this.#showProgress(handle, transfer, numbers[at + 2], numbers[at + 3])
+      if (state !== TransferState.Running) this.#settle(handle, transfer, failure, closedWith)
     }
     if (hasCopied) this.#advance()
     this.#keepAlive.set(this.#running.size > 0)
   }
 
-  #handleReport(transfer: Transfer, report: TransferReport, closedWith: Error | undefined): void {
-    const { handle, done, total, isOver, failure } = report
+  #showProgress(handle: number, transfer: Transfer, done: number, total: number): void {
     const hasMoved = done > transfer.done && !transfer.cancelled
     transfer.done = done
     try {
@@ -176,7 +181,9 @@ export class Transfers {
     } catch (error) {
       this.#cancel(handle, error)
     }
-    if (!isOver) return
+  }
+
+  #settle(handle: number, transfer: Transfer, failure: Failure | undefined, closedWith: Error | undefined): void {
     this.#running.delete(handle)
     transfer.stopWatching()
     transfer.cancelled?.stopWatching()

@@ -40,7 +40,7 @@ type CoreQueries = Pick<
   | 'setBacklog'
   | 'stats'
   | 'takeRailChange'
-  | 'takeReport'
+  | 'takeReports'
   | 'takeStreamNews'
   | 'watchForStall'
 >

@@ -61,7 +61,8 @@ impl Client {
                 let sources = all.map(|range| region.slice(range.local_offset..range.local_offset + range.len));
                 let sources = sources.collect::<Option<Vec<_>>>().ok_or(IN_USE)?;
                 let sources = sources.iter().zip(ranges);
-                try_join_all(sources.map(|(source, range)| connection.write_zero_copy(token, source, at(range)))).await?;
+                try_join_all(sources.map(|(source, range)| connection.write_zero_copy(token, source, at(range))))
+                    .await?;
             }
         }
         Ok(())
@@ -70,7 +71,8 @@ impl Client {
     /// The median blocks a second of each way. They take turns, so that drift hits them all.
     async fn time_all(&mut self, len: usize) -> Outcome<[f64; WAYS.len()]> {
         let place = |index: usize, step: usize| index * step % (STORE_BYTES / len) * len;
-        let range = |index| TransferRange { remote_offset: place(index, 769) as u64, local_offset: place(index, 1543), len };
+        let range =
+            |index| TransferRange { remote_offset: place(index, 769) as u64, local_offset: place(index, 1543), len };
         let (ranges, mut rates) = (Vec::from_iter((0..BLOCKS).map(range)), WAYS.map(|_| Vec::new()));
         for _ in 0..ROUNDS {
             for (way, rates) in rates.iter_mut().enumerate() {

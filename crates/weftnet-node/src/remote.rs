@@ -7,7 +7,7 @@ use crate::values::{Failure, OrThrow};
 use napi::bindgen_prelude::Buffer;
 use napi::{Env, Result};
 use napi_derive::napi;
-use weftnet::internals::{Exposable, Local, Ranges, Staged, VolatileSlice};
+use weftnet::internals::{Connection, Exposable, Local, Ranges, Staged, VolatileSlice};
 use weftnet::{Access, TransferRange};
 
 #[napi(object)]
@@ -27,13 +27,21 @@ pub fn describe_token(env: Env, #[napi(ts_arg_type = "Uint8Array")] token: Token
     })
 }
 
+#[napi]
+pub enum TransferState {
+    Running,
+    Succeeded,
+    Failed,
+}
+
+/// An object for each report would cost more than a small transfer does.
 #[napi(object)]
-pub struct TransferReport {
-    pub handle: f64,
-    pub done: f64,
-    pub total: f64,
-    pub is_over: bool,
-    pub failure: Option<Failure>,
+#[derive(Default)]
+pub struct TransferReports {
+    /// Four for each report: the transfer's handle, its `TransferState`, its bytes done, and its bytes in all.
+    pub numbers: Vec<f64>,
+    /// One for each report of a failure, in order.
+    pub failures: Vec<Failure>,
 }
 
 /// The list has three `f64`s for each range: its remote offset, its local offset and its length.
@@ -156,16 +164,27 @@ impl Core {
     }
 
     #[napi(catch_unwind)]
-    pub fn take_report(&self, connection: f64) -> Option<TransferReport> {
-        let report = self.query(connection, |connection| connection.take_report(None)).ok()??;
-        let (is_over, failure) =
-            (report.outcome.is_some(), report.outcome.and_then(|outcome| outcome.err()).map(Failure::from));
-        Some(TransferReport {
-            handle: report.handle as f64,
-            done: report.done as f64,
-            total: report.total as f64,
-            is_over,
-            failure,
-        })
+    pub fn take_reports(&self, connection: f64) -> TransferReports {
+        let mut all = TransferReports::default();
+        let take_all = |connection: &mut Connection| {
+            while let Some(report) = connection.take_report(None) {
+                let state = match report.outcome {
+                    None => TransferState::Running,
+                    Some(Ok(())) => TransferState::Succeeded,
+                    Some(Err(error)) => {
+                        all.failures.push(error.into());
+                        TransferState::Failed
+                    }
+                };
+                all.numbers.extend([
+                    report.handle as f64,
+                    f64::from(state as u8),
+                    report.done as f64,
+                    report.total as f64,
+                ]);
+            }
+        };
+        self.query(connection, take_all).ok();
+        all
     }
 }

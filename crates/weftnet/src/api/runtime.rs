@@ -65,8 +65,8 @@ impl Signals {
                 engine.trim(id, PagePolicy::Release);
             }
             subjects.push(Subject::Connection(id));
-            if let Some(connection) = engine.connection(id).ok().filter(|_| notices.remote_memory) {
-                subjects.extend(connection.reported_transfers().map(|handle| Subject::Transfer(id, handle)));
+            if let Some(connection) = engine.connection_mut(id).ok().filter(|_| notices.remote_memory) {
+                subjects.extend(connection.take_transfer_news().map(|handle| Subject::Transfer(id, handle)));
             }
         }
         drop(engine);

@@ -52,6 +52,7 @@ impl BackgroundThread {
             spin: SpinPolicy::new(options.spin).into(),
             host,
             mesh_dials: Default::default(),
+            waiting_threads: 0.into(),
             options,
         });
         let runtime = Builder::new_current_thread().enable_all().build();
@@ -152,19 +153,29 @@ async fn poll_when_woken(driver: &Driver, readiness: Readiness) -> Result<()> {
         if !was_called && driver.lock()?.is_leased() {
             continue;
         }
-        loop {
-            let may_sleep = poll(driver)?;
-            if may_sleep {
-                break;
-            }
+        let mut next = poll(driver, Next::Poll)?;
+        while next != Next::Sleep {
+            driver.give_way();
             tokio::task::yield_now().await;
+            next = poll(driver, next)?;
         }
     }
 }
 
-/// Returns whether the thread may sleep.
-fn poll(driver: &Driver) -> Result<bool> {
+/// What the background thread does after a poll.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Next {
+    Poll,
+    /// A transfer goes on, which the host may take over.
+    PollUnlessLeased,
+    Sleep,
+}
+
+fn poll(driver: &Driver, next: Next) -> Result<Next> {
     let mut engine = driver.lock()?;
+    if next == Next::PollUnlessLeased && engine.is_leased() {
+        return Ok(Next::Sleep);
+    }
     engine.end_lease();
     let has_found = engine.poll(page_policy(driver), PollScope::All);
     let has_copied = engine.has_copies();
@@ -177,12 +188,12 @@ fn poll(driver: &Driver) -> Result<bool> {
     }
     // A host that took the lease during the copy may have found no receive posted, and stopped watching.
     if engine.is_leased() && !has_copied {
-        return Ok(true);
+        return Ok(Next::Sleep);
     }
     if has_found && engine.is_transferring() && !engine.is_leased() {
-        return Ok(false);
+        return Ok(Next::PollUnlessLeased);
     }
-    Ok(engine.prepare_to_sleep())
+    Ok(if engine.prepare_to_sleep() { Next::Sleep } else { Next::Poll })
 }
 
 async fn trim_idle(driver: &Driver) -> Result<()> {

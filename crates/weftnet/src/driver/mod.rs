@@ -19,6 +19,8 @@ mod tasks;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 pub use background::BackgroundThread;
@@ -63,6 +65,8 @@ pub enum PollOutcome {
 pub struct Driver {
     /// `None` once it has stopped.
     engine: Mutex<Option<Engine>>,
+    /// How many threads wait for that lock.
+    waiting_threads: AtomicUsize,
     reactor: Arc<Reactor>,
     spin: Mutex<SpinPolicy>,
     host: Arc<dyn Host>,
@@ -74,7 +78,23 @@ impl Driver {
     /// For calls that do no I/O.
     #[inline]
     pub fn lock(&self) -> Result<MappedMutexGuard<'_, Engine>> {
-        MutexGuard::try_map(self.engine.lock(), Option::as_mut).map_err(|_| closed("the manager is closed"))
+        let engine = self.engine.try_lock().unwrap_or_else(|| self.wait_for_lock());
+        MutexGuard::try_map(engine, Option::as_mut).map_err(|_| closed("the manager is closed"))
+    }
+
+    #[cold]
+    fn wait_for_lock(&self) -> MutexGuard<'_, Option<Engine>> {
+        self.waiting_threads.fetch_add(1, Relaxed);
+        scopeguard::defer!(self.waiting_threads.fetch_sub(1, Relaxed););
+        self.engine.lock()
+    }
+
+    /// For the background thread, between two polls. A thread that waits for the lock yields its core several times before it
+    /// queues. On this thread's core it would lose a time slice each time, and find the lock taken again.
+    fn give_way(&self) {
+        if self.waiting_threads.load(Relaxed) > 0 {
+            std::thread::sleep(Duration::from_micros(20));
+        }
     }
 
     /// For a thread that will call [`Self::busy_poll`] soon. If it does not, the watchdog makes up for it.
@@ -159,8 +179,13 @@ impl Driver {
         }
     }
 
+    /// During a transfer the host takes the lease at once. Each call that it made without one would wait for a long poll.
     fn has_background_notices(&self) -> Result<bool> {
-        self.lock().map(|engine| !engine.is_leased() && engine.has_notices())
+        let mut engine = self.lock()?;
+        if engine.is_transferring() {
+            engine.take_lease();
+        }
+        Ok(!engine.is_leased() && engine.has_notices())
     }
 
     /// Sends what an open page holds. Returns whether the caller must [`busy_poll`](Self::busy_poll) soon. One that

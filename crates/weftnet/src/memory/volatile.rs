@@ -10,6 +10,8 @@ use std::ptr;
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
 pub const CACHE_LINE: usize = 64;
+/// glibc copies up to this many bytes with vector instructions.
+const VECTOR_COPY: usize = 2048;
 
 /// Keeps the compiler from reading the source again in place of the copy that has just been made of it.
 #[inline]
@@ -200,6 +202,9 @@ impl VolatileSliceMut<'_> {
                 8..=16 => copy_ends::<8>(source, to),
                 17..=32 => copy_ends::<16>(source, to),
                 33..=64 => copy_ends::<32>(source, to),
+                VECTOR_COPY.. if (1..CACHE_LINE).contains(&(to.addr().wrapping_sub(source.start.addr()) % 4096)) => {
+                    copy_in_short_runs(source, to);
+                }
                 len => ptr::copy(source.start, to, len),
             }
         }
@@ -220,6 +225,21 @@ unsafe fn copy_ends<const N: usize>(source: VolatileSlice<'_>, to: *mut u8) {
         let ends = (source.start.cast::<[u8; N]>().read(), source.start.add(last).cast::<[u8; N]>().read());
         to.cast::<[u8; N]>().write(ends.0);
         to.add(last).cast::<[u8; N]>().write(ends.1);
+    }
+}
+
+/// For a target that lies a few bytes further into its page than the source does, as a Buffer does beside a staging buffer. glibc
+/// makes a long copy with `rep movsb`, which is then five times slower on AMD's processors.
+///
+/// # Safety
+///
+/// `to` can be written for the source's length.
+#[inline(never)]
+unsafe fn copy_in_short_runs(source: VolatileSlice<'_>, to: *mut u8) {
+    for offset in (0..source.len).step_by(VECTOR_COPY) {
+        let run = source.skip(offset).take(VECTOR_COPY);
+        // SAFETY: the run lies within that length.
+        unsafe { ptr::copy(run.start, to.add(offset), run.len) };
     }
 }
 
@@ -259,6 +279,16 @@ mod tests {
             let mut bytes = vec![0; before];
             VolatileSlice::from(&source[255 - len..]).append_bypassing_cache(&mut bytes);
             assert_eq!(bytes, [&vec![0; before], &source[255 - len..]].concat());
+        }
+    }
+
+    #[test]
+    fn a_long_write_is_whole_wherever_in_a_page_its_target_starts() {
+        let source = Vec::from_iter((0..5000).map(|at| (at % 251 + 1) as u8));
+        for offset in 0..4096 {
+            let mut all = vec![0; 10_000];
+            VolatileSliceMut::from(&mut all[..]).write_at(offset, source[..].into());
+            assert!(all == [&vec![0; offset], &source[..], &vec![0; 5000 - offset]].concat());
         }
     }
 

@@ -102,9 +102,9 @@ impl Connection {
         }
     }
 
-    /// The handles of the transfers that have a report to take.
-    pub fn reported_transfers(&self) -> impl Iterator<Item = u64> {
-        self.as_framed().into_iter().flat_map(|framed| framed.transfers.reports.handles())
+    /// The handles of the transfers that have got a report since the last call.
+    pub fn take_transfer_news(&mut self) -> impl Iterator<Item = u64> {
+        self.as_framed_mut().into_iter().flat_map(|framed| framed.transfers.reports.take_news())
     }
 
     /// The latest report of this transfer, or with no handle, of any.

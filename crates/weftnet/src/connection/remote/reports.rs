@@ -1,6 +1,6 @@
 //! What a connection tells its user about each transfer.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::Result;
 
@@ -18,6 +18,8 @@ pub struct Report {
 #[derive(Default)]
 pub struct Reports {
     latest: BTreeMap<u64, Report>,
+    /// The handles of those that have come since the last [`Self::take_news`].
+    news: BTreeSet<u64>,
     changes: u64,
 }
 
@@ -28,20 +30,20 @@ impl Reports {
     }
 
     pub fn put(&mut self, report: Report) {
+        self.news.insert(report.handle);
         self.latest.insert(report.handle, report);
         self.changes += 1;
     }
 
-    /// The transfers that have a report.
-    pub fn handles(&self) -> impl Iterator<Item = u64> {
-        self.latest.keys().copied()
+    /// The transfers that have got a report since the last call, and still have it.
+    pub fn take_news(&mut self) -> BTreeSet<u64> {
+        std::mem::take(&mut self.news)
     }
 
     /// The report of this transfer, or with no handle, of the oldest that has one.
     pub fn take(&mut self, handle: Option<u64>) -> Option<Report> {
-        match handle {
-            Some(handle) => self.latest.remove(&handle),
-            None => self.latest.pop_first().map(|(_, report)| report),
-        }
+        let handle = handle.or_else(|| self.latest.keys().next().copied())?;
+        self.news.remove(&handle);
+        self.latest.remove(&handle)
     }
 }
