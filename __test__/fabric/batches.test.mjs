@@ -1,7 +1,7 @@
 // Batched reads and writes, and the notices of transfers.
 import test from 'ava'
 import { peer } from '../helpers/child.mjs'
-import { codeOf, MiB, manager, onVerbs, pair, pattern, readAll, seeded } from '../helpers/fabric.mjs'
+import { codeOf, hasDevice, MiB, manager, pair, pattern, readAll, seeded } from '../helpers/fabric.mjs'
 
 const SIZE = 2 * MiB
 const TLS = { tls: true, secret: 'only this test knows it' }
@@ -116,7 +116,7 @@ test('the lists and the notice may be reused as soon as the call returns', async
 })
 
 test('a transfer that fails sends no notice, and a notice that could never be sent moves nothing', async (t) => {
-  const [a, b, , owner] = await pair(t, {}, { maxMessageSize: 100 })
+  const [a, b, , owner] = await pair(t, { maxMessageSize: 100 }, {})
   const [exposed, untouched] = [owner.allocate(SIZE).data, owner.allocate(10).data]
   const [open, revoked, small] = [exposed, exposed, untouched].map((memory) => a.expose(memory, 'write'))
   await revoked.revoke()
@@ -167,7 +167,7 @@ const exposeAndBlock = async (connection, { allocate, pattern }) => {
 
 test('the largest batch works while the owner’s JavaScript is blocked', async (t) => {
   // A device takes an operation for each range, and an emulated one is slow at that.
-  const count = onVerbs || ['efa', 'cxi'].includes(process.env.STRICT_PROVIDER) ? 1 << 13 : 1 << 20
+  const count = hasDevice ? 1 << 13 : 1 << 20
   const [, connection] = await peer(t, manager(t), exposeAndBlock)
   const [{ data: token }, odd, expected] = [await connection.receive(), Buffer.alloc(count), pattern(SIZE)]
   const localOffsets = Uint32Array.from({ length: count }, (_, index) => index)

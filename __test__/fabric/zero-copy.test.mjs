@@ -5,6 +5,7 @@ import {
   codeOf,
   fabricProvider,
   freePort,
+  hasDevice,
   isPending,
   MiB,
   manager,
@@ -43,12 +44,10 @@ test('all ways of sending share one order', async (t) => {
   )
 })
 
-test('a large message from a Region lands in a Region through no buffer of ours', async (t) => {
-  // Through pages this small, it would take 30,000 headers.
+test('a large message from a Region lands in a Region, and a device takes it through no buffer of ours', async (t) => {
+  // With no device to write it, it comes in pages. Pages this small take 30,000 headers.
   const tiny = { count: 2, size: 64 }
-  const [a, b, , owner] = await pair(t, { sendBuffers: tiny, receiveBuffers: tiny }, undefined, {
-    over: fabricProvider,
-  })
+  const [a, b, , owner] = await pair(t, { sendBuffers: tiny, receiveBuffers: tiny })
   const [source, targets] = [
     regionWith(owner, pattern(2 * MiB)),
     [0, 1, 2].map(() => owner.allocate(2 * MiB).data.subarray(8)),
@@ -63,7 +62,7 @@ test('a large message from a Region lands in a Region through no buffer of ours'
     targets.every((target, tag) => target.subarray(0, 1_500_000).equals(source.data.subarray(tag, tag + 1_500_000))),
   )
   t.true(targets.every((target) => target[1_500_000] === 0))
-  t.true(a.stats().rails[0].bytesSent < 4_500_000 + 2000)
+  t.is(a.stats().rails[0].bytesSent < 4_500_000 + 2000, hasDevice)
   t.is(a.takeMinAvailableBuffers(), 2)
 })
 
@@ -85,15 +84,13 @@ for (const size of [128 << 10, 400_000, 2 * MiB]) {
 
 test('a message lands uncopied even if its call was made while the event loop was overdue', async (t) => {
   const tiny = { count: 2, size: 64 }
-  const [a, b, , owner] = await pair(t, { sendBuffers: tiny, receiveBuffers: tiny }, undefined, {
-    over: fabricProvider,
-  })
+  const [a, b, , owner] = await pair(t, { sendBuffers: tiny, receiveBuffers: tiny })
   const [source, target] = [owner.allocate(200_000).data, owner.allocate(200_000).data]
   // The first call starts the clock, and the second finds the event loop overdue.
   const early = a.receive()
   for (const end = performance.now() + 50; performance.now() < end; );
   await Promise.all([b.receiveInto(target), a.sendZeroCopy(source), b.send(''), early])
-  t.true(a.stats().rails[0].bytesSent < 200_000 + 2000)
+  t.is(a.stats().rails[0].bytesSent < 200_000 + 2000, hasDevice)
 })
 
 test('receiveInto takes any message into any memory, and leaves one that does not fit', async (t) => {

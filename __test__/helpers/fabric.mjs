@@ -9,6 +9,8 @@ export const onVerbs = Boolean(process.env.RDMA_ADDRESS)
 export const fabricProvider = onVerbs ? 'verbs' : 'tcp'
 /** `scripts/test-shm` and `scripts/test-rdm` set it. */
 export const provider = process.env.WEFTNET_TEST_PROVIDER ?? fabricProvider
+/** Whether a device, or the model of one, reads and writes remote memory. Otherwise the memory's owner serves it. */
+export const hasDevice = /^(verbs|efa|cxi)/.test(provider)
 export const hosts = onVerbs ? [process.env.RDMA_ADDRESS, process.env.RDMA_ADDRESS_2] : ['127.0.0.1', '127.0.0.2']
 export const freePort = `${provider}://${hosts[0]}:0`
 export const freeFabricPort = `${fabricProvider}://${hosts[0]}:0`

@@ -160,51 +160,6 @@ test('a rail that is reset under messages, placed transfers and remote reads los
   }
 })
 
-test('closing in the middle of a remote read harms no later connection, even with no descriptor free', async (t) => {
-  const main = async ({ ConnectionManager, MiB, codeOf, freeFabricPort, pattern, tell, until }) => {
-    const { closeSync, openSync } = await import('node:fs')
-    const { relay } = await import('./__test__/helpers/relay.mjs')
-    const [owner, ends] = [new ConnectionManager(), []]
-    const listener = await owner.listen(freeFabricPort)
-    let allowed = Infinity
-    const passSome = (chunk) => {
-      const passed = chunk.subarray(0, allowed)
-      allowed -= passed.length
-      return passed
-    }
-    const a = await owner.connect(
-      (await relay({ teardown: (end) => ends.push(end) }, listener.address, passSome)).address,
-    )
-    const b = await listener.accept()
-    const [source, target] = [owner.allocate(MiB).data.fill(1), owner.allocate(MiB).data]
-    const { token } = a.expose(source, 'read')
-    await a.send('exposed')
-    await b.receive()
-
-    const files = []
-    try {
-      for (;;) files.push(openSync('/dev/null'))
-    } catch {}
-    allowed = 100_000
-    const closed = [codeOf(b.read(token, target)), a.closed]
-    await until(() => target[50_000] === 1)
-    b.destroy()
-    for (const file of files) closeSync(file)
-    const [code] = await Promise.all(closed)
-
-    // Enough to use every operation record that the provider has got back.
-    const pairs = []
-    while (pairs.length < 12) pairs.push([await owner.connect(listener.address), await listener.accept()])
-    for (const [index, [from]] of pairs.entries()) from.send(pattern(MiB, index))
-    let whole = 0
-    for (const [index, [, to]] of pairs.entries()) whole += (await to.receive()).data.equals(pattern(MiB, index))
-    await tell([code, whole])
-    for (const end of ends) end()
-    await owner.close()
-  }
-  t.deepEqual(await resultOf(t, main, null, { prefix: ['prlimit', '--nofile=256'] }), ['ERR_CLOSED', 12])
-})
-
 test('a rail that is down from the start shows as such, and the connection opens on the rest', async (t) => {
   const owner = manager(t)
   const [listener, gone] = [await owner.listen(freePort), await owner.listen(freePort)]

@@ -161,20 +161,27 @@ test('a mesh member that has given its connection up in an outage can dial again
   t.is(`${(await picker.peers.get(other.id).receive()).data}`, 'again')
 })
 
-test('a transfer that times out on a silent path fails alone, and the connection resumes', async (t) => {
+test('a transfer that times out on a silent path gives its memory back, and the connection resumes', async (t) => {
   const [owner, options] = [manager(t), { ...RESUMING, peerTimeoutMs: 2000 }]
   const listener = await owner.listen(freeFabricPort, options)
   let isSilent = false
   const path = await relay(t, listener.address, (chunk) => (isSilent ? '' : chunk))
   const [a, b] = [await owner.connect(path.address, options), await listener.accept()]
-  const [exposed, source] = [0, 1].map((fill) => owner.allocate(MiB).data.fill(fill))
-  const { token } = b.expose(exposed, 'write')
+  const [exposed, source, target] = [0, 1, 0].map((fill) => owner.allocate(MiB).data.fill(fill))
+  const exposure = b.expose(exposed, 'readwrite')
+  const { token } = exposure
   await a.write(token, source)
   isSilent = true
-  t.is(await codeOf(a.write(token, source.fill(2), { timeoutMs: 100 })), 'ETIMEDOUT')
+  const [half, deadline] = [source.subarray(MiB / 2), { timeoutMs: 100 }]
+  const late = [a.write(token, half.fill(2), { remoteOffset: MiB / 2, ...deadline }), a.read(token, target, deadline)]
+  t.deepEqual(await Promise.all(late.map(codeOf)), ['ETIMEDOUT', 'ETIMEDOUT'])
+  half.fill(9)
   isSilent = false
-  await a.write(token, source.fill(3))
-  t.true(exposed.equals(source))
+  await a.write(token, source.subarray(0, MiB / 2 + 1).fill(3))
+  await exposure.revoke()
+  // The write that timed out may still have landed, but with the bytes that it was given, and before the later one.
+  t.true(exposed.subarray(0, MiB / 2 + 1).every((byte) => byte === 3))
+  t.deepEqual([exposed.includes(9), target.some(Boolean)], [false, false])
 })
 
 test('past the lower of the two timeouts it fails as it would have at once, and with none at one end, at once', async (t) => {

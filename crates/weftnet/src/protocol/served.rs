@@ -89,6 +89,15 @@ impl<P: Payload> ServedQueue<P> {
         }
     }
 
+    /// The bytes of this end's writes.
+    pub(super) fn write_parts(&mut self) -> impl Iterator<Item = &mut P> {
+        let writes = self.queue.iter_mut().filter_map(|queued| match queued {
+            Queued::Write { data, .. } => Some(data),
+            _ => None,
+        });
+        writes.flatten()
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.queue.is_empty()

@@ -5,11 +5,12 @@ use std::collections::VecDeque;
 use super::chunk::{Chunk, ChunkMemory};
 use crate::Result;
 use crate::memory::{Span, Target, VolatileSlice, WeakSpan};
-use crate::protocol::{ExposureId, MAX_REQUESTED_RANGES, Session, violation};
+use crate::protocol::{ExposureId, MAX_REQUESTED_RANGES, Payload, Session, violation};
 use crate::table::pop_front_if;
 
 enum Kind {
-    Read(Target),
+    /// `None` once its transfer has ended, so that the answer is dropped.
+    Read(Option<Target>),
     /// A rail may still hold the source of a write that has been answered: for a receipt, or for a completion.
     Write(WeakSpan),
 }
@@ -31,6 +32,8 @@ pub struct Requests {
     ranges: usize,
     /// Where the bytes that are still to come go, each in its own read's target: offsets and lengths.
     places: VecDeque<(usize, usize)>,
+    /// The session holds parts of some write's source, and not only copies of them.
+    has_lent_sources: bool,
 }
 
 impl Requests {
@@ -44,18 +47,28 @@ impl Requests {
             ChunkMemory::Target(into) => {
                 session.served.request_read(id, chunk.remote_runs());
                 self.places.extend(chunk.local_runs());
-                Kind::Read(into.clone())
+                Kind::Read(Some(into.clone()))
             }
             ChunkMemory::Source(from) => {
                 let lent = from.lend();
                 let parts = chunk.local_runs().map(|(offset, len)| lent.slice(offset, len));
                 session.served.request_write(id, chunk.remote_runs(), parts);
+                self.has_lent_sources = true;
                 Kind::Write(lent.downgrade())
             }
             ChunkMemory::Unfilled(_) => return,
         };
         self.ranges += chunk.ranges.len();
         self.all.push_back(Request { context, kind, ranges: chunk.ranges.len(), bytes_unanswered: chunk.len });
+    }
+
+    /// Lets go of the memory of a request, which the peer will still answer. No link may be open, as a link could be sending from it.
+    pub fn abandon(&mut self, session: &mut Session<Span>, context: u64) {
+        if let Some(Request { kind: Kind::Read(into), .. }) = self.all.iter_mut().find(|it| it.context == context) {
+            *into = None;
+        } else if std::mem::take(&mut self.has_lent_sources) {
+            session.served_write_parts().for_each(|part| *part = Span::of(part.as_volatile().to_vec()));
+        }
     }
 
     /// One answer may cover several reads.
@@ -67,7 +80,9 @@ impl Requests {
                 return Err(violation("it sent data that no read has asked for"));
             };
             let part = data.take(*len);
-            into.write_at(*offset, part);
+            if let Some(into) = into {
+                into.write_at(*offset, part);
+            }
             (*offset, *len, data) = (*offset + part.len(), *len - part.len(), data.skip(part.len()));
             pop_front_if(&mut self.places, |(_, len)| *len == 0);
             self.count_answer(part.len());

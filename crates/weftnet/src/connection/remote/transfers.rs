@@ -38,8 +38,11 @@ pub struct Transfers {
     /// Those that have more to send. It may also name transfers that have ended.
     awaiting_turn: VecDeque<u64>,
     awaiting_staging: BTreeSet<u64>,
+    failed_in_flight: BTreeSet<u64>,
     /// Writes that ended early, with their exposures. Those count as in use until the writes' barriers have passed.
     unconfirmed: BTreeMap<u64, ExposureId>,
+    /// Likewise by their contexts, the requests whose transfers ended in an outage. Their exposures are in use until they are answered.
+    abandoned: BTreeMap<u64, ExposureId>,
     exposures: PeerExposures,
     dispatch: Dispatch,
     barriers: Barriers,
@@ -50,7 +53,7 @@ pub struct Transfers {
 
 impl Transfers {
     pub fn is_idle(&self) -> bool {
-        self.by_handle.is_empty() && !self.exposures.has_revocations()
+        self.by_handle.is_empty() && self.abandoned.is_empty() && !self.exposures.has_revocations()
     }
 
     pub fn chunks_completed(&self) -> u64 {
@@ -88,7 +91,9 @@ impl Transfers {
     pub fn cancel(&mut self, handle: u64, error: Error) {
         let Some(transfer) = self.by_handle.get_mut(&handle) else { return };
         transfer.failure.get_or_insert(error);
-        if !transfer.is_in_flight() {
+        if transfer.is_in_flight() {
+            self.failed_in_flight.insert(handle);
+        } else {
             self.finish(handle);
         }
     }
@@ -165,14 +170,20 @@ impl Transfers {
             return;
         }
         while let Some(context) = self.dispatch.requests.pop_completed() {
-            self.handle_completion(session, rail_set, context, io.now);
+            match self.abandoned.remove(&context) {
+                Some(exposure) => self.exposures.remove_user(&exposure),
+                None => self.handle_completion(session, rail_set, context, io.now),
+            }
         }
         self.recover_lost_chunks(session, rail_set);
+        if rail_set.links.is_empty() {
+            self.abandon_requests(session);
+        }
         while let Some(handle) = self.changed.pop_first() {
             self.settle(handle);
         }
         // The bytes of a write that has been reported as cancelled must not come after those of a later one.
-        if session.rails.any_up() && self.unconfirmed.is_empty() {
+        if session.rails.any_up() && self.unconfirmed.is_empty() && self.abandoned.is_empty() {
             self.give_turns(io, session, rail_set);
         }
         self.barriers.send(session);
@@ -200,6 +211,24 @@ impl Transfers {
                 self.changed.insert(handle);
             }
             transfer.unconfirmed_rails |= unsettled_rails;
+        }
+    }
+
+    /// In an outage, a transfer that has failed does not wait for the peer's answers to give its memory back.
+    fn abandon_requests(&mut self, session: &mut Session<Span>) {
+        for handle in std::mem::take(&mut self.failed_in_flight) {
+            let Some(transfer) = self.by_handle.get_mut(&handle) else { continue };
+            let exposure = transfer.exposure;
+            for (context, chunk) in transfer.chunks_mut() {
+                if matches!(chunk.state, ChunkState::InFlight(SERVED, _)) {
+                    chunk.state = ChunkState::Ready;
+                    self.dispatch.budgets.release(SERVED, chunk.len);
+                    self.dispatch.requests.abandon(session, context);
+                    self.exposures.add_user(&exposure);
+                    self.abandoned.insert(context, exposure);
+                }
+            }
+            self.changed.insert(handle);
         }
     }
 
@@ -271,6 +300,7 @@ impl Transfers {
             self.exposures.stop_waiting(transfer.exposure, handle);
         }
         self.awaiting_staging.remove(&handle);
+        self.failed_in_flight.remove(&handle);
         // While the peer stalls, nothing else takes cancelled transfers out of the queue.
         if self.awaiting_turn.len() > 2 * MAX_TRANSFERS {
             self.awaiting_turn.retain(|handle| self.by_handle.contains_key(handle));

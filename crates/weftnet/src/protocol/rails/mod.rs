@@ -258,6 +258,12 @@ impl<P: Payload> Rails<P> {
         Ok(())
     }
 
+    /// The frames that may have to be sent again.
+    pub(super) fn kept_frames(&mut self) -> impl Iterator<Item = &mut OutgoingFrame<P>> {
+        let in_flight = self.rails.iter_mut().flat_map(Rail::in_flight_mut);
+        in_flight.chain(self.unsent.values_mut()).map(|page| &mut page.frame)
+    }
+
     pub(super) fn drop_payloads(&mut self) {
         self.unsent.clear();
         self.out_of_order.clear();

@@ -141,6 +141,10 @@ impl<P: Payload> Rail<P> {
         Ok(newly.into())
     }
 
+    pub fn in_flight_mut(&mut self) -> impl Iterator<Item = &mut Sequenced<P>> {
+        self.in_flight.iter_mut().map(|(page, _)| page)
+    }
+
     pub fn take_in_flight(&mut self) -> impl Iterator<Item = Sequenced<P>> {
         (self.sent, self.bytes_in_flight) = (self.delivered, 0);
         self.in_flight.drain(..).map(|(page, _)| page)

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::Session;
 use crate::Error;
-use crate::protocol::wire::DONE;
+use crate::protocol::wire::{DONE, Frame};
 use crate::protocol::{Payload, RailId, RailTerms, Transmit};
 
 impl<P: Payload> Session<P> {
@@ -33,6 +33,12 @@ impl<P: Payload> Session<P> {
     /// It can go on only when a rail comes back.
     pub fn is_in_outage(&self) -> bool {
         self.outage.is_under_way() && self.ending.is_none()
+    }
+
+    /// Every part of a served write that it still holds. In an outage, the caller may put copies in their places.
+    pub fn served_write_parts(&mut self) -> impl Iterator<Item = &mut P> {
+        let kept = self.rails.kept_frames().filter(|kept| matches!(kept.frame, Frame::Write { .. }));
+        kept.flat_map(|kept| &mut kept.parts).chain(self.served.write_parts())
     }
 
     /// No rail can come back, so from now on the session ends with its last.
