@@ -199,6 +199,19 @@ test('a long batch holds up neither a small message nor a small read', async (t)
   }
 })
 
+test('a small staged read does not wait for large ones that hold all the staging memory', async (t) => {
+  const [a, b, , owner] = await pair(t)
+  const { token } = a.expose(owner.allocate(SIZE).data, 'readwrite')
+  const [offsets, source, abort] = [Array(512).fill(0), Buffer.alloc(SIZE), new AbortController()]
+  const ranges = { remoteOffsets: offsets, localOffsets: offsets, byteLengths: SIZE, signal: abort.signal }
+  await b.write(token, source)
+  const batches = Array.from({ length: hasDevice ? 4 : 160 }, () => codeOf(b.writeMany(token, source, ranges)))
+  await b.read(token, Buffer.alloc(1))
+  await b.read(token, Buffer.alloc(1))
+  abort.abort(new RangeError('cancelled in time'))
+  t.deepEqual(new Set(await Promise.all(batches)), new Set(['RangeError']))
+})
+
 function withResolvers() {
   let resolve
   return { promise: new Promise((given) => (resolve = given)), resolve }

@@ -184,6 +184,30 @@ test('a transfer that times out on a silent path gives its memory back, and the 
   t.deepEqual([exposed.includes(9), target.some(Boolean)], [false, false])
 })
 
+test('no byte of a write that was cancelled in an outage lands after a later message', async (t) => {
+  const [owner, options] = [manager(t), { ...RESUMING, receiveBuffers: { count: 8, size: 65536 } }]
+  const listener = await owner.listen(freeFabricPort, options)
+  let isSilent = false
+  const path = await relay(t, listener.address, (chunk) => (isSilent ? '' : chunk))
+  const [a, b] = [await owner.connect(path.address, options), await listener.accept()]
+  const [exposed, source] = [0, 1].map(() => owner.allocate(16 * MiB).data)
+  const [exposure, abort] = [b.expose(exposed, 'write'), new AbortController()]
+  // This raises the bytes that may be in flight, so that most of the next write's wait unsent.
+  await a.write(exposure.token, source)
+  isSilent = true
+  const writing = codeOf(a.write(exposure.token, source.fill(7), { signal: abort.signal }))
+  path.down()
+  abort.abort(new RangeError('enough'))
+  t.is(await writing, 'RangeError')
+  a.send('the memory is yours again')
+  isSilent = false
+  path.up()
+  await b.receive()
+  exposed.fill(1)
+  await exposure.revoke()
+  t.false(exposed.includes(7))
+})
+
 test('past the lower of the two timeouts it fails as it would have at once, and with none at one end, at once', async (t) => {
   for (const [dialling, listening] of [
     [{ resumeTimeoutMs: 500 }, { resumeTimeoutMs: Infinity }],

@@ -201,7 +201,8 @@ export interface CloseInfo {
 export interface Notify {
   /**
    * An ordinary message, which the owner receives only after every byte has been read or written, and never after a failure.
-   * `data` is copied at the call. The transfer's promise resolves once the message is sent, as `send`'s would.
+   * `data` is copied at the call. The transfer's promise resolves once the message is sent, as `send`'s would. It rejects if the
+   * message cannot be sent, though every byte has then moved.
    */
   notify?: { data: Data; tag?: number | undefined } | undefined
 }

@@ -102,11 +102,11 @@ export class Transfers {
   /** A transfer that finds others under way waits for this tick's later calls, so that they share their pages. */
   #start({ verb, token, view, place, deadline, onProgress }: Request): Promise<void> {
     const region = regionOf(view)
-    const waits = this.#running.size > 0
+    const isDeferred = this.#running.size > 0
     const offset = typeof place === 'number' ? place : 0
     const ranges = typeof place === 'number' ? undefined : place
     const handle = this.#driver.update((core) =>
-      core.startTransfer(this.#id, token, verb === 'write', waits, offset, view, region?.memory, ranges),
+      core.startTransfer(this.#id, token, verb === 'write', isDeferred, offset, view, region?.memory, ranges),
     )
     const transfer: Transfer = {
       outcome: deferred<void>(),
@@ -119,7 +119,7 @@ export class Transfers {
     transfer.stopWatching = watchDeadline(deadline, this.#address, verb, (reason) => this.#cancel(handle, reason))
     this.#running.set(handle, transfer)
     this.#keepAlive.set(true)
-    if (waits) {
+    if (isDeferred) {
       this.#advanceSoon()
     } else if (verb === 'write' && !region) {
       this.#copy(handle, transfer)

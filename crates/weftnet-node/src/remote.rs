@@ -95,7 +95,7 @@ impl Core {
         self.query(connection, |connection| connection.revocations_ended()).unwrap_or(0) as f64
     }
 
-    /// Without a region, the view's bytes go through `copyStaged`. Without `ranges`, all of them move. With `waits`, nothing is sent
+    /// Without a region, the view's bytes go through `copyStaged`. Without `ranges`, all of them move. With `is_deferred`, nothing is sent
     /// before `advanceTransfers`.
     #[napi(catch_unwind)]
     #[allow(clippy::too_many_arguments)]
@@ -105,7 +105,7 @@ impl Core {
         connection: f64,
         #[napi(ts_arg_type = "Uint8Array")] token: TokenArgument,
         is_write: bool,
-        waits: bool,
+        is_deferred: bool,
         remote_offset: f64,
         #[napi(ts_arg_type = "Uint8Array")] view: View,
         region: Option<&RegionMemory>,
@@ -125,7 +125,7 @@ impl Core {
                 (None, true) => Local::StagedWrite,
                 (None, false) => Local::StagedRead,
             };
-            if waits {
+            if is_deferred {
                 self.query(connection, |connection| connection.start_transfer(&token, local, ranges))?
             } else {
                 self.update(connection, |connection, _| connection.start_transfer(&token, local, ranges))?

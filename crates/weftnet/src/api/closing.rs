@@ -30,10 +30,12 @@ impl Deadline {
 impl Connection {
     /// Sends nothing more, and flushes. The peer may go on sending; when both have ended, the connection closes.
     ///
+    /// It first waits for the transfers that are to [`notify`](crate::TransferOptions::notify), so their futures must go on being
+    /// polled, or be dropped.
+    ///
     /// If the future is dropped, the connection has ended unless an earlier send, or a transfer's notice, was still waiting.
     pub async fn end(&self) -> Result<()> {
-        drop(coop::unconstrained(self.0.notices.write()).await);
-        self.0.end(self.0.send_order.enter().await).await
+        self.0.end(self.0.send_order.enter()).await
     }
 
     /// Delivers everything sent, then closes both ways. What has arrived can still be read. If nothing moves for
@@ -141,9 +143,11 @@ async fn wait_for_stall(driver: &Driver, id: ConnectionId, verb: &str) -> Result
 }
 
 impl Inner {
-    pub async fn end(&self, order: FirstInOrder<'_>) -> Result<()> {
+    /// `enter` waits for the earlier sends. It comes after the notices of transfers, which are sent in that order too.
+    pub async fn end<'a>(&self, enter: impl Future<Output = FirstInOrder<'a>>) -> Result<()> {
+        let later_calls_wait = (coop::unconstrained(self.notices.write()).await, enter.await);
         self.update(|connection, _| connection.end())?;
-        drop(order);
+        drop(later_calls_wait);
         self.reach(|status| status.end_acknowledged).await
     }
 }

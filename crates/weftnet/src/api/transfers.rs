@@ -33,7 +33,8 @@ impl<'a> TransferOptions<'a> {
     }
 
     /// Sends a copy of `data` as an ordinary message with this tag, once every byte has been read or written. A transfer that
-    /// fails sends no such notice, and neither does one whose future is dropped before its last byte has moved.
+    /// fails sends no such notice. If the future is dropped, the notice may not be sent even though every byte has moved. The call fails
+    /// if the notice cannot be sent.
     pub fn notify(self, data: impl AsRef<[u8]>, tag: u64) -> Self {
         Self { notice: Some((Bytes::copy_from_slice(data.as_ref()), tag)), ..self }
     }

@@ -17,7 +17,7 @@ use crate::transport::{Capabilities, Link, MAX_GATHER, PostError, environment_hi
 pub const PAGE_CONTEXT: u64 = 0;
 /// The context of a write whose page waits for it.
 pub const WRITE_CONTEXT: u64 = u64::MAX;
-/// The context of a large fragment that waits in the provider for room in a socket.
+/// The context of a large page, of a message or of served memory, that waits in the provider for room in a socket.
 pub const FRAGMENT_CONTEXT: u64 = u64::MAX - 1;
 
 /// Where injects have no completion, one page in this many is posted instead. That bounds the provider's queue even if
@@ -184,11 +184,11 @@ impl RailLink {
 
     /// A served page can have more parts than a device gathers, and its list of ranges lies in memory that is not registered.
     fn fit_to_device(&self, io: &Io, page: &mut Transmit<Span>) -> Result<()> {
-        let has_short_list = page.has_list && page.parts[0].len() <= page.head.remaining_capacity();
-        if has_short_list {
+        let has_long_list = page.has_list && page.parts[0].len() > page.head.remaining_capacity();
+        if page.has_list && !has_long_list {
             page.head.extend(page.parts.remove(0).as_volatile().to_vec());
         }
-        if page.has_list != has_short_list || page.parts.len() >= self.link.capabilities.max_gather {
+        if has_long_list || page.parts.len() >= self.link.capabilities.max_gather {
             page.parts = [join(page.parts.iter(), &io.staging)?].into_iter().collect();
         }
         Ok(())

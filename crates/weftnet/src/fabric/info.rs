@@ -56,16 +56,17 @@ pub struct Limits {
 impl Limits {
     /// The most sends, reads and writes that any link has unfinished.
     const DEEPEST_SEND_QUEUE: usize = 1024;
+    /// Without a device only pages are sent, and tcp would queue those without limit.
+    const SOFTWARE_SEND_QUEUE: usize = 128;
 
     /// How many one link of this provider has. A device's queue is used to its depth, for the many small operations of a batch.
-    /// Without a device only pages are sent, and tcp would queue those without limit.
     pub fn link_send_depth(&self) -> usize {
-        self.send_depth.min(if self.has_revocable_keys() { Self::DEEPEST_SEND_QUEUE } else { 128 })
+        self.send_depth.min(if self.has_device() { Self::DEEPEST_SEND_QUEUE } else { Self::SOFTWARE_SEND_QUEUE })
     }
 
-    /// Whether peers may be given keys. A provider with no device checks a key only as a transfer starts, and then goes on copying
+    /// Peers are given keys only if this holds. A provider with no device checks a key only as a transfer starts, and then goes on copying
     /// after the key has been closed. Only a provider with a device pins memory.
-    pub fn has_revocable_keys(&self) -> bool {
+    pub fn has_device(&self) -> bool {
         self.pins_memory
     }
 }

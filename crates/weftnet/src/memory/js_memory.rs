@@ -12,7 +12,7 @@ pub struct JsMemory(Arc<Memory>);
 impl JsMemory {
     pub fn zeroed(len: usize) -> Result<Self> {
         // SAFETY: the memory is new.
-        Memory::zeroed_region(len).map(|memory| unsafe { Self::share(memory) })
+        Memory::zeroed(len).map(|memory| unsafe { Self::share(memory) })
     }
 
     /// # Safety

@@ -51,11 +51,6 @@ impl Memory {
         Ok(Self::at(start.as_ptr(), len, Origin::OwnMapping))
     }
 
-    /// As [`Self::zeroed`], for a user's region. Transfers jump about in those, and each jump to a small page misses the TLB.
-    pub(super) fn zeroed_region(len: usize) -> Result<Arc<Self>> {
-        Self::zeroed(len).inspect(|memory| prefer_huge_pages(memory.start(), len))
-    }
-
     /// Zeroed memory that no other process can change, though it is given the file.
     pub(crate) fn in_sealed_file(len: usize) -> Result<Arc<Self>> {
         let (file, start) = SealedFile::create(len)?;

@@ -44,7 +44,7 @@ pub struct Region {
 impl Region {
     /// Allocates `len` bytes, zeroed and page-aligned. Each device registers them when it first uses them.
     pub fn new(len: usize) -> Result<Self> {
-        Ok(Self::unused(RegionBytes::all_of(Memory::zeroed_region(len)?)))
+        Ok(Self::unused(RegionBytes::all_of(Memory::zeroed(len)?)))
     }
 
     /// Adopts memory where it is: a `Vec`, a writable mapping, or anything else that lends bytes.

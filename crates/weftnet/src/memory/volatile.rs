@@ -195,6 +195,7 @@ impl VolatileSliceMut<'_> {
             return false;
         }
         let to = self.start.wrapping_add(offset);
+        let distance = to.addr().wrapping_sub(source.start.addr());
         // SAFETY: both ranges are within their slices.
         unsafe {
             // A call to `memmove` would be a tenth of what a small message costs its sender.
@@ -202,7 +203,7 @@ impl VolatileSliceMut<'_> {
                 8..=16 => copy_ends::<8>(source, to),
                 17..=32 => copy_ends::<16>(source, to),
                 33..=64 => copy_ends::<32>(source, to),
-                VECTOR_COPY.. if (1..CACHE_LINE).contains(&(to.addr().wrapping_sub(source.start.addr()) % 4096)) => {
+                VECTOR_COPY.. if distance >= source.len && (1..CACHE_LINE).contains(&(distance % 4096)) => {
                     copy_in_short_runs(source, to);
                 }
                 len => ptr::copy(source.start, to, len),
@@ -229,7 +230,7 @@ unsafe fn copy_ends<const N: usize>(source: VolatileSlice<'_>, to: *mut u8) {
 }
 
 /// For a target that lies a few bytes further into its page than the source does, as a Buffer does beside a staging buffer. glibc
-/// makes a long copy with `rep movsb`, which is then five times slower on AMD's processors.
+/// makes a long copy with `rep movsb`, which is then several times slower on AMD's processors. The target must not start inside the source.
 ///
 /// # Safety
 ///

@@ -38,11 +38,12 @@ pub struct ServedQueue<P> {
     unanswered_ranges: usize,
     /// No link is to be given another large page yet.
     pub is_held_back: bool,
+    has_cancelled_writes: bool,
 }
 
 impl<P> Default for ServedQueue<P> {
     fn default() -> Self {
-        Self { queue: VecDeque::new(), unanswered_ranges: 0, is_held_back: false }
+        Self { queue: VecDeque::new(), unanswered_ranges: 0, is_held_back: false, has_cancelled_writes: false }
     }
 }
 
@@ -87,6 +88,20 @@ impl<P: Payload> ServedQueue<P> {
             Some(Queued::Written(bytes)) => *bytes += len as u64,
             _ => self.queue.push_back(Queued::Written(len as u64)),
         }
+    }
+
+    /// For when a queued write has been reported as cancelled. A later message may hand its memory to someone else.
+    pub fn send_writes_first(&mut self) {
+        self.has_cancelled_writes = true;
+    }
+
+    /// Whether messages must wait for this queue.
+    #[inline]
+    pub(super) fn must_go_first(&mut self) -> bool {
+        if self.has_cancelled_writes {
+            self.has_cancelled_writes = self.queue.iter().any(|queued| matches!(queued, Queued::Write { .. }));
+        }
+        self.has_cancelled_writes
     }
 
     /// The bytes of this end's writes.

@@ -39,7 +39,7 @@ fn largest_chunk(rails: &[RailId]) -> usize {
 }
 
 impl Budgets {
-    /// In every method, `rails` are those that are up.
+    /// In every method, `rails` are those that a transfer may use now, or [`SERVED`] alone.
     pub fn chunk_size(&self, rails: &[RailId]) -> usize {
         let smallest = rails.iter().map(|rail| self.0[*rail].budget).min().unwrap_or(0);
         1 << (smallest / CHUNKS_IN_A_BUDGET).clamp(SMALLEST_CHUNK, largest_chunk(rails)).ilog2()

@@ -12,7 +12,7 @@ use crate::Result;
 use crate::connection::Io;
 use crate::connection::rail_link::RailLink;
 use crate::connection::rail_set::RailSet;
-use crate::memory::Span;
+use crate::memory::{Span, Staging};
 use crate::protocol::{ExposureId, Keys, MAX_RAILS, RailId, Reach, Session};
 use crate::transport::PostError;
 
@@ -22,6 +22,8 @@ const SERVED_RANGES: usize = 2048;
 const STAGED_CHUNKS_ON_RAILS: usize = 32;
 /// The most that one connection's transfers hold in staging buffers.
 const MOST_STAGING_BYTES: usize = 128 << 20;
+/// Long transfers leave this much of that to short ones, which would otherwise wait until a long one had ended.
+const STAGING_FOR_SHORT_TRANSFERS: usize = 32 << 20;
 
 /// Why a transfer's turn has ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,7 +48,7 @@ impl Route {
     fn of(transfer: &Transfer, session: &Session<Span>, rail_set: &RailSet) -> Self {
         let exposure = transfer.exposure;
         if let Some(reach @ Reach::Keys(keys)) = &transfer.reach {
-            // A sealed link uses no keys, whatever the peer has offered.
+            // A link that is sealed or has no device uses no keys, whatever the peer has offered.
             let links = rail_set.links.iter().filter(|link| link.link.capabilities.has_remote_memory);
             // A rail that was not up when the memory was exposed has no key to it.
             let has_key = |rail: &RailId| session.rails.can_use_keys(*rail) && keys[*rail].is_some();
@@ -68,8 +70,9 @@ pub struct Dispatch {
 }
 
 impl Dispatch {
-    pub fn has_staging(&self) -> bool {
-        self.staging_bytes < MOST_STAGING_BYTES
+    pub fn has_staging_for(&self, transfer: &Transfer) -> bool {
+        let is_short = transfer.ranges.bytes() <= Staging::LARGEST;
+        self.staging_bytes < MOST_STAGING_BYTES - if is_short { 0 } else { STAGING_FOR_SHORT_TRANSFERS }
     }
 
     /// Sends as much of an authorized transfer as there is room for.
@@ -98,7 +101,7 @@ impl Dispatch {
             }
         }
         while transfer.can_cut(window) {
-            if transfer.is_staged() && !self.has_staging() {
+            if transfer.is_staged() && !self.has_staging_for(transfer) {
                 return Ok(TurnEnd::NoStaging);
             }
             let (context, chunk) = transfer.cut_chunk(limits, &io.staging)?;

@@ -64,10 +64,14 @@ impl Requests {
 
     /// Lets go of the memory of a request, which the peer will still answer. No link may be open, as a link could be sending from it.
     pub fn abandon(&mut self, session: &mut Session<Span>, context: u64) {
-        if let Some(Request { kind: Kind::Read(into), .. }) = self.all.iter_mut().find(|it| it.context == context) {
-            *into = None;
-        } else if std::mem::take(&mut self.has_lent_sources) {
-            session.served_write_parts().for_each(|part| *part = Span::of(part.as_volatile().to_vec()));
+        match self.all.iter_mut().find(|request| request.context == context).map(|request| &mut request.kind) {
+            Some(Kind::Read(into)) => *into = None,
+            // Writes share their pages, so the sources of them all are copied at once.
+            Some(Kind::Write(_)) if std::mem::take(&mut self.has_lent_sources) => {
+                session.served_write_parts().for_each(|part| *part = Span::of(part.as_volatile().to_vec()));
+                session.served.send_writes_first();
+            }
+            _ => {}
         }
     }
 

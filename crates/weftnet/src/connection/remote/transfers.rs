@@ -24,7 +24,7 @@ use crate::{Error, ErrorKind, Result};
 const MAX_TRANSFERS: usize = 1 << 16;
 /// The most ranges of all of a connection's transfers. Each takes 24 bytes.
 const MAX_PENDING_RANGES: usize = 1 << 24;
-/// On verbs a peer cannot see its memory being used, so it is shown this often that a long transfer is moving.
+/// A peer cannot see a device use its memory, so it is shown this often that a long transfer is moving.
 const SIGN_OF_PROGRESS: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -259,12 +259,13 @@ impl Transfers {
     /// A transfer that fills the rails goes to the back of the queue, so that a long one holds up no other.
     fn give_turns(&mut self, io: &mut Io, session: &mut Session<Span>, rail_set: &RailSet) {
         loop {
-            if self.dispatch.has_staging()
-                && let Some(handle) = self.awaiting_staging.pop_first()
-                && let Some(transfer) = self.by_handle.get_mut(&handle)
-                && !std::mem::replace(&mut transfer.is_queued, true)
+            if let Some(&handle) = self.awaiting_staging.first()
+                && let Some(oldest) = self.by_handle.get_mut(&handle).filter(|it| self.dispatch.has_staging_for(it))
             {
-                self.awaiting_turn.push_front(handle);
+                self.awaiting_staging.remove(&handle);
+                if !std::mem::replace(&mut oldest.is_queued, true) {
+                    self.awaiting_turn.push_front(handle);
+                }
             }
             let Some(handle) = self.awaiting_turn.pop_front() else { return };
             let Some(transfer) = self.by_handle.get_mut(&handle).filter(|it| it.failure.is_none()) else { continue };

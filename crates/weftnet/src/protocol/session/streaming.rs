@@ -47,6 +47,9 @@ pub(super) fn next_in_turn<P: Payload>(
     streams: &mut Streams<P>,
     served: &mut ServedQueue<P>,
 ) -> Option<OutgoingFrame<P>> {
+    if served.must_go_first() {
+        return served.next_frame(outbound.max_payload());
+    }
     (0..3).find_map(|_| {
         *turn = (*turn + 1) % 3;
         match *turn {

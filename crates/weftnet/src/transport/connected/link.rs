@@ -22,7 +22,7 @@ pub fn capabilities_of(limits: &Limits) -> Capabilities {
         receives_in_place: false,
         pins_memory: limits.pins_memory,
         has_device_writes: limits.has_device_writes,
-        has_remote_memory: limits.has_revocable_keys(),
+        has_remote_memory: limits.has_device(),
         keeps_keys: true,
         exposes_sends: false,
         // `Info` asks for this order.

@@ -41,7 +41,7 @@ pub fn capabilities_of(limits: &Limits) -> Capabilities {
         receives_in_place: false,
         pins_memory: limits.pins_memory,
         has_device_writes: limits.has_device_writes,
-        has_remote_memory: limits.has_revocable_keys(),
+        has_remote_memory: limits.has_device(),
         // Some providers bind keys to an endpoint, and others have a domain for each.
         keeps_keys: false,
         exposes_sends: true,
