@@ -124,7 +124,7 @@ async function measure(setting) {
   await pingBeside(connection, token, region.data)
   strictEqual(Buffer.compare(region.data, plain), 0)
   await connection.close()
-  await region.free()
+  region.free()
   owner.disconnect()
 }
 

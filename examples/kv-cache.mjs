@@ -17,13 +17,26 @@ async function serveCache() {
   const slotOfKey = new Map()
   // A pool that has been in use hands its slots out in no order.
   const freeSlots = Array.from({ length: SLOTS }, (_, index) => (index * 389) % SLOTS)
-  const placeOf = (key) => ({ key, isCached: slotOfKey.has(key), slot: slotOfKey.get(key) ?? freeSlots.pop() })
   const listener = await listen('127.0.0.1:0')
   listener.on('connection', (connection) => {
+    // The slots that this worker has been given to fill. With the pool full, it gets none, and keeps its blocks to itself.
+    const reserved = new Set()
+    const placeOf = (key) => {
+      const [isCached, slot] = [slotOfKey.has(key), slotOfKey.get(key) ?? freeSlots.pop()]
+      if (!isCached && slot !== undefined) reserved.add(slot)
+      return { key, isCached, slot }
+    }
+    const commit = ({ key, slot }) => {
+      if (!reserved.delete(slot)) return
+      // Another worker may have stored the block meanwhile.
+      if (slotOfKey.has(key)) freeSlots.push(slot)
+      else slotOfKey.set(key, slot)
+    }
+    connection.on('close', () => freeSlots.push(...reserved))
     connection.send(connection.expose(pool, 'readwrite').token)
     connection.on('message', (data, tag) => {
       if (tag === LOOKUP) connection.send(encode(decode(data).map(placeOf)))
-      if (tag === STORED) for (const { key, slot } of decode(data)) slotOfKey.set(key, slot)
+      if (tag === STORED) decode(data).forEach(commit)
     })
   })
   process.send(listener.address)
@@ -51,11 +64,14 @@ async function prefill(connection, token, keys) {
 
   await connection.readMany(token, region.data, rangesOf(cached))
   for (const { key, index } of missing) region.data.set(compute(key), index * BLOCK_BYTES)
-  const notify = { data: encode(missing), tag: STORED }
-  await connection.writeMany(token, region.data, { ...rangesOf(missing), notify })
+  const toStore = missing.filter(({ slot }) => slot !== undefined)
+  await connection.writeMany(token, region.data, {
+    ...rangesOf(toStore),
+    notify: { data: encode(toStore), tag: STORED },
+  })
 
   if (!region.data.equals(Buffer.concat(keys.map(compute)))) throw new Error('a block from the cache is wrong')
-  await region.free()
+  region.free()
   return { fetched: cached.length, computed: missing.length }
 }
 

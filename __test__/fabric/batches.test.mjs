@@ -1,7 +1,18 @@
 // Batched reads and writes, and the notices of transfers.
 import test from 'ava'
 import { peer } from '../helpers/child.mjs'
-import { codeOf, hasDevice, MiB, manager, pair, pattern, readAll, seeded } from '../helpers/fabric.mjs'
+import {
+  codeOf,
+  hasDevice,
+  isPending,
+  MiB,
+  manager,
+  pair,
+  pattern,
+  readAll,
+  seeded,
+  until,
+} from '../helpers/fabric.mjs'
 
 const SIZE = 2 * MiB
 const TLS = { tls: true, secret: 'only this test knows it' }
@@ -75,6 +86,8 @@ test('a bad range is named by its index, and nothing moves', async (t) => {
   const [a, b, , owner] = await pair(t)
   const [exposed, local] = [owner.allocate(100).data, Buffer.alloc(50, 1)]
   const { token } = a.expose(exposed, 'readwrite')
+  const detached = Uint32Array.of(0)
+  structuredClone(detached, { transfer: [detached.buffer] })
   const good = { remoteOffsets: [0, 10, 96], localOffsets: [0, 20, 46], byteLengths: 4, notify: { data: 'never' } }
   for (const [bad, instanceOf, message] of [
     [{ remoteOffsets: [0, 10, 97] }, RangeError, /range 2 has 4 bytes at offset 97.* 100 bytes that the peer/],
@@ -84,20 +97,21 @@ test('a bad range is named by its index, and nothing moves', async (t) => {
     [{ localOffsets: Float64Array.of(0, 0, 0.5) }, RangeError, /localOffsets\[2\] must be an integer/],
     [{ byteLengths: [Number.NaN, 1, 1] }, RangeError, /byteLengths\[0\] must be an integer/],
     [{ byteLengths: -1 }, RangeError, /byteLengths must be an integer/],
-    [{ localOffsets: [0, 20] }, RangeError, /localOffsets has 2 entries and remoteOffsets has 3/],
+    [{ localOffsets: [0, 20] }, RangeError, /localOffsets must have the length of remoteOffsets, which is 3, not 2/],
     [{ remoteOffsets: { length: 2 ** 20 + 1 } }, RangeError, /length of remoteOffsets .* to 1048576/],
     [{ remoteOffsets: [0, '10', 20] }, TypeError, /remoteOffsets\[1\] must be a number/],
     [{ remoteOffsets: BigUint64Array.of(0n, 1n, 2n) }, TypeError, /remoteOffsets\[0\] must be a number/],
     [{ localOffsets: undefined }, TypeError, /localOffsets must be an array/],
     [{ byteLength: 4 }, TypeError, /unknown option 'byteLength'/],
-    [{ notify: 'done' }, TypeError, /notify must be an object/],
+    [{ notify: Buffer.from('done') }, TypeError, /notify must be { data, tag }/],
+    [{ remoteOffsets: detached, localOffsets: detached }, TypeError, /memory of remoteOffsets has been detached/],
     [{ notify: { data: {} } }, TypeError, /data must be a string/],
     [{ notify: { data: '', tag: -1 } }, RangeError, /notify.tag/],
   ]) {
     for (const verb of ['readMany', 'writeMany'])
       await t.throwsAsync(b[verb](token, local, { ...good, ...bad }), { instanceOf, message })
   }
-  await t.throwsAsync(b.readMany(token, local), { instanceOf: TypeError, message: /ranges must be an object/ })
+  await t.throwsAsync(b.readMany(token, local), { instanceOf: TypeError, message: /ranges must be { remoteOffsets/ })
   await b.readMany(token, local, { remoteOffsets: [], localOffsets: [], byteLengths: 4, notify: { data: 'empty' } })
   t.is(`${(await a.receive()).data}`, 'empty')
   t.true(exposed.equals(Buffer.alloc(100)) && local.equals(Buffer.alloc(50, 1)))
@@ -141,6 +155,22 @@ test('a transfer that fails sends no notice, and a notice that could never be se
   ])
   await b.end()
   t.deepEqual([await readAll(a), untouched.some(Boolean)], [[], false])
+})
+
+test('a notice that cannot be sent in time fails the call, and says that the bytes have moved', async (t) => {
+  const [a, b, , owner] = await pair(t, { receiveWindowBytes: 4096 })
+  const exposed = owner.allocate(1).data
+  const { token } = a.expose(exposed, 'write')
+  while (b.trySend(Buffer.alloc(1000)));
+  const [abort, notify] = [new AbortController(), { data: Buffer.alloc(1000) }]
+  const writing = b.write(token, Buffer.of(1), { notify, signal: abort.signal })
+  await until(() => exposed[0] === 1)
+  t.true(await isPending(writing))
+  abort.abort(new RangeError('enough'))
+  t.is(await codeOf(writing), 'RangeError')
+  const late = b.write(token, Buffer.of(2), { notify, timeoutMs: 1500 })
+  await t.throwsAsync(late, { code: 'ETIMEDOUT', message: /every byte has moved, but the notice was not sent/ })
+  t.is(exposed[0], 2)
 })
 
 for (const verb of ['end', 'close']) {
@@ -195,7 +225,7 @@ test('a long batch holds up neither a small message nor a small read', async (t)
     // Had either waited for the batch's 1 GiB, it would be too late to cancel that.
     abort.abort(new Error('cancelled in time'))
     await t.throwsAsync(batch, { message: 'cancelled in time' })
-    await memory.free()
+    memory.free()
   }
 })
 

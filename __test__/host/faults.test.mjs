@@ -1,6 +1,6 @@
 import test from 'ava'
 import { child, peer, resultOf } from '../helpers/child.mjs'
-import { codeOf, freeFabricPort, freePort, isPending, manager, seeded, sleep } from '../helpers/fabric.mjs'
+import { codeOf, freeFabricPort, freePort, hasDevice, isPending, manager, seeded, sleep } from '../helpers/fabric.mjs'
 import { needingNamespaces, twoHosts } from '../helpers/namespaces.mjs'
 import { survivesRailLoss } from '../helpers/rail-loss.mjs'
 import { relay } from '../helpers/relay.mjs'
@@ -159,6 +159,28 @@ test('a rail that is reset under messages, placed transfers and remote reads los
     )
   }
 })
+
+const exposeOnes = async (connection, { allocate }) => {
+  connection.send(connection.expose(allocate(1 << 20).data.fill(1), 'read').token)
+  await connection.closed
+}
+
+// A device's read cannot be withdrawn.
+if (!hasDevice) {
+  test('a read from a frozen owner times out alone, and its late answer is dropped', async (t) => {
+    const dialler = manager(t)
+    const [owner, connection] = await peer(t, dialler, exposeOnes)
+    const [{ data: token }, target] = [await connection.receive(), dialler.allocate(1 << 20).data]
+    await connection.read(token, target)
+    await owner.stop()
+    await sleep(50)
+    t.is(await codeOf(connection.read(token, target.fill(0), { timeoutMs: 100 })), 'ETIMEDOUT')
+    owner.kill('SIGCONT')
+    const last = Buffer.alloc(1)
+    await connection.read(token, last)
+    t.deepEqual([last[0], target.includes(1)], [1, false])
+  })
+}
 
 test('a rail that is down from the start shows as such, and the connection opens on the rest', async (t) => {
   const owner = manager(t)

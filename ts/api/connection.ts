@@ -265,7 +265,7 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
 
   /**
    * Fills `target` from the peer's exposed memory. Like `write`, it settles only when the memory is no longer touched,
-   * which on a stuck transfer means destroying the connection. A bad token or range fails the call alone. Memory that
+   * so a cancelled transfer that cannot be withdrawn, and does not move for about a second, destroys the connection. A bad token or range fails the call alone. Memory that
    * is not a Region's is staged through a copy.
    */
   async read(token: Uint8Array, target: ArrayBufferView, options?: TransferOptions): Promise<void> {
@@ -286,7 +286,7 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
     return this.#state.remoteMemory().transfers.many('read', token, target, ranges)
   }
 
-  /** Writes many ranges of `source`, which are checked as in `readMany`. Once it resolves, they are all in the peer's memory. */
+  /** Writes many ranges of `source`, by the rules of `readMany`. Once it resolves, they are all in the peer's memory. */
   async writeMany(token: Uint8Array, source: ArrayBufferView, ranges: Ranges & Notify): Promise<void> {
     return this.#state.remoteMemory().transfers.many('write', token, source, ranges)
   }

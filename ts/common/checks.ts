@@ -122,10 +122,21 @@ export function addressesOf(value: unknown, options: unknown): (string | Address
   })
 }
 
+/** A view whose memory has been transferred to another thread looks empty. */
+export function refuseDetached(name: string, { buffer }: ArrayBufferView): void {
+  try {
+    if (buffer.byteLength === 0) new Uint8Array(buffer)
+  } catch {
+    throw typeError(`the memory of ${name} has been detached`)
+  }
+}
+
 export function viewOf(name: string, value: unknown): Uint8Array {
   if (types.isUint8Array(value)) return value
-  if (ArrayBuffer.isView(value)) return new Uint8Array(value.buffer, value.byteOffset, value.byteLength)
-  throw wrongType(name, 'a Buffer, TypedArray or DataView', value)
+  if (!ArrayBuffer.isView(value))
+    throw wrongType(name, "a Buffer, TypedArray or DataView, such as a Region's `data`", value)
+  refuseDetached(name, value)
+  return new Uint8Array(value.buffer, value.byteOffset, value.byteLength)
 }
 
 export function viewsOf(value: unknown): Uint8Array[] {

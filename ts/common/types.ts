@@ -197,12 +197,12 @@ export interface CloseInfo {
   pendingKeys: number[]
 }
 
-/** A message that tells the owner of some memory that a transfer is over. */
+/** The option of a transfer that tells the owner of the memory when the transfer is over. */
 export interface Notify {
   /**
    * An ordinary message, which the owner receives only after every byte has been read or written, and never after a failure.
    * `data` is copied at the call. The transfer's promise resolves once the message is sent, as `send`'s would. It rejects if the
-   * message cannot be sent, though every byte has then moved.
+   * message cannot be sent, and the error then says that every byte has moved.
    */
   notify?: { data: Data; tag?: number | undefined } | undefined
 }

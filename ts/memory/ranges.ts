@@ -1,12 +1,14 @@
 // Checks the lists of a batched transfer, and packs them for the addon, which checks them against the two memories.
-import { integer, wrongType } from '../common/checks'
+import { integer, refuseDetached, wrongType } from '../common/checks'
 import { rangeError } from '../common/errors'
+import type { Ranges } from '../common/types'
 
 const MOST_RANGES = 2 ** 20
 /** A packed range has its remote offset, its local offset and its length. */
 const FIELDS = 3
 
 function listOf(name: string, value: unknown, expected = 'an array or a TypedArray of numbers'): ArrayLike<unknown> {
+  if (ArrayBuffer.isView(value)) refuseDetached(name, value)
   if (typeof value === 'object' && value !== null && 'length' in value) return value as ArrayLike<unknown>
   throw wrongType(name, expected, value)
 }
@@ -14,7 +16,7 @@ function listOf(name: string, value: unknown, expected = 'an array or a TypedArr
 function packList(name: string, list: ArrayLike<unknown>, packed: Float64Array, field: number): void {
   const count = packed.length / FIELDS
   if (list.length !== count)
-    throw rangeError(`${name} has ${list.length} entries and remoteOffsets has ${count}, where they must have as many`)
+    throw rangeError(`${name} must have the length of remoteOffsets, which is ${count}, not ${list.length}`)
   for (let index = 0; index < count; index++) {
     const value = list[index]
     // Only a bad entry pays for its name.
@@ -23,7 +25,7 @@ function packList(name: string, list: ArrayLike<unknown>, packed: Float64Array, 
   }
 }
 
-export function packRanges({ remoteOffsets, localOffsets, byteLengths }: Record<string, unknown>): Uint8Array {
+export function packRanges({ remoteOffsets, localOffsets, byteLengths }: Ranges): Uint8Array {
   const remote = listOf('remoteOffsets', remoteOffsets)
   const packed = new Float64Array(FIELDS * integer('the length of remoteOffsets', remote.length, MOST_RANGES))
   if (typeof byteLengths === 'number') packed.fill(integer('byteLengths', byteLengths))

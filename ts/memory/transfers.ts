@@ -2,9 +2,20 @@
 import { AsyncResource } from 'node:async_hooks'
 import { type Failure, TransferState } from '../binding'
 import { OUTGOING } from '../common/buffers'
-import { callback, dataOf, deadlineOf, integer, optional, optionsOf, refuseUnknown, viewOf } from '../common/checks'
+import {
+  callback,
+  dataOf,
+  deadlineOf,
+  integer,
+  isPlainObject,
+  optional,
+  optionsOf,
+  refuseUnknown,
+  viewOf,
+  wrongType,
+} from '../common/checks'
 import { nothing, timedOut, watchDeadline } from '../common/deadline'
-import { errorOf, typeError } from '../common/errors'
+import { errorOf, typeError, WeftError } from '../common/errors'
 import { type Deferred, deferred, markObserved, RESOLVED } from '../common/promises'
 import type { Address, Deadline, Message, Ranges, TransferOptions } from '../common/types'
 import type { Driver } from '../runtime/driver'
@@ -43,9 +54,10 @@ interface Transfer {
 
 /** The data is copied, as the caller may reuse it long before it is sent. */
 function noticeOf(name: string, value: unknown): Message {
-  const notice = optionsOf(value, name)
-  refuseUnknown(notice, ['data', 'tag'])
-  return { data: OUTGOING.concat([dataOf(notice.data)].flat()), tag: integer('notify.tag', notice.tag ?? 0) }
+  if (!isPlainObject(value) || value.data === undefined)
+    throw wrongType(name, '{ data, tag }, where tag is optional', value)
+  refuseUnknown(value, ['data', 'tag'])
+  return { data: OUTGOING.concat([dataOf(value.data)].flat()), tag: integer('notify.tag', value.tag ?? 0) }
 }
 
 /** @internal */
@@ -76,9 +88,10 @@ export class Transfers {
   }
 
   many(verb: Verb, token: Uint8Array, memory: ArrayBufferView, given: Ranges): Promise<void> {
-    const lists = optionsOf(given ?? null, 'ranges')
+    if (typeof given !== 'object' || given === null || Array.isArray(given))
+      throw wrongType('ranges', '{ remoteOffsets, localOffsets, byteLengths }', given)
     const deadline = deadlineOf(given, 'remoteOffsets', 'localOffsets', 'byteLengths', 'onProgress', 'notify')
-    return this.#run(verb, token, memory, packRanges(lists), deadline, given)
+    return this.#run(verb, token, memory, packRanges(given), deadline, given)
   }
 
   #run(
@@ -96,7 +109,22 @@ export class Transfers {
     const request = { verb, token: viewOf('token', token), view, place, deadline, onProgress }
     deadline.signal?.throwIfAborted()
     if (deadline.timeoutMs === 0) throw timedOut(this.#address, verb, 0)
-    return notice ? this.#sender.sendAfter(() => this.#start(request), notice, deadline) : this.#start(request)
+    return notice ? this.#startWithNotice(request, notice) : this.#start(request)
+  }
+
+  async #startWithNotice(request: Request, notice: Message): Promise<void> {
+    let hasMoved = false
+    const move = async () => {
+      await this.#start(request)
+      hasMoved = true
+    }
+    try {
+      await this.#sender.sendAfter(move, notice, request.deadline)
+    } catch (cause) {
+      if (!hasMoved || !(cause instanceof WeftError) || cause === request.deadline.signal?.reason) throw cause
+      const why = `every byte has moved, but the notice was not sent: ${cause.message}`
+      throw new WeftError(why, { code: cause.code, address: this.#address, cause: markObserved(cause) })
+    }
   }
 
   /** A transfer that finds others under way waits for this tick's later calls, so that they share their pages. */

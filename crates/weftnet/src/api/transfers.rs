@@ -10,7 +10,7 @@ use super::runtime::{Subject, yield_now};
 use crate::connection::{self, Local, Ranges, Staged};
 use crate::engine::Engine;
 use crate::memory::{VolatileSlice, VolatileSliceMut};
-use crate::{Region, RegionSlice, Result, Token, TransferRange};
+use crate::{Error, Region, RegionSlice, Result, Token, TransferRange};
 
 /// Settings for one read or write, or one batch of them.
 #[derive(Default)]
@@ -189,7 +189,10 @@ impl Connection {
         let _delays_end = coop::unconstrained(self.0.notices.read()).await;
         self.0.runtime.with_engine(|engine| engine.connection(self.0.id)?.check_send(data.len(), tag))??;
         self.move_bytes(token, ranges, memory, options).await?;
-        self.send_tagged(data, tag).await
+        let explain = |error: Error| {
+            error.reworded(error.kind(), format!("every byte has moved, but the notice was not sent: {error}"))
+        };
+        self.send_tagged(data, tag).await.map_err(explain)
     }
 
     async fn move_bytes(

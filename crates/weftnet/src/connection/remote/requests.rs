@@ -62,7 +62,7 @@ impl Requests {
         self.all.push_back(Request { context, kind, ranges: chunk.ranges.len(), bytes_unanswered: chunk.len });
     }
 
-    /// Lets go of the memory of a request, which the peer will still answer. No link may be open, as a link could be sending from it.
+    /// Lets go of the memory of a request, which the peer will still answer. For a write, no link may be open.
     pub fn abandon(&mut self, session: &mut Session<Span>, context: u64) {
         match self.all.iter_mut().find(|request| request.context == context).map(|request| &mut request.kind) {
             Some(Kind::Read(into)) => *into = None,

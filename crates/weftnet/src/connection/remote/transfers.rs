@@ -41,7 +41,7 @@ pub struct Transfers {
     failed_in_flight: BTreeSet<u64>,
     /// Writes that ended early, with their exposures. Those count as in use until the writes' barriers have passed.
     unconfirmed: BTreeMap<u64, ExposureId>,
-    /// Likewise by their contexts, the requests whose transfers ended in an outage. Their exposures are in use until they are answered.
+    /// Likewise by their contexts, the requests whose transfers have ended. Their exposures are in use until they are answered.
     abandoned: BTreeMap<u64, ExposureId>,
     exposures: PeerExposures,
     dispatch: Dispatch,
@@ -136,7 +136,10 @@ impl Transfers {
             }
         }
         for handle in self.exposures.take_waiting(*id) {
-            self.cancel(handle, denied("the token has been revoked, or is another connection's"));
+            self.cancel(
+                handle,
+                denied("the token has been revoked, its memory has been freed, or it is another connection's"),
+            );
         }
     }
 
@@ -176,9 +179,7 @@ impl Transfers {
             }
         }
         self.recover_lost_chunks(session, rail_set);
-        if rail_set.links.is_empty() {
-            self.abandon_requests(session);
-        }
+        self.abandon_requests(session, rail_set);
         while let Some(handle) = self.changed.pop_first() {
             self.settle(handle);
         }
@@ -214,10 +215,12 @@ impl Transfers {
         }
     }
 
-    /// In an outage, a transfer that has failed does not wait for the peer's answers to give its memory back.
-    fn abandon_requests(&mut self, session: &mut Session<Span>) {
-        for handle in std::mem::take(&mut self.failed_in_flight) {
-            let Some(transfer) = self.by_handle.get_mut(&handle) else { continue };
+    /// A served read that has failed gives its memory back without waiting for the peer's answers. A write does so only in an outage,
+    /// as a link may be sending from its memory.
+    fn abandon_requests(&mut self, session: &mut Session<Span>, rail_set: &RailSet) {
+        for &handle in &self.failed_in_flight {
+            let can_abandon = |transfer: &&mut Transfer| transfer.is_read() || rail_set.links.is_empty();
+            let Some(transfer) = self.by_handle.get_mut(&handle).filter(can_abandon) else { continue };
             let exposure = transfer.exposure;
             for (context, chunk) in transfer.chunks_mut() {
                 if matches!(chunk.state, ChunkState::InFlight(SERVED, _)) {
@@ -226,9 +229,9 @@ impl Transfers {
                     self.dispatch.requests.abandon(session, context);
                     self.exposures.add_user(&exposure);
                     self.abandoned.insert(context, exposure);
+                    self.changed.insert(handle);
                 }
             }
-            self.changed.insert(handle);
         }
     }
 
