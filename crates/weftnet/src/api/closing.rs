@@ -2,8 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use tokio::task::coop;
-
 use super::Connection;
 use super::call_order::FirstInOrder;
 use super::connection::Inner;
@@ -35,7 +33,7 @@ impl Connection {
     ///
     /// If the future is dropped, the connection has ended unless an earlier send, or a transfer's notice, was still waiting.
     pub async fn end(&self) -> Result<()> {
-        self.0.end(self.0.send_order.enter()).await
+        self.0.end(|| self.0.send_order.enter()).await
     }
 
     /// Delivers everything sent, then closes both ways. What has arrived can still be read. If nothing moves for
@@ -143,11 +141,16 @@ async fn wait_for_stall(driver: &Driver, id: ConnectionId, verb: &str) -> Result
 }
 
 impl Inner {
-    /// `enter` waits for the earlier sends. It comes after the notices of transfers, which are sent in that order too.
-    pub async fn end<'a>(&self, enter: impl Future<Output = FirstInOrder<'a>>) -> Result<()> {
-        let later_calls_wait = (coop::unconstrained(self.notices.write()).await, enter.await);
+    /// `enter` waits for the earlier sends. Notices are sent in that order too, so this gives its place up while any is unsent.
+    pub async fn end<'a, Entered: Future<Output = FirstInOrder<'a>>>(&self, enter: impl Fn() -> Entered) -> Result<()> {
+        let mut order = enter().await;
+        while *self.unsent_notices.borrow() > 0 {
+            drop(order);
+            self.unsent_notices.subscribe().wait_for(|count| *count == 0).await.ok();
+            order = enter().await;
+        }
         self.update(|connection, _| connection.end())?;
-        drop(later_calls_wait);
+        drop(order);
         self.reach(|status| status.end_acknowledged).await
     }
 }

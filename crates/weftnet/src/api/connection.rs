@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, RwLock};
+use tokio::sync::{Notify, watch};
 
 use super::call_order::CallOrder;
 use super::runtime::{Runtime, Subject};
@@ -23,8 +23,8 @@ pub(super) struct Inner {
     pub description: Description,
     /// Nothing is packed past the sends that are in it.
     pub send_order: CallOrder,
-    /// Each transfer that has yet to send its notice holds this for reading, so that `end` can wait for them all.
-    pub notices: RwLock<()>,
+    /// How many transfers have yet to send their notices, which `end` waits for.
+    pub unsent_notices: watch::Sender<usize>,
     pub writer: Option<PageWriter>,
     pub lending: Lending,
     pub receive_order: CallOrder,
@@ -104,7 +104,7 @@ impl Connection {
             signal,
             description,
             send_order: CallOrder::default(),
-            notices: RwLock::default(),
+            unsent_notices: watch::Sender::default(),
             writer,
             lending: Lending::default(),
             receive_order: CallOrder::default(),

@@ -3,7 +3,6 @@
 use std::fmt;
 
 use bytes::Bytes;
-use tokio::task::coop;
 
 use super::Connection;
 use super::runtime::{Subject, yield_now};
@@ -186,7 +185,8 @@ impl Connection {
         let Some((data, tag)) = options.notice.take() else {
             return self.move_bytes(token, ranges, memory, options).await;
         };
-        let _delays_end = coop::unconstrained(self.0.notices.read()).await;
+        self.0.unsent_notices.send_modify(|count| *count += 1);
+        scopeguard::defer!(self.0.unsent_notices.send_modify(|count| *count -= 1););
         self.0.runtime.with_engine(|engine| engine.connection(self.0.id)?.check_send(data.len(), tag))??;
         self.move_bytes(token, ranges, memory, options).await?;
         let explain = |error: Error| {

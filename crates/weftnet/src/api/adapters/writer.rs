@@ -38,7 +38,7 @@ impl Writer {
         self.room = Pending::none();
         self.ending.poll_or_start(context, || {
             let inner = self.connection.0.clone();
-            async move { inner.end(inner.send_order.enter_when_free()).await }
+            async move { inner.end(|| inner.send_order.enter_when_free()).await }
         })
     }
 }
