@@ -129,8 +129,8 @@ test('a receiver that was stopped past its timeout blames none of the peers that
 
 test('with peerTimeoutMs 0 a frozen peer is waited for, and deadlines free the memory in use', async (t) => {
   const owner = manager(t)
-  const expose = (connection, { allocate }) => connection.send(connection.expose(allocate(1 << 20).data, 'read').token)
-  for (const stuck of ['read', 'revoke']) {
+  const expose = (connection, { allocate }) => connection.send(connection.expose(allocate(1 << 20).data, 'write').token)
+  for (const stuck of ['write', 'revoke']) {
     const [running, connection] = await peer(t, owner, expose, { peerTimeoutMs: 0 })
     const [{ data: token }, { data }] = [await connection.receive(), owner.allocate(1 << 20)]
     const exposure = connection.expose(data, 'write')
@@ -138,7 +138,7 @@ test('with peerTimeoutMs 0 a frozen peer is waited for, and deadlines free the m
     t.true(await isPending(connection.closed))
     t.is(
       await codeOf(
-        stuck === 'read' ? connection.read(token, data, { timeoutMs: 50 }) : exposure.revoke({ timeoutMs: 50 }),
+        stuck === 'write' ? connection.write(token, data, { timeoutMs: 50 }) : exposure.revoke({ timeoutMs: 50 }),
       ),
       'ETIMEDOUT',
     )
