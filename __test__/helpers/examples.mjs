@@ -14,8 +14,11 @@ export function programsIn(page, language = 'js') {
   )
 }
 
-/** Declares a test for each of the folder's examples, and for each block of code in its docs. */
-export function testExamples(folder) {
+/**
+ * Declares a test for each of the folder's examples, and for each block of code in its docs. `unreleased` has the names and outputs of
+ * the examples that the last release lacks.
+ */
+export function testExamples(folder, unreleased = []) {
   const node = (...words) => promisify(execFile)(process.execPath, words, { cwd: folder, timeout: 120_000 })
 
   test('the demo streams a file and checks it, or says why it cannot', async (t) => {
@@ -31,10 +34,10 @@ export function testExamples(folder) {
   for (const [example, expected] of [
     ['event-builder', 'built 500 events from 40 links\n'],
     ['pull-model', 'pulled 1073741824 bytes, and the SHA-256 matches\n'],
-    ['kv-cache', '3 requests computed 768 blocks and fetched 1152; the cache holds 768\n'],
     ['shuffle', 'shuffled 1200000 keys among 6 processes\n'],
     ['parameter-server', 'fitted 250000 weights in 90 updates\n'],
     ['detector-feed', 'recorded 96000 fragments; the monitor saw or counted 96000\n'],
+    ...unreleased,
   ]) {
     test(`the ${example} example runs`, async (t) => {
       const { stdout, stderr } = await node(`examples/${example}.mjs`)

@@ -2,4 +2,4 @@
 import { root } from '../helpers/child.mjs'
 import { testExamples } from '../helpers/examples.mjs'
 
-testExamples(root)
+testExamples(root, [['kv-cache', '3 requests computed 768 blocks and fetched 1152; the cache holds 768\n']])

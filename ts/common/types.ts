@@ -220,7 +220,9 @@ export interface Ranges extends Deadline {
 }
 
 /** Settings for one remote read or write. */
-export interface TransferOptions extends Deadline, Notify {
+export interface TransferOptions extends Deadline {
+  /** A message for the owner of the memory, once every byte has moved: see {@link Notify}. */
+  notify?: Notify['notify']
   /** Where in the exposed memory to start. Default 0. */
   remoteOffset?: number | undefined
   /** Called as the bytes move. If it throws, the transfer fails with that error. */
