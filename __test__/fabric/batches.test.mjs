@@ -13,6 +13,7 @@ import {
   seeded,
   until,
 } from '../helpers/fabric.mjs'
+import { exposeAndBlock } from '../helpers/owners.mjs'
 
 const SIZE = 2 * MiB
 const TLS = { tls: true, secret: 'only this test knows it' }
@@ -186,13 +187,6 @@ for (const verb of ['end', 'close']) {
     t.deepEqual(await Promise.all([writing, ending, ...late]), [undefined, undefined, 'ERR_CLOSED', 'ERR_CLOSED'])
     t.true(exposed.equals(pattern(SIZE)))
   })
-}
-
-const exposeAndBlock = async (connection, { allocate, pattern }) => {
-  const { data } = allocate(2 << 20)
-  data.set(pattern(data.length))
-  connection.send(connection.expose(data, 'readwrite').token)
-  Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 600_000)
 }
 
 test('the largest batch works while the owner’s JavaScript is blocked', async (t) => {

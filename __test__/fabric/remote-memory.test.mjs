@@ -2,6 +2,7 @@ import test from 'ava'
 import { describeToken } from 'weftnet'
 import { peer } from '../helpers/child.mjs'
 import { codeOf, MiB, manager, pair, pattern } from '../helpers/fabric.mjs'
+import { exposeAndBlock } from '../helpers/owners.mjs'
 
 const SIZE = 2_500_000
 
@@ -56,13 +57,6 @@ test('a bad range, access or token fails the call alone, and changes no memory',
   t.is(local[10], 7)
   t.throws(() => a.expose(Buffer.alloc(8), 'read'), { instanceOf: TypeError, message: /Region/ })
 })
-
-const exposeAndBlock = async (connection, { allocate, pattern }) => {
-  const { data } = allocate(3 << 20)
-  data.set(pattern(data.length))
-  connection.send(connection.expose(data, 'read').token)
-  Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 60_000)
-}
 
 test('it works while the target’s JavaScript is blocked, many at a time', async (t) => {
   const [, connection] = await peer(t, manager(t), exposeAndBlock)

@@ -265,8 +265,8 @@ export class Connection extends EventEmitter<ConnectionEvents> implements AsyncI
 
   /**
    * Fills `target` from the peer's exposed memory. Like `write`, it settles only when the memory is no longer touched,
-   * so a cancelled transfer that cannot be withdrawn, and does not move for about a second, destroys the connection. A bad token or range fails the call alone. Memory that
-   * is not a Region's is staged through a copy.
+   * so a cancelled transfer that cannot be withdrawn, and does not move for about a second, destroys the connection.
+   * A bad token or range fails the call alone. Memory that is not a Region's is staged through a copy.
    */
   async read(token: Uint8Array, target: ArrayBufferView, options?: TransferOptions): Promise<void> {
     return this.#state.remoteMemory().transfers.one('read', token, target, options)

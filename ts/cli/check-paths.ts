@@ -124,7 +124,7 @@ const placed: DataPath = {
   },
 }
 
-/** It owns the memory, and looks at it when it is told that a write is over. `arrange` puts the bytes in the order of their source. */
+/** A sink that exposes memory, and checks it each time that a message says a write is over. `arrange` puts the bytes in the order of their source. */
 function writtenSink(arrange: (data: Buffer, index: number) => Buffer): DataPath['sink'] {
   return async (connection) => {
     const { data } = allocate(MiB)
@@ -168,7 +168,7 @@ const BLOCK = 4 * KiB
 /** Where the blocks of 1 MiB start. */
 const IN_ORDER = Array.from({ length: MiB / BLOCK }, (_, block) => block * BLOCK)
 
-/** Those places in another order for each index. No two in a row are neighbours, so none are merged. */
+/** The offsets of `IN_ORDER`, in an order that depends on the batch's index. Consecutive blocks are never adjacent, so no ranges merge. */
 function shuffled(index: number): number[] {
   return IN_ORDER.map((at) => (77 * at + index * BLOCK) % MiB)
 }

@@ -65,7 +65,7 @@ pub enum PollOutcome {
 pub struct Driver {
     /// `None` once it has stopped.
     engine: Mutex<Option<Engine>>,
-    /// How many threads wait for that lock.
+    /// How many threads wait for the engine's lock.
     waiting_threads: AtomicUsize,
     reactor: Arc<Reactor>,
     spin: Mutex<SpinPolicy>,

@@ -59,7 +59,7 @@ impl Limits {
     /// Without a device only pages are sent, and tcp would queue those without limit.
     const SOFTWARE_SEND_QUEUE: usize = 128;
 
-    /// How many one link of this provider has. A device's queue is used to its depth, for the many small operations of a batch.
+    /// The most unfinished sends, reads and writes on one link of this provider. A device's queue is used to its depth, for the many small operations of a batch.
     pub fn link_send_depth(&self) -> usize {
         self.send_depth.min(if self.has_device() { Self::DEEPEST_SEND_QUEUE } else { Self::SOFTWARE_SEND_QUEUE })
     }

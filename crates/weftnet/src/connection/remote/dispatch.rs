@@ -22,7 +22,7 @@ const SERVED_RANGES: usize = 2048;
 const STAGED_CHUNKS_ON_RAILS: usize = 32;
 /// The most that one connection's transfers hold in staging buffers.
 const MOST_STAGING_BYTES: usize = 128 << 20;
-/// Long transfers leave this much of that to short ones, which would otherwise wait until a long one had ended.
+/// Long transfers leave this much staging memory to short transfers, which would otherwise wait until a long transfer had ended.
 const STAGING_FOR_SHORT_TRANSFERS: usize = 32 << 20;
 
 /// Why a transfer's turn has ended.
@@ -38,7 +38,6 @@ pub enum TurnEnd {
 
 /// Where a transfer's chunks go.
 struct Route {
-    exposure: ExposureId,
     reach: Reach,
     /// The rails whose budgets it may use.
     rails: ArrayVec<RailId, MAX_RAILS>,
@@ -46,7 +45,6 @@ struct Route {
 
 impl Route {
     fn of(transfer: &Transfer, session: &Session<Span>, rail_set: &RailSet) -> Self {
-        let exposure = transfer.exposure;
         if let Some(reach @ Reach::Keys(keys)) = &transfer.reach {
             // A link that is sealed or has no device uses no keys, whatever the peer has offered.
             let links = rail_set.links.iter().filter(|link| link.link.capabilities.has_remote_memory);
@@ -54,10 +52,10 @@ impl Route {
             let has_key = |rail: &RailId| session.rails.can_use_keys(*rail) && keys[*rail].is_some();
             let rails = ArrayVec::from_iter(links.map(|link| link.rail).filter(has_key));
             if !rails.is_empty() {
-                return Self { exposure, reach: reach.clone(), rails };
+                return Self { reach: reach.clone(), rails };
             }
         }
-        Self { exposure, reach: Reach::Served, rails: [SERVED].into_iter().collect() }
+        Self { reach: Reach::Served, rails: [SERVED].into_iter().collect() }
     }
 }
 
@@ -86,10 +84,10 @@ impl Dispatch {
         let route = Route::of(transfer, session, rail_set);
         self.budgets.limit_to(session.larger_window(), &route.rails);
         let (limits, window) = self.limits_for(transfer, &route, rail_set);
-        let mut has_sent = false;
+        let (exposure, mut has_sent) = (transfer.exposure, false);
         let mut send = |this: &mut Self, io: &mut Io, context: u64, chunk: &mut Chunk| -> Result<bool> {
             let is_sent = match &route.reach {
-                Reach::Served => this.request(session, route.exposure, context, chunk, io.now),
+                Reach::Served => this.request(session, exposure, context, chunk, io.now),
                 Reach::Keys(keys) => this.post(io, &rail_set.links, (&route.rails, keys), context, chunk)?,
             };
             has_sent |= is_sent;

@@ -18,7 +18,7 @@ pub struct Report {
 #[derive(Default)]
 pub struct Reports {
     latest: BTreeMap<u64, Report>,
-    /// The handles of those that have come since the last [`Self::take_news`].
+    /// The handles of the reports that have come since the last [`Self::take_news`].
     news: BTreeSet<u64>,
     changes: u64,
 }

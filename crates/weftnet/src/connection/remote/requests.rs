@@ -28,7 +28,7 @@ pub struct Requests {
     all: VecDeque<Request>,
     /// How many of the first have their whole answers.
     fully_answered: usize,
-    /// The ranges of all of them.
+    /// The number of ranges in all the requests.
     ranges: usize,
     /// Where the bytes that are still to come go, each in its own read's target: offsets and lengths.
     places: VecDeque<(usize, usize)>,

@@ -31,17 +31,17 @@ const SIGN_OF_PROGRESS: Duration = Duration::from_secs(1);
 pub struct Transfers {
     by_handle: BTreeMap<u64, Transfer>,
     last_handle: u64,
-    /// The ranges that they all began with.
+    /// The number of ranges that the running transfers began with.
     pending_ranges: usize,
-    /// Those that something has happened to since the last advance.
+    /// The transfers that something has happened to since the last advance.
     changed: BTreeSet<u64>,
-    /// Those that have more to send. It may also name transfers that have ended.
+    /// The transfers that have more to send. The queue may also name transfers that have ended.
     awaiting_turn: VecDeque<u64>,
     awaiting_staging: BTreeSet<u64>,
     failed_in_flight: BTreeSet<u64>,
-    /// Writes that ended early, with their exposures. Those count as in use until the writes' barriers have passed.
+    /// The exposure of each write that ended before its barrier, by the write's handle. The exposure is in use until the barrier passes.
     unconfirmed: BTreeMap<u64, ExposureId>,
-    /// Likewise by their contexts, the requests whose transfers have ended. Their exposures are in use until they are answered.
+    /// The exposure of each request that outlived its transfer, by the request's context. The exposure is in use until the peer answers.
     abandoned: BTreeMap<u64, ExposureId>,
     exposures: PeerExposures,
     dispatch: Dispatch,
