@@ -125,9 +125,6 @@ impl Inner {
         if unread.deliveries_taken != deliveries_seen {
             return ControlFlow::Continue(());
         }
-        if engine.connection(self.id).is_ok_and(|it| it.is_copying_delivery()) {
-            return ControlFlow::Break(Ok(None));
-        }
         let Some(delivery) = engine.take_delivery(self.id) else {
             let status = engine.status(self.id);
             return ControlFlow::Break(match (status.peer_ended, status.closed) {

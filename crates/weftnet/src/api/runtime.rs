@@ -168,7 +168,6 @@ impl Runtime {
             engine.take_lease();
         }
         let result = change(&mut engine);
-        engine = self.driver().copy_unlocked(engine)?;
         if must_pause {
             self.driver().pause(&mut engine, PagePolicy::KeepFilling);
         }

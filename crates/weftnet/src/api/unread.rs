@@ -170,10 +170,8 @@ impl Unread {
         self.withheld += delivery.charge();
         self.rest.start(Bytes::new());
         match delivery {
-            Delivery::Records(block) => self.rest.start(Bytes::from_owner(block)),
-            Delivery::Message { tag, data, .. } => {
-                self.rest.whole = Some(Message { data: Bytes::from_owner(data), tag })
-            }
+            Delivery::Records(block) => self.rest.start(block.into_bytes()),
+            Delivery::Message { tag, data, .. } => self.rest.whole = Some(Message { data: data.into_bytes(), tag }),
             Delivery::Placed { index, tag, len } => {
                 let target = self.targets.remove(&index)?;
                 if own_index == Some(index) {

@@ -45,7 +45,7 @@ impl Connection {
     /// has cost this end a message.
     pub fn check_lost_send(&mut self) -> Option<Error> {
         let framed = self.as_framed_mut().filter(|framed| framed.is_send_closed)?;
-        if framed.session.outbound.ended {
+        if framed.session.has_queued_end() {
             framed.release_page();
         }
         framed.has_lost_send.then(|| self.at_peer(refused_by_peer()))

@@ -1,17 +1,16 @@
 //! A connection that speaks the weftnet protocol: its session, and the links and memory that serve it.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use super::frames::ConnectionFrames;
 use super::rail_link::{FRAGMENT_CONTEXT, PAGE_CONTEXT, RailLink, WRITE_CONTEXT};
 use super::rail_set::RailSet;
-use super::receive::{Placement, with_source};
+use super::receive::Placement;
 use super::remote::{Exposures, Transfers};
 use super::sealing::Sealing;
 use super::send::{Batching, OpenPage, StreamLoans};
 use super::{ConnectionId, Io, SMALL_PAGE, Urgency};
-use crate::memory::{DeferredCopy, Source, Span, SpanMut, VolatileSlice};
+use crate::memory::{Source, Span, SpanMut, VolatileSlice};
 use crate::protocol::{HEADER, Header, MAX_RAILS, RailId, RailTerms, Session, Transmit, violation};
 use crate::transport::{CloseCause, LinkId};
 use crate::{Error, ErrorKind, Result};
@@ -37,8 +36,6 @@ pub struct Framed {
     has_sent_reset: bool,
     is_encrypted: bool,
     bytes_sent_at_advance: u64,
-    /// Deferred copies, each of which may hold a receive buffer.
-    unfinished_copies: usize,
 }
 
 impl Framed {
@@ -46,7 +43,7 @@ impl Framed {
         Self {
             id,
             // Until JOINED comes, the dialler may never have had the acceptor's hello, and would never resume.
-            has_all_rails: !session.has_several_rails && !session.is_resumable,
+            has_all_rails: !session.has_several_rails() && !session.is_resumable(),
             rails: RailSet::new(&session),
             session,
             page: OpenPage::default(),
@@ -62,7 +59,6 @@ impl Framed {
             has_sent_reset: false,
             is_encrypted: false,
             bytes_sent_at_advance: 0,
-            unfinished_copies: 0,
         }
     }
 
@@ -71,38 +67,25 @@ impl Framed {
         self.transfers.recover_lost_chunks(&self.session, &self.rails);
         self.is_encrypted |= link.sealing.is_some();
         self.session.add_rail(link.rail, terms, now);
-        self.session.outbound.limit_pages(link.link.capabilities.max_message, link.link.capabilities.max_gather);
+        self.session.limit_pages(link.link.capabilities.max_message, link.link.capabilities.max_gather);
         self.rails.add(link, terms.has_stale_keys);
     }
 
-    /// Returns the copies that it has deferred.
-    pub fn handle_page(&mut self, io: &Io, link: LinkId, mut page: SpanMut) -> Vec<Arc<DeferredCopy>> {
+    pub fn handle_page(&mut self, io: &Io, link: LinkId, mut page: SpanMut) {
         if self.is_encrypted {
-            let Some(len) = self.open(link, &mut page, io.now) else { return Vec::new() };
+            let Some(len) = self.open(link, &mut page, io.now) else { return };
             page.truncate(len);
         }
-        let Some((rail, header)) = self.check_header(link, page.as_volatile(), page.len()) else { return Vec::new() };
+        let Some((rail, header)) = self.check_header(link, page.as_volatile(), page.len()) else { return };
         let kept = if header.may_fill_a_delivery() { page.into_block(HEADER) } else { Err(page) };
         match kept {
             Ok(records) => self.handle_body(rail, &header, Source::Kept(records), io.now),
-            Err(page) => with_source(io, page, HEADER, |body| self.handle_body(rail, &header, body, io.now)),
+            Err(page) => self.handle_body(rail, &header, Source::Borrowed(page[HEADER..].into()), io.now),
         }
-        self.take_deferred_copies(io)
-    }
-
-    /// Any page can leave some, as it may let pages through that came early by another rail.
-    #[inline]
-    pub fn take_deferred_copies(&mut self, io: &Io) -> Vec<Arc<DeferredCopy>> {
-        let mut copies = std::mem::take(self.session.deferred_copies());
-        if !io.defers_copies {
-            copies.drain(..).for_each(|copy| copy.run());
-        }
-        self.unfinished_copies += copies.len();
-        copies
     }
 
     /// For a page that lies in the peer's reach, and is gone after the call. Its `payload`, if that is not empty, lies apart from the
-    /// rest. [`Self::take_deferred_copies`] must follow.
+    /// rest.
     #[inline]
     pub fn handle_page_in_place(
         &mut self,
@@ -122,7 +105,7 @@ impl Framed {
 
     /// Returns the page's length without its tag. One that does not open is not the peer's, so it costs only its rail.
     fn open(&mut self, link: LinkId, page: &mut [u8], now: Instant) -> Option<usize> {
-        let rail = self.rails.find_mut(link).filter(|rail| self.session.rails.is_up(rail.rail))?;
+        let rail = self.rails.find_mut(link).filter(|rail| self.session.is_rail_up(rail.rail))?;
         let len = rail.sealing.as_mut()?.open(page, now);
         if len.is_none() {
             tracing::warn!(remote = %rail.link.remote, rail = rail.rail, "a page failed its authentication");
@@ -166,11 +149,6 @@ impl Framed {
         self.placement.release_arrived(self.session.inbox_mut());
     }
 
-    pub fn handle_copied(&mut self) {
-        self.unfinished_copies -= 1;
-        self.rails.links.iter_mut().for_each(RailLink::note_unposted_receives);
-    }
-
     pub fn handle_completion(&mut self, link: LinkId, context: u64, now: Instant) {
         match context {
             PAGE_CONTEXT => {}
@@ -203,18 +181,18 @@ impl Framed {
             self.exposures.advance(io, &mut self.session);
             self.transfers.advance(io, &mut self.session, &self.rails);
             self.is_send_closed |= is_handed_out && self.session.owes_end();
-            if self.is_send_closed && !self.session.outbound.ended {
+            if self.is_send_closed && !self.session.has_queued_end() {
                 self.try_end();
             }
             self.transmit(io);
         } else {
             self.page.block_writes();
         }
-        if self.session.is_resumable && self.session.ending().is_some() && !self.has_sent_reset {
+        if self.session.is_resumable() && self.session.ending().is_some() && !self.has_sent_reset {
             self.send_reset(io);
         }
         for rail in &self.rails.links {
-            if self.session.ending().is_some() || !self.session.rails.is_up(rail.rail) {
+            if self.session.ending().is_some() || !self.session.is_rail_up(rail.rail) {
                 io.transport.close(rail.link.id);
             }
         }
@@ -235,8 +213,7 @@ impl Framed {
         self.page.block_writes();
         self.queue_packed();
         if self.transfers.is_idle() {
-            self.has_lost_send |= self.session.stop_streams();
-            self.session.outbound.end();
+            self.has_lost_send |= self.session.end();
         }
     }
 
@@ -244,16 +221,13 @@ impl Framed {
         if self.rails.links.is_empty() {
             return Urgency::Idle;
         }
-        let newly_sent = self.session.outbound.bytes - self.bytes_sent_at_advance;
-        self.bytes_sent_at_advance = self.session.outbound.bytes;
-        if self.placement.is_placing() || !self.transfers.is_idle() || !self.session.served.is_empty() {
+        let newly_sent = self.session.sent().bytes - self.bytes_sent_at_advance;
+        self.bytes_sent_at_advance = self.session.sent().bytes;
+        if self.placement.is_placing() || !self.transfers.is_idle() || self.session.is_serving() {
             return Urgency::Transferring;
         }
         // The provider may not have taken all of a large page.
-        let has_unsent = newly_sent > SMALL_PAGE as u64
-            || self.page.is_corked()
-            || !self.session.outbound.is_drained()
-            || !self.session.streams.is_idle();
+        let has_unsent = newly_sent > SMALL_PAGE as u64 || self.page.is_corked() || self.session.has_unsent_messages();
         // The peer's reads and writes are served by polling too.
         if has_unsent || self.is_send_closed || !self.exposures.is_empty() {
             Urgency::AwaitsPoll
@@ -270,13 +244,9 @@ impl Framed {
             let outcome = self.rails.links[index].resume(io);
             ready_rails |= self.handle_send_outcome(io, index, outcome);
         }
-        // A header would return the credits of receives that cannot be posted yet.
-        if self.unfinished_copies > 0 && self.rails.links.iter().any(|rail| !rail.link.capabilities.buffers_messages) {
-            ready_rails = 0;
-        }
         // Once the peer hears that a rail is lost, it writes the same memory by another. Until the lost one's link has
         // closed, an earlier write may still be landing there.
-        if self.rails.links.iter().any(|rail| !self.session.rails.is_up(rail.rail)) {
+        if self.rails.links.iter().any(|rail| !self.session.is_rail_up(rail.rail)) {
             ready_rails = 0;
         }
         while let Some(page) = self.next_page(ready_rails, io.now) {
@@ -293,15 +263,15 @@ impl Framed {
     #[inline]
     fn next_page(&mut self, ready_rails: u8, now: Instant) -> Option<Transmit<Span>> {
         let is_held_back = self.rails.links.iter().all(RailLink::has_queued_fragment);
-        (self.session.streams.is_held_back, self.session.served.is_held_back) = (is_held_back, is_held_back);
+        self.session.hold_back_large_pages(is_held_back);
         self.session.poll_transmit(ready_rails, now)
     }
 
     /// While earlier pages wait for credits, the open one goes on filling.
     fn queue_packed_if_next(&mut self, io: &Io) {
-        if !self.session.outbound.has_queued() {
+        if !self.session.has_queued() {
             self.queue_packed();
-            if self.session.streams.has_waiting_records() && self.session.ending().is_none() {
+            if self.session.has_waiting_records() && self.session.ending().is_none() {
                 self.queue_waiting_records(io);
             }
         }
@@ -330,7 +300,7 @@ impl Framed {
                 && let Some(activity) = io.transport.activity(rail.link.id)
                 && let Some(heard) = io.platform.now().checked_sub(activity.silent_for)
             {
-                self.session.rails.hear(rail.rail, heard);
+                self.session.hear(rail.rail, heard);
             }
         }
         self.session.handle_timeout(io.now);

@@ -18,8 +18,6 @@ pub struct Io {
     pub file_stagings: Vec<Weak<Staging>>,
     pub wakeups: Wakeups,
     pub bursts: Arc<Bursts>,
-    /// Large pages are copied after the poll that brings them.
-    pub defers_copies: bool,
     /// When the clock was last read.
     pub now: Instant,
 }
@@ -33,7 +31,6 @@ impl Io {
             file_stagings: Vec::new(),
             wakeups: Wakeups::new(platform.clone()),
             bursts: Bursts::new(platform.now()).into(),
-            defers_copies: false,
             now: platform.now(),
             platform,
         }

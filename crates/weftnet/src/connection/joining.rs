@@ -28,7 +28,7 @@ impl Connection {
     }
 
     pub fn is_resumable(&self) -> bool {
-        self.as_framed().is_some_and(|framed| framed.session.is_resumable)
+        self.as_framed().is_some_and(|framed| framed.session.is_resumable())
     }
 
     /// It can go on only when a rail comes back.
@@ -44,7 +44,7 @@ impl Connection {
 
     /// How many pages this end has had by the rail's links, for the hello of its next.
     pub fn pages_received_on(&self, rail: RailId) -> u16 {
-        self.as_framed().map_or(0, |framed| framed.session.rails.pages_received(rail))
+        self.as_framed().map_or(0, |framed| framed.session.pages_received(rail))
     }
 
     /// For the dialler: the generation of a new try to open this rail. Each try has its own, as the acceptor may have taken
@@ -52,7 +52,7 @@ impl Connection {
     pub fn begin_join(&mut self, rail: RailId) -> Result<u32> {
         let is_missing = self.lacks_rail(rail);
         let framed = self.as_framed_mut().filter(|_| is_missing).ok_or_else(cannot_take)?;
-        let latest = framed.session.rails.generation(rail).max(framed.latest_tries[rail]);
+        let latest = framed.session.generation(rail).max(framed.latest_tries[rail]);
         let generation = match latest {
             Some(latest) => latest.checked_add(1).ok_or_else(cannot_take)?,
             None => 0,
@@ -63,7 +63,7 @@ impl Connection {
 
     fn is_newest(&self, Join { rail, generation, .. }: Join) -> bool {
         self.as_framed().is_some_and(|framed| {
-            Some(generation) > framed.session.rails.generation(rail) && Some(generation) >= framed.latest_tries[rail]
+            Some(generation) > framed.session.generation(rail) && Some(generation) >= framed.latest_tries[rail]
         })
     }
 
@@ -83,8 +83,7 @@ impl Connection {
         let (is_newest, is_late) = (self.is_live() && self.is_newest(join), self.is_handed_out);
         let framed = self.as_framed_mut().filter(|_| is_newest).ok_or_else(cannot_take)?;
         framed.rails.check(join.rail, link, is_late)?;
-        let settled = framed.session.rails.settle(join.rail, join.pages_received, io.now);
-        settled.inspect_err(|error| framed.session.fail(error.clone()))?;
+        framed.session.settle_rail(join.rail, join.pages_received, io.now)?;
         self.sender.register_pool(io, link.id)
     }
 

@@ -55,8 +55,9 @@ impl Connection {
         let (mut outbound, mut inbound) = match &self.kind {
             Kind::Framed(framed) => {
                 let session = &framed.session;
-                let other_steps = session.outbound.consumed + framed.transfers.chunks_completed();
-                (Flow::of(session.rails.sent, other_steps), Flow::of(session.rails.received, 0))
+                let other_steps = session.sent().consumed + framed.transfers.chunks_completed();
+                let (sent, received) = session.page_counts();
+                (Flow::of(sent, other_steps), Flow::of(received, 0))
             }
             Kind::Raw(raw) => (Flow { steps: raw.completed, ..Flow::default() }, Flow::default()),
         };
@@ -68,12 +69,12 @@ impl Connection {
         }
         // The peer's answers queue behind its own traffic. But that traffic does not help a send that waits for its reader.
         let awaits_answer = self.as_framed().is_some_and(|framed| {
-            let sent = &framed.session.outbound;
+            let sent = framed.session.sent();
             sent.acknowledged < sent.messages || !matches!(self.sender.blocked_on, Some(Awaited::Window(_)))
         });
         // An outage has a deadline of its own.
         self.progress.count += u64::from(self.is_in_outage());
-        let resumable = self.as_framed().filter(|framed| framed.session.is_resumable);
+        let resumable = self.as_framed().filter(|framed| framed.session.is_resumable());
         let time_to_notice_outage = resumable.map_or(Duration::ZERO, |framed| framed.session.peer_timeout() * 3 / 2);
         let meter = &mut self.progress;
         meter.count += u64::from(outbound.is_past(meter.outbound) || (awaits_answer && inbound.is_past(meter.inbound)));

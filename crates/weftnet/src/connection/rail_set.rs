@@ -66,7 +66,7 @@ impl Limits {
 
 impl RailSet {
     pub fn new(session: &Session<Span>) -> Self {
-        Self { links: Vec::new(), devices: BTreeMap::new(), limits: Limits::NONE, is_resumable: session.is_resumable }
+        Self { links: Vec::new(), devices: BTreeMap::new(), limits: Limits::NONE, is_resumable: session.is_resumable() }
     }
 
     /// The rails that new keys are made for. A lost rail's device may have failed, so that is left out, unless the

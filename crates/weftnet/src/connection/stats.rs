@@ -73,7 +73,7 @@ impl Connection {
     /// How many messages it has taken to send, and their bytes.
     pub(super) fn sent(&self) -> (u64, u64) {
         match &self.kind {
-            Kind::Framed(framed) => (framed.session.outbound.messages, framed.session.outbound.bytes),
+            Kind::Framed(framed) => (framed.session.sent().messages, framed.session.sent().bytes),
             Kind::Raw(raw) => (raw.sent, raw.bytes_sent),
         }
     }
@@ -88,7 +88,7 @@ impl Connection {
     }
 
     pub fn has_queued_pages(&self) -> bool {
-        self.as_framed().is_some_and(|framed| framed.session.outbound.has_queued())
+        self.as_framed().is_some_and(|framed| framed.session.has_queued())
     }
 
     fn waiting_for(&self, now: Instant) -> Option<WaitingFor> {
@@ -100,7 +100,7 @@ impl Connection {
             _ if self.is_in_outage() => WaitingFor::Link,
             Some(Awaited::Link) => WaitingFor::Link,
             Some(Awaited::Window(_)) => WaitingFor::Reader,
-            _ if session.is_some_and(|session| !session.outbound.admits(SMALLEST_CHARGE)) => WaitingFor::Reader,
+            _ if session.is_some_and(|session| !session.admits(SMALLEST_CHARGE)) => WaitingFor::Reader,
             Some(Awaited::Buffer) => WaitingFor::Buffers,
             None if !self.sender.has_buffer() && !self.has_open_page() => WaitingFor::Buffers,
             None => return None,
@@ -112,12 +112,12 @@ impl Connection {
     pub fn stats(&mut self, now: Instant) -> ConnectionStats {
         let [(messages_sent, bytes_sent), (messages_received, bytes_received)] = self.traffic();
         let last_heard = match &self.kind {
-            Kind::Framed(framed) => framed.session.rails.last_heard().unwrap_or(now),
+            Kind::Framed(framed) => framed.session.last_heard().unwrap_or(now),
             Kind::Raw(raw) => raw.last_heard,
         };
         let rails = self.rail_history.iter().map(|(rail, record)| {
             let (up, bytes) = match self.as_framed() {
-                Some(framed) => (framed.session.rails.is_up(rail), framed.session.rails.bytes(rail)),
+                Some(framed) => (framed.session.is_rail_up(rail), framed.session.rail_bytes(rail)),
                 None => (!self.is_closed, RailBytes { sent: bytes_sent, received: bytes_received }),
             };
             RailStats {

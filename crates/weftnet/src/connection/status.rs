@@ -102,7 +102,7 @@ impl Connection {
         let common = Status { zero_copy_completed, closed: self.is_closed, ..Status::default() };
         match &self.kind {
             Kind::Framed(framed) => Status {
-                acknowledged: framed.session.outbound.acknowledged,
+                acknowledged: framed.session.sent().acknowledged,
                 peer_ended: framed.session.is_peer_ended(),
                 peer_blocked: framed.session.is_peer_blocked(),
                 end_acknowledged: framed.session.is_end_acknowledged(),

@@ -17,7 +17,7 @@ pub struct Usage {
 impl Connection {
     fn bytes_moved(&self) -> u64 {
         let sent = match &self.kind {
-            Kind::Framed(framed) => framed.session.outbound.charged.max(framed.session.outbound.bytes),
+            Kind::Framed(framed) => framed.session.sent().charged.max(framed.session.sent().bytes),
             Kind::Raw(raw) => raw.bytes_sent,
         };
         // Empty messages take room too.

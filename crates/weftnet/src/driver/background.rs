@@ -10,7 +10,7 @@ use tokio::sync::{Notify, SetOnce};
 
 use super::spin::SpinPolicy;
 use super::tasks::Tasks;
-use super::{Driver, Host, copy_unlocked};
+use super::{Driver, Host};
 use crate::connection::PagePolicy;
 use crate::engine::Engine;
 use crate::memory::{Block, SpareKeeper};
@@ -42,10 +42,7 @@ impl BackgroundThread {
         let options = options.checked()?;
         let reactor = Arc::new(Reactor::with_host()?);
         let transport = transport::open(&reactor, options.registration_cache_bytes, &options.devices);
-        let mut engine = Engine::new(options.clone(), transport, reactor.clone())?;
-        if !host.is_single_threaded() {
-            engine.defer_copies();
-        }
+        let engine = Engine::new(options.clone(), transport, reactor.clone())?;
         let driver = Arc::new(Driver {
             reactor,
             engine: Some(engine).into(),
@@ -178,16 +175,13 @@ fn poll(driver: &Driver, next: Next) -> Result<Next> {
     }
     engine.end_lease();
     let has_found = engine.poll(page_policy(driver), PollScope::All);
-    let has_copied = engine.has_copies();
-    engine = copy_unlocked(engine, || driver.lock())?;
     // The host is woken first, as it waits for nothing that follows.
     if engine.has_notices() {
         drop(engine);
         driver.host.wake(driver);
         engine = driver.lock()?;
     }
-    // A host that took the lease during the copy may have found no receive posted, and stopped watching.
-    if engine.is_leased() && !has_copied {
+    if engine.is_leased() {
         return Ok(Next::Sleep);
     }
     if has_found && engine.is_transferring() && !engine.is_leased() {

@@ -105,11 +105,6 @@ impl Driver {
         Ok(engine)
     }
 
-    /// Makes the copies that polls have deferred, with the engine unlocked meanwhile. For a thread that has the lease.
-    pub fn copy_unlocked<'a>(&'a self, engine: MappedMutexGuard<'a, Engine>) -> Result<MappedMutexGuard<'a, Engine>> {
-        copy_unlocked(engine, || self.lock_for_polling())
-    }
-
     /// For the background thread's own tasks. That thread polls afterwards.
     pub fn with_engine_then_wake<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
         let result = change(&mut *self.lock()?);
@@ -126,7 +121,7 @@ impl Driver {
     pub fn poll_when_woken(&self) -> Result<()> {
         let mut engine = self.lock_for_polling()?;
         engine.poll_when_woken();
-        self.copy_unlocked(engine).map(drop)
+        Ok(())
     }
 
     /// Polls for at most `slice`, and less if there are notices or polling does not pay. `has_acted` says that the
@@ -144,12 +139,6 @@ impl Driver {
             let mut engine = self.lock_for_polling()?;
             let has_found = engine.poll(PagePolicy::Release, PollScope::Data);
             let now = engine.now();
-            if engine.has_copies() {
-                spin.handle_traffic();
-                drop(spin);
-                let has_notices = self.copy_unlocked(engine)?.has_notices();
-                return Ok(if has_notices { PollOutcome::Notices } else { PollOutcome::OutOfTime });
-            }
             if engine.has_notices() {
                 spin.handle_traffic();
                 return Ok(PollOutcome::Notices);
@@ -209,7 +198,7 @@ impl Driver {
     pub fn poll_and_pause(&self) -> Result<()> {
         let mut engine = self.lock()?;
         engine.poll(PagePolicy::Release, PollScope::Data);
-        self.pause(&mut *self.copy_unlocked(engine)?, PagePolicy::Release);
+        self.pause(&mut engine, PagePolicy::Release);
         Ok(())
     }
 
@@ -233,18 +222,4 @@ impl Driver {
             engine.extend_burst(start);
         }
     }
-}
-
-fn copy_unlocked<'a>(
-    mut engine: MappedMutexGuard<'a, Engine>,
-    lock: impl FnOnce() -> Result<MappedMutexGuard<'a, Engine>>,
-) -> Result<MappedMutexGuard<'a, Engine>> {
-    if engine.has_copies() {
-        let copies = engine.take_copies();
-        drop(engine);
-        copies.run();
-        engine = lock()?;
-        engine.finish_copies(copies);
-    }
-    Ok(engine)
 }

@@ -5,7 +5,6 @@
 #![forbid(unsafe_code)]
 
 mod connections;
-mod copying;
 mod establishing;
 mod handing_out;
 mod handshake_pages;
@@ -32,7 +31,6 @@ use std::task::Waker;
 use std::time::Instant;
 
 use connections::Connections;
-use copying::Copies;
 pub use handshakes::Dial;
 use handshakes::Handshakes;
 use listeners::Listeners;
@@ -57,7 +55,6 @@ pub struct Engine {
     /// The links whose handshakes are unfinished.
     handshakes: Handshakes,
     sends: SendScheduler,
-    copies: Copies,
     timers: Timers,
     watchdog: Watchdog,
     next_tick: Instant,
@@ -80,7 +77,6 @@ impl Engine {
             listeners: Listeners::default(),
             handshakes: Handshakes::default(),
             sends: SendScheduler::new(options.shared_send)?,
-            copies: Copies::default(),
             timers: Timers::default(),
             watchdog: Watchdog::new(platform, io.now),
             next_tick: io.now,

@@ -151,9 +151,8 @@ impl Engine {
             self.handle_handshake_page(link, &page);
             return 0;
         };
-        let (id, len) = (connection.id(), page.len());
-        let copies = connection.handle_message(&self.io, link, page);
-        self.copies.add(id, copies);
+        let len = page.len();
+        connection.handle_message(&self.io, link, page);
         self.is_peer_local = false;
         self.expect_more_after(len);
         len
@@ -171,7 +170,6 @@ impl Engine {
             connection.handle_page_in_place(link, page, payload, now);
             ControlFlow::Continue(())
         });
-        self.copies.add(connection.id(), connection.take_deferred_copies(&self.io));
         self.is_peer_local = true;
         self.expect_more_after(len);
         len
@@ -224,9 +222,7 @@ impl Engine {
     fn catch_up(&mut self) {
         for _ in 0..POLLS_AFTER_STOP {
             // This also posts again the buffers that the last poll filled.
-            let copies = self.take_copies();
-            copies.run();
-            self.finish_copies(copies);
+            self.advance_dirty();
             let has_found = self.poll_transport(PollScope::All);
             if !has_found {
                 break;

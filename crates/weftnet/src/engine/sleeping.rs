@@ -39,7 +39,7 @@ impl Engine {
 
     /// Sees that traffic and the next timer wake a thread. Returns false if there is more to do first.
     pub fn prepare_to_sleep(&mut self) -> bool {
-        if !self.connections.dirty.is_empty() || !self.io.wakeups.is_empty() || self.has_copies() {
+        if !self.connections.dirty.is_empty() || !self.io.wakeups.is_empty() {
             return false;
         }
         let is_leased = self.is_leased();

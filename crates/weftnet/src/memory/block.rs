@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use bytes::{Buf, Bytes, BytesMut};
 use parking_lot::Mutex;
 
 use super::mapping::prefer_huge_pages;
 use super::spares::Spares;
-use super::{CACHE_LINE, Memory, SpanMut, VolatileSlice};
+use super::{CACHE_LINE, Memory, SpanMut, VolatileSlice, VolatileSliceMut};
 use crate::{Error, ErrorKind, Result};
 
 /// The allocator serves smaller blocks well. Larger ones it maps afresh, and page faults then cost more than the copy.
@@ -76,11 +77,46 @@ fn is_recycled(bytes: &Vec<u8>) -> bool {
 
 /// Received bytes that belong to their reader.
 pub enum Block {
-    /// They begin at `start`, which is less than [`CACHE_LINE`]. A block counts as cold if so many take turns that
+    /// They begin at `start`. A block counts as cold if so many take turns that
     /// it has probably left the processor's cache.
     Copied { bytes: Vec<u8>, start: usize, is_cold: bool },
     /// The buffer that they arrived in.
     Received(SpanMut),
+    /// A piece of a [`Slab`].
+    Small(BytesMut),
+}
+
+/// Memory that small pages are copied into, one after another. It is reused once their readers have dropped them all, so
+/// steady traffic allocates nothing.
+#[derive(Debug, Default)]
+pub struct Slab(BytesMut);
+
+impl Slab {
+    /// A reader that keeps one piece keeps this much alive.
+    const SIZE: usize = 4 << 10;
+    pub const LARGEST_PIECE: usize = Self::SIZE / 4;
+
+    /// Pieces start at multiples of 8 bytes.
+    #[inline]
+    pub fn copy(&mut self, bytes: VolatileSlice<'_>) -> Block {
+        let size = bytes.len().next_multiple_of(8);
+        if self.0.len() < size {
+            self.refill();
+        }
+        let mut piece = self.0.split_to(size);
+        piece.truncate(bytes.len());
+        VolatileSliceMut::from(&mut piece[..]).fill(bytes);
+        Block::Small(piece)
+    }
+
+    #[cold]
+    fn refill(&mut self) {
+        self.0.clear();
+        if !self.0.try_reclaim(Self::SIZE) {
+            self.0 = BytesMut::with_capacity(Self::SIZE);
+        }
+        self.0.resize(Self::SIZE, 0);
+    }
 }
 
 impl Block {
@@ -111,7 +147,24 @@ impl Block {
                 }
                 more.append_to(bytes);
             }
-            Self::Received(buffer) => *self = [&buffer[..], &more.to_vec()].concat().into(),
+            Self::Received(_) | Self::Small(_) => *self = [&self[..], &more.to_vec()].concat().into(),
+        }
+    }
+
+    /// Drops its first `len` bytes, which it must have.
+    pub fn skip(&mut self, len: usize) {
+        match self {
+            Self::Copied { start, .. } => *start += len,
+            Self::Received(buffer) => _ = buffer.split_to(len),
+            Self::Small(piece) => piece.advance(len),
+        }
+    }
+
+    #[inline]
+    pub fn into_bytes(mut self) -> Bytes {
+        match &mut self {
+            Self::Small(piece) => std::mem::take(piece).freeze(),
+            _ => Bytes::from_owner(self),
         }
     }
 
@@ -119,6 +172,7 @@ impl Block {
         match self {
             Self::Copied { bytes, start, .. } => bytes.as_mut_ptr().wrapping_add(*start),
             Self::Received(buffer) => buffer.as_mut_ptr(),
+            Self::Small(piece) => piece.as_mut_ptr(),
         }
     }
 
@@ -126,6 +180,7 @@ impl Block {
         match self {
             Self::Copied { bytes, start, .. } => bytes.truncate(*start + len),
             Self::Received(buffer) => buffer.truncate(len),
+            Self::Small(piece) => piece.truncate(len),
         }
     }
 
@@ -151,10 +206,12 @@ impl Default for Block {
 impl Deref for Block {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
         match self {
             Self::Copied { bytes, start, .. } => &bytes[*start..],
             Self::Received(buffer) => buffer,
+            Self::Small(piece) => piece,
         }
     }
 }

@@ -1,6 +1,5 @@
 //! Memory that providers and JavaScript may point into: pools, regions, staging, and their registrations.
 
-mod assembly;
 mod block;
 mod block_pool;
 mod buffers;
@@ -16,14 +15,14 @@ mod region_bytes;
 mod region_slice;
 mod remote_keys;
 mod shared;
+mod source;
 mod span;
 mod spares;
 mod staging;
 mod users;
 mod volatile;
 
-pub use assembly::{Assembly, DeferredCopy, Piece, Source};
-pub use block::{Block, SpareKeeper};
+pub use block::{Block, Slab, SpareKeeper};
 pub use block_pool::BlockPool;
 pub use buffers::Buffers;
 pub use cache::{RegistrationCache, RegistrationCacheStats};
@@ -35,6 +34,7 @@ pub use region::Region;
 pub use region_slice::RegionSlice;
 pub use remote_keys::{DomainRegistration, Exposable, KeyRequest, PendingKeys, RemoteKeys};
 pub use shared::{FileView, SharedMemory};
+pub use source::Source;
 pub use span::{Span, SpanMut, Target, WeakSpan};
 pub use staging::{Part, Staging};
 pub use users::User;

@@ -138,8 +138,7 @@ pub fn session(input: &[u8]) {
                 session.outbound.supply(Bytes::from_static(&[0; 1000]));
             }
             5 => {
-                session.stop_streams();
-                session.outbound.end();
+                session.end();
             }
             6 => {
                 now += Duration::from_millis(300);

@@ -1,14 +1,13 @@
 //! Turns the peer's frames into whole messages, in order, and holds the peer to the window.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use super::outbound::MAX_OPEN_MESSAGES;
 use super::record::{Record, RecordTotals, admits, fragmented_charge};
 use super::stream_credit::StreamCredit;
 use super::wire::ON_STREAM;
 use super::{Delivery, Frame, Hello, Inbox, Keys, Pattern, StreamId, require, violation};
-use crate::memory::{Assembly, Block, DeferredCopy, OpenBlock, Source, Target, VolatileSlice};
+use crate::memory::{Block, OpenBlock, Slab, Source, Target, VolatileSlice};
 use crate::{Error, Result};
 
 /// A reader that keeps one message keeps its whole delivery alive. So for calls and topics, a delivery of more than
@@ -41,7 +40,7 @@ pub enum Place {
 #[derive(Debug)]
 enum Destination {
     Undecided,
-    Library(Assembly),
+    Library(Block),
     /// The peer writes it into the reader's target.
     Written,
     /// Its pages are copied into the reader's target.
@@ -76,8 +75,7 @@ fn malformed() -> Error {
 #[derive(Debug)]
 pub struct Inbound {
     pub inbox: Inbox,
-    /// Those that the last page has deferred.
-    pub copies: Vec<Arc<DeferredCopy>>,
+    slab: Slab,
     window: u64,
     splits_pages: bool,
     /// `None` if the peer may send nothing.
@@ -96,7 +94,7 @@ impl Inbound {
     pub fn new(ours: &Hello, may_peer_send: bool) -> Self {
         Self {
             inbox: Inbox::default(),
-            copies: Vec::new(),
+            slab: Slab::default(),
             window: ours.window,
             splits_pages: ours.pattern != Pattern::Plain,
             max_message: may_peer_send.then_some(ours.max_message),
@@ -123,18 +121,22 @@ impl Inbound {
         Ok(())
     }
 
-    pub fn handle_records(&mut self, mut records: Source<'_>) -> Result<()> {
+    pub fn handle_records(&mut self, records: Source<'_>) -> Result<()> {
         let first_len = || Record::read(|at| records.bytes().read_at(at)).map_or(0, |first| first.len);
         let stays_whole = !self.splits_pages || records.bytes().len() <= MOST_PINNED;
-        if stays_whole || first_len() >= SMALL_MESSAGE {
-            records = records.into_private()?;
-            let totals =
-                RecordTotals::read(records.bytes()).filter(|totals| totals.messages > 0).ok_or_else(malformed)?;
-            if stays_whole || totals.shortest >= SMALL_MESSAGE {
-                return self.push_records(records, totals);
-            }
+        if !stays_whole && first_len() < SMALL_MESSAGE {
+            return self.split_records(records.bytes());
         }
-        self.split_records(records.bytes())
+        let block = match records {
+            Source::Borrowed(bytes) if bytes.len() <= Slab::LARGEST_PIECE => self.slab.copy(bytes),
+            other => other.into_block()?,
+        };
+        let totals = RecordTotals::read(block[..].into()).filter(|totals| totals.messages > 0).ok_or_else(malformed)?;
+        if stays_whole || totals.shortest >= SMALL_MESSAGE {
+            self.push_records(block, totals)
+        } else {
+            self.split_records(block[..].into())
+        }
     }
 
     /// Copies a page of records into several deliveries. Only the copies are believed.
@@ -151,17 +153,18 @@ impl Inbound {
             }
             block.truncate(len);
             rest = rest.skip(len);
-            self.push_records(Source::Kept(block), totals)?;
+            self.push_records(block, totals)?;
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn push_records(&mut self, records: Source<'_>, totals: RecordTotals) -> Result<()> {
+    fn push_records(&mut self, records: Block, totals: RecordTotals) -> Result<()> {
         self.check_message(totals.longest)?;
-        self.admit(totals.messages, records.bytes().len() as u64)?;
+        self.admit(totals.messages, records.len() as u64)?;
         let inbox = self.fragmented[0].back_mut().map_or(&mut self.inbox, |message| &mut message.later_messages);
-        inbox.push_records(records, totals, &mut self.copies)
+        inbox.push_records(records, totals);
+        Ok(())
     }
 
     /// Opens a fragmented message: with its first bytes, or without them as an offer.
@@ -177,8 +180,8 @@ impl Inbound {
         if stream == 0 { self.admit(1, charge) } else { self.stream_credit.charge(charge) }?;
         let (destination, first) = match first {
             None => (Destination::Undecided, None),
-            Some(Source::Kept(whole)) if whole.len() == len => (Destination::Library(Assembly::Ready(whole)), None),
-            first => (Destination::Library(Assembly::with_capacity(len)?), first),
+            Some(Source::Kept(whole)) if whole.len() == len => (Destination::Library(whole), None),
+            first => (Destination::Library(Block::with_capacity(len)?), first),
         };
         let is_whole = first.is_none() && matches!(destination, Destination::Library(_));
         let later_messages = Inbox::default();
@@ -203,7 +206,7 @@ impl Inbound {
         let message = &mut self.fragmented[list][position];
         require(len <= message.len - message.filled, "a message is longer than it said")?;
         match (&mut message.destination, bytes) {
-            (Destination::Library(data), Some(bytes)) => data.append(bytes, &mut self.copies),
+            (Destination::Library(data), Some(bytes)) => bytes.append_to(data),
             (Destination::Copied(target), Some(bytes)) => _ = target.write_at(message.filled, bytes.bytes()),
             (Destination::Written | Destination::Block(_), None) => {}
             _ => return Err(violation("it sent a message in a way that was not granted")),
@@ -223,7 +226,7 @@ impl Inbound {
         let inbox = before.filter(|_| stream == 0).map_or(&mut self.inbox, |message| &mut message.later_messages);
         let delivery = match destination {
             Destination::Library(data) => Delivery::Message { stream, tag, data },
-            Destination::Block(block) => Delivery::Message { stream, tag, data: Assembly::Ready(block.close()?) },
+            Destination::Block(block) => Delivery::Message { stream, tag, data: block.close()? },
             _ => Delivery::Placed { index, tag, len },
         };
         inbox.push_message(delivery, len);
@@ -257,7 +260,7 @@ impl Inbound {
         let Some(message) = undecided else { return Ok(None) };
         let keys;
         (message.destination, keys) = match place {
-            Place::Library => (Destination::Library(Assembly::with_capacity(message.len)?), None),
+            Place::Library => (Destination::Library(Block::with_capacity(message.len)?), None),
             Place::Written(keys) => (Destination::Written, Some(keys)),
             Place::Copied(target) => (Destination::Copied(target), None),
             Place::Block(keys, block) => (Destination::Block(block), Some(keys)),

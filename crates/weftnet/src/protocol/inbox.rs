@@ -1,22 +1,21 @@
 //! Messages that have arrived whole and wait for their reader.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use super::StreamId;
 use super::record::{Record, RecordTotals, fragmented_charge};
 use crate::Result;
-use crate::memory::{Assembly, Block, DeferredCopy, Source, VolatileSlice};
+use crate::memory::{Block, VolatileSlice};
 
 /// Small pages are merged up to this size, so that a trickle to a slow reader costs no more memory than a flood.
 const MERGED_BYTES: usize = 16 << 10;
 
 #[derive(Debug)]
-pub enum Delivery<Bytes = Block> {
+pub enum Delivery {
     /// One or more whole records.
-    Records(Bytes),
+    Records(Block),
     /// On a stream other than 0, it takes that stream's credit and nothing of the window.
-    Message { stream: StreamId, tag: u64, data: Bytes },
+    Message { stream: StreamId, tag: u64, data: Block },
     /// The message is in the place that its reader named.
     Placed { index: u64, tag: u64, len: usize },
 }
@@ -41,40 +40,24 @@ impl Delivery {
 #[derive(Debug, Default)]
 pub struct Inbox {
     /// Each with the bytes of its messages.
-    waiting: VecDeque<(Delivery<Assembly>, u64)>,
+    waiting: VecDeque<(Delivery, u64)>,
     /// Every message that has ever been put in, and their bytes.
     pub messages: u64,
     pub bytes: u64,
 }
 
 impl Inbox {
-    pub(super) fn push_records(
-        &mut self,
-        records: Source<'_>,
-        totals: RecordTotals,
-        copies: &mut Vec<Arc<DeferredCopy>>,
-    ) -> Result<()> {
-        let is_small = matches!(&records, Source::Kept(block) if block.len() < MERGED_BYTES / 2);
-        match self.last_with_room(records.bytes().len()).filter(|_| is_small) {
-            Some(last) => last.extend(records.bytes()),
-            None => self.waiting.push_back((Delivery::Records(Assembly::of(records, copies)?), 0)),
+    #[inline]
+    pub(super) fn push_records(&mut self, records: Block, totals: RecordTotals) {
+        match self.last_with_room(records.len()).filter(|_| records.len() < MERGED_BYTES / 2) {
+            Some(last) => last.extend(records[..].into()),
+            None => self.waiting.push_back((Delivery::Records(records), 0)),
         }
         self.count_in_last(totals.messages, totals.bytes);
-        Ok(())
     }
 
-    /// Adds one untagged message, and returns its charge.
-    pub fn push_untagged(&mut self, data: Source<'_>, copies: &mut Vec<Arc<DeferredCopy>>) -> Result<u64> {
-        if let Source::Borrowed(bytes) = data {
-            return self.push_copy(bytes);
-        }
-        let len = data.bytes().len();
-        self.push_message(Delivery::Message { stream: 0, tag: 0, data: Assembly::of(data, copies)? }, len);
-        Ok(fragmented_charge(len))
-    }
-
-    /// Packs one untagged message, and returns its charge.
-    fn push_copy(&mut self, data: VolatileSlice<'_>) -> Result<u64> {
+    /// Copies one untagged message, and returns its charge.
+    pub fn push_untagged(&mut self, data: VolatileSlice<'_>) -> Result<u64> {
         let record = Record { len: data.len(), tag: 0 };
         let mut new_block = None;
         let block = match self.last_with_room(record.size()) {
@@ -84,7 +67,7 @@ impl Inbox {
         block.extend(record.header()[..record.header_size()].into());
         block.extend(data);
         block.extend([0; 8][..record.size() - record.header_size() - data.len()].into());
-        self.waiting.extend(new_block.map(|block| (Delivery::Records(Assembly::Ready(block)), 0)));
+        self.waiting.extend(new_block.map(|block| (Delivery::Records(block), 0)));
         self.count_in_last(1, data.len() as u64);
         Ok(record.size() as u64)
     }
@@ -92,12 +75,12 @@ impl Inbox {
     /// The newest delivery, if so many more bytes of records may be merged into it.
     fn last_with_room(&mut self, len: usize) -> Option<&mut Block> {
         match &mut self.waiting.back_mut()?.0 {
-            Delivery::Records(Assembly::Ready(last)) if last.len() + len <= MERGED_BYTES => Some(last),
+            Delivery::Records(last) if last.len() + len <= MERGED_BYTES => Some(last),
             _ => None,
         }
     }
 
-    pub(super) fn push_message(&mut self, message: Delivery<Assembly>, len: usize) {
+    pub(super) fn push_message(&mut self, message: Delivery, len: usize) {
         self.waiting.push_back((message, 0));
         self.count_in_last(1, len as u64);
     }
@@ -131,8 +114,7 @@ impl Inbox {
             if let Delivery::Placed { index, tag, len } = *delivery
                 && index == wanted
             {
-                *delivery =
-                    Delivery::Message { stream: 0, tag, data: Assembly::Ready(place.take(len).to_vec().into()) };
+                *delivery = Delivery::Message { stream: 0, tag, data: place.take(len).to_vec().into() };
             }
         }
     }
@@ -141,17 +123,8 @@ impl Inbox {
         self.waiting.is_empty()
     }
 
-    /// Whether the next delivery waits for a deferred copy.
-    pub fn is_copying(&self) -> bool {
-        matches!(self.waiting.front(), Some((Delivery::Records(data) | Delivery::Message { data, .. }, _)) if !data.is_ready())
-    }
-
-    /// It makes a deferred copy itself, if it must.
+    #[inline]
     pub fn pop(&mut self) -> Option<Delivery> {
-        Some(match self.waiting.pop_front()?.0 {
-            Delivery::Records(records) => Delivery::Records(records.finish()),
-            Delivery::Message { stream, tag, data } => Delivery::Message { stream, tag, data: data.finish() },
-            Delivery::Placed { index, tag, len } => Delivery::Placed { index, tag, len },
-        })
+        self.waiting.pop_front().map(|(delivery, _)| delivery)
     }
 }

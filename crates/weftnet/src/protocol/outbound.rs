@@ -88,10 +88,15 @@ impl<P: Payload> Outbound<P> {
 
     /// The records must fit a page and the window.
     pub fn push_records(&mut self, records: P, totals: RecordTotals) {
-        self.charged += records.size() as u64;
+        self.count_records(records.size(), totals);
+        self.queue.push_back(Queued::Records(records));
+    }
+
+    #[inline]
+    pub fn count_records(&mut self, len: usize, totals: RecordTotals) {
+        self.charged += len as u64;
         self.messages += totals.messages;
         self.bytes += totals.bytes;
-        self.queue.push_back(Queued::Records(records));
     }
 
     /// Begins a message that the window admits. Its bytes follow through [`Self::supply`].

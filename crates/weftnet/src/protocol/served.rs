@@ -36,14 +36,12 @@ pub struct ServedQueue<P> {
     queue: VecDeque<Queued<P>>,
     /// How many of the peer's ranges wait in the queue to be read.
     unanswered_ranges: usize,
-    /// No link is to be given another large page yet.
-    pub is_held_back: bool,
     has_cancelled_writes: bool,
 }
 
 impl<P> Default for ServedQueue<P> {
     fn default() -> Self {
-        Self { queue: VecDeque::new(), unanswered_ranges: 0, is_held_back: false, has_cancelled_writes: false }
+        Self { queue: VecDeque::new(), unanswered_ranges: 0, has_cancelled_writes: false }
     }
 }
 
@@ -118,12 +116,12 @@ impl<P: Payload> ServedQueue<P> {
         self.queue.is_empty()
     }
 
-    pub(super) fn next_frame(&mut self, max_payload: usize) -> Option<OutgoingFrame<P>> {
+    pub(super) fn next_frame(&mut self, max_payload: usize, is_held_back: bool) -> Option<OutgoingFrame<P>> {
         // A link that cannot gather so many parts joins them in one staging buffer.
         let room = max_payload.min(Staging::LARGEST);
         let mut parts = Parts::new();
         let (frame, is_finished) = match self.queue.front_mut()? {
-            Queued::Write { .. } | Queued::Data(_) if self.is_held_back => return None,
+            Queued::Write { .. } | Queued::Data(_) if is_held_back => return None,
             Queued::Written(bytes) => (Frame::Written { bytes: *bytes }, true),
             Queued::Read { id, ranges } => {
                 let count = ranges.len().min(room / ListedRange::SIZE);
@@ -182,7 +180,9 @@ mod tests {
     use crate::seeded::for_each_seed;
 
     fn drain(queue: &mut ServedQueue<Bytes>, max_payload: usize) -> Vec<(Frame, Vec<u8>)> {
-        std::iter::from_fn(|| queue.next_frame(max_payload)).map(|page| (page.frame, page.parts.concat())).collect()
+        std::iter::from_fn(|| queue.next_frame(max_payload, false))
+            .map(|page| (page.frame, page.parts.concat()))
+            .collect()
     }
 
     #[test]

@@ -83,8 +83,6 @@ pub struct Streams<P> {
     pub finished: Vec<Ticket>,
     /// Set when an open message runs out of bytes.
     pub has_starved: bool,
-    /// While this is set, the session does not call [`Self::next_frame`]. A page that has been cut cannot be overtaken.
-    pub is_held_back: bool,
 }
 
 impl<P: Payload> Streams<P> {
@@ -102,7 +100,6 @@ impl<P: Payload> Streams<P> {
             is_stopped: false,
             finished: Vec::new(),
             has_starved: false,
-            is_held_back: false,
         }
     }
 

@@ -77,12 +77,18 @@ impl Header {
         Self::decode(&page.read_at::<HEADER>(0)?).ok().map(|(header, _)| header)
     }
 
+    #[inline]
+    pub fn to_bytes(self) -> [u8; HEADER] {
+        let small_fields = u64::from(self.kind)
+            | u64::from(self.flags) << 8
+            | u64::from(self.pages_received) << 16
+            | u64::from(self.sequence) << 32;
+        bytemuck::cast([self.cookie, small_fields, self.messages_received, self.consumed].map(u64::to_le_bytes))
+    }
+
     pub fn encode(&self) -> Head {
         let mut head = Head::new();
-        head.put(self.cookie.to_le_bytes()).put([self.kind, self.flags]).put(self.pages_received.to_le_bytes());
-        head.put(self.sequence.to_le_bytes())
-            .put(self.messages_received.to_le_bytes())
-            .put(self.consumed.to_le_bytes());
+        head.put(self.to_bytes());
         head
     }
 

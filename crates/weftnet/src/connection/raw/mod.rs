@@ -2,12 +2,10 @@
 
 mod gather;
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use super::Io;
 use crate::error::incapable;
-use crate::memory::{DeferredCopy, Source};
 use crate::protocol::{Ending, Inbox};
 use crate::transport::{CloseCause, RawLink};
 use crate::{Error, ErrorKind};
@@ -52,19 +50,16 @@ impl Raw {
         self.ending.get_or_insert(Ending::Failed(error));
     }
 
-    /// Returns the copies that it has deferred.
-    pub fn handle_message(&mut self, message: Source<'_>, now: Instant) -> Vec<Arc<DeferredCopy>> {
+    pub fn handle_message(&mut self, message: &[u8], now: Instant) {
         self.last_heard = now;
-        let mut copies = Vec::new();
-        if self.max_message.is_none_or(|most| message.bytes().len() > most) {
+        if self.max_message.is_none_or(|most| message.len() > most) {
             self.fail(self.too_large());
         } else if self.ending.is_none() {
-            match self.inbox.push_untagged(message, &mut copies) {
+            match self.inbox.push_untagged(message.into()) {
                 Ok(charge) => self.unread += charge,
                 Err(error) => self.fail(error),
             }
         }
-        copies
     }
 
     fn too_large(&self) -> Error {

@@ -2,27 +2,14 @@
 
 mod placement;
 
-use std::sync::Arc;
 use std::time::Instant;
 
 pub use placement::Placement;
 
 use super::{Connection, Io, Kind};
-use crate::memory::{Block, DeferredCopy, Piece, Source, SpanMut, Target, VolatileSlice};
+use crate::memory::{SpanMut, Target, VolatileSlice};
 use crate::protocol::{Delivery, LARGE_MESSAGE, StreamId};
 use crate::transport::LinkId;
-
-/// So short a copy is not worth letting go of the engine's lock and taking it again.
-const COPIED_AT_ONCE: usize = 4 << 10;
-
-/// Gives `handle` a received buffer's bytes from `start` on, to be copied now or later.
-pub(super) fn with_source<T>(io: &Io, buffer: SpanMut, start: usize, handle: impl FnOnce(Source<'_>) -> T) -> T {
-    if io.defers_copies && buffer.len() > COPIED_AT_ONCE {
-        handle(Source::Deferred(Piece { block: Block::Received(buffer), start }))
-    } else {
-        handle(Source::Borrowed(buffer[start..].into()))
-    }
-}
 
 impl Connection {
     /// The next delivery. It stays charged to the window until it is consumed. Once the inbox is empty, a `readable`
@@ -40,16 +27,10 @@ impl Connection {
         !self.inbox().is_empty()
     }
 
-    /// Whether another thread has yet to copy the next delivery. A `readable` notice will follow.
-    pub fn is_copying_delivery(&self) -> bool {
-        self.inbox().is_copying()
-    }
-
-    /// Returns the copies that it has deferred. [`Self::handle_copied`] must follow for each.
-    pub fn handle_message(&mut self, io: &Io, link: LinkId, message: SpanMut) -> Vec<Arc<DeferredCopy>> {
+    pub fn handle_message(&mut self, io: &Io, link: LinkId, message: SpanMut) {
         match &mut self.kind {
             Kind::Framed(framed) => framed.handle_page(io, link, message),
-            Kind::Raw(raw) => with_source(io, message, 0, |message| raw.handle_message(message, io.now)),
+            Kind::Raw(raw) => raw.handle_message(&message, io.now),
         }
     }
 
@@ -64,18 +45,6 @@ impl Connection {
     ) {
         if let Some(framed) = self.as_framed_mut() {
             framed.handle_page_in_place(link, page, payload, now);
-        }
-    }
-
-    /// Call this after pages have been handled in place. [`Self::handle_copied`] must follow for each copy.
-    #[inline]
-    pub fn take_deferred_copies(&mut self, io: &Io) -> Vec<Arc<DeferredCopy>> {
-        self.as_framed_mut().map_or_else(Vec::new, |framed| framed.take_deferred_copies(io))
-    }
-
-    pub fn handle_copied(&mut self) {
-        if let Some(framed) = self.as_framed_mut() {
-            framed.handle_copied();
         }
     }
 

@@ -48,7 +48,7 @@ impl Barriers {
         }
         self.rounds_sent += 1;
         for rail in (0..MAX_RAILS).filter(|rail| self.unsent.rails >> rail & 1 == 1) {
-            session.rails.send_on(rail, barrier(self.rounds_sent));
+            session.send_on_rail(rail, barrier(self.rounds_sent));
         }
         self.sent.insert(self.rounds_sent, std::mem::take(&mut self.unsent));
     }

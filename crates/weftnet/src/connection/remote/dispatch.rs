@@ -49,7 +49,7 @@ impl Route {
             // A link that is sealed or has no device uses no keys, whatever the peer has offered.
             let links = rail_set.links.iter().filter(|link| link.link.capabilities.has_remote_memory);
             // A rail that was not up when the memory was exposed has no key to it.
-            let has_key = |rail: &RailId| session.rails.can_use_keys(*rail) && keys[*rail].is_some();
+            let has_key = |rail: &RailId| session.can_use_keys(*rail) && keys[*rail].is_some();
             let rails = ArrayVec::from_iter(links.map(|link| link.rail).filter(has_key));
             if !rails.is_empty() {
                 return Self { reach: reach.clone(), rails };

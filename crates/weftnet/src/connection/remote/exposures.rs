@@ -96,7 +96,7 @@ impl Exposures {
         let Announced { lent, .. } = self.find_allowing(id, Access::Read)?;
         for range in ListedRange::all_in(list)? {
             let (offset, len) = range.within(lent.len())?;
-            session.served.answer_read(lent.slice(offset, len))?;
+            session.answer_read(lent.slice(offset, len))?;
         }
         Ok(())
     }
@@ -120,7 +120,7 @@ impl Exposures {
             data = data.skip(len);
         }
         require(data.is_empty(), "a write has more bytes than its ranges")?;
-        session.served.answer_write(written);
+        session.answer_write(written);
         Ok(())
     }
 

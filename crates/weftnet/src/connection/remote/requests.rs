@@ -45,14 +45,14 @@ impl Requests {
     pub fn send(&mut self, session: &mut Session<Span>, id: ExposureId, chunk: &Chunk, context: u64) {
         let kind = match &chunk.memory {
             ChunkMemory::Target(into) => {
-                session.served.request_read(id, chunk.remote_runs());
+                session.request_read(id, chunk.remote_runs());
                 self.places.extend(chunk.local_runs());
                 Kind::Read(Some(into.clone()))
             }
             ChunkMemory::Source(from) => {
                 let lent = from.lend();
                 let parts = chunk.local_runs().map(|(offset, len)| lent.slice(offset, len));
-                session.served.request_write(id, chunk.remote_runs(), parts);
+                session.request_write(id, chunk.remote_runs(), parts);
                 self.has_lent_sources = true;
                 Kind::Write(lent.downgrade())
             }
@@ -68,8 +68,7 @@ impl Requests {
             Some(Kind::Read(into)) => *into = None,
             // Writes share their pages, so the sources of them all are copied at once.
             Some(Kind::Write(_)) if std::mem::take(&mut self.has_lent_sources) => {
-                session.served_write_parts().for_each(|part| *part = Span::of(part.as_volatile().to_vec()));
-                session.served.send_writes_first();
+                session.detach_served_writes(|part| Span::of(part.as_volatile().to_vec()));
             }
             _ => {}
         }

@@ -157,7 +157,7 @@ impl Transfers {
         chunk.state = if is_read && chunk.is_staged { ChunkState::AwaitsCopy } else { ChunkState::Done };
         if rail != SERVED {
             let (sent, received) = if is_read { (0, chunk.len) } else { (chunk.len, 0) };
-            session.rails.record_traffic(rail, sent, received, Some(now));
+            session.record_transfer(rail, sent, received, now);
             transfer.unconfirmed_rails |= u8::from(!is_read && !rail_set.limits().confirms_writes) << rail;
         }
         self.chunks_completed += 1;
@@ -184,7 +184,7 @@ impl Transfers {
             self.settle(handle);
         }
         // The bytes of a write that has been reported as cancelled must not come after those of a later one.
-        if session.rails.any_up() && self.unconfirmed.is_empty() && self.abandoned.is_empty() {
+        if session.is_any_rail_up() && self.unconfirmed.is_empty() && self.abandoned.is_empty() {
             self.give_turns(io, session, rail_set);
         }
         self.barriers.send(session);
@@ -202,7 +202,7 @@ impl Transfers {
             let (has_failed, is_write, mut unsettled_rails) = (transfer.failure.is_some(), !transfer.is_read(), 0);
             for (_, chunk) in transfer.chunks_mut() {
                 let ChunkState::InFlight(rail @ ..SERVED, _) = chunk.state else { continue };
-                let is_settled = session.rails.is_settled(rail);
+                let is_settled = session.is_rail_settled(rail);
                 if rail_set.has_link(rail) || !(is_settled || has_failed) {
                     continue;
                 }

@@ -48,11 +48,11 @@ pub struct Batching {
 impl Framed {
     /// Hands the session what has been packed.
     pub fn queue_packed(&mut self) {
-        if self.session.outbound.ended || self.session.ending().is_some() {
+        if self.session.has_queued_end() || self.session.ending().is_some() {
             return;
         }
         match self.page.take_records() {
-            Ok(Some((records, totals))) => self.session.outbound.push_records(records, totals),
+            Ok(Some((records, totals))) => self.session.push_records(records, totals),
             Ok(None) => {}
             Err(error) => self.session.fail(error),
         }
@@ -70,12 +70,11 @@ impl Framed {
     pub fn publish_limit(&self) {
         if self.is_send_closed || self.session.ending().is_some() {
             self.page.block_writes();
-        } else if self.session.streams.has_waiting_records() {
+        } else if self.session.has_waiting_records() {
             // Any thread may give the window to those records, so none of it can be promised to the writer.
             self.page.cursor().set_limit(0);
         } else {
-            let outbound = &self.session.outbound;
-            self.page.allow(outbound.max_payload().min(outbound.room() as usize));
+            self.page.allow(self.session.max_payload().min(self.session.free_window() as usize));
         }
     }
 }
@@ -109,11 +108,11 @@ impl Connection {
         };
         framed.transmit(io);
         io.bursts.extend(io.platform.now());
-        let (outbound, batching) = (&framed.session.outbound, &mut framed.batching);
-        let is_outrunning_polls = batching.is_bursty || outbound.messages - batching.messages_at_poll > 1;
+        let (session, batching) = (&framed.session, &mut framed.batching);
+        let is_outrunning_polls = batching.is_bursty || session.sent().messages - batching.messages_at_poll > 1;
         // A round of many connections takes so long that another thread polls between any two of this page's messages.
         batching.is_in_round = has_come_back && follows_another;
-        if is_outrunning_polls || batching.is_in_round || outbound.has_queued() {
+        if is_outrunning_polls || batching.is_in_round || session.has_queued() {
             framed.page.cursor().cork();
         }
         batching.is_active = true;
@@ -153,12 +152,12 @@ impl Connection {
         if has_packed {
             io.bursts.extend(io.platform.now());
         }
-        let (outbound, batching) = (&framed.session.outbound, &mut framed.batching);
+        let (session, batching) = (&framed.session, &mut framed.batching);
         if page_policy == PagePolicy::Release {
-            batching.is_bursty = outbound.messages - batching.messages_at_poll > 1;
-            batching.messages_at_poll = outbound.messages;
+            batching.is_bursty = session.sent().messages - batching.messages_at_poll > 1;
+            batching.messages_at_poll = session.sent().messages;
         }
-        let keeps_page = framed.page.is_open() && (page_policy == PagePolicy::SendOnly || outbound.has_queued());
+        let keeps_page = framed.page.is_open() && (page_policy == PagePolicy::SendOnly || session.has_queued());
         batching.is_active = keeps_page || keeps_cork;
         if !keeps_page {
             has_changed |= self.release_page_after_burst();

@@ -49,7 +49,7 @@ impl Framed {
         let record = message.record();
         let page_size = buffers.page_size();
         let is_offered = self.session.should_offer(record.len, false);
-        let is_record = !is_offered && record.size() <= page_size.min(self.session.outbound.max_payload());
+        let is_record = !is_offered && record.size() <= page_size.min(self.session.max_payload());
         let tail = if is_record { self.page.lend_tail(record) } else { None };
         if let Some(tail) = tail {
             return Ok(SendOutcome::NeedsCopy(Room::Record(tail)));
@@ -78,14 +78,14 @@ impl Framed {
                 return Ok(SendOutcome::Blocked(awaited));
             }
         }
-        self.session.outbound.begin(record.len, record.tag, is_offered);
+        self.session.begin_message(record.len, record.tag, is_offered);
         Ok(SendOutcome::Queued)
     }
 
     /// `None` if the window admits a message with this charge. Otherwise the peer is told that one waits.
     pub(super) fn admit_or_block(&mut self, charge: u64, polled: Polled) -> Result<Option<Awaited>, Interrupted> {
         self.queue_packed();
-        if self.session.outbound.admits(charge) {
+        if self.session.admits(charge) {
             return Ok(None);
         }
         if polled == Polled::NotYet {
@@ -113,7 +113,7 @@ impl Framed {
         }
         self.batching.is_active = true;
         // A record that the window lets in only because nothing else waits must travel alone.
-        if self.session.outbound.room() < record.size() as u64 {
+        if self.session.free_window() < record.size() as u64 {
             self.queue_packed();
         }
         self.publish_limit();
@@ -123,7 +123,7 @@ impl Framed {
     fn open_page(&mut self, buffers: &mut SendBuffers, space: usize, polled: &mut Polled) -> Result<bool, Interrupted> {
         self.queue_packed();
         if self.page.space() < space {
-            let is_in_burst = self.page.is_open() || self.session.outbound.unsupplied() > 0;
+            let is_in_burst = self.page.is_open() || self.session.awaits_supply();
             self.release_page();
             // A poll sends the last page, and mostly gets it back while it is still in the processor's cache.
             if is_in_burst && *polled == Polled::NotYet {
@@ -181,7 +181,7 @@ impl Framed {
 
     /// Each page leaves while the next fills.
     fn supply(&mut self, io: &mut Io, copy: Span) {
-        self.session.outbound.supply(copy);
+        self.session.supply(copy);
         if !self.page.is_open() {
             self.transmit(io);
         }

@@ -284,7 +284,7 @@ impl Connection {
             // A send that can never be admitted is to fail, and one that was overtaken is to tell the peer again.
             (Kind::Framed(framed), Awaited::Window(charge)) => {
                 let session = &framed.session;
-                session.outbound.admits(charge)
+                session.admits(charge)
                     || framed.is_send_closed
                     || session.is_peer_stopped()
                     || session.is_block_overtaken()

@@ -44,7 +44,7 @@ impl Framed {
     pub(in crate::connection) fn queue_waiting_records(&mut self, io: &Io) {
         let Some((records, totals)) = self.session.take_waiting_records(LARGE_MESSAGE) else { return };
         match io.staging.take(records.len()) {
-            Ok(page) => self.session.outbound.push_records(page.into_copy_of(records[..].into()), totals),
+            Ok(page) => self.session.push_records(page.into_copy_of(records[..].into()), totals),
             Err(error) => self.session.fail(error),
         }
     }
@@ -52,16 +52,16 @@ impl Framed {
     /// Returns whether there is more news than at the last call.
     #[inline]
     pub(in crate::connection) fn gather_stream_news(&mut self) -> bool {
-        let has_done = !self.session.streams.finished.is_empty() || !self.stream_loans.leaving.is_empty();
-        std::mem::take(&mut self.session.streams.has_starved) | (has_done && self.gather_done())
+        let has_done = self.session.has_finished_tickets() || !self.stream_loans.leaving.is_empty();
+        self.session.take_starvation() | (has_done && self.gather_done())
     }
 
     /// Returns whether more messages are done than before.
     #[inline(never)]
     fn gather_done(&mut self) -> bool {
-        let (streams, StreamLoans { waiting, leaving, done }) = (&mut self.session.streams, &mut self.stream_loans);
+        let StreamLoans { waiting, leaving, done } = &mut self.stream_loans;
         let before = done.len();
-        for ticket in streams.finished.drain(..) {
+        for ticket in self.session.take_finished_tickets() {
             match waiting.remove(&ticket) {
                 Some(loans) => leaving.push((ticket, loans)),
                 None => done.push(ticket),
@@ -83,7 +83,7 @@ impl Framed {
 
     fn push_to_stream(&mut self, StreamMessage { stream, ticket, .. }: StreamMessage, content: Content<Span>) {
         self.queue_packed();
-        self.session.streams.push(stream, ticket, content, &self.session.outbound);
+        self.session.push_to_stream(stream, ticket, content);
         self.publish_limit();
     }
 }
@@ -96,15 +96,15 @@ impl Connection {
 
     /// Whether a small message for this stream may be sent on stream 0.
     pub fn is_stream_clear(&self, stream: StreamId) -> bool {
-        let streams = self.as_framed().map(|framed| &framed.session.streams);
-        streams.is_some_and(|streams| !streams.has_waiting_records() && streams.first_unsent(stream).is_none())
+        let streams = self.as_framed().map(|framed| &framed.session);
+        streams.is_some_and(|session| !session.has_waiting_records() && session.first_unsent(stream).is_none())
     }
 
     /// For the page's writer. Copies a message of less than [`LARGE_MESSAGE`] bytes.
     pub fn queue_small(&mut self, io: &Io, message: StreamMessage, parts: &[VolatileSlice<'_>]) -> Result<()> {
         let record = Record { len: parts.iter().map(|part| part.len()).sum(), tag: message.tag };
         let framed = self.framed_for(record.len, record.tag)?;
-        if record.size() > framed.session.outbound.max_payload() {
+        if record.size() > framed.session.max_payload() {
             let parts: Vec<_> = parts.iter().copied().map(Part::Copied).collect();
             return self.queue_large(message, record.len, io.staging.stage(&parts)?);
         }
@@ -128,10 +128,10 @@ impl Connection {
 
     /// Gives a starved message its next bytes.
     pub fn supply(&mut self, ticket: Ticket, spans: Vec<Span>) {
-        let is_starved = |framed: &&mut Framed| framed.session.streams.starved().any(|starved| starved == ticket);
+        let is_starved = |framed: &&mut Framed| framed.session.starved().any(|starved| starved == ticket);
         let Some(framed) = self.as_framed_mut().filter(is_starved) else { return };
         for span in spans {
-            framed.borrow_for(ticket, span).for_each(|piece| framed.session.streams.supply(ticket, piece));
+            framed.borrow_for(ticket, span).for_each(|piece| framed.session.supply_stream(ticket, piece));
         }
     }
 
@@ -142,7 +142,7 @@ impl Connection {
 
     /// The oldest message of a stream that has not wholly left. It answers after the connection has closed, too.
     pub fn first_unsent(&self, stream: StreamId) -> Option<Ticket> {
-        self.as_framed()?.session.streams.first_unsent(stream)
+        self.as_framed()?.session.first_unsent(stream)
     }
 
     /// Once the connection has closed, every message that has left is reported as done.
@@ -152,7 +152,7 @@ impl Connection {
         framed.gather_stream_news();
         let StreamLoans { leaving, done, .. } = &mut framed.stream_loans;
         done.extend(leaving.extract_if(.., |_| is_closed).map(|(ticket, _)| ticket));
-        StreamNews { done: std::mem::take(done), starved: framed.session.streams.starved().collect() }
+        StreamNews { done: std::mem::take(done), starved: framed.session.starved().collect() }
     }
 
     /// Whether its peer can read pieces of a `Staging`'s files where they lie.

@@ -59,12 +59,12 @@ impl Framed {
         if let Some(awaited) = awaited {
             return Ok(SendOutcome::Blocked(awaited));
         }
-        self.session.outbound.begin(len, tag, self.session.should_offer(len, true));
+        self.session.begin_message(len, tag, self.session.should_offer(len, true));
         for part in parts {
             match part {
                 Part::Copied(bytes) => self.supply_all(io, buffers, *bytes)?,
                 Part::Uncopied(span) => {
-                    self.rails.cut_for_devices(span.clone()).for_each(|span| self.session.outbound.supply(span))
+                    self.rails.cut_for_devices(span.clone()).for_each(|span| self.session.supply(span))
                 }
             }
         }

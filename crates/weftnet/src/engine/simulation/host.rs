@@ -66,9 +66,6 @@ impl Host {
         });
         let diallers = diallers.collect();
         let background_policy = random.pick(&[PagePolicy::SendOnly, PagePolicy::Release]);
-        if background_policy == PagePolicy::Release {
-            engine.defer_copies();
-        }
         platform.wake();
         Self {
             index,
@@ -164,7 +161,6 @@ impl Host {
             }
         }
         self.engine.poll(self.background_policy, PollScope::All);
-        self.copy(Self::poll_as_another_thread);
         if self.engine.has_notices() {
             self.wake_users();
         }
@@ -184,8 +180,6 @@ impl Host {
             self.engine.start_spinning();
             self.engine.poll(PagePolicy::Release, PollScope::Data);
         }
-        // Other threads' users may act while this one copies.
-        self.copy(|host| host.act(scenario, ledger, may_end));
         self.act(scenario, ledger, may_end);
         match self.random.below(8) {
             0..4 => self.users_due = Some(self.platform.now() + Duration::from_micros(5)),
@@ -209,23 +203,6 @@ impl Host {
                 }
             }
         }
-    }
-
-    /// Makes the deferred copies. Now and then `meanwhile` comes first, as the engine is unlocked.
-    fn copy(&mut self, meanwhile: impl FnOnce(&mut Self)) {
-        if self.engine.has_copies() {
-            cover("a copy is deferred");
-            let copies = self.engine.take_copies();
-            if self.random.one_in(2) {
-                meanwhile(self);
-            }
-            copies.run();
-            self.engine.finish_copies(copies);
-        }
-    }
-
-    fn poll_as_another_thread(&mut self) {
-        self.engine.poll(PagePolicy::Release, PollScope::Data);
     }
 
     fn pause(&mut self) {

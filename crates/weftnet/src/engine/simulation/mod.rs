@@ -34,7 +34,6 @@ const SITUATIONS: &[&str] = &[
     "a connection fails",
     "a connection has no rail",
     "a connection is trimmed",
-    "a copy is deferred",
     "a dial is repeated",
     "a join finds the old link open",
     "a lent buffer is sent",

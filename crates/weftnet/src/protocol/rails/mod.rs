@@ -17,7 +17,7 @@ use super::silence::Silence;
 use super::wire::{Frame, HEADER, Head, Header, MAX_RAILS};
 use super::{require, violation};
 use crate::Result;
-use crate::memory::Assembly;
+use crate::memory::Block;
 use crate::rma::RemoteAddress;
 
 /// How far a page may be ahead of the oldest that has not arrived. This bounds the receiver's memory.
@@ -74,7 +74,7 @@ pub struct Rails<P> {
     unsent: BTreeMap<u64, Sequenced<P>>,
     expected: u64,
     /// The kinds and bodies of the pages that came ahead of `expected`.
-    out_of_order: BTreeMap<u64, (u8, Assembly)>,
+    out_of_order: BTreeMap<u64, (u8, Block)>,
 }
 
 impl<P: Payload> Rails<P> {
@@ -208,13 +208,13 @@ impl<P: Payload> Rails<P> {
         Ok(Some(self.expected + ahead))
     }
 
-    pub fn keep_early(&mut self, number: u64, kind: u8, body: Assembly) -> Result<()> {
+    pub fn keep_early(&mut self, number: u64, kind: u8, body: Block) -> Result<()> {
         let earlier_copy = self.out_of_order.insert(number, (kind, body));
         require(earlier_copy.is_none(), "a page came twice")
     }
 
     /// A page that came early, and is now the next.
-    pub fn next_in_order(&mut self) -> Option<(u8, Assembly)> {
+    pub fn next_in_order(&mut self) -> Option<(u8, Block)> {
         let page = self.out_of_order.first_entry().filter(|entry| *entry.key() == self.expected)?.remove();
         self.expected += 1;
         Some(page)

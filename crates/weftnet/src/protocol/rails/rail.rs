@@ -9,7 +9,7 @@ use crate::protocol::delivery_rate::{DeliveryRate, InFlight};
 use crate::protocol::fragments::{OutgoingFrame, Payload};
 use crate::protocol::require;
 use crate::protocol::silence::Silence;
-use crate::protocol::wire::{Frame, Header};
+use crate::protocol::wire::{Frame, HEADER, Header};
 
 /// What a rail's handshake has settled.
 #[derive(Clone, Copy, Debug, Default)]
@@ -170,13 +170,26 @@ impl<P: Payload> Rail<P> {
         self.transmit(Header { sequence: page.sequence as u32, ..header }, page.frame, now)
     }
 
-    /// It must be able to carry the frame.
-    pub fn transmit(&mut self, header: Header, outgoing: OutgoingFrame<P>, now: Instant) -> Transmit<P> {
-        let header = Header { cookie: self.terms.peer_cookie, pages_received: self.received, ..header };
-        let head = outgoing.frame.encode(header);
+    /// Completes the header of a sequenced page that has `len` bytes after its header, and that is not kept.
+    #[inline]
+    pub fn transmit_unkept(&mut self, header: Header, len: usize, now: Instant) -> Header {
+        self.sent = self.sent.wrapping_add(1);
+        self.bytes.sent += (HEADER + len) as u64;
+        self.stamp(header, now)
+    }
+
+    /// Adds this rail's part to a header that is about to leave.
+    #[inline]
+    fn stamp(&mut self, header: Header, now: Instant) -> Header {
         self.reported = self.received;
         self.is_state_due = false;
         self.last_sent = now;
+        Header { cookie: self.terms.peer_cookie, pages_received: self.received, ..header }
+    }
+
+    /// It must be able to carry the frame.
+    pub fn transmit(&mut self, header: Header, outgoing: OutgoingFrame<P>, now: Instant) -> Transmit<P> {
+        let head = outgoing.frame.encode(self.stamp(header, now));
         self.bytes.sent += (head.len() + outgoing.payload_size()) as u64;
         let write = outgoing.write.and_then(|write| Some((write.keys[self.id]?.plus(write.offset), write.data)));
         let is_fragment = matches!(outgoing.frame, Frame::First { .. } | Frame::More { .. });

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::rail::Rail;
 use super::{REORDER_PAGES, RailId, Rails, Sequenced, Transmit};
 use crate::protocol::fragments::{OutgoingFrame, Payload};
-use crate::protocol::wire::{Frame, Header};
+use crate::protocol::wire::{Frame, Header, kind};
 
 /// A rail may have its share of the window in flight, going by its rate: with more, a slow rail would hold up the
 /// others. It may always have this much, so that its rate can be learnt.
@@ -37,6 +37,18 @@ impl<P: Payload> Rails<P> {
             return Some(self.rails[index].transmit_sequenced(header, page, self.keeps_pages, now));
         }
         self.next_unsequenced(ready, header, now)
+    }
+
+    /// Numbers a page of `len` bytes of records for the only rail, unless pages are kept or the rail has no credit.
+    #[inline]
+    pub fn transmit_unkept_records(&mut self, header: Header, len: usize, now: Instant) -> Option<Header> {
+        let [rail] = &mut self.rails[..] else { return None };
+        if self.keeps_pages || !rail.is_up() || !rail.has_credit() || !self.rail_bound.is_empty() {
+            return None;
+        }
+        let header = Header { kind: kind::RECORDS, sequence: self.next_sequence as u32, ..header };
+        self.next_sequence += 1;
+        Some(rail.transmit_unkept(header, len, now))
     }
 
     /// Returns the rail's index too.

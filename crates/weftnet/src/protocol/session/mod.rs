@@ -1,10 +1,10 @@
 //! An open connection: both directions, their acknowledgements, heartbeats, and the goodbye.
 
 mod healing;
+mod sending;
 mod streaming;
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use streaming::next_in_turn;
@@ -19,7 +19,7 @@ use super::stream_credit::StreamLimits;
 use super::streams::Streams;
 use super::wire::{DONE, END_SEEN, Frame, Header, ON_STREAM, PLACING, kind, payload_in};
 use super::{Hello, Inbox, require};
-use crate::memory::{Assembly, DeferredCopy, Source, VolatileSlice};
+use crate::memory::{Source, VolatileSlice};
 use crate::{Error, ErrorKind, Result};
 
 /// How long an acknowledgement waits for a page to ride on.
@@ -66,16 +66,17 @@ struct Blocked {
 #[derive(Debug)]
 pub struct Session<P> {
     /// The dialler has named more than one rail.
-    pub has_several_rails: bool,
+    has_several_rails: bool,
     /// Both ends have agreed to outlive the last rail.
-    pub is_resumable: bool,
+    is_resumable: bool,
     outage: Outage,
-    pub outbound: Outbound<P>,
-    pub streams: Streams<P>,
-    pub served: ServedQueue<P>,
+    pub(super) outbound: Outbound<P>,
+    pub(super) streams: Streams<P>,
+    served: ServedQueue<P>,
+    is_held_back: bool,
     /// For [`next_in_turn`].
     turn: usize,
-    pub rails: Rails<P>,
+    pub(super) rails: Rails<P>,
     inbound: Inbound,
     control: VecDeque<Frame>,
     sends: bool,
@@ -116,6 +117,7 @@ impl<P: Payload> Session<P> {
             outbound: Outbound::new(theirs.window, page, write),
             served: ServedQueue::default(),
             streams: Streams::new(StreamLimits::of(theirs)),
+            is_held_back: false,
             turn: 0,
             rails: Rails::new(has_several_rails || resume_timeout.is_some(), theirs.window, page),
             inbound: Inbound::new(ours, theirs.can_send_to(ours)),
@@ -257,11 +259,6 @@ impl<P: Payload> Session<P> {
         self.control.push_back(frame);
     }
 
-    /// Empty this after each page.
-    pub fn deferred_copies(&mut self) -> &mut Vec<Arc<DeferredCopy>> {
-        &mut self.inbound.copies
-    }
-
     /// Once there is one, close every rail.
     pub fn ending(&self) -> Option<&Ending> {
         self.ending.as_ref()
@@ -326,11 +323,11 @@ impl<P: Payload> Session<P> {
         }
         let early = self.rails.handle_page(rail, header, body.len(), now)?;
         if let Some(number) = early {
-            self.rails.keep_early(number, header.kind, Assembly::of(body, &mut self.inbound.copies)?)?;
+            self.rails.keep_early(number, header.kind, body.into_block()?)?;
         } else {
             self.handle_frame(header.kind, body, now, upper)?;
             while let Some((kind, body)) = self.rails.next_in_order() {
-                self.handle_frame(kind, body.into_source(), now, upper)?;
+                self.handle_frame(kind, Source::Kept(body), now, upper)?;
             }
         }
         require(self.control.len() <= QUEUED_CONTROL, "it does not take the answers that it asks for")?;
@@ -450,6 +447,7 @@ impl<P: Payload> Session<P> {
             || self.flush_wanted > self.outbound.acknowledged
     }
 
+    #[inline]
     fn header(&self) -> Header {
         let (messages_received, consumed) = (self.inbox().messages, self.inbound.consumed);
         Header { flags: self.flags, messages_received, consumed, ..Header::default() }
@@ -458,11 +456,9 @@ impl<P: Payload> Session<P> {
     fn next_page(&mut self, ready: u8, now: Instant) -> Option<Transmit<P>> {
         let header = self.header();
         let fresh = || {
-            let frame = self
-                .control
-                .pop_front()
-                .map(Into::into)
-                .or_else(|| next_in_turn(&mut self.turn, &mut self.outbound, &mut self.streams, &mut self.served));
+            let frame = self.control.pop_front().map(Into::into).or_else(|| {
+                next_in_turn(&mut self.turn, &mut self.outbound, &mut self.streams, &mut self.served, self.is_held_back)
+            });
             frame.or_else(|| {
                 if self.blocked != self.blocked_said {
                     self.blocked_said = self.blocked;
@@ -484,12 +480,16 @@ impl<P: Payload> Session<P> {
             }
             return None;
         };
-        let Header { flags, messages_received, consumed, .. } = header;
+        self.note_transmitted(header, now);
+        Some(transmit)
+    }
+
+    #[inline]
+    fn note_transmitted(&mut self, Header { flags, messages_received, consumed, .. }: Header, now: Instant) {
         self.reported = Reported { flags, messages_received, consumed };
         if self.outbound.acknowledged < self.outbound.messages {
             self.unacknowledged_since.get_or_insert(now);
         }
         self.ack_at = None;
-        Some(transmit)
     }
 }

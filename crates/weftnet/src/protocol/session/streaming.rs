@@ -6,7 +6,7 @@ use crate::protocol::outbound::Outbound;
 use crate::protocol::record::{RecordTotals, fragmented_charge};
 use crate::protocol::served::ServedQueue;
 use crate::protocol::streams::Streams;
-use crate::protocol::{Payload, StreamId, Ticket};
+use crate::protocol::{Content, Payload, StreamId, Ticket};
 
 impl<P: Payload> Session<P> {
     /// Withdraws what has not wholly left on a stream. Returns the oldest such message.
@@ -16,9 +16,45 @@ impl<P: Payload> Session<P> {
         Some(first)
     }
 
-    /// Call this before the END. Returns whether a message will never arrive.
-    pub fn stop_streams(&mut self) -> bool {
-        self.streams.stop().map(|abandons| self.control.extend(abandons)).is_some()
+    /// Queues a message on a stream. Everything that was queued on stream 0 before it arrives first.
+    pub fn push_to_stream(&mut self, stream: StreamId, ticket: Ticket, content: Content<P>) {
+        self.streams.push(stream, ticket, content, &self.outbound);
+    }
+
+    /// The oldest message of a stream that has not wholly left.
+    pub fn first_unsent(&self, stream: StreamId) -> Option<Ticket> {
+        self.streams.first_unsent(stream)
+    }
+
+    /// Whether small messages wait on streams for room in the window.
+    #[inline]
+    pub fn has_waiting_records(&self) -> bool {
+        self.streams.has_waiting_records()
+    }
+
+    /// The messages that wait for more of their bytes.
+    pub fn starved(&self) -> impl Iterator<Item = Ticket> {
+        self.streams.starved()
+    }
+
+    /// Whether a message has run out of bytes since the last call.
+    #[inline]
+    pub fn take_starvation(&mut self) -> bool {
+        std::mem::take(&mut self.streams.has_starved)
+    }
+
+    pub fn supply_stream(&mut self, ticket: Ticket, part: P) {
+        self.streams.supply(ticket, part);
+    }
+
+    #[inline]
+    pub fn has_finished_tickets(&self) -> bool {
+        !self.streams.finished.is_empty()
+    }
+
+    /// The messages that have left or been cancelled since the last call.
+    pub fn take_finished_tickets(&mut self) -> impl Iterator<Item = Ticket> {
+        self.streams.finished.drain(..)
     }
 
     /// The reader has taken a stream's message. Returns whether the peer is to be told now.
@@ -28,7 +64,7 @@ impl<P: Payload> Session<P> {
     }
 
     /// Takes the next page of the records that wait on streams, of up to `most` bytes, if the window has room. The caller must
-    /// push it to `outbound` next.
+    /// give that page to [`Self::push_records`] next.
     pub fn take_waiting_records(&mut self, most: usize) -> Option<(Vec<u8>, RecordTotals)> {
         let first = self.streams.next_record_size()?;
         if !self.outbound.admits(first as u64) {
@@ -46,17 +82,18 @@ pub(super) fn next_in_turn<P: Payload>(
     outbound: &mut Outbound<P>,
     streams: &mut Streams<P>,
     served: &mut ServedQueue<P>,
+    is_held_back: bool,
 ) -> Option<OutgoingFrame<P>> {
     if served.must_go_first() {
-        return served.next_frame(outbound.max_payload());
+        return served.next_frame(outbound.max_payload(), is_held_back);
     }
     (0..3).find_map(|_| {
         *turn = (*turn + 1) % 3;
         match *turn {
             0 => outbound.next_frame(),
-            1 => served.next_frame(outbound.max_payload()),
+            1 => served.next_frame(outbound.max_payload(), is_held_back),
             // A message of stream 0 may stand for an earlier one of any stream.
-            _ if streams.is_idle() || streams.is_held_back || outbound.has_open_message() => None,
+            _ if streams.is_idle() || is_held_back || outbound.has_open_message() => None,
             _ => streams.next_frame(outbound),
         }
     })
