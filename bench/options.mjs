@@ -4,7 +4,7 @@ import { parseArgs } from 'node:util'
 import { PATTERN_TESTS } from './patterns.mjs'
 
 const MESSAGE_TESTS = ['rtt', 'stream', 'paced', 'crowded']
-const TESTS = [...MESSAGE_TESTS, ...Object.keys(PATTERN_TESTS)]
+const TESTS = [...MESSAGE_TESTS, ...Object.keys(PATTERN_TESTS), 'threads']
 /** The default `maxMessageSize`, which the peers keep. */
 const LARGEST_SIZE = 64 << 20
 const DEFAULTS = {
@@ -12,7 +12,7 @@ const DEFAULTS = {
     'weftnet,weftnet-zero-copy,weftnet-rust,weftnet-rust-many,weftnet-endpoint,net-batched,zeromq,grpc,nats,bare-c',
   tests: TESTS.join(),
   sizes: '8,64,4096,65536,1048576,16777216',
-  // For all but `rtt` and `stream`.
+  // For all but `rtt`, `stream` and `threads`.
   'request-sizes': '64',
   rounds: '3',
   seconds: '1',

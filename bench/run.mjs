@@ -50,7 +50,12 @@ const isDefaultOnConnectionless = (test, size) => (test === 'stream' ? size === 
 const runsEndpoint = (provider, test, size) =>
   BARE_PROGRAMS[provider] === 'fabric' && !WAKING_TESTS.includes(test) && size <= 4 << 20
 
+/** One thread sends a message and then reads it, so the message has to fit the window. */
+const runsThreads = (provider, peer, size) =>
+  peer === 'weftnet-rust' && ['tcp', 'shm'].includes(provider) && size <= 1 << 20
+
 function applies({ provider, peer }, test, size) {
+  if (test === 'threads') return runsThreads(provider, peer, size)
   const isConnectionless = !(provider in BARE_PROGRAMS)
   if (isConnectionless && !ON_ANY_PROVIDER.test(peer)) return false
   if (isConnectionless && !options.hasNamedProviders && !isDefaultOnConnectionless(test, size)) return false
@@ -64,10 +69,10 @@ function applies({ provider, peer }, test, size) {
 const options = readOptions([...Object.keys(PEERS), 'grpc', 'nats'])
 const { peers, tests, provider: providers } = options
 const settings = providers.flatMap((provider) => peers.map((peer) => ({ provider, peer })))
-const sizesOf = (test) => (test === 'rtt' || test === 'stream' ? options.sizes : options['request-sizes'])
+const sizesOf = (test) => (['rtt', 'stream', 'threads'].includes(test) ? options.sizes : options['request-sizes'])
 if (!tests.some((test) => sizesOf(test).some((size) => settings.some((setting) => applies(setting, test, size)))))
   refuse(
-    'nothing to run: weftnet-zero-copy is for streams of 64 KiB or more, weftnet-rust-many for smaller ones, bare-c and weftnet-endpoint for rtt and stream, and grpc and nats for calls and topics on tcp',
+    'nothing to run: weftnet-zero-copy is for streams of 64 KiB or more, weftnet-rust-many for smaller ones, bare-c and weftnet-endpoint for rtt and stream, grpc and nats for calls and topics on tcp, and threads for weftnet-rust up to 1 MiB',
   )
 
 function start([program, ...words]) {
@@ -88,7 +93,13 @@ async function crowd() {
   return () => Promise.all(workers.map((worker) => worker.terminate()))
 }
 
+async function measureThreads(provider, size) {
+  const running = start([at('../target/release/weftnet-threads'), provider, size, options.seconds])
+  return running.next().finally(running.stop)
+}
+
 async function measure({ provider, peer }, test, size) {
+  if (test === 'threads') return measureThreads(provider, size)
   if (test in PATTERN_TESTS) return measurePattern({ provider, peer }, test, size, options.seconds)
   const command = (role, port) => [
     ...PEERS[peer](provider),
@@ -173,6 +184,12 @@ const COLUMNS = {
   calls: (row) => ({ 'calls/s': withSpread(row.messagesPerSecond, short), ...percentiles(row) }),
   'beside-bulk': (row) => ({ ...percentiles(row), 'bulk MB/s': withSpread(row.bulkMegabytesPerSecond) }),
   'fan-out': (row) => ({ 'publishes/s': withSpread(row.messagesPerSecond, short) }),
+  threads: (row) => ({
+    tls: row.provider === 'tcp',
+    'one thread, messages/s': withSpread(row.oneThread, short),
+    'two threads': withSpread(row.twoThreads, short),
+    gain: withSpread(row.gain),
+  }),
   rtt: latencies,
   paced: latencies,
   // A rate counts the stalls that a median would hide.

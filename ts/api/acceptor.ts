@@ -1,12 +1,13 @@
 // What a listener and a mesh share: the engine's listener, its callers and its connections.
 import { AsyncResource } from 'node:async_hooks'
 import { X509Certificate } from 'node:crypto'
-import type { Caller, ConnectionSettings, Core, ListenerEvent, Outcome } from '../binding'
+import type { Caller, ConnectionSettings, ListenerEvent, Outcome } from '../binding'
 import { named } from '../common/address'
 import { addressesOf } from '../common/checks'
 import { errorAt, errorOf, type WeftError } from '../common/errors'
 import { deferred, warnUnlessObserved } from '../common/promises'
 import type { Address, Deadline, ListenOptions } from '../common/types'
+import type { Calls } from '../runtime/calls'
 import type { Driver } from '../runtime/driver'
 import { KeepAlive } from '../runtime/keep-alive'
 import { Connection } from './connection'
@@ -49,7 +50,7 @@ export class Acceptor {
   ): Promise<Acceptor> {
     const [addresses, listening] = [addressesOf(address, options), listenSettings(options, isMesh)]
     const admit = options?.admit?.bind(options)
-    const outcome = await manager.run((core, task) => core.listen(task, addresses, settings, listening))
+    const outcome = await manager.run((core, task) => core.control.listen(task, addresses, settings, listening))
     return new Acceptor(manager, outcome, settings, admit)
   }
 
@@ -86,7 +87,7 @@ export class Acceptor {
    */
   #takeEvents(takesAll = this.member !== undefined): void {
     const { core } = this.driver
-    for (let event = core.nextListenerEvent(this.id); event; event = core.nextListenerEvent(this.id)) {
+    for (let event = core.control.nextListenerEvent(this.id); event; event = core.control.nextListenerEvent(this.id)) {
       this.context.runInAsyncScope(this.#handleEvent, this, event)
       if (takesAll || !this.driver.shouldYield()) continue
       this.#takeEventsSoon()
@@ -116,7 +117,7 @@ export class Acceptor {
     if (error.code === 'EMFILE' || error.code === 'ENOMEM') warnUnlessObserved(error, () => isHeard)
   }
 
-  async #decide({ link, remoteAddress, metadata, certificate }: Caller): Promise<void> {
+  async #decide({ handshake, remoteAddress, metadata, certificate }: Caller): Promise<void> {
     let isAdmitted = false
     try {
       const proved = certificate && { certificate: new X509Certificate(certificate) }
@@ -125,7 +126,7 @@ export class Acceptor {
       this.#admitErrors.set(JSON.stringify(remoteAddress), error)
       this.driver.soon(() => this.driver.soon(() => this.#admitErrors.delete(JSON.stringify(remoteAddress))))
     }
-    this.driver.update((core) => core.decide(link, isAdmitted))
+    this.driver.update((core) => core.control.decide(handshake, isAdmitted))
   }
 
   #explain(error: WeftError): WeftError {
@@ -153,11 +154,11 @@ export class Acceptor {
 
   /** Takes no more connections. Resolves when the ports are free, which those that can resume put off until they have closed. */
   drain(): Promise<void> {
-    this.#stop((core) => core.drainListener(this.id))
+    this.#stop((core) => core.control.drainListener(this.id))
     return this.#portsFree.promise
   }
 
-  #stop(inEngine: (core: Core) => void): void {
+  #stop(inEngine: (core: Calls) => void): void {
     if (this.#isClosed) return
     this.#keepAlive.set(true)
     this.isStopped = true
@@ -167,7 +168,7 @@ export class Acceptor {
 
   /** Resolves when the ports are free and, unless they are kept, the connections have closed. */
   async close(deadline: Deadline, keepsConnections: boolean): Promise<void> {
-    if (keepsConnections) this.#stop((core) => core.stopListening(this.id))
+    if (keepsConnections) this.#stop((core) => core.control.stopListening(this.id))
     else void this.drain()
     try {
       if (!keepsConnections) await closeAll(this.#states, deadline)

@@ -47,7 +47,7 @@ export class ConnectionState implements ConnectionHandler {
   readonly #ended = deferred<void>()
   readonly #keepAlive: KeepAlive
   #remote: RemoteMemory | undefined
-  #lastStats: ReturnType<Driver['core']['stats']> | undefined
+  #lastStats: ReturnType<Driver['core']['connections']['stats']> | undefined
   #wantsRef = true
   #isHandedOut = false
   #isObserved = false
@@ -63,7 +63,7 @@ export class ConnectionState implements ConnectionHandler {
     this.id = id
     this.#emitter = emitter
     this.#keepAlive = new KeepAlive(driver)
-    this.description = driver.core.describe(id)
+    this.description = driver.core.connections.describe(id)
     this.sender = new Sender(driver, id, this.description, (reason) => this.destroy(reason))
     this.receiver = new Receiver(driver, id, this.description, emitter, this.#context, (reason) => this.destroy(reason))
     driver.addConnection(id, this)
@@ -90,7 +90,7 @@ export class ConnectionState implements ConnectionHandler {
     if (bits & Notice.Writable && !this.info) this.sender.sendQueued()
     if (bits & Notice.Status && !this.info) this.#handleStatus(this.#driver.status(this.id))
     if (bits & Notice.RemoteMemory && !this.info) this.#handleRemoteMemory()
-    if (bits & Notice.Idle && !this.info) this.#driver.update((core) => core.trim(this.id))
+    if (bits & Notice.Idle && !this.info) this.#driver.update((core) => core.connections.trim(this.id))
   }
 
   #handleRemoteMemory(closedWith?: Error): void {
@@ -100,8 +100,8 @@ export class ConnectionState implements ConnectionHandler {
 
   #announceRails(): void {
     const { core } = this.#driver
-    if (!this.#hasForeignRail && core.describe(this.id).hasForeignRail) this.#warnOfForeignRail()
-    for (let change = core.takeRailChange(this.id); change; change = core.takeRailChange(this.id)) {
+    if (!this.#hasForeignRail && core.connections.describe(this.id).hasForeignRail) this.#warnOfForeignRail()
+    for (let change = core.connections.takeRailChange(this.id); change; change = core.connections.takeRailChange(this.id)) {
       RAIL.publish({ connection: this.#emitter, ...change })
       if (this.#isHandedOut) emitIn(this.#context, this.#emitter, 'rail', change)
     }
@@ -132,7 +132,7 @@ export class ConnectionState implements ConnectionHandler {
   #finish({ acknowledged }: Status): void {
     const { core } = this.#driver
     const { remoteAddress } = this.description
-    const failure = core.failure(this.id)
+    const failure = core.connections.failure(this.id)
     const sendError = this.sender.hasUnsent()
       ? errorAt(remoteAddress, 'ERR_CLOSED', 'the peer has closed the connection, and takes no more messages')
       : undefined
@@ -146,7 +146,7 @@ export class ConnectionState implements ConnectionHandler {
     if (own || this.#hasObserver()) markObserved(error)
 
     // The receiver is about to take all that is unread.
-    this.#lastStats = { ...core.stats(this.id), unreadBytes: 0 }
+    this.#lastStats = { ...core.connections.stats(this.id), unreadBytes: 0 }
     this.info = { ...(error && { error }), messagesAcknowledged: acknowledged, pendingKeys: this.sender.pendingKeys }
     this.receiver.close()
     this.receiver.end(closedWith, !failure || own?.hasReason === false)
@@ -238,7 +238,7 @@ export class ConnectionState implements ConnectionHandler {
       else if (this.#isHandedOut) void this.#closed.promise.then(() => resolve())
       else resolve()
     })
-    this.#driver.update((core) => core.stopReading(this.id))
+    this.#driver.update((core) => core.connections.stopReading(this.id))
     this.sender.end()
     if (deadline.timeoutMs === 0) expire(timedOut(this.description.remoteAddress, 'close', 0))
     return promise
@@ -269,7 +269,7 @@ export class ConnectionState implements ConnectionHandler {
         ? reason
         : errorAt(this.description.remoteAddress, 'ERR_CLOSED', why, reason === undefined ? {} : { cause: reason })
     this.#destroyed = { error, hasReason: reason !== undefined }
-    this.#driver.update((core) => core.destroy(this.id))
+    this.#driver.update((core) => core.connections.destroy(this.id))
     this.#handleStatus(this.#driver.status(this.id))
   }
 
@@ -299,19 +299,19 @@ export class ConnectionState implements ConnectionHandler {
 
   /** Takes what has reached this host first, so it knows of a peer that went away while this process was frozen. */
   isLiveAfterPolling(): boolean {
-    return !this.info && this.#driver.update((core) => core.isLiveAfterPolling(this.id))
+    return !this.info && this.#driver.update((core) => core.connections.isLiveAfterPolling(this.id))
   }
 
   measureProgress(): Progress {
-    return this.#driver.core.progress(this.id)
+    return this.#driver.core.connections.progress(this.id)
   }
 
   availableBuffers(fewest: boolean): number {
-    return this.info ? 0 : this.#driver.update((core) => core.availableBuffers(this.id, fewest))
+    return this.info ? 0 : this.#driver.update((core) => core.buffers.availableBuffers(this.id, fewest))
   }
 
   stats(): ConnectionStats {
-    const stats = structuredClone(this.#lastStats) ?? this.#driver.core.stats(this.id)
+    const stats = structuredClone(this.#lastStats) ?? this.#driver.core.connections.stats(this.id)
     return { ...stats, unreadBytes: stats.unreadBytes + this.receiver.unreadBytes, waitingFor: stats.waitingFor }
   }
 }

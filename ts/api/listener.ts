@@ -68,7 +68,7 @@ export class Listener extends EventEmitter<ListenerEvents> implements AsyncItera
       if (waiter) waiter.resolve(connection)
       else emitIn(this.#acceptor.context, this, 'connection', connection)
     }
-    this.#acceptor.driver.core.setBacklog(this.#acceptor.id, this.#backlog.size)
+    this.#acceptor.driver.core.control.setBacklog(this.#acceptor.id, this.#backlog.size)
     if (!this.#acceptor.isStopped) return
     for (const waiter of this.#waiters.drain())
       waiter.reject(errorAt(this.address, 'ERR_CLOSED', 'the listener is closed'))

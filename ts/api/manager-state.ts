@@ -85,14 +85,14 @@ export class ManagerState {
 
   async dial({ addresses, settings, dialling, signal, keepsAlive }: Dial): Promise<[Connection, ConnectionState]> {
     const { driver } = this
-    const { id } = await this.run((core, task) => core.connect(task, addresses, settings, dialling), signal, keepsAlive)
+    const { id } = await this.run((core, task) => core.control.connect(task, addresses, settings, dialling), signal, keepsAlive)
     const [connection, state] = Connection.open(driver, id as number)
     this.adopt(connection, state, settings)
     return [connection, state]
   }
 
   stats(): ManagerStats {
-    const counters = this.#driver?.core.managerStats() ?? structuredClone(UNUSED)
+    const counters = this.#driver?.managerStats() ?? structuredClone(UNUSED)
     return { connections: this.connections.size, ...counters, ...this.#finalTotals }
   }
 

@@ -100,14 +100,14 @@ export class Mesh extends EventEmitter<MeshEvents> implements AsyncDisposable {
     signal?.throwIfAborted()
     const { driver, id, settings } = this.#acceptor
     const began = now()
-    let member = driver.core.memberAt(id, addresses)
+    let member = driver.core.control.memberAt(id, addresses)
     // The member's connection may close before this thread hears that it has opened.
     for (;;) {
       if (this.#acceptor.isStopped) throw errorAt(this.address, 'ERR_CLOSED', 'the mesh is closed')
       const connection = member && this.#peers.get(member)
       if (connection) return connection
       const outcome = await driver.tasks.run(
-        (core, task) => core.connect(task, addresses, settings, dialling, id),
+        (core, task) => core.control.connect(task, addresses, settings, dialling, id),
         signal,
       )
       member = outcome.member as string

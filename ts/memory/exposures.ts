@@ -58,7 +58,7 @@ export class Exposures {
     const region = regionOf(view)
     if (!region) throw typeError('view must be of a Region that has not been freed: see `allocate` and `register`')
     const [reads, writes] = [access !== 'write', access !== 'read']
-    const token = this.#driver.update((core) => core.expose(this.#id, region.memory, view, reads, writes))
+    const token = this.#driver.update((core) => core.remote.expose(this.#id, region.memory, view, reads, writes))
     const gone = deferred<void>()
     const forget = () => {
       this.#exposed.delete(forget)
@@ -88,7 +88,7 @@ export class Exposures {
   }
 
   #checkRevoked(token: Uint8Array, forget: () => void): void {
-    const isOver = this.#driver.update((core) => core.revoke(this.#id, token))
+    const isOver = this.#driver.update((core) => core.remote.revoke(this.#id, token))
     if (isOver) {
       this.#revoked++
       forget()
@@ -99,7 +99,7 @@ export class Exposures {
   /** Revocations mostly end in order, so the search stops once it has found as many as have ended. */
   #forgetRevoked(): void {
     if (this.#revoking.size === 0) return
-    const ended = this.#driver.core.revocationsEnded(this.#id)
+    const ended = this.#driver.core.remote.revocationsEnded(this.#id)
     for (const [token, forget] of this.#revoking) {
       if (this.#revoked >= ended) break
       this.#checkRevoked(token, forget)

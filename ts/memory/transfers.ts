@@ -134,7 +134,7 @@ export class Transfers {
     const offset = typeof place === 'number' ? place : 0
     const ranges = typeof place === 'number' ? undefined : place
     const handle = this.#driver.update((core) =>
-      core.startTransfer(this.#id, token, verb === 'write', isDeferred, offset, view, region?.memory, ranges),
+      core.remote.startTransfer(this.#id, token, verb === 'write', isDeferred, offset, view, region?.memory, ranges),
     )
     const transfer: Transfer = {
       outcome: deferred<void>(),
@@ -163,27 +163,27 @@ export class Transfers {
 
   readonly #advance = (): void => {
     this.#isAdvanceDue = false
-    this.#driver.update((core) => core.advanceTransfers(this.#id))
+    this.#driver.update((core) => core.remote.advanceTransfers(this.#id))
   }
 
   #copy(handle: number, { staged }: Transfer): void {
     if (!staged) return
     if (staged.view.length === staged.size)
-      this.#driver.update((core) => core.copyStaged(this.#id, handle, staged.view))
+      this.#driver.update((core) => core.remote.copyStaged(this.#id, handle, staged.view))
     else this.#cancel(handle, typeError('the memory was detached or resized during its transfer'))
   }
 
   #cancel(handle: number, reason: unknown): void {
     const transfer = this.#running.get(handle)
     if (!transfer || transfer.cancelled) return
-    const stopWatching = runStallWatch(this.#driver.core.watchForStall(this.#id), this.#address, this.#destroy)
+    const stopWatching = runStallWatch(this.#driver.core.connections.watchForStall(this.#id), this.#address, this.#destroy)
     transfer.cancelled = { reason, stopWatching }
-    this.#driver.update((core) => core.cancelTransfer(this.#id, handle))
+    this.#driver.update((core) => core.remote.cancelTransfer(this.#id, handle))
   }
 
   handleNotice(closedWith?: Error): void {
     if (this.#running.size === 0) return
-    const { numbers, failures } = this.#driver.core.takeReports(this.#id)
+    const { numbers, failures } = this.#driver.core.remote.takeReports(this.#id)
     let [hasCopied, failed] = [false, 0]
     for (let at = 0; at < numbers.length; at += 4) {
       const [handle, state] = [numbers[at], numbers[at + 1]]

@@ -96,10 +96,10 @@ export class ConnectionLink implements Link {
     const { id } = this.#state
     if (body.isLarge) {
       const staged = body.lent.length === 0 ? body.stageIn(this.stager) : undefined
-      this.#driver.update((core) => core.sendLarge(id, stream, tag, ticket, body.length, staged))
+      this.#driver.update((core) => core.streams.sendLarge(id, stream, tag, ticket, body.length, staged))
       if (!staged) this.#feeds.set(ticket, new LentFeed(body))
     } else {
-      const hasLeft = this.#driver.update((core) => core.sendSmall(id, stream, tag, ticket, body.parts))
+      const hasLeft = this.#driver.update((core) => core.streams.sendSmall(id, stream, tag, ticket, body.parts))
       if (hasLeft) return true
     }
     this.#keepAlive.set(true)
@@ -107,7 +107,7 @@ export class ConnectionLink implements Link {
   }
 
   #handleNews(outbox: Outbox): void {
-    const { done, starved } = this.#driver.core.takeStreamNews(this.#state.id)
+    const { done, starved } = this.#driver.core.streams.takeStreamNews(this.#state.id)
     if (this.#state.info) this.#handleClosed()
     for (const ticket of starved) this.#feed(ticket)
     for (const ticket of this.#feeds.size > 0 ? done : []) this.#feeds.delete(ticket)
@@ -128,18 +128,18 @@ export class ConnectionLink implements Link {
       const pieces = this.#feeds.get(ticket)?.take()
       if (!pieces) throw detached()
       const regions = pieces.map((piece) => regionOf(piece)?.memory)
-      this.#driver.update((core) => core.supply(this.#state.id, ticket, this.stager.staging, regions, pieces))
+      this.#driver.update((core) => core.streams.supply(this.#state.id, ticket, this.stager.staging, regions, pieces))
     } catch (error) {
       this.#handleFailure(error)
     }
   }
 
   firstUnsent(channel: number): number {
-    return this.#driver.core.firstUnsent(this.#state.id, streamOf(channel)) ?? this.#firstRefused
+    return this.#driver.core.streams.firstUnsent(this.#state.id, streamOf(channel)) ?? this.#firstRefused
   }
 
   withdraw(channel: number): number {
-    return this.#driver.update((core) => core.cancelStream(this.#state.id, streamOf(channel))) ?? this.#firstRefused
+    return this.#driver.update((core) => core.streams.cancelStream(this.#state.id, streamOf(channel))) ?? this.#firstRefused
   }
 
   /**

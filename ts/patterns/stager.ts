@@ -14,7 +14,7 @@ export class NativeStager implements Stager {
 
   /** It is opened when it is first needed, as most connections send nothing large. */
   get staging(): Staging {
-    this.#staging ??= this.#driver.core.openStaging(this.#isInFiles)
+    this.#staging ??= this.#driver.core.streams.openStaging(this.#isInFiles)
     return this.#staging
   }
 

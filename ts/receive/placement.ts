@@ -36,7 +36,7 @@ export class Placement {
     const { target } = waiter
     const region = target && target.length >= Size.LargeMessage && regionOf(target)
     if (!region) return
-    const isNamed = this.#driver.update((core) => core.nameTarget(this.#id, index, region.memory, target))
+    const isNamed = this.#driver.update((core) => core.buffers.nameTarget(this.#id, index, region.memory, target))
     if (isNamed) this.named.set(index, waiter)
   }
 
@@ -51,7 +51,7 @@ export class Placement {
   /** Takes back every target that the peer has not been told of. */
   withdraw(): void {
     for (const index of this.isClosed ? [] : this.named.keys()) {
-      const isFree = this.#driver.update((core) => core.withdrawTarget(this.#id, index))
+      const isFree = this.#driver.update((core) => core.buffers.withdrawTarget(this.#id, index))
       if (isFree) this.named.delete(index)
     }
     this.isStale = this.named.size > 0

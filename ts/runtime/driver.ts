@@ -1,12 +1,13 @@
 // Polls one engine from the JavaScript thread: in each iteration of the event loop while spinning pays, and otherwise when
 // traffic wakes the loop. If this thread is blocked, the background thread polls, and wakes it when there are notices.
 import { performance } from 'node:perf_hooks'
-import { type Core, type ManagerSettings, type Overflow, Slot } from '../binding'
+import { type Core, type ManagerSettings, type ManagerStats, type Overflow, Slot } from '../binding'
 import { nothing } from '../common/deadline'
 import { RESOLVED } from '../common/promises'
 import { Queue } from '../common/queue'
 import { IS_NODE } from '../common/runtime'
 import { type Cancel, keepProcessAlive, nextIteration, now } from '../common/timers'
+import { type Calls, callsOf } from './calls'
 import { setInUse } from './exit'
 import { native } from './native'
 import { readStatus, type Status } from './status'
@@ -22,28 +23,23 @@ const { nodeTiming } = performance
 type FastCalls = ReturnType<Core['fastCalls']>
 
 /** The addon's calls that need no poll afterwards. The others can be reached only through `Driver.update`. */
-type CoreQueries = Pick<
-  Core,
-  | 'describe'
-  | 'failure'
-  | 'firstUnsent'
-  | 'managerStats'
-  | 'memberAt'
-  | 'nextListenerEvent'
-  | 'openStaging'
-  | 'pageCursor'
-  | 'progress'
-  | 'checkLostSend'
-  | 'checkSend'
-  | 'revocationsEnded'
-  | 'sendPool'
-  | 'setBacklog'
-  | 'stats'
-  | 'takeRailChange'
-  | 'takeReports'
-  | 'takeStreamNews'
-  | 'watchForStall'
->
+interface Queries {
+  control: Pick<Calls['control'], 'memberAt' | 'nextListenerEvent' | 'setBacklog'>
+  connections: Pick<
+    Calls['connections'],
+    | 'checkLostSend'
+    | 'describe'
+    | 'failure'
+    | 'pageCursor'
+    | 'progress'
+    | 'sendPool'
+    | 'stats'
+    | 'takeRailChange'
+    | 'watchForStall'
+  >
+  remote: Pick<Calls['remote'], 'checkSend' | 'revocationsEnded' | 'takeReports'>
+  streams: Pick<Calls['streams'], 'firstUnsent' | 'openStaging' | 'takeStreamNews'>
+}
 
 export interface ConnectionHandler {
   /** `bits` are the addon's `Notice`s. */
@@ -57,7 +53,7 @@ function waker(driver: WeakRef<Driver>): () => void {
 }
 
 export class Driver {
-  readonly core: CoreQueries
+  readonly core: Queries
   readonly fastCalls: Pick<FastCalls, 'takeDelivery' | 'forgetBatch'>
   /** What the last fast call has left, by `Slot`. */
   readonly results: Float64Array
@@ -69,6 +65,7 @@ export class Driver {
   /** The addon has made ArrayBuffers since the last `offerCollection`. */
   hasNewExternalBuffers = false
   readonly #core: Core
+  readonly #calls: Calls
   readonly #fastCalls: FastCalls
   readonly #connections = new Map<number, ConnectionHandler>()
   readonly #listeners = new Map<number, () => void>()
@@ -88,18 +85,19 @@ export class Driver {
   #letExit: Cancel = nothing
 
   constructor(settings: ManagerSettings) {
-    this.core = this.#core = new native.Core(settings, waker(new WeakRef(this)))
+    this.#core = new native.Core(settings, waker(new WeakRef(this)))
+    this.core = this.#calls = callsOf(this.#core)
     this.fastCalls = this.#fastCalls = this.#core.fastCalls()
     this.results = new Float64Array(this.#fastCalls.results)
-    this.tasks = new Tasks(this.#core, this)
+    this.tasks = new Tasks(this.#core, this.#calls, this)
     // Bun and Deno export libuv's names, but Bun's `uv_poll_init` aborts. There, the background thread does all the sleeping.
     if (IS_NODE) this.#core.watch(this.#handleReadable, this.#afterReadable)
   }
 
   /** Makes a call that may give the engine something to do, and has a poll follow. */
-  update<T>(change: (core: Core) => T): T {
+  update<T>(change: (core: Calls) => T): T {
     this.#pollSoon()
-    return change(this.#core)
+    return change(this.#calls)
   }
 
   /** Copies a message. Returns how many bytes were taken, or `Taken.NoRoom`. */
@@ -128,6 +126,10 @@ export class Driver {
   consume(connection: number, charge: number): void {
     const mustPoll = this.#fastCalls.consume(connection, charge)
     if (mustPoll) this.#pollSoon()
+  }
+
+  managerStats(): ManagerStats {
+    return this.#core.managerStats()
   }
 
   status(connection: number): Status {
@@ -266,7 +268,7 @@ export class Driver {
   #dispatchEvents(): void {
     // A mesh's dial ends only after its connection has been reported, and must be seen in that order.
     const outcomes = this.#core.takeOutcomes()
-    for (const id of this.#core.takeListenersWithEvents()) this.#listeners.get(id)?.()
+    for (const id of this.#calls.control.takeListenersWithEvents()) this.#listeners.get(id)?.()
     for (const outcome of outcomes) this.tasks.settle(outcome)
   }
 
@@ -277,7 +279,7 @@ export class Driver {
 
   /** The engine forgets it too. */
   releaseConnection(id: number): void {
-    this.update((core) => core.release(id))
+    this.update((core) => core.connections.release(id))
     this.#connections.delete(id)
     this.checkInUse()
   }
@@ -289,7 +291,7 @@ export class Driver {
 
   /** The engine forgets it too. */
   releaseListener(id: number): void {
-    this.update((core) => core.releaseListener(id))
+    this.update((core) => core.control.releaseListener(id))
     this.#listeners.delete(id)
     this.checkInUse()
   }

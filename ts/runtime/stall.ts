@@ -29,7 +29,7 @@ export function watchDeadlineOrStall(
 ): Cancel {
   const stopWatching = watchDeadline(deadline, address, verb, expire)
   if (deadline.timeoutMs !== undefined) return stopWatching
-  const stopChecking = runStallWatch(driver.core.watchForStall(connection, verb), address, expire)
+  const stopChecking = runStallWatch(driver.core.connections.watchForStall(connection, verb), address, expire)
   return () => {
     stopWatching()
     stopChecking()

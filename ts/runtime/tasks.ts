@@ -1,21 +1,24 @@
 // Promises for what runs on the background thread: listening and dialling.
 import type { Core, Outcome } from '../binding'
+import type { Calls } from './calls'
 import { errorOf } from '../common/errors'
 import { type Deferred, deferred } from '../common/promises'
 import { watchSignal } from '../common/signals'
 import type { Driver } from './driver'
 
 /** Has the addon start a task with this number. */
-export type StartTask = (core: Pick<Core, 'listen' | 'connect'>, task: number) => void
+export type StartTask = (core: Pick<Calls, 'control'>, task: number) => void
 
 export class Tasks {
   readonly #core: Core
+  readonly #calls: Calls
   readonly #driver: Driver
   readonly #running = new Map<number, { result: Deferred<Outcome>; keepsAlive: boolean }>()
   #nextNumber = 0
 
-  constructor(core: Core, driver: Driver) {
+  constructor(core: Core, calls: Calls, driver: Driver) {
     this.#core = core
+    this.#calls = calls
     this.#driver = driver
   }
 
@@ -27,7 +30,7 @@ export class Tasks {
     signal?.throwIfAborted()
     const task = this.#nextNumber
     this.#nextNumber = (task + 1) >>> 0
-    start(this.#core, task)
+    start(this.#calls, task)
     const result = deferred<Outcome>()
     this.#running.set(task, { result, keepsAlive })
     if (keepsAlive) this.#driver.ref()

@@ -42,7 +42,7 @@ export class BufferWaiters {
   serve(): void {
     for (let entry = this.#queue.first; entry; entry = this.#queue.first) {
       try {
-        const buffer = this.#driver.update((core) => core.acquire(this.#id))
+        const buffer = this.#driver.update((core) => core.buffers.acquire(this.#id))
         if (!buffer) return
         const { resolve } = this.#leave(entry)
         if (this.#driver.shouldYield()) this.#driver.soon(() => resolve(buffer))

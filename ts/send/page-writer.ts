@@ -40,7 +40,7 @@ export class PageWriter {
     this.#driver = driver
     this.#id = id
     this.#maxLengthWhenEnabled = Math.min(maxMessageSize, Size.LargeMessage - 1)
-    const cursor = driver.core.pageCursor(id)
+    const cursor = driver.core.connections.pageCursor(id)
     this.#cursor = new Int32Array(cursor ?? NO_MEMORY)
     if (cursor && sendsFromSharedPool) {
       driver.sharedSendPool ??= this.#poolMemory(Infinity)
@@ -52,7 +52,7 @@ export class PageWriter {
   }
 
   #poolMemory(bytes: number): ArrayBuffer {
-    return this.#driver.core.sendPool(this.#id, bytes) ?? new ArrayBuffer(0)
+    return this.#driver.core.connections.sendPool(this.#id, bytes) ?? new ArrayBuffer(0)
   }
 
   #view(pages: ArrayBuffer): void {

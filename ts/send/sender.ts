@@ -83,7 +83,7 @@ export class Sender {
   #copy(data: Uint8Array | Uint8Array[], tag: number, overflow: Overflow, taken: number = Taken.NoRoom): number {
     if (!Array.isArray(data) && taken === Taken.NoRoom) return this.#driver.send(this.#id, data, tag, overflow)
     const parts = Array.isArray(data) ? data : [data]
-    return this.#driver.update((core) => core.sendParts(this.#id, parts, tag, overflow, taken))
+    return this.#driver.update((core) => core.connections.sendParts(this.#id, parts, tag, overflow, taken))
   }
 
   trySend(data: Uint8Array | Uint8Array[], tag: number): boolean {
@@ -106,7 +106,7 @@ export class Sender {
    */
   async sendAfter(work: () => Promise<void>, { data, tag }: Message, { timeoutMs, signal }: Deadline): Promise<void> {
     this.#checkOpen()
-    this.#driver.core.checkSend(this.#id, data.length, tag)
+    this.#driver.core.remote.checkSend(this.#id, data.length, tag)
     const due = now() + (timeoutMs ?? Infinity)
     this.#promisedSends++
     try {
@@ -163,7 +163,7 @@ export class Sender {
     return this.#sendUncopied(key, nothing, () => {
       if (sizeOf(parts) !== size) throw typeError('the data was detached or resized while its send was waiting')
       const regions = parts.map((part) => regionOf(part)?.memory)
-      return this.#driver.update((core) => core.sendZeroCopy(this.#id, regions, parts, tag))
+      return this.#driver.update((core) => core.buffers.sendZeroCopy(this.#id, regions, parts, tag))
     })
   }
 
@@ -173,7 +173,7 @@ export class Sender {
       this.#queuedBuffers--
       this.releaseBuffer(buffer)
     }
-    const post = () => this.#driver.update((core) => core.sendBuffer(this.#id, buffer, byteLength, tag))
+    const post = () => this.#driver.update((core) => core.buffers.sendBuffer(this.#id, buffer, byteLength, tag))
     const sent = this.#sendUncopied(undefined, done, post)
     this.sendQueued()
     return sent
@@ -198,7 +198,7 @@ export class Sender {
     deadline.signal?.throwIfAborted()
     let entry: QueueEntry<PendingCall> | undefined
     const attempt = () => {
-      entry = this.#flushes.push({ call, count: this.#driver.update((core) => core.flush(this.#id)) })
+      entry = this.#flushes.push({ call, count: this.#driver.update((core) => core.connections.flush(this.#id)) })
       return true
     }
     const call: QueuedCall = { deferred: deferred(), attempt, bytes: 0, isControl: true, done: nothing }
@@ -225,7 +225,7 @@ export class Sender {
     this.#isEndDelayed = this.#promisedSends > 0
     if (this.#isEndDelayed) return
     const attempt = () => {
-      this.#driver.update((core) => core.end(this.#id))
+      this.#driver.update((core) => core.connections.end(this.#id))
       return true
     }
     this.#start({
@@ -263,7 +263,7 @@ export class Sender {
       const wasNext = entry === this.#queue.first
       this.#leave(entry)
       call.deferred.reject(reason)
-      if (wasNext) this.#driver.update((core) => core.cancelSend(this.#id))
+      if (wasNext) this.#driver.update((core) => core.connections.cancelSend(this.#id))
       this.sendQueued()
     }
     if (deadline.timeoutMs === 0) withdraw(timedOut(this.#address, 'send', 0))
@@ -306,7 +306,7 @@ export class Sender {
     if (code === 'ERR_CLOSED') {
       this.sendError ??= error as Error
       if (call.key !== undefined) this.pendingKeys.push(call.key)
-    } else if (this.#driver.core.failure(this.#id)) {
+    } else if (this.#driver.core.connections.failure(this.#id)) {
       return false
     }
     call.deferred.reject(code === 'ERR_CLOSED' ? this.sendError : error)
@@ -331,7 +331,7 @@ export class Sender {
 
   /** The error, if a message has been turned down for good. */
   checkSendError(): Error | undefined {
-    const sendError = this.sendError ? undefined : this.#driver.core.checkLostSend(this.#id)
+    const sendError = this.sendError ? undefined : this.#driver.core.connections.checkLostSend(this.#id)
     if (sendError) this.sendError = errorOf(sendError)
     return this.sendError
   }

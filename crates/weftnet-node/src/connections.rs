@@ -5,12 +5,12 @@ use std::sync::Arc;
 use napi::bindgen_prelude::Buffer;
 use napi::{Env, Result};
 use napi_derive::napi;
-use weftnet::internals::{Connection, Outgoing, PageCursor, PagePolicy};
+use weftnet::internals::{Connection, Outgoing, PageCursor, Streams};
 use weftnet::{Error, ErrorKind, WaitingFor};
 
 use crate::boundary::{ExternalBuffer, View};
-use crate::core::Core;
 use crate::layout::{Overflow, bytes_taken};
+use crate::manager::Manager;
 use crate::values::{Address, Failure, OrThrow, id, member_name};
 
 #[napi(object, object_from_js = false)]
@@ -64,12 +64,19 @@ pub struct ConnectionStats {
     pub rails: Vec<RailStats>,
 }
 
+/// The calls about a connection as a whole.
 #[napi]
-impl Core {
+pub struct Connections(pub(crate) Arc<Manager>);
+
+#[napi]
+impl Connections {
+    /// JavaScript calls this first, and `release` last.
     #[napi(catch_unwind)]
     pub fn describe(&self, env: Env, connection: f64) -> Result<Description> {
-        let (description, shares_memory) =
-            self.query(connection, |it| (it.description().clone(), it.can_lend_files())).or_throw(&env)?;
+        let shared = self.0.remember(connection).or_throw(&env)?;
+        let (description, mut connection) = ((*shared.description).clone(), shared.lock());
+        let (has_foreign_rail, shares_memory) =
+            (connection.has_foreign_rail, Streams(&mut connection).can_lend_files());
         Ok(Description {
             id: description.id,
             transport: description.transport,
@@ -83,7 +90,7 @@ impl Core {
             shares_memory,
             max_message_size: description.max_message as f64,
             window: description.window as f64,
-            has_foreign_rail: description.has_foreign_rail,
+            has_foreign_rail,
             member: description.member.map(|member| member_name(member.id)),
         })
     }
@@ -91,7 +98,7 @@ impl Core {
     /// The words that `CursorWord` names.
     #[napi(catch_unwind, ts_return_type = "ArrayBuffer | null")]
     pub fn page_cursor(&self, env: Env, connection: f64) -> Result<Option<ExternalBuffer>> {
-        let Ok(Some((cursor, _))) = self.query(connection, |connection| connection.page_cursor()) else {
+        let Ok(Some((cursor, _))) = self.0.query(connection, |connection| connection.page_cursor()) else {
             return Ok(None);
         };
         // SAFETY: the `Arc` keeps the words, which are atomics and so may be written through a shared reference.
@@ -102,7 +109,7 @@ impl Core {
     /// Up to so many of the first bytes of the send pool that the cursor points into.
     #[napi(catch_unwind, ts_return_type = "ArrayBuffer | null")]
     pub fn send_pool(&self, env: Env, connection: f64, bytes: f64) -> Result<Option<ExternalBuffer>> {
-        let Ok(Some((_, memory))) = self.query(connection, |connection| connection.page_cursor()) else {
+        let Ok(Some((_, memory))) = self.0.query(connection, |connection| connection.page_cursor()) else {
             return Ok(None);
         };
         // SAFETY: this is a send pool, whose buffers Rust only copies to and from.
@@ -123,32 +130,32 @@ impl Core {
         // SAFETY: the engine copies the bytes, and runs no JavaScript.
         let parts: Vec<_> = parts.iter().map(|part| unsafe { part.bytes() }).collect();
         let message = Outgoing::new(&parts, tag as u64, overflow.into(), (taken >= 0.0).then_some(taken as usize));
-        self.update_engine(|engine| engine.send(id(connection), message)).flatten().map(bytes_taken).or_throw(&env)
+        self.0.with(connection, |shared| shared.send(message)).flatten().map(bytes_taken).or_throw(&env)
     }
 
     #[napi(catch_unwind)]
     pub fn cancel_send(&self, connection: f64) {
-        self.update(connection, |connection, _| connection.cancel_send()).ok();
+        self.0.update(connection, |connection| connection.cancel_send()).ok();
     }
 
     #[napi(catch_unwind)]
     pub fn trim(&self, connection: f64) {
-        self.update_engine(|engine| engine.trim(id(connection), PagePolicy::Release)).ok();
+        self.0.update(connection, Connection::trim).ok();
     }
 
     #[napi(catch_unwind)]
     pub fn failure(&self, connection: f64) -> Option<Failure> {
-        self.query(connection, |connection| connection.failure()).ok()?.map(Failure::from)
+        self.0.query(connection, |connection| connection.failure()).ok()?.map(Failure::from)
     }
 
     #[napi(catch_unwind)]
     pub fn check_lost_send(&self, connection: f64) -> Option<Failure> {
-        self.query(connection, Connection::check_lost_send).ok()?.map(Failure::from)
+        self.0.query(connection, Connection::check_lost_send).ok()?.map(Failure::from)
     }
 
     #[napi(catch_unwind)]
     pub fn stats(&self, env: Env, connection: f64) -> Result<ConnectionStats> {
-        let stats = self.lock_engine(|engine| engine.connection_stats(id(connection))).flatten().or_throw(&env)?;
+        let stats = self.0.with(connection, |shared| shared.stats()).or_throw(&env)?;
         let rail = |rail: &weftnet::RailStats| RailStats {
             remote_address: (&rail.remote_address).into(),
             up: rail.up,
@@ -177,36 +184,36 @@ impl Core {
 
     #[napi(catch_unwind)]
     pub fn take_rail_change(&self, connection: f64) -> Option<RailChange> {
-        let change = self.query(connection, Connection::take_rail_change).ok()??;
+        let change = self.0.query(connection, Connection::take_rail_change).ok()??;
         Some(RailChange { index: change.index as u32, up: change.up })
     }
 
     /// Returns how many messages have been sent.
     #[napi(catch_unwind)]
     pub fn flush(&self, connection: f64) -> f64 {
-        self.update(connection, |connection, _| connection.flush()).unwrap_or(0) as f64
+        self.0.update(connection, |connection| connection.flush()).unwrap_or(0) as f64
     }
 
     #[napi(catch_unwind)]
     pub fn end(&self, connection: f64) {
-        self.update(connection, |connection, _| connection.end()).ok();
+        self.0.update(connection, |connection| connection.end()).ok();
     }
 
     #[napi(catch_unwind)]
     pub fn stop_reading(&self, connection: f64) {
-        self.update(connection, |connection, _| connection.stop_reading()).ok();
+        self.0.update(connection, |connection| connection.stop_reading()).ok();
     }
 
     #[napi(catch_unwind)]
     pub fn destroy(&self, connection: f64) {
-        self.update_engine(|engine| {
-            engine.destroy(id(connection), Error::new(ErrorKind::Closed, "the connection was destroyed"))
-        })
-        .ok();
+        self.0
+            .with(connection, |shared| shared.destroy(Error::new(ErrorKind::Closed, "the connection was destroyed")))
+            .ok();
     }
 
     #[napi(catch_unwind)]
     pub fn release(&self, connection: f64) {
-        self.lock_engine(|engine| engine.release(id(connection))).ok();
+        self.0.forget(connection);
+        self.0.engine.control.update(|control| control.release(id(connection))).ok();
     }
 }

@@ -1,51 +1,25 @@
-//! One manager's background thread, and how it wakes the JavaScript thread.
+//! One manager: starts and stops it, and gives out the objects that its calls are grouped in.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use napi::bindgen_prelude::Function;
-use napi::threadsafe_function::{ThreadsafeFunction, ThreadsafeFunctionCallMode};
-use napi::{Env, Result, Status};
+use napi::{Env, Result};
 use napi_derive::napi;
-use weftnet::internals::{BackgroundThread, Connection, Driver, Engine, Host, Io, PagePolicy, PollScope, load};
+use weftnet::internals::{BackgroundThread, NoticeBoard, PagePolicy, PollScope, load};
 
-use crate::boundary::{DeadReferences, StopWithEnvironment};
+use crate::boundary::StopWithEnvironment;
+use crate::connections::Connections;
 use crate::event_loop::EventLoopWatch;
+use crate::listeners::Control;
+use crate::manager::Manager;
+use crate::memory::Buffers;
+use crate::remote::Remote;
 use crate::settings::ManagerSettings;
-use crate::tasks::Tasks;
-use crate::values::{OrThrow, id};
-
-/// An empty call into JavaScript. At most one is queued, and JavaScript then pulls whatever there is.
-pub struct JsWaker {
-    function: ThreadsafeFunction<(), (), (), Status, false, true>,
-    is_queued: Arc<AtomicBool>,
-    /// The event loop itself sleeps on the transport.
-    is_watching: AtomicBool,
-}
-
-impl JsWaker {
-    pub fn call(&self) {
-        let was_queued = self.is_queued.swap(true, Ordering::SeqCst);
-        if !was_queued {
-            self.function.call((), ThreadsafeFunctionCallMode::NonBlocking);
-        }
-    }
-}
-
-impl Host for JsWaker {
-    fn is_single_threaded(&self) -> bool {
-        true
-    }
-
-    fn is_watching(&self) -> bool {
-        self.is_watching.load(Ordering::Relaxed)
-    }
-
-    fn wake(&self, _: &Driver) {
-        self.call();
-    }
-}
+use crate::streams::Streams;
+use crate::tasks::{Outcome, Tasks};
+use crate::values::OrThrow;
+use crate::waker::JsWaker;
 
 #[napi(object)]
 pub struct CacheStats {
@@ -71,10 +45,9 @@ pub struct ManagerStats {
 pub struct Core {
     _hook: StopWithEnvironment,
     watch: Option<EventLoopWatch>,
-    pub(crate) background: Arc<BackgroundThread>,
+    background: Arc<BackgroundThread>,
     waker: Arc<JsWaker>,
-    pub(crate) tasks: Arc<Tasks>,
-    pub(crate) dead_references: DeadReferences,
+    pub(crate) manager: Arc<Manager>,
 }
 
 #[napi]
@@ -83,48 +56,48 @@ impl Core {
     #[napi(constructor, catch_unwind)]
     pub fn new(env: Env, settings: ManagerSettings, wake: Function<(), ()>) -> Result<Self> {
         load().or_throw(&env)?;
-        let is_queued = Arc::new(AtomicBool::new(false));
-        let queued = is_queued.clone();
-        let function = wake.build_threadsafe_function().weak::<true>().build_callback(move |_| {
-            queued.store(false, Ordering::SeqCst);
-            Ok(())
-        })?;
-        let waker = Arc::new(JsWaker { function, is_queued, is_watching: false.into() });
-        let background = Arc::new(BackgroundThread::start(settings.into(), waker.clone()).or_throw(&env)?);
-        let (_hook, tasks) = (StopWithEnvironment::new(&env, &background)?, Arc::new(Tasks::new(waker.clone())));
-        Ok(Self { _hook, watch: None, background, waker, tasks, dead_references: DeadReferences::default() })
+        let waker = Arc::new(JsWaker::new(wake)?);
+        let for_board = waker.clone();
+        let board = Arc::new(NoticeBoard::new(move || for_board.call()));
+        let background = Arc::new(BackgroundThread::start(settings.into(), Some(board.clone())).or_throw(&env)?);
+        let tasks = Arc::new(Tasks::new(waker.clone(), background.tasks.clone()));
+        let manager = Arc::new(Manager::new(background.engine.clone(), board, tasks));
+        Ok(Self { _hook: StopWithEnvironment::new(&env, &background)?, watch: None, background, waker, manager })
     }
 
-    /// Has Node's event loop sleep on the transport. When there is traffic it calls `on_readable`, then runs its
+    /// Has Node's event loop sleep on the manager's descriptor. When there is traffic the loop calls `on_readable`, then runs its
     /// microtasks, and then calls `after_readable`. It keeps neither function alive.
     #[napi(catch_unwind)]
     pub fn watch(&mut self, env: Env, on_readable: Function<(), ()>, after_readable: Function<(), ()>) -> Result<()> {
-        let Some(descriptor) = self.background.driver.host_descriptor() else { return Ok(()) };
-        self.watch = Some(EventLoopWatch::start(&env, descriptor.as_fd(), [on_readable, after_readable])?);
-        self.waker.is_watching.store(true, Ordering::Relaxed);
-        Ok(())
+        self.manager.engine.poller().watcher.watch_by_host(|descriptor| {
+            self.watch = Some(EventLoopWatch::start(&env, descriptor.as_fd(), [on_readable, after_readable])?);
+            Ok(())
+        })
     }
 
-    /// For calls that may do I/O. JavaScript makes them through `Driver.update`, which polls soon after.
-    pub(crate) fn update_engine<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> weftnet::Result<T> {
-        Ok(change(&mut *self.background.driver.lock_for_polling()?))
+    #[napi(catch_unwind)]
+    pub fn control(&self) -> Control {
+        Control(self.manager.clone())
     }
 
-    /// For calls that need no poll afterwards.
-    pub(crate) fn lock_engine<T>(&self, read: impl FnOnce(&mut Engine) -> T) -> weftnet::Result<T> {
-        Ok(read(&mut *self.background.driver.lock()?))
+    #[napi(catch_unwind)]
+    pub fn connections(&self) -> Connections {
+        Connections(self.manager.clone())
     }
 
-    pub(crate) fn update<T>(
-        &self,
-        connection: f64,
-        change: impl FnOnce(&mut Connection, &mut Io) -> T,
-    ) -> weftnet::Result<T> {
-        self.update_engine(|engine| engine.update(id(connection), change))?
+    #[napi(catch_unwind)]
+    pub fn buffers(&self) -> Buffers {
+        Buffers(self.manager.clone())
     }
 
-    pub(crate) fn query<T>(&self, connection: f64, read: impl FnOnce(&mut Connection) -> T) -> weftnet::Result<T> {
-        self.lock_engine(|engine| engine.connection_mut(id(connection)).map(read))?
+    #[napi(catch_unwind)]
+    pub fn remote(&self) -> Remote {
+        Remote(self.manager.clone())
+    }
+
+    #[napi(catch_unwind)]
+    pub fn streams(&self) -> Streams {
+        Streams(self.manager.clone())
     }
 
     /// Cuts the event loop's next sleep short, without keeping the process alive.
@@ -135,7 +108,7 @@ impl Core {
 
     #[napi(catch_unwind)]
     pub fn manager_stats(&self) -> ManagerStats {
-        let stats = self.lock_engine(Engine::stats).unwrap_or_default();
+        let stats = self.manager.engine.stats();
         let cache = stats.registration_cache;
         let [searches, hits, deletes, bytes] =
             [cache.searches, cache.hits, cache.deletes, cache.bytes as u64].map(|count| count as f64);
@@ -154,10 +127,21 @@ impl Core {
     /// Sends what has been packed, then closes everything, joins the threads and gives back every descriptor.
     #[napi(catch_unwind)]
     pub fn stop(&mut self, env: Env) {
-        self.lock_engine(|engine| engine.poll(PagePolicy::Release, PollScope::Data)).ok();
+        self.manager.engine.poller().poll(PagePolicy::Release, PollScope::Data);
         self.background.stop();
         self.watch = None;
-        self.tasks.forget_running();
-        self.dead_references.delete(&env);
+        self.manager.tasks.forget_running();
+        self.manager.forget_all();
+        self.manager.dead_references.delete(&env);
+    }
+
+    #[napi(catch_unwind)]
+    pub fn cancel_task(&self, task: u32) {
+        self.manager.tasks.cancel(task);
+    }
+
+    #[napi(catch_unwind)]
+    pub fn take_outcomes(&self) -> Vec<Outcome> {
+        self.manager.tasks.take_outcomes()
     }
 }

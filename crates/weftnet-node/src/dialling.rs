@@ -2,8 +2,9 @@
 
 use napi::{Env, Result};
 use napi_derive::napi;
+use weftnet::internals::{connect, reach_member};
 
-use crate::core::Core;
+use crate::listeners::Control;
 use crate::settings::{ConnectionSettings, DialSettings};
 use crate::tasks::Outcome;
 use crate::values::{AddressLike, OrThrow, addresses, id, member_name};
@@ -12,7 +13,7 @@ use crate::values::{AddressLike, OrThrow, addresses, id, member_name};
 pub const DIAL_TIMEOUT_MS: u32 = weftnet::internals::DIAL_TIMEOUT.as_millis() as u32;
 
 #[napi]
-impl Core {
+impl Control {
     /// With a mesh's listener, the outcome has a member in place of a connection.
     #[napi(catch_unwind)]
     pub fn connect(
@@ -24,13 +25,13 @@ impl Core {
         settings: DialSettings,
         mesh: Option<f64>,
     ) -> Result<()> {
-        let driver = self.background.driver.clone();
+        let control = self.0.engine.control.clone();
         let (to, options) = (addresses(to).or_throw(&env)?, settings.into_options(connection));
-        self.spawn(task, async move {
+        self.0.tasks.spawn(task, async move {
             let mut outcome = Outcome::default();
             match mesh {
-                Some(mesh) => outcome.member = Some(member_name(driver.reach_member(id(mesh), to, options).await?)),
-                None => outcome.id = Some(driver.connect(to, options).await?.0 as f64),
+                Some(mesh) => outcome.member = Some(member_name(reach_member(&control, id(mesh), to, options).await?)),
+                None => outcome.id = Some(connect(&control, to, options).await?.0 as f64),
             }
             Ok(outcome)
         });
@@ -46,7 +47,7 @@ impl Core {
         #[napi(ts_arg_type = "Array<string | AddressParts>")] at: Vec<AddressLike>,
     ) -> Result<Option<String>> {
         let at = addresses(at).or_throw(&env)?;
-        let member = self.lock_engine(|engine| engine.mesh(id(mesh)).ok()?.member_at(&at));
+        let member = self.0.engine.control.with(|control| control.listeners.mesh(id(mesh)).ok()?.member_at(&at));
         Ok(member.ok().flatten().map(member_name))
     }
 }

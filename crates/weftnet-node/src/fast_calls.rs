@@ -9,13 +9,13 @@ use napi::bindgen_prelude::{Either, JsObjectValue, Object, ToNapiValue};
 use napi::{Env, Result};
 use napi_derive::napi;
 use parking_lot::Mutex;
-use weftnet::internals::{Delivery, Driver, IdMap, Outgoing, PollOutcome, SharedBlock};
+use weftnet::internals::{Connection, Delivery, IdMap, Outgoing, PollOutcome, SharedBlock, SharedConnection, Status};
 
-use crate::boundary::{DeadReferences, ExternalBuffer, View};
+use crate::boundary::{ExternalBuffer, View};
 use crate::core::Core;
 use crate::fast_function::{self, Call};
 use crate::layout::{DeliveryKind, Overflow, Size, Slot, bytes_taken, notice_bits};
-use crate::tasks::Tasks;
+use crate::manager::Manager;
 use crate::values::{OrThrow, id};
 
 /// The longest that polling keeps the event loop from its other work.
@@ -23,9 +23,7 @@ const SLICE: Duration = Duration::from_micros(100);
 const MOST_NOTICES: usize = 256;
 
 struct FastCalls {
-    driver: Arc<Driver>,
-    tasks: Arc<Tasks>,
-    dead_references: DeadReferences,
+    manager: Arc<Manager>,
     /// By connection, the batch that JavaScript is cutting up. A reader can detach one message's ArrayBuffer, and with
     /// it those that have yet to be cut.
     batches: Mutex<IdMap<Arc<SharedBlock>>>,
@@ -45,28 +43,27 @@ impl FastCalls {
     /// Polls for a moment, or only once. Returns how many notices it has put in the results.
     fn busy_poll(&self, call: &Call) -> Result<i32> {
         let (has_acted, polls_once): (bool, bool) = (call.argument(0)?, call.argument(1)?);
-        self.dead_references.delete(&call.env);
-        let slice = if polls_once || self.tasks.has_outcomes() { Duration::ZERO } else { SLICE };
-        Ok(self.put_notices(self.driver.busy_poll(slice, has_acted).unwrap_or(PollOutcome::Paused)))
+        self.manager.dead_references.delete(&call.env);
+        let slice = if polls_once || self.manager.tasks.has_outcomes() { Duration::ZERO } else { SLICE };
+        Ok(self.put_notices(self.manager.engine.poller().busy_poll(slice, has_acted)))
     }
 
     /// Takes what has woken the event loop. Returns how many notices it has put in the results.
     fn poll_when_woken(&self, _: &Call) -> Result<i32> {
-        Ok(self.put_notices(self.driver.poll_when_woken().map_or(PollOutcome::Paused, |()| PollOutcome::Notices)))
+        self.manager.engine.poller().poll_when_woken();
+        Ok(self.put_notices(PollOutcome::Notices))
     }
 
     fn put_notices(&self, outcome: PollOutcome) -> i32 {
-        let (mut count, mut has_events) = (0, self.tasks.has_outcomes());
-        if matches!(outcome, PollOutcome::Notices | PollOutcome::BackgroundNotices)
-            && let Ok(mut engine) = self.driver.lock()
-        {
-            for (id, notices) in std::iter::from_fn(|| engine.take_notices()).take(MOST_NOTICES) {
+        let (mut count, mut has_events) = (0, self.manager.tasks.has_outcomes());
+        if matches!(outcome, PollOutcome::Notices | PollOutcome::BackgroundNotices) {
+            self.manager.board.take(MOST_NOTICES, |id, notices| {
                 let index = Slot::FirstNotice as usize + 2 * count;
                 self.put_at(index, id.0);
                 self.put_at(index + 1, notice_bits(notices));
                 count += 1;
-            }
-            has_events |= engine.has_listener_events();
+            });
+            has_events |= self.manager.board.has_listener_events();
         }
         let must_poll_again = matches!(outcome, PollOutcome::Notices | PollOutcome::OutOfTime) || count == MOST_NOTICES;
         self.put(Slot::HasEvents, has_events);
@@ -81,33 +78,34 @@ impl FastCalls {
         // SAFETY: the engine copies the bytes, and runs no JavaScript.
         let parts = [unsafe { data.bytes() }];
         let message = Outgoing::new(&parts, tag as u64, overflow.into(), None);
-        let sent = self.driver.lock_for_polling().and_then(|mut engine| engine.send(id(connection), message));
+        let sent = self.manager.with(connection, |shared| shared.send(message)).flatten();
         sent.map(bytes_taken).or_throw(&call.env)
     }
 
     /// Returns whether a poll must follow.
     fn send_packed(&self, call: &Call) -> Result<bool> {
-        Ok(self.driver.send_packed(id(call.argument(0)?), call.argument(1)?).unwrap_or(true))
+        let (connection, has_slept): (f64, bool) = (call.argument(0)?, call.argument(1)?);
+        let send = |shared: &Arc<SharedConnection>| {
+            if has_slept {
+                return shared.send_packed_after_sleep();
+            }
+            shared.send_packed();
+            true
+        };
+        Ok(self.manager.with(connection, send).unwrap_or(true))
     }
 
     /// A poll must follow.
     fn cork(&self, call: &Call) -> Result<()> {
-        let connection = id(call.argument(0)?);
-        if let Ok(mut engine) = self.driver.lock() {
-            engine.take_lease();
-            engine.cork(connection);
-        }
+        self.manager.with(call.argument(0)?, |shared| shared.cork()).ok();
         Ok(())
     }
 
     /// Describes the next delivery in the results. Its bytes are returned, or else copied into the slab at the offset.
     fn take_delivery(&self, call: &Call) -> Result<Either<ExternalBuffer, ()>> {
-        let (connection, mut slab, offset): (_, View, u32) =
-            (id(call.argument(0)?), call.argument(1)?, call.argument(2)?);
-        let taken = self.driver.lock().ok().and_then(|mut engine| {
-            let delivery = engine.take_delivery(connection)?;
-            Some((delivery, engine.connection(connection).ok()?.has_delivery()))
-        });
+        let (number, mut slab, offset): (f64, View, u32) = (call.argument(0)?, call.argument(1)?, call.argument(2)?);
+        let take = |connection: &mut Connection| Some((connection.take_delivery()?, connection.has_delivery()));
+        let (connection, taken) = (id(number), self.manager.with(number, |shared| shared.read(take).0).ok().flatten());
         let Some((delivery, has_more)) = taken else {
             self.put(Slot::DeliveryKind, DeliveryKind::Nothing as u64);
             return Ok(Either::B(()));
@@ -156,17 +154,14 @@ impl FastCalls {
     /// Gives window back. Returns whether that had anything sent.
     fn consume(&self, call: &Call) -> Result<bool> {
         let (connection, charge): (f64, f64) = (call.argument(0)?, call.argument(1)?);
-        let Ok(mut engine) = self.driver.lock() else { return Ok(false) };
-        let has_sent = engine.consume(id(connection), charge as u64);
-        if has_sent {
-            engine.take_lease();
-        }
-        Ok(has_sent)
+        let consume = |connection: &mut Connection| connection.consume(charge as u64);
+        Ok(self.manager.with(connection, |shared| shared.read(consume).1).unwrap_or(false))
     }
 
     fn status(&self, call: &Call) -> Result<()> {
-        let connection = id(call.argument(0)?);
-        let status = self.driver.lock().map(|engine| engine.status(connection)).or_throw(&call.env)?;
+        // A connection that has been released counts as closed.
+        let status = self.manager.query(call.argument(0)?, |connection| connection.status());
+        let status = status.unwrap_or(Status { closed: true, ..Status::default() });
         self.put(Slot::Acknowledged, status.acknowledged);
         self.put(Slot::ZeroCopyCompleted, status.zero_copy_completed);
         self.put(Slot::PeerEnded, status.peer_ended);
@@ -206,12 +201,8 @@ impl Core {
         }"
     )]
     pub fn fast_calls<'env>(&self, env: &'env Env) -> Result<Object<'env>> {
-        let (driver, tasks, dead_references) =
-            (self.background.driver.clone(), self.tasks.clone(), self.dead_references.clone());
         let calls = Arc::new(FastCalls {
-            driver,
-            tasks,
-            dead_references,
+            manager: self.manager.clone(),
             batches: Mutex::default(),
             results: std::array::from_fn(|_| AtomicU64::new(0)),
         });

@@ -1,11 +1,13 @@
 //! Listeners, and their events.
 
+use std::sync::Arc;
+
 use napi::bindgen_prelude::Buffer;
 use napi::{Env, Result};
 use napi_derive::napi;
-use weftnet::internals::{self, Admission, Engine};
+use weftnet::internals::{self, CallerLimits};
 
-use crate::core::Core;
+use crate::manager::Manager;
 use crate::settings::ConnectionSettings;
 use crate::tasks::Outcome;
 use crate::values::{Address, AddressLike, Failure, OrThrow, addresses, id, member_name};
@@ -21,7 +23,7 @@ pub struct ListenerEvent {
 
 #[napi(object, object_from_js = false)]
 pub struct Caller {
-    pub link: f64,
+    pub handshake: f64,
     pub remote_address: Address,
     pub metadata: Buffer,
     pub certificate: Option<Buffer>,
@@ -34,8 +36,12 @@ pub struct ListenSettings {
     pub is_mesh: bool,
 }
 
+/// The calls that listen and dial.
 #[napi]
-impl Core {
+pub struct Control(pub(crate) Arc<Manager>);
+
+#[napi]
+impl Control {
     #[napi(catch_unwind)]
     pub fn listen(
         &self,
@@ -45,11 +51,11 @@ impl Core {
         connection: ConnectionSettings,
         settings: ListenSettings,
     ) -> Result<()> {
-        let (driver, at, options) = (self.background.driver.clone(), addresses(at).or_throw(&env)?, connection.into());
+        let (control, at, options) = (self.0.engine.control.clone(), addresses(at).or_throw(&env)?, connection.into());
         let max_connections = settings.max_connections.map_or(usize::MAX, |most| most as usize);
-        let admission = Admission { max_connections, asks_host: settings.asks_to_admit };
-        self.spawn(task, async move {
-            let opened = driver.listen(at, options, admission, settings.is_mesh).await?;
+        let limits = CallerLimits { max_connections, asks_host: settings.asks_to_admit };
+        self.0.tasks.spawn(task, async move {
+            let opened = internals::listen(&control, at, options, limits, settings.is_mesh).await?;
             let addresses = opened.addresses.iter().map(Address::from).collect();
             Ok(Outcome {
                 id: Some(opened.id.0 as f64),
@@ -63,18 +69,18 @@ impl Core {
 
     #[napi(catch_unwind)]
     pub fn take_listeners_with_events(&self) -> Vec<f64> {
-        let take_all = |engine: &mut Engine| {
-            std::iter::from_fn(|| engine.take_listener_with_events()).map(|id| id.0 as f64).collect()
+        let take_all = |control: &mut internals::Control| {
+            std::iter::from_fn(|| control.listeners.with_events.pop()).map(|id| id.0 as f64).collect()
         };
-        self.lock_engine(take_all).unwrap_or_default()
+        self.0.engine.control.with(take_all).unwrap_or_default()
     }
 
     #[napi(catch_unwind)]
     pub fn next_listener_event(&self, listener: f64) -> Option<ListenerEvent> {
-        Some(match self.lock_engine(|engine| engine.next_listener_event(id(listener))).ok()?? {
-            internals::ListenerEvent::Caller { link, remote, metadata, certificate } => {
+        Some(match self.0.engine.control.with(|control| control.listeners.next_event(id(listener))).ok()?? {
+            internals::ListenerEvent::Caller { handshake, remote, metadata, certificate } => {
                 let caller = Caller {
-                    link: link.0 as f64,
+                    handshake: handshake.0 as f64,
                     remote_address: (&remote).into(),
                     metadata: metadata.into(),
                     certificate: certificate.map(Into::into),
@@ -92,27 +98,31 @@ impl Core {
     }
 
     #[napi(catch_unwind)]
-    pub fn decide(&self, link: f64, is_admitted: bool) {
-        self.update_engine(|engine| engine.decide(id(link), is_admitted)).ok();
+    pub fn decide(&self, handshake: f64, is_admitted: bool) {
+        self.0.engine.control.update(|control| control.decide(id(handshake), is_admitted)).ok();
     }
 
     #[napi(catch_unwind)]
     pub fn set_backlog(&self, listener: f64, connections: u32) {
-        self.lock_engine(|engine| engine.set_host_backlog(id(listener), connections as usize)).ok();
+        self.0
+            .engine
+            .control
+            .with(|control| control.listeners.set_host_backlog(id(listener), connections as usize))
+            .ok();
     }
 
     #[napi(catch_unwind)]
     pub fn stop_listening(&self, listener: f64) {
-        self.update_engine(|engine| engine.stop_listening(id(listener))).ok();
+        self.0.engine.control.update(|control| control.stop_listening(id(listener))).ok();
     }
 
     #[napi(catch_unwind)]
     pub fn drain_listener(&self, listener: f64) {
-        self.update_engine(|engine| engine.drain_listener(id(listener))).ok();
+        self.0.engine.control.update(|control| control.drain_listener(id(listener))).ok();
     }
 
     #[napi(catch_unwind)]
     pub fn release_listener(&self, listener: f64) {
-        self.update_engine(|engine| engine.release_listener(id(listener))).ok();
+        self.0.engine.control.update(|control| control.release_listener(id(listener))).ok();
     }
 }

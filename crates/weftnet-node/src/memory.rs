@@ -7,12 +7,12 @@ use napi::bindgen_prelude::ClassInstance;
 use napi::{Env, Result};
 use napi_derive::napi;
 use parking_lot::Mutex;
-use weftnet::internals::{Engine, JsMemory, Part, SpanMut, Target};
+use weftnet::internals::{JsMemory, Part, SharedConnection, SpanMut, Target};
 use weftnet::{Error, ErrorKind};
 
 use crate::boundary::{ExternalBuffer, View};
-use crate::core::Core;
-use crate::values::{OrThrow, id};
+use crate::manager::Manager;
+use crate::values::OrThrow;
 
 fn invalid(why: &str) -> Error {
     Error::new(ErrorKind::InvalidInput, why)
@@ -34,7 +34,7 @@ impl RegionMemory {
 
     #[napi(factory, catch_unwind)]
     pub fn register(#[napi(ts_arg_type = "Uint8Array")] whole: View) -> Self {
-        // SAFETY: `Core::target` makes targets only from a live shared view within these bounds, and keeps a reference to that view. A
+        // SAFETY: `Manager::target` makes targets only from a live shared view within these bounds, and keeps a reference to that view. A
         // SharedArrayBuffer can neither move nor shrink.
         Self { memory: Some(unsafe { JsMemory::foreign(whole.start(), whole.size()) }), is_shared: true }
     }
@@ -113,8 +113,7 @@ impl PoolBuffer {
     }
 }
 
-#[napi]
-impl Core {
+impl Manager {
     pub(crate) fn target(&self, env: &Env, region: &RegionMemory, view: &View) -> weftnet::Result<Target> {
         let span = || {
             let shared = region.memory.as_ref().filter(|_| region.is_shared == view.is_shared(env))?;
@@ -148,7 +147,14 @@ impl Core {
         });
         parts.collect()
     }
+}
 
+/// The calls that send from, and receive into, regions and lent buffers.
+#[napi]
+pub struct Buffers(pub(crate) Arc<Manager>);
+
+#[napi]
+impl Buffers {
     /// Returns the send's number, for `Slot.ZeroCopyCompleted`, or nothing if there is no room. Parts without a region are copied.
     #[napi(catch_unwind)]
     pub fn send_zero_copy(
@@ -160,20 +166,18 @@ impl Core {
         tag: f64,
     ) -> Result<Option<f64>> {
         // SAFETY: the engine copies the bytes, and runs no JavaScript.
-        let parts = unsafe { self.parts(&env, &regions, &views) };
-        let send = |parts| self.update_engine(|engine| engine.send_zero_copy(id(connection), parts, tag as u64))?;
+        let parts = unsafe { self.0.parts(&env, &regions, &views) };
+        let send = |parts| self.0.with(connection, |shared| shared.send_zero_copy(parts, tag as u64))?;
         Ok(parts.and_then(send).or_throw(&env)?.map(|number| number as f64))
     }
 
     #[napi(catch_unwind)]
     pub fn acquire(&self, env: Env, connection: f64) -> Result<Option<PoolBuffer>> {
-        let acquire = |engine: &mut Engine| {
-            let span = engine.acquire_buffer(id(connection))?;
-            Ok(span
-                .map(SpanMut::into_target)
-                .map(|span| CheckedOut { span: Some(span).into(), waker: engine.waker(id(connection)) }))
+        let acquire = |shared: &Arc<SharedConnection>| {
+            let span = shared.acquire_buffer()?;
+            Ok(span.map(SpanMut::into_target).map(|span| CheckedOut { span: Some(span).into(), waker: shared.waker() }))
         };
-        let checked_out = self.update_engine(acquire).flatten().or_throw(&env)?;
+        let checked_out = self.0.with(connection, acquire).flatten().or_throw(&env)?;
         Ok(checked_out.map(|checked_out| PoolBuffer { checked_out: Arc::new(checked_out), is_detached: false }))
     }
 
@@ -195,12 +199,12 @@ impl Core {
             .filter(|_| buffer.is_detached)
             .map(|mut span| span.split_to(len as usize).freeze());
         let send = |span| {
-            let mut engine = self.background.driver.lock_for_polling()?;
-            let number = engine.send_zero_copy(id(connection), vec![Part::Uncopied(span)], tag as u64)?;
+            let number =
+                self.0.with(connection, |shared| shared.send_zero_copy(vec![Part::Uncopied(span)], tag as u64))??;
             if number.is_some() {
                 // An injected message has no completion, so nothing else would show that the buffer is back.
                 buffer.release();
-                engine.update(id(connection), |_, _| ())?;
+                self.0.update(connection, |_| ())?;
             }
             Ok(number)
         };
@@ -213,10 +217,11 @@ impl Core {
 
     #[napi(catch_unwind)]
     pub fn available_buffers(&self, connection: f64, fewest: bool) -> u32 {
-        self.update(connection, |connection, _| {
-            if fewest { connection.take_fewest_available_buffers() } else { connection.available_buffers() }
-        })
-        .unwrap_or(0) as u32
+        self.0
+            .update(connection, |connection| {
+                if fewest { connection.take_fewest_available_buffers() } else { connection.available_buffers() }
+            })
+            .unwrap_or(0) as u32
     }
 
     #[napi(catch_unwind)]
@@ -228,12 +233,12 @@ impl Core {
         region: &RegionMemory,
         #[napi(ts_arg_type = "Uint8Array")] view: View,
     ) -> bool {
-        let name = |span| self.update(connection, |connection, _| connection.name_target(index as u64, span));
-        self.target(&env, region, &view).and_then(name).unwrap_or(false)
+        let name = |span| self.0.update(connection, |connection| connection.name_target(index as u64, span));
+        self.0.target(&env, region, &view).and_then(name).unwrap_or(false)
     }
 
     #[napi(catch_unwind)]
     pub fn withdraw_target(&self, connection: f64, index: f64) -> bool {
-        self.update(connection, |connection, _| connection.withdraw_target(index as u64)).unwrap_or(true)
+        self.0.update(connection, |connection| connection.withdraw_target(index as u64)).unwrap_or(true)
     }
 }

@@ -1,13 +1,15 @@
 //! Exposures, and reads and writes of the peer's memory.
 
+use std::sync::Arc;
+
 use crate::boundary::{TokenArgument, View};
-use crate::core::Core;
+use crate::manager::Manager;
 use crate::memory::RegionMemory;
 use crate::values::{Failure, OrThrow};
 use napi::bindgen_prelude::Buffer;
 use napi::{Env, Result};
 use napi_derive::napi;
-use weftnet::internals::{Connection, Exposable, Local, Ranges, Staged, VolatileSlice};
+use weftnet::internals::{Connection, Exposable, Local, Ranges, RemoteMemory, Staged, VolatileSlice};
 use weftnet::{Access, TransferRange};
 
 #[napi(object)]
@@ -54,8 +56,12 @@ fn ranges_in(list: VolatileSlice<'_>) -> impl Iterator<Item = TransferRange> {
     })
 }
 
+/// The calls about remote memory.
 #[napi]
-impl Core {
+pub struct Remote(pub(crate) Arc<Manager>);
+
+#[napi]
+impl Remote {
     #[napi(catch_unwind)]
     pub fn expose(
         &self,
@@ -74,25 +80,27 @@ impl Core {
             Access::Read
         };
         let expose = |target| {
-            self.update(connection, |connection, io| connection.expose(io, Exposable::Writable(target, access)))?
+            self.0
+                .update(connection, |connection| RemoteMemory(connection).expose(Exposable::Writable(target, access)))?
         };
-        Ok(self.target(&env, region, &view).and_then(expose).or_throw(&env)?.to_bytes().to_vec().into())
+        Ok(self.0.target(&env, region, &view).and_then(expose).or_throw(&env)?.to_bytes().to_vec().into())
     }
 
     /// Begins to revoke, if it has not, and returns whether that is over.
     #[napi(catch_unwind)]
     pub fn revoke(&self, connection: f64, #[napi(ts_arg_type = "Uint8Array")] token: TokenArgument) -> bool {
         let Ok(token) = token.0 else { return true };
-        self.update(connection, |connection, _| {
-            connection.revoke(&token);
-            !connection.is_exposed(&token)
-        })
-        .unwrap_or(true)
+        self.0
+            .update(connection, |connection| {
+                RemoteMemory(connection).revoke(&token);
+                !RemoteMemory(connection).is_exposed(&token)
+            })
+            .unwrap_or(true)
     }
 
     #[napi(catch_unwind)]
     pub fn revocations_ended(&self, connection: f64) -> f64 {
-        self.query(connection, |connection| connection.revocations_ended()).unwrap_or(0) as f64
+        self.0.query(connection, |connection| RemoteMemory(connection).revocations_ended()).unwrap_or(0) as f64
     }
 
     /// Without a region, the view's bytes go through `copyStaged`. Without `ranges`, all of them move. With `is_deferred`, nothing is sent
@@ -118,7 +126,7 @@ impl Core {
                 Some(list) => Ranges::batch(ranges_in(unsafe { list.bytes() }), token.size(), view.size())?,
                 None => Ranges::whole(remote_offset as u64, view.size()),
             };
-            let target = region.map(|region| self.target(&env, region, &view)).transpose()?;
+            let target = region.map(|region| self.0.target(&env, region, &view)).transpose()?;
             let local = match (target, is_write) {
                 (Some(target), true) => Local::WriteFrom(target.freeze()),
                 (Some(target), false) => Local::ReadInto(target),
@@ -126,9 +134,10 @@ impl Core {
                 (None, false) => Local::StagedRead,
             };
             if is_deferred {
-                self.query(connection, |connection| connection.start_transfer(&token, local, ranges))?
+                self.0.query(connection, |connection| RemoteMemory(connection).start_transfer(&token, local, ranges))?
             } else {
-                self.update(connection, |connection, _| connection.start_transfer(&token, local, ranges))?
+                self.0
+                    .update(connection, |connection| RemoteMemory(connection).start_transfer(&token, local, ranges))?
             }
         };
         Ok(start().or_throw(&env)? as f64)
@@ -144,30 +153,30 @@ impl Core {
                 Staged::ToEmpty(bytes) => view.bytes_mut().skip(offset).fill(bytes),
             };
         };
-        self.query(connection, |connection| connection.copy_staged(handle as u64, copy)).ok();
+        self.0.query(connection, |connection| RemoteMemory(connection).copy_staged(handle as u64, copy)).ok();
     }
 
     #[napi(catch_unwind)]
     pub fn advance_transfers(&self, connection: f64) {
-        self.update(connection, |_, _| ()).ok();
+        self.0.update(connection, |_| ()).ok();
     }
 
     /// Throws what a send of such a message would.
     #[napi(catch_unwind)]
     pub fn check_send(&self, env: Env, connection: f64, len: f64, tag: f64) -> Result<()> {
-        self.query(connection, |connection| connection.check_send(len as usize, tag as u64)).flatten().or_throw(&env)
+        self.0.query(connection, |connection| connection.check_send(len as usize, tag as u64)).flatten().or_throw(&env)
     }
 
     #[napi(catch_unwind)]
     pub fn cancel_transfer(&self, connection: f64, handle: f64) {
-        self.update(connection, |connection, _| connection.cancel_transfer(handle as u64)).ok();
+        self.0.update(connection, |connection| RemoteMemory(connection).cancel_transfer(handle as u64)).ok();
     }
 
     #[napi(catch_unwind)]
     pub fn take_reports(&self, connection: f64) -> TransferReports {
         let mut all = TransferReports::default();
         let take_all = |connection: &mut Connection| {
-            while let Some(report) = connection.take_report(None) {
+            while let Some(report) = RemoteMemory(connection).take_report(None) {
                 let state = match report.outcome {
                     None => TransferState::Running,
                     Some(Ok(())) => TransferState::Succeeded,
@@ -184,7 +193,7 @@ impl Core {
                 ]);
             }
         };
-        self.query(connection, take_all).ok();
+        self.0.query(connection, take_all).ok();
         all
     }
 }

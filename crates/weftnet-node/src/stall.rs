@@ -1,20 +1,19 @@
 //! Tells whether a connection lives and moves. JavaScript brings the timers.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use napi_derive::napi;
-use weftnet::internals::{self, Driver, Id, StallSubject};
+use weftnet::internals::{self, SharedConnection, StallSubject};
 
-use crate::core::Core;
-use crate::values::{Failure, id};
+use crate::connections::Connections;
+use crate::values::Failure;
 
 #[napi]
 pub const STALL_CHECK_MS: u32 = internals::StallWatch::CHECK_INTERVAL.as_millis() as u32;
 
 #[napi]
 pub struct StallWatch {
-    driver: Arc<Driver>,
-    connection: Id,
+    connection: Weak<SharedConnection>,
     watch: internals::StallWatch,
 }
 
@@ -23,7 +22,7 @@ impl StallWatch {
     /// Call this every `STALL_CHECK_MS`, until it returns a failure.
     #[napi(catch_unwind)]
     pub fn check(&mut self) -> Option<Failure> {
-        let progress = self.driver.lock().map(|mut engine| engine.progress(self.connection)).unwrap_or_default();
+        let progress = self.connection.upgrade().map(|shared| shared.lock().measure_progress()).unwrap_or_default();
         self.watch.check(progress).err().map(Failure::from)
     }
 }
@@ -36,15 +35,15 @@ pub struct Progress {
 }
 
 #[napi]
-impl Core {
+impl Connections {
     #[napi(catch_unwind)]
     pub fn is_live_after_polling(&self, connection: f64) -> bool {
-        self.update_engine(|engine| engine.is_live_after_polling(id(connection))).unwrap_or(false)
+        self.0.with(connection, |shared| shared.is_live_after_polling()).unwrap_or(false)
     }
 
     #[napi(catch_unwind)]
     pub fn progress(&self, connection: f64) -> Progress {
-        let progress = self.lock_engine(|engine| engine.progress(id(connection))).unwrap_or_default();
+        let progress = self.0.query(connection, |connection| connection.measure_progress()).unwrap_or_default();
         Progress {
             count: progress.count as f64,
             ms_to_notice_outage: progress.time_to_notice_outage.as_millis() as f64,
@@ -54,9 +53,9 @@ impl Core {
     /// For the call with this verb, or without one, for a cancelled transfer.
     #[napi(catch_unwind)]
     pub fn watch_for_stall(&self, connection: f64, verb: Option<String>) -> StallWatch {
-        let progress = self.lock_engine(|engine| engine.progress(id(connection))).unwrap_or_default();
+        let progress = self.0.query(connection, |connection| connection.measure_progress()).unwrap_or_default();
         let watch =
             internals::StallWatch::new(verb.map_or(StallSubject::CancelledTransfer, StallSubject::Call), progress);
-        StallWatch { driver: self.background.driver.clone(), connection: id(connection), watch }
+        StallWatch { connection: self.0.with(connection, Arc::downgrade).unwrap_or_default(), watch }
     }
 }

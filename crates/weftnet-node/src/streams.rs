@@ -8,9 +8,9 @@ use napi_derive::napi;
 use weftnet::internals::{self, Part, Span, StreamMessage};
 
 use crate::boundary::View;
-use crate::core::Core;
+use crate::manager::Manager;
 use crate::memory::RegionMemory;
-use crate::values::{OrThrow, id};
+use crate::values::OrThrow;
 
 fn message(stream: u32, tag: f64, ticket: f64) -> StreamMessage {
     StreamMessage { stream, tag: tag as u64, ticket: ticket as u64 }
@@ -67,12 +67,16 @@ pub struct StreamNews {
     pub starved: Vec<f64>,
 }
 
+/// The calls about a connection's streams.
 #[napi]
-impl Core {
+pub struct Streams(pub(crate) Arc<Manager>);
+
+#[napi]
+impl Streams {
     /// With `in_files`, each peer on this host that is sent any of it can read all of it.
     #[napi(catch_unwind)]
     pub fn open_staging(&self, in_files: bool) -> Staging {
-        Staging(self.lock_engine(|engine| engine.open_staging(in_files)).unwrap_or_default())
+        Staging(self.0.engine.open_staging(in_files))
     }
 
     /// Copies a message of less than `Size.LargeMessage` bytes. Returns whether it has left.
@@ -88,7 +92,7 @@ impl Core {
     ) -> Result<bool> {
         // SAFETY: the engine copies the bytes, and runs no JavaScript.
         let parts: Vec<_> = parts.iter().map(|part| unsafe { part.bytes() }).collect();
-        let sent = self.update_engine(|engine| engine.send_small(id(connection), message(stream, tag, ticket), &parts));
+        let sent = self.0.with(connection, |shared| shared.send_on_stream(message(stream, tag, ticket), &parts));
         sent.flatten().or_throw(&env)
     }
 
@@ -106,7 +110,8 @@ impl Core {
         staged: Option<&StagedMessage>,
     ) -> Result<()> {
         let (message, spans) = (message(stream, tag, ticket), staged.map_or_else(Vec::new, |staged| staged.0.clone()));
-        self.update(connection, |connection, _| connection.queue_large(message, len as usize, spans))
+        self.0
+            .update(connection, |connection| internals::Streams(connection).queue_large(message, len as usize, spans))
             .flatten()
             .or_throw(&env)
     }
@@ -123,26 +128,29 @@ impl Core {
         #[napi(ts_arg_type = "Array<Uint8Array>")] views: Vec<View>,
     ) -> Result<()> {
         // SAFETY: staging copies the bytes, and runs no JavaScript.
-        let spans = unsafe { self.parts(&env, &regions, &views) }.and_then(|parts| staging.0.stage(&parts));
+        let spans = unsafe { self.0.parts(&env, &regions, &views) }.and_then(|parts| staging.0.stage(&parts));
         spans
-            .and_then(|spans| self.update(connection, |connection, _| connection.supply(ticket as u64, spans)))
+            .and_then(|spans| {
+                self.0.update(connection, |connection| internals::Streams(connection).supply(ticket as u64, spans))
+            })
             .or_throw(&env)
     }
 
     /// Withdraws what has not wholly left on a stream. Returns the oldest such message's ticket.
     #[napi(catch_unwind)]
     pub fn cancel_stream(&self, connection: f64, stream: u32) -> Option<f64> {
-        Some(self.update(connection, |connection, _| connection.cancel_stream(stream)).ok()?? as f64)
+        Some(self.0.update(connection, |connection| internals::Streams(connection).cancel(stream)).ok()?? as f64)
     }
 
     #[napi(catch_unwind)]
     pub fn first_unsent(&self, connection: f64, stream: u32) -> Option<f64> {
-        Some(self.query(connection, |connection| connection.first_unsent(stream)).ok()?? as f64)
+        Some(self.0.query(connection, |connection| internals::Streams(connection).first_unsent(stream)).ok()?? as f64)
     }
 
     #[napi(catch_unwind)]
     pub fn take_stream_news(&self, connection: f64) -> StreamNews {
-        let news = self.query(connection, |connection| connection.take_stream_news()).unwrap_or_default();
+        let news =
+            self.0.query(connection, |connection| internals::Streams(connection).take_news()).unwrap_or_default();
         let [done, starved] = [news.done, news.starved].map(|tickets| tickets.iter().map(|it| *it as f64).collect());
         StreamNews { done, starved }
     }

@@ -8,8 +8,8 @@ use napi_derive::napi;
 use parking_lot::Mutex;
 use tokio::task::AbortHandle;
 
-use crate::core::{Core, JsWaker};
 use crate::values::{Address, Failure};
+use crate::waker::JsWaker;
 
 /// How a task ended. Every task has one, unless it is cancelled in time.
 #[napi(object)]
@@ -29,11 +29,12 @@ pub struct Tasks {
     outcomes: Mutex<Vec<Outcome>>,
     has_outcomes: AtomicBool,
     waker: Arc<JsWaker>,
+    background: Arc<weftnet::internals::Tasks>,
 }
 
 impl Tasks {
-    pub fn new(waker: Arc<JsWaker>) -> Self {
-        Self { running: Mutex::default(), outcomes: Mutex::default(), has_outcomes: false.into(), waker }
+    pub fn new(waker: Arc<JsWaker>, background: Arc<weftnet::internals::Tasks>) -> Self {
+        Self { running: Mutex::default(), outcomes: Mutex::default(), has_outcomes: false.into(), waker, background }
     }
 
     /// For when the background thread has stopped. A task's handle would keep that thread's descriptors open.
@@ -44,12 +45,9 @@ impl Tasks {
     pub fn has_outcomes(&self) -> bool {
         self.has_outcomes.load(Ordering::SeqCst)
     }
-}
 
-#[napi]
-impl Core {
-    pub(crate) fn spawn(&self, task: u32, future: impl Future<Output = weftnet::Result<Outcome>> + Send + 'static) {
-        let tasks = self.tasks.clone();
+    pub fn spawn(self: &Arc<Self>, task: u32, future: impl Future<Output = weftnet::Result<Outcome>> + Send + 'static) {
+        let tasks = self.clone();
         let report = async move {
             let outcome =
                 future.await.unwrap_or_else(|error| Outcome { failure: Some(error.into()), ..Outcome::default() });
@@ -57,22 +55,20 @@ impl Core {
             tasks.has_outcomes.store(true, Ordering::SeqCst);
             tasks.waker.call();
         };
-        self.tasks.running.lock().insert(task, self.background.tasks.spawn(report).abort_handle());
+        self.running.lock().insert(task, self.background.spawn(report).abort_handle());
     }
 
-    #[napi(catch_unwind)]
-    pub fn cancel_task(&self, task: u32) {
-        let running = self.tasks.running.lock().remove(&task);
+    pub fn cancel(&self, task: u32) {
+        let running = self.running.lock().remove(&task);
         if let Some(running) = running {
             running.abort();
         }
     }
 
-    #[napi(catch_unwind)]
     pub fn take_outcomes(&self) -> Vec<Outcome> {
-        self.tasks.has_outcomes.store(false, Ordering::SeqCst);
-        let outcomes = std::mem::take(&mut *self.tasks.outcomes.lock());
-        outcomes.iter().for_each(|outcome| self.cancel_task(outcome.task));
+        self.has_outcomes.store(false, Ordering::SeqCst);
+        let outcomes = std::mem::take(&mut *self.outcomes.lock());
+        outcomes.iter().for_each(|outcome| self.cancel(outcome.task));
         outcomes
     }
 }

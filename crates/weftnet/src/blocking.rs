@@ -26,7 +26,7 @@ use std::time::{Duration, Instant};
 
 use tokio::task::coop;
 
-use crate::api::IS_BLOCKING;
+use crate::progress::IS_BLOCKING;
 use crate::{Address, Error, ErrorKind, Message, Result, ToAddresses};
 
 struct Unpark {

@@ -48,16 +48,18 @@ pub mod blocking;
 mod calls;
 mod channels;
 mod connection;
-mod driver;
+mod control;
 pub mod endpoint;
 mod engine;
 mod error;
 mod fabric;
+mod link;
 mod log;
 mod memory;
 mod options;
 mod patterns;
 mod platform;
+mod progress;
 mod protocol;
 mod remote_error;
 mod rma;
@@ -66,19 +68,19 @@ mod seeded;
 mod table;
 mod tls;
 mod topics;
-mod transport;
 pub mod value;
+mod worklist;
 
 pub use address::{Address, ToAddresses};
 pub use api::{
     Batch, ByteStream, Caller, Capabilities, Connection, Exposure, ListenOptions, Listener, Manager, Mesh, Message,
-    MessageSink, Messages, Permit, SendBuffer, TransferOptions, connect, listen,
+    MessageSink, Messages, Permit, ReceiveHalf, SendBuffer, SendHalf, TransferOptions, connect, listen,
 };
 pub use connection::{ConnectionStats, RailChange, RailStats, Token, TransferRange, WaitingFor};
-pub use driver::ConnectOptions;
-pub use engine::ManagerStats;
+pub use control::{ConnectOptions, ManagerStats};
 pub use error::{Error, ErrorKind, Result};
 pub use fabric::{FabricInfo, LibrarySource, ProviderInfo, fabric_info};
+pub use link::{ConnectionlessProvider, connectionless_providers};
 pub use memory::{Buffers, PoolSize, Region, RegionSlice, RegistrationCacheStats};
 pub use options::{ConnectionOptions, ManagerOptions, Protocol};
 pub use patterns::{
@@ -89,7 +91,6 @@ pub use remote_error::RemoteError;
 pub use rma::Access;
 pub use tls::TlsOptions;
 pub use topics::{Delivery, Gap, Publication, SubscriberStats, SubscriptionEvent, Topic, TopicFilter, WhenSlow};
-pub use transport::{ConnectionlessProvider, connectionless_providers};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/rust.md")]
@@ -100,20 +101,23 @@ struct RustGuide;
 #[doc(hidden)]
 pub mod internals {
     pub use crate::connection::{
-        Connection, Io, Local, Notices, Outgoing, Overflow, PageCursor, PagePolicy, Ranges, Staged, StallSubject,
-        StallWatch, StreamMessage,
+        Connection, Local, NoticeBoard, Notices, Outgoing, Overflow, PageCursor, Ranges, RemoteMemory,
+        SharedConnection, Staged, StallSubject, StallWatch, Status, StreamMessage, Streams,
     };
-    pub use crate::driver::{BackgroundThread, DIAL_TIMEOUT, Driver, Host, PollOutcome};
-    pub use crate::engine::{Admission, Engine, ListenerEvent};
+    pub use crate::control::{
+        CallerLimits, Control, DIAL_TIMEOUT, ListenerEvent, SharedControl, connect, listen, reach_member,
+    };
+    pub use crate::engine::{BackgroundThread, Engine, Tasks};
     pub use crate::fabric::{set_carried_library, why_absent};
+    pub use crate::link::ring::check as check_shared_memory;
+    pub use crate::link::ring::fuzzing::ring as fuzz_ring;
+    pub use crate::link::{PollScope, load};
     pub use crate::memory::{
         Exposable, JsMemory, Memory, Part, SharedBlock, Span, SpanMut, Staging, Target, VolatileSlice, VolatileSliceMut,
     };
     pub use crate::patterns::fuzzing::patterns as fuzz_patterns;
+    pub use crate::progress::{PagePolicy, PollOutcome, Poller};
     pub use crate::protocol::{Delivery, LARGE_MESSAGE, MemberId, Pattern, fuzzing};
     pub use crate::table::{Id, IdMap};
-    pub use crate::transport::shm::check as check_shared_memory;
-    pub use crate::transport::shm::fuzzing::ring as fuzz_ring;
-    pub use crate::transport::{PollScope, load};
     pub use crate::value::fuzzing::values as fuzz_values;
 }

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use crate::address::parse_provider;
 use crate::error::{check_range, incapable};
+use crate::link::Devices;
 use crate::memory::{Buffers, PoolSize};
 use crate::protocol::{FRAME_OVERHEAD, MAX_CONTROL_FRAME, MAX_MESSAGE, MAX_METADATA, Pattern, Secret};
 use crate::tls::{Tls, TlsMode};
-use crate::transport::Devices;
-use crate::{Error, ErrorKind, Result, TlsOptions};
+use crate::{Address, Error, ErrorKind, Result, TlsOptions};
 
 /// The most that a hello can say, which is 49 days.
 const LONGEST_TIMEOUT: Duration = Duration::from_millis(u32::MAX as u64);
@@ -55,6 +55,11 @@ impl Default for ManagerOptions {
 }
 
 impl ManagerOptions {
+    /// Gives the manager's provider to the addresses that name none.
+    pub(crate) fn with_provider(&self, addresses: Vec<Address>) -> Vec<Address> {
+        addresses.into_iter().map(|address| address.or_provider(&self.provider)).collect()
+    }
+
     /// The provider for addresses that name none. The default, `auto`, is verbs where both ends have it, else shared
     /// memory on one host, else efa or cxi, else tcp.
     pub fn provider(self, provider: &str) -> Self {

@@ -9,14 +9,11 @@ const GENERATIONS: u64 = 1 << 28;
 
 /// Names an entry of a [`Table`], and never a later one in its place.
 ///
-/// Without a tag it is 48 bits wide. It is not zero, fits a JavaScript number, and leaves room in a completion's context.
+/// It is 48 bits wide. It is not zero, fits a JavaScript number, and leaves room in a completion's context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Id(pub u64);
 
 impl Id {
-    /// The lowest bit that no table uses by itself.
-    pub const FIRST_TAG: u64 = GENERATIONS << INDEX_BITS;
-
     /// Its place in its table. Places are reused, and stay low.
     pub fn index(self) -> usize {
         (self.0 & ((1 << INDEX_BITS) - 1)) as usize
@@ -31,21 +28,15 @@ pub type IdMap<T> = rustc_hash::FxHashMap<Id, T>;
 pub struct Table<T> {
     entries: Slab<(Id, T)>,
     generation: u64,
-    tag: u64,
 }
 
 impl<T> Default for Table<T> {
     fn default() -> Self {
-        Self::with_tag(0)
+        Self { entries: Slab::new(), generation: 0 }
     }
 }
 
 impl<T> Table<T> {
-    /// Its ids have these bits set, so that they cannot be taken for another table's.
-    pub fn with_tag(tag: u64) -> Self {
-        Self { entries: Slab::new(), generation: 0, tag }
-    }
-
     pub fn len(&self) -> usize {
         self.entries.len()
     }
@@ -56,7 +47,7 @@ impl<T> Table<T> {
             return Err(Error::new(ErrorKind::OutOfMemory, "a manager holds at most 1048576 connections"));
         }
         self.generation = self.generation % (GENERATIONS - 1) + 1;
-        let id = Id(self.tag | self.generation << INDEX_BITS | index);
+        let id = Id(self.generation << INDEX_BITS | index);
         self.entries.insert((id, make(id)?));
         Ok(id)
     }

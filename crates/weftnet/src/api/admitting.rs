@@ -1,4 +1,4 @@
-//! Asks the user's `admit` about each caller, and gives the engine the answer.
+//! Asks the user's `admit` about each caller, and gives the control plane the answer.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -10,7 +10,7 @@ use tokio::task::AbortHandle;
 
 use super::listen_options::{Admit, Caller};
 use super::runtime::Runtime;
-use crate::transport::LinkId;
+use crate::control::HandshakeId;
 
 /// As many as a listener has unfinished handshakes.
 const MOST_TASKS: usize = 1024;
@@ -26,7 +26,7 @@ pub struct Admitter {
 /// It is given when it is dropped, so that a panic or an abort turns the caller down.
 struct Answer {
     runtime: Arc<Runtime>,
-    link: LinkId,
+    handshake: HandshakeId,
     is_admitted: bool,
 }
 
@@ -38,7 +38,7 @@ impl Answer {
 
 impl Drop for Answer {
     fn drop(&mut self) {
-        self.runtime.with_engine(|engine| engine.decide(self.link, self.is_admitted)).ok();
+        self.runtime.control().update(|control| control.decide(self.handshake, self.is_admitted)).ok();
     }
 }
 
@@ -47,8 +47,8 @@ impl Admitter {
         Self { admit, spawner: Handle::try_current().ok(), tasks: Mutex::default() }
     }
 
-    pub fn decide(&self, runtime: &Arc<Runtime>, link: LinkId, caller: Caller) {
-        let answer = Answer { runtime: runtime.clone(), link, is_admitted: false };
+    pub fn decide(&self, runtime: &Arc<Runtime>, handshake: HandshakeId, caller: Caller) {
+        let answer = Answer { runtime: runtime.clone(), handshake, is_admitted: false };
         match self.admit.clone() {
             Admit::AtOnce(admit) => answer.give(catch_unwind(AssertUnwindSafe(|| admit(&caller))).unwrap_or(false)),
             Admit::Async(admit) => {

@@ -1,70 +1,78 @@
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use tokio::sync::{Mutex, MutexGuard, Notify};
+use tokio::sync::{Mutex, MutexGuard};
 use tokio::task::coop;
+
+use crate::progress::Signal;
+
+/// In the count of calls, says that the first call found no other and took no lock.
+const UNLOCKED_FIRST: usize = 1 << (usize::BITS - 1);
 
 /// Lets calls that must wait go on one at a time, in the order in which they were first polled.
 #[derive(Default)]
 pub struct CallOrder {
+    /// How many calls are first in order, or wait to be.
+    calls: AtomicUsize,
+    /// The calls that have found another ahead of them queue for this.
     lock: Mutex<()>,
-    /// How many hold the lock or wait for it.
-    queued: AtomicUsize,
-    left: Notify,
+    left: Signal,
 }
 
 /// Later calls wait until this is dropped.
 pub struct FirstInOrder<'a> {
-    _lock: MutexGuard<'a, ()>,
-    _queued: Queued<'a>,
+    _lock: Option<MutexGuard<'a, ()>>,
+    _counted: Counted<'a>,
 }
 
-struct Queued<'a>(&'a CallOrder);
+struct Counted<'a>(&'a CallOrder, usize);
 
-impl Drop for Queued<'_> {
+impl Drop for Counted<'_> {
+    #[inline]
     fn drop(&mut self) {
-        self.0.queued.fetch_sub(1, Release);
-        self.0.left.notify_waiters();
+        self.0.calls.fetch_sub(self.1, Release);
+        self.0.left.raise();
     }
 }
 
 impl CallOrder {
     /// Waits for the earlier calls.
+    #[inline]
     pub async fn enter(&self) -> FirstInOrder<'_> {
-        let _queued = self.count();
-        // Out of budget, tokio would yield before this call had its place, and a later one could pass it.
-        FirstInOrder { _lock: coop::unconstrained(self.lock.lock()).await, _queued }
+        match self.try_enter() {
+            Some(entered) => entered,
+            None => Box::pin(self.queue()).await,
+        }
     }
 
-    /// The same, if no call is ahead.
+    async fn queue(&self) -> FirstInOrder<'_> {
+        self.calls.fetch_add(1, AcqRel);
+        let _counted = Counted(self, 1);
+        // Out of budget, tokio would yield before this call had its place, and a later call could pass it.
+        let lock = coop::unconstrained(self.lock.lock()).await;
+        self.left.until(|| (self.calls.load(Acquire) & UNLOCKED_FIRST == 0).then_some(())).await;
+        FirstInOrder { _lock: Some(lock), _counted }
+    }
+
+    /// `None` if any call is ahead.
+    #[inline]
     pub fn try_enter(&self) -> Option<FirstInOrder<'_>> {
-        Some(FirstInOrder { _lock: self.lock.try_lock().ok()?, _queued: self.count() })
+        self.calls.compare_exchange(0, UNLOCKED_FIRST + 1, AcqRel, Relaxed).ok()?;
+        Some(FirstInOrder { _lock: None, _counted: Counted(self, UNLOCKED_FIRST + 1) })
     }
 
     /// Waits until no call is ahead, without queueing. So a future that is kept and not polled holds up nobody.
     pub async fn enter_when_free(&self) -> FirstInOrder<'_> {
-        loop {
-            let left = self.left.notified();
-            let entered = self.try_enter();
-            if let Some(entered) = entered {
-                return entered;
-            }
-            left.await;
-        }
-    }
-
-    fn count(&self) -> Queued<'_> {
-        self.queued.fetch_add(1, Relaxed);
-        Queued(self)
+        self.left.until(|| self.try_enter()).await
     }
 
     #[inline]
     pub fn len(&self) -> usize {
-        self.queued.load(Acquire)
+        self.calls.load(Acquire) & !UNLOCKED_FIRST
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.len() == 0
+        self.calls.load(Acquire) == 0
     }
 }

@@ -4,10 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 use super::Connection;
-use super::closing::Deadline;
-use crate::engine::Engine;
+use super::deadline::Deadline;
+use crate::connection::RemoteMemory;
 use crate::memory::{Exposable, User};
-use crate::{Access, Region, RegionSlice, Result, Token};
+use crate::{Result, Token};
 
 /// Memory that the peer may use. Dropping it revokes it without waiting.
 #[must_use]
@@ -31,11 +31,20 @@ struct Open {
 
 impl Drop for Open {
     fn drop(&mut self) {
-        self.connection.0.update(|connection, _| connection.revoke(&self.token)).ok();
+        self.connection.0.shared.update(|connection| RemoteMemory(connection).revoke(&self.token));
     }
 }
 
 impl<T> Exposure<T> {
+    pub(super) fn open(connection: &Connection, exposable: Exposable, memory: T) -> Result<Self> {
+        let token = connection.0.shared.update(|connection| RemoteMemory(connection).expose(exposable))?;
+        Ok(Self { open: Open { connection: connection.clone(), token, lent: None }, memory })
+    }
+
+    pub(super) fn keep_lent(&mut self, lent: User) {
+        self.open.lent = Some(lent);
+    }
+
     /// Send this to the peer.
     pub fn token(&self) -> Token {
         self.open.token
@@ -56,37 +65,11 @@ impl<T> Exposure<T> {
     }
 
     async fn revoke_by(self, deadline: Deadline) -> T {
-        let (inner, token) = (&self.open.connection.0, &self.open.token);
-        let _deadline = inner.runtime.destroy_at(deadline, inner.id, "revoke");
-        inner.update(|connection, _| connection.revoke(token)).ok();
-        let is_exposed =
-            |engine: &Engine| engine.connection(inner.id).is_ok_and(|connection| connection.is_exposed(token));
-        inner.until(|engine| (!is_exposed(engine)).then_some(())).await.ok();
+        let (handle, token) = (&self.open.connection.0, &self.open.token);
+        let shared = &handle.shared;
+        let _deadline = handle.runtime.destroy_at(deadline, shared, "revoke");
+        shared.update(|connection| RemoteMemory(connection).revoke(token));
+        shared.until(&shared.signal, || (!RemoteMemory(&mut shared.lock()).is_exposed(token)).then_some(())).await;
         self.memory
-    }
-}
-
-impl Connection {
-    fn open<T>(&self, exposable: Exposable, memory: T) -> Result<Exposure<T>> {
-        let token = self.0.update(|connection, io| connection.expose(io, exposable))??;
-        Ok(Exposure { open: Open { connection: self.clone(), token, lent: None }, memory })
-    }
-
-    /// Lets the peer read a slice, with none of this program's code running. Many connections may expose the same one.
-    pub fn expose(&self, slice: RegionSlice) -> Result<Exposure<()>> {
-        self.open(Exposable::ReadOnly(slice.span()), ())
-    }
-
-    /// Lets the peer use a whole region, which must have no slices. [`Exposure::revoke`] gives it back.
-    pub fn expose_region(&self, mut region: Region, access: Access) -> Result<Exposure<Region>> {
-        self.open(Exposable::Writable(region.target()?, access), region)
-    }
-
-    /// The same, for a region that stays the caller's even if this fails or the exposure is dropped. It is
-    /// [being written](Region::writable) until the exposure has ended.
-    pub fn expose_mut(&self, region: &mut Region, access: Access) -> Result<Exposure<()>> {
-        let mut exposure = self.open(Exposable::Writable(region.target()?, access), ())?;
-        exposure.open.lent = Some(region.mark_lent());
-        Ok(exposure)
     }
 }

@@ -3,15 +3,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 
 use super::admitting::Admitter;
 use super::listen_options::OnRejection;
-use super::runtime::{Runtime, Subject};
+use super::runtime::Runtime;
 use super::{Caller, Connection, ListenOptions};
-use crate::driver::Listening;
-use crate::engine::{Admission, Engine, ListenerEvent};
+use crate::control::{self, CallerLimits, Control, ListenerEvent, Listening};
 use crate::error::closed;
+use crate::progress::Signal;
 use crate::{Address, Result};
 
 /// Takes callers. Dropping it stops listening, and leaves open the connections that have been accepted.
@@ -21,7 +20,7 @@ pub struct Listener(pub(super) Arc<ListenerInner>);
 pub(super) struct ListenerInner {
     pub runtime: Arc<Runtime>,
     pub opened: Listening,
-    signal: Arc<Notify>,
+    signal: Arc<Signal>,
     admitter: Option<Admitter>,
     on_rejection: Option<OnRejection>,
     is_closed: Mutex<bool>,
@@ -35,20 +34,20 @@ impl Listener {
         is_mesh: bool,
     ) -> Result<Self> {
         let ListenOptions { connection, max_connections, admit, on_rejection } = options;
-        let admission =
-            Admission { max_connections: max_connections.unwrap_or(usize::MAX), asks_host: admit.is_some() };
+        let limits =
+            CallerLimits { max_connections: max_connections.unwrap_or(usize::MAX), asks_host: admit.is_some() };
         let (owner, admitter) = (runtime.clone(), admit.map(Admitter::new));
         let open = async move {
-            let opened = owner.driver().listen(addresses, connection, admission, is_mesh).await?;
+            let opened = control::listen(owner.control(), addresses, connection, limits, is_mesh).await?;
             let inner = Arc::new(ListenerInner {
-                signal: owner.subscribe(Subject::Listener(opened.id)),
+                signal: opened.signal.clone(),
                 runtime: owner.clone(),
                 opened,
                 admitter,
                 on_rejection,
                 is_closed: false.into(),
             });
-            owner.registry.add_listener(&inner);
+            owner.registry.add_listener(inner.opened.id, Arc::<ListenerInner>::downgrade(&inner));
             Ok(Self(inner))
         };
         runtime.open_in_background(open).await
@@ -69,17 +68,17 @@ impl Listener {
     pub async fn accept(&self) -> Result<Connection> {
         let ListenerInner { runtime, opened, signal, admitter, on_rejection, is_closed } = &*self.0;
         loop {
-            let next = |engine: &mut Engine| {
+            let next = |control: &mut Control| {
                 let mut is_closed = is_closed.lock();
-                let event = engine.next_listener_event(opened.id).or(is_closed.then_some(ListenerEvent::Closed))?;
+                let event = control.listeners.next_event(opened.id).or(is_closed.then_some(ListenerEvent::Closed))?;
                 *is_closed |= matches!(event, ListenerEvent::Closed);
                 Some(event)
             };
-            match runtime.until_without_polling(signal, next).await? {
+            match signal.until(|| runtime.control().with(next).transpose()).await? {
                 ListenerEvent::Connection(id) => return Connection::new(runtime, id),
-                ListenerEvent::Caller { link, remote, metadata, certificate } => {
+                ListenerEvent::Caller { handshake, remote, metadata, certificate } => {
                     if let Some(admitter) = admitter {
-                        admitter.decide(runtime, link, Caller { remote_address: remote, metadata, certificate });
+                        admitter.decide(runtime, handshake, Caller { remote_address: remote, metadata, certificate });
                     }
                 }
                 ListenerEvent::Rejected(error) => {
@@ -94,7 +93,7 @@ impl Listener {
 
     /// Takes no more connections, and lets those that it has go on resuming. `accept` fails once they have closed.
     pub(crate) fn drain(&self) {
-        self.0.runtime.with_engine(|engine| engine.drain_listener(self.0.opened.id)).ok();
+        self.0.runtime.control().update(|control| control.drain_listener(self.0.opened.id)).ok();
     }
 
     /// Stops listening, and returns when the port is free. If the future is dropped, it has stopped all the same.
@@ -105,7 +104,7 @@ impl Listener {
     }
 
     pub(super) async fn stop_and_accept_rest(&self) -> Vec<Connection> {
-        self.0.runtime.with_engine(|engine| engine.stop_listening(self.0.opened.id)).ok();
+        self.0.runtime.control().update(|control| control.stop_listening(self.0.opened.id)).ok();
         let mut rest = Vec::new();
         while let Ok(connection) = self.accept().await {
             rest.push(connection);
@@ -118,8 +117,7 @@ impl Listener {
 impl Drop for ListenerInner {
     fn drop(&mut self) {
         self.runtime.registry.remove_listener(self.opened.id);
-        self.runtime.unsubscribe(Subject::Listener(self.opened.id));
-        self.runtime.with_engine(|engine| engine.release_listener(self.opened.id)).ok();
+        self.runtime.control().update(|control| control.release_listener(self.opened.id)).ok();
     }
 }
 

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::closing::Deadline;
+use super::deadline::Deadline;
 use super::registry::Entry;
 use super::runtime::Runtime;
 use super::{Connection, ListenOptions, Listener};
+use crate::control;
 use crate::{ConnectOptions, ManagerOptions, ManagerStats, Result, ToAddresses};
 
 /// Owns devices, shared pools and a background thread, which last until it is closed, or until it and everything that it opened
@@ -19,7 +20,7 @@ pub struct Manager(pub(super) Arc<Runtime>);
 impl Manager {
     /// Loads libfabric, if this is the first use, and starts the background thread.
     pub fn new(options: ManagerOptions) -> Result<Self> {
-        crate::transport::load()?;
+        crate::link::load()?;
         Runtime::start(options).map(Self)
     }
 
@@ -44,14 +45,21 @@ impl Manager {
         let (runtime, addresses, options) = (self.0.clone(), address.to_addresses()?, options.into());
         self.0
             .open_in_background(async move {
-                Connection::new(&runtime, runtime.driver().connect(addresses, options).await?)
+                Connection::new(&runtime, control::connect(runtime.control(), addresses, options).await?)
             })
             .await
     }
 
     /// Its open connections that something has a handle to, those of meshes, calls and topics included.
     pub fn connections(&self) -> Vec<Connection> {
-        self.0.registry.connections().iter().filter_map(Entry::handle).filter(Connection::is_open).collect()
+        self.0
+            .registry
+            .connections()
+            .iter()
+            .filter_map(Entry::handle)
+            .map(Connection)
+            .filter(Connection::is_open)
+            .collect()
     }
 
     /// Closes every listener and connection gracefully, and waits for the connections that were dropped and are still
@@ -78,37 +86,41 @@ impl Manager {
     async fn close_by(&self, deadline: Deadline) -> Result<()> {
         self.0.closing.set(()).ok();
         // They keep their ports for now, so that an outage does not cut a close short.
-        self.0.registry.listeners().iter().for_each(Listener::drain);
+        self.listeners().for_each(|listener| listener.drain());
         let outcome = self.close_connections(deadline).await;
         // This adds the connections that nobody had accepted.
-        for listener in self.0.registry.listeners() {
+        for listener in self.listeners() {
             listener.close().await;
         }
         self.0.takes_no_connections.store(true, SeqCst);
         let outcome = outcome.and(self.close_connections(deadline).await);
-        self.0.finish().await;
+        self.0.background.finish().await;
         outcome
+    }
+
+    fn listeners(&self) -> impl Iterator<Item = Listener> + use<> {
+        self.0.registry.listeners().into_iter().map(Listener)
     }
 
     async fn close_connections(&self, deadline: Deadline) -> Result<()> {
         let close = |entry: Entry| {
             let runtime = self.0.clone();
             async move {
-                if let Some(connection) = entry.handle() {
+                if let Some(connection) = entry.handle().map(Connection) {
                     return connection.close_by(deadline).await;
                 }
-                let _deadline = runtime.destroy_at(deadline, entry.id, "close");
+                let _deadline = runtime.destroy_at(deadline, &entry.connection, "close");
                 entry.outcome.wait().await.clone()
             }
         };
         let mut entries = self.0.registry.connections();
-        entries.retain(|entry| self.0.is_open(entry.id));
+        entries.retain(|entry| !entry.connection.lock().is_closed());
         self.0.close_all(entries.into_iter().map(close)).await
     }
 
     /// Its counters.
     pub fn stats(&self) -> ManagerStats {
-        self.0.driver().lock().map(|mut engine| engine.stats()).unwrap_or_default()
+        self.0.background.engine.stats()
     }
 }
 

@@ -8,8 +8,9 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use super::closing::Deadline;
+use super::deadline::Deadline;
 use super::{Connection, ListenOptions, Listener, Manager};
+use crate::control::reach_member;
 use crate::error::closed;
 use crate::protocol::MemberId;
 use crate::{Address, ConnectOptions, ConnectionOptions, Result, ToAddresses};
@@ -52,11 +53,11 @@ pub struct Mesh {
 
 impl Members {
     async fn peer(self: Arc<Self>, addresses: Vec<Address>, options: ConnectOptions) -> Result<Connection> {
-        let (driver, mesh) = (self.listener.0.runtime.driver(), self.listener.0.opened.id);
+        let (control, mesh) = (self.listener.0.runtime.control(), self.listener.0.opened.id);
         let (timeout, began) = (options.schedule().timeout, Instant::now());
         let mut options = options;
         loop {
-            let member = driver.reach_member(mesh, addresses.clone(), options.clone()).await?;
+            let member = reach_member(control, mesh, addresses.clone(), options.clone()).await?;
             if let Some(connection) = self.connection_to(member).await? {
                 return Ok(connection);
             }
@@ -64,12 +65,14 @@ impl Members {
         }
     }
 
-    /// Waits until the connection that the engine has kept has been accepted here. `None` if it has closed already.
+    /// Waits until the connection that the control plane has kept has been accepted here. `None` if it has closed already.
     async fn connection_to(&self, member: MemberId) -> Result<Option<Connection>> {
         loop {
             let has_joined = self.joined.notified();
-            let kept = self.listener.0.runtime.driver().lock()?.mesh(self.listener.0.opened.id)?.roster.get(&member);
-            let accepted = self.peers.lock().get(&member).filter(|peer| Some(peer.0.id) == kept).cloned();
+            let kept = self.listener.0.runtime.control().with(|control| {
+                control.listeners.mesh(self.listener.0.opened.id).map(|mesh| mesh.roster.get(&member))
+            })??;
+            let accepted = self.peers.lock().get(&member).filter(|peer| Some(peer.0.shared.id) == kept).cloned();
             if accepted.is_some() || kept.is_none() {
                 return Ok(accepted);
             }
@@ -180,7 +183,7 @@ async fn take_connections(
 ) {
     let mut watchers = JoinSet::new();
     while let Ok(connection) = members.listener.accept().await {
-        let Some(member) = connection.0.description.member else { continue };
+        let Some(member) = connection.0.shared.description.member else { continue };
         let mut peers = members.peers.lock();
         peers.retain(|_, peer| peer.is_open());
         peers.insert(member.id, connection.clone());

@@ -1,31 +1,10 @@
 //! A connection's receiving.
 
-use std::ops::ControlFlow;
-use std::time::Duration;
-
-use super::connection::Inner;
+use super::handle_receiving::{Reader, Received};
+use super::receiving_into::receive_into;
 use super::unread::Unread;
-use super::{Batch, Connection, Message};
-use crate::engine::Engine;
-use crate::error::incapable;
-use crate::{Error, ErrorKind, Result};
-
-/// How long a window that is full of other tags may go unread.
-const DEADLOCK_TIME: Duration = Duration::from_secs(5);
-
-/// How a wait for a message has ended.
-pub(super) enum Received<T> {
-    Found(T),
-    /// It is in the caller's own target, with this length and tag.
-    Placed(usize, u64),
-    Ended,
-}
-
-impl<T> Received<T> {
-    pub fn into_found(self) -> Option<T> {
-        if let Self::Found(found) = self { Some(found) } else { None }
-    }
-}
+use super::{Batch, ByteStream, Connection, Message, Messages};
+use crate::{Region, Result};
 
 impl Connection {
     /// The next message, or `None` once the peer has ended or either end has closed. Dropping the future loses nothing.
@@ -36,7 +15,7 @@ impl Connection {
         if at_hand.is_some() {
             return Ok(at_hand);
         }
-        Box::pin(self.recv_in_order(Unread::next)).await
+        self.recv_in_order(Unread::next).await
     }
 
     /// The next message and those that came with it, or `None` as [`recv`](Self::recv) does. Dropping the future loses
@@ -45,6 +24,7 @@ impl Connection {
         self.recv_in_order(Unread::next_batch).await
     }
 
+    #[inline]
     async fn recv_in_order<T>(&self, read: impl Fn(&mut Unread) -> Option<T>) -> Result<Option<T>> {
         let _order = self.0.receive_order.enter().await;
         self.0.receive(read).await
@@ -53,10 +33,10 @@ impl Connection {
     /// The oldest unread message with this tag, or `None` as [`recv`](Self::recv) does. Dropping the future loses nothing.
     ///
     /// Messages with other tags wait for their own readers, and beyond half a window's worth they take up the window. If
-    /// that holds the peer up and none is read for 5 s, this fails with [`ErrorKind::WouldDeadlock`], and they stay unread.
+    /// that holds the peer up and none is read for 5 s, this fails with [`ErrorKind::WouldDeadlock`](crate::ErrorKind::WouldDeadlock), and they stay unread.
     pub async fn recv_tagged(&self, tag: u64) -> Result<Option<Message>> {
         if tag != 0 {
-            self.0.runtime.driver().lock()?.connection(self.0.id)?.check_tag(tag)?;
+            self.0.shared.lock().check_tag(tag)?;
         }
         tokio::select! {
             biased;
@@ -64,104 +44,39 @@ impl Connection {
             deadlock = self.0.detect_deadlock(tag) => deadlock,
         }
     }
-}
 
-impl Inner {
-    /// Waits until `read` finds something, or no more can come.
-    pub async fn receive<T>(&self, read: impl Fn(&mut Unread) -> Option<T>) -> Result<Option<T>> {
-        self.receive_or_place(read, None).await.map(Received::into_found)
+    /// Puts the next message at the start of a region, and returns its length and tag, or `None` as [`recv`](Self::recv)
+    /// does. One that does not fit is an error, and stays unread. To receive into a part of a region,
+    /// [split](Region::split_to) that off.
+    ///
+    /// A message of 128 KiB or more that comes while this waits is not copied, so keep two or more calls pending. They get
+    /// their messages in the order in which they were first polled. If a call ahead is cancelled, or another reader comes
+    /// between, a message may pass through the region first, and leave bytes beyond the length that is returned.
+    ///
+    /// Dropping the future loses nothing: a message that has begun to arrive in the region goes to the next call. The region
+    /// is [being written](Region::writable) until all of that has come, and a new `recv_into` waits for that by itself.
+    /// If it is all of one [`Region::new`], it is replaced by a zeroed one instead, which can be used at once.
+    pub async fn recv_into(&self, region: &mut Region) -> Result<Option<(usize, u64)>> {
+        receive_into(&self.0, region).await
     }
 
-    /// The same, for a call that may have named a target for the message at `own_index`.
-    pub async fn receive_or_place<T>(
-        &self,
-        read: impl Fn(&mut Unread) -> Option<T>,
-        own_index: Option<u64>,
-    ) -> Result<Received<T>> {
-        if !self.description.receives {
-            return Err(incapable("this end is send-only, or the peer is receive-only").at(&self.description.remote));
-        }
-        self.runtime.until(&self.signal, || self.try_receive(&read, own_index)).await
+    /// What [`recv`](Self::recv) gives, as a stream, which ends after an error. It reads nothing ahead, so dropping it or
+    /// its `next` loses nothing.
+    pub fn messages(&self) -> Messages {
+        Messages::new(self)
     }
 
-    /// `None` if the caller must wait for a notice.
-    pub fn try_receive<T>(
-        &self,
-        read: impl Fn(&mut Unread) -> Option<T>,
-        own_index: Option<u64>,
-    ) -> Result<Option<Received<T>>> {
-        loop {
-            let (found, deliveries_seen) = self.read_unread(|unread| (read(unread), unread.deliveries_taken));
-            if let Some(found) = found {
-                return Ok(Some(Received::Found(found)));
-            }
-            let step = self.runtime.with_engine(|engine| self.take_delivery(engine, deliveries_seen, own_index))?;
-            if let ControlFlow::Break(outcome) = step {
-                return outcome;
-            }
-        }
+    /// Reads and writes bytes as a `TcpStream` does, so message boundaries mean nothing. Written bytes leave by themselves,
+    /// and `shutdown` is [`end`](Self::end).
+    ///
+    /// A `read` or `write` that is dropped has moved no bytes. Dropping the stream loses the rest of a message that it has
+    /// read a part of.
+    pub fn stream(&self) -> ByteStream {
+        ByteStream::new(self)
     }
 
-    /// Gives back whatever window `read` frees.
-    #[inline]
-    pub fn read_unread<T>(&self, read: impl FnOnce(&mut Unread) -> T) -> T {
-        let mut unread = self.unread.lock();
-        let (result, freed) = (read(&mut unread), unread.take_freed_window(self.description.window));
-        drop(unread);
-        if freed > 0 {
-            self.runtime.with_engine(|engine| engine.consume(self.id, freed)).ok();
-        }
-        result
-    }
-
-    /// Continues if there is more to read now. Otherwise it breaks with the outcome, or with `None` to wait.
-    fn take_delivery<T>(
-        &self,
-        engine: &mut Engine,
-        deliveries_seen: u64,
-        own_index: Option<u64>,
-    ) -> ControlFlow<Result<Option<Received<T>>>> {
-        let mut unread = self.unread.lock();
-        if unread.deliveries_taken != deliveries_seen {
-            return ControlFlow::Continue(());
-        }
-        let Some(delivery) = engine.take_delivery(self.id) else {
-            let status = engine.status(self.id);
-            return ControlFlow::Break(match (status.peer_ended, status.closed) {
-                (true, _) => Ok(Some(Received::Ended)),
-                (false, true) => Err(self.closed_error(engine)),
-                (false, false) => Ok(None),
-            });
-        };
-        let (placed, freed) = (unread.keep(delivery, own_index), unread.take_freed_window(self.description.window));
-        drop(unread);
-        engine.consume(self.id, freed);
-        placed.map_or(ControlFlow::Continue(()), |(len, tag)| ControlFlow::Break(Ok(Some(Received::Placed(len, tag)))))
-    }
-
-    /// Fails once the peer has waited for window too long, while nothing was read.
-    async fn detect_deadlock<T>(&self, tag: u64) -> Result<T> {
-        // How far reading has got, if the peer waits for it.
-        let stuck_at = || -> Result<Option<(u64, u64)>> {
-            let is_peer_blocked = self.runtime.driver().lock()?.status(self.id).peer_blocked;
-            let unread = self.unread.lock();
-            Ok(is_peer_blocked.then_some((unread.messages_read, unread.deliveries_taken)))
-        };
-        loop {
-            let notified = self.signal.notified();
-            let before = stuck_at()?;
-            if before.is_none() {
-                notified.await;
-                continue;
-            }
-            self.runtime.sleep(DEADLOCK_TIME).await;
-            if stuck_at()? == before && self.unread.lock().has_skipped() {
-                let cause = format!(
-                    "no message with tag {tag} can come: others leave no room in the window, and nothing reads them; read them, or \
-                     raise `receive_window_bytes`"
-                );
-                return Err(Error::new(ErrorKind::WouldDeadlock, cause).at(&self.description.remote));
-            }
-        }
+    /// What [`recv_many`](Self::recv_many) would give, or `None` if that would wait.
+    pub(crate) fn try_recv_many(&self) -> Result<Option<Option<Batch>>> {
+        Ok(self.0.try_receive(Reader::AnyHandle, Unread::next_batch)?.map(Received::into_found))
     }
 }

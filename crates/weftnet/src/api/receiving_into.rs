@@ -3,55 +3,43 @@
 //! A pending call guesses which message will be its own from the number of calls ahead, and names its region as that one's
 //! target. A wrong guess costs a copy: the message is moved out of the region before anything else goes in.
 
-use super::Connection;
-use super::connection::Inner;
-use super::receiving::Received;
+use super::handle::Handle;
+use super::handle_receiving::{Reader, Received};
 use super::unread::Unread;
 use crate::protocol::LARGE_MESSAGE;
 use crate::{Error, ErrorKind, Region, Result};
 
-impl Connection {
-    /// Puts the next message at the start of a region, and returns its length and tag, or `None` as [`recv`](Self::recv)
-    /// does. One that does not fit is an error, and stays unread. To receive into a part of a region,
-    /// [split](Region::split_to) that off.
-    ///
-    /// A message of 128 KiB or more that comes while this waits is not copied, so keep two or more calls pending. They get
-    /// their messages in the order in which they were first polled. If a call ahead is cancelled, or another reader comes
-    /// between, a message may pass through the region first, and leave bytes beyond the length that is returned.
-    ///
-    /// Dropping the future loses nothing: a message that has begun to arrive in the region goes to the next call. The region
-    /// is [being written](Region::writable) until all of that has come, and a new `recv_into` waits for that by itself.
-    /// If it is all of one [`Region::new`], it is replaced by a zeroed one instead, which can be used at once.
-    pub async fn recv_into(&self, region: &mut Region) -> Result<Option<(usize, u64)>> {
-        let inner = &*self.0;
-        region.check_unlent()?;
-        let mut call = PendingCall { inner, region, named_index: None, has_named: false };
-        let calls_ahead = inner.receive_order.len();
-        if calls_ahead > 0 {
-            call.name_target(calls_ahead);
+pub async fn receive_into(handle: &Handle, region: &mut Region) -> Result<Option<(usize, u64)>> {
+    region.check_unlent()?;
+    let mut call = PendingCall { handle, region, named_index: None, has_named: false };
+    let calls_ahead = handle.receive_order.len();
+    if calls_ahead > 0 {
+        call.name_target(calls_ahead);
+    }
+    let _order = handle.receive_order.enter().await;
+    loop {
+        call.name_target(0);
+        match handle
+            .receive_as(call.named_index.map_or(Reader::AnyHandle, Reader::NamingTarget), |unread| unread.next_len())
+            .await?
+        {
+            Received::Ended => return Ok(None),
+            Received::Placed(len, tag) => {
+                call.named_index = None;
+                return Ok(Some((len, tag)));
+            }
+            Received::Found(_) => call.abandon_target(),
         }
-        let _order = inner.receive_order.enter().await;
-        loop {
-            call.name_target(0);
-            match inner.receive_or_place(|unread| unread.next_len(), call.named_index).await? {
-                Received::Ended => return Ok(None),
-                Received::Placed(len, tag) => {
-                    call.named_index = None;
-                    return Ok(Some((len, tag)));
-                }
-                Received::Found(_) => call.abandon_target(),
-            }
-            call.region.wait_for_writers().await;
-            let copied = call.copy_next()?;
-            if copied.is_some() {
-                return Ok(copied);
-            }
+        call.region.wait_for_writers().await;
+        let copied = call.copy_next()?;
+        if copied.is_some() {
+            return Ok(copied);
         }
     }
 }
 
 struct PendingCall<'a> {
-    inner: &'a Inner,
+    handle: &'a Handle,
     region: &'a mut Region,
     /// The index of the message that the region is the target of.
     named_index: Option<u64>,
@@ -61,7 +49,7 @@ struct PendingCall<'a> {
 impl PendingCall<'_> {
     fn name_target(&mut self, calls_ahead: usize) {
         let (index, is_at_hand) = {
-            let unread = self.inner.unread.lock();
+            let unread = self.handle.unread.lock();
             (unread.messages_read + calls_ahead as u64, calls_ahead == 0 && unread.next_len().is_some())
         };
         if is_at_hand || self.named_index == Some(index) || self.region.size() < LARGE_MESSAGE {
@@ -69,8 +57,8 @@ impl PendingCall<'_> {
         }
         self.abandon_target();
         let Ok(target) = self.region.target() else { return };
-        let is_named = self.inner.update(|connection, _| {
-            let targets = &mut self.inner.unread.lock().targets;
+        let is_named = self.handle.shared.update(|connection| {
+            let targets = &mut self.handle.unread.lock().targets;
             if targets.contains_key(&index) || connection.is_placed_or_here(index) {
                 return false;
             }
@@ -78,19 +66,18 @@ impl PendingCall<'_> {
             targets.extend(is_named.then_some((index, target)));
             is_named
         });
-        self.named_index = is_named.unwrap_or(false).then_some(index);
+        self.named_index = is_named.then_some(index);
         self.has_named |= self.named_index.is_some();
     }
 
     fn abandon_target(&mut self) {
         let Some(index) = self.named_index.take() else { return };
-        let abandoned = self.inner.update(|connection, _| {
-            let target = self.inner.unread.lock().targets.remove(&index);
+        self.handle.shared.update(|connection| {
+            let target = self.handle.unread.lock().targets.remove(&index);
             if let Some(target) = target {
                 connection.abandon_target(index, target);
             }
         });
-        abandoned.ok();
     }
 
     /// `None` if another reader has taken the message meanwhile.
@@ -101,9 +88,9 @@ impl PendingCall<'_> {
             _ => Ok(unread.next()),
         };
         let Some(room) = self.region.get_mut() else { return Ok(None) };
-        let message = self.inner.read_unread(take_if_it_fits).map_err(|len| {
+        let message = self.handle.read_unread(take_if_it_fits).map_err(|len| {
             let cause = format!("the next message has {len} bytes, and the region {size}");
-            Error::new(ErrorKind::MessageSize, cause).at(&self.inner.description.remote)
+            self.handle.at_peer(Error::new(ErrorKind::MessageSize, cause))
         })?;
         let Some(message) = message else { return Ok(None) };
         room[..message.data.len()].copy_from_slice(&message.data);

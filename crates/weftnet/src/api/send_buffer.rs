@@ -2,30 +2,15 @@
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
-use super::Connection;
-use super::call_order::CallOrder;
+use super::handle::Handle;
 use crate::Result;
-use crate::engine::Engine;
 use crate::error::check_range;
 use crate::memory::SpanMut;
 
-#[derive(Default)]
-pub struct Lending {
-    order: CallOrder,
-    lent: AtomicUsize,
-}
-
-impl Lending {
-    /// If so, a send must not wait for a buffer: their own sends may be waiting behind it.
-    pub fn has_lent(&self) -> bool {
-        self.lent.load(Relaxed) > 0
-    }
-}
-
-/// One of a connection's send buffers, from [`Connection::acquire_buffer`]. It holds what was last written there.
+/// One of a connection's send buffers, from [`Connection::acquire_buffer`](crate::Connection::acquire_buffer). It holds what was last written there.
 /// Dropping it gives it back.
 #[must_use]
 pub struct SendBuffer {
@@ -34,48 +19,37 @@ pub struct SendBuffer {
     lender: Lender,
 }
 
-struct Lender(Connection);
+struct Lender(Arc<Handle>);
 
 impl Drop for Lender {
     fn drop(&mut self) {
-        let inner = &self.0.0;
-        inner.lending.lent.fetch_sub(1, Relaxed);
+        self.0.lent_buffers.fetch_sub(1, SeqCst);
         // The connection then sees that a call can have the buffer.
-        inner.update(|_, _| ()).ok();
-    }
-}
-
-impl Connection {
-    /// Waits for a send buffer to write a message in, which saves its copy. Dropping the future takes none.
-    pub async fn acquire_buffer(&self) -> Result<SendBuffer> {
-        let (inner, _order) = (&*self.0, self.0.lending.order.enter().await);
-        let attempt = |engine: &mut Engine| {
-            let span = engine.acquire_buffer(inner.id).transpose()?;
-            inner.lending.lent.fetch_add(usize::from(span.is_ok()), Relaxed);
-            Some(span)
-        };
-        Ok(SendBuffer { span: inner.until(attempt).await??, lender: Lender(self.clone()) })
-    }
-
-    /// How many send buffers it could take now.
-    pub fn available_buffers(&self) -> usize {
-        self.0.update(|connection, _| connection.available_buffers()).unwrap_or(0)
-    }
-
-    /// The fewest that its pool has had free since the last call: for sizing pools.
-    pub fn take_min_available_buffers(&self) -> usize {
-        self.0.update(|connection, _| connection.take_fewest_available_buffers()).unwrap_or(0)
+        self.0.shared.update(|_| ());
     }
 }
 
 impl SendBuffer {
+    pub(super) async fn acquire(handle: &Arc<Handle>) -> Result<Self> {
+        let _order = handle.lending_order.enter().await;
+        let attempt = || {
+            handle.check_unsplit()?;
+            // Counted first, so that a send which finds this buffer gone also finds that it is lent.
+            handle.lent_buffers.fetch_add(1, SeqCst);
+            let span = handle.shared.acquire_buffer();
+            handle.lent_buffers.fetch_sub(usize::from(!matches!(span, Ok(Some(_)))), SeqCst);
+            span
+        };
+        Ok(Self { span: handle.until(attempt).await?, lender: Lender(handle.clone()) })
+    }
+
     /// Sends the first `len` bytes as one message, waiting for room. If the future is dropped, it is not sent.
     pub async fn send(self, len: usize, tag: u64) -> Result<()> {
         check_range("the length", len, 0, self.len())?;
         let Self { mut span, lender } = self;
         span.truncate(len);
         let parts = [span.freeze()];
-        lender.0.0.queue_spans(&[], &parts, tag).await.map(drop)
+        lender.0.queue_spans(&[], &parts, tag).await.map(drop)
     }
 }
 

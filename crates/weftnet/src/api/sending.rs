@@ -1,15 +1,9 @@
 //! A connection's sending.
 
-use std::time::Instant;
-
-use scopeguard::ScopeGuard;
 use tokio::task::coop;
 
-use super::Connection;
-use super::connection::Inner;
-use crate::connection::{Outgoing, Overflow, Packed};
-use crate::engine::Engine;
-use crate::memory::{Part, Span, VolatileSlice};
+use super::{Connection, MessageSink, Permit, ReceiveHalf, SendBuffer, SendHalf};
+use crate::connection::Overflow;
 use crate::{RegionSlice, Result};
 
 impl Connection {
@@ -25,37 +19,32 @@ impl Connection {
     /// The same, with a tag of up to 2^53 - 1, and the same if it is dropped.
     #[inline]
     pub async fn send_tagged(&self, data: impl AsRef<[u8]>, tag: u64) -> Result<()> {
-        let data = data.as_ref();
-        // A task that has used up its budget takes the long way, which yields before it sends.
-        let is_packed = if coop::has_budget_remaining() { self.0.pack(data, tag)? } else { false };
-        if is_packed {
+        let (handle, data) = (&*self.0, data.as_ref());
+        if coop::has_budget_remaining() && handle.shared.send_quickly(data, tag, || handle.is_next()).is_taken() {
             coop::consume_budget().await;
             return Ok(());
         }
-        Box::pin(self.send_gathered(&[data], tag)).await
+        Box::pin(self.send_in_order(data, tag)).await
+    }
+
+    /// A task that has used up its budget takes its place in the order, and yields before it sends.
+    async fn send_in_order(&self, data: &[u8], tag: u64) -> Result<()> {
+        let _order = self.0.send_order.enter().await;
+        self.0.check_unsplit()?;
+        if !coop::has_budget_remaining() {
+            coop::consume_budget().await;
+            if self.0.shared.send_quickly(data, tag, || true).is_taken() {
+                return Ok(());
+            }
+        }
+        self.0.send_whole(&[data], tag).await
     }
 
     /// Copies the parts as one message. If the future is dropped, that is either sent whole or not at all.
     pub async fn send_gathered(&self, parts: &[&[u8]], tag: u64) -> Result<()> {
-        let (inner, _order) = (&*self.0, self.0.send_order.enter().await);
-        let len: usize = parts.iter().map(|part| part.len()).sum();
-        // While it waits, this holds how much has been taken.
-        let mut blocked = scopeguard::guard(None, |blocked: Option<Option<usize>>| match blocked {
-            None => {}
-            Some(None) => inner.cancel_send(),
-            Some(taken) => drop(inner.send_copy(parts, tag, Overflow::StageAll, taken)),
-        });
-        let attempt = || {
-            let mut taken = inner.send_copy(parts, tag, Overflow::StageUpToLimit, blocked.take().flatten())?;
-            // Asked afterwards, as another thread may borrow the last buffer at any moment before.
-            if taken != Some(len) && inner.lending.has_lent() {
-                taken = inner.send_copy(parts, tag, Overflow::StageWithoutBuffer, taken)?;
-            }
-            let is_sent = taken == Some(len);
-            *blocked = (!is_sent).then_some(taken);
-            Ok(is_sent.then_some(()))
-        };
-        inner.runtime.until(&inner.signal, attempt).await
+        let _order = self.0.send_order.enter().await;
+        self.0.check_unsplit()?;
+        self.0.send_whole(parts, tag).await
     }
 
     /// Sends each as a message with this tag, in order. For small ones that is much quicker than a call for each.
@@ -63,11 +52,9 @@ impl Connection {
     /// If it fails or the future is dropped, some of the first have been sent, and none after those. Other tasks'
     /// messages may come between.
     pub async fn send_many(&self, mut messages: &[&[u8]], tag: u64) -> Result<()> {
-        let Inner { writer, send_order, .. } = &*self.0;
         while let Some((first, rest)) = messages.split_first() {
             self.send_tagged(first, tag).await?;
-            let packed = writer.as_ref().map_or(0, |writer| writer.pack_corked(rest, tag, || send_order.is_empty()));
-            messages = &rest[packed..];
+            messages = &rest[self.0.shared.pack_corked(rest, tag, || self.0.is_next())..];
         }
         Ok(())
     }
@@ -92,74 +79,69 @@ impl Connection {
     /// and dropping the future changes nothing.
     pub async fn flush(&self) -> Result<()> {
         drop(self.0.send_order.enter().await);
-        let sent = self.0.update(|connection, _| connection.flush())?;
+        let sent = self.0.shared.update(|connection| connection.flush());
         self.0.reach(|status| status.acknowledged >= sent).await
     }
-}
 
-impl Inner {
-    #[inline]
-    fn pack(&self, data: &[u8], tag: u64) -> Result<bool> {
-        let Some(writer) = &self.writer else { return Ok(false) };
-        let packed = writer.pack(data, tag, || self.send_order.is_empty(), Instant::now);
-        if packed == Packed::Uncorked {
-            self.runtime.with_engine(|engine| engine.send_packed(self.id))?;
-        }
-        Ok(packed != Packed::No)
+    /// Waits for room for a message of up to `len` bytes. Dropping the future sends nothing, so this is the way to send
+    /// in a `select!`.
+    ///
+    /// ```
+    /// # async fn example(connection: weftnet::Connection, mut queue: Vec<Vec<u8>>) -> weftnet::Result<()> {
+    /// tokio::select! {
+    ///     permit = connection.reserve(1024) => permit?.send(queue.remove(0))?,
+    ///     () = tokio::time::sleep(std::time::Duration::from_secs(1)) => println!("the queue is whole"),
+    /// }
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn reserve(&self, len: usize) -> Result<Permit<'_>> {
+        Permit::reserve(&self.0, len).await
     }
 
-    #[inline]
-    pub fn try_send(&self, data: &[u8], tag: u64, overflow: Overflow) -> Result<bool> {
-        let is_packed = self.pack(data, tag)?;
-        if is_packed {
-            return Ok(true);
-        }
-        let Some(_order) = self.send_order.try_enter() else { return Ok(false) };
-        Ok(self.send_copy(&[data], tag, overflow, None)?.is_some())
+    /// Waits for a send buffer to write a message in, which saves its copy. Dropping the future takes none.
+    pub async fn acquire_buffer(&self) -> Result<SendBuffer> {
+        SendBuffer::acquire(&self.0).await
     }
 
-    /// [`Engine::send`], for the call that is first in order.
-    pub fn send_copy(
-        &self,
-        parts: &[&[u8]],
-        tag: u64,
-        overflow: Overflow,
-        taken: Option<usize>,
-    ) -> Result<Option<usize>> {
-        let send = |parts: &[VolatileSlice<'_>]| self.runtime.send(self.id, Outgoing::new(parts, tag, overflow, taken));
-        match *parts {
-            [only] => send(&[only.into()]),
-            _ => send(&parts.iter().map(|&part| part.into()).collect::<Vec<_>>()),
-        }
+    /// How many send buffers it could take now.
+    pub fn available_buffers(&self) -> usize {
+        self.0.shared.update(|connection| connection.available_buffers())
     }
 
-    /// Waits for room. Returns what `zero_copy_completed` will be when the send is done with the parts.
-    pub async fn queue_spans(&self, header: &[u8], parts: &[Span], tag: u64) -> Result<u64> {
-        let _order = self.send_order.enter().await;
-        let attempt = |engine: &mut Engine| {
-            let uncopied = parts.iter().map(|part| Part::Uncopied(part.lend()));
-            let parts = [Part::Copied(header.into())].into_iter().chain(uncopied);
-            engine.send_zero_copy(self.id, parts.collect(), tag)
-        };
-        self.until_room(|| self.runtime.with_engine(attempt)?).await
+    /// The fewest that its pool has had free since the last call: for sizing pools.
+    pub fn take_min_available_buffers(&self) -> usize {
+        self.0.shared.update(|connection| connection.take_fewest_available_buffers())
     }
 
-    /// Tries `attempt` after each notice. If that fails or the future is dropped, the peer hears that nothing waits.
-    pub async fn until_room<T>(&self, attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-        let cancel = scopeguard::guard((), |()| self.cancel_send());
-        let result = self.runtime.until(&self.signal, attempt).await?;
-        ScopeGuard::into_inner(cancel);
-        Ok(result)
+    /// Sends each item as a message. Flushing the sink waits for room for the last one, and not for the peer. Closing it is
+    /// [`end`](Self::end).
+    ///
+    /// The sink holds one item that waits for room, until its next call or until it is dropped. A `send` that is dropped
+    /// leaves its item there, unless an earlier one was still there: then it takes its own along, unsent.
+    ///
+    /// Its items, like the writes of a [`stream`](Self::stream), give way to the connection's other sends.
+    pub fn sink(&self) -> MessageSink {
+        MessageSink::new(self)
     }
 
-    /// [`Engine::has_room_to_send`] as an attempt, for the call that is first in order.
-    pub fn find_room(&self, len: usize) -> Result<Option<()>> {
-        Ok(self.runtime.with_engine(|engine| engine.has_room_to_send(self.id, len))??.then_some(()))
-    }
-
-    /// The peer must not go on thinking that a message waits for its reader. Any other that waits will say so again.
-    fn cancel_send(&self) {
-        self.update(|connection, _| connection.cancel_send()).ok();
-        self.signal.notify_waiters();
+    /// Splits it into a half that sends and a half that receives, for one task each. The halves take `&mut self`, and so need no
+    /// lock for each message of a burst.
+    ///
+    /// While a half exists, that direction belongs to it: other handles fail to send or receive with
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), and so do the halves of a second split. Everything else still works through
+    /// any handle, such as [`SendHalf::connection`].
+    ///
+    /// ```
+    /// # async fn example(connection: weftnet::Connection) -> weftnet::Result<()> {
+    /// let (mut sender, mut receiver) = connection.split();
+    /// while let Some((data, tag)) = receiver.recv_borrowed().await? {
+    ///     sender.send_tagged(data, tag).await?;
+    /// }
+    /// sender.connection().close().await
+    /// # }
+    /// ```
+    pub fn split(self) -> (SendHalf, ReceiveHalf) {
+        (SendHalf::new(self.clone()), ReceiveHalf::new(self))
     }
 }

@@ -1,9 +1,10 @@
-//! The messages that have been taken from the engine, and not yet read.
+//! The messages that have been taken from the connection, and not yet read.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 
 use super::skipped::Skipped;
 use super::{Batch, Message};
@@ -29,6 +30,8 @@ struct Rest {
     whole: Option<Message>,
     /// How many records the next cut takes, and when the last was made.
     cut_len: usize,
+    /// How many more can be lent before the reader's pace is looked at again.
+    lendable: usize,
     cut_at: Option<Instant>,
     /// How much of the window the records keep for now. It is never more than those that are yet to be cut take.
     held: usize,
@@ -44,6 +47,10 @@ impl Rest {
     #[inline]
     fn next_record(&mut self) -> Option<Message> {
         if self.cut.is_empty() {
+            let next = Record::at(&self.records, self.offset)?;
+            if self.offset + next.size() == self.records.len() {
+                return Some(self.take_last(next));
+            }
             self.cut_more();
         }
         let Message { data, tag } = self.cut.front()?;
@@ -51,20 +58,53 @@ impl Rest {
         self.cut.pop_front()
     }
 
+    /// The last record takes over the delivery's reference, so that nothing here keeps its memory from being reused.
+    #[inline]
+    fn take_last(&mut self, record: Record) -> Message {
+        let mut data = std::mem::take(&mut self.records);
+        data.advance(std::mem::take(&mut self.offset) + record.header_size());
+        data.truncate(record.len);
+        self.held = 0;
+        Message { data, tag: record.tag }
+    }
+
+    /// Passes over the next record, and returns where its bytes lie in `records`.
+    #[inline]
+    fn lend_record(&mut self) -> Option<(Range<usize>, u64)> {
+        let record = Record::at(&self.records, self.offset)?;
+        let start = self.offset + record.header_size();
+        self.offset += record.size();
+        if self.cut.pop_front().is_none() {
+            self.lendable = self.lendable.saturating_sub(1);
+            if self.lendable == 0 || self.held > self.records.len() - self.offset {
+                self.follow_pace(self.offset);
+                self.lendable = self.cut_len;
+            }
+        }
+        Some((start..start + record.len, record.tag))
+    }
+
     fn start(&mut self, records: Bytes) {
         self.held = records.len() / HELD_ONE_IN;
         (self.records, self.offset, self.cut_len, self.cut_at) = (records, 0, 1, None);
+        self.lendable = 0;
     }
 
     fn cut_more(&mut self) {
-        let (mut offset, mut is_slow) = (self.offset, false);
+        let mut offset = self.offset;
         for _ in 0..self.cut_len {
-            let Some(record) = Record::at(&self.records, offset) else { break };
+            let next = Record::at(&self.records, offset);
+            let Some(record) = next.filter(|record| offset + record.size() < self.records.len()) else { break };
             let start = offset + record.header_size();
             self.cut.push_back(Message { data: self.records.slice(start..start + record.len), tag: record.tag });
             offset += record.size();
         }
-        let uncut = self.records.len() - offset;
+        self.follow_pace(offset);
+    }
+
+    /// Call this when the records before `offset` have been cut or lent.
+    fn follow_pace(&mut self, offset: usize) {
+        let (uncut, mut is_slow) = (self.records.len() - offset, false);
         if uncut > 0 {
             let now = Instant::now();
             is_slow = self.cut_at.replace(now).is_some_and(|at| now - at > SLOW_CUT);
@@ -93,6 +133,8 @@ pub struct Unread {
     rest: Rest,
     pub messages_read: u64,
     pub deliveries_taken: u64,
+    /// A `ReceiveHalf` exists, so no other handle may read.
+    pub has_receive_half: bool,
     /// What has been taken and is still charged to the window.
     withheld: u64,
     /// The memory of the pending `recv_into` calls, by the index of the message that each expects.
@@ -126,10 +168,41 @@ impl Unread {
         Some(message)
     }
 
+    #[inline]
     pub fn next(&mut self) -> Option<Message> {
         let message = self.skipped.pop().or_else(|| self.rest.next_record()).or_else(|| self.rest.whole.take())?;
         self.messages_read += 1;
         Some(message)
+    }
+
+    /// Passes over the next message, if it is a record, and returns where its bytes lie in [`Self::records`].
+    #[inline]
+    pub fn lend_record(&mut self) -> Option<(Range<usize>, u64)> {
+        let lent = if self.skipped.is_empty() { self.rest.lend_record()? } else { return None };
+        self.messages_read += 1;
+        Some(lent)
+    }
+
+    #[inline]
+    pub fn records(&self) -> &[u8] {
+        &self.rest.records
+    }
+
+    /// For a reader that has borrowed every record. Their memory can then be reused.
+    pub fn drop_records(&mut self) {
+        self.rest.start(Bytes::new());
+    }
+
+    /// Exchanges the messages of the two, with the window that those messages keep.
+    pub fn swap_messages(&mut self, other: &mut Self) {
+        std::mem::swap(&mut self.skipped, &mut other.skipped);
+        std::mem::swap(&mut self.rest, &mut other.rest);
+        std::mem::swap(&mut self.withheld, &mut other.withheld);
+    }
+
+    /// Has the next [`Self::take_freed_window`] give what `other` could give now.
+    pub fn take_over_freed_window(&mut self, other: &mut Self, window: usize) {
+        self.withheld += other.take_freed_window(window);
     }
 
     pub fn next_batch(&mut self) -> Option<Batch> {
@@ -165,6 +238,7 @@ impl Unread {
 
     /// For when the last delivery is used up. A message that was placed at `own_index` counts as read, and its length and
     /// tag are returned.
+    #[inline]
     pub fn keep(&mut self, delivery: Delivery, own_index: Option<u64>) -> Option<(usize, u64)> {
         self.deliveries_taken += 1;
         self.withheld += delivery.charge();

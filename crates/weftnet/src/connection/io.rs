@@ -1,43 +1,45 @@
-use std::sync::{Arc, Weak};
+//! What a connection uses beside its links.
+
+use std::sync::Arc;
+use std::task::Waker;
 use std::time::Instant;
 
-use super::send::Bursts;
-use super::wakeups::Wakeups;
-use crate::memory::Staging;
-use crate::platform::Platform;
-use crate::transport::Transport;
+use crate::link::Network;
+use crate::progress::Poller;
+use crate::table::Id;
 
-/// Everything outside itself that a connection may use.
+pub type ConnectionId = Id;
+
+/// A page of up to this size is a request or a reply, not part of a stream.
+pub const SMALL_PAGE: usize = 8 << 10;
+
 pub struct Io {
-    pub transport: Box<dyn Transport>,
-    pub platform: Arc<dyn Platform>,
-    pub staging: Arc<Staging>,
-    /// It never holds anything but sealed pages, for links whose peers can read what is sent from.
-    pub sealed_staging: Arc<Staging>,
-    /// Those that have been opened for calls and topics, so that they are trimmed too.
-    pub file_stagings: Vec<Weak<Staging>>,
-    pub wakeups: Wakeups,
-    pub bursts: Arc<Bursts>,
+    pub id: ConnectionId,
     /// When the clock was last read.
     pub now: Instant,
+    pub network: Arc<dyn Network>,
+    /// The connection's poller, for its clock, its staging memory and its bursts.
+    pub poller: Arc<Poller>,
+    /// For the connection's links.
+    pub link_waker: Waker,
+    /// For another thread that has finished or freed something which the connection waits for.
+    pub waker: Waker,
 }
 
 impl Io {
-    pub fn new(transport: Box<dyn Transport>, platform: Arc<dyn Platform>) -> Self {
-        Self {
-            transport,
-            staging: Arc::default(),
-            sealed_staging: Arc::default(),
-            file_stagings: Vec::new(),
-            wakeups: Wakeups::new(platform.clone()),
-            bursts: Bursts::new(platform.now()).into(),
-            now: platform.now(),
-            platform,
-        }
-    }
-
     #[inline]
     pub fn read_clock(&mut self) {
-        self.now = self.platform.now();
+        self.now = self.poller.platform.now();
     }
+}
+
+/// What a poll of a connection's links has brought.
+#[derive(Clone, Copy, Default)]
+pub struct Arrivals {
+    pub events: usize,
+    pub bytes: usize,
+    /// Whether the latest page came through shared memory.
+    pub is_local: bool,
+    /// A bit for each rail whose link has closed.
+    pub closed_rails: u8,
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::Address;
+use crate::link::LinkInfo;
 use crate::protocol::RailId;
-use crate::transport::Link;
 
 /// Of a rail that flaps while nobody asks, older changes than these are dropped in pairs.
 const KEPT_CHANGES: u64 = 64;
@@ -65,7 +65,7 @@ impl RailHistory {
         })
     }
 
-    pub fn handle_joined(&mut self, rail: RailId, link: &Link, is_redial: bool) {
+    pub fn handle_joined(&mut self, rail: RailId, link: &LinkInfo, is_redial: bool) {
         let record = self.name(rail, link.remote.clone());
         (record.address, record.transport) = (link.remote.clone(), Some(link.transport.clone()));
         record.redials += u64::from(is_redial);

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use super::rail_link::RailLink;
 use crate::Result;
 use crate::error::{closed, incapable};
+use crate::link::{Capabilities, LinkInfo};
 use crate::memory::Span;
 use crate::protocol::{RailId, Session};
 use crate::rma::DeviceId;
-use crate::transport::{Capabilities, Link, LinkId};
 
 /// From this size on, registering a block for one message costs less than copying the message out of pages.
 const PLACED_MESSAGE: usize = 1 << 20;
@@ -98,12 +98,8 @@ impl RailSet {
         self.links.iter().any(|link| link.rail == rail)
     }
 
-    pub fn find_mut(&mut self, link: LinkId) -> Option<&mut RailLink> {
-        self.links.iter_mut().find(|rail| rail.link.id == link)
-    }
-
     /// Says why a link cannot become this rail. `is_late` says that the connection is in use already.
-    pub fn check(&self, rail: RailId, link: &Link, is_late: bool) -> Result<()> {
+    pub fn check(&self, rail: RailId, link: &LinkInfo, is_late: bool) -> Result<()> {
         if self.has_link(rail) {
             return Err(closed("the connection cannot take the rail"));
         }
@@ -119,15 +115,10 @@ impl RailSet {
 
     pub fn add(&mut self, link: RailLink, has_stale_keys: bool) {
         // A message that was granted a place must not depend on keys that a later link could not use.
-        let may_outlive_keys = has_stale_keys || (self.is_resumable && !link.link.capabilities.keeps_keys);
+        let may_outlive_keys = has_stale_keys || (self.is_resumable && !link.link.info.capabilities.keeps_keys);
         self.limits.has_remote_memory &= !may_outlive_keys;
-        self.devices.insert(link.rail, link.link.device);
-        self.limits = self.limits.with(&link.link.capabilities);
+        self.devices.insert(link.rail, link.link.info.device);
+        self.limits = self.limits.with(&link.link.info.capabilities);
         self.links.push(link);
-    }
-
-    pub fn remove(&mut self, link: LinkId) -> Option<RailLink> {
-        let index = self.links.iter().position(|rail| rail.link.id == link)?;
-        Some(self.links.remove(index))
     }
 }

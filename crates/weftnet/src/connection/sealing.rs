@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use super::Io;
+use super::io::Io;
 use crate::Result;
+use crate::link::Capabilities;
 use crate::memory::{Span, Staging, VolatileSliceMut};
 use crate::protocol::{CONTROL_PAGE, Transmit};
 use crate::tls::{Cipher, TAG};
-use crate::transport::Capabilities;
 
 /// Anyone on the path can keep bytes coming. They count as life for this many timeouts after the last page that opened.
 const TIMEOUTS_FOR_A_PAGE: u32 = 4;
@@ -45,10 +45,10 @@ impl Sealing {
             page.head.extend(std::iter::repeat_n(0, len));
             return seal_into(&mut page.head);
         }
-        let mut sealed = io.staging.take(len)?;
+        let mut sealed = io.poller.staging.take(len)?;
         seal_into(&mut sealed)?;
         page.parts.push(if self.exposes_sends {
-            io.sealed_staging.take(len)?.into_copy_of(sealed.as_volatile())
+            io.poller.sealed_staging.take(len)?.into_copy_of(sealed.as_volatile())
         } else {
             sealed.freeze()
         });

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Progress;
+use super::progress::Progress;
 use crate::{Error, ErrorKind, Result};
 
 /// How long a call that is given no deadline may go without progress.

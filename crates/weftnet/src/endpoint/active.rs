@@ -10,9 +10,9 @@ use super::dropped::ReportOnDrop;
 use super::entry::Entry;
 use super::manager::{ListenSocketId, Shared};
 use super::state::State;
+use crate::link::{ConnectedQueue, PostError, SendKey};
 use crate::memory::{Buffers, RegionSlice, SpanMut};
 use crate::table::Id;
-use crate::transport::{PostError, SendKey, Transport};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// Buffered sends have half the send queue, so that a buffer once lent can always be sent. The other kinds share the rest.
@@ -33,8 +33,8 @@ impl ActiveEndpoint {
         self.shared.inspect(|state| state.entries.get(self.id).map(read))
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut Entry, &mut dyn Transport) -> Result<T>) -> Result<T> {
-        self.shared.change(|State { entries, transport, starved, dropped, .. }| {
+    fn change<T>(&self, change: impl FnOnce(&mut Entry, &mut ConnectedQueue) -> Result<T>) -> Result<T> {
+        self.shared.change(|State { entries, queue, starved, dropped, .. }| {
             let entry = entries.get_mut(self.id).filter(|entry| entry.is_established && !entry.is_closing);
             let entry = entry.ok_or_else(|| {
                 Error::new(
@@ -42,7 +42,7 @@ impl ActiveEndpoint {
                     "the endpoint is not connected: it has closed, or `Event::Established` is yet to come",
                 )
             })?;
-            let outcome = change(entry, &mut **transport);
+            let outcome = change(entry, queue);
             if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::NoResources) && !entry.is_starved {
                 entry.is_starved = true;
                 starved.push(self.id);
@@ -95,7 +95,7 @@ impl ActiveEndpoint {
     }
 
     fn inject_any(&self, data: &[u8], remote_data: Option<u64>) -> Result<()> {
-        self.change(|entry, transport| {
+        self.change(|entry, queue| {
             let most = entry.link().capabilities.max_inject;
             if data.len() > most {
                 let cause = format!("an inject holds at most {most} bytes on this provider, not {}", data.len());
@@ -105,7 +105,7 @@ impl ActiveEndpoint {
             if entry.link().capabilities.completes_injects && is_full {
                 return Err(no_resources());
             }
-            entry.resources.raw.inject(transport, data, remote_data).map_err(not_posted)
+            entry.resources.raw.inject(queue, data, remote_data).map_err(not_posted)
         })
     }
 
@@ -210,8 +210,8 @@ impl SendEndpointBuffered {
     fn post(&self, mut buffer: SendBuffer, len: usize, key: SendKey, remote_data: Option<u64>) -> Result<()> {
         crate::error::check_range("the length", len, 0, buffer.len())?;
         buffer.span.truncate(len);
-        self.0.change(|entry, transport| {
-            entry.resources.raw.send_buffer(transport, buffer.span.freeze(), remote_data, key).map_err(not_posted)?;
+        self.0.change(|entry, queue| {
+            entry.resources.raw.send_buffer(queue, buffer.span.freeze(), remote_data, key).map_err(not_posted)?;
             buffer.report.mark_sent();
             Ok(())
         })
@@ -239,7 +239,7 @@ impl SendEndpointZeroCopy {
     /// Sends the header and up to three parts as one message. [`Event::SendCompleted`](super::Event::SendCompleted)
     /// follows with the key. Fails with [`ErrorKind::NoResources`] if no header buffer is free, or 64 sends are unfinished.
     pub fn send(&self, header: &[u8], parts: &[RegionSlice], key: u64, remote_data: Option<u64>) -> Result<()> {
-        self.0.change(|entry, transport| {
+        self.0.change(|entry, queue| {
             let (pool, limits) =
                 (entry.resources.headers.as_ref().ok_or_else(no_resources)?, entry.link().capabilities);
             crate::error::check_range("the header's length", header.len(), 0, pool.size().size)?;
@@ -251,7 +251,7 @@ impl SendEndpointZeroCopy {
                 .ok_or_else(no_resources)?;
             let head = head.into_copy_of(header.into());
             let spans: Vec<_> = [head].into_iter().chain(parts.iter().map(RegionSlice::span)).collect();
-            entry.resources.raw.send(transport, &spans, remote_data, SendKey::ZeroCopy(key)).map_err(not_posted)
+            entry.resources.raw.send(queue, &spans, remote_data, SendKey::ZeroCopy(key)).map_err(not_posted)
         })
     }
 }

@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 
 use super::linger::Linger;
 use super::{Config, Parameters};
+use crate::link::{
+    ConnectedQueue, Fallback, LinkInfo, LinkRequest, Queue, RawLink, SocketId, UNANSWERED_TIME, choose_send_pool,
+};
 use crate::memory::{Pool, PoolSize, Quota};
-use crate::transport::{Fallback, Link, LinkRequest, RawLink, SocketId, Transport, UNANSWERED_TIME, choose_send_pool};
 use crate::{Address, Result};
 
 pub struct SharedPools {
@@ -35,15 +37,20 @@ pub struct Resources {
 
 impl Resources {
     pub fn open(
-        transport: &mut dyn Transport,
+        queue: &mut ConnectedQueue,
         request: LinkRequest,
         parameters: &Parameters,
         shared: &SharedPools,
     ) -> Result<Self> {
-        let raw = RawLink::open(transport, request, parameters.receive, shared.receive)?;
+        let (receives, pool) = RawLink::plan_receives(&request, parameters.receive, shared.receive)?;
+        let raw = RawLink::new(queue.open(request, &receives, &[])?, pool);
         let mut choose = |buffers, shared: &Option<Arc<Pool>>| {
-            let chosen = choose_send_pool(transport, &raw.link, buffers, shared.as_ref(), identity);
-            chosen.inspect_err(|_| transport.close(raw.link.id))
+            let chosen =
+                choose_send_pool(&raw.link.capabilities, buffers, shared.as_ref(), identity).and_then(|pool| {
+                    pool.iter().try_for_each(|pool| queue.register_pool(raw.link.id, pool))?;
+                    Ok(pool)
+                });
+            chosen.inspect_err(|_| queue.close(raw.link.id))
         };
         let send = choose(parameters.send, &shared.send)?;
         let headers = choose(parameters.headers(), &shared.headers)?;
@@ -67,13 +74,13 @@ impl Dialling {
     /// Opens a link by the next route that gives one.
     pub fn dial_next(
         &mut self,
-        transport: &mut dyn Transport,
+        queue: &mut ConnectedQueue,
         parameters: &Parameters,
         shared: &SharedPools,
     ) -> Result<Resources> {
         self.route_began = Instant::now();
         loop {
-            match Resources::open(transport, self.routes.next_way()?, parameters, shared) {
+            match Resources::open(queue, self.routes.next_way()?, parameters, shared) {
                 Ok(resources) => return Ok(resources),
                 Err(error) => self.routes.handle_failure(error),
             }
@@ -120,7 +127,7 @@ impl Entry {
         }
     }
 
-    pub fn link(&self) -> &Link {
+    pub fn link(&self) -> &LinkInfo {
         &self.resources.raw.link
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::transport::{LinkActivity, RawLink, Transport};
+use crate::link::{ConnectedQueue, LinkActivity, Queue, RawLink};
 use crate::{Error, ErrorKind};
 
 /// Nothing signals that a socket has emptied, so it is looked at this often.
@@ -22,16 +22,16 @@ impl Linger {
     }
 
     /// Call this after each poll. Returns whether the link is to be closed now.
-    pub fn check(&mut self, raw: &RawLink, transport: &dyn Transport) -> bool {
-        let is_delivered = if raw.unfinished() == 0 { self.check_socket(raw, transport) } else { false };
+    pub fn check(&mut self, raw: &RawLink, queue: &ConnectedQueue) -> bool {
+        let is_delivered = if raw.unfinished() == 0 { self.check_socket(raw, queue) } else { false };
         self.has_timed_out = !is_delivered && self.began.elapsed() >= self.limit;
         is_delivered || self.has_timed_out
     }
 
     /// tcp completes a send once the kernel has it, and an inject never. The provider has none left if a poll has put
     /// nothing into an empty socket.
-    fn check_socket(&mut self, raw: &RawLink, transport: &dyn Transport) -> bool {
-        let Some(activity) = transport.activity(raw.link.id) else { return true };
+    fn check_socket(&mut self, raw: &RawLink, queue: &ConnectedQueue) -> bool {
+        let Some(activity) = queue.activity(raw.link.id) else { return true };
         let before = self.empty_at;
         self.empty_at = (!activity.has_undelivered).then_some(activity.bytes_delivered);
         self.empty_at.is_some() && self.empty_at == before
@@ -43,7 +43,7 @@ impl Linger {
     }
 
     /// For a link that the last poll has closed.
-    pub fn failure(&self, raw: &RawLink, transport: &dyn Transport) -> Option<Error> {
+    pub fn failure(&self, raw: &RawLink, queue: &ConnectedQueue) -> Option<Error> {
         if self.has_timed_out {
             let cause = format!("the peer did not take every send within {} ms", self.limit.as_millis());
             return Some(Error::new(ErrorKind::TimedOut, cause));
@@ -51,7 +51,7 @@ impl Linger {
         // The end of the stream counts as one byte.
         let has_lost_bytes = |last: LinkActivity| last.bytes_written > last.bytes_delivered + 1;
         let is_cut_short = raw.unfinished() > 0
-            || (self.empty_at.is_none() && transport.activity(raw.link.id).is_some_and(has_lost_bytes));
+            || (self.empty_at.is_none() && queue.activity(raw.link.id).is_some_and(has_lost_bytes));
         is_cut_short.then(|| Error::new(ErrorKind::Reset, "it closed before its last sends had reached the peer"))
     }
 }

@@ -13,9 +13,9 @@ use super::dropped::DroppedBuffers;
 use super::state::{QueuedEvent, State};
 use super::{ActiveEndpoint, Config, Event, Parameters};
 use crate::address::parse_provider;
+use crate::link::{Candidate, Devices, LinkRequest, ListenPlan, Queue, candidates};
 use crate::platform::{Reactor, Readiness};
 use crate::table::Id;
-use crate::transport::{Candidate, Devices, LinkRequest, ListenPlan, candidates};
 use crate::{Address, Result};
 
 const NO_ENDPOINT: u64 = u64::MAX;
@@ -48,7 +48,7 @@ impl Shared {
 
     fn post_receives(&self, id: Option<Id>, may_put_off: bool) {
         match id {
-            None => self.change(|state| state.transport.post_shared_receives()),
+            None => self.change(|state| state.queue.post_shared_receives()),
             Some(id) if may_put_off => {
                 let earlier = self.unposted.swap(id.0, Relaxed);
                 if earlier != NO_ENDPOINT {
@@ -103,7 +103,7 @@ impl ConnectionManager {
     pub fn listen(&self, address: &Address, parameters: Parameters) -> Result<ListenSocket> {
         let plan = ListenPlan::resolve(&self.prepare(address, &parameters)?, true, &Devices::default())?;
         self.0.change(|state| {
-            let (sockets, address) = state.transport.listen(plan, 0)?;
+            let (sockets, address) = state.queue.listen(plan, 0)?;
             let id = sockets.first().copied().unwrap_or(Id(0));
             state.sockets.extend(sockets.into_iter().map(|socket| (socket, (id, parameters.clone()))));
             Ok(ListenSocket { shared: self.0.clone(), id, address })

@@ -1,6 +1,6 @@
 use std::time::{Duration, Instant};
 
-use crate::transport::PollScope;
+use crate::link::PollScope;
 
 const POLLS_PER_CLOCK_READ: u32 = 64;
 const FULL_POLL_INTERVAL: Duration = Duration::from_millis(1);

@@ -9,12 +9,12 @@ use super::entry::{Dialling, Entry, Resources, SharedPools};
 use super::linger::Linger;
 use super::poll_schedule::PollSchedule;
 use super::{Config, Parameters};
-use crate::memory::{Buffers, SpanMut};
+use crate::link::{
+    CloseCause, ConnectedQueue, Devices, Fallback, LinkRequest, PollScope, Queue, QueueEvent, Sleep, SocketId,
+};
+use crate::memory::{Buffers, SharedCache, SpanMut};
 use crate::platform::{Reactor, Sleeper};
 use crate::table::{Id, IdMap, Table};
-use crate::transport::{
-    self, CloseCause, Fallback, LinkRequest, PollScope, Sleep, SocketId, Transport, TransportEvent,
-};
 use crate::{Error, ErrorKind, Result};
 
 const REGISTRATION_CACHE_BYTES: usize = 1 << 30;
@@ -31,7 +31,7 @@ pub enum QueuedEvent {
 }
 
 pub struct State {
-    pub transport: Box<dyn Transport>,
+    pub queue: ConnectedQueue,
     reactor: Arc<Reactor>,
     shared_pools: SharedPools,
     pub entries: Table<Entry>,
@@ -49,14 +49,19 @@ pub struct State {
     /// The driving thread sleeps, and must be woken to see what another does.
     pub is_asleep: bool,
     pub schedule: PollSchedule,
-    events: Vec<TransportEvent>,
+    events: Vec<QueueEvent>,
 }
 
 impl State {
     pub fn new(config: &Config, reactor: Arc<Reactor>) -> Result<Self> {
         Ok(Self {
             shared_pools: SharedPools::new(config)?,
-            transport: transport::open_connected(&reactor, REGISTRATION_CACHE_BYTES, !config.is_busy_polling),
+            queue: ConnectedQueue::new(
+                Some(reactor.clone()),
+                SharedCache::new(REGISTRATION_CACHE_BYTES),
+                Devices::default(),
+            )
+            .sleeping(!config.is_busy_polling),
             dropped: Arc::new(DroppedBuffers::new(reactor.clone())),
             reactor,
             unhandled: VecDeque::new(),
@@ -81,21 +86,21 @@ impl State {
 
     pub fn connect(&mut self, routes: Vec<LinkRequest>, parameters: Parameters) -> Result<Id> {
         let mut dialling = Dialling::new(Fallback::new(routes), parameters.connect_timeout);
-        let resources = dialling.dial_next(&mut *self.transport, &parameters, &self.shared_pools)?;
+        let resources = dialling.dial_next(&mut self.queue, &parameters, &self.shared_pools)?;
         let id = self.add(Entry::dialled(resources, parameters, dialling))?;
         self.dialling.push(id);
         Ok(id)
     }
 
     fn accept(&mut self, request: LinkRequest, listener: SocketId, parameters: Parameters) -> Result<Id> {
-        let resources = Resources::open(&mut *self.transport, request, &parameters, &self.shared_pools)?;
+        let resources = Resources::open(&mut self.queue, request, &parameters, &self.shared_pools)?;
         self.add(Entry::accepted(resources, parameters, listener))
     }
 
     pub fn close(&mut self, id: Id) {
         if let Some(entry) = self.entries.get_mut(id) {
             entry.is_closing = true;
-            self.transport.close(entry.link().id);
+            self.queue.close(entry.link().id);
         }
     }
 
@@ -112,9 +117,9 @@ impl State {
     fn close_lingering(&mut self) {
         for id in std::mem::take(&mut self.lingering) {
             let Some(Entry { linger: Some(linger), resources, .. }) = self.entries.get_mut(id) else { continue };
-            let is_over = linger.check(&resources.raw, &*self.transport);
+            let is_over = linger.check(&resources.raw, &self.queue);
             if is_over {
-                self.transport.close(resources.raw.link.id);
+                self.queue.close(resources.raw.link.id);
             } else {
                 self.lingering.push(id);
             }
@@ -123,7 +128,7 @@ impl State {
 
     pub fn close_listener(&mut self, listener: SocketId) {
         for (socket, _) in self.sockets.extract_if(|_, (owner, _)| *owner == listener) {
-            self.transport.stop_listening(socket);
+            self.queue.stop_listening(socket);
         }
         let is_accepted = |entry: &Entry| entry.listener == Some(listener);
         let accepted: Vec<_> = self.entries.iter().filter(|(_, entry)| is_accepted(entry)).map(|(id, _)| id).collect();
@@ -134,9 +139,9 @@ impl State {
 
     pub fn post_receives(&mut self, id: Id) {
         let Some(entry) = self.entries.get(id).filter(|entry| !entry.is_paused) else { return };
-        let posted = entry.resources.raw.post_receives(&mut *self.transport);
+        let posted = entry.resources.raw.post_receives(&mut self.queue);
         if posted.is_err() {
-            self.transport.close(entry.link().id);
+            self.queue.close(entry.link().id);
         }
     }
 
@@ -148,8 +153,8 @@ impl State {
         self.close_late_dials();
         let mut events = std::mem::take(&mut self.events);
         let scope = if self.lingering.is_empty() { self.schedule.next_scope() } else { PollScope::All };
-        self.transport.poll(scope, &mut events);
-        let frees_buffers = |event| matches!(event, &TransportEvent::Completed { .. } | &TransportEvent::Closed { .. });
+        self.queue.poll(scope, &mut events);
+        let frees_buffers = |event| matches!(event, &QueueEvent::Completed { .. } | &QueueEvent::Closed { .. });
         let has_dropped = self.dropped.take();
         if has_dropped || events.iter().any(frees_buffers) {
             self.report_writable(out);
@@ -165,7 +170,7 @@ impl State {
         self.dialling.retain(|id| self.entries.get(*id).is_some_and(|entry| entry.dialling.is_some()));
         for entry in self.dialling.iter().filter_map(|id| self.entries.get(*id)) {
             if entry.dial_deadline().is_some_and(|deadline| deadline <= Instant::now()) {
-                self.transport.close(entry.link().id);
+                self.queue.close(entry.link().id);
             }
         }
     }
@@ -181,25 +186,21 @@ impl State {
         }
     }
 
-    fn handle(&mut self, event: TransportEvent) -> Option<QueuedEvent> {
+    fn handle(&mut self, event: QueueEvent) -> Option<QueuedEvent> {
         match event {
-            TransportEvent::Request { socket, request, .. } => {
+            QueueEvent::Request { socket, request, .. } => {
                 let (listener, parameters) = self.sockets.get(&socket)?.clone();
                 let accepted = self.accept(*request, listener, parameters);
                 accepted.err().map(|error| QueuedEvent::Failed(None, error))
             }
-            TransportEvent::CannotAccept { error, .. } => Some(QueuedEvent::Failed(None, error)),
-            TransportEvent::SocketClosed(_)
-            | TransportEvent::EndpointOpened(_)
-            | TransportEvent::Transferring
-            | TransportEvent::Readable(_)
-            | TransportEvent::Writable(_) => None,
-            TransportEvent::Connected { link, local, .. } => {
+            QueueEvent::CannotAccept { error, .. } => Some(QueuedEvent::Failed(None, error)),
+            QueueEvent::SocketClosed(_) | QueueEvent::EndpointOpened(_) | QueueEvent::Transferring => None,
+            QueueEvent::Connected { link, local, .. } => {
                 let id = *self.by_link.get(&link)?;
                 self.entries.get_mut(id)?.handle_connected(local);
                 Some(QueuedEvent::Established(id))
             }
-            TransportEvent::Received { link, buffer, remote_data } => {
+            QueueEvent::Received { link, buffer, remote_data } => {
                 let id = link.and_then(|link| self.by_link.get(&link).copied());
                 let entry = id.and_then(|id| self.entries.get(id));
                 let Some(entry) = entry.filter(|entry| entry.parameters.receive == Buffers::None) else {
@@ -212,17 +213,17 @@ impl State {
                 self.post_receives(id?);
                 Some(QueuedEvent::Failed(id, error))
             }
-            TransportEvent::SharedOverflow { buffer_size } => {
+            QueueEvent::SharedOverflow { buffer_size } => {
                 let cause =
                     format!("a message was dropped: it was larger than the shared buffers' {buffer_size} bytes");
                 Some(QueuedEvent::Failed(None, Error::new(ErrorKind::MessageSize, cause)))
             }
-            TransportEvent::Completed { link, context } => {
+            QueueEvent::Completed { link, context } => {
                 let id = *self.by_link.get(&link)?;
                 let key = self.entries.get_mut(id)?.resources.raw.handle_completion(context)?;
                 Some(QueuedEvent::SendCompleted(id, key))
             }
-            TransportEvent::Closed { link, cause } => {
+            QueueEvent::Closed { link, cause } => {
                 let id = self.by_link.remove(&link)?;
                 self.handle_closed(id, &cause)
             }
@@ -235,7 +236,7 @@ impl State {
         if entry.is_established {
             let raw = &entry.resources.raw;
             let error = failure_of(cause)
-                .or_else(|| entry.linger.as_ref()?.failure(raw, &*self.transport))
+                .or_else(|| entry.linger.as_ref()?.failure(raw, &self.queue))
                 .map(|error| error.at(&remote));
             let (pending_keys, unfinished_sends) = (raw.unfinished_keys(), raw.unfinished());
             return Some(QueuedEvent::Closed { id, error, pending_keys, unfinished_sends });
@@ -249,7 +250,7 @@ impl State {
             CloseCause::Local => Error::new(ErrorKind::TimedOut, "the peer did not answer in time"),
             other => other.error_while_connecting(),
         });
-        match dialling.dial_next(&mut *self.transport, &entry.parameters, &self.shared_pools) {
+        match dialling.dial_next(&mut self.queue, &entry.parameters, &self.shared_pools) {
             Ok(resources) => entry.resources = resources,
             Err(error) => return Some(QueuedEvent::Refused(id, error.at(&remote))),
         }
@@ -261,11 +262,11 @@ impl State {
         if !self.unhandled.is_empty() || self.dropped.is_due() {
             return false;
         }
-        let sleep = self.transport.prepare_to_sleep(PollScope::All);
+        let sleep = self.queue.prepare_to_sleep(PollScope::All);
         if sleep == Sleep::NotYet {
             return false;
         }
-        self.transport.watch(Sleeper::Background, sleep.uses_descriptors());
+        self.queue.watch(Sleeper::Background, sleep.uses_descriptors());
         let deadlines = self.dialling.iter().filter_map(|id| self.entries.get(*id)?.dial_deadline());
         let waits = deadlines.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let lingering = self.lingering.iter().filter_map(|id| self.entries.get(*id));

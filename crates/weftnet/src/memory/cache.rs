@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::extent::Extent;
 use super::{Memory, Span};
@@ -77,6 +77,29 @@ pub struct RegistrationCacheStats {
     pub bytes: usize,
 }
 
+/// The [`RegistrationCache`] that all of a manager's queues use.
+#[derive(Clone)]
+pub struct SharedCache(Arc<Mutex<RegistrationCache>>);
+
+impl SharedCache {
+    pub fn new(budget: usize) -> Self {
+        Self(Arc::new(RegistrationCache::new(budget).into()))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, RegistrationCache> {
+        self.0.lock()
+    }
+
+    #[inline]
+    pub fn register<B: AsRef<Span>>(&self, domain: &Arc<Domain>, buffer: B) -> Result<Registered<B>> {
+        // A device that does not pin takes no descriptor, so a pool's need not be looked up for each message.
+        if !domain.limits.registers_local || (!domain.limits.pins_memory && buffer.as_ref().is_pooled()) {
+            return Ok(Registered { registration: None, buffer });
+        }
+        self.lock().register(domain, buffer)
+    }
+}
+
 /// Registers memory on first use, and evicts the least recently used past a budget.
 pub struct RegistrationCache {
     budget: usize,
@@ -91,13 +114,8 @@ impl RegistrationCache {
         Self { budget, order: BTreeMap::new(), uses: 0, vacated: Arc::default(), stats: Default::default() }
     }
 
-    #[inline]
-    pub fn register<B: AsRef<Span>>(&mut self, domain: &Arc<Domain>, buffer: B) -> Result<Registered<B>> {
+    fn register<B: AsRef<Span>>(&mut self, domain: &Arc<Domain>, buffer: B) -> Result<Registered<B>> {
         let span = buffer.as_ref();
-        // A device that does not pin takes no descriptor, so a pool's need not be looked up for each message.
-        if !domain.limits.registers_local || (!domain.limits.pins_memory && span.is_pooled()) {
-            return Ok(Registered { registration: None, buffer });
-        }
         let memory = span.memory();
         let mut key = Key { domain: domain.id, start: 0, end: memory.size(), open_to: None };
         if domain.limits.pins_memory && !span.is_pooled() {
@@ -130,6 +148,11 @@ impl RegistrationCache {
 
     pub fn close_regions_open_to(&mut self, connection: Id) {
         self.remove_where(|key| key.open_to == Some(connection));
+    }
+
+    /// Drops what would keep a device open.
+    pub fn forget_device(&mut self, device: DeviceId) {
+        self.remove_where(|key| key.domain == device);
     }
 
     fn find_or_register(

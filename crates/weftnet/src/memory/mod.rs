@@ -25,7 +25,7 @@ mod volatile;
 pub use block::{Block, Slab, SpareKeeper};
 pub use block_pool::BlockPool;
 pub use buffers::Buffers;
-pub use cache::{RegistrationCache, RegistrationCacheStats};
+pub use cache::{RegistrationCache, RegistrationCacheStats, SharedCache};
 pub use js_memory::{JsMemory, SharedBlock};
 pub use mapping::Memory;
 pub use open_block::OpenBlock;

@@ -2,7 +2,7 @@
 //!
 //! - [`SpanMut`]: its holder, and no other Rust code. It lends references to them, unless it is of a send pool that is shared
 //!   with JavaScript. JavaScript packs messages straight into such a pool, so those bytes can only be copied.
-//! - [`Target`]: a device or the peer, at any moment. Nobody can borrow them meanwhile.
+//! - [`Target`]: a device, the peer or the writer of an open page, at any moment. Nobody can borrow them meanwhile.
 //! - [`Span`]: nobody through this handle. It is what a send reads from.
 #![allow(unsafe_code)]
 
@@ -231,15 +231,6 @@ impl SpanMut {
         Self(self.0.split_to(len))
     }
 
-    /// Takes back the bytes that follow it in its buffer. Any others are refused.
-    pub fn unsplit(&mut self, next: Self) -> Result<(), Self> {
-        if !Arc::ptr_eq(&self.0.holding, &next.0.holding) || self.offset() + self.len() != next.offset() {
-            return Err(next);
-        }
-        self.0.len += next.len();
-        Ok(())
-    }
-
     pub fn truncate(&mut self, len: usize) {
         self.0.truncate(len);
     }
@@ -256,10 +247,8 @@ impl SpanMut {
     }
 
     /// Copies in as much as fits, and gives that much as bytes to send.
-    pub fn into_copy_of(mut self, source: VolatileSlice<'_>) -> Span {
-        let len = self.as_volatile_mut().fill(source);
-        self.truncate(len);
-        self.freeze()
+    pub fn into_copy_of(self, source: VolatileSlice<'_>) -> Span {
+        self.into_target().into_copy_of(source)
     }
 
     /// Where a reference to the bytes starts. Only a fault in this crate could borrow from a pool that JavaScript writes.
@@ -345,8 +334,29 @@ impl Target {
 
     /// Writes it, as a device would. Returns false, having done nothing, if the bytes do not fit.
     pub fn write_at(&self, offset: usize, source: VolatileSlice<'_>) -> bool {
+        self.as_volatile_mut().write_at(offset, source)
+    }
+
+    #[inline]
+    pub fn as_volatile_mut(&self) -> VolatileSliceMut<'_> {
         // SAFETY: the holding keeps the bytes mapped, and no reference to a target's bytes exists.
-        unsafe { VolatileSliceMut::from_raw_parts(self.0.start(), self.len) }.write_at(offset, source)
+        unsafe { VolatileSliceMut::from_raw_parts(self.0.start(), self.len) }
+    }
+
+    /// Copies in as much as fits, and gives that much as bytes to send.
+    pub fn into_copy_of(mut self, source: VolatileSlice<'_>) -> Span {
+        let len = self.as_volatile_mut().fill(source);
+        self.truncate(len);
+        self.freeze()
+    }
+
+    /// Takes back the bytes that follow it in its buffer. Any others are refused.
+    pub fn unsplit(&mut self, next: Self) -> Result<(), Self> {
+        if !Arc::ptr_eq(&self.0.holding, &next.0.holding) || self.offset() + self.len() != next.offset() {
+            return Err(next);
+        }
+        self.0.len += next.len();
+        Ok(())
     }
 }
 

@@ -21,6 +21,10 @@ pub enum Part<'a> {
 }
 
 impl Part<'_> {
+    pub fn total_len(parts: &[Self]) -> usize {
+        parts.iter().map(|part| part.bytes().len()).sum()
+    }
+
     pub fn bytes(&self) -> VolatileSlice<'_> {
         match self {
             Self::Copied(bytes) => *bytes,

@@ -8,7 +8,7 @@ use tokio::sync::SetOnce;
 use tokio::task::AbortHandle;
 
 use crate::Result;
-use crate::driver::timeout_while_running;
+use crate::control::timeout_while_running;
 use crate::error::incapable;
 
 /// How long calls under way get, unless the caller of a close says otherwise.

@@ -9,6 +9,7 @@ use scopeguard::ScopeGuard;
 
 use super::link::ConnectionLink;
 use crate::channels::{Frame, FrameLimit, Head, Open, check_frame};
+use crate::connection::Streams;
 use crate::error::{check_range, closed};
 use crate::protocol::{MAX_MESSAGE, Pattern, Ticket};
 use crate::{Batch, Buffers, Connection, ConnectionOptions, Error, ErrorKind, Protocol, Result};
@@ -48,7 +49,7 @@ impl Opening {
         let guarded = scopeguard::guard(connection, |connection| connection.destroy());
         guarded.send(self.open.encode()).await?;
         let first = guarded.recv().await?.ok_or_else(|| closed("the peer is closing").at(guarded.remote_address()))?;
-        let (open, link) = (Open::decode(first.tag, first.data)?, ConnectionLink::new(guarded.clone())?.into());
+        let (open, link) = (Open::decode(first.tag, first.data)?, ConnectionLink::new(guarded.clone()).into());
         ScopeGuard::into_inner(guarded);
         Ok((Carrier { link, limit: self.limit, max_bytes: self.open.max_bytes }, open))
     }
@@ -82,7 +83,8 @@ impl Carrier {
 
     /// Returns when the peer has ended, or the session has finished.
     async fn carry<S: Session>(&self, session: &S) -> Result<()> {
-        while let Some(batch) = self.link.connection.follow(|| self.look(session)).await? {
+        let shared = self.link.connection.shared();
+        while let Some(batch) = shared.until(&shared.signal, || self.look(session).transpose()).await? {
             let frames = self.hand_over(&batch, session)?;
             if frames > 1 && S::ANSWERS_FRAMES {
                 self.link.expect_answers(frames);
@@ -96,11 +98,11 @@ impl Carrier {
     /// Passes the connection's news on. Returns `None` to wait, and otherwise the next batch if there is to be one.
     fn look(&self, session: &impl Session) -> Result<Option<Option<Batch>>> {
         let link = &*self.link;
-        let (news, is_closed) = link.connection.with_engine(|engine, id| -> Result<_> {
-            let connection = engine.connection_mut(id)?;
+        let (news, is_closed) = {
+            let connection = &mut *link.connection.shared().lock();
             link.is_in_outage.store(connection.is_in_outage(), SeqCst);
-            Ok((connection.take_stream_news(), connection.is_closed()))
-        })??;
+            (Streams(connection).take_news(), connection.is_closed())
+        };
         if !news.done.is_empty() {
             session.handle_sent(&news.done);
         }

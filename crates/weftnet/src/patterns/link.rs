@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::burst_splitter::BurstSplitter;
 use crate::channels::{BodyRef, Head, Link, Part};
-use crate::connection::{self, StreamMessage};
+use crate::connection::{Quickly, SharedConnection, StreamMessage, Streams};
 use crate::memory::{self, Span, Staging};
 use crate::protocol::{LARGE_MESSAGE, StreamId, Ticket};
 use crate::{Connection, ErrorKind, Result};
@@ -32,14 +32,13 @@ pub struct ConnectionLink {
 }
 
 impl ConnectionLink {
-    pub fn new(connection: Connection) -> Result<Self> {
-        let (staging, shares_memory, pins_memory) = connection.with_engine(|engine, id| {
-            let staging = engine.open_staging(false);
-            engine.connection(id).map(|it| (staging, it.can_lend_files(), it.pins_memory()))
-        })??;
+    pub fn new(connection: Connection) -> Self {
+        let staging = connection.shared().poller().staging.clone();
+        let ask = |streams: Streams<'_>| (streams.can_lend_files(), streams.pins_memory());
+        let (shares_memory, pins_memory) = ask(Streams(&mut connection.shared().lock()));
         let (first_refused, (is_in_outage, is_paused, is_closing)) = (Ticket::MAX.into(), Default::default());
         let splitter = BurstSplitter::new();
-        Ok(Self {
+        Self {
             connection,
             staging,
             shares_memory,
@@ -49,28 +48,39 @@ impl ConnectionLink {
             is_in_outage,
             is_paused,
             is_closing,
-        })
+        }
     }
 
     /// So many frames have arrived together, and their answers are to leave together.
     pub fn expect_answers(&self, frames: usize) {
         self.splitter.note_burst(frames);
-        self.connection.with_engine(|engine, id| engine.cork(id)).ok();
+        self.connection.shared().cork();
+    }
+
+    /// Makes a call that sends. The task that follows the connection then polls, which takes the answer and sends the tail of a burst.
+    fn send_with<T>(&self, send: impl FnOnce(&SharedConnection) -> T) -> T {
+        let result = send(self.connection.shared());
+        self.wake_follower();
+        result
+    }
+
+    fn wake_follower(&self) {
+        self.connection.shared().signal.raise();
     }
 
     fn try_send(&self, message: StreamMessage, body: BodyRef<'_>) -> Result<bool> {
         if let Some(bytes) = body.as_slice().filter(|bytes| bytes.len() < LARGE_MESSAGE) {
-            return self.connection.send_with(|engine, id| engine.send_small(id, message, &[bytes.into()]))?;
+            return self.send_with(|shared| shared.send_on_stream(message, &[bytes.into()]));
         }
         let parts = body.to_body().to_parts();
         if body.len() < LARGE_MESSAGE {
             let parts: Vec<_> = parts.iter().map(Part::bytes).collect();
-            return self.connection.send_with(|engine, id| engine.send_small(id, message, &parts))?;
+            return self.send_with(|shared| shared.send_on_stream(message, &parts));
         }
         let spans = self.staging.stage(&parts.iter().map(|part| self.choose_copy(part)).collect::<Vec<_>>())?;
-        let queue =
-            |connection: &mut connection::Connection, _: &mut _| connection.queue_large(message, body.len(), spans);
-        self.connection.send_with(|engine, id| engine.update(id, queue))???;
+        self.send_with(|shared| {
+            shared.update(|connection| Streams(connection).queue_large(message, body.len(), spans))
+        })?;
         Ok(false)
     }
 
@@ -95,7 +105,17 @@ impl ConnectionLink {
 
 impl Link for ConnectionLink {
     fn try_pack(&self, head: Head, body: &[u8]) -> bool {
-        self.first_refused().is_none() && self.connection.try_pack(body, head.tag(), self.splitter.note_answer())
+        if self.first_refused().is_some() {
+            return false;
+        }
+        let (shared, sends_now) = (self.connection.shared(), self.splitter.note_answer());
+        match shared.send_quickly(body, head.tag(), || true) {
+            Quickly::Refused => return false,
+            Quickly::Packed if sends_now => self.send_with(SharedConnection::send_packed),
+            Quickly::Packed => {}
+            Quickly::Sent => self.wake_follower(),
+        }
+        true
     }
 
     fn send(&self, head: Head, ticket: Ticket, body: BodyRef<'_>) -> bool {
@@ -112,19 +132,16 @@ impl Link for ConnectionLink {
     }
 
     fn first_unsent(&self, channel: u32) -> Option<Ticket> {
-        let first =
-            self.connection.with_engine(|engine, id| engine.connection(id).ok()?.first_unsent(stream_of(channel)));
-        first.ok().flatten().or(self.first_refused())
+        Streams(&mut self.connection.shared().lock()).first_unsent(stream_of(channel)).or(self.first_refused())
     }
 
     fn withdraw(&self, channel: u32) -> Option<Ticket> {
-        let first =
-            self.connection.send_with(|engine, id| engine.update(id, |it, _| it.cancel_stream(stream_of(channel))));
-        first.flatten().ok().flatten().or(self.first_refused())
+        let first = self.send_with(|shared| shared.update(|connection| Streams(connection).cancel(stream_of(channel))));
+        first.or(self.first_refused())
     }
 
     fn check_ended(&self) {
-        self.connection.with_engine(|engine, id| engine.is_live_after_polling(id)).ok();
+        self.connection.shared().is_live_after_polling();
     }
 
     fn is_in_outage(&self) -> bool {
@@ -137,11 +154,11 @@ impl Link for ConnectionLink {
 
     fn set_paused(&self, is_paused: bool) {
         self.is_paused.store(is_paused, SeqCst);
-        self.connection.wake_follower();
+        self.wake_follower();
     }
 
     fn close(&self) {
         self.is_closing.store(true, SeqCst);
-        self.connection.wake_follower();
+        self.wake_follower();
     }
 }

@@ -259,7 +259,7 @@ impl Shared {
         let id = {
             let mut feed = self.feed.lock();
             if !feed.audience.staging.has_files() {
-                connection.with_engine(|engine, _| feed.audience.staging = engine.open_staging(in_files)).ok();
+                feed.audience.staging = connection.engine().open_staging(in_files);
             }
             feed.add_subscriber(connection.remote_address(), Outbox::new(carrier.link.clone()), open.max_bytes)
         };
@@ -280,7 +280,7 @@ impl Shared {
     async fn watch(&self, id: SubscriberId, connection: &Connection) {
         loop {
             sleep(wait(|waker| self.feed.lock().poll_check_interval(id, waker)).await).await;
-            let progress = connection.measure_progress();
+            let progress = connection.shared().lock().measure_progress();
             let link = LinkProgress { count: progress.count, time_to_notice_outage: progress.time_to_notice_outage };
             let finding = self.feed.lock().check(id, link, Instant::now());
             match finding {

@@ -9,7 +9,7 @@ use tokio::time::sleep;
 use super::background::{Background, CLOSE_TIME, Signal, current_runtime};
 use super::carrier::{Carrier, Opening, Session};
 use crate::channels::{FrameLimit, Open, Outbox};
-use crate::driver::{Backoff, DIAL_TIMEOUT, timeout_while_running};
+use crate::control::{Backoff, DIAL_TIMEOUT, timeout_while_running};
 use crate::error::{check_range, closed};
 use crate::protocol::Pattern;
 use crate::{Address, ConnectOptions, Error, Manager, Result};

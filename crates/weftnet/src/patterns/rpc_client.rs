@@ -15,7 +15,7 @@ use super::redialling::{self, Dialler};
 use super::waiting::wait;
 use crate::calls::{self, CallHead, CallId, Client, Headers, NewCall, SessionId};
 use crate::channels::{Body, Frame, FrameLimit, Open, Outbox, Wait};
-use crate::driver::timeout_while_running;
+use crate::control::timeout_while_running;
 use crate::error::closed;
 use crate::protocol::{Pattern, Ticket};
 use crate::value::encode_body;

@@ -13,7 +13,7 @@ use super::pacer::Sampler;
 use super::redialling::{self, Dialler};
 use super::waiting::{try_wait, wait};
 use crate::channels::{Frame, FrameLimit, Open, Outbox};
-use crate::driver::{DIAL_TIMEOUT, timeout_while_running};
+use crate::control::{DIAL_TIMEOUT, timeout_while_running};
 use crate::protocol::{Pattern, Ticket};
 use crate::topics::{self, Inboxes, SubscriptionId, Terms};
 use crate::{Address, ConnectOptions, Delivery, Error, ErrorKind, Manager, Result, ToAddresses, TopicFilter, WhenSlow};

@@ -1,14 +1,17 @@
-//! What the engine needs of the system besides a transport. A simulation puts a virtual clock and a seed in its place.
+//! What a poller needs of the system besides links. A simulation puts a virtual clock and a seed in its place.
 #![forbid(unsafe_code)]
 
+mod lock;
 mod reactor;
 mod ready_set;
 #[cfg(test)]
 pub mod simulated;
 mod worker;
 
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+pub use lock::{Lock, LockGuard, give_way};
 pub use reactor::{EventFd, Reactor, Readiness, Sleeper, Watchers, is_readable};
 pub use ready_set::ReadySet;
 pub use worker::Worker;
@@ -21,11 +24,16 @@ pub trait Platform: Send + Sync {
     /// The bytes must be unpredictable: they become nonces and keys.
     fn fill_random(&self, bytes: &mut [u8]) -> Result<()>;
 
-    /// Has the engine polled after this long, in place of any earlier time. `None` stops the timer.
+    /// Has the poller run after this long, in place of any earlier time. `None` stops the timer.
     fn set_timer(&self, after: Option<Duration>);
 
-    /// Has the engine polled soon. Any thread may call this.
+    /// Has the poller run soon. Any thread may call this.
     fn wake(&self);
+
+    /// Adds a descriptor that threads can sleep on. It wakes nobody until it is watched.
+    fn add_queue(&self, queue: &dyn AsFd) -> Result<()>;
+
+    fn watch_queue(&self, sleeper: Sleeper, queue: &dyn AsFd, is_watched: bool);
 }
 
 impl dyn Platform {
@@ -36,7 +44,7 @@ impl dyn Platform {
     }
 }
 
-/// The real system: the engine is polled by whoever sleeps on the reactor.
+/// The real system: a poller is run by whoever sleeps on the reactor.
 impl Platform for Reactor {
     fn now(&self) -> Instant {
         Instant::now()
@@ -52,5 +60,13 @@ impl Platform for Reactor {
 
     fn wake(&self) {
         Reactor::wake(self);
+    }
+
+    fn add_queue(&self, queue: &dyn AsFd) -> Result<()> {
+        self.add(queue)
+    }
+
+    fn watch_queue(&self, sleeper: Sleeper, queue: &dyn AsFd, is_watched: bool) {
+        self.watch(sleeper, queue, is_watched);
     }
 }

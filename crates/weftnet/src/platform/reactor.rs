@@ -85,10 +85,6 @@ impl Watchers {
         // The background thread's watch ends by itself when it fires.
         is_watched != was_watched || (is_watched && sleeper == Sleeper::Background)
     }
-
-    pub fn is_any(&self) -> bool {
-        self.background || self.host
-    }
 }
 
 struct Descriptors {
@@ -134,10 +130,6 @@ impl Reactor {
     /// Gives its descriptors back. Every later call does nothing, or fails.
     pub fn close(&self) {
         *self.0.write() = None;
-    }
-
-    pub fn is_closed(&self) -> bool {
-        self.0.read().is_none()
     }
 
     fn descriptors(&self) -> Option<MappedRwLockReadGuard<'_, Descriptors>> {

@@ -1,11 +1,12 @@
 //! A platform on a virtual clock, whose random numbers follow from a seed.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::Platform;
+use super::{Platform, Sleeper};
 use crate::Result;
 use crate::seeded::Random;
 
@@ -72,4 +73,10 @@ impl Platform for SimulatedPlatform {
     fn wake(&self) {
         self.woken_at.lock().get_or_insert(self.now());
     }
+
+    fn add_queue(&self, _: &dyn AsFd) -> Result<()> {
+        unreachable!("a simulated link has no descriptor")
+    }
+
+    fn watch_queue(&self, _: Sleeper, _: &dyn AsFd, _: bool) {}
 }

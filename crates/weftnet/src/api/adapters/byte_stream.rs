@@ -21,14 +21,9 @@ pub struct ByteStream {
     writer: Writer,
 }
 
-impl Connection {
-    /// Reads and writes bytes as a `TcpStream` does, so message boundaries mean nothing. Written bytes leave by themselves,
-    /// and `shutdown` is [`end`](Self::end).
-    ///
-    /// A `read` or `write` that is dropped has moved no bytes. Dropping the stream loses the rest of a message that it has
-    /// read a part of.
-    pub fn stream(&self) -> ByteStream {
-        ByteStream { messages: self.messages(), unread: Bytes::new(), writer: Writer::new(self) }
+impl ByteStream {
+    pub(in crate::api) fn new(connection: &Connection) -> Self {
+        Self { messages: Messages::new(connection), unread: Bytes::new(), writer: Writer::new(connection) }
     }
 }
 
@@ -63,7 +58,7 @@ impl AsyncRead for ByteStream {
 
 impl AsyncWrite for ByteStream {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let len = bytes.len().min(self.writer.connection.0.description.max_message.clamp(1, LONGEST_MESSAGE));
+        let len = bytes.len().min(self.writer.connection.0.shared.description.max_message.clamp(1, LONGEST_MESSAGE));
         if len > 0 {
             ready!(self.writer.poll_send(context, &bytes[..len]))?;
         }

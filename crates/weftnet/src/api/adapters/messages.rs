@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 use futures_core::{FusedStream, Stream};
 use tokio::task::coop;
 
-use super::Pending;
+use super::pending::Pending;
 use crate::api::unread::Unread;
 use crate::{Connection, Message, Result};
 
@@ -17,15 +17,11 @@ pub struct Messages {
     is_over: bool,
 }
 
-impl Connection {
-    /// What [`recv`](Self::recv) gives, as a stream, which ends after an error. It reads nothing ahead, so dropping it or
-    /// its `next` loses nothing.
-    pub fn messages(&self) -> Messages {
-        Messages { waiting: Pending::none(), connection: self.clone(), is_over: false }
-    }
-}
-
 impl Messages {
+    pub(in crate::api) fn new(connection: &Connection) -> Self {
+        Self { waiting: Pending::none(), connection: connection.clone(), is_over: false }
+    }
+
     pub(super) fn poll_recv(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
         let budget = ready!(coop::poll_proceed(context));
         let at_hand = self.connection.0.read_unread(Unread::next_record);
@@ -36,8 +32,8 @@ impl Messages {
         }
         drop(budget);
         self.waiting.poll_or_start(context, || {
-            let inner = self.connection.0.clone();
-            async move { inner.receive(Unread::next).await }
+            let handle = self.connection.0.clone();
+            async move { handle.receive(Unread::next).await }
         })
     }
 }

@@ -15,16 +15,9 @@ pub struct MessageSink {
     unsent: Option<Bytes>,
 }
 
-impl Connection {
-    /// Sends each item as a message. Flushing the sink waits for room for the last one, and not for the peer. Closing it is
-    /// [`end`](Self::end).
-    ///
-    /// The sink holds one item that waits for room, until its next call or until it is dropped. A `send` that is dropped
-    /// leaves its item there, unless an earlier one was still there: then it takes its own along, unsent.
-    ///
-    /// Its items, like the writes of a [`stream`](Self::stream), give way to the connection's other sends.
-    pub fn sink(&self) -> MessageSink {
-        MessageSink { writer: Writer::new(self), unsent: None }
+impl MessageSink {
+    pub(in crate::api) fn new(connection: &Connection) -> Self {
+        Self { writer: Writer::new(connection), unsent: None }
     }
 }
 

@@ -4,7 +4,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio::task::coop;
 
-use super::Pending;
+use super::pending::Pending;
 use crate::connection::Overflow;
 use crate::{Connection, Result};
 
@@ -37,19 +37,19 @@ impl Writer {
     pub fn poll_end(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
         self.room = Pending::none();
         self.ending.poll_or_start(context, || {
-            let inner = self.connection.0.clone();
-            async move { inner.end(|| inner.send_order.enter_when_free()).await }
+            let handle = self.connection.0.clone();
+            async move { handle.end(|| handle.send_order.enter_when_free()).await }
         })
     }
 }
 
 /// Returns when a send is worth another try. Unlike a permit, it leaves the way free for other sends meanwhile.
 async fn wait_for_room(connection: Connection, len: usize) -> Result<()> {
-    let inner = &connection.0;
-    drop(inner.send_order.enter_when_free().await);
+    let handle = &connection.0;
+    drop(handle.send_order.enter_when_free().await);
     let attempt = || {
-        let Some(_order) = inner.send_order.try_enter() else { return Ok(Some(())) };
-        inner.find_room(len)
+        let Some(_order) = handle.send_order.try_enter() else { return Ok(Some(())) };
+        handle.find_room(len)
     };
-    inner.until_room(attempt).await
+    handle.until_room(attempt).await
 }

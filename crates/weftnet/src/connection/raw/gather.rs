@@ -1,38 +1,37 @@
 //! Gathers a raw message. Its copied parts share one buffer, and if the link cannot gather so many parts, all are copied.
 
-use super::Raw;
-use crate::connection::Io;
+use super::{Raw, RawCarrier};
 use crate::connection::send::{Awaited, Interrupted, Outgoing, Overflow, Polled, Room, SendBuffers, SendOutcome};
 use crate::error::closed;
+use crate::link::{PostError, SendKey};
 use crate::memory::{Part, Span, SpanMut};
-use crate::transport::{PostError, SendKey};
 
 impl Raw {
     pub fn send_copy(
         &mut self,
-        io: &mut Io,
         buffers: &mut SendBuffers,
         message: &mut Outgoing<'_>,
         polled: Polled,
     ) -> Result<SendOutcome, Interrupted> {
         if let Some(Room::Bytes(copy)) = message.filled.take() {
-            return self.post(io, &[copy.freeze()]);
+            return self.post(&[copy.freeze()]);
         }
         let buffer = take_buffer(buffers, message.len(), message.overflow, polled)?;
-        Ok(buffer.map_or(SendOutcome::Blocked(Awaited::Buffer), |buffer| SendOutcome::NeedsCopy(Room::Bytes(buffer))))
+        Ok(buffer.map_or(SendOutcome::Blocked(Awaited::Buffer), |buffer| {
+            SendOutcome::NeedsCopy(Room::Bytes(buffer.into_target()))
+        }))
     }
 
     pub fn send(
         &mut self,
-        io: &mut Io,
         buffers: &mut SendBuffers,
         parts: &[Part<'_>],
         overflow: Overflow,
         polled: Polled,
     ) -> Result<SendOutcome, Interrupted> {
-        let link = self.link.as_ref().ok_or_else(|| closed("the connection is closed"))?;
+        let carrier = self.carrier.as_ref().ok_or_else(|| closed("the connection is closed"))?;
         let has_uncopied = parts.iter().any(|part| matches!(part, Part::Uncopied(span) if !span.is_empty()));
-        let is_gathered = has_uncopied && parts.len() <= link.link.capabilities.max_gather;
+        let is_gathered = has_uncopied && parts.len() <= carrier.link.info.capabilities.max_gather;
         let is_copied = |part: &&Part<'_>| !is_gathered || matches!(part, Part::Copied(_));
         let copied_len: usize = parts.iter().filter(is_copied).map(|part| part.bytes().len()).sum();
 
@@ -43,17 +42,21 @@ impl Raw {
             let Some(buffer) = buffer else { return Ok(SendOutcome::Blocked(Awaited::Buffer)) };
             if is_gathered { gather(parts, Some(buffer)) } else { vec![concatenate(parts, buffer)] }
         };
-        self.post(io, &spans)
+        self.post(&spans)
     }
 
     pub fn block_if_link_is_full(&mut self) -> Option<Awaited> {
-        self.is_busy |= self.link.as_ref().is_some_and(|raw| raw.unfinished() >= raw.link.capabilities.send_depth);
+        self.is_busy |= self
+            .carrier
+            .as_ref()
+            .is_some_and(|RawCarrier { raw, .. }| raw.unfinished() >= raw.link.capabilities.send_depth);
         self.is_busy.then_some(Awaited::Link)
     }
 
-    fn post(&mut self, io: &mut Io, spans: &[Span]) -> Result<SendOutcome, Interrupted> {
-        let link = self.link.as_mut().ok_or_else(|| closed("the connection is closed"))?;
-        match link.send(&mut *io.transport, spans, None, SendKey::None) {
+    fn post(&mut self, spans: &[Span]) -> Result<SendOutcome, Interrupted> {
+        let open = self.carrier.as_mut().and_then(|RawCarrier { link, raw }| Some((link.device()?, raw)));
+        let (device, raw) = open.ok_or_else(|| closed("the connection is closed"))?;
+        match device.with_queue(|queue, _| raw.send(queue, spans, None, SendKey::None)) {
             Ok(()) => {
                 self.sent += 1;
                 self.bytes_sent += spans.iter().map(Span::len).sum::<usize>() as u64;

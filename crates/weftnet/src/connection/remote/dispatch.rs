@@ -12,9 +12,9 @@ use crate::Result;
 use crate::connection::Io;
 use crate::connection::rail_link::RailLink;
 use crate::connection::rail_set::RailSet;
+use crate::link::PostError;
 use crate::memory::{Span, Staging};
 use crate::protocol::{ExposureId, Keys, MAX_RAILS, RailId, Reach, Session};
-use crate::transport::PostError;
 
 /// The most ranges in a served chunk. Several such chunks can be requested at once.
 const SERVED_RANGES: usize = 2048;
@@ -47,7 +47,7 @@ impl Route {
     fn of(transfer: &Transfer, session: &Session<Span>, rail_set: &RailSet) -> Self {
         if let Some(reach @ Reach::Keys(keys)) = &transfer.reach {
             // A link that is sealed or has no device uses no keys, whatever the peer has offered.
-            let links = rail_set.links.iter().filter(|link| link.link.capabilities.has_remote_memory);
+            let links = rail_set.links.iter().filter(|link| link.link.info.capabilities.has_remote_memory);
             // A rail that was not up when the memory was exposed has no key to it.
             let has_key = |rail: &RailId| session.can_use_keys(*rail) && keys[*rail].is_some();
             let rails = ArrayVec::from_iter(links.map(|link| link.rail).filter(has_key));
@@ -76,25 +76,25 @@ impl Dispatch {
     /// Sends as much of an authorized transfer as there is room for.
     pub fn take_turn(
         &mut self,
-        io: &mut Io,
+        io: &Io,
         transfer: &mut Transfer,
         session: &mut Session<Span>,
-        rail_set: &RailSet,
+        rail_set: &mut RailSet,
     ) -> Result<TurnEnd> {
         let route = Route::of(transfer, session, rail_set);
         self.budgets.limit_to(session.larger_window(), &route.rails);
         let (limits, window) = self.limits_for(transfer, &route, rail_set);
         let (exposure, mut has_sent) = (transfer.exposure, false);
-        let mut send = |this: &mut Self, io: &mut Io, context: u64, chunk: &mut Chunk| -> Result<bool> {
+        let mut send = |this: &mut Self, context: u64, chunk: &mut Chunk| -> Result<bool> {
             let is_sent = match &route.reach {
                 Reach::Served => this.request(session, exposure, context, chunk, io.now),
-                Reach::Keys(keys) => this.post(io, &rail_set.links, (&route.rails, keys), context, chunk)?,
+                Reach::Keys(keys) => this.post(io, &mut rail_set.links, (&route.rails, keys), context, chunk)?,
             };
             has_sent |= is_sent;
             Ok(is_sent)
         };
         for (context, chunk) in transfer.chunks_mut().filter(|(_, chunk)| chunk.state == ChunkState::Ready) {
-            if !send(self, io, context, chunk)? {
+            if !send(self, context, chunk)? {
                 return Ok(TurnEnd::NoRoom { has_sent });
             }
         }
@@ -102,9 +102,9 @@ impl Dispatch {
             if transfer.is_staged() && !self.has_staging_for(transfer) {
                 return Ok(TurnEnd::NoStaging);
             }
-            let (context, chunk) = transfer.cut_chunk(limits, &io.staging)?;
+            let (context, chunk) = transfer.cut_chunk(limits, &io.poller.staging)?;
             self.staging_bytes += chunk.staging_bytes();
-            if chunk.state == ChunkState::Ready && !send(self, io, context, chunk)? {
+            if chunk.state == ChunkState::Ready && !send(self, context, chunk)? {
                 return Ok(TurnEnd::NoRoom { has_sent });
             }
         }
@@ -150,24 +150,25 @@ impl Dispatch {
     /// Posts a chunk on the rail that has the least in flight. Returns whether any had room.
     fn post(
         &mut self,
-        io: &mut Io,
-        links: &[RailLink],
+        io: &Io,
+        links: &mut [RailLink],
         (rails, keys): (&[RailId], &Keys),
         context: u64,
         chunk: &mut Chunk,
     ) -> Result<bool> {
-        let has_room = |link: &&RailLink| {
+        let has_room = |link: &&mut RailLink| {
             rails.contains(&link.rail)
                 && self.budgets.has_room(link.rail)
                 && self.budgets.chunks_in_flight(link.rail) < link.most_chunks()
         };
-        let chosen = links.iter().filter(has_room).min_by_key(|link| self.budgets.bytes_in_flight(link.rail));
+        let chosen = links.iter_mut().filter(has_room).min_by_key(|link| self.budgets.bytes_in_flight(link.rail));
         let Some(RailLink { rail, link, .. }) = chosen else { return Ok(false) };
         let (Some(start), Some((offset, len))) = (keys[*rail], chunk.local_runs().next()) else { return Ok(false) };
+        let Some(device) = link.device() else { return Ok(false) };
         let at = start.plus(chunk.ranges[0].remote_offset);
         let posted = match &chunk.memory {
-            ChunkMemory::Target(into) => io.transport.read(link.id, &into.slice(offset, len), at, context),
-            ChunkMemory::Source(from) => io.transport.write(link.id, &from.slice(offset, len), at, true, context),
+            ChunkMemory::Target(into) => device.read(&into.slice(offset, len), at, context),
+            ChunkMemory::Source(from) => device.write(&from.slice(offset, len), at, true, context),
             ChunkMemory::Unfilled(_) => return Ok(false),
         };
         match posted {

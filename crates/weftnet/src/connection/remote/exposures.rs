@@ -48,7 +48,7 @@ impl Exposures {
 
     pub fn register(
         &mut self,
-        io: &mut Io,
+        io: &Io,
         session: &mut Session<Span>,
         token: Token,
         memory: Exposable,
@@ -125,7 +125,7 @@ impl Exposures {
     }
 
     /// Announces those whose memory has been registered since, and ends the revocations of those that are free.
-    pub fn advance(&mut self, io: &mut Io, session: &mut Session<Span>) {
+    pub fn advance(&mut self, io: &Io, session: &mut Session<Span>) {
         self.revoked += self.releasing.extract_if(.., |(_, lent)| lent.is_released()).count() as u64;
         for (token, memory, mut keys) in std::mem::take(&mut self.registering) {
             match keys.poll(io) {

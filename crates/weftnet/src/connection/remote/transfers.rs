@@ -168,7 +168,7 @@ impl Transfers {
         }
     }
 
-    pub fn advance(&mut self, io: &mut Io, session: &mut Session<Span>, rail_set: &RailSet) {
+    pub fn advance(&mut self, io: &Io, session: &mut Session<Span>, rail_set: &mut RailSet) {
         if self.is_idle() && self.barriers.is_all_sent() {
             return;
         }
@@ -260,7 +260,7 @@ impl Transfers {
     }
 
     /// A transfer that fills the rails goes to the back of the queue, so that a long one holds up no other.
-    fn give_turns(&mut self, io: &mut Io, session: &mut Session<Span>, rail_set: &RailSet) {
+    fn give_turns(&mut self, io: &Io, session: &mut Session<Span>, rail_set: &mut RailSet) {
         loop {
             if let Some(&handle) = self.awaiting_staging.first()
                 && let Some(oldest) = self.by_handle.get_mut(&handle).filter(|it| self.dispatch.has_staging_for(it))

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Interrupted, Polled};
-use crate::memory::{Pool, PoolSize, Quota, SpanMut};
+use crate::memory::{Pool, PoolSize, Quota, SpanMut, Target};
 use crate::platform::Platform;
 
 pub struct SendBuffers {
@@ -40,9 +40,9 @@ impl SendBuffers {
         self.page_size = self.page_size.min(bytes);
     }
 
-    pub fn cut_to_page(&self, mut buffer: SpanMut) -> SpanMut {
+    pub fn cut_to_page(&self, mut buffer: SpanMut) -> Target {
         buffer.truncate(self.page_size);
-        buffer
+        buffer.into_target()
     }
 
     /// How many more it may hold.

@@ -3,69 +3,68 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
+use super::PageCursor;
 use super::page_writer::{PageWriter, SharedPage};
-use super::{Bursts, PageCursor};
-use crate::memory::{Span, SpanMut};
+use crate::memory::{Span, Target};
 use crate::protocol::record::{Record, RecordTotals};
 use crate::{Error, ErrorKind, Result};
 
 /// A page stays open between bursts until this much of it is used. Sparse traffic so touches little memory.
 const KEPT_UNTIL_USED: usize = 4096;
 
-/// The engine's side of the page. JavaScript writes it through the cursor alone, and Rust through a [`PageWriter`].
+/// The connection's side of the page. JavaScript writes it through the cursor alone, and Rust through a [`PageWriter`].
 #[derive(Default)]
 pub struct OpenPage {
-    cursor: Arc<PageCursor>,
-    shared: Arc<Mutex<SharedPage>>,
+    shared: Arc<SharedPage>,
+    /// Only that writer's own sends may change the page.
+    pub has_sole_writer: bool,
     /// Where the shared page's `rest` lies, which only this side changes.
     untaken: Option<Range<usize>>,
 }
 
 impl OpenPage {
     pub fn cursor(&self) -> &Arc<PageCursor> {
-        &self.cursor
+        &self.shared.cursor
     }
 
-    pub fn shared(&self) -> &Mutex<SharedPage> {
+    pub fn shared(&self) -> &SharedPage {
         &self.shared
     }
 
     /// It packs messages of up to `longest` bytes.
-    pub fn writer(&self, bursts: Arc<Bursts>, longest: usize) -> PageWriter {
-        PageWriter::new(self.cursor.clone(), self.shared.clone(), bursts, longest)
+    pub fn writer(&self, longest: usize) -> PageWriter {
+        PageWriter::new(self.shared.clone(), longest)
     }
 
     pub fn is_open(&self) -> bool {
         self.untaken.is_some()
     }
 
-    fn change_rest<T>(&mut self, change: impl FnOnce(&mut Option<SpanMut>, &PageCursor) -> T) -> T {
-        let rest = &mut self.shared.lock().rest;
-        let result = change(rest, &self.cursor);
+    fn change_rest<T>(&mut self, change: impl FnOnce(&mut Option<Target>, &PageCursor) -> T) -> T {
+        let rest = &mut *self.shared.rest.lock();
+        let result = change(rest, &self.shared.cursor);
         self.untaken = rest.as_ref().map(|rest| rest.offset()..rest.offset() + rest.len());
         result
     }
 
     /// For the writer, with every record taken.
-    pub fn replace(&mut self, page: Option<SpanMut>) {
+    pub fn replace(&mut self, page: Option<Target>) {
         self.change_rest(|rest, cursor| {
-            cursor.restart_at(page.as_ref().map_or(0, SpanMut::offset));
+            cursor.restart_at(page.as_ref().map_or(0, |page| page.offset()));
             *rest = page;
         });
     }
 
     /// Lets no more be written. Any thread may do this.
     pub fn block_writes(&self) {
-        self.cursor.set_limit(0);
+        self.shared.cursor.set_limit(0);
         self.uncork();
     }
 
     /// Returns whether it was corked. A [`PageWriter`] that has seen the cork has finished its record by then.
     pub fn uncork(&self) -> bool {
-        let _no_writer = self.shared.lock();
-        self.cursor.uncork()
+        let _no_writer = self.shared.rest.lock();
+        self.shared.cursor.uncork()
     }
 
     fn start(&self) -> usize {
@@ -84,15 +83,15 @@ impl OpenPage {
 
     /// Lets records be written up to this many bytes past the last that was taken.
     pub fn allow(&self, bytes: usize) {
-        self.cursor.set_limit(self.start() + bytes.min(self.space()));
+        self.shared.cursor.set_limit(self.start() + bytes.min(self.space()));
     }
 
     pub fn is_corked(&self) -> bool {
-        self.cursor.is_corked()
+        self.shared.cursor.is_corked()
     }
 
     /// For the writer. Lends the part of the page that follows its records, if the limit leaves room for this one.
-    pub fn lend_tail(&mut self, record: Record) -> Option<SpanMut> {
+    pub fn lend_tail(&mut self, record: Record) -> Option<Target> {
         self.change_rest(|rest, cursor| {
             let (position, limit) = cursor.room();
             let written =
@@ -105,7 +104,7 @@ impl OpenPage {
     }
 
     /// Takes that part back, with the record at its start. It is refused if the page has been changed meanwhile.
-    pub fn take_back_tail(&mut self, tail: SpanMut, record: Record) -> Result<(), SpanMut> {
+    pub fn take_back_tail(&mut self, tail: Target, record: Record) -> Result<(), Target> {
         self.change_rest(|rest, cursor| {
             let (Some(front), position) = (rest, tail.offset()) else { return Err(tail) };
             front.unsplit(tail)?;
@@ -115,7 +114,7 @@ impl OpenPage {
     }
 
     pub fn has_records(&self) -> bool {
-        self.is_open() && self.cursor.published() != self.start()
+        self.is_open() && self.shared.cursor.published() != self.start()
     }
 
     /// Takes the records that have been written since the last call.
@@ -133,7 +132,7 @@ impl OpenPage {
     }
 
     /// For the writer, with every record taken. Gives room for up to `len` bytes, outside any record.
-    pub fn take_room(&mut self, len: usize) -> Option<SpanMut> {
+    pub fn take_room(&mut self, len: usize) -> Option<Target> {
         let mut rest = self.change_rest(|rest, _| rest.take())?;
         let room = rest.split_to(len.next_multiple_of(8));
         self.replace(Some(rest).filter(|rest| !rest.is_empty()));

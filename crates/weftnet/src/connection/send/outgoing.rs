@@ -1,7 +1,7 @@
 //! A message that is being copied. The connection finds room for it, and its sender copies, which needs no lock.
 
 use super::page_writer::write_record;
-use crate::memory::{SpanMut, VolatileSlice};
+use crate::memory::{Target, VolatileSlice};
 use crate::protocol::record::Record;
 
 /// What to do with the bytes of a message that the send pool has no room for.
@@ -17,14 +17,14 @@ pub enum Overflow {
 
 pub enum Room {
     /// The tail of the open page, for the whole message as a record.
-    Record(SpanMut),
+    Record(Target),
     /// For as many of the next bytes as fit.
-    Bytes(SpanMut),
+    Bytes(Target),
 }
 
 pub struct Outgoing<'a> {
     pub(in crate::connection) parts: &'a [VolatileSlice<'a>],
-    pub(super) tag: u64,
+    pub(in crate::connection) tag: u64,
     pub(in crate::connection) overflow: Overflow,
     /// How many bytes have been taken, once the message has begun. Nothing else may be sent before the rest.
     pub taken: Option<usize>,
@@ -42,7 +42,7 @@ impl<'a> Outgoing<'a> {
         self.parts.iter().map(|part| part.len()).sum()
     }
 
-    pub(super) fn record(&self) -> Record {
+    pub(in crate::connection) fn record(&self) -> Record {
         Record { len: self.len(), tag: self.tag }
     }
 

@@ -1,16 +1,17 @@
-//! What `ts/send/page-writer.ts` does, for Rust: packs small messages into the open page without the engine's lock.
+//! What `ts/send/page-writer.ts` does, for Rust: packs small messages into the open page without the connection's lock.
 //!
-//! Any thread may write, so the page has a lock of its own. The engine takes that after its own, to take records
-//! or change pages, and so waits only for the writer of a connection that it is serving.
+//! Any thread may write, so the page has a lock of its own. The connection takes that lock after its own, to take records or
+//! change pages. A *sole writer* does without the lock, as JavaScript does, and in return only its own calls change the page.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::PageCursor;
-use super::bursts::{BurstNumber, Bursts};
-use crate::memory::{SpanMut, VolatileSlice, VolatileSliceMut};
+use crate::memory::{Target, VolatileSlice, VolatileSliceMut};
+use crate::progress::BurstNumber;
 use crate::protocol::MAX_TAG;
 use crate::protocol::record::Record;
 
@@ -30,28 +31,38 @@ pub enum Packed {
     Corked,
 }
 
+/// A race on its counts can only change whether a message leaves at once or at the next poll.
 #[derive(Default)]
 pub struct SharedPage {
+    pub(super) cursor: Arc<PageCursor>,
     /// From the first byte that has not been taken for sending to the end of the page.
-    pub(super) rest: Option<SpanMut>,
+    pub(super) rest: Mutex<Option<Target>>,
     /// The burst in which records were last sent, and how many have been packed since.
-    burst: BurstNumber,
-    packed_since: usize,
+    burst: AtomicU64,
+    packed_since: AtomicUsize,
 }
 
 impl SharedPage {
-    /// Whether the page has sent in this burst, and a [`PageWriter`] has packed since.
-    pub fn has_packed_in(&self, burst: BurstNumber) -> bool {
-        self.burst == burst && self.packed_since > 0
+    /// Returns how many have been packed since the page last sent.
+    #[inline]
+    pub fn note_packed(&self, count: usize) -> usize {
+        let packed = self.packed_since.load(Relaxed).saturating_add(count);
+        self.packed_since.store(packed, Relaxed);
+        packed
     }
 
-    pub fn note_sent(&mut self, burst: BurstNumber) {
-        (self.burst, self.packed_since) = (burst, 0);
+    /// Returns whether the page had sent in this burst already, and a [`PageWriter`] has packed since.
+    #[inline]
+    pub fn note_sent(&self, burst: BurstNumber) -> bool {
+        let has_come_back = self.burst.load(Relaxed) == burst && self.packed_since.load(Relaxed) > 0;
+        self.burst.store(burst, Relaxed);
+        self.packed_since.store(0, Relaxed);
+        has_come_back
     }
 
     /// For a poll. Returns whether a [`PageWriter`] has packed anything since the page last sent.
-    pub fn note_flushed(&mut self, burst: BurstNumber) -> bool {
-        let has_packed = self.packed_since > 0;
+    pub fn note_flushed(&self, burst: BurstNumber) -> bool {
+        let has_packed = self.packed_since.load(Relaxed) > 0;
         if has_packed {
             self.note_sent(burst);
         }
@@ -60,36 +71,50 @@ impl SharedPage {
 }
 
 pub struct PageWriter {
+    page: Arc<SharedPage>,
     cursor: Arc<PageCursor>,
-    page: Arc<Mutex<SharedPage>>,
-    bursts: Arc<Bursts>,
     /// The peer may refuse a longer message, or want to place it.
     longest: usize,
 }
 
 impl PageWriter {
-    pub(super) fn new(
-        cursor: Arc<PageCursor>,
-        page: Arc<Mutex<SharedPage>>,
-        bursts: Arc<Bursts>,
-        longest: usize,
-    ) -> Self {
-        Self { cursor, page, bursts, longest }
+    pub(super) fn new(page: Arc<SharedPage>, longest: usize) -> Self {
+        Self { cursor: page.cursor.clone(), page, longest }
     }
 
-    /// `is_next` says that no full send is under way on the connection. It is asked under the page's lock, so a full send
-    /// that has taken that lock once has the page to itself.
     #[inline]
-    pub fn pack(&self, data: &[u8], tag: u64, is_next: impl Fn() -> bool, now: impl Fn() -> Instant) -> Packed {
-        let mut page = self.page.lock();
-        let is_written = if is_next() { self.write(&mut page, data, tag) } else { false };
+    pub fn is_corked(&self) -> bool {
+        self.cursor.is_corked()
+    }
+
+    #[inline]
+    pub fn accepts(&self, len: usize, tag: u64) -> bool {
+        len <= self.longest && tag <= MAX_TAG
+    }
+
+    /// The open page, if there is one. No other thread can pack or change pages while this is held.
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, Option<Target>> {
+        self.page.rest.lock()
+    }
+
+    /// `page` is what [`Self::lock`] holds, or a sole writer's clone of that. `is_next` says that no full send is under way on the
+    /// connection. `join_burst` gives the burst that a send belongs to now.
+    #[inline]
+    pub fn pack(
+        &self,
+        page: Option<&Target>,
+        (data, tag): (&[u8], u64),
+        is_next: bool,
+        join_burst: impl FnOnce() -> BurstNumber,
+    ) -> Packed {
+        let is_written = is_next && page.is_some_and(|page| self.write(page, data, tag));
         // A poll may have given the page back and left the cork. The message that opens the next page counts like any other.
-        if !is_written && page.rest.is_some() {
+        if !is_written && page.is_some() {
             return Packed::No;
         }
-        page.packed_since = page.packed_since.saturating_add(1);
-        let is_timed = page.packed_since <= MESSAGES_THAT_MAKE_A_BURST && self.cursor.is_corked();
-        if is_timed && self.bursts.join(now()) != page.burst {
+        let is_timed = self.page.note_packed(1) <= MESSAGES_THAT_MAKE_A_BURST && self.cursor.is_corked();
+        if is_timed && join_burst() != self.page.burst.load(Relaxed) {
             self.cursor.uncork();
         }
         match (is_written, self.cursor.is_corked()) {
@@ -99,24 +124,22 @@ impl PageWriter {
         }
     }
 
-    /// Packs as many as can leave with what is corked already, and returns how many.
+    /// Packs as many as can leave with what is corked already, and returns how many. `is_next` is as for [`Self::pack`].
     pub fn pack_corked(&self, messages: &[&[u8]], tag: u64, is_next: impl Fn() -> bool) -> usize {
-        let mut page = self.page.lock();
-        if !is_next() || !self.cursor.is_corked() {
-            return 0;
-        }
-        let count = messages.iter().take_while(|data| self.write(&mut page, data, tag)).count();
-        page.packed_since = page.packed_since.saturating_add(count);
+        let page = self.lock();
+        let Some(page) = page.as_ref().filter(|_| is_next() && self.cursor.is_corked()) else { return 0 };
+        let count = messages.iter().take_while(|data| self.write(page, data, tag)).count();
+        self.page.note_packed(count);
         count
     }
 
     #[inline]
-    fn write(&self, page: &mut SharedPage, data: &[u8], tag: u64) -> bool {
+    fn write(&self, page: &Target, data: &[u8], tag: u64) -> bool {
         let (record, (position, limit)) = (Record { len: data.len(), tag }, self.cursor.room());
-        let is_allowed = data.len() <= self.longest && tag <= MAX_TAG && position + record.size() <= limit;
-        let Some(rest) = page.rest.as_mut().filter(|_| is_allowed) else { return false };
-        let at = position.wrapping_sub(rest.offset());
-        let room = rest.as_volatile_mut().skip(at);
+        if !self.accepts(data.len(), tag) || position + record.size() > limit {
+            return false;
+        }
+        let room = page.as_volatile_mut().skip(position.wrapping_sub(page.offset()));
         room.prefetch(record.size() + PREFETCH_DISTANCE);
         write_record(room, record, &[data.into()]);
         self.cursor.publish(position + record.size());
@@ -125,7 +148,7 @@ impl PageWriter {
 }
 
 #[inline]
-pub(super) fn write_record(mut room: VolatileSliceMut<'_>, record: Record, parts: &[VolatileSlice<'_>]) {
+pub fn write_record(mut room: VolatileSliceMut<'_>, record: Record, parts: &[VolatileSlice<'_>]) {
     if !record.len.is_multiple_of(8) {
         // Padding must not carry what the page held before.
         room.write_at(record.size() - 8, [0; 8][..].into());

@@ -1,4 +1,4 @@
-//! Opens one connection, rail by rail, as `driver/dialling.rs` does. Afterwards it dials the rails that are down.
+//! Opens one connection, rail by rail, as `control/dial/dialling.rs` does. Afterwards it dials the rails that are down.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,17 +9,16 @@ use tokio::sync::oneshot;
 use super::scenario::{MOST_CONNECTIONS, Scenario};
 use crate::Result;
 use crate::connection::ConnectionId;
-use crate::engine::{Dial, Engine, Redial};
+use crate::control::{Control, Dial, HandshakeId, Redial};
+use crate::link::simulated::{SharedNetwork, address_of, route_to};
 use crate::protocol::RailId;
 use crate::seeded::{Random, cover};
-use crate::transport::LinkId;
-use crate::transport::simulated::{SharedNetwork, address_of, route_to};
 
 /// How long a link has for its handshake.
 const HANDSHAKE_TIME: Duration = Duration::from_millis(300);
 
 struct Attempt {
-    link: LinkId,
+    handshake: HandshakeId,
     outcome: oneshot::Receiver<Result<ConnectionId>>,
     deadline: Instant,
     has_joined_before: bool,
@@ -75,10 +74,10 @@ impl Dialler {
         self.next_try.is_none() && self.attempts.is_empty()
     }
 
-    /// Stands in for the driver's being woken when a link closes.
-    pub fn watch(&mut self, engine: &Engine) {
+    /// Stands in for the dialler's being woken when a link closes.
+    pub fn watch(&mut self, control: &Control) {
         let Stage::Open(id) = self.stage else { return };
-        self.needs_redial = (0..self.dial.rails).any(|rail| engine.redial(id, rail) == Redial::Urgent);
+        self.needs_redial = (0..self.dial.rails).any(|rail| control.directory.redial(id, rail) == Redial::Urgent);
     }
 
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
@@ -88,38 +87,38 @@ impl Dialler {
     }
 
     /// Returns the connection when it has just opened.
-    pub fn advance(&mut self, engine: &mut Engine, scenario: &Scenario, random: &mut Random) -> Option<ConnectionId> {
+    pub fn advance(&mut self, control: &mut Control, scenario: &Scenario, random: &mut Random) -> Option<ConnectionId> {
         let now = self.now();
-        self.collect_outcomes(engine, scenario, random);
+        self.collect_outcomes(control, scenario, random);
         if !self.attempts.is_empty() {
             return None;
         }
         match self.stage {
             Stage::NotBegun if self.next_try.is_some_and(|due| due <= now) => {
                 (self.stage, self.next_try) = (Stage::FirstRail, None);
-                self.dial_rail(engine, random.below(scenario.rails), None);
+                self.dial_rail(control, random.below(scenario.rails), None);
             }
             Stage::FirstRail => self.begin_again(),
             Stage::FurtherRails(id) if !self.joined.contains(&scenario.sound_rail) => {
-                engine.release(id);
+                control.release(id);
                 self.begin_again();
             }
             Stage::FurtherRails(id) => {
                 let missing = (0..scenario.rails).filter(|rail| !self.joined.contains(rail));
-                engine.finish_dialling(id, missing.map(|rail| (rail, address_of(self.peer, rail))).collect());
+                control.finish_dialling(id, missing.map(|rail| (rail, address_of(self.peer, rail))).collect());
                 (self.stage, self.next_try) = (Stage::Open(id), Some(now + random.micros(2000)));
                 return Some(id);
             }
             Stage::Open(id) if self.needs_redial && self.next_redial <= now => {
                 cover("a connection has no rail");
                 self.next_redial = now + random.micros(20_000);
-                (0..scenario.rails).for_each(|rail| self.dial_rail(engine, rail, Some(id)));
+                (0..scenario.rails).for_each(|rail| self.dial_rail(control, rail, Some(id)));
             }
             Stage::Open(id) if self.next_try.is_some_and(|due| due <= now) => {
                 self.looks_left -= 1;
                 let longest = random.pick(&[3000, 30_000, 700_000]);
                 self.next_try = (self.looks_left > 0).then(|| now + random.micros(longest));
-                (0..scenario.rails).for_each(|rail| self.dial_rail(engine, rail, Some(id)));
+                (0..scenario.rails).for_each(|rail| self.dial_rail(control, rail, Some(id)));
             }
             Stage::NotBegun | Stage::Open(_) => {}
         }
@@ -142,17 +141,19 @@ impl Dialler {
         (self.stage, self.next_try) = (Stage::NotBegun, Some(self.now()));
     }
 
-    /// The engine refuses a rail that still has a link.
-    fn dial_rail(&mut self, engine: &mut Engine, rail: RailId, joins: Option<ConnectionId>) {
-        let has_joined_before = joins.and_then(|id| engine.connection(id).ok()?.last_address_of(rail)).is_some();
-        let dialled = engine.dial(route_to(&self.network, self.peer, rail), &Dial { rail, joins, ..self.dial.clone() });
-        if let Ok((link, outcome)) = dialled {
+    /// The control plane refuses a rail that still has a link.
+    fn dial_rail(&mut self, control: &mut Control, rail: RailId, joins: Option<ConnectionId>) {
+        let has_joined_before =
+            joins.and_then(|id| control.directory.get(id)?.ask(|it| it.last_address_of(rail))).is_some();
+        let dialled =
+            control.dial(route_to(&self.network, self.peer, rail), &Dial { rail, joins, ..self.dial.clone() });
+        if let Ok((handshake, outcome)) = dialled {
             self.attempts
-                .insert(rail, Attempt { link, outcome, deadline: self.now() + HANDSHAKE_TIME, has_joined_before });
+                .insert(rail, Attempt { handshake, outcome, deadline: self.now() + HANDSHAKE_TIME, has_joined_before });
         }
     }
 
-    fn collect_outcomes(&mut self, engine: &mut Engine, scenario: &Scenario, random: &mut Random) {
+    fn collect_outcomes(&mut self, control: &mut Control, scenario: &Scenario, random: &mut Random) {
         let now = self.now();
         for (rail, mut attempt) in std::mem::take(&mut self.attempts) {
             match (attempt.outcome.try_recv(), self.stage) {
@@ -161,7 +162,7 @@ impl Dialler {
                     for further in (0..scenario.rails).filter(|further| *further != rail) {
                         let is_left_for_later = further != scenario.sound_rail && random.one_in(4);
                         if !is_left_for_later {
-                            self.dial_rail(engine, further, Some(id));
+                            self.dial_rail(control, further, Some(id));
                         }
                     }
                 }
@@ -172,10 +173,10 @@ impl Dialler {
                     if error.cause().contains("still closing") {
                         cover("a join finds the old link open");
                     }
-                    engine.handle_failed_join(id, rail, &error);
+                    control.directory.handle_failed_join(id, rail, &error);
                 }
                 (Ok(Err(_)), _) => {}
-                (Err(_), _) if attempt.deadline <= now => engine.abandon_handshake(attempt.link),
+                (Err(_), _) if attempt.deadline <= now => control.abandon_handshake(attempt.handshake),
                 (Err(_), _) => _ = self.attempts.insert(rail, attempt),
             }
         }

@@ -9,6 +9,7 @@
 mod dialler;
 mod host;
 mod ledger;
+mod machine;
 mod reader;
 mod remote;
 mod rounds;
@@ -23,8 +24,8 @@ use std::ops::Range;
 use scenario::Scenario;
 use world::World;
 
+use crate::link::Capabilities;
 use crate::seeded::{Random, for_each_seed, take_coverage};
-use crate::transport::Capabilities;
 
 const QUICK_SEEDS: Range<u64> = 0..400;
 
@@ -41,6 +42,7 @@ const SITUATIONS: &[&str] = &[
     "a mesh is complete",
     "a message is packed",
     "a message is placed",
+    "a message leaves alone",
     "a page is read in place",
     "a poll comes while a message is copied",
     "a rail is replaced",
@@ -55,6 +57,7 @@ const SITUATIONS: &[&str] = &[
     "a send overtakes a write",
     "a send queue is full",
     "a send waits",
+    "a sole writer packs",
     "a stream is cancelled",
     "a stream overtakes another",
     "a stream stalls",

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::ledger::{SharedDirection, UserMemory};
 use super::user::Handle;
+use crate::connection::Connection;
 use crate::protocol::record::Record;
 use crate::protocol::{Delivery, LARGE_MESSAGE, Ticket};
 use crate::seeded::{Random, cover};
@@ -33,10 +34,10 @@ impl Reader {
         if !self.targets.contains_key(&index) {
             let memory = UserMemory::zeroed(handle.random.pick(&[LARGE_MESSAGE + 50_000, 400_000, 400_000]));
             let is_named =
-                self.names_targets && handle.update(|connection, _| connection.name_target(index, memory.target()));
+                self.names_targets && handle.update(|connection| connection.name_target(index, memory.target()));
             self.targets.extend(is_named.then_some((index, memory)));
         } else if handle.random.one_in(4) {
-            let is_free = handle.update(|connection, _| connection.withdraw_target(index));
+            let is_free = handle.update(|connection| connection.withdraw_target(index));
             cover(if is_free { "a target is withdrawn" } else { "a target cannot be withdrawn" });
             if is_free {
                 self.targets.remove(&index);
@@ -46,11 +47,11 @@ impl Reader {
 
     /// Reads one delivery, if there is any.
     pub fn read(&mut self, handle: &mut Handle<'_>) {
-        let Some(delivery) = handle.engine.take_delivery(handle.id) else {
+        let Some(delivery) = handle.shared.read(Connection::take_delivery).0 else {
             self.is_readable = false;
             return;
         };
-        handle.engine.consume(handle.id, delivery.charge());
+        handle.shared.read(|connection| connection.consume(delivery.charge()));
         match delivery {
             Delivery::Records(block) => {
                 let mut offset = 0;

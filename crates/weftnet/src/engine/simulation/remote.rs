@@ -10,7 +10,7 @@ use std::rc::Rc;
 
 use super::ledger::{SharedDirection, UserMemory, pick_bytes};
 use super::user::Handle;
-use crate::connection::{Local, Ranges, Staged};
+use crate::connection::{Local, Ranges, RemoteMemory as Remote, Staged};
 use crate::memory::{Exposable, VolatileSlice};
 use crate::seeded::{Random, cover};
 use crate::{Access, Error, ErrorKind, Token, TransferRange};
@@ -80,7 +80,7 @@ impl RemoteMemory {
         let len = 1 + handle.random.below(most);
         let (bytes, access) = (pick_bytes(handle.random, len), handle.random.pick(&[Access::Read, Access::Write]));
         let memory = if access == Access::Read { UserMemory::holding(bytes) } else { UserMemory::zeroed(len) };
-        let token = handle.update(|connection, io| connection.expose(io, Exposable::Writable(memory.target(), access)));
+        let token = handle.update(|connection| Remote(connection).expose(Exposable::Writable(memory.target(), access)));
         let exposure = token
             .inspect_err(|error| check_failure(handle, error))
             .ok()
@@ -104,7 +104,7 @@ impl RemoteMemory {
         };
         let ranges = Ranges::batch(list.iter().copied(), exposure.token.size(), size).unwrap();
         let notifies = !handle.scenario.has_streams && handle.random.one_in(2);
-        match handle.update(|connection, _| connection.start_transfer(&exposure.token, way, ranges)) {
+        match handle.update(|connection| Remote(connection).start_transfer(&exposure.token, way, ranges)) {
             Ok(number) => {
                 self.transfers
                     .insert(number, Transfer { exposure, ranges: list, local, notifies, is_cancelled: false });
@@ -118,24 +118,26 @@ impl RemoteMemory {
         if handle.random.one_in(3) {
             if let Some((&number, transfer)) = self.transfers.iter_mut().next() {
                 transfer.is_cancelled = true;
-                handle.update(|connection, _| connection.cancel_transfer(number));
+                handle.update(|connection| Remote(connection).cancel_transfer(number));
             }
         } else if let Some(exposure) = self.exposed.iter().find(|exposure| !exposure.is_revoked.get()) {
             exposure.is_revoked.set(true);
-            handle.update(|connection, _| connection.revoke(&exposure.token));
+            handle.update(|connection| Remote(connection).revoke(&exposure.token));
         }
     }
 
     pub fn follow_up(&mut self, handle: &mut Handle<'_>) {
         self.has_notice = false;
-        let is_over =
-            |exposure: &mut Rc<Exposure>| exposure.is_revoked.get() && !handle.connection().is_exposed(&exposure.token);
+        let is_over = |exposure: &mut Rc<Exposure>| {
+            exposure.is_revoked.get() && !Remote(&mut handle.connection()).is_exposed(&exposure.token)
+        };
         for exposure in self.exposed.extract_if(.., is_over) {
             cover("a revocation ends");
             exposure.is_reused.set(true);
             exposure.memory.reuse();
         }
-        while let Some(report) = handle.connection().take_report(None) {
+        let take_report = |handle: &Handle<'_>| Remote(&mut handle.connection()).take_report(None);
+        while let Some(report) = take_report(handle) {
             if let Some(outcome) = report.outcome {
                 let notifying = self.transfers.remove(&report.handle).unwrap().check(handle, outcome);
                 self.outbound.borrow_mut().due_notices.extend(notifying);
@@ -146,7 +148,7 @@ impl RemoteMemory {
                 Staged::ToFill(mut buffer) => _ = buffer.fill(VolatileSlice::skip(local.as_volatile(), offset)),
                 Staged::ToEmpty(bytes) => assert!(local.write_at(offset, bytes)),
             };
-            handle.update(|connection, _| connection.copy_staged(report.handle, copy));
+            handle.update(|connection| Remote(connection).copy_staged(report.handle, copy));
         }
     }
 }

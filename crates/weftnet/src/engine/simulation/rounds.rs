@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::connection::{ConnectionId, Outgoing, Overflow, Packed, PagePolicy};
-use crate::engine::polling::TICK;
-use crate::engine::{Admission, Dial, Engine, ListenerEvent};
+use super::machine::Machine;
+use crate::connection::{Outgoing, Overflow, Quickly, SharedConnection};
+use crate::control::{CallerLimits, Dial, ListenerEvent};
+use crate::link::PollScope;
+use crate::link::simulated::{Network, Profile, plan_listening, route_to};
 use crate::platform::Platform;
-use crate::platform::simulated::{Clock, SimulatedPlatform};
+use crate::platform::simulated::Clock;
+use crate::progress::{PagePolicy, TICK};
 use crate::seeded::Random;
-use crate::transport::PollScope;
-use crate::transport::simulated::{Network, Profile, Simulated, plan_listening, route_to};
 use crate::{Buffers, ConnectionOptions, ManagerOptions, PoolSize};
 
 /// What a message that leaves alone costs on tcp. With this many connections, a round of such messages outlasts the watchdog.
@@ -21,12 +22,11 @@ const MESSAGE: &[u8] = &[7; 8];
 
 struct Rounds {
     clock: Clock,
-    platform: Arc<SimulatedPlatform>,
     background_policy: PagePolicy,
-    writer: Engine,
-    reader: Engine,
-    outbound: Vec<ConnectionId>,
-    inbound: Vec<ConnectionId>,
+    writer: Machine,
+    reader: Machine,
+    outbound: Vec<Arc<SharedConnection>>,
+    inbound: Vec<Arc<SharedConnection>>,
     rounds: u64,
     is_reader_frozen: bool,
 }
@@ -36,85 +36,67 @@ impl Rounds {
         let (clock, mut random) = (Clock::new(), Random(1));
         let network = Network::new(Profile::quick(), 2, clock.clone(), random.fork());
         let network = Arc::new(network.into());
-        let [(platform, mut writer), (_, mut reader)] = [0, 1].map(|host| {
-            let platform = Arc::new(SimulatedPlatform::new(clock.clone(), random.fork()));
-            let transport = Box::new(Simulated::new(Arc::clone(&network), host));
-            let options = ManagerOptions::default().shared_send_buffers(PoolSize { count: 1024, size: 16_384 });
-            (platform.clone(), Engine::new(options, transport, platform).unwrap())
-        });
+        let options = ManagerOptions::default().shared_send_buffers(PoolSize { count: 1024, size: 16_384 });
+        let [writer, reader] = [0, 1].map(|host| Machine::new(&network, host, options.clone(), random.fork()));
+        let [dialling, listening] = [&writer, &reader].map(|machine| &machine.engine.control);
         let options = Arc::new(ConnectionOptions::default().send_buffers(send_buffers));
-        let admission = Admission { max_connections: usize::MAX, asks_host: false };
-        let (listener, _) = reader.listen(vec![plan_listening(0)], options.clone(), admission).unwrap();
+        let limits = CallerLimits { max_connections: usize::MAX, asks_host: false };
+        let (listener, _) = listening
+            .with(|control| control.listen(vec![plan_listening(0)], options.clone(), limits))
+            .flatten()
+            .unwrap();
         let dial = Dial { options, host: String::new(), rail: 0, rails: 1, joins: None, mesh: None };
         let (mut outbound, mut inbound) = (Vec::new(), Vec::new());
         for _ in 0..CONNECTIONS {
-            let (_, mut outcome) = writer.dial(route_to(&network, 1, 0), &dial).unwrap();
+            let (_, mut outcome) =
+                dialling.with(|control| control.dial(route_to(&network, 1, 0), &dial)).flatten().unwrap();
             for _ in 0..20 {
                 clock.advance_to(clock.now() + LONE_SEND);
-                writer.poll(PagePolicy::Release, PollScope::All);
-                reader.poll(PagePolicy::Release, PollScope::All);
+                writer.poller().poll(PagePolicy::Release, PollScope::All);
+                reader.poller().poll(PagePolicy::Release, PollScope::All);
                 if let Ok(id) = outcome.try_recv().map(Result::unwrap) {
-                    writer.finish_dialling(id, Vec::new());
-                    outbound.push(id);
+                    dialling.with(|control| control.finish_dialling(id, Vec::new())).unwrap();
+                    outbound.push(dialling.connection(id).unwrap());
                 }
             }
-            let Some(ListenerEvent::Connection(id)) = reader.next_listener_event(listener) else { panic!("no caller") };
-            inbound.push(id);
+            let Some(ListenerEvent::Connection(id)) =
+                listening.with(|control| control.listeners.next_event(listener)).unwrap()
+            else {
+                panic!("no caller")
+            };
+            inbound.push(listening.connection(id).unwrap());
         }
-        platform.wake();
-        Self {
-            clock,
-            platform,
-            background_policy,
-            writer,
-            reader,
-            outbound,
-            inbound,
-            rounds: 0,
-            is_reader_frozen: false,
-        }
+        writer.platform.wake();
+        Self { clock, background_policy, writer, reader, outbound, inbound, rounds: 0, is_reader_frozen: false }
     }
 
-    /// The writer's engine is polled only when its timer fires, as the writer's thread is busy.
+    /// The writer's poller runs only when its timer fires, as the writer's thread is busy.
     fn pass(&mut self, time: Duration) {
         self.clock.advance_to(self.clock.now() + time);
-        if self.platform.take_wakeup() {
-            self.writer.end_lease();
-            self.writer.poll(self.background_policy, PollScope::All);
-            if !self.writer.prepare_to_sleep() {
-                self.platform.wake();
-            }
+        if self.writer.platform.take_wakeup() {
+            self.writer.stand_in(self.background_policy);
             self.poll_reader();
         }
     }
 
     fn poll_reader(&mut self) {
         if !self.is_reader_frozen {
-            self.reader.poll(PagePolicy::Release, PollScope::All);
+            self.reader.poller().poll(PagePolicy::Release, PollScope::All);
         }
     }
 
     /// Sends one message on each connection, and returns how many left alone.
     fn go_round(&mut self) -> usize {
         self.rounds += 1;
-        (0..self.outbound.len()).filter(|index| self.send(self.outbound[*index])).count()
+        self.outbound.clone().iter().filter(|connection| self.send(connection)).count()
     }
 
-    fn send(&mut self, id: ConnectionId) -> bool {
-        let page = self.writer.page_writer(id).unwrap().unwrap();
-        let packed = page.pack(MESSAGE, 0, || true, || self.clock.now());
-        let is_alone = !self.writer.connection(id).unwrap().is_corked();
-        if packed != Packed::Corked {
-            self.writer.take_lease();
-        }
-        match packed {
-            Packed::No => {
-                let parts = [MESSAGE.into()];
-                let taken = self.writer.send(id, Outgoing::new(&parts, 0, Overflow::StageAll, None));
-                assert_eq!(taken.unwrap(), Some(MESSAGE.len()));
-            }
-            Packed::Uncorked => self.writer.send_packed(id),
-            Packed::Corked => {}
+    fn send(&mut self, connection: &SharedConnection) -> bool {
+        let outcome = connection.send_quickly(MESSAGE, 0, || true);
+        let is_alone = outcome == Quickly::Sent || (outcome == Quickly::Refused && !connection.lock().is_corked());
+        if outcome == Quickly::Refused {
+            let taken = connection.send(Outgoing::new(&[MESSAGE.into()], 0, Overflow::StageAll, None));
+            assert_eq!(taken.unwrap(), Some(MESSAGE.len()));
         }
         self.pass(if is_alone { LONE_SEND } else { PACKING });
         is_alone
@@ -127,11 +109,14 @@ impl Rounds {
         }
     }
 
-    fn has_everything_arrived(&mut self) -> bool {
-        let now = self.clock.now();
-        self.inbound
-            .iter()
-            .all(|id| self.reader.connection_mut(*id).unwrap().stats(now).messages_received == self.rounds)
+    fn has_everything_arrived(&self) -> bool {
+        self.inbound.iter().all(|connection| connection.stats().messages_received == self.rounds)
+    }
+
+    /// When the writer's background thread would wake, if the writer went to sleep now in mid-burst.
+    fn sleep_in_mid_burst(&self) -> Duration {
+        self.writer.poller().pause(PagePolicy::KeepFilling);
+        self.writer.platform.next_wakeup().map_or(Duration::MAX, |due| due - self.clock.now())
     }
 }
 
@@ -151,13 +136,13 @@ fn after_a_pause_a_message_leaves_at_once() {
     // A poll gives a page of the shared pool back, so the next message has to open another.
     for send_buffers in [Buffers::Default, Buffers::Shared] {
         let mut rounds = Rounds::new(PagePolicy::Release, send_buffers);
-        let id = rounds.outbound[0];
+        let connection = rounds.outbound[0].clone();
         (0..2).for_each(|_| _ = rounds.go_round());
-        assert!(!rounds.send(id), "in the burst, the page is corked");
-        rounds.writer.poll(PagePolicy::Release, PollScope::Data);
+        assert!(!rounds.send(&connection), "in the burst, the page is corked");
+        rounds.writer.poller().poll(PagePolicy::Release, PollScope::Data);
         rounds.clock.advance_to(rounds.clock.now() + Duration::from_micros(100));
-        assert!(rounds.writer.connection(id).unwrap().is_corked());
-        assert!(rounds.send(id), "{send_buffers:?}");
+        assert!(connection.lock().is_corked());
+        assert!(rounds.send(&connection), "{send_buffers:?}");
     }
 }
 
@@ -165,23 +150,22 @@ fn after_a_pause_a_message_leaves_at_once() {
 fn a_writer_that_goes_to_sleep_leaves_no_cork() {
     let mut rounds = Rounds::new(PagePolicy::SendOnly, Buffers::Default);
     (0..4).for_each(|_| _ = rounds.go_round());
-    rounds.writer.poll(PagePolicy::Release, PollScope::Data);
-    let corks = |Rounds { writer, outbound, .. }: &Rounds| {
-        outbound.iter().filter(|id| writer.connection(**id).unwrap().is_corked()).count()
-    };
+    rounds.writer.poller().poll(PagePolicy::Release, PollScope::Data);
+    let corks =
+        |Rounds { outbound, .. }: &Rounds| outbound.iter().filter(|connection| connection.lock().is_corked()).count();
     assert_eq!(corks(&rounds), CONNECTIONS);
-    rounds.writer.end_round();
+    rounds.writer.poller().pause(PagePolicy::Release);
     assert_eq!(corks(&rounds), 0);
 }
 
 #[test]
 fn a_poll_removes_the_cork_of_a_writer_that_has_one_connection() {
     let mut rounds = Rounds::new(PagePolicy::Release, Buffers::Default);
-    let id = rounds.outbound[0];
-    (0..4).for_each(|_| _ = rounds.send(id));
-    assert!(!rounds.send(id), "in the burst, the page is corked");
-    rounds.writer.poll(PagePolicy::Release, PollScope::Data);
-    assert!(rounds.send(id));
+    let connection = rounds.outbound[0].clone();
+    (0..4).for_each(|_| _ = rounds.send(&connection));
+    assert!(!rounds.send(&connection), "in the burst, the page is corked");
+    rounds.writer.poller().poll(PagePolicy::Release, PollScope::Data);
+    assert!(rounds.send(&connection));
 }
 
 #[test]
@@ -189,11 +173,11 @@ fn a_cork_that_outlasts_its_page_still_gets_a_poll() {
     let mut rounds = Rounds::new(PagePolicy::Release, Buffers::Shared);
     rounds.outbound.truncate(2);
     (0..4).for_each(|_| _ = rounds.go_round());
-    rounds.writer.poll(PagePolicy::Release, PollScope::Data);
+    rounds.writer.poller().poll(PagePolicy::Release, PollScope::Data);
     rounds.clock.advance_to(rounds.clock.now() + TICK);
-    rounds.writer.poll(PagePolicy::KeepFilling, PollScope::Data);
-    assert!(rounds.writer.connection(rounds.outbound[0]).unwrap().is_corked());
-    assert_eq!(rounds.writer.sends.longest_sleep(), Some(TICK));
+    rounds.writer.poller().poll(PagePolicy::KeepFilling, PollScope::Data);
+    assert!(rounds.outbound[0].lock().is_corked());
+    assert_eq!(rounds.sleep_in_mid_burst(), TICK);
 }
 
 #[test]
@@ -203,9 +187,9 @@ fn records_that_a_stalled_link_cannot_take_keep_no_cork() {
     rounds.is_reader_frozen = true;
     for _ in 0..500 {
         (0..3).for_each(|_| _ = rounds.go_round());
-        rounds.writer.poll(PagePolicy::Release, PollScope::Data);
+        rounds.writer.poller().poll(PagePolicy::Release, PollScope::Data);
     }
     rounds.rest(Duration::from_millis(5));
-    assert!(!rounds.writer.connection(rounds.outbound[0]).unwrap().is_corked());
-    assert_eq!(rounds.writer.sends.longest_sleep(), None);
+    assert!(!rounds.outbound[0].lock().is_corked());
+    assert!(rounds.sleep_in_mid_burst() > 100 * TICK);
 }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use crate::link::simulated::Profile;
 use crate::protocol::Pattern;
 use crate::seeded::Random;
-use crate::transport::simulated::Profile;
 use crate::{Buffers, ConnectionOptions, ManagerOptions, PoolSize, Protocol, TlsOptions};
 
 /// Between two hosts.

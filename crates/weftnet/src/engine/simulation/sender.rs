@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 
 use super::ledger::{Message, SharedDirection, UserMemory, pick_bytes};
 use super::user::Handle;
-use crate::connection::{Outgoing, Overflow, Packed, PagePolicy, Status};
+use crate::connection::{Outgoing, Overflow, Quickly, Status};
+use crate::link::PollScope;
 use crate::memory::{Part, Span};
+use crate::progress::PagePolicy;
 use crate::protocol::{LARGE_MESSAGE, MAX_TAG};
 use crate::seeded::cover;
-use crate::transport::PollScope;
 use crate::{ErrorKind, Result};
 
 enum Way {
@@ -33,6 +34,7 @@ struct Send {
 }
 
 pub struct Sender {
+    is_sole_writer: bool,
     direction: SharedDirection,
     messages_left: usize,
     current: Option<Send>,
@@ -45,10 +47,11 @@ pub struct Sender {
 }
 
 impl Sender {
-    pub fn new(direction: SharedDirection, messages_left: usize) -> Self {
+    pub fn new(direction: SharedDirection, messages_left: usize, is_sole_writer: bool) -> Self {
         direction.borrow_mut().is_all_sent = messages_left == 0;
         Self {
             direction,
+            is_sole_writer,
             messages_left,
             current: None,
             is_blocked: false,
@@ -89,7 +92,7 @@ impl Sender {
     pub fn act(&mut self, handle: &mut Handle<'_>) {
         // A notice is the next message that begins, or one more if none is left.
         self.messages_left = self.messages_left.max(1);
-        let mut send = self.current.take().unwrap_or_else(|| pick_send(handle));
+        let mut send = self.current.take().unwrap_or_else(|| pick_send(handle, self.is_sole_writer));
         let had_begun = send.taken.is_some();
         let outcome = self.attempt(handle, &mut send);
         if send.taken.is_some() && !had_begun {
@@ -108,13 +111,13 @@ impl Sender {
         } else if send.taken == Some(send.message.bytes.len()) {
             self.messages_left -= 1;
             if handle.random.one_in(15) {
-                self.flush_target = Some(handle.update(|connection, _| connection.flush()));
-                self.handle_status(handle.engine.status(handle.id));
+                self.flush_target = Some(handle.update(|connection| connection.flush()));
+                self.handle_status(handle.connection().status());
             }
         } else if send.taken.is_none() && handle.random.one_in(6) {
             cover("a send is cancelled");
             drop(send);
-            handle.update(|connection, _| connection.cancel_send());
+            handle.update(|connection| connection.cancel_send());
         } else {
             cover("a send waits");
             (self.current, self.is_blocked) = (Some(send), true);
@@ -123,29 +126,30 @@ impl Sender {
     }
 
     /// Sets `send.taken` as far as it gets.
-    fn attempt(&mut self, Handle { engine, id, random, .. }: &mut Handle<'_>, send: &mut Send) -> Result<()> {
+    fn attempt(&mut self, Handle { shared, random, .. }: &mut Handle<'_>, send: &mut Send) -> Result<()> {
         let Message { bytes, tag } = send.message;
         if let Way::Pack = send.way {
-            let writer = engine.page_writer(*id)?;
-            match writer.map_or(Packed::No, |writer| writer.pack(bytes, tag, || true, || engine.io.platform.now())) {
-                Packed::No => send.way = Way::Copy { split: 0, overflow: Overflow::StageUpToLimit },
-                Packed::Uncorked => engine.send_packed(*id),
-                Packed::Corked => {}
+            let page = self.is_sole_writer.then(|| shared.open_page());
+            let outcome = match &page {
+                Some(page) => shared.send_quickly_as_sole_writer(page.as_ref(), bytes, tag),
+                None => shared.send_quickly(bytes, tag, || true),
+            };
+            match outcome {
+                Quickly::Refused => send.way = Way::Copy { split: 0, overflow: Overflow::StageUpToLimit },
+                Quickly::Packed => cover(if page.is_some() { "a sole writer packs" } else { "a message is packed" }),
+                Quickly::Sent => cover("a message leaves alone"),
             }
         }
         let is_sent = match &mut send.way {
-            Way::Pack => {
-                cover("a message is packed");
-                true
-            }
+            Way::Pack => true,
             &mut Way::Copy { split, overflow } => {
                 let parts = [bytes[..split].into(), bytes[split..].into()];
                 let mut message = Outgoing::new(&parts, tag, overflow, send.taken);
-                while let Some(room) = engine.advance_send(*id, &mut message)? {
+                while let Some(room) = shared.advance_send(&mut message)? {
                     // As another thread of a Rust program may.
                     if random.one_in(4) {
                         cover("a poll comes while a message is copied");
-                        engine.poll(PagePolicy::Release, PollScope::Data);
+                        shared.poller().poll(PagePolicy::Release, PollScope::Data);
                     }
                     message.copy_into(room);
                 }
@@ -155,22 +159,22 @@ impl Sender {
             &mut Way::ZeroCopy { header } => {
                 let memory = UserMemory::holding(&bytes[header..]);
                 let parts = vec![Part::Copied(bytes[..header].into()), Part::Uncopied(memory.target().freeze())];
-                let number = engine.send_zero_copy(*id, parts, tag)?;
+                let number = shared.send_zero_copy(parts, tag)?;
                 self.zero_copy.extend(number.map(|number| (number, memory)));
                 number.is_some()
             }
             Way::Lent(filled) => {
                 if filled.is_none() {
-                    *filled = engine.acquire_buffer(*id)?.map(|buffer| buffer.into_copy_of(bytes.into()));
+                    *filled = shared.acquire_buffer()?.map(|buffer| buffer.into_copy_of(bytes.into()));
                 }
                 let Some(span) = filled.clone() else { return Ok(()) };
-                if engine.send_zero_copy(*id, vec![Part::Uncopied(span)], tag)?.is_none() {
+                if shared.send_zero_copy(vec![Part::Uncopied(span)], tag)?.is_none() {
                     return Ok(());
                 }
                 cover("a lent buffer is sent");
-                // The engine is to see that the buffer has been let go.
+                // The connection is to see that the buffer has been let go.
                 *filled = None;
-                engine.update(*id, |_, _| ())?;
+                shared.update(|_| ());
                 true
             }
         };
@@ -179,8 +183,9 @@ impl Sender {
     }
 }
 
-fn pick_send(handle: &mut Handle<'_>) -> Send {
-    let description = handle.connection().description().clone();
+/// A sole writer borrows no buffer, as a `SendHalf` cannot.
+fn pick_send(handle: &mut Handle<'_>, is_sole_writer: bool) -> Send {
+    let description = handle.shared.description.clone();
     let (random, scenario, is_raw) = (&mut *handle.random, handle.scenario, handle.is_raw);
     let sizes = [
         random.below(9),
@@ -197,7 +202,7 @@ fn pick_send(handle: &mut Handle<'_>) -> Send {
     let way = match random.below(8) {
         0..3 => Way::Pack,
         3..5 => Way::Copy { split: random.below(len + 1), overflow },
-        5 if len <= description.buffer_size => Way::Lent(None),
+        5 if !is_sole_writer && len <= description.buffer_size => Way::Lent(None),
         _ => Way::ZeroCopy { header: random.below(len.min(40) + 1) },
     };
     let tag = if is_raw { 0 } else { random.pick(&[0, 0, 7, MAX_TAG]) };

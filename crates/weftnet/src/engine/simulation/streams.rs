@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use super::ledger::{SharedDirection, UserMemory, pick_bytes};
 use super::user::Handle;
-use crate::connection::{PagePolicy, StreamMessage};
+use crate::connection::{StreamMessage, Streams};
+use crate::link::PollScope;
 use crate::memory::{Part, Span};
+use crate::progress::PagePolicy;
 use crate::protocol::{LARGE_MESSAGE, StreamId, Ticket};
 use crate::seeded::{Random, cover};
-use crate::transport::PollScope;
 use crate::{ErrorKind, Result};
 
 /// A message of this length is a record on the smallest page.
@@ -61,7 +62,7 @@ impl StreamSender {
         } else if let Some(ticket) = (!self.stalls()).then(|| self.starved.pop()).flatten() {
             let Some(message) = self.queued.get_mut(&ticket) else { return };
             let spans = message.next_spans(handle, usize::MAX).unwrap();
-            handle.update(|connection, _| connection.supply(ticket, spans));
+            handle.update(|connection| Streams(connection).supply(ticket, spans));
         } else if handle.random.one_in(12) {
             self.cancel(handle);
         } else if self.messages_left > 0 {
@@ -81,13 +82,13 @@ impl StreamSender {
         let (bytes, message) = (pick_bytes(handle.random, len), StreamMessage { stream, tag: ticket, ticket });
         let mut queued = Queued { stream, unsupplied: bytes, lent: Vec::new() };
         let has_left = if len < LARGE_MESSAGE {
-            let has_left = handle.engine.send_small(handle.id, message, &[bytes.into()])?;
-            handle.engine.poll(PagePolicy::KeepFilling, PollScope::Data);
+            let has_left = handle.shared.send_on_stream(message, &[bytes.into()])?;
+            handle.shared.poller().poll(PagePolicy::KeepFilling, PollScope::Data);
             has_left
         } else {
             let most = handle.random.pick(&[1000, usize::MAX]);
             let spans = queued.next_spans(handle, most)?;
-            handle.update(|connection, _| connection.queue_large(message, len, spans))?;
+            handle.update(|connection| Streams(connection).queue_large(message, len, spans))?;
             false
         };
         self.queued.extend((!has_left).then_some((ticket, queued)));
@@ -97,7 +98,7 @@ impl StreamSender {
 
     fn cancel(&mut self, handle: &mut Handle<'_>) {
         let stream = pick_stream(handle.random);
-        let Some(first) = handle.update(|connection, _| connection.cancel_stream(stream)) else { return };
+        let Some(first) = handle.update(|connection| Streams(connection).cancel(stream)) else { return };
         cover("a stream is cancelled");
         self.forget_from(first, stream);
     }
@@ -110,7 +111,7 @@ impl StreamSender {
     }
 
     fn follow_up(&mut self, handle: &mut Handle<'_>) {
-        let news = handle.connection().take_stream_news();
+        let news = Streams(&mut handle.connection()).take_news();
         for ticket in news.done {
             self.queued.remove(&ticket).expect("a message was done twice").lent.iter().for_each(UserMemory::reuse);
         }
@@ -121,7 +122,7 @@ impl StreamSender {
     pub fn finish(&mut self, handle: &mut Handle<'_>) -> bool {
         self.follow_up(handle);
         for (&ticket, &Queued { stream, .. }) in &self.queued {
-            let first = handle.connection().first_unsent(stream).filter(|first| *first <= ticket);
+            let first = Streams(&mut handle.connection()).first_unsent(stream).filter(|first| *first <= ticket);
             if first.expect("a message was neither done nor unsent") == ticket {
                 self.forget_from(ticket, stream);
             }

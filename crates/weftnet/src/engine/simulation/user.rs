@@ -1,32 +1,34 @@
 //! The user of one end of one connection.
 
+use parking_lot::MappedMutexGuard;
+
 use super::ledger::SharedDirection;
 use super::reader::Reader;
 use super::remote::RemoteMemory;
 use super::scenario::{Scenario, Shape};
 use super::sender::Sender;
 use super::streams::StreamSender;
-use crate::connection::{Connection, ConnectionId, Io, Notices, PagePolicy};
+use crate::connection::{Connection, Notices, SharedConnection};
 use crate::engine::Engine;
 use crate::error::closed;
 use crate::seeded::{Random, cover};
 
 /// A connection, with what its user needs to act on it.
 pub struct Handle<'a> {
-    pub engine: &'a mut Engine,
-    pub id: ConnectionId,
+    pub engine: &'a Engine,
+    pub shared: &'a SharedConnection,
     pub random: &'a mut Random,
     pub scenario: &'a Scenario,
     pub is_raw: bool,
 }
 
 impl Handle<'_> {
-    pub fn connection(&mut self) -> &mut Connection {
-        self.engine.connection_mut(self.id).unwrap()
+    pub fn connection(&self) -> MappedMutexGuard<'_, Connection> {
+        self.shared.lock()
     }
 
-    pub fn update<T>(&mut self, change: impl FnOnce(&mut Connection, &mut Io) -> T) -> T {
-        self.engine.update(self.id, change).unwrap()
+    pub fn update<T>(&mut self, change: impl FnOnce(&mut Connection) -> T) -> T {
+        self.shared.update(change)
     }
 }
 
@@ -58,11 +60,17 @@ pub struct User {
 }
 
 impl User {
-    pub fn new(outbound: SharedDirection, inbound: SharedDirection, scenario: &Scenario, random: &mut Random) -> Self {
+    pub fn new(
+        outbound: SharedDirection,
+        inbound: SharedDirection,
+        is_sole_writer: bool,
+        scenario: &Scenario,
+        random: &mut Random,
+    ) -> Self {
         let messages = random.pick(&[0, 3, 20, 60]);
         let on_streams = if scenario.has_streams { messages } else { 0 };
         Self {
-            sender: Sender::new(outbound.clone(), messages - on_streams),
+            sender: Sender::new(outbound.clone(), messages - on_streams, is_sole_writer),
             streams: StreamSender::new(outbound.clone(), on_streams),
             reader: Reader::new(inbound.clone(), scenario.has_streams, random),
             remote: RemoteMemory::new(outbound.clone(), inbound.clone(), scenario.exposures),
@@ -79,17 +87,17 @@ impl User {
         self.stage == Stage::Finished
     }
 
-    pub fn handle_notices(&mut self, engine: &Engine, id: ConnectionId, notices: Notices) {
+    pub fn handle_notices(&mut self, shared: &SharedConnection, notices: Notices) {
         self.reader.is_readable |= notices.readable;
         self.sender.is_blocked &= !notices.writable;
         self.remote.has_notice |= notices.remote_memory;
         self.streams.has_notice |= notices.streams;
         self.is_idle |= notices.idle;
         if notices.status {
-            let status = engine.status(id);
+            let status = shared.lock().status();
             self.sender.handle_status(status);
             let inbound = self.inbound.borrow();
-            let arrived = engine.connection(id).unwrap().has_delivery() || inbound.read == inbound.sent.len();
+            let arrived = shared.lock().has_delivery() || inbound.read == inbound.sent.len();
             assert!(!status.peer_ended || arrived, "the peer's end came before its messages");
             if status.closed {
                 self.stage = Stage::Closed;
@@ -133,12 +141,12 @@ impl User {
         }
         if self.acts_left == 0 {
             self.stage = Stage::Closing;
-            handle.engine.destroy(handle.id, closed("the connection was destroyed"));
+            handle.shared.destroy(closed("the connection was destroyed"));
         }
         self.acts_left = self.acts_left.wrapping_sub(1);
         if self.is_idle {
             self.is_idle = false;
-            handle.engine.trim(handle.id, PagePolicy::Release);
+            handle.update(Connection::trim);
         }
         let (is_open, is_reading) = (self.stage == Stage::Open, self.stage != Stage::Closing);
         match handle.random.below(40) {
@@ -158,9 +166,9 @@ impl User {
         if handle.random.one_in(3) {
             self.stage = Stage::Closing;
             self.inbound.borrow_mut().is_unwanted = true;
-            handle.update(|connection, _| connection.stop_reading());
+            handle.update(|connection| connection.stop_reading());
         }
-        handle.update(|connection, _| connection.end());
+        handle.update(|connection| connection.end());
     }
 
     fn finish(&mut self, handle: &mut Handle<'_>) {
@@ -172,7 +180,8 @@ impl User {
         assert!(self.remote.is_settled(), "remote memory outlived its connection");
         let has_unsent = self.streams.finish(handle);
         assert!(!has_unsent || handle.scenario.is_fatal || self.outbound.borrow().is_unwanted, "a message never left");
-        match handle.connection().failure() {
+        let failure = handle.connection().failure();
+        match failure {
             Some(error) => {
                 cover("a connection fails");
                 assert!(handle.scenario.is_fatal, "the connection failed: {error}");
@@ -184,7 +193,7 @@ impl User {
         }
         self.outbound.borrow_mut().is_graceful = Some(handle.connection().failure().is_none());
         self.sender.drop_current();
-        handle.engine.release(handle.id);
+        handle.engine.control.update(|control| control.release(handle.shared.id)).unwrap();
         self.stage = Stage::Finished;
     }
 }

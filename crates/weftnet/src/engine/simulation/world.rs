@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use super::host::Host;
 use super::ledger::Ledger;
 use super::scenario::Scenario;
+use crate::link::simulated::{Network, SharedNetwork};
 use crate::platform::simulated::Clock;
 use crate::seeded::{Random, cover};
-use crate::transport::simulated::{Network, SharedNetwork};
 
 /// Heartbeats go on for ever, so a run that takes this long has hung.
 const TIME_LIMIT: Duration = Duration::from_secs(300);
@@ -82,7 +82,12 @@ impl World {
         let others = [fault, self.network.lock().next_registration(), (!may_end).then(|| self.ends_allowed_from())];
         let Some(next) = others.into_iter().flatten().chain(of_hosts).min() else { return false };
         self.steps += 1;
-        assert!(next - self.start < TIME_LIMIT && self.steps < STEP_LIMIT, "the run does not end");
+        assert!(
+            next - self.start < TIME_LIMIT && self.steps < STEP_LIMIT,
+            "the run does not end: {} steps in {:?}",
+            self.steps,
+            next - self.start
+        );
         self.clock.advance_to(next);
 
         if let Some(fault) = self.scenario.faults.pop_if(|fault| self.start + fault.after <= next) {

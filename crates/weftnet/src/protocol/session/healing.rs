@@ -18,6 +18,11 @@ impl<P: Payload> Session<P> {
         self.is_resumable
     }
 
+    /// Whether each page is kept until the peer has it, so that it can be sent again by another link.
+    pub fn keeps_pages(&self) -> bool {
+        self.has_several_rails || self.is_resumable
+    }
+
     #[inline]
     pub fn is_rail_up(&self, rail: RailId) -> bool {
         self.rails.is_up(rail)
