@@ -27,6 +27,7 @@ interface Queries {
   control: Pick<Calls['control'], 'memberAt' | 'nextListenerEvent' | 'setBacklog'>
   connections: Pick<
     Calls['connections'],
+    | 'bytesSent'
     | 'checkLostSend'
     | 'describe'
     | 'failure'

@@ -25,7 +25,7 @@ export class BurstLimit {
     }
     this.#calls++
     if (this.#calls % CALLS_PER_CHECK !== 0) return true
-    const { bytesSent } = this.#driver.core.connections.stats(this.#id)
+    const bytesSent = this.#driver.core.connections.bytesSent(this.#id)
     this.#bytesSentBefore ??= bytesSent
     if (!this.#driver.shouldYield() || bytesSent - this.#bytesSentBefore < BYTES_IN_AN_ITERATION) return true
     this.#bytesSentBefore = bytesSent

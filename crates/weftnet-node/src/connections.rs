@@ -154,6 +154,12 @@ impl Connections {
     }
 
     #[napi(catch_unwind)]
+    pub fn bytes_sent(&self, env: Env, connection: f64) -> Result<f64> {
+        let [(_, bytes_sent), _] = self.0.with(connection, |shared| shared.traffic()).or_throw(&env)?;
+        Ok(bytes_sent as f64)
+    }
+
+    #[napi(catch_unwind)]
     pub fn stats(&self, env: Env, connection: f64) -> Result<ConnectionStats> {
         let stats = self.0.with(connection, |shared| shared.stats()).or_throw(&env)?;
         let rail = |rail: &weftnet::RailStats| RailStats {

@@ -66,6 +66,7 @@ mod rma;
 #[cfg(test)]
 mod seeded;
 mod table;
+mod thread_number;
 mod tls;
 mod topics;
 pub mod value;

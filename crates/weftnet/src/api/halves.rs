@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{AcqRel, Release};
 use tokio::task::coop;
 
 use super::handle_receiving::Reader;
+use super::pace::Pace;
 use super::unread::Unread;
 use super::{Connection, Message};
 use crate::Result;
@@ -27,13 +28,14 @@ enum Writing {
 /// and does not [`end`](Connection::end) the connection.
 pub struct SendHalf {
     writing: Writing,
+    pace: Pace,
     connection: Connection,
 }
 
 impl SendHalf {
     pub(super) fn new(connection: Connection) -> Self {
         let is_taken = connection.0.has_send_half.swap(true, AcqRel);
-        Self { writing: if is_taken { Writing::Refused } else { Writing::NotYet }, connection }
+        Self { writing: if is_taken { Writing::Refused } else { Writing::NotYet }, pace: Pace::default(), connection }
     }
 
     /// The whole connection, for flushing, ending, closing and everything else that is not a send or a receive.
@@ -50,7 +52,9 @@ impl SendHalf {
     /// As [`Connection::send_tagged`]. If the future is dropped, the message is either sent whole or not at all.
     #[inline]
     pub async fn send_tagged(&mut self, data: impl AsRef<[u8]>, tag: u64) -> Result<()> {
-        coop::consume_budget().await;
+        if self.pace.count_call() {
+            coop::consume_budget().await;
+        }
         let (shared, data) = (&self.connection.0.shared, data.as_ref());
         let is_sent = match &self.writing {
             Writing::Sole(page) => shared.send_quickly_as_sole_writer(page.as_ref(), data, tag).is_taken(),
@@ -109,6 +113,7 @@ pub struct ReceiveHalf {
     lent: Option<Message>,
     /// Another half has the receiving.
     is_refused: bool,
+    pace: Pace,
     connection: Connection,
 }
 
@@ -125,7 +130,7 @@ impl ReceiveHalf {
         };
         // Receives that wait on other handles are to fail.
         handle.shared.signal.raise();
-        Self { unread, lent: None, is_refused, connection }
+        Self { unread, lent: None, is_refused, pace: Pace::default(), connection }
     }
 
     /// The whole connection, for closing and everything else that is not a send or a receive.
@@ -136,7 +141,9 @@ impl ReceiveHalf {
     /// As [`Connection::recv`]. Dropping the future loses nothing.
     #[inline]
     pub async fn recv(&mut self) -> Result<Option<Message>> {
-        coop::consume_budget().await;
+        if self.pace.count_call() {
+            coop::consume_budget().await;
+        }
         loop {
             if let Some(message) = self.read(Unread::next) {
                 return Ok(Some(message));
@@ -151,7 +158,9 @@ impl ReceiveHalf {
     /// each message its reference count. Dropping the future loses nothing.
     #[inline]
     pub async fn recv_borrowed(&mut self) -> Result<Option<(&[u8], u64)>> {
-        coop::consume_budget().await;
+        if self.pace.count_call() {
+            coop::consume_budget().await;
+        }
         loop {
             if let Some((range, tag)) = self.read(Unread::lend_record) {
                 return Ok(Some((&self.unread.records()[range], tag)));
@@ -175,7 +184,7 @@ impl ReceiveHalf {
 
     /// For when the last delivery is used up. Returns false if no more can come.
     async fn take_delivery(&mut self) -> Result<bool> {
-        let Self { unread: own, lent, is_refused, connection } = self;
+        let Self { unread: own, lent, is_refused, connection, .. } = self;
         *lent = None;
         own.drop_records();
         let handle = &connection.0;

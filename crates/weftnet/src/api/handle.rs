@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::call_order::{CallOrder, FirstInOrder};
 use super::deadline::Deadline;
+use super::pace::Pace;
 use super::runtime::Runtime;
 use super::unread::Unread;
 use crate::connection::{Connection, ConnectionId, SharedConnection, Status};
+use crate::platform::BriefLock;
 use crate::{Error, ErrorKind, Result};
 
 pub struct Handle {
@@ -18,6 +19,7 @@ pub struct Handle {
     pub runtime: Arc<Runtime>,
     /// Nothing is packed past the sends that are in it.
     pub send_order: CallOrder,
+    pub send_pace: Pace,
     /// A `SendHalf` exists, so no other handle may send.
     pub has_send_half: AtomicBool,
     /// How many transfers have yet to send their notices, which `end` waits for.
@@ -26,8 +28,9 @@ pub struct Handle {
     /// How many send buffers are lent. While any is, a send must not wait for a buffer: the lent buffer's own send may be waiting behind it.
     pub lent_buffers: AtomicUsize,
     pub receive_order: CallOrder,
+    pub receive_pace: Pace,
     /// Taken after the connection's lock, where both are held.
-    pub unread: Mutex<Unread>,
+    pub unread: BriefLock<Unread>,
     _release: ReleaseIfStopped,
 }
 
@@ -54,12 +57,14 @@ impl Handle {
             shared,
             runtime: runtime.clone(),
             send_order: CallOrder::default(),
+            send_pace: Pace::default(),
             has_send_half: false.into(),
             unsent_notices: watch::Sender::default(),
             lending_order: CallOrder::default(),
             lent_buffers: 0.into(),
             receive_order: CallOrder::default(),
-            unread: Mutex::default(),
+            unread: BriefLock::default(),
+            receive_pace: Pace::default(),
         }
     }
 

@@ -16,6 +16,7 @@ mod listener;
 mod manager;
 mod mesh;
 mod message;
+mod pace;
 mod permit;
 mod receiving;
 mod receiving_into;

@@ -10,7 +10,9 @@ impl Connection {
     /// The next message, or `None` once the peer has ended or either end has closed. Dropping the future loses nothing.
     #[inline]
     pub async fn recv(&self) -> Result<Option<Message>> {
-        tokio::task::coop::consume_budget().await;
+        if self.0.receive_pace.count_call() {
+            tokio::task::coop::consume_budget().await;
+        }
         let at_hand = self.0.read_unread(Unread::next_record);
         if at_hand.is_some() {
             return Ok(at_hand);

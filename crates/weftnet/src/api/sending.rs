@@ -16,15 +16,19 @@ impl Connection {
         self.send_tagged(data, 0).await
     }
 
-    /// The same, with a tag of up to 2^53 - 1, and the same if it is dropped.
+    /// As [`send`](Self::send), with a tag of up to 2^53 - 1. If the future is dropped, the message is either sent whole or not at all.
     #[inline]
     pub async fn send_tagged(&self, data: impl AsRef<[u8]>, tag: u64) -> Result<()> {
         let (handle, data) = (&*self.0, data.as_ref());
-        if coop::has_budget_remaining() && handle.shared.send_quickly(data, tag, || handle.is_next()).is_taken() {
-            coop::consume_budget().await;
-            return Ok(());
+        let is_charged = handle.send_pace.count_call();
+        let must_yield = is_charged && !coop::has_budget_remaining();
+        if must_yield || !handle.shared.send_quickly(data, tag, || handle.is_next()).is_taken() {
+            return self.send_in_order(data, tag).await;
         }
-        Box::pin(self.send_in_order(data, tag)).await
+        if is_charged {
+            coop::consume_budget().await;
+        }
+        Ok(())
     }
 
     /// A task that has used up its budget takes its place in the order, and yields before it sends.
@@ -37,7 +41,8 @@ impl Connection {
                 return Ok(());
             }
         }
-        self.0.send_whole(&[data], tag).await
+        // Unboxed, this future would be moved about with every small message.
+        Box::pin(self.0.send_whole(&[data], tag)).await
     }
 
     /// Copies the parts as one message. If the future is dropped, that is either sent whole or not at all.

@@ -40,7 +40,7 @@ struct QueuedFrame {
     bytes: usize,
     /// The method whose reply it is part of.
     method: Option<u16>,
-    /// A large body stays here too, so that its last owner is never dropped under the engine's lock.
+    /// A large body stays here too, so that its last owner is never dropped under the connection's lock.
     body: Option<Body>,
 }
 

@@ -20,8 +20,8 @@ pub struct Io {
     pub network: Arc<dyn Network>,
     /// The connection's poller, for its clock, its staging memory and its bursts.
     pub poller: Arc<Poller>,
-    /// For the connection's links.
-    pub link_waker: Waker,
+    /// For the connection's links. It schedules the connection and wakes no thread, as their events turn up in a poll.
+    pub link_scheduler: Waker,
     /// For another thread that has finished or freed something which the connection waits for.
     pub waker: Waker,
 }

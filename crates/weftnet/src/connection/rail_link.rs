@@ -1,5 +1,6 @@
 //! Puts one rail's pages on its link.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -91,6 +92,8 @@ pub struct RailLink {
     pub sealing: Option<Box<Sealing>>,
     buffers: RailBuffers,
     has_unposted_receives: bool,
+    /// A receive buffer whose page has been copied out. It is the next to be posted.
+    emptied: Cell<Option<SpanMut>>,
     /// A page that the link could not take yet. That is rare, and a page is large.
     held: Option<Box<Transmit<Span>>>,
     /// The held page tells of a write, which it could overtake.
@@ -116,6 +119,7 @@ impl RailLink {
             sealing,
             buffers,
             has_unposted_receives,
+            emptied: Cell::new(None),
             held,
             awaits_write,
             queued_fragments,
@@ -123,15 +127,19 @@ impl RailLink {
         }
     }
 
-    pub fn note_unposted_receives(&mut self) {
+    /// A receive has completed. `emptied` is its buffer, unless the reader has kept that.
+    pub fn handle_received(&mut self, emptied: Option<SpanMut>) {
         self.has_unposted_receives = true;
+        // A buffer of a shared pool goes back to the pool.
+        self.emptied.set(emptied.filter(|_| self.buffers.receives.is_some()).and_then(SpanMut::into_whole_buffer));
     }
 
     #[inline]
     pub fn post_receives(&mut self) {
         let Some(pool) = self.buffers.receives.as_ref().filter(|_| self.has_unposted_receives) else { return };
         self.has_unposted_receives = false;
-        if self.link.device().is_some_and(|device| device.post_receives(&|| pool.take()).is_err()) {
+        let take = || self.emptied.take().or_else(|| pool.take());
+        if self.link.device().is_some_and(|device| device.post_receives(&take).is_err()) {
             self.link.close();
         }
     }

@@ -87,9 +87,9 @@ impl SharedConnection {
         let (description, poller) = (Arc::new(description), around.pollers.first.clone());
         Arc::new_cyclic(|this: &Weak<Self>| {
             let seat = Seat::new(this.clone(), &poller);
-            let (network, link_waker, waker) =
+            let (network, link_scheduler, waker) =
                 (around.network.clone(), seat.clone().into(), seat.waker_for_any_thread());
-            let io = Io { id, now: poller.platform.now(), network, poller, link_waker, waker };
+            let io = Io { id, now: poller.platform.now(), network, poller, link_scheduler, waker };
             let mut connection = Connection::new(description.clone(), io, carrier, buffers);
             connection.attach_links().unwrap_or_else(|error| connection.fail(error));
             let writer = connection.page_writer();
@@ -137,10 +137,11 @@ impl SharedConnection {
     /// For a reader, which takes deliveries and gives window back. Returns also whether that had anything sent, or set a timer.
     #[inline]
     pub fn read<T>(&self, read: impl FnOnce(&mut Connection) -> T) -> (T, bool) {
-        let mut connection = self.lock();
-        let (result, must_answer) = (read(&mut connection), connection.must_answer_reader);
-        drop(connection);
-        if must_answer {
+        let mut guarded = self.guarded.lock();
+        let (result, must_answer) = (read(&mut guarded.connection), guarded.connection.must_answer_reader);
+        let may_move = self.around.pollers.may_be_several() && guarded.affinity.note_read();
+        drop(guarded);
+        if must_answer || may_move {
             self.update(|_| ());
         }
         (result, must_answer)
@@ -240,7 +241,7 @@ impl SharedConnection {
     }
 
     /// For the control plane, which holds its own lock and so must wake no user. The next poll delivers the notices.
-    pub fn change<T>(&self, change: impl FnOnce(&mut Connection) -> T) -> T {
+    pub fn change_for_control<T>(&self, change: impl FnOnce(&mut Connection) -> T) -> T {
         let mut connection = self.lock();
         connection.io.read_clock();
         let result = change(&mut connection);
@@ -255,15 +256,18 @@ impl SharedConnection {
 
     /// For the control plane.
     pub fn add_rail(&self, mut rail: RailLink, terms: RailTerms) {
-        // Only the first poller polls the queues that links share.
-        let must_move = rail.link.shares_queue() && self.home.load(Relaxed) != 0;
-        self.change(|connection| {
-            if must_move {
+        self.change_for_control(|connection| {
+            // Another thread may have ended the connection since the rail was admitted. Dropping the rail closes it.
+            if !connection.is_live() {
+                return;
+            }
+            // Only the first poller polls the queues that links share.
+            if rail.link.shares_queue() && self.home.load(Relaxed) != 0 {
                 self.move_to(connection, 0, 0);
                 // Its waiters find their new poller with this notice.
                 connection.reported.extra.status = true;
             }
-            let attached = rail.link.attach(&connection.io.link_waker, &connection.io.poller.doorbells);
+            let attached = rail.link.attach(&connection.io.link_scheduler, &connection.io.poller.doorbells);
             let is_only_rail = connection.as_framed().is_some_and(|framed| !framed.session.keeps_pages());
             self.longest_alone.store(if is_only_rail { rail.longest_copy() } else { 0 }, Relaxed);
             Joining(connection).add_rail(rail, terms);
@@ -276,14 +280,16 @@ impl SharedConnection {
     pub fn destroy(&self, error: Error) {
         self.update(|connection| connection.fail(error));
         let poller = self.poller();
-        poller.poll(PagePolicy::KeepFilling, PollScope::Data);
+        poller.poll_within_call(PagePolicy::KeepFilling);
         // Another thread may have had the connection in hand during that poll.
         self.update(|connection| connection.poll_links(poller.look(PollScope::Data)));
     }
 
     /// Takes what has reached this host, and then says whether the connection can still carry a message.
     pub fn is_live_after_polling(&self) -> bool {
-        self.poller().catch_up();
+        let poller = self.poller();
+        poller.catch_up();
+        poller.take_lease();
         self.update(|connection| connection.is_live())
     }
 
@@ -293,16 +299,16 @@ impl SharedConnection {
     }
 
     pub fn stats(&self) -> ConnectionStats {
-        self.count(Connection::stats)
+        self.count_with_packed(Connection::stats)
     }
 
     /// The messages that it has sent and their bytes, and then the messages that it has received and their bytes.
     pub fn traffic(&self) -> [(u64, u64); 2] {
-        self.count(Connection::traffic)
+        self.count_with_packed(Connection::traffic)
     }
 
     /// Counting takes what has been packed out of the open page, so a flush of that page would no longer send it.
-    fn count<T>(&self, count: impl FnOnce(&mut Connection) -> T) -> T {
+    fn count_with_packed<T>(&self, count: impl FnOnce(&mut Connection) -> T) -> T {
         let mut connection = self.lock();
         let counted = count(&mut connection);
         if connection.has_queued_pages() {
@@ -335,7 +341,7 @@ impl SharedConnection {
             if let Some(result) = attempt() {
                 return result;
             }
-            self.around.pollers.leave_others(self.home.load(Relaxed));
+            self.around.pollers.pause_others(self.home.load(Relaxed));
             self.poller().wait(signal, seen).await;
         }
     }

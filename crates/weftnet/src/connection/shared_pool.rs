@@ -61,8 +61,8 @@ impl Task for SharedSendPool {
             report.findings.has_notices |= self.serve(self.pool.available().max(may_free_page.into()), true);
         }
         if !self.line.lock().is_empty() {
-            report.wants = Wants::POLL;
-            report.sleep = Sleep::AtMost(if self.pool.available() > 0 { TICK } else { STUCK_TIME });
+            let limit = if self.pool.available() > 0 { TICK } else { STUCK_TIME };
+            (report.wants, report.sleep, report.deadline) = (Wants::POLL, Sleep::AtMost(limit), Some(turn.now + limit));
         }
         report
     }

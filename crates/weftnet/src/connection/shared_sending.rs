@@ -7,7 +7,6 @@ use super::shared::{FollowUp, SharedConnection};
 use super::state::Connection;
 use super::streams::{StreamMessage, Streams};
 use crate::Result;
-use crate::link::PollScope;
 use crate::memory::{Part, SpanMut, Target, VolatileSlice};
 use crate::progress::{PagePolicy, Urgency};
 use crate::protocol::record::Record;
@@ -138,9 +137,8 @@ impl SharedConnection {
                 Err(Interrupted::Failed(error)) => return (Err(error), follow_up),
                 Err(Interrupted::NeedsPoll) => {}
             }
-            let (poller, is_first) = (self.poller(), polled == Polled::NotYet);
-            poller.take_lease();
-            poller.poll(if is_first { PagePolicy::KeepFilling } else { PagePolicy::Release }, PollScope::Data);
+            let is_first = polled == Polled::NotYet;
+            self.poller().poll_within_call(if is_first { PagePolicy::KeepFilling } else { PagePolicy::Release });
             polled = if is_first { Polled::Once } else { Polled::Enough };
         }
     }
@@ -216,7 +214,7 @@ impl SharedConnection {
             Streams(connection).queue_small(message, parts)
         })?;
         if message.ticket.is_multiple_of(QUEUED_BETWEEN_POLLS) {
-            self.poller().poll(PagePolicy::KeepFilling, PollScope::Data);
+            self.poller().poll_within_call(PagePolicy::KeepFilling);
             self.update(|_| ());
         }
         Ok(false)

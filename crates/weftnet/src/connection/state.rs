@@ -180,7 +180,7 @@ impl Connection {
 
     /// Has the connection's links wake it through its poller.
     pub(super) fn attach_links(&mut self) -> Result<()> {
-        let (waker, doorbells) = (self.io.link_waker.clone(), self.io.poller.doorbells.clone());
+        let (waker, doorbells) = (self.io.link_scheduler.clone(), self.io.poller.doorbells.clone());
         self.links().try_for_each(|link| link.attach(&waker, &doorbells))
     }
 

@@ -21,6 +21,8 @@ pub struct Description {
     pub sends: bool,
     pub receives: bool,
     pub sends_from_shared_pool: bool,
+    /// It carries calls or topics.
+    pub has_pattern: bool,
     /// The largest message that the peer accepts.
     pub max_message: usize,
     /// This end's receive window.

@@ -48,11 +48,12 @@ pub fn take_turn(
         report.findings.urgency = report.findings.urgency.max(std::mem::take(&mut connection.urgency));
     }
     (report.wants, report.sleep) = rest(connection, turn);
-    let limit = if report.sleep == Sleep::NotYet { None } else { report.sleep.limit() };
-    report.deadline = limit.map(|limit| turn.now + limit).into_iter().chain(*deadline).min();
     if turn.before_sleep.is_some() && connection.needs_second_look() {
         report.sleep = report.sleep.and(Sleep::AtMost(TICK));
     }
+    // As a timer, the limit also binds another thread that is about to put this poller to sleep.
+    let limit = if report.sleep == Sleep::NotYet { None } else { report.sleep.limit() };
+    report.deadline = limit.map(|limit| turn.now + limit).into_iter().chain(*deadline).min();
     (report, has_changed.then(|| connection.take_notices()))
 }
 

@@ -150,7 +150,7 @@ impl Control {
             self.handle_news(Subject::Handshake(handshake));
         }
         for connection in self.unready_connections(id) {
-            self.directory.get(connection).inspect(|entry| entry.connection.change(|it| _ = it.poll_links(look)));
+            self.directory.get(connection).inspect(|entry| entry.connection.change_for_control(|it| _ = it.poll_links(look)));
             self.handle_news(Subject::Connection(connection));
         }
     }
@@ -186,7 +186,7 @@ impl Control {
         let connections = self.listeners.get(id).into_iter().flat_map(|listener| &listener.connections);
         for entry in connections.filter(|id| self.directory.is_joinable(**id)).filter_map(|id| self.directory.get(*id))
         {
-            entry.connection.change(|connection| Joining(connection).stop_resuming());
+            entry.connection.change_for_control(|connection| Joining(connection).stop_resuming());
         }
     }
 

@@ -12,7 +12,7 @@ use crate::error::closed;
 use crate::link::choose_send_pool;
 use crate::memory::{Buffers, PoolSize};
 use crate::protocol::record::MAX_HEADER;
-use crate::protocol::{Member, Refusal, Session, Side};
+use crate::protocol::{Pattern, Member, Refusal, Session, Side};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// One handshake, with the tables that its admission changes. Each call returns the connection that the link has become part of, if any.
@@ -62,7 +62,7 @@ impl Admission<'_> {
         }
         if let Some((id, join)) = join
             && let Ok(connection) = self.directory.connection(id)
-            && connection.change(|connection| Joining(connection).close_replaced_link(join))
+            && connection.change_for_control(|connection| Joining(connection).close_replaced_link(join))
         {
             self.handshakes.refuse_for_now(self.context, self.id);
             return None;
@@ -119,7 +119,7 @@ impl Admission<'_> {
         if let (Some(id), Some(join)) = (*joins, link_handshake.join()) {
             self.directory.join_terms(id).filter(|terms| join.rail < terms.rails).ok_or_else(gone)?;
             let as_rail = link_handshake.link_as_rail();
-            link_handshake.settings.hello.pages_received = self.directory.connection(id)?.change(|connection| {
+            link_handshake.settings.hello.pages_received = self.directory.connection(id)?.change_for_control(|connection| {
                 let mut joining = Joining(connection);
                 joining
                     .prepare_rail(join, &as_rail, &mut link_handshake.link)
@@ -175,7 +175,7 @@ impl Admission<'_> {
             match first_rail {
                 Some(rail) => connection.add_rail(rail.link, rail.terms),
                 // Its link may have events already.
-                None => connection.change(|_| ()),
+                None => connection.change_for_control(|_| ()),
             }
             let stage = if side == Side::Dialler { Stage::Held } else { Stage::Waiting };
             Entry { connection, listener, stage, join_terms, is_unowned: side == Side::Acceptor }
@@ -212,6 +212,7 @@ fn describe(context: &Context, link_handshake: &LinkHandshake) -> Result<Descrip
         sends: theirs.map_or(ours.sends, |theirs| ours.can_send_to(theirs)),
         receives: theirs.map_or(ours.receives, |theirs| theirs.can_send_to(ours)),
         sends_from_shared_pool: options.send == Buffers::Shared,
+        has_pattern: options.pattern != Pattern::Plain,
         max_message: theirs.map_or(buffer_size, |theirs| theirs.max_message),
         window: options.effective_window(),
         buffer_size,

@@ -139,7 +139,7 @@ impl Directory {
 
     pub fn fail(&self, id: ConnectionId, error: Error) {
         if let Some(entry) = self.get(id) {
-            entry.connection.change(|connection| connection.fail(error));
+            entry.connection.change_for_control(|connection| connection.fail(error));
         }
     }
 

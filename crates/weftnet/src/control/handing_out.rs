@@ -28,10 +28,11 @@ impl HandingOut<'_> {
             listener_id.is_some_and(|mesh| has_other_certificate(self.listeners, self.directory, mesh, description));
         let (is_ready, is_picked) =
             entry.ask(|joining| (joining.0.is_live() && joining.has_all_rails(), joining.is_picked_by_peer()));
+        let stage = entry.stage;
         if is_ready && !is_impostor {
             self.drop_abandoned_connection(id);
         }
-        if entry.stage != Stage::Waiting || !is_ready {
+        if stage != Stage::Waiting || !is_ready {
             return;
         }
         let listener = listener_id.and_then(|listener| self.listeners.get_mut(listener));
@@ -48,7 +49,7 @@ impl HandingOut<'_> {
             Verdict::Keep { replaces, picked } => {
                 mesh.changed.notify_waiters();
                 if picked {
-                    connection.change(|connection| Joining(connection).pick());
+                    connection.change_for_control(|connection| Joining(connection).pick());
                 }
                 replaces.into_iter().for_each(|old| self.directory.fail(old, connected_anew()));
                 self.hand_out(id);
@@ -60,24 +61,27 @@ impl HandingOut<'_> {
         self.directory.deadlines.set(&id, None);
         let Some(entry) = self.directory.get_mut(id) else { return };
         (entry.stage, entry.is_unowned) = (Stage::HandedOut, false);
-        entry.connection.change(Connection::hand_out);
+        entry.connection.change_for_control(Connection::hand_out);
         if let Some(listener) = entry.listener {
             self.listeners.report(listener, ListenerEvent::Connection(id));
         }
     }
 
     /// A member that dials anew has given up its earlier connection, and so will never resume that.
-    fn drop_abandoned_connection(&self, new: ConnectionId) {
-        let earlier = || {
+    fn drop_abandoned_connection(&mut self, new: ConnectionId) {
+        let mut drop_earlier = || {
             let entry = self.directory.get(new)?;
-            let old =
-                self.listeners.mesh(entry.listener?).ok()?.roster.get(&entry.connection.description.member?.id)?;
+            let (member, mesh) = (entry.connection.description.member?, self.listeners.get_mut(entry.listener?)?.mesh.as_mut()?);
+            let old = mesh.roster.get(&member.id)?;
             let are_both_accepted = [old, new].iter().all(|id| self.directory.is_joinable(*id));
-            (are_both_accepted && self.directory.connection(old).ok()?.lock().is_in_outage()).then_some(old)
+            if are_both_accepted && self.directory.connection(old).ok()?.lock().is_in_outage() {
+                self.directory.fail(old, connected_anew());
+                // The news of that close comes too late for the new connection, which is judged next.
+                mesh.handle_connection_closed(&member.id, old);
+            }
+            Some(())
         };
-        if let Some(old) = earlier() {
-            self.directory.fail(old, connected_anew());
-        }
+        drop_earlier();
     }
 }
 

@@ -45,7 +45,7 @@ impl Directory {
             return has_joined_before || error.kind() != ErrorKind::Capability;
         }
         if !is_in_outage {
-            entry.connection.change(|connection| Joining(connection).note_foreign_rail(rail, error));
+            entry.connection.change_for_control(|connection| Joining(connection).note_foreign_rail(rail, error));
             // An address that once led to the peer may do so again.
             return has_joined_before;
         }

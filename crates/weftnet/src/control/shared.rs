@@ -94,6 +94,7 @@ impl SharedControl {
     /// Closes every handshake and connection at once. Each later call fails.
     pub fn stop(&self) {
         let control = self.control.lock().take();
+        self.around.board.iter().for_each(|board| board.set_listener_events(false));
         control
             .iter()
             .flat_map(|control| control.directory.connections())

@@ -188,7 +188,7 @@ impl Control {
     /// to its listener from here on.
     pub fn finish_dialling(&mut self, id: ConnectionId, missing: Vec<(RailId, Address)>) {
         let Some(entry) = self.directory.get_mut(id) else { return };
-        entry.connection.change(|connection| Joining(connection).finish_joining(missing));
+        entry.connection.change_for_control(|connection| Joining(connection).finish_joining(missing));
         if entry.listener.is_none() {
             // A connection that has closed already still has messages and an ending for its dialler.
             return self.handing_out().hand_out(id);

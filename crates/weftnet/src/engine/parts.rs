@@ -53,8 +53,10 @@ impl Engine {
         self.around.pollers.iter().for_each(|poller| poller.trim());
     }
 
-    /// For when every connection has closed. Gives back every device and descriptor. The counters and unread messages stay.
+    /// For when nothing polls any more. Gives back every device and descriptor. The counters and unread messages stay.
     pub fn close_devices(&self) {
+        // A dial that was given up at the last moment has left its connection open.
+        self.control.connections().iter().for_each(|connection| connection.lock().abort());
         // A registration would keep its device open.
         if let Some(shared) = &self.around.shared_pool {
             shared.pool.unregister();

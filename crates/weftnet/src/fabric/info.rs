@@ -170,6 +170,11 @@ impl Info {
         Ok(all)
     }
 
+    pub fn try_clone(&self) -> Result<Self> {
+        // SAFETY: the info is complete, and its copy shares no memory with it.
+        unsafe { Self::own((self.library.dupinfo)(self.ptr())) }
+    }
+
     pub(super) fn hints() -> Result<Self> {
         // SAFETY: given null, `fi_dupinfo` allocates a zeroed `fi_info` with all of its attributes.
         unsafe {

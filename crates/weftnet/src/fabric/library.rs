@@ -109,7 +109,7 @@ fn loaded() -> Result<&'static (Library, LibrarySource)> {
 }
 
 /// A provider that starts without descriptors finds no devices, says nothing, and never looks again.
-pub(super) fn require_descriptors(doing: &str) -> Result<()> {
+pub fn require_descriptors(doing: &str) -> Result<()> {
     let spare: Result<Vec<_>, _> = (0..DESCRIPTORS_TO_START).map(|_| eventfd(0, EventfdFlags::CLOEXEC)).collect();
     spare.map(drop).map_err(|error| Error::system(doing, error))
 }

@@ -5,12 +5,14 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
-use rustix::event::epoll;
+use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use rustix::io::{self, FdFlags, fcntl_dupfd_cloexec, fcntl_getfd, fcntl_setfd};
 use rustix::net::{self, AddressFamily, RecvFlags, Shutdown, sockopt};
+use rustix::process::{Resource, getrlimit};
 
 /// A new descriptor takes the lowest free number, so a search ends once it has passed this many free ones.
 const FREE_NUMBERS_TO_PASS: usize = 4096;
+const NUMBERS_PER_CALL: u64 = 256;
 /// The provider's request, and its answer, is a header and then private data. The header begins with this version, a
 /// type, and the big-endian length of the data.
 const HANDSHAKE_VERSION: u8 = 3;
@@ -48,13 +50,20 @@ pub fn is_same_address(one: SocketAddr, other: SocketAddr) -> bool {
 
 /// The open descriptors, lowest first. This opens nothing, so it works without `/proc` and with no descriptor free.
 fn descriptors() -> impl Iterator<Item = Socket> {
-    let mut free = 0;
-    let is_open = move |number| {
-        let is_open = fcntl_getfd(Socket(number)).is_ok();
-        free += usize::from(!is_open);
-        (free < FREE_NUMBERS_TO_PASS).then_some(is_open.then_some(Socket(number)))
+    let (mut next, mut free): (RawFd, usize) = (0, 0);
+    let next_open = move || {
+        // `poll` marks each number that is not open. It refuses more numbers at once than the process may have descriptors.
+        let step = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).clamp(1, NUMBERS_PER_CALL) as RawFd;
+        let end = next.checked_add(step).filter(|_| free < FREE_NUMBERS_TO_PASS)?;
+        let sockets: Vec<_> = (std::mem::replace(&mut next, end)..end).map(Socket).collect();
+        let mut asked: Vec<_> = sockets.iter().map(|socket| PollFd::new(socket, PollFlags::empty())).collect();
+        io::retry_on_intr(|| poll(&mut asked, Some(&Timespec::default()))).ok()?;
+        let answers = sockets.iter().zip(&asked).filter(|(_, asked)| !asked.revents().contains(PollFlags::NVAL));
+        let open: Vec<_> = answers.map(|(socket, _)| *socket).collect();
+        free += sockets.len() - open.len();
+        Some(open)
     };
-    (0..RawFd::MAX).map_while(is_open).flatten()
+    std::iter::from_fn(next_open).flatten()
 }
 
 /// tcp writes to a socket pair at every completion, to wake other threads, and 1.17 reads it back at the next poll. That

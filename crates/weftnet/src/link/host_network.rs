@@ -9,6 +9,7 @@ use super::{
     ConnectedQueue, DeviceLink, Devices, EndpointRequest, LinkInfo, LinkRequest, ListenPlan, MovePolicy, Network,
     OpenLink, Receives, Routing, SharedQueue, SocketId, ring,
 };
+use crate::fabric::require_descriptors;
 use crate::memory::{DomainRegistration, KeyRequest, PendingKeys, SharedCache};
 use crate::platform::Reactor;
 use crate::rma::DeviceId;
@@ -43,7 +44,9 @@ impl HostNetwork {
         let mut own_queues = self.own_queues.lock();
         own_queues.retain(|queue| queue.strong_count() > 0);
         let open = || SharedQueue::new(ConnectedQueue::new(None, self.cache.clone(), Devices::default()));
-        (own_queues.len() < MOST_OWN_QUEUES).then(open).inspect(|queue| own_queues.push(Arc::downgrade(queue)))
+        // Near the limit on descriptors, the shared queue can still take the link.
+        let has_room = own_queues.len() < MOST_OWN_QUEUES && require_descriptors("open a queue").is_ok();
+        has_room.then(open).inspect(|queue| own_queues.push(Arc::downgrade(queue)))
     }
 }
 

@@ -1,5 +1,5 @@
-//! From an address as the user gave it to what a transport can open. These calls block, on DNS and on verbs routing, so
-//! they need no transport and no lock.
+//! From an address as the user gave it to what a queue can open. These calls block, on DNS and on verbs routing, so
+//! they need no queue and no lock.
 
 use std::any::Any;
 use std::net::SocketAddr;
@@ -78,7 +78,7 @@ pub fn candidates(address: &Address, local_host: Option<&str>) -> Result<Vec<Can
 /// How to listen at one address.
 pub struct ListenPlan {
     pub move_policy: MovePolicy,
-    /// Only the transport that it is for can read this.
+    /// Only the queue that it is for can read this.
     pub(super) details: Box<dyn Any + Send>,
 }
 

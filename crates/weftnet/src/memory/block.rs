@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use super::mapping::prefer_huge_pages;
 use super::spares::Spares;
 use super::{CACHE_LINE, Memory, SpanMut, VolatileSlice, VolatileSliceMut};
+use crate::thread_number::thread_number;
 use crate::{Error, ErrorKind, Result};
 
 /// The allocator serves smaller blocks well. Larger ones it maps afresh, and page faults then cost more than the copy.
@@ -24,7 +25,26 @@ const LARGEST_READ_FROM_CACHE: usize = 2 << 20;
 /// About what a process can expect to keep in the cache that the cores share.
 const CACHED_BYTES: usize = 16 << 20;
 
-static BLOCKS: Mutex<Spares<Vec<u8>>> = Mutex::new(Spares::new());
+/// A block of up to that size is left to the thread that has freed it, while there are fewer spares of its size than this.
+const LEFT_TO_THEIR_THREADS: usize = 8;
+
+struct SpareBlock {
+    bytes: Vec<u8>,
+    freed_by: u64,
+}
+
+/// A block that another thread has freed lies in another core's cache, and filling it takes twice as long.
+fn choose_block(spares: &[SpareBlock], class: usize) -> Option<usize> {
+    let newest = spares.len().checked_sub(1)?;
+    if class > LARGEST_READ_FROM_CACHE {
+        return Some(newest);
+    }
+    let mut recent = (0..=newest).rev().take(LEFT_TO_THEIR_THREADS);
+    let own = recent.find(|index| spares[*index].freed_by == thread_number());
+    own.or((spares.len() >= LEFT_TO_THEIR_THREADS).then_some(newest))
+}
+
+static BLOCKS: Mutex<Spares<SpareBlock>> = Mutex::new(Spares::new());
 static MAPPINGS: Mutex<Spares<Arc<Memory>>> = Mutex::new(Spares::new());
 
 /// With no room, the item is freed once the lock has been let go.
@@ -124,7 +144,7 @@ impl Block {
         if capacity >= LEAST_RECYCLED {
             let (class, mut spares) = (class_of(capacity), BLOCKS.lock());
             capacity = class + CACHE_LINE;
-            if let Some(bytes) = spares.take(capacity) {
+            if let Some(SpareBlock { bytes, .. }) = spares.take_chosen(capacity, |spares| choose_block(spares, class)) {
                 let is_cold = class > LARGEST_READ_FROM_CACHE && spares.in_rotation(capacity) * class > CACHED_BYTES;
                 return Ok(Self::Copied { bytes, start: 0, is_cold });
             }
@@ -234,7 +254,7 @@ impl Drop for Block {
             && is_recycled(bytes)
         {
             bytes.clear();
-            keep(&BLOCKS, bytes.capacity(), std::mem::take(bytes));
+            keep(&BLOCKS, bytes.capacity(), SpareBlock { bytes: std::mem::take(bytes), freed_by: thread_number() });
         }
     }
 }

@@ -32,6 +32,10 @@ impl BlockPool {
         Some(unsafe { SpanMut::new(&memory, 0, self.size, Owner::BlockPool(self.clone())) })
     }
 
+    pub(super) fn buffer_size(&self) -> usize {
+        self.size
+    }
+
     pub(super) fn put_back(&self, memory: Arc<Memory>) {
         self.free.lock().push(memory);
     }

@@ -110,9 +110,14 @@ impl Pool {
             free.fewest = free.fewest.min(free.indices.len());
             index
         };
-        let owner = Owner::Pool { pool: self.clone(), index, _quota: quota };
+        let ((offset, len), owner) = (self.extent_of(index), Owner::Pool { pool: self.clone(), index, _quota: quota });
         // SAFETY: the index has left the free list, and returns only when `owner` is dropped.
-        Some(unsafe { SpanMut::new(&self.memory, index as usize * stride(self.size), self.size.size, owner) })
+        Some(unsafe { SpanMut::new(&self.memory, offset, len, owner) })
+    }
+
+    /// Where a buffer starts in the pool's memory, and its length.
+    pub(super) fn extent_of(&self, index: u32) -> (usize, usize) {
+        (index as usize * stride(self.size), self.size.size)
     }
 
     pub(super) fn put_back(&self, index: u32) {

@@ -13,7 +13,7 @@ use crate::rma::{Access, DeviceId, RemoteAddress};
 use crate::table::Id;
 use crate::{ErrorKind, Result};
 
-/// Pinning more than this would hold up the engine, so a thread of its own does it.
+/// Pinning more than this would hold up a connection, so a thread of its own does it.
 const PINNED_AT_ONCE: usize = 4 << 20;
 
 /// Memory, with what a peer may do to it. Only a [`Target`] can be opened for writing.

@@ -263,6 +263,16 @@ impl SpanMut {
         Arc::get_mut(&mut self.0.holding).map(|holding| &mut holding.owner)
     }
 
+    /// The whole of the pool's buffer that this is the only part of. Using a buffer again that way allocates nothing.
+    pub fn into_whole_buffer(mut self) -> Option<Self> {
+        (self.0.offset, self.0.len) = match self.sole_owner()? {
+            Owner::Pool { pool, index, .. } => pool.extent_of(*index),
+            Owner::BlockPool(pool) => (0, pool.buffer_size()),
+            _ => return None,
+        };
+        Some(self)
+    }
+
     pub fn freeze(self) -> Span {
         self.0
     }

@@ -42,8 +42,13 @@ impl<T> Spares<T> {
     }
 
     pub fn take(&mut self, size: usize) -> Option<T> {
+        self.take_chosen(size, |items| items.len().checked_sub(1))
+    }
+
+    /// `choose` is given the buffers of this size, oldest first, and returns the index of the buffer to take.
+    pub fn take_chosen(&mut self, size: usize, choose: impl FnOnce(&[T]) -> Option<usize>) -> Option<T> {
         let Shelf { items, fewest, .. } = self.shelf(size);
-        let item = items.pop();
+        let item = choose(items).map(|index| items.remove(index));
         *fewest = Some(fewest.unwrap_or(usize::MAX).min(items.len()));
         item.inspect(|_| self.bytes -= size)
     }

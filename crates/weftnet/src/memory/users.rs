@@ -34,7 +34,7 @@ impl UserCount {
     }
 }
 
-/// Is counted until it is dropped. That may be under the engine's lock, where the last one wakes its task.
+/// A user is counted until it is dropped. The last user wakes the task that waits, perhaps under a connection's lock.
 pub struct User(Arc<UserCount>);
 
 impl Clone for User {

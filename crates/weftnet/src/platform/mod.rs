@@ -1,6 +1,7 @@
 //! What a poller needs of the system besides links. A simulation puts a virtual clock and a seed in its place.
 #![forbid(unsafe_code)]
 
+mod brief_lock;
 mod lock;
 mod reactor;
 mod ready_set;
@@ -11,6 +12,7 @@ mod worker;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+pub use brief_lock::{BriefGuard, BriefLock};
 pub use lock::{Lock, LockGuard, give_way};
 pub use reactor::{EventFd, Reactor, Readiness, Sleeper, Watchers, is_readable};
 pub use ready_set::ReadySet;

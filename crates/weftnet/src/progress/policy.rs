@@ -179,6 +179,13 @@ impl Poller {
         self.note_findings(findings, now);
     }
 
+    /// For a call that needs a poll before it can go on. That call's connection may move, and so follow up on another poller.
+    pub fn poll_within_call(&self, page_policy: PagePolicy) {
+        self.take_lease();
+        self.poll(page_policy, PollScope::Data);
+        self.take_lease();
+    }
+
     /// For a host that has no reason to spin.
     pub fn poll_and_pause(&self) {
         self.poll(PagePolicy::Release, PollScope::Data);

@@ -4,7 +4,6 @@
 //! many calls in a row on a connection of that poller, the connection moves to a poller of that thread's own. So a program with one
 //! busy thread has one poller, and a connection that several threads use in turn stays where it is.
 
-use std::cell::Cell;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -14,23 +13,13 @@ use parking_lot::Mutex;
 
 use super::Poller;
 use crate::Result;
+use crate::thread_number::thread_number;
 
 /// Each poller takes seven descriptors.
 const MOST_POLLERS: usize = 16;
 const CALLS_IN_A_ROW: u32 = 32;
 /// A thread that has not made so many calls in this long owns its poller no more.
 const OWNED_FOR: Duration = Duration::from_millis(100);
-
-/// Never 0.
-#[inline]
-fn thread_number() -> u64 {
-    static THREADS: AtomicU64 = AtomicU64::new(0);
-    thread_local!(static NUMBER: Cell<u64> = const { Cell::new(0) });
-    if NUMBER.get() == 0 {
-        NUMBER.set(THREADS.fetch_add(1, Relaxed) + 1);
-    }
-    NUMBER.get()
-}
 
 /// The threads that use one poller. Other threads read this, so it has a cache line of its own.
 #[derive(Default)]
@@ -79,6 +68,14 @@ impl Affinity {
         self.calls = if self.thread == thread { self.calls % CALLS_IN_A_ROW + 1 } else { 1 };
         self.thread = thread;
         self.calls == CALLS_IN_A_ROW
+    }
+
+    /// A read counts as a call, but cannot move the connection. Returns whether a call that can is to follow.
+    #[inline]
+    pub fn note_read(&mut self) -> bool {
+        let is_due = self.note_call();
+        self.calls -= u32::from(is_due);
+        is_due
     }
 }
 
@@ -153,7 +150,7 @@ impl Pollers {
     /// For a thread that is about to wait on poller `home`. Its calls on another poller's connections have promised a poll there,
     /// which would otherwise be left to the watchdog.
     #[inline]
-    pub fn leave_others(&self, home: usize) {
+    pub fn pause_others(&self, home: usize) {
         if self.further.first().is_some_and(|second| second.get().is_some()) {
             let thread = thread_number();
             let others = self.iter().enumerate().filter(|(number, _)| *number != home);

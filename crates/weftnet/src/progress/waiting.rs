@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -35,8 +36,14 @@ impl Signal {
     pub fn raise(&self) {
         self.changes.fetch_add(1, SeqCst);
         if self.sleepers.load(SeqCst) > 0 {
-            self.notify.notify_waiters();
+            self.wake_sleepers();
         }
+    }
+
+    /// A waker that panics must not unwind through a poll, which has a connection in hand.
+    #[cold]
+    fn wake_sleepers(&self) {
+        catch_unwind(AssertUnwindSafe(|| self.notify.notify_waiters())).ok();
     }
 
     /// Returns once the signal has been raised since [`Self::changes`] gave `seen`.

@@ -13,7 +13,7 @@ use super::certificate::{Certificate, Role};
 use super::masking::Masked;
 use super::pem::invalid;
 
-/// webpki may try every order of a chain before it checks a signature, so a long one could hold the engine for seconds.
+/// webpki may try every order of a chain before it checks a signature, so a long one could hold the control plane for seconds.
 const MOST_INTERMEDIATES: usize = 5;
 
 #[derive(Debug)]

@@ -6,12 +6,17 @@
 //! stopped. Otherwise each poll would be followed by one lone message on every connection, and with many connections those
 //! would take all the time until the next poll. JavaScript keeps no cork, as it reads no clock that would show it a pause.
 
+use std::time::Duration;
+
 use super::Framed;
 use crate::connection::io::Io;
 use crate::connection::send::Sender;
 use crate::memory::{Span, VolatileSlice};
 use crate::progress::PagePolicy;
 use crate::protocol::record::{Record, RecordTotals};
+
+/// A writer that takes no lock has its record visible to other threads well within this time.
+const STORES_SETTLE: Duration = Duration::from_micros(20);
 
 impl Framed {
     fn take_packed(&mut self) -> Option<(Span, RecordTotals)> {
@@ -138,7 +143,11 @@ impl Framed {
             batching.messages_at_poll = self.session.sent().messages;
         }
         batching.is_in_round = keeps_cork;
-        batching.needs_second_look = keeps_cork || (has_uncorked && !is_writer);
+        if has_uncorked && !is_writer {
+            batching.settles_at = Some(io.poller.platform.now() + STORES_SETTLE);
+        }
+        batching.settles_at.take_if(|settles_at| *settles_at <= io.now);
+        batching.needs_second_look = keeps_cork || batching.settles_at.is_some();
         let keeps_page = self.page.is_open() && (!is_writer || self.session.has_queued());
         // JavaScript's own poll will come and give the page back. A sole writer in Rust keeps its page until that is full.
         batching.is_active = batching.needs_second_look || (keeps_page && !self.page.has_sole_writer);

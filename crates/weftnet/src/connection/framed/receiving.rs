@@ -54,8 +54,8 @@ impl Framed {
             }
             LinkEvent::Received(page) => {
                 (arrivals.bytes, arrivals.is_local) = (arrivals.bytes + page.len(), false);
-                intake.take_buffer(page);
-                rail.note_unposted_receives();
+                let emptied = intake.take_buffer(page);
+                rail.handle_received(emptied);
             }
             LinkEvent::Completed(PAGE_CONTEXT) => {}
             LinkEvent::Completed(context @ (WRITE_CONTEXT | FRAGMENT_CONTEXT)) => rail.handle_completion(context),
@@ -86,14 +86,19 @@ impl Framed {
 }
 
 impl Intake<'_> {
-    fn take_buffer(&mut self, mut page: SpanMut) {
-        let Some(len) = self.open(&mut page) else { return };
+    /// Returns the buffer, if its page has been copied out.
+    fn take_buffer(&mut self, mut page: SpanMut) -> Option<SpanMut> {
+        let len = self.open(&mut page)?;
         page.truncate(len);
-        let Some(header) = self.check_header(page.as_volatile(), len) else { return };
+        let header = self.check_header(page.as_volatile(), len)?;
         match if header.may_fill_a_delivery() { page.into_block(HEADER) } else { Err(page) } {
             Ok(block) => self.take_body(&header, Source::Kept(block)),
-            Err(page) => self.take_body(&header, Source::Borrowed(page[HEADER..].into())),
+            Err(page) => {
+                self.take_body(&header, Source::Borrowed(page[HEADER..].into()));
+                return Some(page);
+            }
         }
+        None
     }
 
     /// For a page that lies in the peer's reach. Its `payload`, if that is not empty, lies apart from the rest.

@@ -41,6 +41,8 @@ pub struct Batching {
     pub is_active: bool,
     /// The page is corked, or its writer may have relied on the cork just as that was removed. See `PageCursor`.
     pub needs_second_look: bool,
+    /// A look before this may still miss a record that was written as the cork was removed.
+    pub(super) settles_at: Option<Instant>,
     pub(super) messages_at_poll: u64,
     /// Several messages were sent between the writer's last two polls.
     pub(super) is_bursty: bool,

@@ -18,7 +18,7 @@ const RECORDS: usize = 3;
 struct Page {
     cursor: PageCursor,
     records: [Cell<Option<usize>>; RECORDS],
-    /// Its lock stands for the engine's.
+    /// Its lock stands for the connection's.
     sent: Mutex<Vec<usize>>,
 }
 

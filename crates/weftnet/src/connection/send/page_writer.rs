@@ -4,13 +4,12 @@
 //! change pages. A *sole writer* does without the lock, as JavaScript does, and in return only its own calls change the page.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
-
-use parking_lot::{Mutex, MutexGuard};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize, compiler_fence};
 
 use super::PageCursor;
 use crate::memory::{Target, VolatileSlice, VolatileSliceMut};
+use crate::platform::{BriefGuard, BriefLock};
 use crate::progress::BurstNumber;
 use crate::protocol::MAX_TAG;
 use crate::protocol::record::Record;
@@ -36,7 +35,7 @@ pub enum Packed {
 pub struct SharedPage {
     pub(super) cursor: Arc<PageCursor>,
     /// From the first byte that has not been taken for sending to the end of the page.
-    pub(super) rest: Mutex<Option<Target>>,
+    pub(super) rest: BriefLock<Option<Target>>,
     /// The burst in which records were last sent, and how many have been packed since.
     burst: AtomicU64,
     packed_since: AtomicUsize,
@@ -94,7 +93,7 @@ impl PageWriter {
 
     /// The open page, if there is one. No other thread can pack or change pages while this is held.
     #[inline]
-    pub fn lock(&self) -> MutexGuard<'_, Option<Target>> {
+    pub fn lock(&self) -> BriefGuard<'_, Option<Target>> {
         self.page.rest.lock()
     }
 
@@ -109,6 +108,8 @@ impl PageWriter {
         join_burst: impl FnOnce() -> BurstNumber,
     ) -> Packed {
         let is_written = is_next && page.is_some_and(|page| self.write(page, data, tag));
+        // The cork must be read after the record has been published. See `PageCursor`.
+        compiler_fence(SeqCst);
         // A poll may have given the page back and left the cork. The message that opens the next page counts like any other.
         if !is_written && page.is_some() {
             return Packed::No;
@@ -133,7 +134,7 @@ impl PageWriter {
         count
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&self, page: &Target, data: &[u8], tag: u64) -> bool {
         let (record, (position, limit)) = (Record { len: data.len(), tag }, self.cursor.room());
         if !self.accepts(data.len(), tag) || position + record.size() > limit {

@@ -22,7 +22,7 @@ enum State {
     Handshaking(Handshake),
     /// The peer's hello has come.
     Heard(Handshake, Hello),
-    /// It has failed, and waits for its link to close.
+    /// It has failed. After a refusal, its link stays open for the peer to read why.
     Failed,
 }
 
@@ -104,6 +104,7 @@ impl LinkHandshake {
 
     /// Handles one event of its links. `None` if they have none.
     pub fn next_progress(&mut self, context: &Context) -> Option<Result<HandshakeProgress>> {
+        self.link_move.drain_left_link();
         if let Some(event) = self.link_move.offered.as_mut().and_then(next_event) {
             return Some(self.handle_offered_event(context, event));
         }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use super::pages::{post_handshake_receives, send_page};
 use crate::control::context::Context;
 use crate::link::ring::{self, Rendezvous};
-use crate::link::{
+use crate::link::{Look, PollScope, 
     CloseCause, EndpointRequest, MovePolicy, OpenEndpoint, OpenLink, TOO_MANY_ENDPOINTS, automatic_providers,
 };
 use crate::protocol::{Declined, Handshake, MoveAnswer, MoveKeys, MoveRequest, Side};
@@ -193,6 +193,14 @@ impl LinkMove {
             _ => {}
         }
         MoveStep::Wait
+    }
+
+    /// Pages that still come on the link that the two ends have left would each keep a buffer, perhaps of a shared pool.
+    pub fn drain_left_link(&mut self) {
+        if let Some(met_on) = &mut self.met_on {
+            met_on.poll(Look { scope: PollScope::All, is_spinning: false });
+            while met_on.next_event().is_some() {}
+        }
     }
 
     fn switch(&mut self, link: &mut OpenLink) {

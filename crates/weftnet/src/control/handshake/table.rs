@@ -22,6 +22,9 @@ const HANDSHAKES: usize = 1024;
 /// How long a refused peer has to read why.
 const REFUSAL_TIME: Duration = Duration::from_secs(1);
 
+/// A caller that keeps sending must not hold the control plane.
+const EVENTS_PER_TURN: usize = 64;
+
 pub type HandshakeId = Id;
 
 /// A handshake, and whom it is for.
@@ -119,7 +122,9 @@ impl Handshakes {
 
     /// Handles the events of a handshake's links. Returns true as soon as the peer has been heard, and the link is to be judged.
     pub fn advance(&mut self, context: &Context, listeners: &mut Listeners, id: HandshakeId) -> bool {
-        while let Some(progress) = self.get_mut(id).and_then(|pending| pending.link_handshake.next_progress(context)) {
+        for _ in 0..EVENTS_PER_TURN {
+            let next = self.get_mut(id).and_then(|pending| pending.link_handshake.next_progress(context));
+            let Some(progress) = next else { break };
             match progress {
                 Ok(HandshakeProgress::Waiting) => {}
                 Ok(HandshakeProgress::Heard) => return true,

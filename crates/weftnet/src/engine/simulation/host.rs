@@ -29,7 +29,7 @@ pub struct Host {
     users: BTreeMap<ConnectionId, (Arc<SharedConnection>, User)>,
     /// As in Node, where only the users' thread may change an open page, or as in Rust.
     background_policy: PagePolicy,
-    /// The users' event loop sleeps on the transport, and whether that has woken it.
+    /// The users' event loop sleeps on the network, and whether that has woken it.
     users_watch: bool,
     are_users_woken: bool,
     /// When each thread next runs, if it has been woken.

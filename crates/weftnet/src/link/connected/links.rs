@@ -1,4 +1,4 @@
-//! Every link from its opening to its close: turns libfabric's events and completions into the transport's.
+//! Every link from its opening to its close: turns libfabric's events and completions into a queue's events.
 
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};

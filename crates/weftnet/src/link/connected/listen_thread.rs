@@ -1,4 +1,4 @@
-//! A passive endpoint, read by a thread of its own so that callers cost the engine nothing until they have asked.
+//! A passive endpoint, read by a thread of its own so that callers cost the pollers nothing until they have asked.
 
 use std::net::SocketAddr;
 use std::os::fd::AsFd;

@@ -1,6 +1,8 @@
 //! Asks libfabric for a route, and explains why there is none.
 
+use std::cell::RefCell;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::time::{Duration, Instant};
 
 use super::link::capabilities_of;
 use crate::fabric::{Errno, Info, Request, Role};
@@ -8,7 +10,18 @@ use crate::link::resolve::may_have_verbs;
 use crate::link::{Devices, LinkRequest, MovePolicy};
 use crate::{Address, Error, ErrorKind, Result};
 
-/// What this transport keeps in an [`LinkRequest`].
+/// libfabric lists every interface to find a tcp route, which takes longer than the dial. So a route is reused for this long.
+const ROUTE_LIFETIME: Duration = Duration::from_millis(100);
+
+struct RecentRoute {
+    ends: (SocketAddr, Option<SocketAddr>),
+    info: Info,
+    found_at: Instant,
+}
+
+thread_local!(static RECENT_TCP_ROUTE: RefCell<Option<RecentRoute>> = const { RefCell::new(None) });
+
+/// What a connected queue keeps in a [`LinkRequest`].
 pub enum Route {
     Dial(Info),
     Accept(Request),
@@ -38,7 +51,7 @@ impl Route {
 }
 
 pub fn find_route(provider: &str, to: SocketAddr, from: Option<SocketAddr>, devices: &Devices) -> Result<LinkRequest> {
-    let usual = find(provider, Role::Dial { to, from })?;
+    let usual = if provider == "tcp" { find_tcp_route(to, from) } else { find(provider, Role::Dial { to, from }) }?;
     if devices.allow(&usual) {
         return Route::Dial(usual).into_link_request();
     }
@@ -48,6 +61,16 @@ pub fn find_route(provider: &str, to: SocketAddr, from: Option<SocketAddr>, devi
     let sources = allowed.filter_map(|info| info.source()).filter(|source| source.is_ipv4() == to.is_ipv4());
     let mut routes = sources.filter_map(|source| Info::find(provider, Role::Dial { to, from: Some(source) }).ok());
     Route::Dial(routes.find(|info| devices.allow(info)).ok_or_else(|| devices.refusal(&usual))?).into_link_request()
+}
+
+fn find_tcp_route(to: SocketAddr, from: Option<SocketAddr>) -> Result<Info> {
+    RECENT_TCP_ROUTE.with_borrow_mut(|recent| {
+        let route = match recent.take() {
+            Some(route) if route.ends == (to, from) && route.found_at.elapsed() < ROUTE_LIFETIME => route,
+            _ => RecentRoute { ends: (to, from), info: find("tcp", Role::Dial { to, from })?, found_at: Instant::now() },
+        };
+        recent.insert(route).info.try_clone()
+    })
 }
 
 pub fn find(provider: &str, role: Role) -> Result<Info> {

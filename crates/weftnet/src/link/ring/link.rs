@@ -269,6 +269,11 @@ impl Link for RingLink {
     }
 
     fn arm(&mut self, rest: Rest) -> Sleep {
+        if self.has_reported_close {
+            // A socket whose peer has hung up stays readable.
+            self.remove_bell();
+            return Sleep::UntilWoken;
+        }
         self.release_entry();
         self.bell.iter_mut().for_each(|bell| bell.note_rest(rest));
         self.note_answers();
@@ -364,5 +369,6 @@ mod tests {
         drop(writer);
         reader.answer_doorbell();
         assert_eq!(events(&mut reader), ["message", "closed"]);
+        assert!(arm(&mut reader));
     }
 }

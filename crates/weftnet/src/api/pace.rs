@@ -1,0 +1,23 @@
+//! Has a loop of calls that never wait let its executor's other tasks run.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// tokio has a task yield after 128 units of its budget. Charging a unit takes a third as long as packing a small message, and a
+/// yield makes a system call. So several messages share a unit, and a task still yields about every 15 µs.
+const CALLS_PER_UNIT: u32 = 3;
+
+/// Threads that race here may lose a count, which only delays a yield.
+#[derive(Default)]
+pub struct Pace(AtomicU32);
+
+impl Pace {
+    /// Returns whether this call is to consume some of its task's budget.
+    #[inline]
+    pub fn count_call(&self) -> bool {
+        let calls = self.0.load(Relaxed) + 1;
+        let is_charged = calls >= CALLS_PER_UNIT;
+        self.0.store(if is_charged { 0 } else { calls }, Relaxed);
+        is_charged
+    }
+}
