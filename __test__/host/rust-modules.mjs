@@ -20,9 +20,12 @@ function pathsOf(tree) {
 
 function parse(file, source) {
   // In an inline module, `super` is this file. A module of tests may use any layer's helpers.
-  const code = source.replace(/\/\/.*|\(in [\w:]+\)/g, '').replace(/^(pub )?mod \w+ \{$[^]*?^\}/gm, '')
+  const code = source.replace(/\/\/.*|\(in [\w:]+\)/g, '').replace(/^(pub )?mod \w+ \{$.*?^\}/gms, '')
   const uses = [...code.matchAll(USE)].flatMap(([, tree]) =>
-    pathsOf(tree).map((path) => ({ name: path.at(-1).split(' ').at(-1), path: path.map((part) => part.split(' ')[0]) })),
+    pathsOf(tree).map((path) => ({
+      name: path.at(-1).split(' ').at(-1),
+      path: path.map((part) => part.split(' ')[0]),
+    })),
   )
   const spelledOut = code.replace(USE, '').match(/\b(crate|super|libfabric_sys)(::\w+)+/g) ?? []
   return {
@@ -60,7 +63,11 @@ export function crateOf(sources) {
 
   return [...modules.values()].map((module) => ({
     file: module.file,
-    uses: [...new Set(module.paths.flatMap((path) => definerOf(module, path)?.file ?? []))].filter((file) => file !== module.file),
-    typesWithMethods: [...new Set(module.typesWithMethods)].map((type) => `${(definerOf(module, [type]) ?? module).file}::${type}`),
+    uses: [...new Set(module.paths.flatMap((path) => definerOf(module, path)?.file ?? []))].filter(
+      (file) => file !== module.file,
+    ),
+    typesWithMethods: [...new Set(module.typesWithMethods)].map(
+      (type) => `${(definerOf(module, [type]) ?? module).file}::${type}`,
+    ),
   }))
 }

@@ -101,7 +101,11 @@ export class ConnectionState implements ConnectionHandler {
   #announceRails(): void {
     const { core } = this.#driver
     if (!this.#hasForeignRail && core.connections.describe(this.id).hasForeignRail) this.#warnOfForeignRail()
-    for (let change = core.connections.takeRailChange(this.id); change; change = core.connections.takeRailChange(this.id)) {
+    for (
+      let change = core.connections.takeRailChange(this.id);
+      change;
+      change = core.connections.takeRailChange(this.id)
+    ) {
       RAIL.publish({ connection: this.#emitter, ...change })
       if (this.#isHandedOut) emitIn(this.#context, this.#emitter, 'rail', change)
     }

@@ -85,7 +85,11 @@ export class ManagerState {
 
   async dial({ addresses, settings, dialling, signal, keepsAlive }: Dial): Promise<[Connection, ConnectionState]> {
     const { driver } = this
-    const { id } = await this.run((core, task) => core.control.connect(task, addresses, settings, dialling), signal, keepsAlive)
+    const { id } = await this.run(
+      (core, task) => core.control.connect(task, addresses, settings, dialling),
+      signal,
+      keepsAlive,
+    )
     const [connection, state] = Connection.open(driver, id as number)
     this.adopt(connection, state, settings)
     return [connection, state]

@@ -176,7 +176,11 @@ export class Transfers {
   #cancel(handle: number, reason: unknown): void {
     const transfer = this.#running.get(handle)
     if (!transfer || transfer.cancelled) return
-    const stopWatching = runStallWatch(this.#driver.core.connections.watchForStall(this.#id), this.#address, this.#destroy)
+    const stopWatching = runStallWatch(
+      this.#driver.core.connections.watchForStall(this.#id),
+      this.#address,
+      this.#destroy,
+    )
     transfer.cancelled = { reason, stopWatching }
     this.#driver.update((core) => core.remote.cancelTransfer(this.#id, handle))
   }

@@ -139,7 +139,9 @@ export class ConnectionLink implements Link {
   }
 
   withdraw(channel: number): number {
-    return this.#driver.update((core) => core.streams.cancelStream(this.#state.id, streamOf(channel))) ?? this.#firstRefused
+    return (
+      this.#driver.update((core) => core.streams.cancelStream(this.#state.id, streamOf(channel))) ?? this.#firstRefused
+    )
   }
 
   /**

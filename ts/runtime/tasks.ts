@@ -1,9 +1,9 @@
 // Promises for what runs on the background thread: listening and dialling.
 import type { Core, Outcome } from '../binding'
-import type { Calls } from './calls'
 import { errorOf } from '../common/errors'
 import { type Deferred, deferred } from '../common/promises'
 import { watchSignal } from '../common/signals'
+import type { Calls } from './calls'
 import type { Driver } from './driver'
 
 /** Has the addon start a task with this number. */

@@ -4,6 +4,7 @@ mod common;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::task::{Context, Wake};
 use std::time::Duration;
 
 use common::{free_port, manager, pair};
@@ -116,4 +117,28 @@ async fn threads_that_share_a_manager_and_its_connections_keep_each_senders_orde
         });
     }
     tasks.join_all().await;
+}
+
+#[tokio::test]
+async fn a_waker_that_panics_does_not_stop_its_connection() {
+    struct Panicking(AtomicBool);
+    impl Wake for Panicking {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, SeqCst);
+            std::panic::resume_unwind(Box::new(()));
+        }
+    }
+    let ((a, b), panicking) = (pair().await, Arc::new(Panicking(false.into())));
+    // This wait polls nothing, so only a notice wakes it.
+    let mut closed = std::pin::pin!(b.closed());
+    assert!(closed.as_mut().poll(&mut Context::from_waker(&panicking.clone().into())).is_pending());
+    a.send("first").await.unwrap();
+    a.flush().await.unwrap();
+    while !panicking.0.load(SeqCst) {
+        tokio::task::yield_now().await;
+    }
+    a.send("second").await.unwrap();
+    for expected in ["first", "second"] {
+        assert_eq!(b.recv().await.unwrap().unwrap().data, expected);
+    }
 }

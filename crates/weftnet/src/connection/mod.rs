@@ -1,6 +1,6 @@
 //! One connection: joins a protocol session, or a raw link, to its links and to memory.
 //!
-//! A [`SharedConnection`] is what threads hold. It has the connection's own lock, its signal and its seat with a poller. Behind the
+//! A [`SharedConnection`] is what threads hold. It has the connection's own lock, its signal and its slot with a poller. Behind the
 //! lock is the [`Connection`], a plain state machine: calls change it, `advance` does the work that follows, and `take_notices` says
 //! what its user is to be told.
 #![forbid(unsafe_code)]

@@ -26,7 +26,7 @@ use super::turn::take_turn;
 use crate::Error;
 use crate::link::{Network, PollScope};
 use crate::platform::{Lock, LockGuard};
-use crate::progress::{Affinity, Causes, PagePolicy, Poller, Pollers, Report, Seat, Signal, Task, Turn, Urgency};
+use crate::progress::{Affinity, Causes, PagePolicy, Poller, Pollers, Report, Signal, Task, TaskSlot, Turn, Urgency};
 use crate::protocol::RailTerms;
 
 /// What all of a manager's connections have around them.
@@ -58,7 +58,7 @@ pub struct SharedConnection {
     pub(super) longest_alone: AtomicUsize,
     /// It is taken after the control plane's lock, and before that of a page, a queue or a poller's list.
     guarded: Lock<Guarded>,
-    seat: Arc<Seat>,
+    slot: Arc<TaskSlot>,
     /// The number of its poller.
     home: AtomicUsize,
     /// Thousands of transfers may wait at once, and a report concerns only one. So each has a signal, by its handle.
@@ -86,9 +86,9 @@ impl SharedConnection {
     ) -> Arc<Self> {
         let (description, poller) = (Arc::new(description), around.pollers.first.clone());
         Arc::new_cyclic(|this: &Weak<Self>| {
-            let seat = Seat::new(this.clone(), &poller);
+            let slot = TaskSlot::new(this.clone(), &poller);
             let (network, link_scheduler, waker) =
-                (around.network.clone(), seat.clone().into(), seat.waker_for_any_thread());
+                (around.network.clone(), slot.clone().into(), slot.waker_for_any_thread());
             let io = Io { id, now: poller.platform.now(), network, poller, link_scheduler, waker };
             let mut connection = Connection::new(description.clone(), io, carrier, buffers);
             connection.attach_links().unwrap_or_else(|error| connection.fail(error));
@@ -108,7 +108,7 @@ impl SharedConnection {
                 writer,
                 longest_alone,
                 guarded,
-                seat,
+                slot,
                 home,
                 transfer_signals,
                 control,
@@ -163,7 +163,7 @@ impl SharedConnection {
         let notices = guarded.connection.take_notices();
         let follow_up =
             FollowUp { urgency: std::mem::take(&mut guarded.connection.urgency), now: guarded.connection.io.now };
-        self.seat.schedule(Causes::TOUCHED);
+        self.slot.schedule(Causes::TOUCHED);
         self.deliver(guarded, notices);
         if has_moved {
             // The tasks that wait on the connection must wait on its new poller.
@@ -237,7 +237,7 @@ impl SharedConnection {
             connection.attach_links()
         };
         attach_to(chosen).or_else(|_| attach_to(fallback)).unwrap_or_else(|error| connection.fail(error));
-        self.seat.move_to(&connection.io.poller);
+        self.slot.move_to(&connection.io.poller);
     }
 
     /// For the control plane, which holds its own lock and so must wake no user. The next poll delivers the notices.
@@ -247,9 +247,9 @@ impl SharedConnection {
         let result = change(&mut connection);
         connection.advance();
         if self.home.load(Relaxed) == 0 {
-            self.seat.schedule(Causes::WOKEN)
+            self.slot.schedule(Causes::WOKEN)
         } else {
-            self.seat.schedule_and_wake()
+            self.slot.schedule_and_wake()
         }
         result
     }
@@ -295,7 +295,7 @@ impl SharedConnection {
 
     /// For whoever frees, outside any call, something that the connection may wait for.
     pub fn waker(&self) -> Waker {
-        self.seat.waker_for_any_thread()
+        self.slot.waker_for_any_thread()
     }
 
     pub fn stats(&self) -> ConnectionStats {
@@ -312,7 +312,7 @@ impl SharedConnection {
         let mut connection = self.lock();
         let counted = count(&mut connection);
         if connection.has_queued_pages() {
-            self.seat.schedule(Causes::WOKEN);
+            self.slot.schedule(Causes::WOKEN);
         }
         counted
     }
@@ -329,7 +329,7 @@ impl SharedConnection {
         } else {
             connection.trim();
         }
-        self.seat.schedule_and_wake();
+        self.slot.schedule_and_wake();
         true
     }
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use crate::Result;
 use crate::link::{PollScope, Sleep};
 use crate::memory::{Pool, PoolSize, STUCK_TIME};
-use crate::progress::{Causes, PagePolicy, Poller, Report, Seat, TICK, Task, Turn, Wants};
+use crate::progress::{Causes, PagePolicy, Poller, Report, TICK, Task, TaskSlot, Turn, Wants};
 use crate::protocol::record::MAX_HEADER;
 
 pub trait PoolWaiter: Send + Sync {
@@ -20,7 +20,7 @@ pub trait PoolWaiter: Send + Sync {
 pub struct SharedSendPool {
     pub pool: Arc<Pool>,
     line: Mutex<VecDeque<Weak<dyn PoolWaiter>>>,
-    seat: Arc<Seat>,
+    slot: Arc<TaskSlot>,
 }
 
 impl SharedSendPool {
@@ -30,13 +30,13 @@ impl SharedSendPool {
         Ok(Arc::new_cyclic(|this: &Weak<Self>| Self {
             pool,
             line: Mutex::default(),
-            seat: Seat::new(this.clone(), poller),
+            slot: TaskSlot::new(this.clone(), poller),
         }))
     }
 
     pub(super) fn join_line(&self, waiter: Weak<dyn PoolWaiter>) {
         self.line.lock().push_back(waiter);
-        self.seat.schedule(Causes::TOUCHED);
+        self.slot.schedule(Causes::TOUCHED);
     }
 
     /// Returns whether any user has been told anything.

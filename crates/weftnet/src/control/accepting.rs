@@ -150,7 +150,9 @@ impl Control {
             self.handle_news(Subject::Handshake(handshake));
         }
         for connection in self.unready_connections(id) {
-            self.directory.get(connection).inspect(|entry| entry.connection.change_for_control(|it| _ = it.poll_links(look)));
+            self.directory
+                .get(connection)
+                .inspect(|entry| entry.connection.change_for_control(|it| _ = it.poll_links(look)));
             self.handle_news(Subject::Connection(connection));
         }
     }

@@ -12,7 +12,7 @@ use crate::error::closed;
 use crate::link::choose_send_pool;
 use crate::memory::{Buffers, PoolSize};
 use crate::protocol::record::MAX_HEADER;
-use crate::protocol::{Pattern, Member, Refusal, Session, Side};
+use crate::protocol::{Member, Pattern, Refusal, Session, Side};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// One handshake, with the tables that its admission changes. Each call returns the connection that the link has become part of, if any.
@@ -119,12 +119,13 @@ impl Admission<'_> {
         if let (Some(id), Some(join)) = (*joins, link_handshake.join()) {
             self.directory.join_terms(id).filter(|terms| join.rail < terms.rails).ok_or_else(gone)?;
             let as_rail = link_handshake.link_as_rail();
-            link_handshake.settings.hello.pages_received = self.directory.connection(id)?.change_for_control(|connection| {
-                let mut joining = Joining(connection);
-                joining
-                    .prepare_rail(join, &as_rail, &mut link_handshake.link)
-                    .map(|()| joining.pages_received_on(join.rail))
-            })?;
+            link_handshake.settings.hello.pages_received =
+                self.directory.connection(id)?.change_for_control(|connection| {
+                    let mut joining = Joining(connection);
+                    joining
+                        .prepare_rail(join, &as_rail, &mut link_handshake.link)
+                        .map(|()| joining.pages_received_on(join.rail))
+                })?;
             return Ok(None);
         }
         let LinkSettings { options, hello, .. } = &link_handshake.settings;

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use crate::ManagerOptions;
 use crate::connection::Surroundings;
-use crate::progress::{Causes, Poller, Seat};
+use crate::progress::{Causes, Poller, TaskSlot};
 use crate::table::Id;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,7 +21,7 @@ pub enum Subject {
 /// What has news for the control plane, oldest first.
 pub struct Inbox {
     subjects: Mutex<Vec<Subject>>,
-    pub seat: Arc<Seat>,
+    pub slot: Arc<TaskSlot>,
 }
 
 struct SubjectWaker(Arc<Inbox>, Subject);
@@ -36,13 +36,13 @@ impl Wake for SubjectWaker {
         if subjects.last() != Some(&self.1) {
             subjects.push(self.1);
         }
-        self.0.seat.schedule(Causes::WOKEN);
+        self.0.slot.schedule(Causes::WOKEN);
     }
 }
 
 impl Inbox {
-    pub fn new(seat: Arc<Seat>) -> Arc<Self> {
-        Arc::new(Self { subjects: Mutex::default(), seat })
+    pub fn new(slot: Arc<TaskSlot>) -> Arc<Self> {
+        Arc::new(Self { subjects: Mutex::default(), slot })
     }
 
     pub fn waker(self: &Arc<Self>, subject: Subject) -> Waker {

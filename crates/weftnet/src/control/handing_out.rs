@@ -71,7 +71,8 @@ impl HandingOut<'_> {
     fn drop_abandoned_connection(&mut self, new: ConnectionId) {
         let mut drop_earlier = || {
             let entry = self.directory.get(new)?;
-            let (member, mesh) = (entry.connection.description.member?, self.listeners.get_mut(entry.listener?)?.mesh.as_mut()?);
+            let (member, mesh) =
+                (entry.connection.description.member?, self.listeners.get_mut(entry.listener?)?.mesh.as_mut()?);
             let old = mesh.roster.get(&member.id)?;
             let are_both_accepted = [old, new].iter().all(|id| self.directory.is_joinable(*id));
             if are_both_accepted && self.directory.connection(old).ok()?.lock().is_in_outage() {

@@ -8,7 +8,7 @@ use super::state::Control;
 use crate::connection::{ConnectionId, SharedConnection, Surroundings};
 use crate::error::closed;
 use crate::platform::Lock;
-use crate::progress::{Causes, Report, Seat, Task, Turn, Urgency};
+use crate::progress::{Causes, Report, Task, TaskSlot, Turn, Urgency};
 use crate::{ManagerOptions, Result};
 
 pub struct SharedControl {
@@ -24,7 +24,7 @@ impl SharedControl {
     pub fn new(options: ManagerOptions, around: Arc<Surroundings>) -> Arc<Self> {
         Arc::new_cyclic(|this: &Weak<Self>| {
             let (poller, options) = (&around.pollers.first, Arc::new(options));
-            let inbox = Inbox::new(Seat::new(this.clone(), poller));
+            let inbox = Inbox::new(TaskSlot::new(this.clone(), poller));
             around.network.queues().iter().for_each(|queue| queue.sockets.set_waker(&inbox.waker(Subject::Sockets)));
             let context = Context {
                 now: poller.platform.now(),
@@ -73,14 +73,14 @@ impl SharedControl {
     /// For the user's thread, which is expected to poll soon.
     pub fn update<T>(&self, change: impl FnOnce(&mut Control) -> T) -> Result<T> {
         let (result, now) = self.with(|control| (change(control), control.context.now))?;
-        self.inbox.seat.schedule(Causes::TOUCHED);
+        self.inbox.slot.schedule(Causes::TOUCHED);
         self.around.pollers.first.follow_up(Urgency::Idle, now);
         Ok(result)
     }
 
     /// For a thread that will not poll. The background thread does so.
     pub fn update_and_wake<T>(&self, change: impl FnOnce(&mut Control) -> T) -> Result<T> {
-        self.with(change).inspect(|_| self.inbox.seat.schedule_and_wake())
+        self.with(change).inspect(|_| self.inbox.slot.schedule_and_wake())
     }
 
     pub fn connection(&self, id: ConnectionId) -> Result<Arc<SharedConnection>> {

@@ -39,7 +39,10 @@ pub use absence::why_absent;
 pub use domain::{Buffer, Domain, Fabric, Registered, Registrable, Registration, WritableBuffer};
 pub use endpoint::{Bindings, Endpoint};
 pub use info::{Info, Limits, Role};
-pub use library::{FabricInfo, LibrarySource, ProviderInfo, environment_hint, fabric_info, load, require_descriptors, set_carried_library};
+pub use library::{
+    FabricInfo, LibrarySource, ProviderInfo, environment_hint, fabric_info, load, require_descriptors,
+    set_carried_library,
+};
 pub use operations::{MAX_PARTS, Operation, Parts, Posted, SharedReceiveContext};
 pub use passive::{PassiveEndpoint, Request};
 pub use queues::{Completion, CompletionQueue, ConnectionEvent, EventQueue};

@@ -195,6 +195,17 @@ mod tests {
     }
 
     #[test]
+    fn a_buffer_becomes_whole_again_only_if_no_other_part_is_alive() {
+        let pool = Pool::new(PoolSize { count: 2, size: 100 }).unwrap();
+        let (mut first, mut second) = (pool.take().unwrap(), pool.take().unwrap());
+        let (_front, offset) = (first.split_to(10), second.offset());
+        assert!(first.into_whole_buffer().is_none());
+        second.split_to(10);
+        second.truncate(5);
+        assert_eq!(second.into_whole_buffer().map(|whole| (whole.offset(), whole.len())), Some((offset, 100)));
+    }
+
+    #[test]
     fn a_buffer_returns_when_its_last_part_is_dropped() {
         let pool = Pool::new(PoolSize { count: 2, size: 100 }).unwrap();
         let quota = Quota::default();

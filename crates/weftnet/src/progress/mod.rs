@@ -10,19 +10,19 @@ mod policy;
 mod poller;
 mod pollers;
 mod run_list;
-mod seat;
-mod seat_state;
+mod slot_state;
 #[cfg(test)]
-mod seat_state_model;
+mod slot_state_model;
 mod spin_policy;
 mod stand_in;
 mod task;
+mod task_slot;
 mod timers;
 mod waiting;
 mod watchdog;
 mod watcher;
 
-// `seat_state.rs` takes its atomics from here, so that `seat_state_model.rs` can give it loom's.
+// `slot_state.rs` takes its atomics from here, so that `slot_state_model.rs` can give it loom's.
 use std::sync::atomic;
 
 pub use bursts::{BurstNumber, Bursts};
@@ -32,10 +32,10 @@ pub use policy::PollOutcome;
 pub use policy::StandIn;
 pub use poller::{Host, Poller, PollerSetup};
 pub use pollers::{Affinity, Pollers};
-pub use seat::Seat;
-pub use seat_state::{Causes, Wants};
+pub use slot_state::{Causes, Wants};
 pub use stand_in::stand_in;
 pub use task::{Findings, PagePolicy, Report, Task, Turn, Urgency};
+pub use task_slot::TaskSlot;
 pub use timers::Timers;
 #[cfg(feature = "blocking")]
 pub use waiting::IS_BLOCKING;

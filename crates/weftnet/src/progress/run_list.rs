@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Causes, Findings, Report, Seat, Timers, Turn, Wants};
+use super::{Causes, Findings, Report, TaskSlot, Timers, Turn, Wants};
 use crate::link::{PollScope, Sleep};
 use crate::platform::Platform;
 
@@ -22,9 +22,9 @@ const IN_HAND_SLEEP: Duration = Duration::from_micros(250);
 
 #[derive(Default)]
 struct State {
-    seats: VecDeque<Arc<Seat>>,
+    slots: VecDeque<Arc<TaskSlot>>,
     in_hand: usize,
-    timers: Timers<Arc<Seat>>,
+    timers: Timers<Arc<TaskSlot>>,
 }
 
 /// Threads that have a poller each must not share a cache line.
@@ -48,16 +48,16 @@ impl RunList {
         Arc::new(Self { state: Mutex::default(), number: LISTS.fetch_add(1, Relaxed), platform })
     }
 
-    pub fn push(&self, seat: Arc<Seat>) {
-        self.state.lock().seats.push_back(seat);
+    pub fn push(&self, slot: Arc<TaskSlot>) {
+        self.state.lock().slots.push_back(slot);
     }
 
-    /// Returns false if the seat was not waiting here.
-    pub fn remove(&self, seat: &Arc<Seat>) -> bool {
+    /// Returns false if the slot was not waiting here.
+    pub fn remove(&self, slot: &Arc<TaskSlot>) -> bool {
         let mut state = self.state.lock();
-        state.timers.set(seat, None);
-        let position = state.seats.iter().position(|listed| listed == seat);
-        position.and_then(|position| state.seats.remove(position)).is_some()
+        state.timers.set(slot, None);
+        let position = state.slots.iter().position(|listed| listed == slot);
+        position.and_then(|position| state.slots.remove(position)).is_some()
     }
 
     pub fn wake_poller(&self) {
@@ -65,7 +65,7 @@ impl RunList {
     }
 
     pub fn is_wanted(&self, wants: Wants) -> bool {
-        self.state.lock().seats.iter().any(|seat| seat.state.wants(wants))
+        self.state.lock().slots.iter().any(|slot| slot.state.wants(wants))
     }
 
     /// Runs each task that has a cause, or any of these wants.
@@ -73,25 +73,25 @@ impl RunList {
     pub fn run(&self, turn: &Turn<'_>, wanted: Wants) -> Pass {
         let (mut findings, mut sleep) = (Findings::default(), Sleep::UntilWoken);
         let mut state = self.state.lock();
-        for _ in 0..state.seats.len() {
-            let Some(seat) = state.seats.pop_front() else { break };
-            if seat.state.has_cause() || seat.state.wants(wanted) {
+        for _ in 0..state.slots.len() {
+            let Some(slot) = state.slots.pop_front() else { break };
+            if slot.state.has_cause() || slot.state.wants(wanted) {
                 state.in_hand += 1;
-                let report = MutexGuard::unlocked(&mut state, || run_task(&seat, turn));
+                let report = MutexGuard::unlocked(&mut state, || run_task(&slot, turn));
                 state.in_hand -= 1;
                 findings |= report.findings;
                 if report.sleep != Sleep::UntilWoken {
                     sleep = sleep.and(report.sleep);
                 }
-                if seat.home_number.load(Relaxed) != self.number {
-                    MutexGuard::unlocked(&mut state, || pass_on(&seat));
+                if slot.home_number.load(Relaxed) != self.number {
+                    MutexGuard::unlocked(&mut state, || pass_on(&slot));
                     continue;
                 }
-                state.set_timer(&seat, report.deadline, turn.is_leased);
+                state.set_timer(&slot, report.deadline, turn.is_leased);
             }
-            let may_stay = state.seats.len() < FEW_TASKS && turn.look.scope == PollScope::Data;
-            if may_stay || !seat.state.try_unlist() {
-                state.seats.push_back(seat);
+            let may_stay = state.slots.len() < FEW_TASKS && turn.look.scope == PollScope::Data;
+            if may_stay || !slot.state.try_unlist() {
+                state.slots.push_back(slot);
             }
         }
         Pass { findings, sleep, next_timer: state.timers.next() }
@@ -100,13 +100,13 @@ impl RunList {
     /// Schedules the tasks whose time has come.
     pub fn fire_timers(&self, now: Instant) {
         let pop_due = || self.state.lock().timers.pop_due(now);
-        std::iter::from_fn(pop_due).for_each(|seat| seat.schedule(Causes::TIMEOUT));
+        std::iter::from_fn(pop_due).for_each(|slot| slot.schedule(Causes::TIMEOUT));
     }
 
     /// For when the tasks have been armed. Returns how long the thread may sleep, and when the next timer is due.
     pub fn check_sleep(&self) -> (Sleep, Option<Instant>) {
         let state = self.state.lock();
-        let sleep = match (state.seats.iter().any(|seat| seat.state.has_cause()), state.in_hand) {
+        let sleep = match (state.slots.iter().any(|slot| slot.state.has_cause()), state.in_hand) {
             (true, _) => Sleep::NotYet,
             (false, 0) => Sleep::UntilWoken,
             (false, _) => Sleep::AtMost(IN_HAND_SLEEP),
@@ -118,30 +118,30 @@ impl RunList {
 impl State {
     /// A timer that is early finds nothing to do. That is cheaper than moving the timer, unless it would wake a thread.
     #[inline]
-    fn set_timer(&mut self, seat: &Arc<Seat>, deadline: Option<Instant>, may_be_early: bool) {
-        let set = self.timers.get(seat);
+    fn set_timer(&mut self, slot: &Arc<TaskSlot>, deadline: Option<Instant>, may_be_early: bool) {
+        let set = self.timers.get(slot);
         let is_early = set.zip(deadline).is_some_and(|(set, deadline)| set < deadline);
         if set != deadline && !(is_early && may_be_early) {
-            self.timers.set(seat, deadline);
+            self.timers.set(slot, deadline);
         }
     }
 }
 
 #[inline]
-fn run_task(seat: &Seat, turn: &Turn<'_>) -> Report {
-    let causes = seat.state.take_causes();
-    let report = seat.task.upgrade().map_or_else(Report::default, |task| task.run(turn, causes));
-    seat.state.set_wants(report.wants);
+fn run_task(slot: &TaskSlot, turn: &Turn<'_>) -> Report {
+    let causes = slot.state.take_causes();
+    let report = slot.task.upgrade().map_or_else(Report::default, |task| task.run(turn, causes));
+    slot.state.set_wants(report.wants);
     if report.sleep == Sleep::NotYet {
-        // The seat is listed already.
-        _ = seat.state.schedule(Causes::WOKEN);
+        // The slot is listed already.
+        _ = slot.state.schedule(Causes::WOKEN);
     }
     report
 }
 
-/// For a seat that has moved while it was in hand.
+/// For a slot that has moved while it was in hand.
 #[cold]
-fn pass_on(seat: &Arc<Seat>) {
-    seat.enlist();
-    seat.schedule_and_wake();
+fn pass_on(slot: &Arc<TaskSlot>) {
+    slot.enlist();
+    slot.schedule_and_wake();
 }

@@ -13,8 +13,9 @@ use std::time::{Duration, Instant};
 use super::pages::{post_handshake_receives, send_page};
 use crate::control::context::Context;
 use crate::link::ring::{self, Rendezvous};
-use crate::link::{Look, PollScope, 
-    CloseCause, EndpointRequest, MovePolicy, OpenEndpoint, OpenLink, TOO_MANY_ENDPOINTS, automatic_providers,
+use crate::link::{
+    CloseCause, EndpointRequest, Look, MovePolicy, OpenEndpoint, OpenLink, PollScope, TOO_MANY_ENDPOINTS,
+    automatic_providers,
 };
 use crate::protocol::{Declined, Handshake, MoveAnswer, MoveKeys, MoveRequest, Side};
 use crate::{Error, ErrorKind, Result};

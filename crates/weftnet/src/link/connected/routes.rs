@@ -67,7 +67,9 @@ fn find_tcp_route(to: SocketAddr, from: Option<SocketAddr>) -> Result<Info> {
     RECENT_TCP_ROUTE.with_borrow_mut(|recent| {
         let route = match recent.take() {
             Some(route) if route.ends == (to, from) && route.found_at.elapsed() < ROUTE_LIFETIME => route,
-            _ => RecentRoute { ends: (to, from), info: find("tcp", Role::Dial { to, from })?, found_at: Instant::now() },
+            _ => {
+                RecentRoute { ends: (to, from), info: find("tcp", Role::Dial { to, from })?, found_at: Instant::now() }
+            }
         };
         recent.insert(route).info.try_clone()
     })

@@ -10,12 +10,12 @@ use std::task::{Wake, Waker};
 use parking_lot::Mutex;
 
 use super::run_list::RunList;
-use super::seat_state::SeatState;
+use super::slot_state::SlotState;
 use super::{Causes, Poller, Task};
 
 /// As a [`Waker`], it only schedules its task. That suits a link's events, as they turn up in a poll.
-pub struct Seat {
-    pub(super) state: SeatState,
+pub struct TaskSlot {
+    pub(super) state: SlotState,
     pub(super) task: Weak<dyn Task>,
     home: Mutex<Weak<RunList>>,
     /// The number of that list, to compare with no lock.
@@ -24,11 +24,11 @@ pub struct Seat {
     number: u64,
 }
 
-impl Seat {
+impl TaskSlot {
     pub fn new(task: Weak<dyn Task>, poller: &Poller) -> Arc<Self> {
-        static SEATS: AtomicU64 = AtomicU64::new(0);
+        static SLOTS: AtomicU64 = AtomicU64::new(0);
         let (home, home_number) = (Arc::downgrade(&poller.list).into(), poller.list.number.into());
-        Arc::new(Self { state: SeatState::default(), task, home, home_number, number: SEATS.fetch_add(1, Relaxed) })
+        Arc::new(Self { state: SlotState::default(), task, home, home_number, number: SLOTS.fetch_add(1, Relaxed) })
     }
 
     /// Has the next poll run the task. The caller sees to it that a poll comes.
@@ -57,7 +57,7 @@ impl Seat {
             self.home_number.store(poller.list.number, Relaxed);
             std::mem::replace(&mut *home, Arc::downgrade(&poller.list)).upgrade()
         };
-        // If the old poller is running the task now, that poller passes the seat on afterwards.
+        // If the old poller is running the task now, that poller passes the slot on afterwards.
         let was_waiting = old_home.is_some_and(|old_home| old_home.remove(self));
         if self.state.schedule(Causes::WOKEN) || was_waiting {
             self.enlist();
@@ -68,14 +68,14 @@ impl Seat {
         self.home.lock().upgrade()
     }
 
-    /// For the one thread that holds a seat which is listed and on no list. The lock keeps the seat from moving meanwhile.
+    /// For the one thread that holds a slot which is listed and on no list. The lock keeps the slot from moving meanwhile.
     pub(super) fn enlist(self: &Arc<Self>) {
         let home = self.home.lock();
         home.upgrade().iter().for_each(|home| home.push(self.clone()));
     }
 }
 
-impl Wake for Seat {
+impl Wake for TaskSlot {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
@@ -86,7 +86,7 @@ impl Wake for Seat {
     }
 }
 
-struct FromAnyThread(Arc<Seat>);
+struct FromAnyThread(Arc<TaskSlot>);
 
 impl Wake for FromAnyThread {
     fn wake(self: Arc<Self>) {
@@ -94,27 +94,27 @@ impl Wake for FromAnyThread {
     }
 }
 
-impl PartialEq for Seat {
+impl PartialEq for TaskSlot {
     fn eq(&self, other: &Self) -> bool {
         self.number == other.number
     }
 }
 
-impl Eq for Seat {}
+impl Eq for TaskSlot {}
 
-impl PartialOrd for Seat {
+impl PartialOrd for TaskSlot {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl Ord for Seat {
+impl Ord for TaskSlot {
     fn cmp(&self, other: &Self) -> Ordering {
         self.number.cmp(&other.number)
     }
 }
 
-impl Hash for Seat {
+impl Hash for TaskSlot {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         self.number.hash(hasher);
     }

@@ -1,9 +1,9 @@
-//! Checks with loom that no work is forgotten between the threads that change a task and the thread that polls. The seat's state is
+//! Checks with loom that no work is forgotten between the threads that change a task and the thread that polls. The slot's state is
 //! the real one, on loom's atomics. The list and the lease are the smallest copies of `run_list.rs` and `policy.rs`.
 
 #[allow(clippy::duplicate_mod, dead_code)]
-#[path = "seat_state.rs"]
-mod seat_state;
+#[path = "slot_state.rs"]
+mod slot_state;
 
 use std::rc::Rc;
 
@@ -11,18 +11,18 @@ use loom::sync::atomic::AtomicBool;
 use loom::sync::atomic::Ordering::SeqCst;
 use loom::sync::{Mutex, atomic};
 use loom::thread;
-use seat_state::{Causes, SeatState, Wants};
+use slot_state::{Causes, SlotState, Wants};
 
 #[derive(Default)]
 struct List {
-    /// How often the seat stands on the list.
+    /// How often the slot stands on the list.
     entries: usize,
     is_in_hand: bool,
 }
 
 #[derive(Default)]
 struct Poller {
-    seat: SeatState,
+    slot: SlotState,
     list: Mutex<List>,
     /// The task's unfinished work. Its lock stands for the connection's.
     work: Mutex<usize>,
@@ -33,7 +33,7 @@ impl Poller {
     /// As a call on a connection does.
     fn add_work(&self) {
         *self.work.lock().unwrap() += 1;
-        if self.seat.schedule(Causes::WOKEN) {
+        if self.slot.schedule(Causes::WOKEN) {
             self.list.lock().unwrap().entries += 1;
         }
     }
@@ -47,13 +47,13 @@ impl Poller {
             }
             list.is_in_hand = true;
         }
-        if !self.seat.take_causes().is_empty() {
+        if !self.slot.take_causes().is_empty() {
             *self.work.lock().unwrap() = 0;
         }
-        self.seat.set_wants(Wants::NOTHING);
+        self.slot.set_wants(Wants::NOTHING);
         let mut list = self.list.lock().unwrap();
         list.is_in_hand = false;
-        list.entries += usize::from(!self.seat.try_unlist());
+        list.entries += usize::from(!self.slot.try_unlist());
     }
 
     /// Returns whether the thread sleeps with no timer.
@@ -61,7 +61,7 @@ impl Poller {
         self.is_leased.store(false, SeqCst);
         self.run_list();
         let list = self.list.lock().unwrap();
-        !list.is_in_hand && (list.entries == 0 || !self.seat.has_cause())
+        !list.is_in_hand && (list.entries == 0 || !self.slot.has_cause())
     }
 
     /// loom treats a `SeqCst` load as weaker than it is, so this reads with a swap.

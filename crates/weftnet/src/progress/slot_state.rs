@@ -2,7 +2,7 @@
 //!
 //! A task is *listed* from the moment that a thread schedules it until its poller has run it and found that it needs nothing more.
 //! Only the thread that lists a task takes the poller's lock. The poller takes a task off its list only if no cause has come
-//! since the run began, so none is lost. `seat_state_model.rs` checks that with loom.
+//! since the run began, so none is lost. `slot_state_model.rs` checks that with loom.
 
 use std::ops::BitOr;
 
@@ -63,9 +63,9 @@ impl BitOr for Wants {
 const LISTED: u8 = 32;
 
 #[derive(Default)]
-pub struct SeatState(AtomicU8);
+pub struct SlotState(AtomicU8);
 
-impl SeatState {
+impl SlotState {
     /// Call this after the change that is the cause. Returns whether the caller must put the task on its poller's list.
     #[inline]
     #[must_use]
