@@ -136,7 +136,7 @@ export class PageWriter {
 
   #sendPacked(): void {
     this.#driver.sendPacked(this.#id)
-    // A slow producer may never fill a page, and so never take the long way, which yields.
+    // `Sender.send` yields to the event loop, but a slow producer may never fill a page and so never reach it.
     if (this.written === RESOLVED) {
       if (this.#driver.shouldYield()) this.#awaitIteration()
     } else if (now() > this.#refuseAt) {

@@ -56,12 +56,12 @@ impl SendHalf {
             coop::consume_budget().await;
         }
         let (shared, data) = (&self.connection.0.shared, data.as_ref());
-        let is_sent = match &self.writing {
+        let is_taken = match &self.writing {
             Writing::Sole(page) => shared.send_quickly_as_sole_writer(page.as_ref(), data, tag).is_taken(),
             Writing::Locked => shared.send_quickly(data, tag, || true).is_taken(),
             Writing::Refused | Writing::NotYet => false,
         };
-        if is_sent { Ok(()) } else { self.send_gathered(&[data], tag).await }
+        if is_taken { Ok(()) } else { self.send_gathered(&[data], tag).await }
     }
 
     /// As [`Connection::send_gathered`]. If the future is dropped, the message is either sent whole or not at all.

@@ -16,8 +16,8 @@ impl Pace {
     #[inline]
     pub fn count_call(&self) -> bool {
         let calls = self.0.load(Relaxed) + 1;
-        let is_charged = calls >= CALLS_PER_UNIT;
-        self.0.store(if is_charged { 0 } else { calls }, Relaxed);
-        is_charged
+        let uses_budget = calls >= CALLS_PER_UNIT;
+        self.0.store(if uses_budget { 0 } else { calls }, Relaxed);
+        uses_budget
     }
 }

@@ -20,12 +20,12 @@ impl Connection {
     #[inline]
     pub async fn send_tagged(&self, data: impl AsRef<[u8]>, tag: u64) -> Result<()> {
         let (handle, data) = (&*self.0, data.as_ref());
-        let is_charged = handle.send_pace.count_call();
-        let must_yield = is_charged && !coop::has_budget_remaining();
+        let uses_budget = handle.send_pace.count_call();
+        let must_yield = uses_budget && !coop::has_budget_remaining();
         if must_yield || !handle.shared.send_quickly(data, tag, || handle.is_next()).is_taken() {
             return self.send_in_order(data, tag).await;
         }
-        if is_charged {
+        if uses_budget {
             coop::consume_budget().await;
         }
         Ok(())
@@ -131,7 +131,7 @@ impl Connection {
     }
 
     /// Splits it into a half that sends and a half that receives, for one task each. The halves take `&mut self`, and so need no
-    /// lock for each message of a burst.
+    /// lock for each message of a burst, unless the send pool is shared.
     ///
     /// While a half exists, that direction belongs to it: other handles fail to send or receive with
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput), and so do the halves of a second split. Everything else still works through

@@ -237,16 +237,16 @@ impl RailLink {
         }
     }
 
-    /// The most bytes after its header in a page for [`Self::send_copy`].
+    /// The most bytes after its header in a page for [`Self::send_small_page`].
     #[inline]
-    pub fn longest_copy(&self) -> usize {
+    pub fn longest_small_page(&self) -> usize {
         let injected = if self.sealing.is_none() { self.link.info.capabilities.max_inject } else { 0 };
         injected.clamp(CONTROL_PAGE, SMALL_PAGE) - HEADER
     }
 
     /// Sends the parts as one page, straight from where they lie if the link has room. The first part is the page's header.
     #[inline]
-    pub fn send_copy(&mut self, io: &Io, parts: &[VolatileSlice<'_>]) -> Result<()> {
+    pub fn send_small_page(&mut self, io: &Io, parts: &[VolatileSlice<'_>]) -> Result<()> {
         if self.sealing.is_none() && self.link.inject(parts) { Ok(()) } else { self.send_by_head(io, parts) }
     }
 

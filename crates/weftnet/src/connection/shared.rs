@@ -1,6 +1,6 @@
 //! A connection as threads share it: its lock, whom it tells of changes, and its place with a poller.
 //!
-//! Every call has one shape. It takes the connection's lock, changes the connection and collects the notices. With the lock let go,
+//! A user's call that changes the connection has one shape. It takes the connection's lock, changes the connection and collects the notices. With the lock let go,
 //! it delivers those notices, and has the connection's poller follow up.
 
 use std::sync::atomic::AtomicUsize;
@@ -50,7 +50,7 @@ struct Guarded {
 pub struct SharedConnection {
     pub id: ConnectionId,
     pub description: Arc<Description>,
-    /// It is raised with each notice.
+    /// It is raised with each notice, unless the manager has a [`NoticeBoard`], as in Node.
     pub signal: Signal,
     /// `None` if the connection is raw, or does not send.
     pub(super) writer: Option<PageWriter>,
@@ -269,7 +269,7 @@ impl SharedConnection {
             }
             let attached = rail.link.attach(&connection.io.link_scheduler, &connection.io.poller.doorbells);
             let is_only_rail = connection.as_framed().is_some_and(|framed| !framed.session.keeps_pages());
-            self.longest_alone.store(if is_only_rail { rail.longest_copy() } else { 0 }, Relaxed);
+            self.longest_alone.store(if is_only_rail { rail.longest_small_page() } else { 0 }, Relaxed);
             Joining(connection).add_rail(rail, terms);
             attached.unwrap_or_else(|error| connection.fail(error));
         });

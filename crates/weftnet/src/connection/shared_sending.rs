@@ -96,7 +96,7 @@ impl SharedConnection {
             let _no_packing = writer.lock();
             is_next() && connection.send_alone(data, tag)
         });
-        // A message that has not left goes on to be packed, which may need no further call.
+        // This follows up even if the message has not left. The message is packed next, and on a corked page that makes no call.
         self.poller().follow_up(urgency, now);
         is_sent
     }

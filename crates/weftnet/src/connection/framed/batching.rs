@@ -4,7 +4,7 @@
 //!
 //! A Rust writer that serves several connections in turn is in a *round*, and keeps its corks until a poll finds that it has
 //! stopped. Otherwise each poll would be followed by one lone message on every connection, and with many connections those
-//! would take all the time until the next poll. JavaScript keeps no cork, as it reads no clock that would show it a pause.
+//! would take all the time until the next poll. JavaScript loses its cork at each poll, as it reads no clock that would show it a pause.
 
 use std::time::Duration;
 
@@ -58,13 +58,13 @@ impl Framed {
     ) -> bool {
         let len = first.len() + second.len() + third.len();
         let [rail] = &mut self.rails.links[..] else { return false };
-        let Some(header) = (rail.is_ready() && len <= rail.longest_copy())
+        let Some(header) = (rail.is_ready() && len <= rail.longest_small_page())
             .then(|| self.session.transmit_records(len, totals, io.now))
             .flatten()
         else {
             return false;
         };
-        let outcome = rail.send_copy(io, &[header[..].into(), first, second, third]);
+        let outcome = rail.send_small_page(io, &[header[..].into(), first, second, third]);
         if outcome.is_err() {
             self.handle_send_outcome(io, 0, outcome);
         }

@@ -1,8 +1,9 @@
 //! The three words through which the open page's writer hands records to its connection, with no lock and no call.
 //!
 //! The writer is JavaScript (`ts/send/page-writer.ts`), or Rust's `PageWriter`. It writes a record at `position`
-//! if that ends by `limit`, moves `position`, and calls the connection unless `corked` is set. Any thread that holds the lock
-//! may send what lies before `position`, change `limit` or clear `corked`. A writer that takes no lock has its pages changed only by its own calls.
+//! if that ends by `limit`, moves `position`, and calls the connection unless `corked` is set. Any thread that holds the connection's lock
+//! may send what lies before `position`, change `limit` or clear `corked`.
+//! A writer that does without the page's lock, as JavaScript does, has its page replaced only by its own calls.
 //!
 //! Such a writer uses no fence between moving `position` and reading `corked`. So it may see the cork just as another
 //! thread removes it and misses the record. That thread therefore looks once more, a moment later.
