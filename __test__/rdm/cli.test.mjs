@@ -43,7 +43,7 @@ test('check runs every path both ways, and reports as JSON', async (t) => {
   t.deepEqual([report.failures, checked.code, served.code], [[], 0, 0])
   t.like(report, { hasPassed: true, transport: 'efa', rails: [{ up: true }, { up: true }] })
   t.like(report.listener, { node: process.version, connectionless: [{ devices: ['efa0', 'efa1', 'efa2'] }] })
-  t.is(report.runs.filter(({ bytes, seconds }) => bytes > 0 && seconds > 0).length, 16)
+  t.is(report.runs.filter(({ bytes, seconds }) => bytes > 0 && seconds > 0).length, 20)
 })
 
 test('check names each path that a faulty fabric spoils, and goes on to the rest', async (t) => {
