@@ -88,6 +88,10 @@ impl User {
     }
 
     pub fn handle_notices(&mut self, shared: &SharedConnection, notices: Notices) {
+        // A connection that has been released may have left a notice on the board, which Node ignores too.
+        if self.stage == Stage::Finished {
+            return;
+        }
         self.reader.is_readable |= notices.readable;
         self.sender.is_blocked &= !notices.writable;
         self.remote.has_notice |= notices.remote_memory;
