@@ -114,6 +114,11 @@ impl Joining<'_> {
         self.0.as_framed().is_none_or(|framed| framed.has_all_rails)
     }
 
+    /// Whether it can be handed out. A raw peer waits for no answer, and so may have sent its messages and left already.
+    pub fn is_ready(&self) -> bool {
+        self.0.as_framed().is_none() || (self.0.is_live() && self.has_all_rails())
+    }
+
     /// For the dialler, when a redial finds another listener at a rail's address. The connection is in use by then, and
     /// to fail it would lose messages, so it goes on with its other rails and its user is told.
     pub fn note_foreign_rail(&mut self, rail: RailId, error: &Error) {

@@ -26,8 +26,7 @@ impl HandingOut<'_> {
         let description = &connection.description;
         let is_impostor =
             listener_id.is_some_and(|mesh| has_other_certificate(self.listeners, self.directory, mesh, description));
-        let (is_ready, is_picked) =
-            entry.ask(|joining| (joining.0.is_live() && joining.has_all_rails(), joining.is_picked_by_peer()));
+        let (is_ready, is_picked) = entry.ask(|joining| (joining.is_ready(), joining.is_picked_by_peer()));
         let stage = entry.stage;
         if is_ready && !is_impostor {
             self.drop_abandoned_connection(id);

@@ -91,10 +91,12 @@ impl Control {
         let Some(entry) = self.directory.get(id) else { return };
         entry.join_terms.iter().for_each(|terms| terms.changed.notify_waiters());
         let is_closed = entry.connection.lock().is_closed();
+        // Another thread may have polled a raw connection to its close, and its messages still need a reader.
+        if entry.stage != Stage::HandedOut {
+            self.handing_out().try_hand_out(id);
+        }
         if is_closed {
             self.handle_connection_closed(id);
-        } else if entry.stage != Stage::HandedOut {
-            self.handing_out().try_hand_out(id);
         }
     }
 
