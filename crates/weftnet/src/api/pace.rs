@@ -1,10 +1,10 @@
-//! Has a loop of calls that never wait let its executor's other tasks run.
+//! Makes a task yield now and then, though its sends and receives never have to wait.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// tokio has a task yield after 128 units of its budget. Charging a unit takes a third as long as packing a small message, and a
-/// yield makes a system call. So several messages share a unit, and a task still yields about every 15 µs.
+/// tokio has a task yield after 128 units of its budget. Taking a unit is slow beside packing a small message, and a
+/// yield makes a system call. So several messages share a unit.
 const CALLS_PER_UNIT: u32 = 3;
 
 /// Threads that race here may lose a count, which only delays a yield.

@@ -48,8 +48,8 @@ impl Connection {
     }
 
     /// Puts the next message at the start of a region, and returns its length and tag, or `None` as [`recv`](Self::recv)
-    /// does. One that does not fit is an error, and stays unread. To receive into a part of a region,
-    /// [split](Region::split_to) that off.
+    /// does. A message that does not fit the region is an error, and stays unread. To receive into a part of a region,
+    /// [split](Region::split_to) that part off.
     ///
     /// A message of 128 KiB or more that comes while this waits is not copied, so keep two or more calls pending. They get
     /// their messages in the order in which they were first polled. If a call ahead is cancelled, or another reader comes

@@ -109,14 +109,10 @@ impl Joining<'_> {
         }
     }
 
-    /// Whether the dialler has tried all of its rails once.
-    pub fn has_all_rails(&self) -> bool {
-        self.0.as_framed().is_none_or(|framed| framed.has_all_rails)
-    }
-
-    /// Whether it can be handed out. A raw peer waits for no answer, and so may have sent its messages and left already.
+    /// Whether the connection can be handed out, which a framed connection can once its dialler has tried every rail.
+    /// A raw peer waits for no answer, and so may have sent its messages and left already.
     pub fn is_ready(&self) -> bool {
-        self.0.as_framed().is_none() || (self.0.is_live() && self.has_all_rails())
+        self.0.as_framed().is_none_or(|framed| self.0.is_live() && framed.has_all_rails)
     }
 
     /// For the dialler, when a redial finds another listener at a rail's address. The connection is in use by then, and

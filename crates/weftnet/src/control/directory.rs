@@ -149,7 +149,7 @@ impl Directory {
         }
     }
 
-    /// The counters of connections. Those of memory are left at zero.
+    /// Fills in the manager's counters of connections. The counters of registered memory are left at zero.
     pub fn stats(&self) -> ManagerStats {
         let mut stats = self.totals_of_removed;
         self.entries.iter().for_each(|(_, entry)| stats.add(entry));

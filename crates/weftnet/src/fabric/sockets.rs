@@ -25,7 +25,9 @@ pub struct SocketActivity {
     /// Since the last byte arrived, whether or not it finished a message.
     pub silent_for: Duration,
     pub bytes_delivered: u64,
+    /// The kernel holds bytes that the peer's kernel has not acknowledged.
     pub has_undelivered: bool,
+    /// All that the socket has been given. Unlike `has_undelivered`, this still holds after a reset.
     pub bytes_written: u64,
     pub bytes_received: u64,
     pub round_trip: Duration,

@@ -2,7 +2,6 @@
 
 use std::any::Any;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::{Capabilities, MovePolicy};
 use crate::Address;
@@ -63,14 +62,4 @@ pub enum Receives {
 }
 
 /// Shows that a link is moving while no message or write has finished.
-pub struct LinkActivity {
-    /// Since the last byte arrived.
-    pub silent_for: Duration,
-    pub bytes_delivered: u64,
-    /// The kernel holds bytes that the peer's has not acknowledged.
-    pub has_undelivered: bool,
-    /// All that it has been given. Unlike that flag, this still holds after a reset.
-    pub bytes_written: u64,
-    pub bytes_received: u64,
-    pub round_trip: Duration,
-}
+pub type LinkActivity = crate::fabric::SocketActivity;

@@ -25,7 +25,7 @@ const LARGEST_READ_FROM_CACHE: usize = 2 << 20;
 /// About what a process can expect to keep in the cache that the cores share.
 const CACHED_BYTES: usize = 16 << 20;
 
-/// A block of up to that size is left to the thread that has freed it, while there are fewer spares of its size than this.
+/// A block that fits a core's cache is left to the thread that has freed it, while there are fewer spares of its size than this.
 const LEFT_TO_THEIR_THREADS: usize = 8;
 
 struct SpareBlock {
@@ -33,7 +33,7 @@ struct SpareBlock {
     freed_by: u64,
 }
 
-/// A block that another thread has freed lies in another core's cache, and filling it takes twice as long.
+/// A block that another thread has freed lies in another core's cache, and so is slower to fill.
 fn choose_block(spares: &[SpareBlock], class: usize) -> Option<usize> {
     let newest = spares.len().checked_sub(1)?;
     if class > LARGEST_READ_FROM_CACHE {

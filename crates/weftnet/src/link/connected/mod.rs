@@ -332,15 +332,7 @@ impl Queue for ConnectedQueue {
     }
 
     fn activity(&self, link: LinkId) -> Option<LinkActivity> {
-        let seen = self.links.activity(link)?;
-        Some(LinkActivity {
-            silent_for: seen.silent_for,
-            bytes_delivered: seen.bytes_delivered,
-            has_undelivered: seen.has_undelivered,
-            bytes_written: seen.bytes_written,
-            bytes_received: seen.bytes_received,
-            round_trip: seen.round_trip,
-        })
+        self.links.activity(link)
     }
 
     fn trim_link(&mut self, link: LinkId) {
