@@ -21,6 +21,7 @@ mod timers;
 mod waiting;
 mod watchdog;
 mod watcher;
+mod yield_policy;
 
 // `slot_state.rs` takes its atomics from here, so that `slot_state_model.rs` can give it loom's.
 use std::sync::atomic;

@@ -140,7 +140,7 @@ impl Poller {
                 if self.is_watched[Sleeper::Host as usize].load(Relaxed) {
                     self.watch(Sleeper::Host, false);
                 }
-                if wait == Wait::YieldToLocalPeer && lease.is_peer_local {
+                if wait == Wait::Yield || (wait == Wait::YieldToLocalPeer && lease.is_peer_local) {
                     crate::platform::LockGuard::unlocked(&mut lease, std::thread::yield_now);
                     lease.spin.handle_yield(self.platform.now() - now);
                 }

@@ -5,10 +5,11 @@
 //! this core, or a machine that is crowded.
 //!
 //! In a large transfer through shared memory, a spin also yields the core between its polls, as the peer may need that core to copy.
-//! A spin for a small message never yields. An unrelated thread would take a whole time slice, which is hundreds of round trips.
+//! A spin for a small message never yields. A wait that skips its spin may yield before it sleeps, which [`YieldPolicy`] decides.
 
 use std::time::{Duration, Instant};
 
+use super::yield_policy::YieldPolicy;
 use crate::options::SpinBudget;
 
 /// However bad spinning is, one wait in this many tries it. That costs under a microsecond for each.
@@ -20,7 +21,9 @@ const YIELD_AFTER: Duration = Duration::from_micros(10);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wait {
     Poll,
-    /// Poll. If the peer is on this host, first let other threads run, and call [`SpinPolicy::handle_yield`].
+    /// Let other threads run, call [`SpinPolicy::handle_yield`], and poll.
+    Yield,
+    /// `Yield` if the peer is on this host, and otherwise `Poll`.
     YieldToLocalPeer,
     Sleep,
 }
@@ -32,11 +35,12 @@ pub struct SpinPolicy {
     /// How many spins the last miss has skipped. A miss makes it four times as many, and a hit half.
     backoff: u32,
     spins_to_skip: u32,
+    yields: YieldPolicy,
 }
 
 impl SpinPolicy {
     pub fn new(budget: SpinBudget) -> Self {
-        Self { budget, spinning_since: None, backoff: 0, spins_to_skip: 0 }
+        Self { budget, spinning_since: None, backoff: 0, spins_to_skip: 0, yields: YieldPolicy::default() }
     }
 
     /// The caller has been sending or reading, so the wait starts afresh.
@@ -64,11 +68,15 @@ impl SpinPolicy {
         if self.spinning_since.is_some() {
             self.backoff /= 2;
         }
+        self.yields.handle_traffic();
         self.restart();
     }
 
     pub fn handle_empty_poll(&mut self, is_transferring: bool, now: Instant) -> Wait {
         if self.is_backing_off() {
+            if !self.budget.usual.is_zero() && self.yields.should_yield() {
+                return Wait::Yield;
+            }
             self.skip();
             return Wait::Sleep;
         }
@@ -83,7 +91,11 @@ impl SpinPolicy {
 
     /// A yield that has cost a time slice is a miss, whatever has come meanwhile. Traffic would have woken a sleeping thread sooner.
     pub fn handle_yield(&mut self, time_away: Duration) {
-        if time_away >= self.budget.longest {
+        if self.is_backing_off() {
+            if time_away >= self.budget.usual {
+                self.yields.handle_slow_yield(time_away);
+            }
+        } else if time_away >= self.budget.longest {
             self.handle_miss();
         }
     }
