@@ -6,7 +6,7 @@ import { nameOf } from '../common/address'
 import { nothing, timedOut, watchDeadline } from '../common/deadline'
 import { RAIL } from '../common/diagnostics'
 import { emitIn } from '../common/emitters'
-import { errorAt, errorOf, WeftError } from '../common/errors'
+import { endingAt, errorAt, errorOf, WeftError } from '../common/errors'
 import { deferred, deferredSend, markObserved, warnUnlessObserved } from '../common/promises'
 import type { CloseInfo, ConnectionStats, Deadline } from '../common/types'
 import { Exposures } from '../memory/exposures'
@@ -100,7 +100,7 @@ export class ConnectionState implements ConnectionHandler {
 
   #announceRails(): void {
     const { core } = this.#driver
-    if (!this.#hasForeignRail && core.connections.describe(this.id).hasForeignRail) this.#warnOfForeignRail()
+    if (!this.#hasForeignRail && core.connections.hasForeignRail(this.id)) this.#warnOfForeignRail()
     for (
       let change = core.connections.takeRailChange(this.id);
       change;
@@ -123,10 +123,10 @@ export class ConnectionState implements ConnectionHandler {
       this.#isEndAcknowledged = true
       this.#ended.resolve()
     }
-    if (status.peerEnded) {
+    if (status.peerEnded && !this.hasPeerEnded) {
       this.hasPeerEnded = true
       const why = this.#isClosingHere ? 'the connection is closed' : 'the peer has ended, and sends no more messages'
-      this.receiver.end(errorAt(this.description.remoteAddress, 'ERR_CLOSED', why), true)
+      this.receiver.end(endingAt(this.description.remoteAddress, why), true)
     }
     if (status.closed) this.#finish(status)
     else if (status.peerEnded) this.receiver.handleReadable()
@@ -145,7 +145,7 @@ export class ConnectionState implements ConnectionHandler {
     const error = (own?.error ?? (failure && errorOf(failure)) ?? this.sender.checkSendError() ?? sendError) as
       | WeftError
       | undefined
-    const closedWith = error ?? errorAt(remoteAddress, 'ERR_CLOSED', 'the connection is closed')
+    const closedWith = error ?? endingAt(remoteAddress, 'the connection is closed')
     if (!own) this.#destroyed = undefined
     if (own || this.#hasObserver()) markObserved(error)
 

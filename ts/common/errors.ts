@@ -72,6 +72,18 @@ export function errorAt(address: Address, code: ErrorCode, why: string, options?
   return new WeftError(`${nameOf(address)}: ${why}`, { ...options, code, address })
 }
 
+/**
+ * For an orderly ending, which is seldom thrown. Its stack would show only a poll, and is most of an error's cost.
+ * @internal
+ */
+export function endingAt(address: Address, why: string): WeftError {
+  const { stackTraceLimit } = Error
+  Reflect.set(Error, 'stackTraceLimit', 0)
+  const error = errorAt(address, 'ERR_CLOSED', why)
+  Reflect.set(Error, 'stackTraceLimit', stackTraceLimit)
+  return error
+}
+
 /** @internal */
 export function managerClosed(): WeftError {
   return new WeftError('the manager is closed', { code: 'ERR_CLOSED' })

@@ -3,7 +3,7 @@ import type { AddressParts } from '../binding'
 import type { Multiplexer } from '../channels/multiplexer'
 import { deadlineAmong } from '../common/checks'
 import { watchDeadline } from '../common/deadline'
-import { errorAt, managerClosed } from '../common/errors'
+import { endingAt, managerClosed } from '../common/errors'
 import { deferred } from '../common/promises'
 import { watchSignal } from '../common/signals'
 import { nextIteration } from '../common/timers'
@@ -97,7 +97,7 @@ export class PatternDialler {
       handleRetired: (error) => {
         stopWatching()
         redialler.redial()
-        this.#handleFailure(redialler, error ?? errorAt(remoteAddress, 'ERR_CLOSED', 'the peer is closing'))
+        this.#handleFailure(redialler, error ?? endingAt(remoteAddress, 'the peer is closing'))
         if (isReady) this.#announce('disconnect', remoteAddress)
       },
     })

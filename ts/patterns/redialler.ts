@@ -75,6 +75,7 @@ export class Redialler {
 
   stop(): void {
     this.#cancelTimer()
-    this.#stop.abort()
+    // With no reason, the signal would make a DOMException that nobody sees.
+    this.#stop.abort(null)
   }
 }

@@ -185,8 +185,9 @@ export class ServerSession implements FrameHandler, CallHost {
 
   handleClose(cause: Error | undefined): void {
     const { remoteAddress } = this.multiplexer.link
-    const error = errorAt(remoteAddress, 'ECONNRESET', "the caller's connection is lost", cause && { cause })
     this.#isClosed = true
+    if (!this.#calls.some((call) => call)) return
+    const error = errorAt(remoteAddress, 'ECONNRESET', "the caller's connection is lost", cause && { cause })
     for (const call of this.#calls) call?.abort(error)
   }
 }

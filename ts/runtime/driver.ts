@@ -15,7 +15,7 @@ import { Tasks } from './tasks'
 
 /** A loop of resolved promises never reaches a timer, so after this long it is made to wait for the event loop. */
 export const LONGEST_RUN_MS = 4
-/** While traffic lasts, polls follow each other for this long before the event loop has its next iteration. */
+/** While traffic lasts, polls follow each other for this much of the thread's own time before the event loop's next iteration. */
 const ITERATION_MS = 0.1
 
 const { nodeTiming } = performance
@@ -31,6 +31,7 @@ interface Queries {
     | 'checkLostSend'
     | 'describe'
     | 'failure'
+    | 'hasForeignRail'
     | 'pageCursor'
     | 'progress'
     | 'sendPool'
@@ -244,6 +245,7 @@ export class Driver {
     const count = this.#fastCalls.busyPoll(this.#hasActed, this.#pollsOnce)
     this.#pollsOnce = false
     this.#hasActed = false
+    this.#iterationBegan += this.results[Slot.MicrosecondsYielded] / 1000
     const isPaused = this.results[Slot.IsPaused] !== 0
     this.#dispatch(count)
     if (count === 0 || isPaused) {

@@ -28,7 +28,6 @@ pub struct Description {
     pub shares_memory: bool,
     pub max_message_size: f64,
     pub window: f64,
-    pub has_foreign_rail: bool,
     pub member: Option<String>,
 }
 
@@ -74,9 +73,8 @@ impl Connections {
     #[napi(catch_unwind)]
     pub fn describe(&self, env: Env, connection: f64) -> Result<Description> {
         let shared = self.0.remember(connection).or_throw(&env)?;
-        let (description, mut connection) = ((*shared.description).clone(), shared.lock());
-        let (has_foreign_rail, shares_memory) =
-            (connection.has_foreign_rail, Streams(&mut connection).can_lend_files());
+        let (description, shares_memory) =
+            ((*shared.description).clone(), Streams(&mut shared.lock()).can_lend_files());
         Ok(Description {
             id: description.id,
             transport: description.transport,
@@ -90,7 +88,6 @@ impl Connections {
             shares_memory,
             max_message_size: description.max_message as f64,
             window: description.window as f64,
-            has_foreign_rail,
             member: description.member.map(|member| member_name(member.id)),
         })
     }
@@ -186,6 +183,12 @@ impl Connections {
             silent_ms: stats.silent_for.as_millis() as f64,
             rails: stats.rails.iter().map(rail).collect(),
         })
+    }
+
+    /// Whether a redial has found another listener at the address of one of its rails.
+    #[napi(catch_unwind)]
+    pub fn has_foreign_rail(&self, connection: f64) -> bool {
+        self.0.query(connection, |connection| connection.has_foreign_rail).unwrap_or(false)
     }
 
     #[napi(catch_unwind)]

@@ -45,7 +45,9 @@ impl FastCalls {
         let (has_acted, polls_once): (bool, bool) = (call.argument(0)?, call.argument(1)?);
         self.manager.dead_references.delete(&call.env);
         let slice = if polls_once || self.manager.tasks.has_outcomes() { Duration::ZERO } else { SLICE };
-        Ok(self.put_notices(self.manager.engine.poller().busy_poll(slice, has_acted)))
+        let (outcome, yielded) = self.manager.engine.poller().busy_poll(slice, has_acted);
+        self.put(Slot::MicrosecondsYielded, yielded.as_micros() as u64);
+        Ok(self.put_notices(outcome))
     }
 
     /// Takes what has woken the event loop. Returns how many notices it has put in the results.

@@ -10,6 +10,8 @@ pub enum Slot {
     HasEvents,
     /// After `busyPoll`: it need not be called again until this thread is woken.
     IsPaused,
+    /// After `busyPoll`: how long other threads have had the core.
+    MicrosecondsYielded,
     /// After `takeDelivery`.
     DeliveryKind,
     DeliveryLength,

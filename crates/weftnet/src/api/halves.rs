@@ -45,8 +45,8 @@ impl SendHalf {
 
     /// As [`Connection::send`]. If the future is dropped, the message is either sent whole or not at all.
     #[inline]
-    pub async fn send(&mut self, data: impl AsRef<[u8]>) -> Result<()> {
-        self.send_tagged(data, 0).await
+    pub fn send(&mut self, data: impl AsRef<[u8]>) -> impl Future<Output = Result<()>> {
+        self.send_tagged(data, 0)
     }
 
     /// As [`Connection::send_tagged`]. If the future is dropped, the message is either sent whole or not at all.
@@ -143,6 +143,9 @@ impl ReceiveHalf {
     pub async fn recv(&mut self) -> Result<Option<Message>> {
         if self.pace.count_call() {
             coop::consume_budget().await;
+        }
+        if let Some(message) = self.unread.next_cut() {
+            return Ok(Some(message));
         }
         loop {
             if let Some(message) = self.read(Unread::next) {

@@ -13,9 +13,11 @@ impl Connection {
         if self.0.receive_pace.count_call() {
             tokio::task::coop::consume_budget().await;
         }
-        let at_hand = self.0.read_unread(Unread::next_record);
-        if at_hand.is_some() {
-            return Ok(at_hand);
+        if let Some(message) = self.0.unread.lock().next_cut() {
+            return Ok(Some(message));
+        }
+        if let Some(message) = self.0.read_unread(Unread::next_record) {
+            return Ok(Some(message));
         }
         self.recv_in_order(Unread::next).await
     }

@@ -12,8 +12,8 @@ impl Connection {
     /// If the future is dropped, the message is either sent whole or not at all. To know which, [`reserve`](Self::reserve)
     /// room first.
     #[inline]
-    pub async fn send(&self, data: impl AsRef<[u8]>) -> Result<()> {
-        self.send_tagged(data, 0).await
+    pub fn send(&self, data: impl AsRef<[u8]>) -> impl Future<Output = Result<()>> {
+        self.send_tagged(data, 0)
     }
 
     /// As [`send`](Self::send), with a tag of up to 2^53 - 1. If the future is dropped, the message is either sent whole or not at all.

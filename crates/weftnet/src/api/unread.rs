@@ -53,6 +53,11 @@ impl Rest {
             }
             self.cut_more();
         }
+        self.next_cut()
+    }
+
+    #[inline(always)]
+    fn next_cut(&mut self) -> Option<Message> {
         let Message { data, tag } = self.cut.front()?;
         self.offset += Record { len: data.len(), tag: *tag }.size();
         self.cut.pop_front()
@@ -155,6 +160,16 @@ impl Unread {
 
     pub fn next_len(&self) -> Option<usize> {
         self.skipped.iter().next().map(|message| message.data.len()).or_else(|| self.rest.next_len())
+    }
+
+    /// The next message, if it has been cut already. Reading such a message frees no window.
+    #[inline(always)]
+    pub fn next_cut(&mut self) -> Option<Message> {
+        if self.rest.cut.is_empty() || !self.skipped.is_empty() {
+            return None;
+        }
+        self.messages_read += 1;
+        self.rest.next_cut()
     }
 
     /// The next message, if it is a small one that no tagged read has skipped.

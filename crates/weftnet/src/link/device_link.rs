@@ -79,7 +79,7 @@ impl DeviceLink {
 
     /// Must come before the first message that has a head.
     pub fn prepare_heads(&mut self) -> Result<()> {
-        let heads = Pool::new(HEADS)?;
+        let heads = Pool::recycled(HEADS)?;
         self.register_pool(&heads)?;
         self.heads = Some(heads);
         Ok(())

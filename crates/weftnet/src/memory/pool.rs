@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::block::{take_spare_or_new_mapping, unregister_and_keep_mapping};
 use super::span::Owner;
 use super::{CACHE_LINE, Memory, SpanMut};
 use crate::error::check_range;
@@ -64,22 +65,29 @@ pub struct Pool {
     memory: Arc<Memory>,
     size: PoolSize,
     free: Mutex<Free>,
+    /// Its mapping goes to the spares when it is dropped.
+    is_recycled: bool,
 }
 
 impl Pool {
     pub fn new(size: PoolSize) -> Result<Arc<Self>> {
         let bytes = size.size.checked_next_multiple_of(CACHE_LINE).and_then(|stride| stride.checked_mul(size.count));
-        Ok(Self::in_memory(Memory::zeroed(bytes.unwrap_or(usize::MAX))?, size))
+        Ok(Self::in_memory(Memory::zeroed(bytes.unwrap_or(usize::MAX))?, size, false))
+    }
+
+    /// A small pool whose bytes no user sees, and no peer is given a key to. Its buffers may hold the bytes of an earlier pool.
+    pub fn recycled(size: PoolSize) -> Result<Arc<Self>> {
+        Ok(Self::in_memory(take_spare_or_new_mapping(size.count * stride(size))?, size, true))
     }
 
     /// A pool that other processes can be let to read.
     pub(super) fn in_sealed_file(size: PoolSize) -> Result<Arc<Self>> {
-        Ok(Self::in_memory(Memory::in_sealed_file(size.count * stride(size))?, size))
+        Ok(Self::in_memory(Memory::in_sealed_file(size.count * stride(size))?, size, false))
     }
 
-    fn in_memory(memory: Arc<Memory>, size: PoolSize) -> Arc<Self> {
+    fn in_memory(memory: Arc<Memory>, size: PoolSize, is_recycled: bool) -> Arc<Self> {
         let free = Free { indices: (0..size.count as u32).rev().collect(), fewest: size.count, empty_since: None };
-        Arc::new(Self { memory, size, free: free.into() })
+        Arc::new(Self { memory, size, free: free.into(), is_recycled })
     }
 
     pub fn size(&self) -> PoolSize {
@@ -168,9 +176,11 @@ impl Pool {
 }
 
 impl Drop for Pool {
-    /// JavaScript may keep the mapping until its next garbage collection, but need not keep it resident.
     fn drop(&mut self) {
-        if Arc::strong_count(&self.memory) > 1 {
+        if self.is_recycled {
+            unregister_and_keep_mapping(&self.memory);
+        } else if Arc::strong_count(&self.memory) > 1 {
+            // JavaScript may keep the mapping until its next garbage collection, but need not keep it resident.
             self.trim();
         }
     }

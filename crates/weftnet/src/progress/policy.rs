@@ -102,17 +102,17 @@ impl Poller {
 /// Polling.
 impl Poller {
     /// Polls for at most `slice`, and less if there are notices or polling does not pay. `has_acted` says that the
-    /// caller has sent or read since its last call.
-    pub fn busy_poll(&self, slice: Duration, has_acted: bool) -> PollOutcome {
-        let mut now = self.platform.now();
+    /// caller has sent or read since its last call. Returns also how long the thread has yielded its core.
+    pub fn busy_poll(&self, slice: Duration, has_acted: bool) -> (PollOutcome, Duration) {
+        let (mut now, mut yielded) = (self.platform.now(), Duration::ZERO);
         let (end, mut lease) = (now + slice, self.lease.lock());
         if has_acted {
             lease.spin.restart();
         } else if lease.spin.is_backing_off() && self.has_background_notices(&mut lease, now) {
             lease.spin.skip();
-            return PollOutcome::BackgroundNotices;
+            return (PollOutcome::BackgroundNotices, yielded);
         }
-        loop {
+        let outcome = loop {
             if !self.is_leased() {
                 self.start_lease(&mut lease);
             }
@@ -124,7 +124,7 @@ impl Poller {
             lease = self.lease.lock();
             if findings.has_notices || self.host_has_notices() {
                 lease.spin.handle_traffic();
-                return PollOutcome::Notices;
+                break PollOutcome::Notices;
             }
             if findings.has_traffic {
                 lease.spin.handle_traffic();
@@ -134,7 +134,7 @@ impl Poller {
                 if wait == Wait::Sleep {
                     drop(lease);
                     self.pause(PagePolicy::Release);
-                    return if self.host_has_notices() { PollOutcome::Notices } else { PollOutcome::Paused };
+                    break if self.host_has_notices() { PollOutcome::Notices } else { PollOutcome::Paused };
                 }
                 // The host polls in a loop, so traffic need not wake its event loop.
                 if self.is_watched[Sleeper::Host as usize].load(Relaxed) {
@@ -142,14 +142,17 @@ impl Poller {
                 }
                 if wait == Wait::Yield || (wait == Wait::YieldToLocalPeer && lease.is_peer_local) {
                     crate::platform::LockGuard::unlocked(&mut lease, std::thread::yield_now);
-                    lease.spin.handle_yield(self.platform.now() - now);
+                    let time_away = self.platform.now() - now;
+                    lease.spin.handle_yield(time_away);
+                    yielded += time_away;
                 }
             }
             if now >= end {
-                return PollOutcome::OutOfTime;
+                break PollOutcome::OutOfTime;
             }
             now = self.platform.now();
-        }
+        };
+        (outcome, yielded)
     }
 
     /// During a transfer the host takes the lease at once. Each call that it made without one would wait for a long poll.

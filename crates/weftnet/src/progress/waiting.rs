@@ -114,7 +114,7 @@ impl Poller {
         let mut has_paused = scopeguard::guard(false, |has_paused| self.stop_polling(wait, has_paused));
         let mut has_acted = true;
         loop {
-            *has_paused = self.busy_poll(SLICE, has_acted) == PollOutcome::Paused;
+            *has_paused = self.busy_poll(SLICE, has_acted).0 == PollOutcome::Paused;
             if *has_paused || is_raised() {
                 return !*has_paused;
             }

@@ -148,7 +148,7 @@ impl PageWriter {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn write_record(mut room: VolatileSliceMut<'_>, record: Record, parts: &[VolatileSlice<'_>]) {
     if !record.len.is_multiple_of(8) {
         // Padding must not carry what the page held before.

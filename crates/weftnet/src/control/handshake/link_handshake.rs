@@ -368,7 +368,7 @@ fn open_link(
         Some(shared) => Receives::Shared(PoolSize { size: settings.hello.max_page.max(HANDSHAKE_PAGE), ..shared }),
         None => {
             let pages = Handshake::pages(settings.secret.is_some());
-            let first = Pool::new(PoolSize { count: pages, size: HANDSHAKE_PAGE })?;
+            let first = Pool::recycled(PoolSize { count: pages, size: HANDSHAKE_PAGE })?;
             Receives::Own { first, depth: pages + settings.own_receives(&request.capabilities).count }
         }
     };

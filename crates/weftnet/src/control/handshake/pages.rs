@@ -18,7 +18,7 @@ pub fn send_page(context: &Context, link: &mut OpenLink, page: &[u8]) -> Result<
 
 pub fn post_handshake_receives(link: &mut OpenLink, count: usize) -> Result<()> {
     let Some(device) = link.device() else { return Ok(()) };
-    let pool = Pool::new(PoolSize { count, size: HANDSHAKE_PAGE })?;
+    let pool = Pool::recycled(PoolSize { count, size: HANDSHAKE_PAGE })?;
     device.post_receives(&|| pool.take())
 }
 
