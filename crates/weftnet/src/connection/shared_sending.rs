@@ -34,7 +34,9 @@ impl Quickly {
 impl SharedConnection {
     /// Sends a small message by the quickest way: into the open page during a burst, and otherwise straight to the link.
     /// `is_next` says that no [`Self::send`] is under way.
-    #[inline]
+    ///
+    /// Inlined into a future, this would keep its pointers in memory, and load them again after each store.
+    #[inline(never)]
     pub fn send_quickly(&self, data: &[u8], tag: u64, is_next: impl Fn() -> bool) -> Quickly {
         let Some(writer) = &self.writer else { return Quickly::Refused };
         if !writer.is_corked() && self.send_alone(data, tag, &is_next) {
@@ -49,7 +51,7 @@ impl SharedConnection {
     }
 
     /// As [`Self::send_quickly`], for a sole writer, which takes no lock during a burst. `page` is from [`Self::open_page`].
-    #[inline]
+    #[inline(never)]
     pub fn send_quickly_as_sole_writer(&self, page: Option<&Target>, data: &[u8], tag: u64) -> Quickly {
         let Some(writer) = &self.writer else { return Quickly::Refused };
         if !writer.is_corked() && self.send_alone(data, tag, || true) {

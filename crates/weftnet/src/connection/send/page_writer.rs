@@ -42,12 +42,15 @@ pub struct SharedPage {
 }
 
 impl SharedPage {
-    /// Returns how many have been packed since the page last sent.
+    /// Returns whether the messages packed since the page last sent are still too few to make a burst. After that, none are counted.
     #[inline]
-    pub fn note_packed(&self, count: usize) -> usize {
-        let packed = self.packed_since.load(Relaxed).saturating_add(count);
-        self.packed_since.store(packed, Relaxed);
-        packed
+    pub fn note_packed(&self, count: usize) -> bool {
+        let packed = self.packed_since.load(Relaxed);
+        let is_counted = packed < MESSAGES_THAT_MAKE_A_BURST;
+        if is_counted {
+            self.packed_since.store(packed + count, Relaxed);
+        }
+        is_counted
     }
 
     /// Returns whether the page had sent in this burst already, and a [`PageWriter`] has packed since.
@@ -107,6 +110,7 @@ impl PageWriter {
         is_next: bool,
         join_burst: impl FnOnce() -> BurstNumber,
     ) -> Packed {
+        let (shared, cursor) = (&*self.page, &*self.cursor);
         let is_written = is_next && page.is_some_and(|page| self.write(page, data, tag));
         // The cork must be read after the record has been published. See `PageCursor`.
         compiler_fence(SeqCst);
@@ -114,11 +118,11 @@ impl PageWriter {
         if !is_written && page.is_some() {
             return Packed::No;
         }
-        let is_timed = self.page.note_packed(1) <= MESSAGES_THAT_MAKE_A_BURST && self.cursor.is_corked();
-        if is_timed && join_burst() != self.page.burst.load(Relaxed) {
-            self.cursor.uncork();
+        let is_timed = shared.note_packed(1) && cursor.is_corked();
+        if is_timed && join_burst() != shared.burst.load(Relaxed) {
+            cursor.uncork();
         }
-        match (is_written, self.cursor.is_corked()) {
+        match (is_written, cursor.is_corked()) {
             (false, _) => Packed::No,
             (true, true) => Packed::Corked,
             (true, false) => Packed::Uncorked,
@@ -136,14 +140,15 @@ impl PageWriter {
 
     #[inline(always)]
     fn write(&self, page: &Target, data: &[u8], tag: u64) -> bool {
-        let (record, (position, limit)) = (Record { len: data.len(), tag }, self.cursor.room());
+        let (record, cursor) = (Record { len: data.len(), tag }, &*self.cursor);
+        let (position, limit) = cursor.room();
         if !self.accepts(data.len(), tag) || position + record.size() > limit {
             return false;
         }
         let room = page.as_volatile_mut().skip(position.wrapping_sub(page.offset()));
         room.prefetch(record.size() + PREFETCH_DISTANCE);
         write_record(room, record, &[data.into()]);
-        self.cursor.publish(position + record.size());
+        cursor.publish(position + record.size());
         true
     }
 }
