@@ -10,6 +10,8 @@ mod policy;
 mod poller;
 mod pollers;
 mod run_list;
+#[cfg(test)]
+mod slot_move_model;
 mod slot_state;
 #[cfg(test)]
 mod slot_state_model;
@@ -23,7 +25,7 @@ mod watchdog;
 mod watcher;
 mod yield_policy;
 
-// `slot_state.rs` takes its atomics from here, so that `slot_state_model.rs` can give it loom's.
+// `slot_state.rs` takes its atomics from here, so that its models can give it loom's.
 use std::sync::atomic;
 
 pub use bursts::{BurstNumber, Bursts};

@@ -68,7 +68,10 @@ impl SpinPolicy {
         if self.spinning_since.is_some() {
             self.backoff /= 2;
         }
-        self.yields.handle_traffic();
+        // The peer may have a core of its own by now, and then a spin is quicker than a yield.
+        if self.yields.handle_traffic() {
+            self.skip();
+        }
         self.restart();
     }
 
@@ -122,8 +125,11 @@ mod tests {
     fn wait(spin: &mut SpinPolicy, gap: Duration) -> Duration {
         let (start, mut spent) = (Instant::now(), Duration::ZERO);
         while spent < gap {
-            let Wait::Poll = spin.handle_empty_poll(false, start + spent) else { break };
-            spent += STEP;
+            match spin.handle_empty_poll(false, start + spent) {
+                Wait::Poll => spent += STEP,
+                Wait::Yield => {}
+                Wait::YieldToLocalPeer | Wait::Sleep => break,
+            }
         }
         spin.handle_traffic();
         spent
@@ -155,9 +161,19 @@ mod tests {
     }
 
     #[test]
+    fn a_wait_after_a_miss_yields_and_a_later_wait_spins_again_though_the_yield_has_paid() {
+        let mut spin = policy();
+        wait(&mut spin, BUDGET * 10);
+        assert_eq!(spin.handle_empty_poll(false, Instant::now()), Wait::Yield);
+        spin.handle_traffic();
+        assert_eq!(spin.handle_empty_poll(false, Instant::now()), Wait::Poll);
+    }
+
+    #[test]
     fn a_budget_of_zero_never_spins() {
         let mut spin = SpinPolicy::new(SpinBudget::at_most(Duration::ZERO));
         assert_eq!(spin.handle_empty_poll(true, Instant::now()), Wait::Sleep);
+        assert_eq!(spin.handle_empty_poll(true, Instant::now()), Wait::Sleep, "nor does it yield");
     }
 
     #[test]

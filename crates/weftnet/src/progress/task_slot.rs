@@ -1,4 +1,4 @@
-//! A task's place with its poller.
+//! A task's place with its poller. `slot_move_model.rs` checks a move between pollers with loom.
 
 use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};

@@ -35,12 +35,14 @@ impl YieldPolicy {
         false
     }
 
-    /// A poll has found something.
+    /// A poll has found something. Returns whether that ends a wait that has yielded.
     #[inline]
-    pub fn handle_traffic(&mut self) {
-        if std::mem::take(&mut self.yields_in_this_wait) > 0 {
+    pub fn handle_traffic(&mut self) -> bool {
+        let has_yielded = std::mem::take(&mut self.yields_in_this_wait) > 0;
+        if has_yielded {
             self.book(SAVED_BY_A_HIT);
         }
+        has_yielded
     }
 
     /// A yield has lasted longer than a spin would have.
