@@ -15,8 +15,10 @@ import { Tasks } from './tasks'
 
 /** A loop of resolved promises never reaches a timer, so after this long it is made to wait for the event loop. */
 export const LONGEST_RUN_MS = 4
-/** While traffic lasts, polls follow each other for this much of the thread's own time before the event loop's next iteration. */
+/** While traffic lasts, polls follow each other for this long before the event loop has its next iteration. */
 const ITERATION_MS = 0.1
+/** Time in which the thread has yielded its core does not count towards that, up to this much. */
+const MOST_YIELDED_MS = 0.4
 
 const { nodeTiming } = performance
 
@@ -81,6 +83,7 @@ export class Driver {
   /** The poll that is scheduled is that of `#afterReadable`. */
   #isHandlingReadable = false
   #iterationBegan = 0
+  #yieldedMs = 0
   #runningSince = 0
   #idleTime = 0
   #refs = 0
@@ -205,6 +208,7 @@ export class Driver {
 
   #countIteration(): void {
     this.iterations++
+    this.#yieldedMs = 0
     this.#runningSince = 0
   }
 
@@ -235,7 +239,8 @@ export class Driver {
   readonly #pollAfterPromises = (): void => process.nextTick(this.#pollAgain)
 
   readonly #pollAgain = (): void => {
-    const hasTime = !this.#pollsOnce && now() - this.#iterationBegan < ITERATION_MS
+    const ownMs = now() - this.#iterationBegan - Math.min(this.#yieldedMs, MOST_YIELDED_MS)
+    const hasTime = !this.#pollsOnce && ownMs < ITERATION_MS
     if (hasTime) void RESOLVED.then(this.#poll)
   }
 
@@ -245,7 +250,7 @@ export class Driver {
     const count = this.#fastCalls.busyPoll(this.#hasActed, this.#pollsOnce)
     this.#pollsOnce = false
     this.#hasActed = false
-    this.#iterationBegan += this.results[Slot.MicrosecondsYielded] / 1000
+    this.#yieldedMs += this.results[Slot.MicrosecondsYielded] / 1000
     const isPaused = this.results[Slot.IsPaused] !== 0
     this.#dispatch(count)
     if (count === 0 || isPaused) {

@@ -10,7 +10,6 @@ use super::runtime::Runtime;
 use super::{Caller, Connection, ListenOptions};
 use crate::control::{self, CallerLimits, Control, ListenerEvent, Listening};
 use crate::error::closed;
-use crate::progress::Signal;
 use crate::{Address, Result};
 
 /// Takes callers. Dropping it stops listening, and leaves open the connections that have been accepted.
@@ -20,7 +19,6 @@ pub struct Listener(pub(super) Arc<ListenerInner>);
 pub(super) struct ListenerInner {
     pub runtime: Arc<Runtime>,
     pub opened: Listening,
-    signal: Arc<Signal>,
     admitter: Option<Admitter>,
     on_rejection: Option<OnRejection>,
     is_closed: Mutex<bool>,
@@ -40,7 +38,6 @@ impl Listener {
         let open = async move {
             let opened = control::listen(owner.control(), addresses, connection, limits, is_mesh).await?;
             let inner = Arc::new(ListenerInner {
-                signal: opened.signal.clone(),
                 runtime: owner.clone(),
                 opened,
                 admitter,
@@ -66,7 +63,7 @@ impl Listener {
     /// The next connection. Dropping the future loses none. Callers that fail their handshake go to
     /// [`on_rejection`](ListenOptions::on_rejection) and to the log.
     pub async fn accept(&self) -> Result<Connection> {
-        let ListenerInner { runtime, opened, signal, admitter, on_rejection, is_closed } = &*self.0;
+        let ListenerInner { runtime, opened, admitter, on_rejection, is_closed } = &*self.0;
         loop {
             let next = |control: &mut Control| {
                 let mut is_closed = is_closed.lock();
@@ -74,7 +71,7 @@ impl Listener {
                 *is_closed |= matches!(event, ListenerEvent::Closed);
                 Some(event)
             };
-            match signal.until(|| runtime.control().with(next).transpose()).await? {
+            match opened.signal.until(|| runtime.control().with(next).transpose()).await? {
                 ListenerEvent::Connection(id) => return Connection::new(runtime, id),
                 ListenerEvent::Caller { handshake, remote, metadata, certificate } => {
                     if let Some(admitter) = admitter {

@@ -1,8 +1,8 @@
 //! Lets links join a connection as its rails: at its start, later, and in place of those that it has lost.
 
 use super::rail_link::RailLink;
+use super::rail_set::cannot_take;
 use super::state::Connection;
-use crate::error::closed;
 use crate::link::{LinkInfo, OpenLink};
 use crate::protocol::{Frame, RailId, RailTerms};
 use crate::{Address, Error, ErrorKind, Result};
@@ -14,10 +14,6 @@ pub struct Join {
     pub generation: u32,
     /// How many pages the peer has had by the rail's earlier links.
     pub pages_received: u16,
-}
-
-fn cannot_take() -> Error {
-    closed("the connection cannot take the rail")
 }
 
 /// A connection, as the control plane sees it.

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use super::rail_link::RailLink;
-use crate::Result;
 use crate::error::{closed, incapable};
 use crate::link::{Capabilities, LinkInfo};
 use crate::memory::Span;
 use crate::protocol::{RailId, Session};
 use crate::rma::DeviceId;
+use crate::{Error, Result};
 
 /// From this size on, registering a block for one message costs less than copying the message out of pages.
 const PLACED_MESSAGE: usize = 1 << 20;
@@ -101,7 +101,7 @@ impl RailSet {
     /// Says why a link cannot become this rail. `is_late` says that the connection is in use already.
     pub fn check(&self, rail: RailId, link: &LinkInfo, is_late: bool) -> Result<()> {
         if self.has_link(rail) {
-            return Err(closed("the connection cannot take the rail"));
+            return Err(cannot_take());
         }
         let has_keys = self.limits.has_remote_memory && link.capabilities.keeps_keys;
         if has_keys && self.devices.get(&rail).is_some_and(|device| *device != link.device) {
@@ -121,4 +121,8 @@ impl RailSet {
         self.limits = self.limits.with(&link.link.info.capabilities);
         self.links.push(link);
     }
+}
+
+pub fn cannot_take() -> Error {
+    closed("the connection cannot take the rail")
 }

@@ -10,9 +10,7 @@ use super::stats::{ConnectionStats, RailStats, WaitingFor};
 use super::status::{Notices, Status};
 use crate::link::AUTO;
 use crate::protocol::RailBytes;
-
-/// What an empty message takes of the window.
-const SMALLEST_CHARGE: u64 = 8;
+use crate::protocol::record::SMALLEST_CHARGE;
 
 impl Connection {
     pub fn status(&self) -> Status {

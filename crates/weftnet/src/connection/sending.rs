@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::send::{
-    Awaited, Interrupted, Outgoing, Overflow, PageCursor, PageWriter, Polled, SendBuffers, SendOutcome, refused_by_peer,
+    Awaited, Interrupted, Outgoing, PageCursor, PageWriter, Polled, SendBuffers, SendOutcome, refused_by_peer,
 };
 use super::state::{Connection, Kind};
 use crate::error::{closed, incapable};
@@ -179,7 +179,7 @@ impl Connection {
         let Some(buffers) = &mut self.sender.buffers else { return Err(self.closed_error().into()) };
         let outcome = match &mut self.kind {
             Kind::Framed(framed) => framed.send_zero_copy(&self.io, buffers, parts, tag, polled),
-            Kind::Raw(raw) => raw.send(buffers, parts, Overflow::StageWithoutBuffer, polled),
+            Kind::Raw(raw) => raw.send(buffers, parts, polled),
         };
         match outcome {
             Ok(SendOutcome::Blocked(awaited)) => {

@@ -16,6 +16,7 @@ use crate::error::closed;
 use crate::link::{Look, OpenLink};
 use crate::memory::Span;
 use crate::progress::Urgency;
+use crate::protocol::record::SMALLEST_CHARGE;
 use crate::protocol::{Ending, Inbox, MAX_RAILS, Session};
 use crate::{Error, ErrorKind, Result};
 
@@ -332,7 +333,7 @@ impl Connection {
             Kind::Raw(raw) => raw.bytes_sent,
         };
         // Empty messages take room too.
-        let moved = sent + self.inbox().bytes + 8 * self.inbox().messages;
+        let moved = sent + self.inbox().bytes + SMALLEST_CHARGE * self.inbox().messages;
         self.usage.survey(moved) && !self.is_closed
     }
 

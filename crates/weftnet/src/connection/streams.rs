@@ -39,8 +39,8 @@ impl Streams<'_> {
 
     /// Whether a small message for this stream may be sent on stream 0.
     pub(super) fn is_clear(&self, stream: StreamId) -> bool {
-        let streams = self.0.as_framed().map(|framed| &framed.session);
-        streams.is_some_and(|session| !session.has_waiting_records() && session.first_unsent(stream).is_none())
+        let session = self.0.as_framed().map(|framed| &framed.session);
+        session.is_some_and(|session| !session.has_waiting_records() && session.first_unsent(stream).is_none())
     }
 
     /// For the page's writer. Copies a message of less than `LARGE_MESSAGE` bytes.

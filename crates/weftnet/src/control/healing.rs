@@ -28,7 +28,7 @@ impl Directory {
         }
     }
 
-    /// Completes when one of the connection's links has closed, or it has. `None` if it has ended already.
+    /// Completes at the connection's next news, such as the close of a link or of the whole connection. `None` if it has ended.
     pub fn link_closed(&self, id: ConnectionId) -> Option<OwnedNotified> {
         self.join_terms(id).map(|terms| terms.changed.clone().notified_owned())
     }

@@ -9,10 +9,11 @@ use crate::progress::Signal;
 use crate::protocol::MemberId;
 use crate::{Address, ConnectionOptions, Error, ErrorKind, Protocol, Result};
 
-/// A listener that is open, and its id if it is a mesh member.
+/// A listener that is open.
 pub struct Listening {
     pub id: ListenerId,
     pub addresses: Vec<Address>,
+    /// Set if the listener is a mesh member.
     pub member: Option<MemberId>,
     /// It is raised when the listener has events, unless the host has a notice board.
     pub signal: Arc<Signal>,

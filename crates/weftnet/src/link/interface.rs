@@ -35,7 +35,7 @@ pub trait Link: Send {
     /// Sees that the next event wakes the owner. Returns how long the owner may leave the link alone.
     fn arm(&mut self, rest: Rest) -> Sleep;
 
-    /// [`LinkEvent::Closed`] follows, after whatever had arrived. What has not been sent may be lost.
+    /// [`LinkEvent::Closed`] follows. What has not been sent, or has arrived and not been taken, may be lost.
     fn close(&mut self);
 
     /// Gives back memory that the link keeps in case it is needed again. An idle link gives back its buffers' memory too.

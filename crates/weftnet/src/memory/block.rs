@@ -81,17 +81,6 @@ pub(super) fn take_spare_mapping(size: usize) -> Option<Arc<Memory>> {
     MAPPINGS.lock().take(size)
 }
 
-/// A mapping that may hold the bytes of its last use. Mapping and unmapping would be a tenth of a short connection's cost.
-pub(super) fn take_spare_or_new_mapping(size: usize) -> Result<Arc<Memory>> {
-    take_spare_mapping(size).map_or_else(|| Memory::zeroed(size), Ok)
-}
-
-/// For a mapping that has no spans left. A spare must not keep a device open.
-pub(super) fn unregister_and_keep_mapping(memory: &Arc<Memory>) {
-    memory.unregister();
-    keep_spare_mapping(memory);
-}
-
 pub(super) fn keep_spare_mapping(memory: &Arc<Memory>) {
     keep(&MAPPINGS, memory.size(), memory.clone());
 }

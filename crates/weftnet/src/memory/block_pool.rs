@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::block::{take_spare_or_new_mapping, unregister_and_keep_mapping};
+use super::block::take_spare_mapping;
 use super::span::Owner;
 use super::{Block, Memory, PoolSize, SpanMut};
 use crate::Result;
@@ -20,9 +20,9 @@ pub struct BlockPool {
 }
 
 impl BlockPool {
-    /// Its first buffers are spares or untouched, so a link that gets no large page adds nothing to the memory in use.
+    /// Its first buffers are untouched, so a link that gets no large page costs no memory.
     pub fn new(PoolSize { count, size }: PoolSize) -> Result<Arc<Self>> {
-        let free = (0..count).map(|_| take_spare_or_new_mapping(size)).collect::<Result<Vec<_>>>()?;
+        let free = (0..count).map(|_| Memory::zeroed(size)).collect::<Result<Vec<_>>>()?;
         Ok(Arc::new(Self { size, free: free.into() }))
     }
 
@@ -41,12 +41,6 @@ impl BlockPool {
     }
 }
 
-impl Drop for BlockPool {
-    fn drop(&mut self) {
-        self.free.get_mut().iter().for_each(unregister_and_keep_mapping);
-    }
-}
-
 impl SpanMut {
     /// Takes a received buffer out of its [`BlockPool`], which gets another, and gives its bytes from `start` on.
     ///
@@ -59,7 +53,9 @@ impl SpanMut {
         }
         let Some(owner) = self.sole_owner() else { return Err(self) };
         let Owner::BlockPool(pool) = owner else { return Err(self) };
-        let Ok(replacement) = take_spare_or_new_mapping(size) else { return Err(self) };
+        let Ok(replacement) = take_spare_mapping(size).map_or_else(|| Memory::zeroed(size), Ok) else {
+            return Err(self);
+        };
         pool.put_back(replacement);
         *owner = Owner::Block;
         // The message may outlive its manager, and must not keep the device open.

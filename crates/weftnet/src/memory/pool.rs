@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::block::{take_spare_or_new_mapping, unregister_and_keep_mapping};
+use super::block::{keep_spare_mapping, take_spare_mapping};
 use super::span::Owner;
 use super::{CACHE_LINE, Memory, SpanMut};
 use crate::error::check_range;
@@ -75,9 +75,15 @@ impl Pool {
         Ok(Self::in_memory(Memory::zeroed(bytes.unwrap_or(usize::MAX))?, size, false))
     }
 
-    /// A small pool whose bytes no user sees, and no peer is given a key to. Its buffers may hold the bytes of an earlier pool.
+    /// For a link's own small pools, which no user is given. Mapping and unmapping those would cost more than zeroing a spare.
     pub fn recycled(size: PoolSize) -> Result<Arc<Self>> {
-        Ok(Self::in_memory(take_spare_or_new_mapping(size.count * stride(size))?, size, true))
+        let len = size.count * stride(size);
+        // A provider may give the peer a key to the whole pool, so nothing of another connection's may be left there.
+        let spare = take_spare_mapping(len).inspect(|spare| {
+            // SAFETY: the memory has left the spares, and has no other span.
+            unsafe { SpanMut::new(spare, 0, len, Owner::Nobody) }.fill(0);
+        });
+        Ok(Self::in_memory(spare.map_or_else(|| Memory::zeroed(len), Ok)?, size, true))
     }
 
     /// A pool that other processes can be let to read.
@@ -178,7 +184,9 @@ impl Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         if self.is_recycled {
-            unregister_and_keep_mapping(&self.memory);
+            // A spare must not keep a device open.
+            self.unregister();
+            keep_spare_mapping(&self.memory);
         } else if Arc::strong_count(&self.memory) > 1 {
             // JavaScript may keep the mapping until its next garbage collection, but need not keep it resident.
             self.trim();
@@ -202,6 +210,18 @@ mod tests {
         unsafe { buffer.memory().share_with_javascript() };
         assert!(buffer.as_volatile_mut().write_at(0, b"copied"[..].into()));
         buffer[0] = 1;
+    }
+
+    #[test]
+    fn a_recycled_pool_has_the_mapping_of_the_last_and_none_of_its_bytes() {
+        let (_keeper, size) = (crate::memory::SpareKeeper::new(), PoolSize { count: 1, size: 7 * CACHE_LINE });
+        let mut first = Pool::recycled(size).unwrap().take().unwrap();
+        first.fill(1);
+        let memory = Arc::downgrade(first.memory());
+        drop(first);
+        let second = Pool::recycled(size).unwrap().take().unwrap();
+        assert_eq!(Arc::as_ptr(second.memory()), memory.as_ptr());
+        assert!(second.iter().all(|byte| *byte == 0));
     }
 
     #[test]

@@ -140,7 +140,8 @@ impl Poller {
                 if self.is_watched[Sleeper::Host as usize].load(Relaxed) {
                     self.watch(Sleeper::Host, false);
                 }
-                if wait == Wait::Yield || (wait == Wait::YieldToLocalPeer && lease.is_peer_local) {
+                let may_yield = wait == Wait::Yield || (wait == Wait::YieldToLocalPeer && lease.is_peer_local);
+                if may_yield && now < end {
                     crate::platform::LockGuard::unlocked(&mut lease, std::thread::yield_now);
                     let time_away = self.platform.now() - now;
                     lease.spin.handle_yield(time_away);

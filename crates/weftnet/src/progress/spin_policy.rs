@@ -92,12 +92,10 @@ impl SpinPolicy {
         if is_transferring && now - since >= YIELD_AFTER { Wait::YieldToLocalPeer } else { Wait::Poll }
     }
 
-    /// A yield that has cost a time slice is a miss, whatever has come meanwhile. Traffic would have woken a sleeping thread sooner.
+    /// In a spin, a yield that has cost a time slice is a miss, whatever has come meanwhile. Traffic would have woken a sleeping thread sooner.
     pub fn handle_yield(&mut self, time_away: Duration) {
         if self.is_backing_off() {
-            if time_away >= self.budget.usual {
-                self.yields.handle_slow_yield(time_away);
-            }
+            self.yields.handle_yield(time_away);
         } else if time_away >= self.budget.longest {
             self.handle_miss();
         }

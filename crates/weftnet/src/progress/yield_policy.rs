@@ -8,6 +8,8 @@ use std::time::Duration;
 
 /// The scheduler may pass the peer over, if the peer has had more than its share of the core.
 const YIELDS_IN_A_WAIT: u32 = 4;
+/// A yield that lasts this long has gone to an unrelated thread, or to a peer so slow that a sleep would add little.
+const SLOW_YIELD: Duration = Duration::from_micros(200);
 /// About what a sleep and a wake-up cost beyond a yield. Amounts are in microseconds.
 const SAVED_BY_A_HIT: i64 = 8;
 /// Yields that bring nothing are quick, but are charged this much so that sparse traffic seldom tries them.
@@ -45,9 +47,10 @@ impl YieldPolicy {
         has_yielded
     }
 
-    /// A yield has lasted longer than a spin would have.
-    pub fn handle_slow_yield(&mut self, time_away: Duration) {
-        self.book(-time_away.as_micros().try_into().unwrap_or(LARGEST_BALANCE));
+    pub fn handle_yield(&mut self, time_away: Duration) {
+        if time_away >= SLOW_YIELD {
+            self.book(-time_away.as_micros().try_into().unwrap_or(LARGEST_BALANCE));
+        }
     }
 
     fn book(&mut self, amount: i64) {
@@ -68,7 +71,7 @@ mod tests {
             if policy.should_yield() {
                 yields += 1;
                 if yields % slow_one_in == 0 {
-                    policy.handle_slow_yield(TIME_SLICE);
+                    policy.handle_yield(TIME_SLICE);
                 }
             }
             policy.handle_traffic();
@@ -97,7 +100,7 @@ mod tests {
     #[test]
     fn yields_come_back_after_a_long_stop() {
         let mut policy = YieldPolicy::default();
-        policy.handle_slow_yield(Duration::MAX);
+        policy.handle_yield(Duration::MAX);
         assert_eq!(count_yields(&mut policy, LARGEST_BALANCE as usize + 10, usize::MAX), 10);
     }
 }

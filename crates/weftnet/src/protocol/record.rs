@@ -6,6 +6,8 @@ use crate::memory::VolatileSlice;
 /// In the first word, says that the tag's upper half follows.
 const WIDE_TAG: u32 = 1 << 31;
 pub const MAX_HEADER: usize = 16;
+/// What an empty message takes of the window.
+pub const SMALLEST_CHARGE: u64 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Record {

@@ -26,7 +26,6 @@ impl Raw {
         &mut self,
         buffers: &mut SendBuffers,
         parts: &[Part<'_>],
-        overflow: Overflow,
         polled: Polled,
     ) -> Result<SendOutcome, Interrupted> {
         let carrier = self.carrier.as_ref().ok_or_else(|| closed("the connection is closed"))?;
@@ -38,7 +37,7 @@ impl Raw {
         let spans = if is_gathered && copied_len == 0 {
             gather(parts, None)
         } else {
-            let buffer = take_buffer(buffers, copied_len, overflow, polled)?;
+            let buffer = take_buffer(buffers, copied_len, Overflow::StageWithoutBuffer, polled)?;
             let Some(buffer) = buffer else { return Ok(SendOutcome::Blocked(Awaited::Buffer)) };
             if is_gathered { gather(parts, Some(buffer)) } else { vec![concatenate(parts, buffer)] }
         };

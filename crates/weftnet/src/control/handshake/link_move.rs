@@ -70,8 +70,9 @@ pub struct LinkMove {
     pub offered: Option<OpenLink>,
     /// The link that they have left for shared memory. Closing it before the handshake is over would fail the peer's.
     met_on: Option<OpenLink>,
-    /// The dialler's: the transport that it is trying, and those that it may try next.
+    /// The transport that is being tried.
     transport: String,
+    /// The transports that the dialler may try next.
     untried: VecDeque<String>,
     /// The fewer of the two ends'.
     device_count: usize,

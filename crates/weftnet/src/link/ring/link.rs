@@ -255,7 +255,7 @@ impl Link for RingLink {
         };
         match self.reader.read().and_then(|entry| entry.map(resolve).transpose()) {
             Ok(Some((page, payload))) => Some(LinkEvent::InPlace { page, payload }),
-            // The writer has only gone back to the ring's start.
+            // The writer has gone back to the ring's start with no entry there, which only a faulty peer does.
             Ok(None) => Some(LinkEvent::Writable),
             Err(error) => {
                 self.closing = Some(CloseCause::Violation(error));
