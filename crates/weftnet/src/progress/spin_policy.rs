@@ -1,7 +1,7 @@
 //! Decides how long a waiting thread polls before it sleeps.
 //!
-//! A *spin* is a hit if traffic comes within the budget, and a miss if none does. After a miss the next waits sleep at
-//! once, and more of them after each further miss. The cause does not matter: traffic that is sparse, a peer that needs
+//! A *spin* is a hit if traffic comes within the budget, and a miss if none does. After a miss the next waits skip
+//! their spins, and more of them after each further miss. The cause does not matter: traffic that is sparse, a peer that needs
 //! this core, or a machine that is crowded.
 //!
 //! In a large transfer through shared memory, a spin also yields the core between its polls, as the peer may need that core to copy.
