@@ -2,7 +2,8 @@
 import assert from 'node:assert/strict'
 import { OPEN, tagOf, u32, u64 } from '../../dist/channels/wire.js'
 import { Balancer } from '../../dist/rpc/balancer.js'
-import { methodsOf, ServerSession } from '../../dist/rpc/server-session.js'
+import { methodTableOf } from '../../dist/rpc/method-table.js'
+import { ServerSession } from '../../dist/rpc/server-session.js'
 import { CallKind } from '../../dist/rpc/wire.js'
 import { Dispatcher } from '../../dist/topics/dispatcher.js'
 import { PublisherSession } from '../../dist/topics/publisher-session.js'
@@ -29,7 +30,7 @@ const ENDS = {
       async function* stream(items) {
         yield* items
       }
-      const terms = { ...methodsOf({ echo: (value) => value, stream }), maxConcurrentCalls: 4, maxBytes: 4096 }
+      const terms = { ...methodTableOf({ echo: (value) => value, stream }), maxConcurrentCalls: 4, maxBytes: 4096 }
       return new ServerSession(link, { peerMetadata: Buffer.alloc(0) }, terms, CLOCK)
     },
     [
@@ -85,7 +86,7 @@ const ENDS = {
         isOverdue: never,
       }
       table.add(new SubscriptionQueue({ filters: ['a'], policy: 'drop', window: 200 }, consumer, CLOCK), never)
-      return table.addSession(link, 4096, { handleReady: never, handleClosed: never })
+      return table.addSession(link, {}, 4096, { handleReady: never, handleRetired: never })
     },
     [
       [OPEN, 0, 0, u64(0)],
@@ -101,7 +102,7 @@ const ENDS = {
 
 function serverWithNoLimit(link) {
   const service = { echo: never, stream: never, hang: () => new Promise(never) }
-  return new ServerSession(link, {}, { ...methodsOf(service), maxConcurrentCalls: 0, maxBytes: 4096 }, CLOCK)
+  return new ServerSession(link, {}, { ...methodTableOf(service), maxConcurrentCalls: 0, maxBytes: 4096 }, CLOCK)
 }
 
 export const CONVERSATIONS = Object.fromEntries(Object.entries(ENDS).map(([name, [, frames]]) => [name, frames]))

@@ -100,6 +100,10 @@ class SimulatedLink {
     return this.peer.#inFlight.length > 0 && this.peer.canStep
   }
 
+  get arrivedAt() {
+    return this.#world.clock.now()
+  }
+
   setPaused(isPaused) {
     this.isPaused = isPaused
   }

@@ -2,8 +2,9 @@
 import assert from 'node:assert/strict'
 import test from 'ava'
 import { Balancer } from '../../dist/rpc/balancer.js'
+import { methodTableOf } from '../../dist/rpc/method-table.js'
 import { DEFAULT_LIMITS } from '../../dist/rpc/places.js'
-import { methodsOf, ServerSession } from '../../dist/rpc/server-session.js'
+import { ServerSession } from '../../dist/rpc/server-session.js'
 import { lend } from '../../dist/values/lend.js'
 import { pattern } from '../helpers/fabric.mjs'
 import { collect } from '../helpers/patterns.mjs'
@@ -87,7 +88,7 @@ async function simulate(seed, faults) {
   const world = new World(seed)
   const [runs, loans] = [Array(80).fill(0), new Loans()]
   const maxConcurrentCalls = world.pick([1, 4, 100, DEFAULT_LIMITS, DEFAULT_LIMITS])
-  const terms = { ...methodsOf(serviceOf(world, runs, loans)), maxConcurrentCalls, maxBytes: MAX_BYTES }
+  const terms = { ...methodTableOf(serviceOf(world, runs, loans)), maxConcurrentCalls, maxBytes: MAX_BYTES }
   const balancer = new Balancer(world.clock, { lastError: never, handleBusy: never })
   balancer.address = { host: 'simulated', port: 0 }
   const sessions = []
@@ -170,7 +171,7 @@ test('with no server, a call without a deadline waits 10,000 ms from when the la
   const world = new World(1)
   const refused = new Error('refused')
   const balancer = new Balancer(world.clock, { lastError: () => refused, handleBusy: never })
-  const terms = { ...methodsOf({ hang: () => new Promise(never) }), maxConcurrentCalls: 1, maxBytes: MAX_BYTES }
+  const terms = { ...methodTableOf({ hang: () => new Promise(never) }), maxConcurrentCalls: 1, maxBytes: MAX_BYTES }
   const [, server] = world.connect(
     (link) => balancer.addSession(link, MAX_BYTES, { handleReady: never, handleRetired: never }),
     (link) => new ServerSession(link, { peerMetadata: Buffer.alloc(0) }, terms, world.clock),
@@ -201,7 +202,7 @@ function connectTo(world, ...services) {
   const balancer = new Balancer(world.clock, { lastError: never, handleBusy: never })
   balancer.address = { host: 'simulated', port: 0 }
   const sessions = services.map((service) => {
-    const terms = { ...methodsOf(service), maxConcurrentCalls: DEFAULT_LIMITS, maxBytes: MAX_BYTES }
+    const terms = { ...methodTableOf(service), maxConcurrentCalls: DEFAULT_LIMITS, maxBytes: MAX_BYTES }
     return world.connect(
       (link) => balancer.addSession(link, MAX_BYTES, { handleReady: never, handleRetired: never }),
       (link) => new ServerSession(link, { peerMetadata: Buffer.alloc(0) }, terms, world.clock),

@@ -1,7 +1,8 @@
 // What a peer can send in the frames of calls and topics: their limits, and damage.
 import test from 'ava'
 import { argumentOf, channelOf, kindOf, MAX_CONTROL_BYTES, OPEN, tagOf, u32, u64 } from '../../dist/channels/wire.js'
-import { methodsOf, ServerSession } from '../../dist/rpc/server-session.js'
+import { methodTableOf } from '../../dist/rpc/method-table.js'
+import { ServerSession } from '../../dist/rpc/server-session.js'
 import { CallKind, FailureReason } from '../../dist/rpc/wire.js'
 import { TopicKind } from '../../dist/topics/wire.js'
 import { encode } from '../../dist/values/message.js'
@@ -72,7 +73,7 @@ test('a client that ignores the bound on its requests has its further calls refu
   }
   let started = 0
   const hold = () => new Promise(() => started++)
-  const terms = { ...methodsOf({ hold }), maxConcurrentCalls: 0, maxBytes: 64 << 20 }
+  const terms = { ...methodTableOf({ hold }), maxConcurrentCalls: 0, maxBytes: 64 << 20 }
   const { multiplexer } = new ServerSession(link, {}, terms, { now: () => 0, after: () => never })
   const call = Buffer.concat([Buffer.alloc(8), encode(Buffer.alloc(64 << 20))])
   multiplexer.handleMessage(u32(4096), tagOf(OPEN, 0, 0))

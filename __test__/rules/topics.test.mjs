@@ -46,9 +46,12 @@ class Feed {
   addSubscriber(observer = OBSERVER) {
     const subscriber = { table: new SubscriptionTable() }
     const connect = () => {
-      const handleClosed = (error) => (error ? this.world.clock.after(3, connect) : undefined)
+      const handleRetired = (error, hasFeedEnded) => {
+        if (hasFeedEnded) subscriber.table.end()
+        else if (error) this.world.clock.after(3, connect)
+      }
       const [, session] = this.world.connect(
-        (link) => subscriber.table.addSession(link, MAX_BYTES, { handleReady: never, handleClosed }),
+        (link) => subscriber.table.addSession(link, this, MAX_BYTES, { handleReady: never, handleRetired }),
         (link) => new PublisherSession(link, this.dispatcher, observer),
       )
       subscriber.link = session.multiplexer.link

@@ -4,7 +4,8 @@ import test from 'ava'
 import { Body } from '../../dist/channels/body.js'
 import { argumentOf, channelOf, kindOf, OPEN, tagOf, u32, u64 } from '../../dist/channels/wire.js'
 import { Balancer } from '../../dist/rpc/balancer.js'
-import { methodsOf, ServerSession } from '../../dist/rpc/server-session.js'
+import { methodTableOf } from '../../dist/rpc/method-table.js'
+import { ServerSession } from '../../dist/rpc/server-session.js'
 import { CallFlag } from '../../dist/rpc/wire.js'
 import { Dispatcher } from '../../dist/topics/dispatcher.js'
 import { PublisherSession } from '../../dist/topics/publisher-session.js'
@@ -99,7 +100,9 @@ function verbsOf(end, world, events) {
   const [sessions, calls, queues] = [new Map(), new Map(), new Map()]
   const balancer = Object.assign(new Balancer(clock, IDLE), { address: ADDRESS })
   const [table, names] = [new SubscriptionTable(), encode(METHODS)]
-  const terms = { ...methodsOf(serviceOf(calls, events)), maxBytes: MAX_BYTES }
+  const terms = { ...methodTableOf(serviceOf(calls, events)), maxBytes: MAX_BYTES }
+  const sources = {}
+  const sourceOf = (name) => Object.assign(sources, { [name]: sources[name] ?? {} })[name]
   let dispatcher
   const linkOf = (name) => sessions.get(name).multiplexer.link
   const deliver = (name, data, tag) => sessions.get(name).multiplexer.handleMessage(data, tag)
@@ -110,7 +113,7 @@ function verbsOf(end, world, events) {
       server: (link) => new ServerSession(link, {}, { ...terms, maxConcurrentCalls: number }, clock),
       client: (link) => balancer.addSession(link, MAX_BYTES, IDLE),
       publisher: (link) => new PublisherSession(link, dispatcher, IDLE),
-      subscriber: (link) => table.addSession(link, MAX_BYTES, IDLE),
+      subscriber: (link) => table.addSession(link, sourceOf(name), MAX_BYTES, IDLE),
     }
     const recorder = {
       handleMessage: (data, tag) => kindOf(tag) !== OPEN && events.push(describe(name, data, tag)),
@@ -136,6 +139,11 @@ function verbsOf(end, world, events) {
     if (!isPublished) dispatcher.wait(topic, body, never)
   }
 
+  function retain(topic, length) {
+    const body = new Body([Buffer.alloc(length)])
+    if (!dispatcher.tryPublish(topic, body, true)) dispatcher.wait(topic, body, never, true)
+  }
+
   function subscribe(id, policy, window, topic) {
     queues.set(id, new SubscriptionQueue({ filters: [topic], policy: SLOW_POLICIES[policy], window }, IDLE, clock))
     table.add(queues.get(id), never)
@@ -158,6 +166,7 @@ function verbsOf(end, world, events) {
     cancel: (id) => calls.get(id).started.abort(new Error('cancelled')),
     drain: (name) => sessions.get(name).drain(),
     publish,
+    retain,
     finish: (name) => sessions.get(name).finish(true),
     subscribe,
     unsubscribe: (id) => table.remove(queues.get(id)),

@@ -4,6 +4,7 @@ import { X509Certificate } from 'node:crypto'
 import type { Caller, ConnectionSettings, ListenerEvent, Outcome } from '../binding'
 import { named } from '../common/address'
 import { addressesOf } from '../common/checks'
+import { emitIfHeard } from '../common/emitters'
 import { errorAt, errorOf, type WeftError } from '../common/errors'
 import { deferred, warnUnlessObserved } from '../common/promises'
 import type { Address, Deadline, ListenOptions } from '../common/types'
@@ -13,12 +14,12 @@ import { KeepAlive } from '../runtime/keep-alive'
 import { Connection } from './connection'
 import { type ConnectionState, closeAll } from './connection-state'
 import type { ManagerState } from './manager-state'
-import { connectionSettings, listenSettings } from './settings'
+import { connectionSettings, listenSettings, renewedParts } from './settings'
 
 export interface AcceptHandler {
   connection(connection: Connection, state: ConnectionState): void
-  /** Returns whether anything listens for it. */
-  rejection(error: WeftError): boolean
+  /** Emits 'rejected'. */
+  emitter?: object | undefined
 }
 
 export class Acceptor {
@@ -26,7 +27,7 @@ export class Acceptor {
   readonly id: number
   readonly addresses: readonly Address[]
   readonly member: string | undefined
-  readonly settings: ConnectionSettings
+  settings: ConnectionSettings
   /** That of the call that opened it. Its events, and its connections, start from there. */
   readonly context = new AsyncResource('WeftnetListener')
   isStopped = false
@@ -81,6 +82,14 @@ export class Acceptor {
     if (!this.isStopped) this.#keepAlive.set(wantsRef)
   }
 
+  setSecureContext(tls: unknown): void {
+    const parts = renewedParts(this.settings.tls, tls)
+    // A timer that renews certificates may outlive the listener.
+    if (this.isStopped) return
+    this.driver.core.control.renewCertificates(this.id, parts)
+    this.settings = { ...this.settings, tls: parts }
+  }
+
   /**
    * Under a storm of callers there is always more, so it stops when it should yield to the event loop. A mesh does not: its
    * dials end only after their connections have been seen.
@@ -113,7 +122,8 @@ export class Acceptor {
 
   /** A caller's failure is the caller's business, but this process must hear that it has run out of something. */
   #report(error: WeftError): void {
-    const isHeard = this.#handler?.rejection(error) === true
+    const emitter = this.#handler?.emitter
+    const isHeard = emitter !== undefined && emitIfHeard(emitter, 'rejected', error)
     if (error.code === 'EMFILE' || error.code === 'ENOMEM') warnUnlessObserved(error, () => isHeard)
   }
 

@@ -5,7 +5,7 @@ import { afterAdding, emitIn } from '../common/emitters'
 import { errorAt, type WeftError } from '../common/errors'
 import { type Deferred, deferred } from '../common/promises'
 import { Queue } from '../common/queue'
-import type { Address, Deadline, ListenOptions } from '../common/types'
+import type { Address, Deadline, ListenOptions, SecureContext } from '../common/types'
 import { Acceptor } from './acceptor'
 import type { Connection } from './connection'
 import type { ConnectionState } from './connection-state'
@@ -43,11 +43,7 @@ export class Listener extends EventEmitter<ListenerEvents> implements AsyncItera
         this.#backlog.push([connection, state])
         this.#handOut()
       },
-      rejection: (error) => {
-        const isHeard = this.listenerCount('rejected') > 0
-        emitIn(acceptor.context, this, 'rejected', error)
-        return isHeard
-      },
+      emitter: this,
     })
   }
 
@@ -104,6 +100,11 @@ export class Listener extends EventEmitter<ListenerEvents> implements AsyncItera
         emitIn(this.#acceptor.context, this, 'close')
       }
     }
+  }
+
+  /** Renews certificates, for connections from now on. Open ones go on. A part that cannot be used throws, and changes nothing. */
+  setSecureContext(tls: SecureContext): void {
+    this.#acceptor.setSecureContext(tls)
   }
 
   /** Lets the listener keep the process alive, as it does by default. */

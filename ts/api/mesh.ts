@@ -5,7 +5,7 @@ import { afterAdding, emitIn } from '../common/emitters'
 import { errorAt } from '../common/errors'
 import { markObserved } from '../common/promises'
 import { now } from '../common/timers'
-import type { Address, AddressLike, CloseInfo, Deadline, ListenOptions } from '../common/types'
+import type { Address, AddressLike, CloseInfo, Deadline, ListenOptions, SecureContext } from '../common/types'
 import { native } from '../runtime/native'
 import { Acceptor } from './acceptor'
 import type { Connection } from './connection'
@@ -41,7 +41,7 @@ export class Mesh extends EventEmitter<MeshEvents> implements AsyncDisposable {
     this.id = acceptor.member as string
     this.address = acceptor.addresses[0]
     manager.owners.add(this)
-    acceptor.start({ connection: (connection, state) => this.#join(connection, state), rejection: () => false })
+    acceptor.start({ connection: (connection, state) => this.#join(connection, state) })
   }
 
   /** Starts a member. The options hold for the connections that it dials, too. */
@@ -113,6 +113,11 @@ export class Mesh extends EventEmitter<MeshEvents> implements AsyncDisposable {
       member = outcome.member as string
       dialling.timeoutMs = Math.max(0, timeoutMs - (now() - began))
     }
+  }
+
+  /** Renews certificates, for connections from now on. Open ones go on. A part that cannot be used throws, and changes nothing. */
+  setSecureContext(tls: SecureContext): void {
+    this.#acceptor.setSecureContext(tls)
   }
 
   /** Stops listening and dialling, and closes every connection gracefully. */

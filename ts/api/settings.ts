@@ -78,17 +78,38 @@ function buffers(name: string, value: unknown): PoolSize | boolean {
   throw wrongType(name, "{ count, size }, 'shared' or false", value)
 }
 
+function isRecord(value: unknown): value is Record<string, unknown> {
+  return typeof value === 'object' && value !== null && !Array.isArray(value) && !ArrayBuffer.isView(value)
+}
+
+function withWholeIdentity(parts: Omit<TlsSettings, 'usesCertificates'>): TlsSettings {
+  if (!parts.cert !== !parts.key) throw typeError('tls.cert and tls.key must be given together')
+  return { usesCertificates: true, ...parts }
+}
+
 function tls(name: string, value: unknown): TlsSettings | undefined {
   if (typeof value === 'boolean') return value ? { usesCertificates: false } : undefined
   // A key or a secret may have been put here by mistake, so the value is not shown.
-  if (typeof value !== 'object' || value === null || Array.isArray(value) || ArrayBuffer.isView(value))
-    throw typeError(`${name} must be true, or an object with cert, key, ca or servername`)
+  if (!isRecord(value)) throw typeError(`${name} must be true, or an object with cert, key, ca or servername`)
   const options = optionsOf(value)
   refuseUnknown(options, ['cert', 'key', 'ca', 'servername'])
   const [cert, key, ca] = ['cert', 'key', 'ca'].map((part) => credential(options, part, `${name}.${part}`))
-  if (!cert !== !key) throw typeError(`${name}.cert and ${name}.key must be given together`)
   const servername = optional(options, 'servername', (_, given) => text(`${name}.servername`, given))
-  return { usesCertificates: true, cert, key, ca, servername }
+  return withWholeIdentity({ cert, key, ca, servername })
+}
+
+/** For `setSecureContext`: the parts that are given, and those in use for the rest. */
+export function renewedParts(inUse: TlsSettings | undefined, value: unknown): TlsSettings {
+  // A key may have been put here by mistake, so the value is not shown.
+  if (!isRecord(value)) throw typeError('tls must be an object with cert, key or ca')
+  refuseUnknown(value, ['cert', 'key', 'ca', 'servername'])
+  const [cert, key, ca] = (['cert', 'key', 'ca'] as const).map((part) => {
+    if (value[part] === false && inUse?.[part]) throw typeError(`tls.${part} can be renewed, but not taken away`)
+    return credential(value, part, `tls.${part}`)
+  })
+  if (!cert && !key && !ca) throw typeError('tls must have cert, key or ca')
+  const servername = optional(value, 'servername', text) ?? inUse?.servername
+  return withWholeIdentity({ cert: cert ?? inUse?.cert, key: key ?? inUse?.key, ca: ca ?? inUse?.ca, servername })
 }
 
 function names(name: string, value: unknown): string[] {

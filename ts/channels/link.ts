@@ -32,6 +32,8 @@ export interface Link {
   checkEnded(): void
   /** Whether more has arrived than the message that is being handled. */
   readonly hasUnread: boolean
+  /** When the message that is being handled reached this host, on the clock of the rules. Only calls have this. */
+  readonly arrivedAt: number
   /** It has no rail, and waits to be resumed. */
   readonly isInOutage: boolean
   measureProgress(): LinkProgress

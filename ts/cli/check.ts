@@ -6,7 +6,7 @@ import { printable } from '../common/printable'
 import type { Connection, Listener } from '../index'
 import { DATA_PATHS, type Measured } from './check-paths'
 import { dial, listenAt, type PeerOptions, UsageError } from './connecting'
-import { describeHost, hostLines } from './info'
+import { describeHost, hostLines } from './host-info'
 import { formatBytes } from './terminal'
 
 const COMMAND = 'weftnet check'

@@ -11,6 +11,9 @@ export interface PeerOptions {
   tls: ConnectOptions['tls']
   listens: boolean
   retries: boolean
+  metadata: string | undefined
+  /** Aborts at the end of `--timeout`. */
+  signal: AbortSignal | undefined
   manager: ConnectionManager
 }
 
@@ -60,9 +63,11 @@ export function dialOptions({
   secret,
   tls,
   retries,
+  metadata,
+  signal,
   manager,
 }: PeerOptions): ConnectOptions & { manager: ConnectionManager } {
-  return { secret, tls, retry: retries, manager }
+  return { secret, tls, retry: retries, metadata, signal, timeoutMs: signal && Infinity, manager }
 }
 
 export async function dial(peerOptions: PeerOptions, command: string): Promise<Connection> {

@@ -3,7 +3,7 @@ import { pipeline } from 'node:stream/promises'
 const PROGRESS_MS = 250
 
 /** Takes lines only as fast as standard output does. A reader that has seen enough, such as `head`, is no failure. */
-export async function printLines(lines: AsyncIterable<string>): Promise<void> {
+export async function printLines(lines: AsyncIterable<string> | Iterable<string>): Promise<void> {
   async function* ended(): AsyncGenerator<string> {
     for await (const line of lines) yield `${line}\n`
   }

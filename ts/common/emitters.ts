@@ -11,8 +11,15 @@ export function emitSafely(emitter: object, event: string, ...values: unknown[])
   }
 }
 
+/** As `emitSafely`. Returns whether anything listens for the event. */
+export function emitIfHeard(emitter: object, event: string, ...values: unknown[]): boolean {
+  const isHeard = (emitter as EventEmitter).listenerCount(event) > 0
+  emitSafely(emitter, event, ...values)
+  return isHeard
+}
+
 /**
- * The same, in the async context of what the event belongs to. One poll serves every connection, so its own context is
+ * As `emitSafely`, in the async context of what the event belongs to. One poll serves every connection, so its own context is
  * that of whichever call came first.
  */
 export function emitIn(context: AsyncResource, emitter: object, event: string, ...values: unknown[]): void {

@@ -125,7 +125,8 @@ export interface ConnectionOptions {
    * dial fails with ERR_AUTH, as does a certificate that does not verify. `true` needs no certificates: `secret` vouches
    * for the keys, and without one it is a TypeError. With certificates, the dialler needs `ca` and the listener `cert`
    * and `key`; a listener with `ca` demands a certificate of each caller; a `secret` must match too. All are PEM.
-   * `servername` is by default the host that was dialled.
+   * `servername` is by default the host that was dialled. It may be a URI, such as a SPIFFE id, which must then be a URI name of
+   * the listener's certificate.
    *
    * As with `secret`, a `cert`, `key` or `ca` that is `false` or left out means none, and one that is `undefined`, `null`
    * or empty is a TypeError.
@@ -147,6 +148,19 @@ export interface ConnectionOptions {
    * a key covers one message, and ends with it.
    */
   keepRegionsOpen?: boolean | undefined
+}
+
+/** Certificates to use from now on, as PEM. A part that is left out stays as it is. */
+export interface SecureContext {
+  cert?: string | Uint8Array
+  key?: string | Uint8Array
+  ca?: string | Uint8Array
+}
+
+/** A Listener, Mesh, RpcServer, RpcClient, Publisher or Subscriber. */
+export interface Renewable {
+  /** For connections from now on. Open ones go on. A part that cannot be used throws, and changes nothing. */
+  setSecureContext(tls: SecureContext): void
 }
 
 /** Settings for dialling. `timeoutMs` is 10,000 by default. */

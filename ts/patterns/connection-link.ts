@@ -171,6 +171,10 @@ export class ConnectionLink implements Link {
     return this.#state.receiver.hasUnread
   }
 
+  get arrivedAt(): number {
+    return this.#state.receiver.arrivedAt
+  }
+
   cork(): void {
     this.#pageWriter.cork()
   }

@@ -2,7 +2,7 @@
 import { ConnectionManager } from '../api/manager'
 import type { ManagerState } from '../api/manager-state'
 import { connectionSettings } from '../api/settings'
-import type { ConnectionSettings } from '../binding'
+import type { AddressParts, ConnectionSettings } from '../binding'
 import { MAX_PAYLOAD_BYTES } from '../channels/wire'
 import { integer, optionsOf } from '../common/checks'
 import { typeError } from '../common/errors'
@@ -10,6 +10,9 @@ import type { AddressLike } from '../common/types'
 
 /** An array is the rails of one peer. */
 export type Rails = AddressLike | readonly AddressLike[]
+
+/** @internal */
+export type CheckedRails = (string | AddressParts)[]
 
 /**
  * A pattern's connections speak the protocol, both ways: `false` for either pool is a TypeError. `maxMessageSize`

@@ -20,7 +20,12 @@ export class PatternListener<Session extends { multiplexer: Multiplexer }> {
     return Acceptor.open(manager, address, options as ListenOptions, false, settings)
   }
 
-  constructor(acceptor: Acceptor, startSession: (link: ConnectionLink) => Session, stager?: NativeStager) {
+  constructor(
+    acceptor: Acceptor,
+    emitter: object,
+    startSession: (link: ConnectionLink) => Session,
+    stager?: NativeStager,
+  ) {
     this.acceptor = acceptor
     this.#keepAlive = new KeepAlive(acceptor.driver)
     this.#keepAlive.set(true)
@@ -36,7 +41,7 @@ export class PatternListener<Session extends { multiplexer: Multiplexer }> {
           if (this.sessions.size === 0) this.#onEmpty()
         })
       },
-      rejection: () => false,
+      emitter,
     })
     acceptor.setRef(false)
   }

@@ -8,7 +8,7 @@ import { nothing, timedOut, watchDeadline } from '../common/deadline'
 import { emitSafely } from '../common/emitters'
 import { errorAt, type WeftError } from '../common/errors'
 import { type Deferred, deferredSend, RESOLVED, rejectedSend } from '../common/promises'
-import type { Address, Data, Deadline, ListenOptions } from '../common/types'
+import type { Address, Data, Deadline, ListenOptions, SecureContext } from '../common/types'
 import { KeepAlive } from '../runtime/keep-alive'
 import { Pacer } from '../runtime/pacer'
 import { Dispatcher } from '../topics/dispatcher'
@@ -24,14 +24,15 @@ import { NativeStager } from './stager'
 type FilterEvent = [filter: TopicFilter, subscriber: Address]
 
 /**
- * Only subscribers that asked for a topic are sent it. A subscriber that leaves or dies never fails a publish.
+ * Only subscribers that asked for a topic are sent it. A subscriber that leaves or dies never fails a publish. 'rejected' tells
+ * of a caller that failed its handshake.
  *
  * @example
  * const publisher = await Publisher.listen('0.0.0.0:9000')
  * await publisher.publish('hits', new Uint32Array([1, 2, 3]))
  */
 export class Publisher
-  extends EventEmitter<{ subscribe: FilterEvent; unsubscribe: FilterEvent }>
+  extends EventEmitter<{ subscribe: FilterEvent; unsubscribe: FilterEvent; rejected: [error: WeftError] }>
   implements AsyncDisposable
 {
   /** Where it listens, with the port that was picked. */
@@ -62,6 +63,7 @@ export class Publisher
     this.#dispatcher = new Dispatcher(this.address, UNREF_CLOCK, slowTimeoutMs || Infinity, this.#stager)
     this.#listener = new PatternListener(
       acceptor,
+      this,
       (link) => new PublisherSession(link, this.#dispatcher, this.#observerOf(link.remoteAddress)),
       this.#stager,
     )
@@ -103,15 +105,19 @@ export class Publisher
   /**
    * Copies, waiting for the topic's 'wait' subscriptions to have room. Resolves when `data` may be reused. Calls on one
    * topic keep their order, awaited or not.
+   *
+   * With `retain`, the topic's last such message also goes to each later subscription, first and once. A subscription that redials
+   * gets it again. Past 256 MiB or 65,536 topics of retained messages, this rejects with ENOMEM and publishes nothing.
    */
-  publish(topic: Topic, data: Data, options?: Deadline): Promise<void> {
+  publish(topic: Topic, data: Data, options?: Deadline & { retain?: boolean | undefined }): Promise<void> {
     try {
-      const deadline = options === undefined ? undefined : deadlineOf(options)
+      const deadline = options === undefined ? undefined : deadlineOf(options, 'retain')
+      const retains = options !== undefined && optional(optionsOf(options), 'retain', flag) === true
       deadline?.signal?.throwIfAborted()
-      const isPublished = this.#tryPublish(topic, data)
+      const isPublished = retains ? this.#tryPublishBody(topic, data, true) : this.#tryPublish(topic, data)
       if (isPublished) return this.#pacer.pause() ?? RESOLVED
       const published = deferredSend()
-      this.#wait(topic, this.#borrow(data), deadline ?? {}, published.resolve, published.reject)
+      this.#wait(topic, this.#borrow(data), deadline ?? {}, published, retains)
       return published.promise
     } catch (error) {
       return rejectedSend(error)
@@ -132,11 +138,19 @@ export class Publisher
 
   #tryPublish(topic: Topic, data: Data): boolean {
     const isSmallSent = data instanceof Uint8Array && !this.#closing && this.#dispatcher.tryPublishSmall(topic, data)
-    if (isSmallSent) return true
+    return isSmallSent || this.#tryPublishBody(topic, data, false)
+  }
+
+  #tryPublishBody(topic: Topic, data: Data, retains: boolean): boolean {
     const body = this.#borrow(data)
-    const isPublished = this.#dispatcher.tryPublish(topic, body)
+    const isPublished = this.#dispatcher.tryPublish(topic, body, retains)
     body.release()
     return isPublished
+  }
+
+  /** Drops a topic's retained message. */
+  forget(topic: Topic): void {
+    this.#dispatcher.forget(checkTopic(topic))
   }
 
   /**
@@ -149,7 +163,7 @@ export class Publisher
       const body = this.#checked(new Body(parts, [], parts, () => this.#resolveInTurn(released)))
       const isPublished = this.#dispatcher.tryPublish(topic, body)
       if (isPublished) body.release()
-      else this.#wait(topic, body, {}, nothing, released.reject)
+      else this.#wait(topic, body, {}, { resolve: nothing, reject: released.reject }, false)
       return released.promise
     } catch (error) {
       return rejectedSend(error)
@@ -173,7 +187,14 @@ export class Publisher
   }
 
   /** It releases the body. */
-  #wait(topic: Topic, body: Body, deadline: Deadline, done: () => void, reject: (reason: unknown) => void): void {
+  #wait(
+    topic: Topic,
+    body: Body,
+    deadline: Deadline,
+    outcome: Omit<Deferred<void>, 'promise'>,
+    retains: boolean,
+  ): void {
+    const { resolve, reject } = outcome
     if (deadline.timeoutMs === 0) throw timedOut(this.address, 'publish', 0)
     const leave = () => {
       stopWatching()
@@ -187,11 +208,12 @@ export class Publisher
       withdraw()
       leave()
     }
-    const withdraw = this.#dispatcher.wait(topic, body, (error) => {
+    const done = (error: Error | undefined) => {
       if (error) reject(error)
-      else done()
+      else resolve()
       leave()
-    })
+    }
+    const withdraw = this.#dispatcher.wait(topic, body, done, retains)
     const stopWatching = watchDeadline(deadline, this.address, 'publish', fail)
     this.#waiting.add(fail)
     this.#keepAlive.set(true)
@@ -238,6 +260,7 @@ export class Publisher
     }
     const late = await closeBy(this.#closing, deadline, this.address, giveUp, Infinity)
     this.#stager.free()
+    for (const { topic } of this.#dispatcher.retained.all()) this.#dispatcher.forget(topic)
     this.#owners.delete(this)
     if (late) throw late.reason
     if (this.#closeFailure) throw this.#closeFailure
@@ -245,6 +268,11 @@ export class Publisher
 
   #finishSessions(isFeedOver: boolean): void {
     for (const session of this.#listener.sessions.keys()) session.finish(isFeedOver)
+  }
+
+  /** Renews certificates, for connections from now on. Open ones go on. A part that cannot be used throws, and changes nothing. */
+  setSecureContext(tls: SecureContext): void {
+    this.#listener.acceptor.setSecureContext(tls)
   }
 
   /** Lets the publisher keep the process alive, as it does by default. */

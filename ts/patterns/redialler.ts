@@ -1,16 +1,13 @@
-// Keeps one peer connected: dials it, and dials again with backoff whenever that fails or its connection is over.
+// Dials one destination, and dials again with backoff whenever that fails or it is told to.
 import type { Connection } from '../api/connection'
 import type { ConnectionState } from '../api/connection-state'
-import { dialSettings } from '../api/settings'
-import type { AddressParts, DialSettings } from '../binding'
+import type { DialSettings } from '../binding'
 import { nothing } from '../common/deadline'
-import { after, type Cancel, nextIteration } from '../common/timers'
-import type { PatternOptions } from './options'
+import { after, type Cancel } from '../common/timers'
+import type { CheckedRails, PatternOptions } from './options'
 
 const FIRST_BACKOFF_MS = 20
 const LONGEST_BACKOFF_MS = 1000
-/** Failures that last until a person acts: another version, another secret, or addresses of several peers. */
-const LASTING_CODES = ['ERR_PROTOCOL', 'ERR_AUTH', 'ERR_INVALID_ARG_VALUE']
 
 export interface DialHandler {
   handleConnection(connection: Connection, state: ConnectionState): void
@@ -18,47 +15,40 @@ export interface DialHandler {
 }
 
 export class Redialler {
-  readonly #addresses: (string | AddressParts)[]
+  readonly #addresses: CheckedRails
   readonly #options: PatternOptions
   readonly #handler: DialHandler
-  /** The caller's `retry` and `timeoutMs` are for the first dial alone. */
   #dialling: DialSettings
   readonly #stop = new AbortController()
-  #warnedOf: string | undefined
   #backoffMs = FIRST_BACKOFF_MS
-  #cancelTimer: Cancel = nothing
+  /** Set from when a dial is due until it has ended. */
+  #cancelDial: Cancel | undefined
 
-  constructor(addresses: (string | AddressParts)[], options: PatternOptions, handler: DialHandler) {
+  /** The `retry` and `timeoutMs` of `dialling` are for the first dial alone. */
+  constructor(addresses: CheckedRails, options: PatternOptions, dialling: DialSettings, handler: DialHandler) {
     this.#addresses = addresses
     this.#options = options
+    this.#dialling = dialling
     this.#handler = handler
-    this.#dialling = dialSettings(options.options)
   }
 
   async dial(): Promise<void> {
     const { manager, settings } = this.#options
     const [{ signal }, dialling] = [this.#stop, this.#dialling]
-    this.#dialling = { localHost: dialling.localHost }
+    this.#dialling = { localHost: dialling.localHost, pinnedHost: dialling.pinnedHost }
+    this.#cancelDial = nothing
     try {
       const dial = { addresses: this.#addresses, settings, dialling, signal, keepsAlive: false }
       const [connection, state] = await manager.dial(dial)
-      this.#warnedOf = undefined
+      this.#cancelDial = undefined
       if (signal.aborted) connection.destroy()
       else this.#handler.handleConnection(connection, state)
     } catch (error) {
+      this.#cancelDial = undefined
       if (signal.aborted) return
       this.redial()
       this.#handler.handleDialError(error as Error)
-      // If the error rejects `connect`, this redialler has been stopped by then.
-      nextIteration(() => this.#warnIfLasting(error as NodeJS.ErrnoException))
     }
-  }
-
-  /** Nobody awaits a redial, so its error would otherwise go unseen. */
-  #warnIfLasting({ code = '', message }: NodeJS.ErrnoException): void {
-    if (this.#stop.signal.aborted || !LASTING_CODES.includes(code) || message === this.#warnedOf) return
-    this.#warnedOf = message
-    process.emitWarning(`redialling in vain: ${message}`, { type: 'WeftWarning', code })
   }
 
   /** The peer has answered in earnest, so the next loss starts with a short wait. */
@@ -66,15 +56,16 @@ export class Redialler {
     this.#backoffMs = FIRST_BACKOFF_MS
   }
 
+  /** Does nothing if a dial is due already. */
   redial(): void {
-    if (this.#stop.signal.aborted) return
+    if (this.#stop.signal.aborted || this.#cancelDial) return
     // Jitter keeps a thousand clients from coming back all at once.
-    this.#cancelTimer = after((this.#backoffMs * (1 + Math.random())) / 2, () => void this.dial(), false)
+    this.#cancelDial = after((this.#backoffMs * (1 + Math.random())) / 2, () => void this.dial(), false)
     this.#backoffMs = Math.min(2 * this.#backoffMs, LONGEST_BACKOFF_MS)
   }
 
   stop(): void {
-    this.#cancelTimer()
+    this.#cancelDial?.()
     // With no reason, the signal would make a DOMException that nobody sees.
     this.#stop.abort(null)
   }

@@ -1,20 +1,23 @@
 import { EventEmitter } from 'node:events'
-import { addressesOf, deadlineOf, flag, optional, optionsOf, refuseMisplaced, text, wrongType } from '../common/checks'
+import { deadlineOf, flag, optional, optionsOf, text, wrongType } from '../common/checks'
 import { UNREF_CLOCK } from '../common/clock'
 import { nothing } from '../common/deadline'
 import { CALL, isTraced } from '../common/diagnostics'
-import { emitSafely } from '../common/emitters'
-import { errorAt, rangeError } from '../common/errors'
+import { emitIfHeard, emitSafely } from '../common/emitters'
+import { errorAt, type WeftError } from '../common/errors'
 import { deferred } from '../common/promises'
-import type { Address, ConnectOptions, Deadline } from '../common/types'
+import type { Address, ConnectOptions, Deadline, SecureContext } from '../common/types'
 import { Balancer } from '../rpc/balancer'
-import type { CallTerms, ClientCall } from '../rpc/client-call'
+import type { CallContext } from '../rpc/call-context'
+import { type CallCounts, noCalls } from '../rpc/call-counts'
+import { type CallTerms, type ClientCall, isAborted } from '../rpc/client-call'
 import { closeSource } from '../rpc/sources'
-import { encodeHeaders, isAsyncIterable } from '../rpc/wire'
+import { checkHeaders, encodeHeaders, type Headers, isAsyncIterable } from '../rpc/wire'
 import { releaseLent } from '../values/lend'
 import { closeBy } from './closing'
 import { Pattern, type PatternOptions, patternOptions, type Rails, type Shared } from './options'
 import { PatternDialler } from './pattern-dialler'
+import type { Peer } from './peer-set'
 
 /** Settings for one call. */
 export interface CallOptions extends Deadline {
@@ -25,6 +28,24 @@ export interface CallOptions extends Deadline {
    * most once.
    */
   idempotent?: boolean | undefined
+  /** The call that this one serves. This one ends when that is cancelled, and has no more time than that has left. */
+  parent?: CallContext | undefined
+}
+
+/** Settings for an {@link RpcClient}. */
+export interface ClientOptions extends Shared<ConnectOptions> {
+  /** Sent with every call, below the call's own. A function is asked for each call. */
+  headers?: Record<string, string> | (() => Record<string, string>) | undefined
+}
+
+/** One server, as its client sees it. The counts go on across the server's connections. */
+export interface ServerStats extends CallCounts {
+  address: Address
+  isConnected: boolean
+  /** It is connected, and has not said `setReady(false)`. */
+  isReady: boolean
+  /** Why it is not connected. */
+  lastError?: WeftError
 }
 
 type ResultOf<F> = F extends (...args: never[]) => infer Result ? Awaited<Result> : never
@@ -50,19 +71,33 @@ type AnyService = Record<string, (request: unknown) => unknown>
 
 const NO_TERMS: CallTerms = {}
 
-function serversOf(to: unknown, options: unknown): ReturnType<typeof addressesOf>[] {
-  if (typeof to !== 'object' || to === null || !('servers' in to)) return [addressesOf(to, options)]
-  refuseMisplaced(to, options)
-  if (!Array.isArray(to.servers)) throw wrongType('servers', 'an array', to.servers)
-  if (to.servers.length === 0) throw rangeError('servers must name at least one')
-  return Array.from(to.servers, (server) => addressesOf(server, options))
+function signalsOf(signal: AbortSignal | undefined, parent: CallContext | undefined): AbortSignal[] | undefined {
+  if (!parent) return signal && [signal]
+  return signal ? [signal, parent.signal] : [parent.signal]
+}
+
+function parentOf(name: string, value: unknown): CallContext {
+  const parent = value as CallContext | null
+  if (typeof parent?.timeLeftMs === 'function' && parent.signal) return parent
+  throw wrongType(name, 'the context of the call that is being served', value)
 }
 
 function termsOf(options: unknown): CallTerms {
-  const { timeoutMs, signal } = deadlineOf(options, 'headers', 'idempotent')
+  const { timeoutMs, signal } = deadlineOf(options, 'headers', 'idempotent', 'parent')
   const given = optionsOf(options)
-  const headers = given.headers === undefined ? undefined : encodeHeaders(given.headers)
-  return { timeoutMs, signal, headers, isIdempotent: optional(given, 'idempotent', flag) }
+  const parent = optional(given, 'parent', parentOf)
+  const timeLeftMs = Math.floor(parent?.timeLeftMs() ?? Infinity)
+  return {
+    timeoutMs: timeLeftMs < (timeoutMs ?? Infinity) ? timeLeftMs : timeoutMs,
+    signals: signalsOf(signal, parent),
+    isIdempotent: optional(given, 'idempotent', flag),
+  }
+}
+
+function defaultHeadersOf(_: string, value: unknown): () => Headers {
+  if (typeof value === 'function') return () => checkHeaders(value())
+  const headers = { ...checkHeaders(value) }
+  return () => headers
 }
 
 /** A stream whose first step throws. */
@@ -71,9 +106,12 @@ async function* failing(error: unknown): AsyncGenerator<never> {
 }
 
 /**
- * Calls run side by side: a large, slow, unread or abandoned one holds up no other. Each goes to the connected server
- * with the fewest under way. Lost servers are redialled until `close`. With none connected, a call waits for one until
- * its deadline, or for 10,000 ms if it has none.
+ * Calls run side by side: a large, slow, unread or abandoned one holds up no other. Each goes to a ready server with few
+ * under way. A server that fails its calls quickly gets no more than its equal share, and a slow one gets less. Lost servers are
+ * redialled until `close`. With none connected, a call waits for one until its deadline, or for 10,000 ms if it has none.
+ *
+ * 'dialError' tells of a redial or lookup that failed for another reason than the last. With no listener, a refusal such as
+ * ERR_AUTH is a process warning.
  *
  * A request, reply or item is a value: undefined, null, a boolean, number, bigint (128 bits), string, Date, array, plain
  * object, Map, Set, ArrayBuffer, typed array or Buffer. It is taken as it stands when it is passed or returned, unless it is lent.
@@ -92,12 +130,14 @@ async function* failing(error: unknown): AsyncGenerator<never> {
  * const sum = await client.call('add', [1, 2])
  */
 export class RpcClient<S = AnyService>
-  extends EventEmitter<{ connect: [server: Address]; disconnect: [server: Address] }>
+  extends EventEmitter<{ connect: [server: Address]; disconnect: [server: Address]; dialError: [error: WeftError] }>
   implements AsyncDisposable
 {
   readonly #owners: PatternOptions['manager']['owners']
   readonly #dialler: PatternDialler
   readonly #balancer: Balancer
+  readonly #defaultHeaders: (() => Headers) | undefined
+  readonly #totals = new WeakMap<Peer, CallCounts>()
   #closing: Promise<void> | undefined
   #onIdle = nothing
 
@@ -111,18 +151,27 @@ export class RpcClient<S = AnyService>
         if (!isBusy) this.#onIdle()
       },
     })
-    this.#dialler = new PatternDialler(serversOf(to, options), options, {
-      startSession: (link, observer) => this.#balancer.addSession(link, options.maxBytes, observer).multiplexer,
+    this.#defaultHeaders = optional(options.options, 'headers', defaultHeadersOf)
+    this.#dialler = new PatternDialler(to, options, {
+      listName: 'servers',
+      startSession: (link, peer, observer) =>
+        this.#balancer.addSession(link, options.maxBytes, observer, this.#totalsOf(peer)),
       announce: (event, server) => emitSafely(this, event, server),
+      announceDialError: (error) => emitIfHeard(this, 'dialError', error),
     })
   }
 
-  /** Resolves once one server is connected. The 'connect' event is for later connections. */
+  /**
+   * Resolves once one server is connected. The 'connect' event is for later connections.
+   *
+   * In `{ servers }`, a host name stands for every address that it has. It is looked up again every 5 s, and after a failure. A
+   * failed lookup keeps the servers that are known. Two addresses of one server count once.
+   */
   static async connect<S = AnyService>(
     to: Rails | { servers: readonly Rails[] },
-    options?: Shared<ConnectOptions>,
+    options?: ClientOptions,
   ): Promise<RpcClient<S>> {
-    const checked = patternOptions(options, Pattern.Calls)
+    const checked = patternOptions(options, Pattern.Calls, ['headers'])
     const client = new RpcClient<S>(to, checked)
     await client.#dialler.connect()
     client.#owners.add(client)
@@ -178,18 +227,74 @@ export class RpcClient<S = AnyService>
   }
 
   /** If it throws, it has let go of the request. */
-  #check(method: string, request: unknown, options: unknown, tracedHeaders?: object): CallTerms {
+  #check(method: string, request: unknown, options: CallOptions | undefined, tracedHeaders?: Headers): CallTerms {
     try {
       text('method', method)
       const terms = options === undefined ? NO_TERMS : termsOf(options)
-      if (terms.signal?.aborted) throw terms.signal.reason
+      const aborted = terms.signals?.find(isAborted)
+      if (aborted) throw aborted.reason
+      const own = options?.headers === undefined ? undefined : checkHeaders(options.headers)
+      const defaults = this.#defaultHeaders?.()
       if (this.#closing) throw errorAt(this.#balancer.address, 'ERR_CLOSED', 'the client is closed')
-      return tracedHeaders ? { ...terms, headers: encodeHeaders(tracedHeaders) } : terms
+      if (!own && !defaults && !tracedHeaders) return terms
+      const { timeoutMs, signals, isIdempotent } = terms
+      return { timeoutMs, signals, isIdempotent, headers: encodeHeaders({ ...defaults, ...(tracedHeaders ?? own) }) }
     } catch (error) {
       if (isAsyncIterable(request)) void closeSource(request)
       else releaseLent(request)
       throw error
     }
+  }
+
+  /**
+   * Dials the new ones. One that is left out finishes its calls and is then closed, so no call fails. A host name stands for every
+   * address that it has. With an empty list, calls wait as they do while no server is connected.
+   */
+  setServers(servers: readonly Rails[]): void {
+    this.#dialler.setPeers(servers)
+  }
+
+  #totalsOf(peer: Peer): CallCounts {
+    const totals = this.#totals.get(peer) ?? noCalls()
+    this.#totals.set(peer, totals)
+    return totals
+  }
+
+  /** `waiting` is the number of calls that no server has been given yet. A server that was left out is listed while it has calls. */
+  stats(): { waiting: number; servers: ServerStats[] } {
+    const servers = new Map<CallCounts, ServerStats>()
+    for (const peer of this.#dialler.peers.peers()) {
+      const { address, lastError } = peer
+      const totals = this.#totalsOf(peer)
+      const why = lastError && { lastError: lastError as WeftError }
+      servers.set(totals, { address, isConnected: false, isReady: false, ...totals, ...why })
+    }
+    for (const session of this.#balancer.sessions) {
+      const { totals, isInUse, multiplexer } = session
+      const { running, waiting } = session.count()
+      if (running + waiting === 0 && !isInUse) continue
+      const address = multiplexer.link.remoteAddress
+      const server = servers.get(totals) ?? { address, isConnected: true, isReady: false, ...totals }
+      server.running += running
+      server.waiting += waiting
+      server.isConnected ||= isInUse
+      server.isReady ||= isInUse && session.isReady
+      servers.set(totals, server)
+    }
+    return { waiting: this.#balancer.waitingCount, servers: [...servers.values()] }
+  }
+
+  /**
+   * The methods of a connected server, for `weftnet info`.
+   * @internal
+   */
+  static methodsAt(client: RpcClient): string[] {
+    return [...client.#balancer.sessions].find(({ isInUse }) => isInUse)?.methods ?? []
+  }
+
+  /** Renews certificates, for connections from now on. Open ones go on. A part that cannot be used throws, and changes nothing. */
+  setSecureContext(tls: SecureContext): void {
+    this.#dialler.setSecureContext(tls)
   }
 
   /**

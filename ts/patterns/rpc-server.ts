@@ -1,32 +1,45 @@
+import { EventEmitter } from 'node:events'
 import type { Acceptor } from '../api/acceptor'
-import { deadlineOf, integer, optional } from '../common/checks'
+import { callback, deadlineOf, flag, integer, optional, wrongType } from '../common/checks'
 import { UNREF_CLOCK } from '../common/clock'
 import { nothing } from '../common/deadline'
-import { errorAt, rangeError } from '../common/errors'
-import type { Address, Deadline, ListenOptions } from '../common/types'
-import type { CallContext } from '../rpc/call-context'
+import { errorAt, rangeError, type WeftError } from '../common/errors'
+import type { Address, Deadline, ListenOptions, SecureContext } from '../common/types'
+import type { CallCounts } from '../rpc/call-counts'
+import { type BoundMethod, methodTableOf } from '../rpc/method-table'
+import type { Middleware } from '../rpc/middleware'
 import { DEFAULT_LIMITS, MAX_CONCURRENT_CALLS } from '../rpc/places'
-import { methodsOf, ServerSession, type ServerTerms } from '../rpc/server-session'
+import { ServerSession, type ServerTerms } from '../rpc/server-session'
 import { closeBy } from './closing'
 import { Pattern, type PatternOptions, patternOptions, type Rails, type Shared } from './options'
 import { PatternListener } from './pattern-listener'
+import type { Service } from './service'
 
-type Method = { method(request: unknown, context: CallContext): unknown }['method']
+/** Settings for an {@link RpcServer}. */
+export interface ServeOptions extends Shared<ListenOptions> {
+  /**
+   * How many methods may run for one connection, from 1 to 65,536. Further calls wait at the caller. Without it, each method has
+   * a limit of its own, so that none shuts out another: 1,024 calls and 65,536 open streams. A call that its caller has given up
+   * then no longer counts.
+   */
+  maxConcurrentCalls?: number | undefined
+  /** Runs around every call, outermost first. */
+  use?: readonly Middleware[] | undefined
+}
+
+function middlewareOf(name: string, value: unknown): Middleware[] | undefined {
+  if (!Array.isArray(value)) throw wrongType(name, 'an array of functions', value)
+  for (const [index, layer] of value.entries()) callback(`${name}[${index}]`, layer ?? null)
+  return value.length > 0 ? [...value] : undefined
+}
 
 /**
- * The methods are a plain object's own properties; a class instance, whose helpers would be exposed, is a TypeError. One
- * returns a value or a promise of one, or else an async iterable, which is pulled only as fast as the caller reads. A
- * caller that passes an async iterable streams it to the method likewise.
- */
-export type Service<S> = { [M in keyof S]: Method }
-
-/**
- * Serves a service's methods to any number of {@link RpcClient}s.
+ * Serves a service's methods to any number of {@link RpcClient}s. 'rejected' tells of a caller that failed its handshake.
  *
  * @example
  * const server = await RpcServer.listen('0.0.0.0:9000', { add: ([a, b]: [number, number]) => a + b })
  */
-export class RpcServer implements AsyncDisposable {
+export class RpcServer extends EventEmitter<{ rejected: [error: WeftError] }> implements AsyncDisposable {
   /** Where it listens, with the port that was picked. */
   readonly address: Address
   /** The address of each rail. */
@@ -35,33 +48,57 @@ export class RpcServer implements AsyncDisposable {
   readonly #listener: PatternListener<ServerSession>
   #closing: Promise<void> | undefined
   #abortedCalls = 0
+  readonly #methods: readonly BoundMethod[]
+  #isReady = true
 
   private constructor({ manager }: PatternOptions, acceptor: Acceptor, terms: ServerTerms) {
+    super()
+    this.#methods = terms.methods
     this.addresses = acceptor.addresses
     this.address = acceptor.addresses[0]
     this.#owners = manager.owners.add(this)
     this.#listener = new PatternListener(
       acceptor,
-      (link) => new ServerSession(link, link.connection, terms, UNREF_CLOCK),
+      this,
+      (link) => new ServerSession(link, link.connection, terms, UNREF_CLOCK, this.#isReady),
     )
   }
 
-  /**
-   * `maxConcurrentCalls`, from 1 to 65,536, is how many methods may run for one connection. Further calls wait at the
-   * caller. Without it, each method has a limit of its own, so that none shuts out another: 1,024 calls and 65,536 open
-   * streams. A call that its caller has given up then no longer counts.
-   */
-  static async listen<S extends Service<S>>(
-    address: Rails,
-    service: S,
-    options?: Shared<ListenOptions> & { maxConcurrentCalls?: number | undefined },
-  ): Promise<RpcServer> {
-    const checked = patternOptions(options, Pattern.Calls, ['maxConcurrentCalls'])
+  /** Listens. Several addresses are the rails of one server. */
+  static async listen<S extends Service<S>>(address: Rails, service: S, options?: ServeOptions): Promise<RpcServer> {
+    const checked = patternOptions(options, Pattern.Calls, ['maxConcurrentCalls', 'use'])
+    const middleware = optional(checked.options, 'use', middlewareOf)
     const limit = optional(checked.options, 'maxConcurrentCalls', integer)
     if (limit !== undefined && (limit < 1 || limit > MAX_CONCURRENT_CALLS))
       throw rangeError(`maxConcurrentCalls must be from 1 to ${MAX_CONCURRENT_CALLS}, not ${limit}`)
-    const terms = { ...methodsOf(service), maxConcurrentCalls: limit ?? DEFAULT_LIMITS, maxBytes: checked.maxBytes }
+    const terms = {
+      ...methodTableOf(service),
+      middleware,
+      maxConcurrentCalls: limit ?? DEFAULT_LIMITS,
+      maxBytes: checked.maxBytes,
+    }
     return new RpcServer(checked, await PatternListener.listen(address, checked), terms)
+  }
+
+  /**
+   * While it is false, clients that have a ready server send it no new call, and `weftnet probe` exits 1. It starts true. No
+   * caller is let in until the event loop's next turn after `listen`, so a server can be unready from its first caller on.
+   */
+  setReady(isReady: boolean): void {
+    if (flag('isReady', isReady) === this.#isReady) return
+    this.#isReady = isReady
+    for (const session of this.#listener.sessions.keys()) session.sendReady(isReady)
+  }
+
+  /** Its open connections, and each method's calls since it began to listen. */
+  stats(): { clients: number; methods: Record<string, CallCounts> } {
+    const methods = Object.fromEntries(this.#methods.map(({ name, counts }) => [name, { ...counts }]))
+    return { clients: this.#listener.sessions.size, methods }
+  }
+
+  /** Renews certificates, for connections from now on. Open ones go on. A part that cannot be used throws, and changes nothing. */
+  setSecureContext(tls: SecureContext): void {
+    this.#listener.acceptor.setSecureContext(tls)
   }
 
   /**

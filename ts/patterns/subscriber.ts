@@ -1,17 +1,18 @@
 import { EventEmitter } from 'node:events'
-import { addressesOf, deadlineOf, integer, optional, optionsOf, wrongType } from '../common/checks'
+import { deadlineOf, integer, optional, optionsOf, wrongType } from '../common/checks'
 import { nothing, watchDeadline } from '../common/deadline'
-import { emitSafely } from '../common/emitters'
-import { errorAt, rangeError } from '../common/errors'
-import type { Address, ConnectOptions, Deadline } from '../common/types'
+import { emitIfHeard, emitSafely } from '../common/emitters'
+import { errorAt, rangeError, type WeftError } from '../common/errors'
+import type { Address, ConnectOptions, Deadline, SecureContext } from '../common/types'
 import type { Driver } from '../runtime/driver'
-import type { QueueTerms } from '../topics/subscription-queue'
+import type { QueueTerms } from '../topics/inflow'
+import type { RetainedTopic } from '../topics/subscriber-session'
 import { SubscriptionTable } from '../topics/subscription-table'
 import type { TopicFilter } from '../topics/types'
 import { checkFilter, encodeFilter, MAX_FILTER_BYTES, MAX_WINDOW, SLOW_POLICIES, type SlowPolicy } from '../topics/wire'
 import { closeBy } from './closing'
 import { Pattern, type PatternOptions, patternOptions, type Rails, type Shared } from './options'
-import { PatternDialler } from './pattern-dialler'
+import { FIRST_DIALS_MS, PatternDialler } from './pattern-dialler'
 import { Subscription } from './subscription'
 
 const DEFAULT_QUEUE_BYTES = 4 << 20
@@ -20,7 +21,7 @@ const DEFAULT_SUBSCRIBE_MS = 10_000
 /** Settings for one subscription. The deadline is for subscribing alone, and is 10,000 ms by default. */
 export interface SubscribeOptions extends Deadline {
   /**
-   * How much may be unread, up to 1 GiB. A message counts for at least 64 bytes, and one larger message is let in when
+   * How much of each publisher's messages may be unread, up to 1 GiB. A message counts for at least 64 bytes, and one larger message is let in when
    * nothing else waits. Default 4 MiB.
    */
   queueBytes?: number | undefined
@@ -51,46 +52,74 @@ function termsOf(topics: unknown, options: Record<string, unknown>): QueueTerms 
 }
 
 /**
- * Redials a lost, closed or restarted publisher until `close`, and subscribes again.
+ * Every subscription covers all of its publishers. It redials a lost, closed or restarted publisher until `close`, and subscribes
+ * again. The feed is over when every publisher has ended it.
+ *
+ * 'dialError' tells of a redial or lookup that failed for another reason than the last. With no listener, a refusal such as
+ * ERR_AUTH is a process warning.
  *
  * @example
  * const subscriber = await Subscriber.connect('127.0.0.1:9000')
  * for await (const { topic, data } of await subscriber.subscribe({ prefix: 'hits' })) console.log(topic, data.length)
  */
-export class Subscriber extends EventEmitter<{ connect: []; disconnect: [] }> implements AsyncDisposable {
+export class Subscriber
+  extends EventEmitter<{
+    connect: [publisher: Address]
+    disconnect: [publisher: Address]
+    dialError: [error: WeftError]
+  }>
+  implements AsyncDisposable
+{
   readonly #owners: PatternOptions['manager']['owners']
   readonly #driver: Driver
   readonly #table = new SubscriptionTable()
   readonly #dialler: PatternDialler
   #publisher!: Address
   #subscribing = 0
+  #hasAnyEnded = false
   #closing: Promise<void> | undefined
 
-  private constructor(publisher: unknown, options: PatternOptions) {
+  private constructor(to: unknown, options: PatternOptions) {
     super()
     this.#owners = options.manager.owners
     this.#driver = options.manager.driver
-    this.#dialler = new PatternDialler([addressesOf(publisher, options)], options, {
-      startSession: (link, observer) => {
-        const handleClosed = (error: Error | undefined, isFeedOver: boolean) => {
+    this.#dialler = new PatternDialler(to, options, {
+      listName: 'publishers',
+      startSession: (link, peer, observer) => {
+        const handleRetired = (error: Error | undefined, hasFeedEnded: boolean) => {
+          peer.hasEnded = hasFeedEnded
+          this.#hasAnyEnded ||= hasFeedEnded
           observer.handleRetired(error)
-          if (isFeedOver) this.#handleFeedOver()
+          this.#endIfFeedIsOver()
         }
-        return this.#table.addSession(link, options.maxBytes, { ...observer, handleClosed }).multiplexer
+        return this.#table.addSession(link, peer, options.maxBytes, { ...observer, handleRetired })
       },
-      announce: (event) => emitSafely(this, event),
+      announce: (event, publisher) => emitSafely(this, event, publisher),
+      announceDialError: (error) => emitIfHeard(this, 'dialError', error),
+      handlePeersChanged: () => this.#endIfFeedIsOver(),
     })
   }
 
-  /** Resolves once it is connected. The 'connect' event is for later connections. */
-  static async connect(publisher: Rails, options?: Shared<ConnectOptions>): Promise<Subscriber> {
-    const subscriber = new Subscriber(publisher, patternOptions(options, Pattern.Topics))
+  /**
+   * Resolves once one publisher is connected. The 'connect' event is for later connections.
+   *
+   * In `{ publishers }`, a host name stands for every address that it has. It is looked up again every 5 s, and after a failure. A
+   * failed lookup keeps the publishers that are known. Two addresses of one publisher count once.
+   */
+  static async connect(
+    to: Rails | { publishers: readonly Rails[] },
+    options?: Shared<ConnectOptions>,
+  ): Promise<Subscriber> {
+    const subscriber = new Subscriber(to, patternOptions(options, Pattern.Topics))
     subscriber.#publisher = await subscriber.#dialler.connect()
     if (!subscriber.#closing) subscriber.#owners.add(subscriber)
     return subscriber
   }
 
-  /** Resolves once the publisher has it, so that it covers everything published after that. */
+  /**
+   * Resolves once every connected publisher has it, so that it covers everything that they publish after that. Publishers that are
+   * being dialled for the first time get a quarter of a second to join in. One that connects later is covered from then on.
+   */
   async subscribe(topics: TopicFilter | readonly TopicFilter[], options?: SubscribeOptions): Promise<Subscription> {
     const deadline = deadlineOf(options, 'queueBytes', 'whenSlow')
     const [table, publisher] = [this.#table, this.#publisher]
@@ -103,7 +132,8 @@ export class Subscriber extends EventEmitter<{ connect: []; disconnect: [] }> im
     this.#countSubscribing(1)
     try {
       await new Promise<void>((resolve, reject) => {
-        table.add(queue, (isSubscribed) => (isSubscribed ? resolve() : reject(closed())))
+        const newPeersTried = (deadline.timeoutMs ?? Infinity) > 2 * FIRST_DIALS_MS && this.#dialler.newPeersTried
+        table.add(queue, (isSubscribed) => (isSubscribed ? resolve() : reject(closed())), newPeersTried || undefined)
         const expire = (reason: unknown) => {
           reject(reason)
           void subscription.close()
@@ -122,12 +152,40 @@ export class Subscriber extends EventEmitter<{ connect: []; disconnect: [] }> im
     this.#dialler.setBusy(this.#subscribing > 0)
   }
 
-  #handleFeedOver(): void {
-    this.#closing ??= this.#dialler.stop()
+  /**
+   * Dials the new ones, and subscribes to them. One that is left out is closed, and its messages that have arrived can still be
+   * read. A host name stands for every address that it has.
+   */
+  setPublishers(publishers: readonly Rails[]): void {
+    this.#dialler.setPeers(publishers)
+  }
+
+  #endIfFeedIsOver(): void {
+    const isOver = this.#hasAnyEnded && this.#table.sessions.size === 0 && this.#dialler.peers.haveAllEnded
+    if (!isOver || this.#closing) return
+    this.#closing = this.#dialler.stop()
+    this.#table.end()
     this.#owners.delete(this)
   }
 
-  /** Closes its subscriptions, and then its connection. At the deadline, by default 10,000 ms, it drops that and resolves. */
+  /**
+   * The retained topics of a connected publisher, for `weftnet info`.
+   * @internal
+   */
+  static retainedAt(subscriber: Subscriber): Promise<RetainedTopic[]> {
+    const [session] = subscriber.#table.sessions
+    return (
+      session?.listRetained() ??
+      Promise.reject(errorAt(subscriber.#publisher, 'ERR_CLOSED', 'the publisher has closed'))
+    )
+  }
+
+  /** Renews certificates, for connections from now on. Open ones go on. A part that cannot be used throws, and changes nothing. */
+  setSecureContext(tls: SecureContext): void {
+    this.#dialler.setSecureContext(tls)
+  }
+
+  /** Closes its subscriptions, and then its connections. At the deadline, by default 10,000 ms, it drops those and resolves. */
   async close(options?: Deadline): Promise<void> {
     const deadline = deadlineOf(options)
     this.#closing ??= this.#dialler.stop()

@@ -7,7 +7,8 @@ import { errorAt, throwLater } from '../common/errors'
 import type { Address, Deadline } from '../common/types'
 import type { Driver } from '../runtime/driver'
 import { Pacer } from '../runtime/pacer'
-import { type QueueConsumer, type QueueTerms, type Reader, SubscriptionQueue } from '../topics/subscription-queue'
+import type { QueueTerms } from '../topics/inflow'
+import { type QueueConsumer, type Reader, SubscriptionQueue } from '../topics/subscription-queue'
 import type { SubscriptionTable } from '../topics/subscription-table'
 import type { Gap, Publication, Topic } from '../topics/types'
 
@@ -17,16 +18,17 @@ const DONE: IteratorReturnResult<undefined> = { value: undefined, done: true }
 export interface SubscriptionHost {
   readonly driver: Driver
   readonly table: SubscriptionTable
+  /** The publisher that was connected first, which errors name. */
   readonly publisher: Address
 }
 
 /**
- * Each matching message once, in the order in which the publisher took them. Each goes to the oldest `receive` call or
+ * Each matching message once, in the order in which its publisher took them. Publishers take turns. Each message goes to the oldest `receive` call or
  * iterator, else to the 'message' listeners, else it waits. Nothing is missed without a 'gap' event at that place in the
  * order, even if no message follows. On a 'wait' subscription, a gap with no 'gap' listener also becomes a process warning.
  */
 export class Subscription
-  extends EventEmitter<{ message: [data: Buffer, topic: Topic]; gap: [gap: Gap]; close: [] }>
+  extends EventEmitter<{ message: [data: Buffer, topic: Topic, publisher: Address]; gap: [gap: Gap]; close: [] }>
   implements AsyncIterable<Publication>, AsyncDisposable
 {
   readonly #host: SubscriptionHost
@@ -44,9 +46,9 @@ export class Subscription
     this.#host = host
     this.#consumer = {
       isFlowing: false,
-      handleMessage: (data, topic) => {
+      handleMessage: (data, topic, publisher) => {
         try {
-          this.emit('message', data, topic)
+          this.emit('message', data, topic, publisher)
         } catch (error) {
           throwLater(error)
         }
@@ -92,7 +94,7 @@ export class Subscription
         'too-large': `has missed ${gap.count} messages that are larger than its maxMessageSize`,
         disconnected: 'has lost its publisher, and may miss messages',
       }[gap.cause]
-      process.emitWarning(`a subscription to ${this.#host.publisher} ${what}; listen for 'gap'`, 'WeftWarning')
+      process.emitWarning(`a subscription to ${gap.publisher} ${what}; listen for 'gap'`, 'WeftWarning')
     }
     emitSafely(this, 'gap', gap)
   }
@@ -134,7 +136,7 @@ export class Subscription
     return this
   }
 
-  /** Unsubscribes and drops what is unread. Iteration ends. Resolves once the publisher knows, or its connection is lost for good. */
+  /** Unsubscribes and drops what is unread. Iteration ends. Resolves once every connected publisher knows. */
   close(): Promise<void> {
     this.#closing ??= new Promise((resolve) => this.#host.table.remove(this.#queue, resolve))
     return this.#closing

@@ -4,6 +4,7 @@ import { DeliveryKind, Slot } from '../binding'
 import * as buffers from '../common/buffers'
 import { throwLater } from '../common/errors'
 import { Queue } from '../common/queue'
+import { now } from '../common/timers'
 import type { Driver } from '../runtime/driver'
 import { Pacer } from '../runtime/pacer'
 import { Slab } from './slab'
@@ -52,6 +53,8 @@ export class DeliveryReader {
   length = 0
   tag = 0
   charge = 0
+  /** When the last delivery that it has taken reached this host. It is known only on a connection that carries calls. */
+  arrivedAt = 0
   /** How many messages it has given. */
   count = 0
   /** The engine may have more. */
@@ -269,6 +272,8 @@ export class DeliveryReader {
     this.isReadable = kind !== DeliveryKind.Nothing && results[Slot.HasMoreDeliveries] !== 0
     if (kind === DeliveryKind.Nothing) return undefined
     const length = results[Slot.DeliveryLength]
+    const ageMs = results[Slot.DeliveryAgeNanoseconds] / 1e6
+    if (ageMs > 0) this.arrivedAt = now() - ageMs
     if (memory) this.#driver.hasNewExternalBuffers = true
     else if (kind !== DeliveryKind.Placed) slab.keep(length)
     return {

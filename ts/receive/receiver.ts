@@ -367,6 +367,11 @@ export class Receiver {
     return this.#backlog.bytes + this.#deliveries.unreadBytes
   }
 
+  /** As `DeliveryReader.arrivedAt`. */
+  get arrivedAt(): number {
+    return this.#deliveries.arrivedAt
+  }
+
   get hasUnread(): boolean {
     return this.#backlog.size > 0 || !this.#deliveries.isEmpty
   }

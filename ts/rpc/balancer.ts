@@ -1,13 +1,16 @@
-// Gives each call to the connected server with the fewest under way, and holds calls while none has room.
+// Gives each call to the server that the rotation chooses, and holds calls while none has room.
 
 import type { Link } from '../channels/link'
 import { afterRunning, type Clock } from '../common/clock'
+import { nothing } from '../common/deadline'
 import { errorAt, type WeftError } from '../common/errors'
 import { Queue } from '../common/queue'
 import type { Address } from '../common/types'
+import { noCalls } from './call-counts'
 import { CallWatch } from './call-watch'
 import { type CallTerms, ClientCall } from './client-call'
 import { ClientSession } from './client-session'
+import { Rotation } from './rotation'
 
 /** How long a call with no deadline waits while no server is connected. */
 const UNAVAILABLE_MS = 10_000
@@ -28,50 +31,67 @@ export interface SessionObserver {
 
 export class Balancer {
   unsettledCalls = 0
+  /** The calls that no server has been given yet. */
+  waitingCount = 0
+  readonly sessions = new Set<ClientSession>()
   /** Of the server that was last connected. Errors name it until a call has been given to one. */
   address!: Address
   readonly #clock: Clock
   readonly #owner: BalancerOwner
   readonly #watch: CallWatch
-  readonly #sessions = new Set<ClientSession>()
-  #ready: ClientSession[] = []
-  /** The index of the server that was chosen last. The search starts after it, so that equally loaded servers take turns. */
-  #lastChosen = 0
+  readonly #rotation: Rotation<ClientSession>
+  #restTimerAt = Infinity
+  #cancelRestTimer = nothing
   /** The calls that wait while no server has room for any call, in order. */
   readonly #waiting = new Queue<ClientCall>()
   /** By lane, the calls that wait only because their own method has no room. They hold up no other method's. */
   readonly #setAside = new Map<string, Queue<ClientCall>>()
-  #waitingCount = 0
 
   constructor(clock: Clock, owner: BalancerOwner) {
     this.#clock = clock
     this.#owner = owner
+    this.#rotation = new Rotation(clock)
     this.#watch = new CallWatch(clock, (call) => this.#expire(call))
   }
 
-  addSession(link: Link, maxBytes: number, observer: SessionObserver): ClientSession {
-    const session = new ClientSession(link, maxBytes, {
+  /** `totals` are those of the server, across its connections. */
+  addSession(link: Link, maxBytes: number, observer: SessionObserver, totals = noCalls()): ClientSession {
+    const rotation = this.#rotation
+    const session: ClientSession = new ClientSession(link, maxBytes, totals, {
       handleReady: () => {
         this.address = link.remoteAddress
-        this.#ready.push(session)
-        if (this.#ready.length === 1) for (const call of this.#waitingCalls()) stopTimingWait(call)
+        rotation.add(session)
+        if (rotation.size === 1) for (const call of this.#waitingCalls()) stopTimingWait(call)
         this.#assignWaiting()
         observer.handleReady()
       },
       handleRoom: () => this.#assignWaiting(),
+      handleReadiness: () => {
+        if (rotation.remove(session)) rotation.add(session)
+        this.#assignWaiting()
+      },
+      handleOutcome: (call, hasSucceeded) => this.#handleOutcome(session, call, hasSucceeded),
       handleRetired: (error) => {
-        const wasLast = this.#ready.length === 1 && this.#ready[0] === session
-        this.#ready = this.#ready.filter((other) => other !== session)
+        const wasLast = rotation.remove(session) && rotation.size === 0
         if (wasLast) for (const call of this.#waitingCalls()) this.#timeWait(call)
         observer.handleRetired(error)
+        // Servers that are resting or not ready may be all that is left. The user may be leaving those out next.
+        if (this.waitingCount > 0) link.soon(() => this.#assignWaiting())
       },
       handleClosed: (retries) => {
-        this.#sessions.delete(session)
+        this.sessions.delete(session)
         for (const call of retries) this.#retry(call)
       },
     })
-    this.#sessions.add(session)
+    this.sessions.add(session)
     return session
+  }
+
+  #handleOutcome(session: ClientSession, { isStream, method, sentAt }: ClientCall, hasSucceeded: boolean): void {
+    if (hasSucceeded) this.#rotation.noteSuccess(session)
+    else this.#rotation.noteFailure(session)
+    if (hasSucceeded && !isStream && sentAt !== undefined)
+      this.#rotation.noteDuration(session, method, this.#clock.now() - sentAt)
   }
 
   /** Throws if the request is no value. Then `start` it. */
@@ -85,8 +105,8 @@ export class Balancer {
   start(call: ClientCall): void {
     const { timeoutMs } = call
     if (timeoutMs === 0) {
-      call.expire(this.#ready.length > 0 ? call.timedOut() : this.#unavailable(call))
-    } else if (this.#waitingCount >= MOST_WAITING) {
+      call.expire(this.#rotation.size > 0 ? call.timedOut() : this.#unavailable(call))
+    } else if (this.waitingCount >= MOST_WAITING) {
       call.fail(errorAt(this.address, 'ENOMEM', `${MOST_WAITING} calls are waiting for a server; await some of them`))
     } else {
       if (timeoutMs !== undefined) call.expiresAt = this.#clock.now() + timeoutMs
@@ -109,7 +129,7 @@ export class Balancer {
 
   #expire(call: ClientCall): void {
     const wasNeverSent = call.leaveQueue !== undefined && !call.lostWith
-    call.expire(wasNeverSent && this.#ready.length === 0 ? this.#unavailable(call) : call.timedOut())
+    call.expire(wasNeverSent && this.#rotation.size === 0 ? this.#unavailable(call) : call.timedOut())
   }
 
   #unavailable(call: ClientCall): WeftError {
@@ -126,17 +146,18 @@ export class Balancer {
     }
     call.keepRequest()
     this.#enqueue(call, this.#waiting)
-    if (this.#ready.length === 0) this.#timeWait(call)
-    else this.#assignWaiting()
+    if (this.#rotation.size === 0) this.#timeWait(call)
+    // Behind other calls that wait, it would find no room either.
+    else if (this.#waiting.size === 1) this.#assignWaiting()
   }
 
   #enqueue(call: ClientCall, queue: Queue<ClientCall>): void {
     call.leaveQueue?.()
     const entry = queue.push(call)
-    this.#waitingCount++
+    this.waitingCount++
     call.leaveQueue = () => {
       queue.remove(entry)
-      this.#waitingCount--
+      this.waitingCount--
       call.leaveQueue = undefined
     }
   }
@@ -153,40 +174,41 @@ export class Balancer {
       return
     }
     call.leaveQueue?.()
+    this.#rotation.noteStart()
+    if (this.#rotation.size > 1) call.sentAt = this.#clock.now()
     session.start(call, timeLeftMs)
   }
 
   /** A call that went to a connection that has already ended could not be told from one that has run. */
   #choose(call: ClientCall): ClientSession | undefined {
     for (;;) {
-      const session = this.#leastLoaded(call)
+      const session = this.#rotation.choose(call, this.unsettledCalls - this.waitingCount)
       session?.multiplexer.link.checkEnded()
+      if (!session) this.#timeRest()
       if (!session?.multiplexer.link.hasEnded) return session
     }
   }
 
-  #leastLoaded(call: ClientCall): ClientSession | undefined {
-    const ready = this.#ready
-    const first = this.#lastChosen + 1
-    let best: ClientSession | undefined
-    for (let step = 0; step < ready.length; step++) {
-      const index = (first + step) % ready.length
-      const session = ready[index]
-      if ((best && session.load >= best.load) || !session.hasRoomFor(call)) continue
-      best = session
-      this.#lastChosen = index
-    }
-    return best
+  /** Gives the waiting calls another chance when a server's rest ends. */
+  #timeRest(): void {
+    const { nextRestEnd } = this.#rotation
+    if (nextRestEnd >= this.#restTimerAt) return
+    this.#cancelRestTimer()
+    this.#restTimerAt = nextRestEnd
+    this.#cancelRestTimer = this.#clock.after(nextRestEnd - this.#clock.now(), () => {
+      this.#restTimerAt = this.#rotation.nextRestEnd = Infinity
+      this.#assignWaiting()
+    })
   }
 
   #assignWaiting(): void {
-    if (this.#waitingCount === 0) return
+    if (this.waitingCount === 0) return
     for (const [lane, queue] of this.#setAside) {
       this.#sendFrom(queue)
       if (queue.size === 0) this.#setAside.delete(lane)
     }
     for (let call = this.#sendFrom(this.#waiting); call; call = this.#sendFrom(this.#waiting)) {
-      if (!this.#ready.some((session) => session.hasRoom)) return
+      if (!this.#rotation.hasRoom) return
       const lane = `${call.isStream} ${call.method}`
       const queue = this.#setAside.get(lane) ?? new Queue()
       this.#setAside.set(lane, queue)
@@ -219,7 +241,7 @@ export class Balancer {
 
   failAll(reason: WeftError): void {
     for (const call of this.#waitingCalls()) call.fail(reason)
-    for (const session of this.#sessions) for (const call of session.calls()) call.fail(reason)
+    for (const session of this.sessions) for (const call of session.calls()) call.fail(reason)
   }
 }
 

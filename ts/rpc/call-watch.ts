@@ -24,15 +24,15 @@ export class CallWatch {
 
   /** Watches the call from now until its `stopWatching`. */
   watch(call: ClientCall): void {
-    const { signal, expiresAt } = call
+    const { signals = [], expiresAt } = call
     const expire = () => this.#expire(call)
     const cancelTimer = expiresAt === Infinity ? undefined : this.#clock.after(expiresAt - this.#clock.now(), expire)
-    const stopListening = signal && watchSignal(signal, () => call.abort(signal.reason))
+    const stopListening = signals.map((signal) => watchSignal(signal, () => call.abort(signal.reason)))
     call.stopWatching()
     call.isWatched = true
     call.stopWatching = () => {
       cancelTimer?.()
-      stopListening?.()
+      for (const stop of stopListening) stop()
     }
   }
 

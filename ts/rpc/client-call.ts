@@ -38,12 +38,15 @@ const REMOTE_FAILURES: Partial<Record<FailureReason, string>> = {
   [FailureReason.BadReply]: 'has run, but what it gave cannot be sent:',
 }
 
+export const isAborted = (signal: AbortSignal): boolean => signal.aborted
+
 export interface CallTerms {
   /** Encoded. */
   headers?: Uint8Array | undefined
   isIdempotent?: boolean | undefined
   timeoutMs?: number | undefined
-  signal?: AbortSignal | undefined
+  /** Any of them gives the call up. */
+  signals?: readonly AbortSignal[] | undefined
 }
 
 /** The connection that a call is on. */
@@ -59,9 +62,11 @@ export class ClientCall implements ItemOrigin, ItemDestination {
   /** The size of the request's value. */
   readonly requestBytes: number
   readonly timeoutMs: number | undefined
-  readonly signal: AbortSignal | undefined
+  readonly signals: readonly AbortSignal[] | undefined
   /** When its deadline passes, on the balancer's clock. */
   expiresAt = Infinity
+  /** When it was last sent, if the client had a choice of servers then. */
+  sentAt: number | undefined
   /** Of the server that it was last given to. */
   remoteAddress: Address
   /** Set once a connection has been lost on which its method may have run. */
@@ -96,7 +101,7 @@ export class ClientCall implements ItemOrigin, ItemDestination {
     method: string,
     request: unknown,
     expectsStream: boolean,
-    { headers, isIdempotent, timeoutMs, signal }: CallTerms,
+    { headers, isIdempotent, timeoutMs, signals }: CallTerms,
     address: Address,
     onSettled: (call: ClientCall) => void,
   ) {
@@ -110,7 +115,7 @@ export class ClientCall implements ItemOrigin, ItemDestination {
     this.isStream = flags !== 0
     this.requestBytes = this.#request.length - headBytes
     this.timeoutMs = timeoutMs
-    this.signal = signal
+    this.signals = signals
     this.remoteAddress = address
     this.#retriesLeft = isIdempotent ? MOST_RETRIES : 0
     this.#onSettled = onSettled
@@ -129,7 +134,7 @@ export class ClientCall implements ItemOrigin, ItemDestination {
   }
 
   get needsWatching(): boolean {
-    return (this.signal !== undefined || this.expiresAt !== Infinity) && !this.isWatched && !this.#isSettled
+    return (this.signals !== undefined || this.expiresAt !== Infinity) && !this.isWatched && !this.#isSettled
   }
 
   /** Whether it streams neither way, and its CALL left as soon as it was sent. */
@@ -137,11 +142,11 @@ export class ClientCall implements ItemOrigin, ItemDestination {
     return !this.isStream && this.#channel?.hasCallLeftAtOnce === true
   }
 
-  /** For a call that may not be watched yet. Gives the call up if its signal has aborted, and returns whether it has. */
+  /** For a call that may not be watched yet. Gives the call up if a signal has aborted, and returns whether one has. */
   heedSignal(): boolean {
-    const isAborted = this.signal?.aborted === true
-    if (isAborted) this.abort(this.signal?.reason)
-    return isAborted
+    const aborted = this.signals?.find(isAborted)
+    if (aborted) this.abort(aborted.reason)
+    return aborted !== undefined
   }
 
   /** The caller's memory may change once the call that made this has returned. */

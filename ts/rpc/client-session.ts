@@ -4,15 +4,21 @@ import type { Link } from '../channels/link'
 import { type FrameHandler, Multiplexer } from '../channels/multiplexer'
 import { CONNECTION, expect, readU32 } from '../channels/wire'
 import { CallChannel } from './call-channel'
+import type { CallCounts } from './call-counts'
 import type { CallCarrier, ClientCall } from './client-call'
-import { laneOf, MAX_CONCURRENT_CALLS, MOST_CHANNELS, methodOf, Places } from './places'
+import { laneOf, MAX_CONCURRENT_CALLS, methodOf, Places } from './places'
 import { RequestTally } from './request-tally'
-import { CallKind, checkSize, decodeValue, type FailureReason, largestValue, MAX_METHODS } from './wire'
+import { type Candidate, Standing } from './rotation'
+import { CallKind, checkSize, decodeValue, FailureReason, largestValue, MAX_METHODS } from './wire'
 
 export interface SessionOwner {
   /** It takes calls from now on. */
   handleReady(): void
   handleRoom(): void
+  /** The server says that it is ready, or that it is not. */
+  handleReadiness(): void
+  /** A call has ended in a way that tells of the server. */
+  handleOutcome(call: ClientCall, hasSucceeded: boolean): void
   /** It takes no more calls. This comes once, even if it never was ready. */
   handleRetired(error: Error | undefined): void
   /** Its connection has closed, and these calls are to be tried again. */
@@ -22,8 +28,12 @@ export interface SessionOwner {
 /** Stands for a call that has been cancelled, until the server's last frame. */
 const CANCELLED = Symbol('cancelled')
 
-export class ClientSession implements FrameHandler, CallCarrier {
+export class ClientSession implements FrameHandler, CallCarrier, Candidate {
   readonly multiplexer: Multiplexer
+  readonly standing = new Standing()
+  /** It outlives the connection. This adds to its `succeeded` and `failed`. */
+  readonly totals: CallCounts
+  isReady = true
   /** A call keeps its place until the server's last frame, even if it is cancelled. */
   places = new Places(1)
   /** The requests under way, which the server may have to hold. */
@@ -37,18 +47,40 @@ export class ClientSession implements FrameHandler, CallCarrier {
   readonly #freeChannels: CallChannel[] = []
   readonly #channels: (CallChannel | undefined)[] = [undefined]
   #unsettledCalls = 0
+  #hasOpened = false
   #isRetired = false
 
-  constructor(link: Link, maxBytes: number, owner: SessionOwner) {
+  constructor(link: Link, maxBytes: number, totals: CallCounts, owner: SessionOwner) {
+    this.totals = totals
     this.multiplexer = new Multiplexer(link, this)
     this.#owner = owner
     this.#maxBytes = maxBytes
     this.multiplexer.open(maxBytes)
   }
 
-  /** One that waits to be resumed counts as fuller than any other. */
   get load(): number {
-    return this.places.size + (this.multiplexer.link.isInOutage ? MOST_CHANNELS : 0)
+    return this.places.size
+  }
+
+  get isCutOff(): boolean {
+    const { link } = this.multiplexer
+    return link.isInOutage || link.hasEnded
+  }
+
+  /** It has opened, and has not retired. */
+  get isInUse(): boolean {
+    return this.#hasOpened && !this.#isRetired
+  }
+
+  get methods(): string[] {
+    return [...this.#methodIds.keys()]
+  }
+
+  /** Its calls that have not settled. */
+  count(): Pick<CallCounts, 'running' | 'waiting'> {
+    const isUnsent = (call: unknown, id: number) => typeof call === 'object' && this.#channels[id]?.unsentCall
+    const waiting = this.multiplexer.outbox.queuedBytes === 0 ? 0 : this.#calls.filter(isUnsent).length
+    return { running: this.#unsettledCalls - waiting, waiting }
   }
 
   /** Whether it could take a call to some method. */
@@ -69,8 +101,10 @@ export class ClientSession implements FrameHandler, CallCarrier {
     const tooLarge = checkSize(link.remoteAddress, 'request', call.requestBytes, peerMaxBytes)
     call.remoteAddress = link.remoteAddress
     if (methodId === undefined) {
+      this.#noteOutcome(call, false)
       call.fail(call.noSuchMethod())
     } else if (tooLarge) {
+      this.totals.failed++
       call.fail(tooLarge)
     } else {
       // A lone call leaves at once. With others under way, more are likely to be made with it.
@@ -86,6 +120,12 @@ export class ClientSession implements FrameHandler, CallCarrier {
     }
   }
 
+  #noteOutcome(call: ClientCall, hasSucceeded: boolean): void {
+    if (hasSucceeded) this.totals.succeeded++
+    else this.totals.failed++
+    this.#owner.handleOutcome(call, hasSucceeded)
+  }
+
   #newChannel(): CallChannel {
     const channel = new CallChannel(this.multiplexer, this.#channels.length)
     this.#channels.push(channel)
@@ -93,6 +133,8 @@ export class ClientSession implements FrameHandler, CallCarrier {
   }
 
   cancel(channel: CallChannel, reason: FailureReason): void {
+    if (reason === FailureReason.Expired) this.#noteOutcome(this.#calls[channel.id] as ClientCall, false)
+    else this.totals.failed++
     this.#calls[channel.id] = CANCELLED
     this.#unsettledCalls--
     const wasUnsent = channel.withdraw()
@@ -110,7 +152,7 @@ export class ClientSession implements FrameHandler, CallCarrier {
   }
 
   /** Takes no more calls, and closes when those that it has have settled. */
-  #drain(): void {
+  leave(): void {
     this.#retire(undefined)
     this.#closeIfDrained()
   }
@@ -137,12 +179,19 @@ export class ClientSession implements FrameHandler, CallCarrier {
     this.places = new Places(limit)
     this.#requests = new RequestTally(names.length, this.multiplexer.peerMaxBytes)
     this.#methodIds = new Map(names.map((name, id) => [name, id]))
-    this.#owner.handleReady()
+    this.#hasOpened = true
+    this.isReady = additions[8 + length] !== 1
+    if (!this.#isRetired) this.#owner.handleReady()
   }
 
   handleFrame(kind: number, argument: number, id: number, body: Buffer): void {
     if (id === CONNECTION && kind === CallKind.Drain) {
-      this.#drain()
+      this.leave()
+      return
+    }
+    if (id === CONNECTION && kind === CallKind.Ready) {
+      this.isReady = argument !== 0
+      this.#owner.handleReadiness()
       return
     }
     const call = this.#calls[id]
@@ -166,6 +215,7 @@ export class ClientSession implements FrameHandler, CallCarrier {
     if (call !== CANCELLED) {
       call.leaveChannel()
       call.handleFrame(channel, kind, argument, body)
+      this.#noteOutcome(call, kind !== CallKind.Failed)
       this.#unsettledCalls--
     }
     this.#free(channel)
@@ -183,8 +233,9 @@ export class ClientSession implements FrameHandler, CallCarrier {
     for (const call of this.calls()) {
       const isRetried = call.handleLoss(error)
       if (isRetried) retries.push(call)
+      else this.totals.failed++
     }
-    this.#calls.length = 0
+    this.#calls.length = this.#unsettledCalls = 0
     this.#owner.handleClosed(retries)
   }
 }

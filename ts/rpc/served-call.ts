@@ -17,8 +17,10 @@ import type { CallChannel } from './call-channel'
 import { type CallContext, type Client, contextOf } from './call-context'
 import { type ItemBudget, type ItemOrigin, ItemReceiver } from './item-receiver'
 import { type ItemDestination, ItemSender } from './item-sender'
+import type { BoundMethod } from './method-table'
+import { type Middleware, MiddlewareRun } from './middleware'
 import { laneOf } from './places'
-import type { ReplyBudget, ReplySize } from './reply-budget'
+import type { ReplyBudget } from './reply-budget'
 import { type Strays, weightOfStray } from './strays'
 import { encodeThrown } from './thrown'
 import { endTurn, isTurnFree, takeTurn } from './turns'
@@ -35,19 +37,12 @@ import {
   unreadable,
 } from './wire'
 
-export interface BoundMethod {
-  readonly id: number
-  readonly name: string
-  readonly run: (request: unknown, context: CallContext) => unknown
-  /** It is an async generator. Any other function has to be run to show whether it streams. */
-  readonly surelyStreams: boolean
-  readonly replySize: ReplySize
-}
-
 export interface CallHost extends AdmissionHost {
   readonly clock: Clock
   readonly client: Client
   readonly maxBytes: number
+  /** Undefined if there is none. */
+  readonly middleware: readonly Middleware[] | undefined
   /** Undefined if `maxConcurrentCalls` is set. Then a call that is given up keeps its place until its method stops. */
   readonly strays: Strays | undefined
   readonly itemBudget: ItemBudget
@@ -58,6 +53,7 @@ export interface CallHost extends AdmissionHost {
 }
 
 const NO_HEADERS: Headers = Object.freeze({})
+const REASONS_WITH_ERROR = [FailureReason.Threw, FailureReason.BadRequest, FailureReason.BadReply]
 
 export class ServedCall implements ItemOrigin, ItemDestination {
   readonly #host: CallHost
@@ -65,7 +61,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   readonly #method: BoundMethod
   readonly #admission: Admission
   /** Each call has its own, so that a store which one method enters is not the next one's. */
-  readonly #scope = new AsyncResource('WeftnetCall')
+  #scope = new AsyncResource('WeftnetCall')
   readonly #lender = new Lender()
   /** The CALL, until the method starts. */
   #frame: Buffer | undefined
@@ -74,15 +70,16 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   readonly #expiresAt: number
   #cancelTimer: Cancel | undefined
   #controller: AbortController | undefined
-  #aborted: { reason: FailureReason; error: Error } | undefined
+  #aborted: { reason: FailureReason; error: unknown } | undefined
   readonly #requestItems: ItemReceiver | undefined
   #replyItems: ItemSender | undefined
   /** 'stray' is a method that still runs after the call's last frame. */
   #state: 'waiting' | 'running' | 'stray' | 'finished' = 'waiting'
   /** For a call that is traced: it settles as the call does. */
   #outcome: Deferred<unknown> | undefined
+  #middleware: MiddlewareRun | undefined
 
-  /** The caller's deadline counts from here, however long the call then waits for its turn. */
+  /** The caller's deadline counts from the CALL's arrival, however long the call then waits for its turn. */
   constructor(host: CallHost, channel: CallChannel, method: BoundMethod, budget: ReplyBudget, frame: Buffer) {
     const [timeoutMs, word] = [readU32(frame), readU32(frame, 4)]
     const flags = word >>> 16
@@ -95,7 +92,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     expect(this.#valueStart <= frame.length, 'a frame is cut short')
     expect(frame.length - this.#valueStart <= largestValue(host.maxBytes), 'a request is too large')
     this.#expectsStream = (flags & CallFlag.ExpectsStream) !== 0
-    this.#expiresAt = timeoutMs === 0 ? Infinity : host.clock.now() + timeoutMs
+    this.#expiresAt = timeoutMs === 0 ? Infinity : channel.link.arrivedAt + timeoutMs
     this.#requestItems = flags & CallFlag.StreamsRequest ? new ItemReceiver(this, host.itemBudget) : undefined
     channel.lane = laneOf(method.id, this.#expectsStream || this.#requestItems !== undefined)
   }
@@ -106,6 +103,10 @@ export class ServedCall implements ItemOrigin, ItemDestination {
 
   get hasDeadline(): boolean {
     return this.#expiresAt !== Infinity
+  }
+
+  timeLeftMs(): number {
+    return this.hasDeadline ? Math.max(0, this.#expiresAt - this.#host.clock.now()) : Infinity
   }
 
   get remoteAddress(): Address {
@@ -125,13 +126,14 @@ export class ServedCall implements ItemOrigin, ItemDestination {
 
   /** The session has taken the call on. A call of the wrong shape is refused before its request is given any credit. */
   handleAccepted(): void {
+    this.#method.counts.waiting++
     if (this.#method.surelyStreams && !this.#expectsStream) this.#fail(FailureReason.WrongShape)
     else this.#requestItems?.topUp()
   }
 
   /** Runs the method, unless its caller has given up or the connection has no room for it. The turn must be this call's, or free. */
   start(): void {
-    if (this.hasDeadline && this.#host.clock.now() >= this.#expiresAt) this.#expire()
+    if (this.timeLeftMs() === 0) this.#expire()
     if (this.#state !== 'waiting') endTurn(this)
     else if (this.#host.strays?.isOverloaded(this.#method.id)) this.#fail(FailureReason.Overloaded)
     else if (this.#admission.tryAdmit()) this.#scope.runInAsyncScope(this.#decodeAndRun, this, this.#frame as Buffer)
@@ -170,20 +172,54 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     }
     this.#admission.handleStart(decoder.footprint)
     this.#state = 'running'
-    const context = contextOf(this, headers, this.#host.client)
+    this.#method.counts.waiting--
+    this.#method.counts.running++
+    const context = contextOf(this, this.#method.name, headers, this.#host.client)
     if (isTraced(SERVE)) this.#runTraced(request, context)
-    else this.#run(request, context)
+    else this.#runIntercepted(request, context)
   }
 
   #runTraced(request: unknown, context: CallContext): void {
     const outcome = deferred<unknown>()
     this.#outcome = outcome
     const run = () => {
-      this.#run(request, context)
+      this.#runIntercepted(request, context)
       return outcome.promise
     }
     const { headers, remoteAddress } = context
     SERVE.tracePromise(run, { method: this.#method.name, request, headers, remoteAddress }).catch(nothing)
+  }
+
+  #runIntercepted(request: unknown, context: CallContext): void {
+    const layers = this.#host.middleware
+    if (!layers) {
+      this.#run(request, context)
+      return
+    }
+    let hasCalledNext = false
+    const runMethod = () => {
+      hasCalledNext = true
+      this.#scope = new AsyncResource('WeftnetCall')
+      const turn = isTurnFree() ? undefined : takeTurn(this)
+      if (turn) void turn.then(() => this.#runIfWanted(request, context))
+      else this.#runIfWanted(request, context)
+    }
+    const call = {
+      runMethod,
+      fail: (reason: FailureReason, error: unknown) => this.#fail(reason, error),
+      abort: (error: unknown, reason: FailureReason) => this.abort(error, reason),
+    }
+    this.#middleware = new MiddlewareRun(call, layers, context)
+    this.#middleware.start()
+    // Other methods may run while middleware waits.
+    if (!hasCalledNext) endTurn(this)
+  }
+
+  /** Middleware may have taken a while. */
+  #runIfWanted(request: unknown, context: CallContext): void {
+    if (this.timeLeftMs() === 0) this.#expire()
+    if (this.#aborted) this.#fail(this.#aborted.reason)
+    else this.#run(request, context)
   }
 
   #run(request: unknown, context: CallContext): void {
@@ -210,7 +246,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     if (isStream) this.#replyItems = new ItemSender(result, this)
     if (this.#aborted || isStream !== this.#expectsStream) {
       if (!isStream) releaseLent(result)
-      this.#fail(FailureReason.WrongResult)
+      this.#fail(FailureReason.WrongResult, this.#aborted ? undefined : this.#wrongShape())
     } else if (this.#replyItems) {
       this.#replyItems.addCredit(FIRST_STREAM_WINDOW)
     } else {
@@ -225,8 +261,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
       reply = encodeValue(result, 'reply')
       this.#sendValue(CallKind.Reply, reply)
       this.#outcome?.resolve(result)
-      this.#lender.releaseUnsent(false)
-      this.#finish()
+      this.#succeed()
     } catch (error) {
       this.#fail(FailureReason.BadReply, error)
     }
@@ -253,9 +288,10 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     this.abort(errorAt(this.remoteAddress, 'ETIMEDOUT', "the caller's deadline has passed"), FailureReason.Expired)
   }
 
-  abort(error: Error, reason = FailureReason.Cancelled): void {
+  abort(error: unknown, reason = FailureReason.Cancelled): void {
     if (this.#aborted) return
     this.#aborted = { reason, error }
+    this.#middleware?.handleAbort(reason, error)
     this.#requestItems?.abort(() => Promise.reject(error))
     if (this.#state === 'running' && this.#host.strays) {
       this.#sendFailure(reason)
@@ -277,6 +313,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   #fail(reason: FailureReason, error?: unknown): void {
     const report = () => {
       this.#lender.releaseUnsent(reason === FailureReason.Threw)
+      if (this.#middleware?.holdFailure(reason, error)) return
       if (this.#state === 'stray') this.#host.strays?.add(this.#method.id, -this.#strayWeight)
       else if (this.#state !== 'finished') this.#sendFailure(reason, error)
       this.#state = 'finished'
@@ -288,10 +325,9 @@ export class ServedCall implements ItemOrigin, ItemDestination {
 
   #sendFailure(ownReason: FailureReason, ownError?: unknown): void {
     const { reason, error } = this.#aborted ?? { reason: ownReason, error: ownError }
-    const isShape = reason === FailureReason.WrongShape || reason === FailureReason.WrongResult
-    const hasError = !this.#aborted && !isShape && reason !== FailureReason.Overloaded
-    this.#outcome?.reject(isShape ? this.#wrongShape() : error)
-    const body = hasError ? encodeThrown(error) : undefined
+    this.#outcome?.reject(error)
+    this.#method.counts.failed++
+    const body = REASONS_WITH_ERROR.includes(reason) ? encodeThrown(error) : undefined
     this.#channel.send(CallKind.Failed, reason, body)
     body?.release()
     this.#finish()
@@ -304,8 +340,17 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     return errorAt(this.remoteAddress, 'ERR_NO_METHOD', `the method returns ${what}`)
   }
 
+  #succeed(): void {
+    this.#method.counts.succeeded++
+    this.#lender.releaseUnsent(false)
+    this.#middleware?.handleSuccess()
+    this.#finish()
+  }
+
   /** The last frame has been sent. */
   #finish(): void {
+    if (this.#state === 'waiting') this.#method.counts.waiting--
+    else this.#method.counts.running--
     this.#state = 'finished'
     this.#cancelTimer?.()
     this.#admission.release()
@@ -338,8 +383,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
 
   handleEnd(): void {
     this.#channel.send(CallKind.End)
-    this.#lender.releaseUnsent(false)
-    this.#finish()
+    this.#succeed()
   }
 
   handleError(error: unknown): void {

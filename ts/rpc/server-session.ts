@@ -1,51 +1,34 @@
 // A server's connection to one client: starts its calls, and passes its frames on to them.
-import { types } from 'node:util'
 import type { Link } from '../channels/link'
 import { type FrameHandler, Multiplexer } from '../channels/multiplexer'
 import { CONNECTION, expect, u32 } from '../channels/wire'
-import { isPlainObject, wrongType } from '../common/checks'
 import type { Clock } from '../common/clock'
-import { errorAt, rangeError } from '../common/errors'
+import { errorAt } from '../common/errors'
 import { RESOLVED } from '../common/promises'
 import { Queue } from '../common/queue'
-import { encode } from '../values/message'
 import { CallChannel } from './call-channel'
 import type { Client } from './call-context'
 import type { ItemBudget } from './item-receiver'
+import type { BoundMethod, MethodTable } from './method-table'
+import type { Middleware } from './middleware'
 import { DEFAULT_LIMITS, Places } from './places'
-import { ReplyBudget, ReplySize } from './reply-budget'
+import { ReplyBudget } from './reply-budget'
 import { RequestBudget } from './request-budget'
-import { type BoundMethod, type CallHost, ServedCall } from './served-call'
+import { type CallHost, ServedCall } from './served-call'
 import { Strays } from './strays'
 import { isTurnFree, takeTurn } from './turns'
-import { CallKind, FailureReason, largestValue, MAX_CALL_OVERHEAD, MAX_METHODS } from './wire'
+import { CallKind, FailureReason, largestValue, MAX_CALL_OVERHEAD } from './wire'
 
 /** While the calls whose methods have yet to start hold this much, the connection is not read. */
 const MOST_UNREAD_CALL_BYTES = 64 << 20
 const MOST_UNREAD_ITEM_BYTES = 64 << 20
 
 /** What all of a server's connections share. */
-export interface ServerTerms {
-  readonly methods: readonly BoundMethod[]
-  /** The methods' names, encoded. */
-  readonly names: Uint8Array
-  readonly strays: Strays
+export interface ServerTerms extends MethodTable {
   /** Or `DEFAULT_LIMITS`. */
   readonly maxConcurrentCalls: number
   readonly maxBytes: number
-}
-
-export function methodsOf(service: unknown): Pick<ServerTerms, 'methods' | 'names' | 'strays'> {
-  if (!isPlainObject(service))
-    throw wrongType('service', "a plain object of methods, as a class's helpers would be exposed too", service)
-  const entries = Object.entries(service)
-  if (entries.length > MAX_METHODS) throw rangeError(`a service may have ${MAX_METHODS} methods, not ${entries.length}`)
-  const methods = entries.map(([name, method], id) => {
-    if (typeof method !== 'function') throw wrongType(`service.${name}`, 'a function', method)
-    const surelyStreams = types.isAsyncFunction(method) && types.isGeneratorFunction(method)
-    return { id, name, run: method.bind(service), surelyStreams, replySize: new ReplySize() }
-  })
-  return { methods, names: encode(Object.keys(service)), strays: new Strays() }
+  readonly middleware?: readonly Middleware[] | undefined
 }
 
 export class ServerSession implements FrameHandler, CallHost {
@@ -53,6 +36,7 @@ export class ServerSession implements FrameHandler, CallHost {
   readonly clock: Clock
   readonly client: Client
   readonly maxBytes: number
+  readonly middleware: readonly Middleware[] | undefined
   readonly strays: Strays | undefined
   readonly itemBudget: ItemBudget = { spareBytes: MOST_UNREAD_ITEM_BYTES }
   readonly requestBudget: RequestBudget
@@ -67,16 +51,22 @@ export class ServerSession implements FrameHandler, CallHost {
   #isStartingWaiting = false
   #isClosed = false
 
-  constructor(link: Link, { peerMetadata, peerCertificate }: Client, terms: ServerTerms, clock: Clock) {
+  constructor(link: Link, { peerMetadata, peerCertificate }: Client, terms: ServerTerms, clock: Clock, isReady = true) {
     this.multiplexer = new Multiplexer(link, this)
     this.clock = clock
     this.client = { peerMetadata, peerCertificate }
     this.maxBytes = terms.maxBytes
+    this.middleware = terms.middleware
     this.strays = terms.maxConcurrentCalls === DEFAULT_LIMITS ? new Strays(terms.strays) : undefined
     this.requestBudget = new RequestBudget(terms.methods.length, terms.maxBytes)
     this.#terms = terms
     this.#places = new Places(terms.maxConcurrentCalls)
-    this.multiplexer.open(terms.maxBytes, [u32(terms.maxConcurrentCalls), u32(terms.names.length), terms.names])
+    this.multiplexer.open(terms.maxBytes, [
+      u32(terms.maxConcurrentCalls),
+      u32(terms.names.length),
+      terms.names,
+      u32(Number(!isReady)),
+    ])
     this.multiplexer.outbox.onProgress = () => {
       for (const budget of this.#budgets.values()) budget.serveLine()
     }
@@ -86,6 +76,10 @@ export class ServerSession implements FrameHandler, CallHost {
   countUnanswered(): number {
     const queued = this.multiplexer.outbox.count(CallKind.Reply, CallKind.Failed, CallKind.End)
     return this.#isClosed ? 0 : this.#places.size + queued
+  }
+
+  sendReady(isReady: boolean): void {
+    this.multiplexer.outbox.send(CallKind.Ready, Number(isReady), CONNECTION)
   }
 
   /** Asks the client to close the connection when its calls have settled. */
@@ -143,9 +137,8 @@ export class ServerSession implements FrameHandler, CallHost {
   }
 
   /**
-   * The first call of a burst starts at once. The others wait until all that has arrived has been read, so that their
-   * deadlines count from now, and those that have been given up never run. A first call with a deadline waits too, as
-   * the burst may have come long ago, while this thread was busy.
+   * The first call of a burst starts at once. The others wait until all that has arrived has been read, so that those that
+   * have been given up never run. A first call with a deadline waits too, as its CANCEL may be in the burst.
    */
   #schedule(call: ServedCall): void {
     const { link } = this.multiplexer

@@ -26,7 +26,7 @@ type FastCalls = ReturnType<Core['fastCalls']>
 
 /** The addon's calls that need no poll afterwards. The others can be reached only through `Driver.update`. */
 interface Queries {
-  control: Pick<Calls['control'], 'memberAt' | 'nextListenerEvent' | 'setBacklog'>
+  control: Pick<Calls['control'], 'memberAt' | 'nextListenerEvent' | 'renewCertificates' | 'setBacklog'>
   connections: Pick<
     Calls['connections'],
     | 'bytesSent'

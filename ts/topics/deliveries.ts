@@ -126,7 +126,7 @@ export class LatestDeliveries extends Deliveries {
         super.pushMessage(delivery)
       } else {
         this.skipped++
-        this.pushGap({ cause: 'slow', count: 1 })
+        this.pushGap({ cause: 'slow', count: 1, publisher: delivery.publisher })
       }
     }
     this.#fullAt = this.#nextFullAt

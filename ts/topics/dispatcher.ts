@@ -3,10 +3,11 @@
 import { Body, type Stager } from '../channels/body'
 import { LARGE_FRAME_BYTES } from '../channels/wire'
 import type { Clock } from '../common/clock'
-import { errorAt, typeError } from '../common/errors'
+import { errorAt, typeError, type WeftError } from '../common/errors'
 import { Queue } from '../common/queue'
 import type { Address } from '../common/types'
 import type { Feed, RemoteSubscription, WaitingPublish } from './remote-subscription'
+import { RetainedMessages } from './retained'
 import { type Route, Routes } from './routes'
 import type { Topic } from './types'
 
@@ -14,6 +15,7 @@ const MOST_WAITING = 2 ** 22
 
 export class Dispatcher implements Feed {
   readonly routes = new Routes<RemoteSubscription>()
+  readonly retained = new RetainedMessages()
   readonly clock: Clock
   readonly slowTimeoutMs: number
   readonly #address: Address
@@ -35,12 +37,25 @@ export class Dispatcher implements Feed {
   }
 
   /** To all of the topic's subscriptions or, returning false, to none. */
-  tryPublish(topic: Topic, body: Body): boolean {
+  tryPublish(topic: Topic, body: Body, retains = false): boolean {
     const route = this.routes.find(topic)
+    const refusal = retains ? this.#refusalToRetain(topic, body) : undefined
+    if (refusal) throw refusal
     if (this.#waitingCount > 0 && this.#waiting.has(topic)) return false
     const blocker = this.#findBlocker(route, body.length, Infinity)
-    if (!blocker) this.#deliver(route, body)
+    if (!blocker) this.#deliver(route, body, retains)
     return !blocker
+  }
+
+  #refusalToRetain(topic: Topic, { length }: Body): WeftError | undefined {
+    const why = this.retained.whyNoRoomFor(topic, length)
+    return why === undefined ? undefined : errorAt(this.#address, 'ENOMEM', `${why}; \`forget\` some of them`)
+  }
+
+  /** A publish that was made before this call retains nothing, even if it still waits. */
+  forget(topic: Topic): void {
+    this.retained.forget(topic)
+    for (const publish of this.#waiting.get(topic)?.values() ?? []) publish.retains = false
   }
 
   /** The hot path, which makes no `Body`. If it returns false it has done nothing, and `tryPublish` decides. */
@@ -56,12 +71,20 @@ export class Dispatcher implements Feed {
   }
 
   /** For a publish that `tryPublish` has turned away. Returns the function that withdraws it. */
-  wait(topic: Topic, body: Body, done: WaitingPublish['done']): () => void {
+  wait(topic: Topic, body: Body, done: WaitingPublish['done'], retains = false): () => void {
     if (this.#waitingCount >= MOST_WAITING)
       throw errorAt(this.#address, 'ENOMEM', `${MOST_WAITING} publishes are waiting for room; await some of them`)
     // A lone large message is copied while its subscribers read the last. A crowd that waits would take too much memory.
-    if (this.#waitingCount === 0 && body.isLarge) body.copyBorrowed()
-    const publish: WaitingPublish = { topic, body, done, order: this.#nextOrder++, heapIndex: 0, blocker: undefined }
+    if (this.#waitingCount === 0 && body.isLarge && !retains) body.copyBorrowed()
+    const publish: WaitingPublish = {
+      topic,
+      body,
+      retains,
+      done,
+      order: this.#nextOrder++,
+      heapIndex: 0,
+      blocker: undefined,
+    }
     const queue = this.#waiting.get(topic) ?? new Queue()
     const entry = queue.push(publish)
     this.#waiting.set(topic, queue)
@@ -91,7 +114,8 @@ export class Dispatcher implements Feed {
    * Lent memory goes only to subscriptions that are waited for, on other hosts. The others share one copy: they may keep a
    * message, or can read it where it is staged.
    */
-  #deliver(route: Route<RemoteSubscription>, body: Body): void {
+  #deliver(route: Route<RemoteSubscription>, body: Body, retains: boolean): void {
+    if (retains) this.retained.keep(route.topic, body)
     let copy: Body | undefined
     for (const subscription of this.routes.subscriptionsOf(route)) {
       if (body.lent.length === 0 || subscription.takesLent) {
@@ -120,11 +144,16 @@ export class Dispatcher implements Feed {
       const queue = this.#waiting.get(topic) as Queue<WaitingPublish>
       queue.shift()
       this.#handleGone(publish, queue)
-      const { isIntact } = body
-      if (isIntact) this.#deliver(route, body)
-      publish.done(isIntact ? undefined : typeError('the data was detached or resized while its publish was waiting'))
+      const error = this.#whyUndeliverable(publish)
+      if (!error) this.#deliver(route, body, publish.retains)
+      publish.done(error)
     }
     subscription.endHoldingUpIfRoom()
+  }
+
+  #whyUndeliverable({ topic, body, retains }: WaitingPublish): Error | undefined {
+    if (!body.isIntact) return typeError('the data was detached or resized while its publish was waiting')
+    return retains ? this.#refusalToRetain(topic, body) : undefined
   }
 
   /** The next publish of the topic takes its place, and is looked at in its turn. */

@@ -1,4 +1,5 @@
-// What a publisher keeps for a subscription that has no room and is not waited for: at most one message of each topic.
+// What a publisher keeps for a subscription that has no room: at most one message of each topic. A subscription that is waited for
+// has only its retained messages here.
 
 import type { Body } from '../channels/body'
 import { Heap, type HeapItem } from '../common/heap'
@@ -52,6 +53,11 @@ export class KeptMessages {
   keepNewest(topic: Topic, body: Body, position: Position): void {
     this.remove(topic)
     this.#add({ topic, body, ...position, order: 0, heapIndex: 0 })
+  }
+
+  /** For a retained message, which no starved topic may push out. */
+  keepRetained(topic: Topic, body: Body, position: Position): void {
+    this.#add({ topic, body, ...position, order: 1, heapIndex: 0 })
   }
 
   /**

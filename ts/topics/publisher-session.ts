@@ -1,14 +1,23 @@
 // A publisher's connection to one subscriber: keeps its subscriptions, and passes its credit on to them.
 
+import { Body } from '../channels/body'
 import type { Link } from '../channels/link'
 import { type FrameHandler, Multiplexer } from '../channels/multiplexer'
-import { CONNECTION, expect, readU64, u32 } from '../channels/wire'
+import { CONNECTION, expect, readU64, u32, u64 } from '../channels/wire'
 import { errorAt, type WeftError } from '../common/errors'
 import type { KeptTotals } from './kept-messages'
 import { type Feed, MOST_QUEUED_BYTES, RemoteSubscription, type SubscriberAccount } from './remote-subscription'
 import { LONG_HOLD_MS, SubscriberWatch, type WatchedSubscriber } from './subscriber-watch'
 import type { TopicFilter } from './types'
-import { decodeFilters, MAX_FILTERS, MAX_SUBSCRIPTIONS, MAX_WINDOW, SLOW_POLICIES, TopicKind } from './wire'
+import {
+  decodeFilters,
+  encodeFilter,
+  MAX_FILTERS,
+  MAX_SUBSCRIPTIONS,
+  MAX_WINDOW,
+  SLOW_POLICIES,
+  TopicKind,
+} from './wire'
 
 /** Hears what one subscriber does. */
 export interface SubscriberObserver {
@@ -32,6 +41,7 @@ export class PublisherSession implements FrameHandler, SubscriberAccount, Watche
   readonly #full = new Map<RemoteSubscription, number>()
   readonly #watch: SubscriberWatch
   #filterCount = 0
+  #hasListed = false
   #state: 'open' | 'finishing' | 'closed' = 'open'
 
   constructor(link: Link, feed: Feed, observer: SubscriberObserver) {
@@ -136,7 +146,17 @@ export class PublisherSession implements FrameHandler, SubscriberAccount, Watche
     if (kind === TopicKind.Subscribe && !subscription) this.#subscribe(argument, channel, body)
     else if (kind === TopicKind.Credit && subscription) this.#handleCredit(subscription, body)
     else if (kind === TopicKind.Unsubscribe && subscription) this.#unsubscribe(subscription, channel)
+    else if (kind === TopicKind.List && channel === CONNECTION && !this.#hasListed) this.#listRetained()
     else expect(false, 'a frame does not suit its channel')
+  }
+
+  /** A subscriber may ask only once, which bounds what it can have queued this way. */
+  #listRetained(): void {
+    const { outbox } = this.multiplexer
+    this.#hasListed = true
+    for (const { topic, data } of this.#feed.retained.all())
+      outbox.send(TopicKind.Listed, 0, CONNECTION, new Body([u64(data.length), encodeFilter(topic)]))
+    outbox.send(TopicKind.Listed, 0, CONNECTION)
   }
 
   #handleCredit(subscription: RemoteSubscription, body: Buffer): void {
@@ -158,6 +178,7 @@ export class PublisherSession implements FrameHandler, SubscriberAccount, Watche
     this.#filterCount += filters.length
     this.#feed.routes.add(subscription, filters)
     this.multiplexer.outbox.send(TopicKind.Subscribed, 0, channel)
+    subscription.start()
     this.#observer.handleFilters('subscribe', filters)
   }
 

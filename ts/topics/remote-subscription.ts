@@ -7,9 +7,18 @@ import { expect, u64 } from '../channels/wire'
 import type { Clock } from '../common/clock'
 import { Heap, type HeapItem } from '../common/heap'
 import { KeptMessages, type KeptTotals } from './kept-messages'
+import type { RetainedMessages } from './retained'
 import type { Route, Routes } from './routes'
 import type { Topic, TopicFilter } from './types'
-import { admits, costOfMessage, encodeFilter, GAP_CAUSES, type SlowPolicy, TopicKind } from './wire'
+import {
+  admits,
+  costOfMessage,
+  encodeFilter,
+  GAP_CAUSES,
+  MOST_RETAINED_BYTES,
+  type SlowPolicy,
+  TopicKind,
+} from './wire'
 
 /** A subscriber chooses its windows, so what it can make the publisher queue for its link is bounded here. */
 export const MOST_QUEUED_BYTES = 64 << 20
@@ -18,6 +27,7 @@ export const MOST_QUEUED_BYTES = 64 << 20
 export interface WaitingPublish extends HeapItem {
   readonly topic: Topic
   readonly body: Body
+  retains: boolean
   /** The subscription in whose heap it is. Only the oldest of each topic is in one. */
   blocker: RemoteSubscription | undefined
   /** It must not call back. */
@@ -27,6 +37,7 @@ export interface WaitingPublish extends HeapItem {
 /** What all of a publisher's subscriptions share. */
 export interface Feed {
   readonly routes: Routes<RemoteSubscription>
+  readonly retained: RetainedMessages
   readonly clock: Clock
   /** Infinity is never. */
   readonly slowTimeoutMs: number
@@ -123,7 +134,7 @@ export class RemoteSubscription {
   holdsUp(length: number, order: number): boolean {
     if (!this.isWaitedFor || !this.#accepts(length)) return false
     const first = this.blocked.first
-    return (first !== undefined && first.order < order) || !this.#hasRoom(length)
+    return (first !== undefined && first.order < order) || this.#kept.size > 0 || !this.#hasRoom(length)
   }
 
   /** A publish is waiting for it, or has been turned away. */
@@ -155,20 +166,31 @@ export class RemoteSubscription {
     this.#sendFrame(TopicKind.Stalled, 0)
   }
 
+  /** Offers it the retained messages. Those that have no room are kept, and go before any other. */
+  start(): void {
+    const { retained, routes } = this.#feed
+    for (const { topic, data } of retained.matching(this.filters)) {
+      const body = new Body([data])
+      this.offer(routes.find(topic), body, true)
+      body.release()
+    }
+  }
+
   /**
    * Sends a message, or keeps or drops it if there is no room. If it is waited for, the publish has found room already,
    * and its other subscriptions must not take that away.
    */
-  offer(route: Route<RemoteSubscription>, body: Body): void {
+  offer(route: Route<RemoteSubscription>, body: Body, isRetained = false): void {
     const number = this.#offered++
     const kept = this.#kept
     const isAccepted = this.#accepts(body.length)
-    if (isAccepted && (this.isWaitedFor || (kept.size === 0 && this.#hasRoom(body.length)))) {
+    if (isAccepted && ((this.isWaitedFor && !isRetained) || (kept.size === 0 && this.#hasRoom(body.length)))) {
       this.#send(route, body, number, this.#tooLarge)
       return
     }
     const [keptBefore, position] = [kept.size, { number, tooLarge: this.#tooLarge }]
     if (!isAccepted) this.#tooLarge++
+    else if (isRetained) kept.keepRetained(route.topic, body, position)
     else if (this.policy === 'latest') kept.keepNewest(route.topic, body, position)
     else if (this.policy === 'drop') kept.keepIfStarved(route.topic, body, position, this.#window)
     this.#subscriber.dropped += keptBefore + 1 - kept.size
@@ -250,7 +272,7 @@ export class RemoteSubscription {
   /** There may be room now. It sends what it has kept, or else says what has been missed. */
   catchUp(): void {
     this.endHoldingUpIfRoom()
-    if (this.policy === 'drop') this.#sendKept(({ length }) => this.#hasRoom(length))
+    if (this.policy !== 'latest') this.#sendKept(({ length }) => this.#hasRoom(length))
     else if (this.#kept.size > 0 && this.#hasRoomForRound()) this.#sendKept(() => true)
     if (this.#kept.size === 0) this.#reportGapBefore(this.#offered, this.#tooLarge)
     else if (this.#sent > this.#read) this.#stall()
@@ -274,7 +296,12 @@ export class RemoteSubscription {
 
   /** The publisher is closing, and does not wait for the reader. */
   flush(): void {
-    this.#sendKept(() => this.policy === 'latest')
+    const widens = this.policy === 'wait' && this.#kept.size > 0
+    const window = this.#window + MOST_RETAINED_BYTES
+    if (widens) this.#sendFrame(TopicKind.Widen, 0)
+    this.#sendKept(({ length }) =>
+      widens ? admits(window, this.#sent - this.#read, costOfMessage(length)) : this.policy === 'latest',
+    )
     this.#subscriber.dropped += this.#kept.size
     this.#kept.clear()
     this.#reportGapBefore(this.#offered, this.#tooLarge)

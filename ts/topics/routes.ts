@@ -75,15 +75,19 @@ export class Routes<Subscription> {
   }
 
   #resolve(route: Route<Subscription>): readonly Subscription[] {
-    const { topic } = route
+    route.subscriptions = this.matching(route.topic)
+    this.#resolved.add(route)
+    return route.subscriptions
+  }
+
+  /** Works the topic's subscriptions out anew. */
+  matching(topic: Topic): Subscription[] {
     const matches = new Set(this.#byTopic.get(topic))
     for (const [length, ofLength] of this.#byPrefix) {
       if (typeof topic !== 'string') break
       for (const subscription of ofLength.get(topic.slice(0, length)) ?? []) matches.add(subscription)
     }
-    route.subscriptions = Array.from(matches)
-    this.#resolved.add(route)
-    return route.subscriptions
+    return Array.from(matches)
   }
 
   #forget(route: Route<Subscription>): void {

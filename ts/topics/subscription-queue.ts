@@ -1,18 +1,17 @@
-// One subscription at its subscriber, across connections: holds messages and gaps in order, and reports what is read.
+// One subscription at its subscriber: hands out what its publishers have sent, and lets them take turns.
 
-import { expect } from '../channels/wire'
 import type { Clock } from '../common/clock'
 import { Queue } from '../common/queue'
-import { Deliveries, type Delivery, isGap, LatestDeliveries } from './deliveries'
-import { ReadReporter } from './read-reporter'
-import type { Gap, Publication, Topic, TopicFilter } from './types'
-import { admits, costOfMessage, type SlowPolicy } from './wire'
+import type { Address } from '../common/types'
+import { type Delivery, isGap } from './deliveries'
+import { Inflow, type QueueTerms } from './inflow'
+import type { Gap, Publication, Topic } from './types'
 
 /** The user's side. `handleMessage`, `handleGap` and `handleEnd` run user code, which may call back. */
 export interface QueueConsumer {
   /** Whether messages that no reader waits for go to `handleMessage`. */
   readonly isFlowing: boolean
-  handleMessage(data: Buffer, topic: Topic): void
+  handleMessage(data: Buffer, topic: Topic, publisher: Address): void
   handleGap(gap: Gap): void
   handleEnd(): void
   /** For each step of a loop over the queue: whether the loop must let the event loop run. */
@@ -24,39 +23,14 @@ export interface QueueConsumer {
 /** Takes the next message, or undefined at the end. */
 export type Reader = (publication: Publication | undefined) => void
 
-export interface QueueTerms {
-  readonly filters: readonly TopicFilter[]
-  readonly policy: SlowPolicy
-  readonly window: number
-}
-
-/** The subscription's channel on one connection. */
-export interface QueueChannel {
-  /** The publisher's, or 0 if it has none. */
-  readonly slowTimeoutMs: number
-  sendCredit(credit: number, skipped: number): void
-  /** As `Multiplexer.unshared`. */
-  unshared(data: Buffer): Buffer
-}
-
-function merge(earlier: Gap | undefined, later: Gap): Gap {
-  if (!earlier) return { ...later }
-  if (earlier.count === undefined || later.count === undefined) return { cause: 'disconnected' }
-  return { cause: earlier.cause === 'slow' ? later.cause : earlier.cause, count: earlier.count + later.count }
-}
-
 export class SubscriptionQueue {
   readonly terms: QueueTerms
   readonly #consumer: QueueConsumer
   readonly #clock: Clock
-  readonly #deliveries: Deliveries
-  /** A 'latest' subscription gives credit as messages arrive, and not as they are read, so that it has the newest at hand. */
-  readonly #latest: LatestDeliveries | undefined
+  readonly #inflows = new WeakMap<object, Inflow>()
+  /** The inflows that have something unread. Each hands out one delivery in its turn, so a busy one starves no other. */
+  readonly #turns = new Queue<Inflow>()
   readonly #readers = new Queue<Reader>()
-  /** What has been missed since the last message that was read. */
-  #missed: Gap | undefined
-  #channel: QueueChannel | undefined
-  #reporter: ReadReporter | undefined
   #isDispatching = false
   #state: 'open' | 'ending' | 'ended' = 'open'
 
@@ -64,66 +38,44 @@ export class SubscriptionQueue {
     this.terms = terms
     this.#consumer = consumer
     this.#clock = clock
-    this.#latest = terms.policy === 'latest' ? new LatestDeliveries(clock, terms.window) : undefined
-    this.#deliveries = this.#latest ?? new Deliveries()
   }
 
-  /** The cost of the messages that the publisher has yet to get credit for, by being read. */
-  get unread(): number {
-    return this.#latest ? 0 : this.#deliveries.bytes
+  /** `source` stands for a publisher. */
+  inflowFrom(source: object): Inflow {
+    const inflow = this.#inflows.get(source) ?? new Inflow(this.terms, this.#clock)
+    this.#inflows.set(source, inflow)
+    return inflow
   }
 
-  attach(channel: QueueChannel): void {
-    let skippedBefore = this.#latest?.skipped ?? 0
-    this.#channel = channel
-    this.#reporter = new ReadReporter(
-      this.#clock,
-      { ...this.terms, slowTimeoutMs: channel.slowTimeoutMs },
-      (credit) => {
-        const skipped = this.#latest?.skipped ?? 0
-        channel.sendCredit(credit, skipped - skippedBefore)
-        skippedBefore = skipped
-      },
-    )
-  }
-
-  detach(): void {
-    this.#channel = this.#reporter = undefined
-  }
-
-  handleMessage(data: Buffer, topic: Topic): void {
-    const cost = costOfMessage(data.length)
+  handleMessage(inflow: Inflow, data: Buffer, topic: Topic): void {
     // Under 'latest', a newer message may be right behind this one.
-    const isNext = this.#deliveries.size === 0 && !this.#latest
+    const isNext = this.#turns.size === 0 && !inflow.latest
     if (isNext && this.#readers.size === 0 && this.#consumer.isFlowing) {
-      this.#missed = undefined
-      this.#reporter?.noteRead(cost)
-      this.#consumer.handleMessage(data, topic)
+      inflow.noteMessageRead(data)
+      this.#consumer.handleMessage(data, topic, inflow.publisher)
       return
     }
-    expect(admits(this.terms.window, this.unread, cost), 'it has overrun a subscription')
     const isAwaited = isNext && this.#readers.size > 0
-    this.#deliveries.pushMessage({ topic, data: isAwaited ? data : (this.#channel?.unshared(data) ?? data) })
+    const wasEmpty = inflow.deliveries.size === 0
+    inflow.push(data, topic, isAwaited)
+    if (wasEmpty) this.#turns.push(inflow)
     if (isAwaited) this.dispatch()
-    if (!this.#latest) return
-    this.#reporter?.noteRead(cost)
-    if (this.#hasDemand) this.#consumer.dispatchSoon()
+    else if (inflow.latest && this.#hasDemand) this.#consumer.dispatchSoon()
   }
 
   get #hasDemand(): boolean {
     return this.#readers.size > 0 || this.#consumer.isFlowing
   }
 
-  handleGap(gap: Gap): void {
-    this.#deliveries.pushGap(gap)
-    if (this.#deliveries.size > 1) return
+  /** A lost connection is told of in the next iteration, so that no user code runs while the peers are being changed. */
+  handleGap(inflow: Inflow, gap: Omit<Gap, 'publisher'>): void {
+    const isNext = this.#turns.size === 0
+    if (inflow.deliveries.size === 0) this.#turns.push(inflow)
+    inflow.deliveries.pushGap({ ...gap, publisher: inflow.publisher })
+    if (!isNext) return
     // With no demand, a reader that has just been given a message has yet to run.
-    if (this.#hasDemand) this.dispatch()
+    if (this.#hasDemand && gap.cause !== 'disconnected') this.dispatch()
     else this.#consumer.dispatchSoon()
-  }
-
-  handleStalled(): void {
-    this.#reporter?.handleStalled(this.unread > 0)
   }
 
   /** Returns the function that withdraws the reader, if it has to wait. An urgent read never yields to the event loop. */
@@ -137,38 +89,39 @@ export class SubscriptionQueue {
   dispatch(isInCall = false, isUrgent = false): void {
     if (this.#isDispatching) return
     this.#isDispatching = true
-    const deliveries = this.#deliveries
+    const turns = this.#turns
     let hasResolvedReader = false
-    while (deliveries.size > 0) {
+    for (let inflow = turns.first?.value; inflow; inflow = turns.first?.value) {
+      const { deliveries } = inflow
       const hasReader = this.#readers.size > 0
       const isWanted = hasReader || (!isInCall && this.#consumer.isFlowing)
-      if (isWanted && !isUrgent && deliveries.size > 1 && this.#consumer.isOverdue()) break
+      if (isWanted && !isUrgent && deliveries.size + turns.size > 2 && this.#consumer.isOverdue()) break
       if (isWanted) deliveries.prepareRead()
       const next = deliveries.first as Delivery
       if (isGap(next) ? hasResolvedReader && !hasReader : !isWanted) break
       deliveries.shift()
-      if (isGap(next)) this.#giveGap(next)
-      else this.#giveMessage(next)
+      if (deliveries.size === 0) turns.shift()
+      else if (turns.size > 1) turns.push(turns.shift() as Inflow)
+      if (isGap(next)) this.#giveGap(inflow, next)
+      else this.#giveMessage(inflow, next)
       hasResolvedReader ||= hasReader && !isGap(next)
     }
     this.#isDispatching = false
-    const next = deliveries.first
+    const next = turns.first?.value.deliveries.first
     if (next && (isGap(next) || this.#hasDemand)) this.#consumer.dispatchSoon()
     if (!next && this.#state !== 'open') this.#finish(hasResolvedReader)
   }
 
-  #giveGap(gap: Gap): void {
-    this.#missed = merge(this.#missed, gap)
+  #giveGap(inflow: Inflow, gap: Gap): void {
+    inflow.noteGapRead(gap)
     this.#consumer.handleGap(gap)
   }
 
-  #giveMessage(publication: Publication): void {
-    const { data, topic } = publication
-    const [reader, gap] = [this.#readers.shift(), this.#missed]
-    this.#missed = undefined
-    if (!this.#latest) this.#reporter?.noteRead(costOfMessage(data.length))
-    if (reader) reader(gap ? { topic, data, gap } : publication)
-    else this.#consumer.handleMessage(data, topic)
+  #giveMessage(inflow: Inflow, publication: Publication): void {
+    const { data, topic, publisher } = publication
+    const [reader, gap] = [this.#readers.shift(), inflow.noteMessageRead(data)]
+    if (reader) reader(gap ? { topic, data, publisher, gap } : publication)
+    else this.#consumer.handleMessage(data, topic, publisher)
   }
 
   #finish(mustWaitForReader: boolean): void {
@@ -190,7 +143,7 @@ export class SubscriptionQueue {
 
   /** Drops what is unread, too. */
   close(): void {
-    this.#deliveries.clear()
+    for (const { deliveries } of this.#turns.drain()) deliveries.clear()
     this.end()
     for (const reader of this.#readers.drain()) reader(undefined)
   }

@@ -1,4 +1,4 @@
-// A subscriber's subscriptions, which outlive its connections.
+// A subscriber's subscriptions, which outlive its connections and cover all of its publishers.
 
 import type { Link } from '../channels/link'
 import { nothing } from '../common/deadline'
@@ -10,93 +10,110 @@ import { MAX_FILTERS, MAX_SUBSCRIPTIONS } from './wire'
 /** Hears what becomes of one connection. */
 export interface FeedObserver {
   handleReady(): void
-  handleClosed(error: Error | undefined, isFeedOver: boolean): void
+  /** The connection brings nothing more. This comes once, even if it never was ready. */
+  handleRetired(error: Error | undefined, hasFeedEnded: boolean): void
 }
 
 interface Entry {
   state: 'subscribing' | 'subscribed' | 'leaving'
+  /** The connections whose publishers have yet to confirm the state, and the promise that `add` was given. */
+  readonly awaited: Set<object>
+  /** Whether any publisher has confirmed the subscription. */
+  isCovered: boolean
   /** Called when it has subscribed, or left; or with false, when it never will subscribe. */
   done(isDone: boolean): void
 }
 
 export class SubscriptionTable {
+  /** Those that are ready, and have not retired. */
+  readonly sessions = new Set<SubscriberSession>()
   readonly #entries = new Map<SubscriptionQueue, Entry>()
   #filterCount = 0
-  /** While it is ready. */
-  #session: SubscriberSession | undefined
 
-  addSession(link: Link, maxBytes: number, observer: FeedObserver): SubscriberSession {
-    const session = new SubscriberSession(link, maxBytes, {
+  /** `source` stands for the publisher, and is one object for all connections to that publisher. */
+  addSession(link: Link, source: object, maxBytes: number, observer: FeedObserver): SubscriberSession {
+    const session = new SubscriberSession(link, source, maxBytes, {
       handleReady: () => {
-        this.#session = session
-        for (const queue of this.#entries.keys()) session.subscribe(queue)
+        this.sessions.add(session)
+        for (const [queue, entry] of this.#entries) {
+          if (entry.state === 'subscribing') entry.awaited.add(session)
+          if (entry.state !== 'leaving') session.subscribe(queue)
+        }
         observer.handleReady()
       },
-      handleSubscribed: (queue) => this.#handleSubscribed(queue),
-      handleUnsubscribed: (queue) => this.#forget(queue),
-      handleClosed: (error, isFeedOver) => {
-        const wasReady = this.#session === session
-        this.#session = undefined
-        if (wasReady) this.#handleLoss(isFeedOver && !error)
-        if (isFeedOver) this.#endAll((queue) => queue.end())
-        observer.handleClosed(error, isFeedOver)
+      handleConfirmed: (queue, state) => this.#handleAnswer(queue, session, state),
+      handleRetired: (error, hasFeedEnded) => {
+        this.sessions.delete(session)
+        for (const queue of this.#entries.keys()) this.#handleAnswer(queue, session)
+        observer.handleRetired(error, hasFeedEnded)
       },
     })
     return session
   }
 
-  add(queue: SubscriptionQueue, done: (isSubscribed: boolean) => void): void {
+  /** `done` also waits for `morePublishers`, and for the publishers that connect meanwhile. */
+  add(queue: SubscriptionQueue, done: (isSubscribed: boolean) => void, morePublishers?: Promise<void>): void {
     if (this.#entries.size >= MAX_SUBSCRIPTIONS)
       throw rangeError(`a subscriber may have ${MAX_SUBSCRIPTIONS} subscriptions`)
     if (this.#filterCount + queue.terms.filters.length > MAX_FILTERS)
       throw rangeError(`a subscriber may have ${MAX_FILTERS} topics and prefixes in all`)
-    this.#entries.set(queue, { state: 'subscribing', done })
+    const awaited = new Set<object>(this.sessions)
+    if (morePublishers) awaited.add(morePublishers)
+    void morePublishers?.then(() => this.#handleAnswer(queue, morePublishers))
+    this.#entries.set(queue, { state: 'subscribing', awaited, isCovered: false, done })
     this.#filterCount += queue.terms.filters.length
-    this.#session?.subscribe(queue)
+    for (const session of this.sessions) session.subscribe(queue)
   }
 
   /** Call it once for a queue. */
   remove(queue: SubscriptionQueue, done: () => void = nothing): void {
-    const isListed = this.#entries.has(queue)
     queue.close()
-    if (isListed) this.#entries.set(queue, { state: 'leaving', done })
-    if (!isListed) done()
-    else if (this.#session) this.#session.unsubscribe(queue)
-    else this.#forget(queue)
+    if (!this.#entries.has(queue)) {
+      done()
+      return
+    }
+    this.#entries.set(queue, { state: 'leaving', awaited: new Set(this.sessions), isCovered: false, done })
+    for (const session of this.sessions) session.unsubscribe(queue)
+    if (this.sessions.size === 0) this.#forget(queue)
   }
 
-  /** Drops what is unread. The connection is to be closed next. */
+  /** No more will come. What is unread can still be read. */
+  end(): void {
+    this.#endAll(true)
+  }
+
+  /** Drops what is unread. The connections are to be closed next. */
   close(): void {
-    for (const [queue, { state }] of this.#entries) if (state !== 'leaving') this.#session?.unsubscribe(queue)
-    this.#endAll((queue) => queue.close())
+    for (const session of this.sessions) session.unsubscribeAll()
+    this.#endAll(false)
   }
 
-  #handleSubscribed(queue: SubscriptionQueue): void {
+  /** A publisher has confirmed a state. With no state given, `awaited` has ended. */
+  #handleAnswer(queue: SubscriptionQueue, awaited: object, state?: Entry['state']): void {
     const entry = this.#entries.get(queue)
-    if (entry?.state !== 'subscribing') return
+    if (!entry || (state && state !== entry.state)) return
+    entry.awaited.delete(awaited)
+    entry.isCovered ||= state === 'subscribing'
+    if (entry.awaited.size > 0) return
+    if (entry.state === 'leaving') this.#forget(queue)
+    if (entry.state !== 'subscribing' || !entry.isCovered) return
     entry.state = 'subscribed'
     entry.done(true)
   }
 
-  #forget(queue: SubscriptionQueue): void {
+  #forget(queue: SubscriptionQueue, isReadable = false): void {
     const entry = this.#entries.get(queue)
     if (!entry) return
     this.#entries.delete(queue)
     this.#filterCount -= queue.terms.filters.length
-    if (entry.state !== 'subscribed') entry.done(entry.state === 'leaving')
+    if (entry.state !== 'subscribed') entry.done(entry.state === 'leaving' || (entry.isCovered && isReadable))
   }
 
-  #handleLoss(isComplete: boolean): void {
-    for (const [queue, { state }] of this.#entries) {
-      if (state === 'leaving') this.#forget(queue)
-      else if (state === 'subscribed' && !isComplete) queue.handleGap({ cause: 'disconnected' })
-    }
-  }
-
-  #endAll(end: (queue: SubscriptionQueue) => void): void {
+  #endAll(isReadable: boolean): void {
     for (const queue of this.#entries.keys()) {
-      end(queue)
-      this.#forget(queue)
+      if (isReadable) queue.end()
+      else queue.close()
+      this.#forget(queue, isReadable)
     }
   }
 }

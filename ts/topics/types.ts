@@ -1,4 +1,5 @@
 // The plain data of publishing and subscribing.
+import type { Address } from '../common/types'
 
 /** A name of up to 255 bytes, or any unsigned 64-bit id. */
 export type Topic = string | bigint
@@ -12,6 +13,8 @@ export interface Gap {
   cause: 'slow' | 'disconnected' | 'too-large'
   /** Exactly how many. It is unknown for 'disconnected'. */
   count?: number
+  /** Whose messages they were. */
+  publisher: Address
 }
 
 /** A message of a subscription. */
@@ -19,6 +22,7 @@ export interface Publication {
   topic: Topic
   /** The reader's for good, and aligned as a connection's messages are. */
   data: Buffer
-  /** It is there if messages were missed since the one before. It sums up the 'gap' events, and names the gravest cause. */
+  publisher: Address
+  /** It is there if messages were missed since the publisher's one before. It sums up the 'gap' events, and names the gravest cause. */
   gap?: Gap
 }

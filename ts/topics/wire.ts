@@ -17,6 +17,9 @@ export enum TopicKind {
   Stalled,
   Gap,
   End,
+  Widen,
+  List,
+  Listed,
 }
 
 /** In the order of their codes. */
@@ -42,6 +45,9 @@ const MAX_NAME_BYTES = 255
 /** Bounds on the messages kept for want of room: by a publisher for each subscriber, and by each 'latest' subscription. */
 export const MOST_KEPT_TOPICS = 2 ** 18
 export const MOST_KEPT_BYTES = 2 ** 31
+/** Bounds on a publisher's retained messages. */
+export const MOST_RETAINED_TOPICS = 2 ** 16
+export const MOST_RETAINED_BYTES = 256 << 20
 
 export function costOfMessage(length: number): number {
   return Math.max(length, 64)
@@ -91,6 +97,12 @@ export function decodeFilters(bytes: Buffer, most: number): TopicFilter[] {
     filters.push(decodeFilter(bytes[at], bytes.subarray(at + 2, at + 2 + bytes[at + 1])))
   }
   return filters
+}
+
+export function decodeTopic(bytes: Buffer): Topic {
+  const [topic] = decodeFilters(bytes, 1)
+  expect(typeof topic === 'string' || typeof topic === 'bigint', 'a topic is malformed')
+  return topic
 }
 
 function decodeFilter(type: FilterType, content: Buffer): TopicFilter {

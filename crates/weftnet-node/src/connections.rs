@@ -29,6 +29,8 @@ pub struct Description {
     pub max_message_size: f64,
     pub window: f64,
     pub member: Option<String>,
+    /// The random name of the listener that has accepted it.
+    pub listener: String,
 }
 
 #[napi(object)]
@@ -89,6 +91,7 @@ impl Connections {
             max_message_size: description.max_message as f64,
             window: description.window as f64,
             member: description.member.map(|member| member_name(member.id)),
+            listener: description.listener.to_string(),
         })
     }
 

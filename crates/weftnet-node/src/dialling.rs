@@ -2,7 +2,7 @@
 
 use napi::{Env, Result};
 use napi_derive::napi;
-use weftnet::internals::{connect, reach_member};
+use weftnet::internals::{connect, look_up, reach_member};
 
 use crate::listeners::Control;
 use crate::settings::{ConnectionSettings, DialSettings};
@@ -26,7 +26,7 @@ impl Control {
         mesh: Option<f64>,
     ) -> Result<()> {
         let control = self.0.engine.control.clone();
-        let (to, options) = (addresses(to).or_throw(&env)?, settings.into_options(connection));
+        let (to, options) = (addresses(to).or_throw(&env)?, settings.into_options(connection.into()));
         self.0.tasks.spawn(task, async move {
             let mut outcome = Outcome::default();
             match mesh {
@@ -35,6 +35,15 @@ impl Control {
             }
             Ok(outcome)
         });
+        Ok(())
+    }
+
+    /// The outcome has the IP addresses of the name as its `hosts`.
+    #[napi(catch_unwind)]
+    pub fn look_up(&self, env: Env, task: u32, host: String, port: u16, settings: DialSettings) -> Result<()> {
+        let name = weftnet::Address::new(&host, port, None).or_throw(&env)?;
+        let found = look_up(name, settings.into_options(Default::default()));
+        self.0.tasks.spawn(task, async { Ok(Outcome { hosts: Some(found.await?), ..Outcome::default() }) });
         Ok(())
     }
 

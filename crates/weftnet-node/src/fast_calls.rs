@@ -106,9 +106,11 @@ impl FastCalls {
     /// Describes the next delivery in the results. Its bytes are returned, or else copied into the slab at the offset.
     fn take_delivery(&self, call: &Call) -> Result<Either<ExternalBuffer, ()>> {
         let (number, mut slab, offset): (f64, View, u32) = (call.argument(0)?, call.argument(1)?, call.argument(2)?);
-        let take = |connection: &mut Connection| Some((connection.take_delivery()?, connection.has_delivery()));
+        let take = |connection: &mut Connection| {
+            Some((connection.next_arrival(), connection.take_delivery()?, connection.has_delivery()))
+        };
         let (connection, taken) = (id(number), self.manager.with(number, |shared| shared.read(take).0).ok().flatten());
-        let Some((delivery, has_more)) = taken else {
+        let Some((arrived_at, delivery, has_more)) = taken else {
             self.put(Slot::DeliveryKind, DeliveryKind::Nothing as u64);
             return Ok(Either::B(()));
         };
@@ -124,6 +126,7 @@ impl FastCalls {
         self.put(Slot::DeliveryLength, len as u64);
         self.put(Slot::DeliveryTag, tag);
         self.put(Slot::DeliveryCharge, charge);
+        self.put(Slot::DeliveryAgeNanoseconds, arrived_at.map_or(0, |at| at.elapsed().as_nanos() as u64));
         self.put(Slot::HasMoreDeliveries, has_more);
         let Some(block) = block else { return Ok(Either::B(())) };
         if len <= Size::SmallDelivery as usize && offset as usize + len <= slab.size() {

@@ -17,6 +17,8 @@ pub enum Slot {
     DeliveryLength,
     DeliveryTag,
     DeliveryCharge,
+    /// How long ago the delivery reached this host, or 0 if that is not known.
+    DeliveryAgeNanoseconds,
     HasMoreDeliveries,
     /// After `status`: the fields of the crate's `Status`.
     Acknowledged,

@@ -8,7 +8,7 @@ use napi_derive::napi;
 use weftnet::internals::{self, CallerLimits};
 
 use crate::manager::Manager;
-use crate::settings::ConnectionSettings;
+use crate::settings::{ConnectionSettings, TlsSettings};
 use crate::tasks::Outcome;
 use crate::values::{Address, AddressLike, Failure, OrThrow, addresses, id, member_name};
 
@@ -65,6 +65,11 @@ impl Control {
             })
         });
         Ok(())
+    }
+
+    #[napi(catch_unwind)]
+    pub fn renew_certificates(&self, env: Env, listener: f64, parts: TlsSettings) -> Result<()> {
+        internals::renew_certificates(&self.0.engine.control, id(listener), parts.into()).or_throw(&env)
     }
 
     #[napi(catch_unwind)]

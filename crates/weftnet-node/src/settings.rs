@@ -75,6 +75,12 @@ impl From<TlsSettings> for TlsOptions {
     }
 }
 
+/// Throws if a dialler with the settings `in_use` cannot renew these parts.
+#[napi(catch_unwind)]
+pub fn check_renewal(env: Env, in_use: ConnectionSettings, parts: TlsSettings) -> Result<()> {
+    ConnectionOptions::from(in_use).renewed(parts.into()).map(drop).or_throw(&env)
+}
+
 #[napi(object)]
 pub struct ConnectionSettings {
     pub is_raw: bool,
@@ -123,11 +129,13 @@ pub struct DialSettings {
     pub timeout_ms: Option<f64>,
     pub retry: Option<bool>,
     pub local_host: Option<String>,
+    /// The one IP address of the first rail's name that is to be dialled.
+    pub pinned_host: Option<String>,
 }
 
 impl DialSettings {
-    pub fn into_options(self, connection: ConnectionSettings) -> ConnectOptions {
-        let options = ConnectOptions::from(ConnectionOptions::from(connection));
+    pub fn into_options(self, connection: ConnectionOptions) -> ConnectOptions {
+        let options = with(connection.into(), self.pinned_host.as_deref(), ConnectOptions::pinned_to);
         let options = with(options, self.timeout_ms.map(milliseconds), ConnectOptions::timeout);
         let options = with(options, self.retry, ConnectOptions::retry);
         with(options, self.local_host.as_deref(), ConnectOptions::local_host)

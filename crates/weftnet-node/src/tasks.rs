@@ -22,6 +22,7 @@ pub struct Outcome {
     /// Only a listener has any.
     pub addresses: Vec<Address>,
     pub member: Option<String>,
+    pub hosts: Option<Vec<String>>,
 }
 
 pub struct Tasks {

@@ -47,6 +47,10 @@ impl Address {
         self.provider.as_deref()
     }
 
+    pub(crate) fn with_host(&self, host: &str) -> Self {
+        Self { host: host.into(), ..self.clone() }
+    }
+
     pub(crate) fn with_provider(self, provider: &str) -> Self {
         Self { provider: Some(provider.into()), ..self }
     }

@@ -208,7 +208,11 @@ impl Error {
 
     /// `what` says what became of the method, as in "threw".
     pub(crate) fn of_method(method: &str, what: &str, thrown: RemoteError) -> Self {
-        let mut error = Self::new(ErrorKind::Remote, format!("the method {method:?} {what} {thrown}"));
+        Self::of_remote(format!("the method {method:?} {what} {thrown}"), thrown)
+    }
+
+    pub(crate) fn of_remote(cause: String, thrown: RemoteError) -> Self {
+        let mut error = Self::new(ErrorKind::Remote, cause);
         error.0.remote = Some(thrown);
         error
     }

@@ -77,6 +77,7 @@ pub use api::{
     Batch, ByteStream, Caller, Capabilities, Connection, Exposure, ListenOptions, Listener, Manager, Mesh, Message,
     MessageSink, Messages, Permit, ReceiveHalf, SendBuffer, SendHalf, TransferOptions, connect, listen,
 };
+pub use calls::CallCounts;
 pub use connection::{ConnectionStats, RailChange, RailStats, Token, TransferRange, WaitingFor};
 pub use control::{ConnectOptions, ManagerStats};
 pub use error::{Error, ErrorKind, Result};
@@ -85,10 +86,11 @@ pub use link::{ConnectionlessProvider, connectionless_providers};
 pub use memory::{Buffers, PoolSize, Region, RegionSlice, RegistrationCacheStats};
 pub use options::{ConnectionOptions, ManagerOptions, Protocol};
 pub use patterns::{
-    Call, CallContext, CloseReport, ItemSender, Items, PublishOptions, Publisher, Reply, Request, RequestSender,
-    RpcClient, RpcServer, ServeOptions, Service, SubscribeOptions, Subscriber, Subscription,
+    Answer, Call, CallContext, ClientStats, CloseReport, IncomingCall, ItemSender, Items, Method, MethodName, Next,
+    PeerEvent, PublishOptions, Publisher, Reply, Request, RequestSender, RpcClient, RpcServer, ServeOptions,
+    ServerStats, ServerStatus, Service, SubscribeOptions, Subscriber, Subscription,
 };
-pub use remote_error::RemoteError;
+pub use remote_error::{MethodError, RemoteError};
 pub use rma::Access;
 pub use tls::TlsOptions;
 pub use topics::{Delivery, Gap, Publication, SubscriberStats, SubscriptionEvent, Topic, TopicFilter, WhenSlow};
@@ -106,7 +108,8 @@ pub mod internals {
         SharedConnection, Staged, StallSubject, StallWatch, Status, StreamMessage, Streams,
     };
     pub use crate::control::{
-        CallerLimits, Control, DIAL_TIMEOUT, ListenerEvent, SharedControl, connect, listen, reach_member,
+        CallerLimits, Control, DIAL_TIMEOUT, ListenerEvent, SharedControl, connect, listen, look_up, reach_member,
+        renew_certificates,
     };
     pub use crate::engine::{BackgroundThread, Engine, Tasks};
     pub use crate::fabric::{set_carried_library, why_absent};

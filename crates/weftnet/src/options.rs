@@ -228,6 +228,12 @@ impl ConnectionOptions {
         Self { pattern, ..self }
     }
 
+    /// These options with renewed certificates. Fails if a part cannot be used.
+    #[doc(hidden)]
+    pub fn renewed(&self, parts: TlsOptions) -> Result<Self> {
+        Ok(Self { tls: Some(Tls::renewed(self.tls.as_ref(), parts)?), ..self.clone() })
+    }
+
     /// A subscription counts a small message without its record's header. With twice the window, a default one is full before its
     /// connection is, so that its messages are packed where they are sent from.
     pub(crate) fn effective_window(&self) -> usize {

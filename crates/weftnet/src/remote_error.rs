@@ -10,8 +10,8 @@ use crate::{Error, ErrorKind, Result, value};
 
 const MOST_DETAIL_BYTES: usize = 1 << 20;
 
-/// What a method fails with, and what its caller is told. `?` makes one of any error. When `?` passes on the failure of another
-/// call's method, the caller gets the original, however many hops away.
+/// What a method fails with, and what its caller is told. `?` makes one of any error, an `anyhow::Error` or a `Box<dyn Error>`.
+/// When `?` passes on the failure of another call's method, the caller gets the original, however many hops away.
 ///
 /// ```
 /// let error = weftnet::RemoteError::new("over quota").with_code("E_QUOTA").with_details(&("retry in seconds", 30));
@@ -91,13 +91,41 @@ impl fmt::Display for RemoteError {
     }
 }
 
-impl<E: std::error::Error + 'static> From<E> for RemoteError {
+/// If `error` is this crate's own, however it is boxed: what a caller is to be told of it.
+fn of_own_error(error: &dyn Any) -> Option<RemoteError> {
+    type Plain = dyn std::error::Error;
+    type Shared = dyn std::error::Error + Send + Sync;
+    let own: &Error = (error.downcast_ref())
+        .or_else(|| error.downcast_ref::<Box<Plain>>()?.downcast_ref())
+        .or_else(|| error.downcast_ref::<Box<Shared>>()?.downcast_ref())
+        // An error that has been given a context is passed on as that context, and its cause stays here.
+        .or_else(|| error.downcast_ref::<anyhow::Error>()?.chain().next()?.downcast_ref())?;
+    Some(own.remote().cloned().unwrap_or_else(|| RemoteError::new(own.to_string()).with_code(own.kind().code())))
+}
+
+impl<E: Into<Box<dyn std::error::Error>> + 'static> From<E> for RemoteError {
     fn from(error: E) -> Self {
-        match (&error as &dyn Any).downcast_ref::<Error>() {
-            Some(own) => {
-                own.remote().cloned().unwrap_or_else(|| Self::new(own.to_string()).with_code(own.kind().code()))
-            }
-            None => Self::new(error.to_string()),
-        }
+        of_own_error(&error).unwrap_or_else(|| Self::new(error.into().to_string()))
+    }
+}
+
+/// For a tower layer that refuses a call. The box holds an [`Error`], whose [`remote`](Error::remote) is this.
+impl From<RemoteError> for Box<dyn std::error::Error + Send + Sync> {
+    fn from(thrown: RemoteError) -> Self {
+        Box::new(Error::of_remote(thrown.to_string(), thrown))
+    }
+}
+
+/// What a declared [`Method`](crate::Method) fails with. `?` and `into` make one of anything that can be printed: a [`RemoteError`],
+/// any error type, an `anyhow::Error`, either kind of `Box<dyn Error>`, or text. The caller gets a `RemoteError`.
+///
+/// `RemoteError` cannot take `Box<dyn Error + Send + Sync>` as well as `Box<dyn Error>`, as Rust forbids those two conversions side by side.
+#[derive(Debug)]
+pub struct MethodError(pub(crate) RemoteError);
+
+impl<E: fmt::Display + 'static> From<E> for MethodError {
+    fn from(error: E) -> Self {
+        let given = (&error as &dyn Any).downcast_ref::<RemoteError>().cloned();
+        Self(given.or_else(|| of_own_error(&error)).unwrap_or_else(|| RemoteError::new(error.to_string())))
     }
 }

@@ -10,7 +10,7 @@ use super::runtime::Runtime;
 use super::{Caller, Connection, ListenOptions};
 use crate::control::{self, CallerLimits, Control, ListenerEvent, Listening};
 use crate::error::closed;
-use crate::{Address, Result};
+use crate::{Address, Result, TlsOptions};
 
 /// Takes callers. Dropping it stops listening, and leaves open the connections that have been accepted.
 pub struct Listener(pub(super) Arc<ListenerInner>);
@@ -86,6 +86,12 @@ impl Listener {
                 ListenerEvent::Closed => return Err(closed("the listener is closed").at(self.address())),
             }
         }
+    }
+
+    /// Renews the certificates, for connections from now on. Open connections go on. The parts that `tls` leaves out stay as they are.
+    /// If a part cannot be used, it fails and changes nothing.
+    pub fn set_secure_context(&self, tls: TlsOptions) -> Result<()> {
+        control::renew_certificates(self.0.runtime.control(), self.0.opened.id, tls)
     }
 
     /// Takes no more connections, and lets those that it has go on resuming. `accept` fails once they have closed.

@@ -13,7 +13,7 @@ use super::{Connection, ListenOptions, Listener, Manager};
 use crate::control::reach_member;
 use crate::error::closed;
 use crate::protocol::MemberId;
-use crate::{Address, ConnectOptions, ConnectionOptions, Result, ToAddresses};
+use crate::{Address, ConnectOptions, ConnectionOptions, Result, TlsOptions, ToAddresses};
 
 /// Connections, and disconnects, that nobody has asked for yet. Past this, the newest are missed; `peer` and `peers` have all.
 const UNREPORTED: usize = 4096;
@@ -142,6 +142,11 @@ impl Mesh {
         let (members, addresses) = (self.members.clone(), address.to_addresses()?);
         let options = options.with_connection(members.options.clone());
         self.members.listener.0.runtime.open_in_background(members.peer(addresses, options)).await
+    }
+
+    /// As [`Listener::set_secure_context`], for the connections that it dials too.
+    pub fn set_secure_context(&self, tls: TlsOptions) -> Result<()> {
+        self.members.listener.set_secure_context(tls)
     }
 
     /// Stops listening, and closes every connection gracefully. If the future is dropped, those closes go on.

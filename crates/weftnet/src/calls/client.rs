@@ -1,6 +1,7 @@
-//! A client: gives each call to the connected server with the fewest under way, and holds calls while none has room.
+//! A client: gives each call to the server that the rotation chooses, and holds calls while none has room.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,9 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::client_call::{Call, CallId, NewCall, Stage};
-use super::client_session::Session;
+use super::client_session::{Session, SessionId};
+use super::counts::Totals;
+use super::rotation::Rotation;
 use super::wire::*;
 use crate::channels::{Body, BodyRef, CONNECTION, Frame, Head, Open, Outbox, Wait, Waiter, Waiters};
 use crate::error::closed;
@@ -19,8 +22,6 @@ use crate::{Address, Error, ErrorKind, Result};
 /// How long a call with no deadline waits while no server is connected.
 const UNAVAILABLE_TIME: Duration = Duration::from_secs(10);
 const MOST_WAITING: usize = 1 << 20;
-
-pub type SessionId = usize;
 
 #[derive(Default)]
 pub struct Client {
@@ -32,8 +33,11 @@ pub struct Client {
     /// up no other method's.
     set_aside: HashMap<(String, bool), BTreeSet<CallId>>,
     sessions: Slab<Session>,
-    /// Of the server that was last given a call, so that equally loaded ones take turns.
-    last_used: SessionId,
+    rotation: Rotation,
+    /// When the calls that wait are to have another chance, as a server's rest ends.
+    retry_at: Option<Instant>,
+    /// The calls that servers have been given, and that have not settled.
+    sent_calls: usize,
     /// Since when no server has taken calls.
     unavailable_since: Option<Instant>,
     /// Why the last dial failed.
@@ -52,7 +56,7 @@ impl Client {
         if self.is_closing {
             return Err(closed("the client is closed"));
         }
-        if self.waiting.len() + self.set_aside.values().map(BTreeSet::len).sum::<usize>() >= MOST_WAITING {
+        if self.waiting_calls() >= MOST_WAITING {
             return Err(Error::new(ErrorKind::OutOfMemory, format!("{MOST_WAITING} calls are waiting for a server")));
         }
         let (id, call) = (self.next_id, Call::new(terms, now));
@@ -67,7 +71,10 @@ impl Client {
         self.calls.insert(id, call);
         self.waiting.insert(id);
         self.check_deadline(id, now);
-        self.assign_waiting(now);
+        // Behind other calls that wait, it would find no room either.
+        if self.waiting.len() == 1 {
+            self.assign_waiting(now);
+        }
         Ok(id)
     }
 
@@ -112,6 +119,10 @@ impl Client {
 
     /// Fails a call for the caller's own reasons, unless it has settled. What is unread is dropped.
     pub fn abort(&mut self, id: CallId, why: Error, now: Instant) {
+        let expired_on = self.calls.get(&id).filter(|_| why.kind() == ErrorKind::TimedOut).map(|call| &call.stage);
+        if let Some(&Stage::Sent { session, .. }) = expired_on {
+            self.rotation.note_failure(session, now);
+        }
         self.give_up(id, why);
         self.assign_waiting(now);
     }
@@ -129,6 +140,7 @@ impl Client {
             Stage::Sent { session, channel } => {
                 let reason = if why.kind() == ErrorKind::TimedOut { EXPIRED } else { CANCELLED };
                 self.sessions[session].cancel(channel, reason);
+                self.sessions[session].totals.add(false);
             }
         }
         call.replies.clear();
@@ -149,7 +161,10 @@ impl Client {
             self.deadlines.pop_first();
             self.check_deadline(id, now);
         }
-        self.timer.until(waker, self.deadlines.first().map(|(at, _)| *at))
+        if self.retry_at.take_if(|at| *at <= now).is_some() {
+            self.assign_waiting(now);
+        }
+        self.timer.until(waker, self.deadlines.first().map(|(at, _)| *at).into_iter().chain(self.retry_at).min())
     }
 
     /// Takes no more calls, and is ready when those under way have settled.
@@ -168,6 +183,15 @@ impl Client {
     /// The servers that take calls.
     pub fn servers(&self) -> impl Iterator<Item = &Address> {
         self.sessions.iter().filter(|(_, session)| !session.is_draining()).map(|(_, session)| &session.address)
+    }
+
+    pub fn sessions(&self) -> impl Iterator<Item = &Session> {
+        self.sessions.iter().map(|(_, session)| session)
+    }
+
+    /// The calls that no server has been given yet.
+    pub fn waiting_calls(&self) -> usize {
+        self.unsettled_calls - self.sent_calls
     }
 
     /// Fails the call if its time is up. Otherwise returns when that will be, as things stand.
@@ -228,6 +252,7 @@ impl Client {
         if let Some(deadline) = call.deadline {
             self.deadlines.remove(&(deadline, id));
         }
+        self.sent_calls -= usize::from(matches!(call.stage, Stage::Sent { .. }));
         call.stage = Stage::Settled(outcome);
         call.terms.frame = Body::EMPTY;
         call.wake();
@@ -245,7 +270,7 @@ impl Client {
         }
         let mut waiting = std::mem::take(&mut self.waiting);
         while let Some(id) = self.send_from(&mut waiting, now)
-            && self.sessions.iter().any(|(_, session)| session.has_room())
+            && self.rotation.has_room(&self.sessions, now)
         {
             waiting.remove(&id);
             self.set_aside.entry(lane_of(&self.calls[&id])).or_default().insert(id);
@@ -256,18 +281,30 @@ impl Client {
     /// Sends a line's calls in order. Returns the first that finds no room.
     fn send_from(&mut self, line: &mut BTreeSet<CallId>, now: Instant) -> Option<CallId> {
         while let Some(&id) = line.first() {
-            let with_room = self.sessions.iter().filter(|(_, session)| session.has_room_for(&self.calls[&id].terms));
-            let Some((session, _)) = with_room.min_by_key(|(session, it)| (it.load(), *session <= self.last_used))
+            let Some(session) = self.rotation.choose(&self.sessions, &self.calls[&id].terms, self.sent_calls, now)
             else {
+                self.time_rest(now);
                 return Some(id);
             };
-            self.last_used = session;
             line.remove(&id);
+            self.rotation.note_start();
             if let Err(error) = self.send(id, session, now) {
+                self.sessions[session].totals.add(false);
+                if error.kind() == ErrorKind::NoMethod {
+                    self.rotation.note_failure(session, now);
+                }
                 self.settle(id, Err(error.at(&self.sessions[session].address)));
             }
         }
         None
+    }
+
+    fn time_rest(&mut self, now: Instant) {
+        let rest_end = self.rotation.next_rest_end(now);
+        if rest_end.is_some_and(|end| self.retry_at.is_none_or(|at| end < at)) {
+            self.retry_at = rest_end;
+            self.timer.wake();
+        }
     }
 
     fn send(&mut self, id: CallId, session: SessionId, now: Instant) -> Result<()> {
@@ -277,7 +314,8 @@ impl Client {
             return Err(call.timed_out(false));
         }
         let channel = self.sessions[session].start(id, call, now)?;
-        call.stage = Stage::Sent { session, channel };
+        (call.stage, call.sent_at) = (Stage::Sent { session, channel }, now);
+        self.sent_calls += 1;
         call.requests.sender.wake();
         Ok(())
     }
@@ -287,10 +325,19 @@ fn lane_of(call: &Call) -> (String, bool) {
     (call.terms.method.clone(), call.terms.is_stream())
 }
 
-/// What the connections do. A session's id holds from `add_session` until `handle_close`.
+/// What the connections do.
 impl Client {
-    pub fn add_session(&mut self, address: &Address, outbox: Outbox, open: Open, now: Instant) -> Result<SessionId> {
-        let session = self.sessions.insert(Session::new(address, outbox, open, now)?);
+    /// `totals` are those of the server, and stand for the server across its connections.
+    pub fn add_session(
+        &mut self,
+        address: &Address,
+        totals: Arc<Totals>,
+        outbox: Outbox,
+        open: Open,
+        now: Instant,
+    ) -> Result<SessionId> {
+        let session = self.sessions.insert(Session::new(address, totals, outbox, open, now)?);
+        self.rotation.add(session, self.sessions[session].is_ready);
         self.unavailable_since = None;
         self.assign_waiting(now);
         Ok(session)
@@ -308,9 +355,16 @@ impl Client {
         let Head { kind, argument, channel } = head;
         if (kind, channel) == (DRAIN, CONNECTION) {
             self.retire(session_id, now);
+            self.assign_waiting(now);
             return Ok(());
         }
         let session = &mut self.sessions[session_id];
+        if (kind, channel) == (READY, CONNECTION) {
+            session.is_ready = argument != 0;
+            self.rotation.set_ready(session_id, session.is_ready);
+            self.assign_waiting(now);
+            return Ok(());
+        }
         let id = session.call_on(channel)?;
         let mut outcome = Ok(());
         if let Some(call) = id.and_then(|id| self.calls.get_mut(&id)) {
@@ -325,12 +379,28 @@ impl Client {
         }
         if matches!(kind, REPLY | FAILED | END) {
             session.handle_last_frame(channel);
-            if let Some(id) = id {
+            if let Some((id, call)) = id.and_then(|id| Some((id, self.calls.get(&id)?))) {
+                session.totals.add(outcome.is_ok());
+                match outcome {
+                    Ok(()) => self.rotation.note_success(session_id, &call.terms, now - call.sent_at),
+                    Err(_) => self.rotation.note_failure(session_id, now),
+                }
                 self.settle(id, outcome);
             }
             self.assign_waiting(now);
         }
         Ok(())
+    }
+
+    /// The server with these totals finishes its calls, and is then closed.
+    pub fn leave(&mut self, server: &Arc<Totals>, now: Instant) {
+        let of_server = self.sessions.iter().filter(|(_, session)| Arc::ptr_eq(&session.totals, server));
+        for session in of_server.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.retire(session, now);
+        }
+        // Servers that are resting or not ready may be all that is left. The user may be leaving those out next.
+        self.retry_at = Some(now);
+        self.timer.wake();
     }
 
     pub fn retire_all(&mut self, now: Instant) {
@@ -342,7 +412,8 @@ impl Client {
     /// The session takes no more calls, and closes when those that it has have settled.
     fn retire(&mut self, session: SessionId, now: Instant) {
         self.sessions[session].drain();
-        if self.servers().next().is_some() || self.unavailable_since.is_some() {
+        self.rotation.remove(session);
+        if self.rotation.len() > 0 || self.unavailable_since.is_some() {
             return;
         }
         self.unavailable_since = Some(now);
@@ -357,8 +428,14 @@ impl Client {
         for (id, channel) in session.calls() {
             let Some(call) = self.calls.get_mut(&id) else { continue };
             match call.handle_loss(session.unsent_call(channel), &session.address, cause) {
-                Ok(()) => _ = self.waiting.insert(id),
-                Err(loss) => self.settle(id, Err(loss)),
+                Ok(()) => {
+                    self.sent_calls -= 1;
+                    self.waiting.insert(id);
+                }
+                Err(loss) => {
+                    session.totals.add(false);
+                    self.settle(id, Err(loss));
+                }
             }
         }
         self.assign_waiting(now);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::client::SessionId;
+use super::client_session::SessionId;
 use super::stream::{Credit, ItemQueue};
 use super::wire::*;
 use crate::channels::Body;
@@ -49,6 +49,8 @@ pub struct Call {
     pub terms: NewCall,
     pub stage: Stage,
     started: Instant,
+    /// When it was last given to a server.
+    pub sent_at: Instant,
     /// When it gives up, if it has a timeout.
     pub deadline: Option<Instant>,
     has_looked: bool,
@@ -69,6 +71,7 @@ impl Call {
         Self {
             stage: Stage::Waiting,
             started: now,
+            sent_at: now,
             deadline: terms.timeout.and_then(|timeout| now.checked_add(timeout)),
             has_looked: false,
             stranded: None,

@@ -1,12 +1,14 @@
 //! A client's connection to one server: gives calls their channels.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
 
 use super::client_call::{Call, CallId, NewCall};
-use super::places::{Lane, MOST_CHANNELS, Places};
+use super::counts::{CallCounts, Totals};
+use super::places::{Lane, Places};
 use super::request_tally::RequestTally;
 use super::wire::*;
 use crate::channels::{Body, BodyRef, Head, Open, Outbox};
@@ -15,6 +17,9 @@ use crate::{Address, ErrorKind, Result};
 
 /// Asking the network costs several system calls, so a busy connection does it only this often.
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+
+/// It holds from `add_session` until `handle_close`.
+pub type SessionId = usize;
 
 struct Channel {
     /// `None` once the call has been cancelled.
@@ -29,6 +34,10 @@ pub struct Session {
     pub outbox: Outbox,
     pub address: Address,
     pub peer_max_bytes: usize,
+    /// Those of its server, across connections.
+    pub totals: Arc<Totals>,
+    /// What the server says.
+    pub is_ready: bool,
     methods: HashMap<String, u16>,
     /// A call keeps its place until the server's last frame, even if it is cancelled.
     places: Places,
@@ -42,10 +51,12 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(address: &Address, outbox: Outbox, open: Open, now: Instant) -> Result<Self> {
-        let (limit, names) = read_server_additions(open.additions)?;
+    pub fn new(address: &Address, totals: Arc<Totals>, outbox: Outbox, open: Open, now: Instant) -> Result<Self> {
+        let (limit, names, is_ready) = read_server_additions(open.additions)?;
         Ok(Self {
             outbox,
+            totals,
+            is_ready,
             checked_at: now,
             address: address.clone(),
             peer_max_bytes: open.max_bytes,
@@ -58,9 +69,19 @@ impl Session {
         })
     }
 
-    /// A connection that waits to be resumed counts as fuller than any other.
     pub fn load(&self) -> usize {
-        self.places.len() + if self.outbox.link.is_in_outage() { MOST_CHANNELS } else { 0 }
+        self.places.len()
+    }
+
+    /// Whether its connection waits to be resumed.
+    pub fn is_cut_off(&self) -> bool {
+        self.outbox.link.is_in_outage()
+    }
+
+    pub fn add_calls_under_way(&self, counts: &mut CallCounts) {
+        let waiting = self.calls().filter(|(_, channel)| self.unsent_call(*channel).is_some()).count();
+        counts.waiting += waiting as u64;
+        counts.running += (self.unsettled_calls - waiting) as u64;
     }
 
     pub fn is_draining(&self) -> bool {

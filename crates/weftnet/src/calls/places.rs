@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 pub const MAX_CONCURRENT_CALLS: usize = 1 << 16;
 const MOST_CALLS_OF_METHOD: usize = 1024;
 const MOST_STREAMS_OF_METHOD: usize = 1 << 16;
-pub const MOST_CHANNELS: usize = 1 << 20;
+const MOST_CHANNELS: usize = 1 << 20;
 
 /// One method's plain calls, or its calls that stream either way. By default each lane has its own limit.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

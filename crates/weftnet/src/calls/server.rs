@@ -8,6 +8,7 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use tokio::sync::SetOnce;
 
+use super::counts::{CallCounts, Totals};
 use super::places::{Lane, Places};
 use super::reply_budget::{Claim, ReplyBudget, ReplySize};
 use super::request_budget::RequestBudget;
@@ -25,8 +26,8 @@ const MOST_UNREAD_ITEM_BYTES: i64 = 64 << 20;
 
 /// What all of a server's connections share.
 pub struct ServerTerms {
-    /// For each method, whether it streams, and how large its replies are.
-    methods: Box<[(bool, ReplySize)]>,
+    /// For each method, whether it streams, how large its replies are, and how its calls have ended.
+    methods: Box<[(bool, ReplySize, Totals)]>,
     limit: Option<usize>,
     max_bytes: usize,
 }
@@ -34,10 +35,15 @@ pub struct ServerTerms {
 impl ServerTerms {
     pub fn new(shapes: impl IntoIterator<Item = bool>, limit: Option<usize>, max_bytes: usize) -> Arc<Self> {
         Arc::new(Self {
-            methods: shapes.into_iter().map(|streams| (streams, ReplySize::default())).collect(),
+            methods: shapes.into_iter().map(|streams| (streams, ReplySize::default(), Totals::default())).collect(),
             limit,
             max_bytes,
         })
+    }
+
+    /// By method, with no call under way. [`Server::add_calls_under_way`] adds those.
+    pub fn totals(&self) -> Vec<CallCounts> {
+        self.methods.iter().map(|(.., totals)| totals.counts()).collect()
     }
 }
 
@@ -60,6 +66,7 @@ pub struct Started {
 }
 
 /// Why a call has no reply.
+#[derive(Debug)]
 pub enum Failure {
     Threw(RemoteError),
     /// The request could not be read, so the method has not run.
@@ -82,6 +89,7 @@ struct Served {
     unread_bytes: usize,
     /// The memory that its request takes, from when its method starts.
     held_bytes: usize,
+    has_started: bool,
     starter: Waiter,
 }
 
@@ -103,6 +111,13 @@ impl Served {
         }
         self.abort.get().cloned().map_or(Ok(()), Err)
     }
+}
+
+const FINISHED: &str = "the method has finished";
+
+/// Whether a call's `abort` says only that its method has returned.
+pub fn is_ordinary_end(abort: &Error) -> bool {
+    abort.cause() == FINISHED
 }
 
 pub fn expired() -> Error {
@@ -167,10 +182,7 @@ pub struct Server {
 }
 
 fn find(calls: &mut FxHashMap<u32, Served>, key: CallKey) -> Result<&mut Served> {
-    calls
-        .get_mut(&key.channel)
-        .filter(|call| call.serial == key.serial)
-        .ok_or_else(|| closed("the method has finished"))
+    calls.get_mut(&key.channel).filter(|call| call.serial == key.serial).ok_or_else(|| closed(FINISHED))
 }
 
 impl Server {
@@ -187,17 +199,30 @@ impl Server {
         self.places.len() + self.shared.outbox.count(&[REPLY, FAILED, END])
     }
 
+    /// `counts` is by method.
+    pub fn add_calls_under_way(&self, counts: &mut [CallCounts]) {
+        for call in self.calls.values() {
+            let counts = &mut counts[usize::from(call.lane.method)];
+            *if call.has_started { &mut counts.running } else { &mut counts.waiting } += 1;
+        }
+    }
+
+    pub fn send_ready(&mut self, is_ready: bool) {
+        self.shared.outbox.send(Head::new(READY, CONNECTION).with(is_ready.into()), BodyRef::EMPTY);
+    }
+
     /// Asks the client to close the connection when its calls have settled.
     pub fn drain(&mut self) {
         self.shared.outbox.send(Head::new(DRAIN, CONNECTION), BodyRef::EMPTY);
     }
 
-    pub fn handle_frame(&mut self, Frame { head, body }: Frame, now: Instant) -> Result<Option<Started>> {
+    /// A call's deadline counts from `arrived_at`.
+    pub fn handle_frame(&mut self, Frame { head, body }: Frame, arrived_at: Instant) -> Result<Option<Started>> {
         let (Head { kind, argument, channel }, outbox) = (head, &mut self.shared.outbox);
         outbox.check_backlog()?;
         require((1..=self.places.capacity()).contains(&(channel as usize)), "a call is past the limit")?;
         if kind == CALL {
-            return self.accept(head, body, now);
+            return self.accept(head, body, arrived_at);
         }
         let has_withdrawn = kind == CANCEL && outbox.withdraw(channel).is_some();
         let Some(call) = self.calls.get_mut(&channel) else {
@@ -225,23 +250,25 @@ impl Server {
         &mut self,
         Head { argument, channel, .. }: Head,
         mut request: Bytes,
-        now: Instant,
+        arrived_at: Instant,
     ) -> Result<Option<Started>> {
         let frame_bytes = request.len();
         let (method, head, terms) = (usize::from(argument), CallHead::decode(&mut request)?, &self.shared.terms);
-        let &(streams, _) =
+        let &(streams, _, ref totals) =
             terms.methods.get(method).ok_or_else(|| violation("it has called a method that is not listed"))?;
         let lane = Lane { method: argument, is_stream: head.expects_stream || head.streams_request };
         require(!self.calls.contains_key(&channel), "it has called on a channel in use")?;
         require(request.len() <= largest_value(terms.max_bytes), "a request is too large")?;
         require(self.places.has_room_in(lane), "a call is past the limit")?;
         if streams != head.expects_stream {
+            totals.add(false);
             self.shared.outbox.send(Head::new(FAILED, channel).with(WRONG_SHAPE), BodyRef::EMPTY);
             return Ok(None);
         }
         self.places.take(lane);
         self.next_serial += 1;
-        let (serial, deadline, abort) = (self.next_serial, head.timeout.map(|timeout| now + timeout), Arc::default());
+        let (serial, deadline, abort) =
+            (self.next_serial, head.timeout.map(|timeout| arrived_at + timeout), Arc::default());
         let mut call = Served {
             serial,
             lane,
@@ -253,6 +280,7 @@ impl Server {
             frame_bytes,
             unread_bytes: 0,
             held_bytes: 0,
+            has_started: false,
             starter: Waiter::default(),
         };
         self.shared.set_unread(&mut call, frame_bytes);
@@ -277,6 +305,7 @@ impl Server {
         }
         let claimed = self.shared.poll_claim(call, now, waker);
         if matches!(claimed, Wait::Ready(())) {
+            call.has_started = true;
             self.shared.requests.hold(method, &mut call.held_bytes, call.frame_bytes);
             self.shared.requests.leave_line(method, key.serial);
             self.shared.set_unread(call, 0);
@@ -341,7 +370,7 @@ impl Server {
         self.shared.requests.hold(call.lane.method, &mut call.held_bytes, 0);
         self.places.free(call.lane);
         let aborted = call.check(now).err();
-        call.abort(closed("the method has finished"));
+        call.abort(closed(FINISHED));
         let outcome = outcome.and_then(|reply| {
             check_size("reply", reply.as_ref().map_or(0, Body::len), self.peer_max_bytes).map_err(Failure::BadReply)?;
             Ok(reply)
@@ -357,6 +386,7 @@ impl Server {
             (None, Err(Failure::BadRequest(why))) => (FAILED, BAD_REQUEST, encode_thrown(&why.into())),
             (None, Err(Failure::BadReply(why))) => (FAILED, BAD_REPLY, encode_thrown(&why.into())),
         };
+        self.shared.terms.methods[usize::from(call.lane.method)].2.add(kind != FAILED);
         self.shared.reply(&mut call, Head::new(kind, key.channel).with(reason), &body);
     }
 

@@ -67,7 +67,7 @@ struct World {
 
 impl World {
     fn connect(&mut self) {
-        let additions = server_additions(self.limit, &["echo", "mirror", "hang"]).unwrap();
+        let additions = server_additions(self.limit, &["echo", "mirror", "hang"], true).unwrap();
         let [up, down] = [0, 1].map(|_| Wire::new(self.random.pick(&[1, 4, 100])));
         let session = add_session(&mut self.client, &up, additions, self.now);
         let terms = ServerTerms::new([false, true, false], self.limit, MAX_BYTES);
@@ -273,13 +273,13 @@ fn call_to(client: &mut Client, method: &str, timeout: Option<Duration>, now: In
 
 fn add_session(client: &mut Client, up: &Arc<Wire>, additions: Vec<u8>, now: Instant) -> SessionId {
     let address = Address::new("127.0.0.1", 1, None).unwrap();
-    client.add_session(&address, Outbox::new(up.clone()), open_with(additions), now).unwrap()
+    client.add_session(&address, Arc::default(), Outbox::new(up.clone()), open_with(additions), now).unwrap()
 }
 
 /// Gives the client a server with the methods `m` and `other`. Returns the wire that leads there, on which every frame waits.
 fn add_server(client: &mut Client, limit: Option<usize>, now: Instant) -> (SessionId, Arc<Wire>) {
     let up = Wire::new(0);
-    (add_session(client, &up, server_additions(limit, &["m", "other"]).unwrap(), now), up)
+    (add_session(client, &up, server_additions(limit, &["m", "other"], true).unwrap(), now), up)
 }
 
 #[test]

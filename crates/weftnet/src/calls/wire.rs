@@ -21,6 +21,7 @@ pub const END: u8 = 6;
 pub const CREDIT: u8 = 7;
 pub const DRAIN: u8 = 8;
 pub const NEED: u8 = 9;
+pub const READY: u8 = 10;
 
 pub const THREW: u16 = 0;
 pub const WRONG_SHAPE: u16 = 1;
@@ -64,19 +65,20 @@ pub fn check_size(name: &str, len: usize, max_bytes: usize) -> Result<()> {
 }
 
 /// What a server adds to its OPEN.
-pub fn server_additions(limit: Option<usize>, methods: &[&str]) -> Result<Vec<u8>> {
+pub fn server_additions(limit: Option<usize>, methods: &[&str], is_ready: bool) -> Result<Vec<u8>> {
     let (limit, names) = (limit.unwrap_or(0) as u32, encode(methods)?);
-    Ok([&limit.to_le_bytes()[..], &(names.len() as u32).to_le_bytes(), &names].concat())
+    Ok([&limit.to_le_bytes()[..], &(names.len() as u32).to_le_bytes(), &names, &[u8::from(!is_ready)]].concat())
 }
 
-/// Returns the limit on calls, if the server has set one, and the methods.
-pub fn read_server_additions(mut additions: Bytes) -> Result<(Option<usize>, Vec<String>)> {
+/// Returns the limit on calls if the server has set one, the methods, and whether the server is ready.
+pub fn read_server_additions(mut additions: Bytes) -> Result<(Option<usize>, Vec<String>, bool)> {
     let (limit, len) = (additions.try_get_u32_le()? as usize, additions.try_get_u32_le()?);
+    let is_ready = additions.get(len as usize) != Some(&1);
     additions.truncate(len as usize);
     let methods: Vec<String> = decode_frame(additions)?;
     require(limit <= MAX_CONCURRENT_CALLS, "its limit on calls is out of range")?;
     require(methods.len() <= MAX_METHODS, "it lists too many methods")?;
-    Ok(((limit > 0).then_some(limit), methods))
+    Ok(((limit > 0).then_some(limit), methods, is_ready))
 }
 
 fn check_headers(headers: &Headers) -> Result<()> {

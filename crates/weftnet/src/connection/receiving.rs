@@ -1,5 +1,7 @@
 //! Receiving: gives out what has arrived, takes window back, and lets the reader name places for large messages.
 
+use std::time::Instant;
+
 use super::state::{Connection, Kind};
 use crate::memory::Target;
 use crate::protocol::{Delivery, LARGE_MESSAGE};
@@ -20,6 +22,12 @@ impl Connection {
             self.must_answer_reader |= framed.session.free_stream_credit(*stream, data.len());
         }
         delivery
+    }
+
+    /// When the next delivery reached this host. It is known only on a connection that carries calls.
+    #[inline]
+    pub fn next_arrival(&self) -> Option<Instant> {
+        self.inbox().next_arrival()
     }
 
     pub fn has_delivery(&self) -> bool {

@@ -10,7 +10,7 @@ use crate::error::{closed, incapable};
 use crate::memory::{Memory, Part, SpanMut};
 use crate::progress::{PagePolicy, Urgency};
 use crate::protocol::record::{Record, fragmented_charge};
-use crate::protocol::{Ending, LARGE_MESSAGE, MAX_TAG};
+use crate::protocol::{Ending, LARGE_MESSAGE, MAX_TAG, Pattern};
 use crate::{Error, ErrorKind, Result};
 
 impl Connection {
@@ -224,7 +224,7 @@ impl Connection {
     /// Says whether one writer packs with no lock. Returns whether that is so now, which it never is with a shared pool: a page
     /// that only its writer can give back would be missed there. Nor is it so with calls or topics, which are a writer themselves.
     pub fn set_sole_writer(&mut self, is_sole: bool) -> bool {
-        let is_sole = is_sole && !self.description.sends_from_shared_pool && !self.description.has_pattern;
+        let is_sole = is_sole && !self.description.sends_from_shared_pool && self.description.pattern == Pattern::Plain;
         let Some(framed) = self.as_framed_mut() else { return false };
         (framed.page.has_sole_writer, framed.batching.is_active) = (is_sole, true);
         is_sole

@@ -17,7 +17,7 @@ use crate::link::{Look, OpenLink};
 use crate::memory::Span;
 use crate::progress::Urgency;
 use crate::protocol::record::SMALLEST_CHARGE;
-use crate::protocol::{Ending, Inbox, MAX_RAILS, Session};
+use crate::protocol::{Ending, Inbox, MAX_RAILS, Pattern, Session};
 use crate::{Error, ErrorKind, Result};
 
 /// What a new connection is to speak.
@@ -240,7 +240,14 @@ impl Connection {
             return;
         }
         let (urgency, has_links) = match &mut self.kind {
-            Kind::Framed(framed) => (framed.advance(&self.io, self.is_handed_out), !framed.rails.links.is_empty()),
+            Kind::Framed(framed) => {
+                let urgency = framed.advance(&self.io, self.is_handed_out);
+                // A call's deadline counts from its arrival, however long the server's thread is busy after that.
+                if self.description.pattern == Pattern::Calls {
+                    framed.session.inbox_mut().date_new_deliveries(self.io.now);
+                }
+                (urgency, !framed.rails.links.is_empty())
+            }
             Kind::Raw(raw) => {
                 raw.advance();
                 (Urgency::AwaitsPoll, raw.carrier.is_some())

@@ -3,7 +3,7 @@
 use std::ops::BitOrAssign;
 
 use crate::Address;
-use crate::protocol::Member;
+use crate::protocol::{Member, Pattern};
 
 /// What is fixed when a connection opens.
 #[derive(Clone, Debug)]
@@ -21,8 +21,9 @@ pub struct Description {
     pub sends: bool,
     pub receives: bool,
     pub sends_from_shared_pool: bool,
-    /// It carries calls or topics.
-    pub has_pattern: bool,
+    pub pattern: Pattern,
+    /// The random name of the listener that has accepted it, which shows whether two addresses lead to one peer.
+    pub listener: u64,
     /// The largest message that the peer accepts.
     pub max_message: usize,
     /// This end's receive window.

@@ -12,7 +12,7 @@ use crate::error::closed;
 use crate::link::choose_send_pool;
 use crate::memory::{Buffers, PoolSize};
 use crate::protocol::record::MAX_HEADER;
-use crate::protocol::{Member, Pattern, Refusal, Session, Side};
+use crate::protocol::{Member, Refusal, Session, Side};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// One handshake, with the tables that its admission changes. Each call returns the connection that the link has become part of, if any.
@@ -213,7 +213,8 @@ fn describe(context: &Context, link_handshake: &LinkHandshake) -> Result<Descrip
         sends: theirs.map_or(ours.sends, |theirs| ours.can_send_to(theirs)),
         receives: theirs.map_or(ours.receives, |theirs| theirs.can_send_to(ours)),
         sends_from_shared_pool: options.send == Buffers::Shared,
-        has_pattern: options.pattern != Pattern::Plain,
+        pattern: options.pattern,
+        listener: handshake.map_or(0, |handshake| handshake.greeting_of(Side::Acceptor).join_target().listener),
         max_message: theirs.map_or(buffer_size, |theirs| theirs.max_message),
         window: options.effective_window(),
         buffer_size,

@@ -7,6 +7,7 @@ use super::listeners::{ListenerEvent, ListenerId, Listeners};
 use crate::connection::{Connection, ConnectionId, Description, Joining};
 use crate::error::closed;
 use crate::protocol::Verdict;
+use crate::tls::have_same_names;
 use crate::{Error, ErrorKind};
 
 /// Closing a mesh's duplicate at once could lose our hello, and its dialler would not learn whom it has reached.
@@ -85,7 +86,7 @@ impl HandingOut<'_> {
     }
 }
 
-/// Whether this mesh has a connection to the member, on which the member has proved another certificate. A member only
+/// Whether this mesh has a connection to the member, on which the member has proved a certificate with other names. A member only
 /// claims its id, so it could otherwise be sent what is meant for another.
 pub fn has_other_certificate(
     listeners: &Listeners,
@@ -94,7 +95,10 @@ pub fn has_other_certificate(
     peer: &Description,
 ) -> bool {
     let kept = || directory.connection(listeners.mesh(mesh).ok()?.roster.get(&peer.member?.id)?).ok();
-    kept().is_some_and(|kept| kept.description.peer_certificate != peer.peer_certificate)
+    kept().is_some_and(|kept| match (&kept.description.peer_certificate, &peer.peer_certificate) {
+        (Some(kept), Some(new)) => !have_same_names(kept, new),
+        (kept, new) => kept != new,
+    })
 }
 
 fn connected_anew() -> Error {

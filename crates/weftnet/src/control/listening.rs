@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use super::blocking::{LOOKUPS, ROUTING};
 use super::{CallerLimits, ListenerId, SharedControl};
+use crate::error::closed;
 use crate::link::ListenPlan;
 use crate::progress::Signal;
 use crate::protocol::MemberId;
-use crate::{Address, ConnectionOptions, Error, ErrorKind, Protocol, Result};
+use crate::{Address, ConnectionOptions, Error, ErrorKind, Protocol, Result, TlsOptions};
 
 /// A listener that is open.
 pub struct Listening {
@@ -17,6 +18,15 @@ pub struct Listening {
     pub member: Option<MemberId>,
     /// It is raised when the listener has events, unless the host has a notice board.
     pub signal: Arc<Signal>,
+}
+
+/// Renews a listener's certificates, for the handshakes that begin from now on. A mesh dials with them too.
+pub fn renew_certificates(control: &SharedControl, id: ListenerId, parts: TlsOptions) -> Result<()> {
+    let in_use = control.with(|control| control.listeners.get(id).map(|listener| listener.options.clone()))?;
+    // Reading a key can take milliseconds, so the control plane is not locked meanwhile.
+    let renewed = in_use.ok_or_else(|| closed("the listener is closed"))?.renewed(parts)?;
+    control.with(|control| control.listeners.get_mut(id).map(|listener| listener.options = renewed.into()))?;
+    Ok(())
 }
 
 /// Run this on the background thread.

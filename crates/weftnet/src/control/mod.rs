@@ -20,11 +20,11 @@ mod membership;
 mod shared;
 mod state;
 
-pub use dial::{Backoff, ConnectOptions, DIAL_TIMEOUT, connect, reach_member, timeout_while_running};
+pub use dial::{Backoff, ConnectOptions, DIAL_TIMEOUT, connect, look_up, reach_member, timeout_while_running};
 pub use directory::ManagerStats;
 pub use handshake::HandshakeId;
 pub use healing::Redial;
 pub use listeners::{CallerLimits, ListenerEvent, ListenerId};
-pub use listening::{Listening, listen};
+pub use listening::{Listening, listen, renew_certificates};
 pub use shared::SharedControl;
 pub use state::{Control, Dial};

@@ -23,6 +23,10 @@ impl Signal {
         self.0.set(()).ok();
     }
 
+    pub fn is_raised(&self) -> bool {
+        self.0.initialized()
+    }
+
     pub async fn wait(&self) {
         self.0.wait().await;
     }

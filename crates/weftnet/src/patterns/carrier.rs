@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use scopeguard::ScopeGuard;
@@ -19,7 +19,8 @@ pub trait Session: Send + Sync + 'static {
     /// Whether most frames that arrive lead to a frame in return.
     const ANSWERS_FRAMES: bool = false;
 
-    fn handle_frames(&self, frames: impl Iterator<Item = Frame>) -> Result<()>;
+    /// `arrived_at` is when the frames reached this host, if the connection carries calls.
+    fn handle_frames(&self, frames: impl Iterator<Item = Frame>, arrived_at: Option<Instant>) -> Result<()>;
     /// As [`Outbox::handle_sent`](crate::channels::Outbox::handle_sent).
     fn handle_sent(&self, tickets: &[Ticket]);
     /// Called once, and last. The error is `None` if either end had sent all that it meant to.
@@ -42,6 +43,10 @@ impl Opening {
         options.pattern = pattern;
         check_range("`max_message_size`", options.max_message, 0, MAX_MESSAGE)?;
         Ok(Self { limit, open: Open { max_bytes: options.max_message, additions: Bytes::new() } })
+    }
+
+    pub fn with_additions(&self, additions: Vec<u8>) -> Self {
+        Self { limit: self.limit, open: Open { max_bytes: self.open.max_bytes, additions: additions.into() } }
     }
 
     /// Exchanges the first frames. If that fails or the future is dropped, the connection is destroyed.
@@ -84,8 +89,8 @@ impl Carrier {
     /// Returns when the peer has ended, or the session has finished.
     async fn carry<S: Session>(&self, session: &S) -> Result<()> {
         let shared = self.link.connection.shared();
-        while let Some(batch) = shared.until(&shared.signal, || self.look(session).transpose()).await? {
-            let frames = self.hand_over(&batch, session)?;
+        while let Some((batch, arrived_at)) = shared.until(&shared.signal, || self.look(session).transpose()).await? {
+            let frames = self.hand_over(&batch, arrived_at, session)?;
             if frames > 1 && S::ANSWERS_FRAMES {
                 self.link.expect_answers(frames);
             }
@@ -96,12 +101,12 @@ impl Carrier {
     }
 
     /// Passes the connection's news on. Returns `None` to wait, and otherwise the next batch if there is to be one.
-    fn look(&self, session: &impl Session) -> Result<Option<Option<Batch>>> {
+    fn look(&self, session: &impl Session) -> Result<Option<Option<(Batch, Option<Instant>)>>> {
         let link = &*self.link;
-        let (news, is_closed) = {
+        let (news, is_closed, arrived_at) = {
             let connection = &mut *link.connection.shared().lock();
             link.is_in_outage.store(connection.is_in_outage(), SeqCst);
-            (Streams(connection).take_news(), connection.is_closed())
+            (Streams(connection).take_news(), connection.is_closed(), connection.next_arrival())
         };
         if !news.done.is_empty() {
             session.handle_sent(&news.done);
@@ -109,13 +114,13 @@ impl Carrier {
         match (link.is_closing.load(SeqCst), link.is_paused.load(SeqCst) && !is_closed) {
             (true, _) => Ok(Some(None)),
             (false, true) => Ok(None),
-            (false, false) => link.connection.try_recv_many(),
+            (false, false) => Ok(link.connection.try_recv_many()?.map(|found| found.map(|batch| (batch, arrived_at)))),
         }
     }
 
     /// A frame may wait for its reader, and must not keep alive much more than itself. So frames share their batch's memory only
     /// if all of them go to one queue. Returns how many frames there were.
-    fn hand_over(&self, batch: &Batch, session: &impl Session) -> Result<usize> {
+    fn hand_over(&self, batch: &Batch, arrived_at: Option<Instant>, session: &impl Session) -> Result<usize> {
         let (mut first, mut is_uniform, mut frames) = (None, true, 0);
         for (data, tag) in batch.iter() {
             let head = Head::of_tag(tag).with(0);
@@ -124,8 +129,10 @@ impl Carrier {
             frames += 1;
         }
         let body_of = |data| if is_uniform { batch.share(data) } else { Bytes::copy_from_slice(data) };
-        session
-            .handle_frames(batch.iter().map(|(data, tag)| Frame { head: Head::of_tag(tag), body: body_of(data) }))?;
+        session.handle_frames(
+            batch.iter().map(|(data, tag)| Frame { head: Head::of_tag(tag), body: body_of(data) }),
+            arrived_at,
+        )?;
         Ok(frames)
     }
 }

@@ -50,9 +50,18 @@ fn server(input: &[u8], now: Instant) -> Result<()> {
 
 fn client(input: &[u8], address: &Address, now: Instant) -> Result<()> {
     let mut client = Client::default();
-    client.add_session(address, outbox(), Open { max_bytes: 0, additions: Bytes::copy_from_slice(input) }, now).ok();
-    let additions = calls::server_additions(Some(2), &["m"])?.into();
-    let session = client.add_session(address, outbox(), Open { max_bytes: MAX_BYTES, additions }, now)?;
+    client
+        .add_session(
+            address,
+            Default::default(),
+            outbox(),
+            Open { max_bytes: 0, additions: Bytes::copy_from_slice(input) },
+            now,
+        )
+        .ok();
+    let additions = calls::server_additions(Some(2), &["m"], true)?.into();
+    let session =
+        client.add_session(address, Default::default(), outbox(), Open { max_bytes: MAX_BYTES, additions }, now)?;
     for streams in [false, true, true] {
         let (method, frame, timeout) = ("m".into(), Body::EMPTY, None);
         let (expects_stream, streams_request) = (streams, streams);
@@ -75,22 +84,23 @@ fn publisher(input: &[u8], address: &Address, now: Instant) -> Result<()> {
     let id = feed.add_subscriber(address, outbox(), MAX_BYTES);
     let outcome = for_each_frame(input, topics::frame_limit, |frame| {
         feed.handle_frame(id, frame, now)?;
-        feed.publish(Topic::from("é"), BodyRef::EMPTY, now).map(drop)
+        feed.publish(Topic::from("é"), BodyRef::EMPTY, true, now).map(drop)
     });
     feed.stats();
     feed.handle_close(id, now);
     outcome
 }
 
-fn subscriber(input: &[u8], now: Instant) -> Result<()> {
+fn subscriber(input: &[u8], address: &Address, now: Instant) -> Result<()> {
     let mut inboxes = Inboxes::default();
     let terms = Terms { filters: ["a".into()].into(), when_slow: WhenSlow::Latest, window: 100 };
     let (kept, leaving) = (inboxes.subscribe(terms.clone())?, inboxes.subscribe(terms)?);
-    inboxes.handle_open(outbox(), &topics::publisher_additions(None))?;
+    let source = inboxes.add_source();
+    let link = inboxes.handle_open(source, address, outbox(), &topics::publisher_additions(None))?;
     inboxes.unsubscribe(leaving);
-    let outcome = for_each_frame(input, topics::frame_limit, |frame| inboxes.handle_frame(frame, now));
+    let outcome = for_each_frame(input, topics::frame_limit, |frame| inboxes.handle_frame(link, frame, now));
     inboxes.poll_delivery(kept, now, Waker::noop());
-    inboxes.handle_close(false);
+    inboxes.handle_close(link, false);
     outcome
 }
 
@@ -104,7 +114,7 @@ pub fn patterns(input: &[u8]) {
         0 => server(input, now),
         1 => client(input, &address, now),
         2 => publisher(input, &address, now),
-        _ => subscriber(input, now),
+        _ => subscriber(input, &address, now),
     };
     drop(outcome);
 }

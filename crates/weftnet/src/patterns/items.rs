@@ -1,19 +1,22 @@
 //! The two ends of a stream of values, in a request or a reply.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::marker::PhantomData;
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::Waker;
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Instant;
 
 use bytes::Bytes;
+use futures_core::Stream;
 use parking_lot::Mutex;
 use scopeguard::ScopeGuard;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::pacer::LONGEST_RUN;
-use super::waiting::try_wait;
+use super::waiting::{Asker, answered, try_wait};
 use crate::Result;
 use crate::calls::{CallId, Client};
 use crate::channels::{Body, Wait};
@@ -31,25 +34,47 @@ pub trait CallEnd: Send + Sync {
 }
 
 /// A stream of values that arrives only as fast as it is read. Dropping that of a reply cancels the call.
+///
+/// As a [`Stream`], it gives a `Result` for each item, and ends after an error.
 pub struct Items<T> {
     /// Or why an item could not be read, which ends the stream.
     call: Result<Arc<dyn CallEnd>>,
+    asker: Asker,
+    has_given_error: bool,
     item: PhantomData<fn() -> T>,
 }
 
 impl<T: DeserializeOwned> Items<T> {
     pub(super) fn new(call: Arc<dyn CallEnd>) -> Self {
-        Self { call: Ok(call), item: PhantomData }
+        Self { call: Ok(call), asker: Asker::default(), has_given_error: false, item: PhantomData }
     }
 
-    /// The next item, or `None` at the end. Dropping the future loses nothing.
+    /// The next item, or `None` at the end. This is what `TryStreamExt` calls `try_next`. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Result<Option<T>> {
+        poll_fn(|context| self.poll_item(context)).await
+    }
+
+    fn poll_item(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<T>>> {
         let call = self.call.as_ref().map_err(Clone::clone)?;
-        let item = try_wait(|waker| call.poll_item(waker)).await?.map(decode_frame).transpose();
+        let item =
+            ready!(self.asker.poll(context, |waker| answered(call.poll_item(waker))))?.map(decode_frame).transpose();
         if let Err(error) = &item {
             self.call = Err(error.clone());
         }
-        item
+        Poll::Ready(item)
+    }
+}
+
+impl<T: DeserializeOwned> Stream for Items<T> {
+    type Item = Result<T>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<T>>> {
+        if self.has_given_error {
+            return Poll::Ready(None);
+        }
+        let item = ready!(self.poll_item(context));
+        self.has_given_error = item.is_err();
+        Poll::Ready(item.transpose())
     }
 }
 

@@ -1,14 +1,22 @@
+use std::sync::{Arc, Weak};
+
 use tokio::task::JoinSet;
 
 use super::background::{CLOSE_TIME, Signal};
 use super::carrier::{Carrier, Opening};
-use crate::Listener;
 use crate::channels::Open;
+use crate::error::closed;
+use crate::{Listener, Result, TlsOptions};
+
+/// For the handle of a server or publisher, which must not keep the listener open.
+pub fn renew_certificates(listener: &Weak<Listener>, tls: TlsOptions) -> Result<()> {
+    listener.upgrade().ok_or_else(|| closed("the listener is closed"))?.set_secure_context(tls)
+}
 
 /// Runs `serve` on each caller until the signal. Then it takes no more, and waits for those that it has started.
 pub async fn serve_callers<F: Future<Output = ()> + Send>(
-    listener: Listener,
-    opening: Opening,
+    listener: Arc<Listener>,
+    opening: impl Fn() -> Opening,
     closing: Signal,
     serve: impl FnOnce(Carrier, Open) -> F + Clone + Send + 'static,
 ) {
@@ -21,7 +29,7 @@ pub async fn serve_callers<F: Future<Output = ()> + Send>(
             accepted = listener.accept() => accepted,
         };
         let Ok(connection) = accepted else { break };
-        let (opening, closing, serve) = (opening.clone(), closing.clone(), serve.clone());
+        let (opening, closing, serve) = (opening(), closing.clone(), serve.clone());
         callers.spawn(async move {
             // A caller that has this end's OPEN may be sending calls already, so it gets time even after the signal.
             let give_up = async {

@@ -3,15 +3,21 @@
 
 mod background;
 mod burst_splitter;
+mod call;
+mod call_context;
 mod carrier;
+mod dialling;
 #[cfg(any(test, feature = "unstable-internals"))]
 pub mod fuzzing;
 mod items;
+mod layers;
 mod link;
 mod listening;
+mod method;
 mod pacer;
+mod peer_table;
 mod publisher;
-mod redialling;
+mod request;
 mod rpc_client;
 mod rpc_server;
 mod service;
@@ -20,9 +26,15 @@ mod subscriber;
 mod traces;
 mod waiting;
 
+pub use call::{Call, Reply};
+pub use call_context::CallContext;
+pub use dialling::PeerEvent;
 pub use items::{ItemSender, Items, RequestSender};
+pub use layers::{Answer, IncomingCall, Next};
+pub use method::{Method, MethodName};
 pub use publisher::{PublishOptions, Publisher};
-pub use rpc_client::{Call, Reply, RpcClient};
-pub use rpc_server::{CloseReport, RpcServer, ServeOptions};
-pub use service::{CallContext, Request, Service};
+pub use request::Request;
+pub use rpc_client::{ClientStats, RpcClient, ServerStatus};
+pub use rpc_server::{CloseReport, RpcServer, ServeOptions, ServerStats};
+pub use service::Service;
 pub use subscriber::{SubscribeOptions, Subscriber, Subscription};

@@ -1,5 +1,5 @@
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -9,15 +9,15 @@ use tokio::time::sleep;
 
 use super::background::{Background, Signal, current_runtime};
 use super::carrier::{Carrier, Opening, Session};
-use super::listening::serve_callers;
+use super::listening::{renew_certificates, serve_callers};
 use super::pacer::{Pacer, Sampler};
 use super::waiting::wait;
 use crate::channels::{Body, BodyRef, Frame, Link, Open, Outbox, Part, loans_of};
 use crate::protocol::{LARGE_MESSAGE, MAX_MESSAGE, Pattern, Ticket};
 use crate::topics::{self, Feed, Finding, LinkProgress, SubscriberId};
 use crate::{
-    Address, Connection, Error, ListenOptions, Manager, RegionSlice, Result, SubscriberStats, SubscriptionEvent,
-    ToAddresses, Topic,
+    Address, Connection, Error, ListenOptions, Listener, Manager, RegionSlice, Result, SubscriberStats,
+    SubscriptionEvent, TlsOptions, ToAddresses, Topic,
 };
 
 const EVENTS_KEPT: usize = 1024;
@@ -67,8 +67,8 @@ struct Shared {
 }
 
 /// Sends messages to the [`Subscriber`](crate::Subscriber)s that have asked for their topics, in Rust or in Node.js, from
-/// tasks on the current tokio runtime. A subscriber that leaves or dies never fails a publish. Dropping it closes it in
-/// the background.
+/// tasks on the current tokio runtime. A subscriber that leaves or dies never fails a publish. Clones are handles to the same
+/// publisher, and dropping the last closes it in the background.
 ///
 /// ```
 /// use weftnet::{ConnectOptions, Delivery, Manager, PublishOptions, Publisher, SubscribeOptions, Subscriber};
@@ -86,10 +86,12 @@ struct Shared {
 /// # Ok(())
 /// # }
 /// ```
+#[derive(Clone)]
 pub struct Publisher {
     addresses: Vec<Address>,
     shared: Arc<Shared>,
-    background: Background,
+    listener: Weak<Listener>,
+    background: Arc<Background>,
 }
 
 impl Publisher {
@@ -104,8 +106,8 @@ impl Publisher {
         let slow_timeout = Some(slow_subscriber_timeout).filter(|timeout| !timeout.is_zero());
         opening.open = Open { max_bytes: 0, additions: topics::publisher_additions(slow_timeout).into() };
         listening.connection.max_message = 0;
-        let listener = manager.listen(address, listening).await?;
-        let addresses = listener.addresses().to_vec();
+        let listener = Arc::new(manager.listen(address, listening).await?);
+        let (addresses, weak_listener) = (listener.addresses().to_vec(), Arc::downgrade(&listener));
         let shared = Arc::new(Shared {
             feed: Feed::new(slow_timeout).into(),
             events: broadcast::Sender::new(EVENTS_KEPT),
@@ -120,11 +122,11 @@ impl Publisher {
         let background = Background::spawn(runtime, Duration::MAX, |closing| async move {
             let serve = move |carrier, open| for_callers.serve(carrier, open);
             tokio::join!(
-                serve_callers(listener, opening, closing.clone(), serve),
+                serve_callers(listener, move || opening.clone(), closing.clone(), serve),
                 for_close.run_until_finishing(closing)
             );
         });
-        Ok(Self { addresses, shared, background })
+        Ok(Self { addresses, shared, listener: weak_listener, background: background.into() })
     }
 
     /// Where it listens, with the port that was picked.
@@ -148,7 +150,27 @@ impl Publisher {
             return Ok(());
         }
         let staged = self.stage_if_large(&topic, data)?;
-        Box::pin(self.publish_body(topic, staged.as_ref().map_or(data.into(), BodyRef::from))).await
+        Box::pin(self.publish_body(topic, staged.as_ref().map_or(data.into(), BodyRef::from), false)).await
+    }
+
+    /// As [`publish`](Self::publish), and the topic's last such message also goes to each later subscription, first and once. A
+    /// subscription that redials gets it again. Past 256 MiB or 65,536 topics of retained messages, it fails with
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) and publishes nothing. If the future is dropped, the message has been published
+    /// and retained, or neither.
+    pub async fn publish_retained(&self, topic: impl Into<Topic>, data: impl AsRef<[u8]>) -> Result<()> {
+        let body = Body::Whole(Bytes::copy_from_slice(data.as_ref()));
+        self.publish_body(topic.into(), (&body).into(), true).await
+    }
+
+    /// Drops a topic's retained message.
+    pub fn forget(&self, topic: impl Into<Topic>) {
+        let topic = topic.into();
+        self.shared.feed.lock().forget(&topic);
+    }
+
+    /// As [`Listener::set_secure_context`].
+    pub fn set_secure_context(&self, tls: TlsOptions) -> Result<()> {
+        renew_certificates(&self.listener, tls)
     }
 
     /// Makes the one copy that all subscribers share, with no lock held.
@@ -185,15 +207,15 @@ impl Publisher {
     pub async fn publish_zero_copy(&self, topic: impl Into<Topic>, header: &[u8], parts: &[RegionSlice]) -> Result<()> {
         let (loans, released) = loans_of(parts);
         let body = Body::of_parts([Part::Bytes(Bytes::copy_from_slice(header))].into_iter().chain(loans).collect());
-        self.publish_body(topic.into(), (&body).into()).await?;
+        self.publish_body(topic.into(), (&body).into(), false).await?;
         drop(body);
         released.await.ok();
         Ok(())
     }
 
-    async fn publish_body(&self, topic: Topic, body: BodyRef<'_>) -> Result<()> {
+    async fn publish_body(&self, topic: Topic, body: BodyRef<'_>, retains: bool) -> Result<()> {
         let (Shared { feed, pacer, .. }, now) = (&*self.shared, Instant::now());
-        let waiting = feed.lock().publish(topic, body, now)?;
+        let waiting = feed.lock().publish(topic, body, retains, now)?;
         let Some(id) = waiting else {
             if pacer.must_yield(now) {
                 tokio::task::yield_now().await;
@@ -202,8 +224,7 @@ impl Publisher {
             return Ok(());
         };
         scopeguard::defer!(feed.lock().withdraw(id, Instant::now()););
-        wait(|waker| feed.lock().poll_published(id, waker)).await;
-        Ok(())
+        wait(|waker| feed.lock().poll_published(id, waker)).await
     }
 
     /// The subscriptions that a publish would reach.
@@ -313,7 +334,7 @@ struct PublisherSession {
 }
 
 impl Session for PublisherSession {
-    fn handle_frames(&self, frames: impl Iterator<Item = Frame>) -> Result<()> {
+    fn handle_frames(&self, frames: impl Iterator<Item = Frame>, _: Option<Instant>) -> Result<()> {
         for frame in frames {
             let event = self.shared.feed.lock().handle_frame(self.id, frame, Instant::now())?;
             self.shared.announce(event);

@@ -1,30 +1,60 @@
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::sync::{SetOnce, broadcast};
 
 use super::background::{Background, CLOSE_TIME, Signal};
+use super::call::Call;
 use super::carrier::Session;
-use super::items::{CallEnd, ItemSender, Items, RequestSender};
-use super::redialling::{self, Dialler};
+use super::dialling::{Dialler, DiallingEnd, PeerEvent, list_of};
+use super::items::Items;
+use super::method::MethodName;
+use super::peer_table::{PeerOwner, Retirement};
 use super::waiting::wait;
-use crate::calls::{self, CallHead, CallId, Client, Headers, NewCall, SessionId};
-use crate::channels::{Body, Frame, FrameLimit, Open, Outbox, Wait};
+use crate::calls::{self, CallCounts, Client, Headers, SessionId, Totals};
+use crate::channels::{Frame, FrameLimit, Open, Outbox};
 use crate::control::timeout_while_running;
 use crate::error::closed;
 use crate::protocol::{Pattern, Ticket};
-use crate::value::encode_body;
-use crate::{Address, ConnectOptions, Error, Manager, Result, ToAddresses};
+use crate::topics::LeavingCause;
+use crate::{Address, ConnectOptions, Error, Manager, Result, TlsOptions, ToAddresses};
+
+/// An [`RpcClient`]'s counters.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ClientStats {
+    /// The calls that no server has been given yet.
+    pub waiting: usize,
+    /// A server that was left out is here while it has calls.
+    pub servers: Vec<ServerStatus>,
+}
+
+/// One server, as its client sees it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ServerStatus {
+    /// Where it is, or is being dialled.
+    pub address: Address,
+    /// Whether it has a connection.
+    pub is_connected: bool,
+    /// It is connected, and has not said that it is not ready.
+    pub is_ready: bool,
+    /// Why it is not connected.
+    pub last_error: Option<Error>,
+    /// They go on across its connections.
+    pub calls: CallCounts,
+}
 
 /// Calls [`RpcServer`](crate::RpcServer)s, in Rust or in Node.js. Clones are handles to the same client, and dropping
 /// the last closes it in the background.
 ///
-/// Calls run side by side, each on the connected server with the fewest under way. Lost servers are redialled. With
+/// Calls run side by side, each on a ready server with few under way. A server that fails its calls quickly gets no more than
+/// its equal share, and a slow one gets less. Lost servers are redialled. With
 /// none connected, a call waits for one until its timeout, or for 10 s if it has none. A call fails with
 /// - [`Remote`](crate::ErrorKind::Remote) if the method did;
 /// - [`NoMethod`](crate::ErrorKind::NoMethod) if there is none of that name and shape;
@@ -36,8 +66,9 @@ use crate::{Address, ConnectOptions, Error, Manager, Result, ToAddresses};
 ///   to another connection.
 #[derive(Clone)]
 pub struct RpcClient {
-    client: Arc<Mutex<Client>>,
+    dialler: Arc<Dialler<ClientEnd>>,
     background: Arc<Background>,
+    headers: Option<Arc<dyn Fn() -> Headers + Send + Sync>>,
 }
 
 impl RpcClient {
@@ -47,19 +78,45 @@ impl RpcClient {
         server: impl ToAddresses,
         options: impl Into<ConnectOptions>,
     ) -> Result<Self> {
-        Self::connect_to_all(manager, [server], options).await
+        Self::open(manager, list_of([server])?, false, options.into()).await
     }
 
     /// Spreads calls over several servers. Returns once one is connected. Dropping the future gives the dials up.
+    ///
+    /// A host name stands for every address that it has. It is looked up again every 5 s, and after a failure. A failed lookup keeps
+    /// the servers that are known. Two addresses of one server count once.
     pub async fn connect_to_all(
         manager: &Manager,
         servers: impl IntoIterator<Item = impl ToAddresses>,
         options: impl Into<ConnectOptions>,
     ) -> Result<Self> {
-        let servers = servers.into_iter().map(|server| server.to_addresses()).collect::<Result<_>>()?;
-        let dialler = Arc::new(ClientDialler::default());
-        let background = redialling::connect(dialler.clone(), manager, servers, options.into()).await?;
-        Ok(Self { client: dialler.client.clone(), background: background.into() })
+        Self::open(manager, list_of(servers)?, true, options.into()).await
+    }
+
+    async fn open(
+        manager: &Manager,
+        list: Vec<Vec<Address>>,
+        expands_names: bool,
+        options: ConnectOptions,
+    ) -> Result<Self> {
+        let (dialler, background) = Dialler::connect(Arc::default(), manager, list, expands_names, options).await?;
+        Ok(Self { dialler, background: background.into(), headers: None })
+    }
+
+    fn client(&self) -> &Arc<Mutex<Client>> {
+        &self.dialler.end.client
+    }
+
+    /// Has this handle, and its clones, send headers with every call, below the call's own. `headers` is asked for each call.
+    #[must_use]
+    pub fn with_headers<H, N, V>(self, headers: impl Fn() -> H + Send + Sync + 'static) -> Self
+    where
+        H: IntoIterator<Item = (N, V)>,
+        N: Into<String>,
+        V: Into<String>,
+    {
+        let owned = move || headers().into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        Self { headers: Some(Arc::new(owned)), ..self }
     }
 
     /// Calls a method that returns one value. Dropping the future cancels the call.
@@ -72,14 +129,60 @@ impl RpcClient {
         self.method(method).stream(request)
     }
 
-    /// Prepares a call that has options, or that streams its request.
-    pub fn method<'a>(&'a self, method: &'a str) -> Call<'a> {
-        Call { client: &self.client, method, headers: Headers::new(), timeout: None, is_idempotent: false }
+    /// Prepares a call of a declared [`Method`](crate::Method). With a bare name, it is for a call that has options, or that streams
+    /// its request.
+    pub fn method<'a, Declared>(&'a self, method: impl MethodName<'a, Declared>) -> Call<'a, Declared> {
+        Call::new(
+            self.client(),
+            method.into_name(),
+            self.headers.as_ref().map_or_else(Headers::new, |headers| headers()),
+        )
     }
 
-    /// The servers that take its calls now.
+    /// The servers that are connected, and are not closing.
     pub fn servers(&self) -> Vec<Address> {
-        self.client.lock().servers().cloned().collect()
+        self.client().lock().servers().cloned().collect()
+    }
+
+    /// Dials the servers that are new. One that is left out finishes its calls and is then closed, so no call fails. Host names are
+    /// as in [`connect_to_all`](Self::connect_to_all). With an empty list, calls wait as they do while no server is connected.
+    pub fn set_servers(&self, servers: impl IntoIterator<Item = impl ToAddresses>) -> Result<()> {
+        list_of(servers).map(|list| self.dialler.set_peers(list))
+    }
+
+    /// What becomes of its servers from now on. A reader that is 1,024 behind is told that it has lagged.
+    pub fn events(&self) -> broadcast::Receiver<PeerEvent> {
+        self.dialler.events.subscribe()
+    }
+
+    /// Its counters, and the state of each server.
+    pub fn stats(&self) -> ClientStats {
+        let (mut servers, mut places) = (Vec::new(), HashMap::new());
+        let peers = self.dialler.peers();
+        for peer in &peers {
+            places.extend(peer.state.as_ref().map(|totals| (Arc::as_ptr(totals), servers.len())));
+            let (address, last_error) = (peer.address.clone(), peer.last_error.clone());
+            let calls = peer.state.as_ref().map(|totals| totals.counts()).unwrap_or_default();
+            servers.push(ServerStatus { address, is_connected: false, is_ready: false, last_error, calls });
+        }
+        let client = self.client().lock();
+        for session in client.sessions().filter(|session| !session.is_draining() || session.calls().next().is_some()) {
+            let place = *places.entry(Arc::as_ptr(&session.totals)).or_insert_with(|| {
+                let (address, calls) = (session.address.clone(), session.totals.counts());
+                servers.push(ServerStatus { address, is_connected: true, is_ready: false, last_error: None, calls });
+                servers.len() - 1
+            });
+            let server = &mut servers[place];
+            session.add_calls_under_way(&mut server.calls);
+            server.is_connected |= !session.is_draining();
+            server.is_ready |= !session.is_draining() && session.is_ready;
+        }
+        ClientStats { waiting: client.waiting_calls(), servers }
+    }
+
+    /// As [`Listener::set_secure_context`](crate::Listener::set_secure_context), for the connections that it dials from now on.
+    pub fn set_secure_context(&self, tls: TlsOptions) -> Result<()> {
+        self.dialler.set_secure_context(tls)
     }
 
     /// Takes no new calls, and waits for those under way, for 10 s at most. If the future is dropped, those calls go on,
@@ -91,153 +194,49 @@ impl RpcClient {
     /// The same, with another limit. Then the rest fail with [`Closed`](crate::ErrorKind::Closed). Dropping the future calls
     /// that off.
     pub async fn close_within(&self, limit: Duration) {
-        let is_idle = timeout_while_running(limit, wait(|waker| self.client.lock().poll_close(waker))).await.is_some();
-        self.client.lock().abort_all(&closed("the client was closed before the call had finished"));
+        let is_idle =
+            timeout_while_running(limit, wait(|waker| self.client().lock().poll_close(waker))).await.is_some();
+        self.client().lock().abort_all(&closed("the client was closed before the call had finished"));
         self.background.close(if is_idle { limit } else { Duration::ZERO }).await;
     }
 }
 
-/// A call that is being prepared.
-#[must_use]
-pub struct Call<'a> {
-    client: &'a Arc<Mutex<Client>>,
-    method: &'a str,
-    headers: Headers,
-    timeout: Option<Duration>,
-    is_idempotent: bool,
-}
-
-impl Call<'_> {
-    /// How long it may take in all. The method is told.
-    pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: Some(timeout), ..self }
-    }
-
-    /// Adds a header, for trace context and the like. They may have 8 KiB in all.
-    pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.headers.insert(name.into(), value.into());
-        self
-    }
-
-    /// If its connection is lost before any streamed item has moved, it is run again, up to 3 times. Otherwise a call
-    /// runs at most once.
-    pub fn idempotent(self) -> Self {
-        Self { is_idempotent: true, ..self }
-    }
-
-    /// As [`RpcClient::call`]. Dropping the future cancels the call.
-    pub async fn call<R: DeserializeOwned>(self, request: &(impl Serialize + ?Sized)) -> Result<R> {
-        Reply(self.start(false, Some(request))?.into_items()).value().await
-    }
-
-    /// As [`RpcClient::stream`].
-    pub fn stream<I: DeserializeOwned>(self, request: &(impl Serialize + ?Sized)) -> Result<Items<I>> {
-        Ok(self.start(true, Some(request))?.into_items())
-    }
-
-    /// Streams the request to a method that returns one value.
-    pub fn call_with_items<Q: Serialize + ?Sized, R: DeserializeOwned>(self) -> Result<(RequestSender<Q>, Reply<R>)> {
-        let call = self.start(false, None::<&()>)?;
-        Ok((call.request_sender(), Reply(call.into_items())))
-    }
-
-    /// Streams the request to a method that streams its reply.
-    pub fn stream_with_items<Q: Serialize + ?Sized, I: DeserializeOwned>(self) -> Result<(RequestSender<Q>, Items<I>)> {
-        let call = self.start(true, None::<&()>)?;
-        Ok((call.request_sender(), call.into_items()))
-    }
-
-    fn start(self, expects_stream: bool, request: Option<&(impl Serialize + ?Sized)>) -> Result<ClientCall> {
-        let Self { client, method, headers, timeout, is_idempotent } = self;
-        let (headers, streams_request) = (CallHead::encode_headers(&headers)?, request.is_none());
-        let head = CallHead { timeout, expects_stream, streams_request, headers }.encode();
-        let head_bytes = head.len();
-        let frame = match request {
-            Some(request) => encode_body(request, head)?,
-            None => head.into(),
-        };
-        let (method, request_bytes) = (method.into(), frame.len() - head_bytes);
-        let call = NewCall { method, frame, request_bytes, expects_stream, streams_request, is_idempotent, timeout };
-        let id = client.lock().start(call, Instant::now())?;
-        Ok(ClientCall { client: client.clone(), id, is_reader: true })
-    }
-}
-
-/// The reply to a streamed request. Dropping it cancels the call.
-#[derive(Debug)]
-pub struct Reply<R>(Items<R>);
-
-impl<R: DeserializeOwned> Reply<R> {
-    /// Waits for it. Dropping the future cancels the call.
-    pub async fn value(mut self) -> Result<R> {
-        self.0.next().await?.ok_or_else(|| closed("the call has no reply"))
-    }
-}
-
-struct ClientCall {
-    client: Arc<Mutex<Client>>,
-    id: CallId,
-    /// The call is forgotten with its reader.
-    is_reader: bool,
-}
-
-impl ClientCall {
-    fn into_items<I: DeserializeOwned>(self) -> Items<I> {
-        Items::new(Arc::new(self))
-    }
-
-    fn request_sender<Q: Serialize + ?Sized>(&self) -> RequestSender<Q> {
-        let items = ItemSender::new(Arc::new(Self { client: self.client.clone(), id: self.id, is_reader: false }));
-        RequestSender { items, call: Some((self.client.clone(), self.id)) }
-    }
-}
-
-impl CallEnd for ClientCall {
-    fn poll_item(&self, waker: &Waker) -> Result<Wait<Option<Bytes>>> {
-        self.client.lock().poll_item(self.id, Instant::now(), waker)
-    }
-
-    fn poll_send(&self, item: &Body, waker: &Waker) -> Result<Wait<()>> {
-        self.client.lock().poll_send(self.id, item, Instant::now(), waker)
-    }
-}
-
-impl Drop for ClientCall {
-    fn drop(&mut self) {
-        if self.is_reader {
-            self.client.lock().forget(self.id, Instant::now());
-        }
-    }
-}
-
 #[derive(Default)]
-struct ClientDialler {
+struct ClientEnd {
     client: Arc<Mutex<Client>>,
-    stopped: Signal,
 }
 
-impl Dialler for ClientDialler {
+impl PeerOwner for ClientEnd {
+    type State = Arc<Totals>;
+
+    fn add_peer(&self) -> Arc<Totals> {
+        Arc::default()
+    }
+
+    fn leave_peer(&self, server: &Arc<Totals>, _: LeavingCause) {
+        self.client.lock().leave(server, Instant::now());
+    }
+}
+
+impl DiallingEnd for ClientEnd {
     type Session = ClientSession;
     const PATTERN: Pattern = Pattern::Calls;
     const FRAME_LIMIT: FrameLimit = calls::frame_limit;
 
     fn add_session(
         self: &Arc<Self>,
-        server: &Address,
+        server: &Arc<Totals>,
+        address: &Address,
         outbox: Outbox,
         open: Open,
-        retired: Signal,
+        retired: Arc<SetOnce<Retirement>>,
     ) -> Result<ClientSession> {
-        let id = self.client.lock().add_session(server, outbox, open, Instant::now())?;
+        let id = self.client.lock().add_session(address, server.clone(), outbox, open, Instant::now())?;
         Ok(ClientSession { id, client: self.client.clone(), retired })
     }
 
     fn handle_dial_error(&self, error: &Error) {
         self.client.lock().last_error = Some(error.clone());
-    }
-
-    fn stopped(&self) -> &Signal {
-        &self.stopped
     }
 
     async fn run(&self, closing: Signal) {
@@ -263,19 +262,19 @@ impl Dialler for ClientDialler {
 struct ClientSession {
     client: Arc<Mutex<Client>>,
     id: SessionId,
-    retired: Signal,
+    retired: Arc<SetOnce<Retirement>>,
 }
 
 impl Session for ClientSession {
     const ANSWERS_FRAMES: bool = true;
 
-    fn handle_frames(&self, frames: impl Iterator<Item = Frame>) -> Result<()> {
+    fn handle_frames(&self, frames: impl Iterator<Item = Frame>, _: Option<Instant>) -> Result<()> {
         let (mut client, now) = (self.client.lock(), Instant::now());
         for frame in frames {
             client.handle_frame(self.id, frame, now)?;
         }
         if client.is_draining(self.id) {
-            self.retired.raise();
+            self.retired.set(closed("the server is closing").into()).ok();
         }
         Ok(())
     }
@@ -285,19 +284,14 @@ impl Session for ClientSession {
     }
 
     fn handle_close(&self, error: Option<&Error>) {
-        self.client.lock().handle_close(self.id, error.unwrap_or(&closed("the server has closed it")), Instant::now());
-        self.retired.raise();
+        let error = error.cloned().unwrap_or_else(|| closed("the server has closed it"));
+        self.client.lock().handle_close(self.id, &error, Instant::now());
+        self.retired.set(error.into()).ok();
     }
 }
 
 impl fmt::Debug for RpcClient {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.debug_tuple("RpcClient").field(&self.servers()).finish()
-    }
-}
-
-impl fmt::Debug for Call<'_> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "Call({:?})", self.method)
     }
 }

@@ -1,24 +1,30 @@
+use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 use slab::Slab;
+use tokio::sync::watch;
+use tracing::Instrument;
 
 use super::background::{Background, CLOSE_TIME, Signal, current_runtime};
+use super::call_context::{CallContext, aborted};
 use super::carrier::{Carrier, Opening, Session};
 use super::items::CallEnd;
-use super::listening::serve_callers;
-use super::service::{CallContext, Incoming, Method, Service, aborted};
+use super::layers::{IncomingCall, Next};
+use super::listening::{renew_certificates, serve_callers};
+use super::request::Incoming;
+use super::service::{Handler, Handlers, Service};
 use super::waiting::try_wait;
-use crate::calls::{self, CallKey, Failure, MAX_CONCURRENT_CALLS, Server, ServerTerms, Started};
-use crate::channels::{Body, Frame, Outbox, Wait};
+use crate::calls::{self, CallCounts, CallKey, Failure, MAX_CONCURRENT_CALLS, Server, ServerTerms, Started};
+use crate::channels::{Body, Frame, Open, Outbox, Wait};
 use crate::error::check_range;
 use crate::protocol::{Pattern, Ticket};
-use crate::{Address, Caller, Error, ListenOptions, Manager, RemoteError, Result, ToAddresses};
+use crate::{Address, Caller, Error, ListenOptions, Listener, Manager, RemoteError, Result, TlsOptions, ToAddresses};
 
 /// Settings for an [`RpcServer`]. `max_message_size` limits each value that it accepts.
 #[derive(Clone, Debug)]
@@ -26,11 +32,12 @@ use crate::{Address, Caller, Error, ListenOptions, Manager, RemoteError, Result,
 pub struct ServeOptions {
     listening: ListenOptions,
     max_concurrent_calls: Option<usize>,
+    starts_ready: bool,
 }
 
 impl<T: Into<ListenOptions>> From<T> for ServeOptions {
     fn from(listening: T) -> Self {
-        Self { listening: listening.into(), max_concurrent_calls: None }
+        Self { listening: listening.into(), max_concurrent_calls: None, starts_ready: true }
     }
 }
 
@@ -46,6 +53,11 @@ impl ServeOptions {
     pub fn max_concurrent_calls(self, max_concurrent_calls: usize) -> Self {
         Self { max_concurrent_calls: Some(max_concurrent_calls), ..self }
     }
+
+    /// Whether the server is ready from its first caller on, as it is by default. See [`RpcServer::set_ready`].
+    pub fn ready(self, starts_ready: bool) -> Self {
+        Self { starts_ready, ..self }
+    }
 }
 
 /// How the close of an [`RpcServer`] went.
@@ -56,14 +68,55 @@ pub struct CloseReport {
     pub aborted_calls: usize,
 }
 
-/// The server's end of each connection.
-#[derive(Default)]
-struct Connections {
+/// An [`RpcServer`]'s counters.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ServerStats {
+    /// Its open connections.
+    pub clients: usize,
+    /// Each method's calls, by its name.
+    pub methods: BTreeMap<String, CallCounts>,
+}
+
+struct Shared {
+    handlers: Handlers,
+    terms: Arc<ServerTerms>,
+    /// It never marks a change as seen. So each connection's clone sees one if the readiness may differ from that in its OPEN.
+    readiness: watch::Receiver<bool>,
+    /// The server's end of each connection.
     servers: Mutex<Slab<Arc<Mutex<Server>>>>,
     aborted_calls: AtomicUsize,
 }
 
-impl Connections {
+impl Shared {
+    async fn serve(self: Arc<Self>, carrier: Carrier, open: Open, closing: Signal) {
+        let server =
+            Arc::new(Mutex::new(Server::new(self.terms.clone(), Outbox::new(carrier.link.clone()), open.max_bytes)));
+        let (key, connection) = (self.servers.lock().insert(server.clone()), &carrier.link.connection);
+        scopeguard::defer!(self.servers.lock().remove(key););
+        let caller = Caller {
+            remote_address: connection.remote_address().clone(),
+            metadata: connection.peer_metadata().into(),
+            certificate: connection.peer_certificate().map(Vec::from),
+        };
+        let tell_readiness = async {
+            let mut readiness = self.readiness.clone();
+            while readiness.changed().await.is_ok() {
+                let is_ready = *readiness.borrow_and_update();
+                server.lock().send_ready(is_ready);
+            }
+        };
+        let drain = async {
+            closing.wait().await;
+            server.lock().drain();
+        };
+        tokio::select! {
+            biased;
+            () = carrier.run(ServerSession { server: server.clone(), shared: self.clone(), caller: caller.into() }) => {}
+            _ = async { tokio::join!(tell_readiness, drain, std::future::pending::<()>()) } => {}
+        }
+    }
+
     fn handle_give_up(&self, address: &Address) {
         let aborted_calls = self.servers.lock().iter().map(|(_, server)| server.lock().count_unanswered()).sum();
         let reported = self.aborted_calls.fetch_max(aborted_calls, Relaxed);
@@ -93,7 +146,9 @@ impl Connections {
 /// ```
 pub struct RpcServer {
     addresses: Vec<Address>,
-    connections: Arc<Connections>,
+    shared: Arc<Shared>,
+    is_ready: watch::Sender<bool>,
+    listener: Weak<Listener>,
     background: Background,
 }
 
@@ -102,30 +157,54 @@ impl RpcServer {
     pub async fn listen(
         manager: &Manager,
         address: impl ToAddresses,
-        service: Service,
+        service: Service<impl Clone + Send + Sync + 'static>,
         options: impl Into<ServeOptions>,
     ) -> Result<Self> {
-        let (ServeOptions { mut listening, max_concurrent_calls: limit }, runtime) =
+        let (ServeOptions { mut listening, max_concurrent_calls: limit, starts_ready }, runtime) =
             (options.into(), current_runtime()?);
         check_range("`max_concurrent_calls`", limit.unwrap_or(1), 1, MAX_CONCURRENT_CALLS)?;
-        let methods = service.into_methods()?;
-        let mut opening = Opening::new(&mut listening.connection, Pattern::Calls, calls::frame_limit)?;
-        let names: Vec<_> = methods.keys().map(String::as_str).collect();
-        opening.open.additions = calls::server_additions(limit, &names)?.into();
-        let methods: Arc<[Method]> = methods.into_values().collect();
-        let terms = ServerTerms::new(methods.iter().map(|method| method.streams), limit, opening.open.max_bytes);
-        let listener = manager.listen(address, listening).await?;
-        let addresses = listener.addresses().to_vec();
-        let connections = Arc::<Connections>::default();
-        let (for_callers, for_close, address) = (connections.clone(), connections.clone(), addresses[0].clone());
+        let handlers = service.into_handlers()?;
+        let opening = Opening::new(&mut listening.connection, Pattern::Calls, calls::frame_limit)?;
+        let names: Vec<_> = handlers.methods.iter().map(|method| &*method.name).collect();
+        let opening_with =
+            |is_ready| calls::server_additions(limit, &names, is_ready).map(|it| opening.with_additions(it));
+        let openings = [opening_with(false)?, opening_with(true)?];
+        let terms =
+            ServerTerms::new(handlers.methods.iter().map(|method| method.streams), limit, opening.open.max_bytes);
+        let listener = Arc::new(manager.listen(address, listening).await?);
+        let (addresses, weak_listener) = (listener.addresses().to_vec(), Arc::downgrade(&listener));
+        let (is_ready, readiness) = watch::channel(starts_ready);
+        let shared =
+            Arc::new(Shared { handlers, terms, readiness, servers: Mutex::default(), aborted_calls: 0.into() });
+        let (for_opening, for_callers, for_close, address) =
+            (shared.clone(), shared.clone(), shared.clone(), addresses[0].clone());
         let mut background = Background::spawn(runtime, CLOSE_TIME, |closing| {
+            let opening = move || openings[usize::from(*for_opening.readiness.borrow())].clone();
             serve_callers(listener, opening, closing.clone(), move |carrier, open| {
-                let server = Server::new(terms, Outbox::new(carrier.link.clone()), open.max_bytes);
-                serve(carrier, server, for_callers, methods, closing)
+                for_callers.serve(carrier, open, closing)
             })
         });
         background.on_give_up = Arc::new(move || for_close.handle_give_up(&address));
-        Ok(Self { addresses, connections, background })
+        Ok(Self { addresses, shared, is_ready, listener: weak_listener, background })
+    }
+
+    /// While it is false, clients that have a ready server send this one no new call, and `weftnet probe` exits 1. It starts true,
+    /// unless [`ServeOptions::ready`] says otherwise.
+    pub fn set_ready(&self, is_ready: bool) {
+        self.is_ready.send_if_modified(|current| std::mem::replace(current, is_ready) != is_ready);
+    }
+
+    /// Its open connections, and each method's calls since it began to listen.
+    pub fn stats(&self) -> ServerStats {
+        let (servers, mut counts) = (self.shared.servers.lock(), self.shared.terms.totals());
+        servers.iter().for_each(|(_, server)| server.lock().add_calls_under_way(&mut counts));
+        let names = self.shared.handlers.methods.iter().map(|method| method.name.to_string());
+        ServerStats { clients: servers.len(), methods: names.zip(counts).collect() }
+    }
+
+    /// As [`Listener::set_secure_context`].
+    pub fn set_secure_context(&self, tls: TlsOptions) -> Result<()> {
+        renew_certificates(&self.listener, tls)
     }
 
     /// Where it listens, with the port that was picked.
@@ -148,50 +227,29 @@ impl RpcServer {
     /// [`Reset`](crate::ErrorKind::Reset). Dropping the future calls that off.
     pub async fn close_within(&self, limit: Duration) -> CloseReport {
         self.background.close(limit).await;
-        CloseReport { aborted_calls: self.connections.aborted_calls.load(Relaxed) }
+        CloseReport { aborted_calls: self.shared.aborted_calls.load(Relaxed) }
     }
-}
-
-async fn serve(
-    carrier: Carrier,
-    server: Server,
-    connections: Arc<Connections>,
-    methods: Arc<[Method]>,
-    closing: Signal,
-) {
-    let (server, connection) = (Arc::new(Mutex::new(server)), &carrier.link.connection);
-    let key = connections.servers.lock().insert(server.clone());
-    scopeguard::defer!(connections.servers.lock().remove(key););
-    let caller = Caller {
-        remote_address: connection.remote_address().clone(),
-        metadata: connection.peer_metadata().into(),
-        certificate: connection.peer_certificate().map(Vec::from),
-    };
-    let mut running =
-        std::pin::pin!(carrier.run(ServerSession { server: server.clone(), methods, caller: caller.into() }));
-    tokio::select! {
-        () = &mut running => return,
-        () = closing.wait() => server.lock().drain(),
-    }
-    running.await;
 }
 
 struct ServerSession {
     server: Arc<Mutex<Server>>,
-    methods: Arc<[Method]>,
+    shared: Arc<Shared>,
     caller: Arc<Caller>,
 }
 
 impl Session for ServerSession {
     const ANSWERS_FRAMES: bool = true;
 
-    fn handle_frames(&self, frames: impl Iterator<Item = Frame>) -> Result<()> {
-        let now = Instant::now();
+    fn handle_frames(&self, frames: impl Iterator<Item = Frame>, arrived_at: Option<Instant>) -> Result<()> {
+        let (arrived_at, Handlers { methods, layers }) =
+            (arrived_at.unwrap_or_else(Instant::now), &self.shared.handlers);
         for frame in frames {
-            let started = self.server.lock().handle_frame(frame, now)?;
+            let started = self.server.lock().handle_frame(frame, arrived_at)?;
             if let Some(started) = started {
                 let call = ServedCall { server: self.server.clone(), key: started.key };
-                tokio::spawn(call.run(self.methods[started.method].clone(), started, self.caller.clone()));
+                let (method, caller) = (methods[started.method].clone(), self.caller.clone());
+                let span = tracing::info_span!("call", method = &*method.name, client = %caller.remote_address);
+                tokio::spawn(call.run(started, method, layers.clone(), caller).instrument(span));
             }
         }
         Ok(())
@@ -213,8 +271,15 @@ struct ServedCall {
 }
 
 impl ServedCall {
-    async fn run(self, method: Method, Started { head, request, deadline, abort, .. }: Started, caller: Arc<Caller>) {
-        let incoming = Incoming { call: Arc::new(self.clone()), value: (!head.streams_request).then_some(request) };
+    async fn run(
+        self,
+        started: Started,
+        Handler { name, run, .. }: Handler,
+        layers: Option<Next>,
+        caller: Arc<Caller>,
+    ) {
+        let Started { head, request, deadline, abort, .. } = started;
+        let request = Incoming { call: Arc::new(self.clone()), value: (!head.streams_request).then_some(request) };
         let mut outcome = scopeguard::guard(None, |outcome| {
             let outcome = outcome.unwrap_or_else(|| Err(Failure::Threw(RemoteError::new("the method panicked"))));
             self.server.lock().finish(self.key, outcome, Instant::now());
@@ -225,9 +290,13 @@ impl ServedCall {
             if started.is_err() {
                 return Ok(None);
             }
-            let headers = head.decode_headers().map_err(Failure::BadRequest)?;
-            let context = CallContext { caller, headers, deadline, abort: abort.clone() };
-            let mut running = (method.run)(incoming, context).map_err(Failure::BadRequest)?;
+            let (headers, extensions) = (head.decode_headers().map_err(Failure::BadRequest)?, Vec::new());
+            let context =
+                CallContext { state: (), method: name, extensions, caller, headers, deadline, abort: abort.clone() };
+            let mut running = match layers {
+                Some(layers) => layers.run(IncomingCall { context, request, run }),
+                None => run(request, context).map_err(Failure::BadRequest)?,
+            };
             tokio::select! {
                 biased;
                 outcome = &mut running => outcome,

@@ -1,130 +1,53 @@
-//! A server's methods, and what they are given.
+//! A server's methods, with their state and their layers.
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::time::Instant;
 
-use bytes::Bytes;
 use serde::Serialize;
-use serde::de::DeserializeOwned;
-use tokio::sync::SetOnce;
+use tower::{BoxError, Layer};
 
-use super::items::{CallEnd, ItemSender, Items};
-use crate::calls::{Failure, Headers, MAX_METHODS, expired};
-use crate::channels::Body;
+use super::call_context::CallContext;
+use super::items::{ItemSender, Items};
+use super::layers::{Answer, IncomingCall, Next, Run, Running, Wrap};
+use super::method::Method;
+use super::request::{Incoming, Request};
+use crate::calls::{Failure, MAX_METHODS};
 use crate::error::check_range;
-use crate::value::{decode_with_footprint, encode_body};
-use crate::{Address, Caller, Error, ErrorKind, RemoteError, Result};
-
-/// What a method is told of its call.
-#[derive(Clone, Debug)]
-pub struct CallContext {
-    pub(super) caller: Arc<Caller>,
-    pub(super) headers: Headers,
-    pub(super) deadline: Option<Instant>,
-    pub(super) abort: Arc<SetOnce<Error>>,
-}
-
-impl CallContext {
-    /// The caller's headers.
-    pub fn headers(&self) -> &BTreeMap<String, String> {
-        &self.headers
-    }
-
-    /// The client's address.
-    pub fn remote_address(&self) -> &Address {
-        &self.caller.remote_address
-    }
-
-    /// The client's [`metadata`](crate::ConnectionOptions::metadata).
-    pub fn peer_metadata(&self) -> &[u8] {
-        &self.caller.metadata
-    }
-
-    /// The certificate that the client has proved, as DER.
-    pub fn peer_certificate(&self) -> Option<&[u8]> {
-        self.caller.certificate.as_deref()
-    }
-
-    /// When the caller stops waiting.
-    pub fn deadline(&self) -> Option<Instant> {
-        self.deadline
-    }
-
-    /// Waits until the caller cancels, its deadline passes, its connection is lost or the method has returned, and
-    /// says which. The method's future is then polled once more, and dropped. So hand the context to a task of its own for
-    /// cleaning up that has to wait. Dropping this future changes nothing.
-    pub async fn aborted(&self) -> Error {
-        aborted(&self.abort, self.deadline).await
-    }
-}
-
-pub(super) async fn aborted(abort: &SetOnce<Error>, deadline: Option<Instant>) -> Error {
-    if let Some(deadline) = deadline {
-        let outcome = tokio::time::timeout_at(deadline.into(), abort.wait()).await;
-        if outcome.is_err() {
-            abort.set(expired()).ok();
-        }
-    }
-    abort.wait().await.clone()
-}
-
-/// A request that has not been given its type yet.
-pub struct Incoming {
-    pub(super) call: Arc<dyn CallEnd>,
-    /// `None` if it is streamed.
-    pub(super) value: Option<Bytes>,
-}
-
-impl fmt::Debug for Incoming {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("Incoming")
-    }
-}
-
-/// What a method can take: any `Deserialize` type, or [`Items`] of one if its callers stream.
-pub trait Request: Sized {
-    #[doc(hidden)]
-    fn of(incoming: Incoming) -> Result<Self>;
-}
-
-impl<T: DeserializeOwned> Request for T {
-    fn of(incoming: Incoming) -> Result<Self> {
-        let frame = incoming.value.ok_or_else(|| Error::new(ErrorKind::InvalidInput, "the method takes no stream"))?;
-        let (request, footprint) = decode_with_footprint(&frame)?;
-        incoming.call.hold_request(footprint);
-        Ok(request)
-    }
-}
-
-impl<T: DeserializeOwned> Request for Items<T> {
-    fn of(incoming: Incoming) -> Result<Self> {
-        match incoming.value {
-            None => Ok(Self::new(incoming.call)),
-            Some(_) => Err(Error::new(ErrorKind::InvalidInput, "the method takes a stream")),
-        }
-    }
-}
-
-/// It gives the reply, or `None` at the end of a stream.
-type Running = Pin<Box<dyn Future<Output = Result<Option<Body>, Failure>> + Send>>;
+use crate::value::encode_body;
+use crate::{Error, ErrorKind, MethodError, RemoteError, Result};
 
 #[derive(Clone)]
-pub(super) struct Method {
+pub(super) struct Handler {
+    pub name: Arc<str>,
     pub streams: bool,
-    pub run: Arc<dyn Fn(Incoming, CallContext) -> Result<Running> + Send + Sync>,
+    pub run: Run,
 }
 
-/// The methods of an [`RpcServer`](crate::RpcServer). Each call runs as a task. A request of the wrong type, or a panic,
-/// fails that call alone. When a caller gives its call up, the method's future is dropped.
-#[derive(Clone, Default)]
+/// A service that is ready to be served.
+pub(super) struct Handlers {
+    /// In the order of their names.
+    pub methods: Box<[Handler]>,
+    pub layers: Option<Next>,
+}
+
+/// The methods of an [`RpcServer`](crate::RpcServer). Each call runs as a task, in a `tracing` span named `call` that has its `method`
+/// and its `client`. A request of the wrong type, or a panic, fails that call alone. When a caller gives its call up, the method's
+/// future is dropped.
+#[derive(Clone)]
 #[must_use]
-pub struct Service {
-    methods: BTreeMap<String, Method>,
+pub struct Service<S = ()> {
+    state: S,
+    methods: BTreeMap<Arc<str>, Handler>,
+    layers: Vec<Wrap>,
     /// A name that has been given to two methods, which `listen` refuses.
-    repeated_name: Option<String>,
+    repeated_name: Option<Arc<str>>,
+}
+
+impl Default for Service {
+    fn default() -> Self {
+        Self::with_state(())
+    }
 }
 
 impl Service {
@@ -132,62 +55,146 @@ impl Service {
     pub fn new() -> Self {
         Self::default()
     }
+}
 
-    /// Adds a method that returns one value.
-    pub fn method<Q, R, F>(self, name: &str, method: impl Fn(Q, CallContext) -> F + Send + Sync + 'static) -> Self
+impl<S: Clone + Send + Sync + 'static> Service<S> {
+    /// A service whose methods find `state` in their [context](CallContext::state). Each call gets a clone, so this is usually an `Arc`.
+    pub fn with_state(state: S) -> Self {
+        Self { state, methods: BTreeMap::new(), layers: Vec::new(), repeated_name: None }
+    }
+
+    /// Adds a declared method that returns one value.
+    pub fn handle<Q, R, F>(
+        self,
+        method: Method<Q, R>,
+        handler: impl Fn(Q, CallContext<S>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        Q: Request,
+        R: Serialize,
+        F: Future<Output = Result<R, MethodError>> + Send + 'static,
+    {
+        self.with_single(method.name(), handler)
+    }
+
+    /// Adds a declared method that streams its reply.
+    pub fn handle_stream<Q, I, F>(
+        self,
+        method: Method<Q, Items<I>>,
+        handler: impl Fn(Q, ItemSender<I>, CallContext<S>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        Q: Request,
+        I: Serialize,
+        F: Future<Output = Result<(), MethodError>> + Send + 'static,
+    {
+        self.with_streaming(method.name(), handler)
+    }
+
+    /// Adds a method that returns one value, by its bare name.
+    pub fn method<Q, R, F>(self, name: &str, method: impl Fn(Q, CallContext<S>) -> F + Send + Sync + 'static) -> Self
     where
         Q: Request,
         R: Serialize,
         F: Future<Output = Result<R, RemoteError>> + Send + 'static,
     {
-        let run = move |incoming, context| -> Result<Running> {
-            let running = method(Q::of(incoming)?, context);
-            Ok(Box::pin(async {
-                encode_body(&running.await.map_err(Failure::Threw)?, Vec::new()).map(Some).map_err(Failure::BadReply)
-            }))
-        };
-        self.with(name, Method { streams: false, run: Arc::new(run) })
+        self.with_single(name, method)
     }
 
-    /// Adds a method that streams its reply.
+    /// Adds a method that streams its reply, by its bare name.
     pub fn stream<Q, I, F>(
         self,
         name: &str,
-        method: impl Fn(Q, ItemSender<I>, CallContext) -> F + Send + Sync + 'static,
+        method: impl Fn(Q, ItemSender<I>, CallContext<S>) -> F + Send + Sync + 'static,
     ) -> Self
     where
         Q: Request,
         I: Serialize + ?Sized,
         F: Future<Output = Result<(), RemoteError>> + Send + 'static,
     {
-        let run = move |incoming: Incoming, context| -> Result<Running> {
-            let items = ItemSender::new(incoming.call.clone());
-            let running = method(Q::of(incoming)?, items, context);
-            Ok(Box::pin(async { running.await.map(|()| None).map_err(Failure::Threw) }))
-        };
-        self.with(name, Method { streams: true, run: Arc::new(run) })
+        self.with_streaming(name, method)
     }
 
-    fn with(mut self, name: &str, method: Method) -> Self {
-        let earlier = self.methods.insert(name.into(), method);
-        if earlier.is_some() {
-            self.repeated_name = Some(name.into());
-        }
+    /// Wraps every method in a tower layer, whether the method is added before or after. The layer that is added first is the
+    /// outermost. A server makes one instance of each layer, so a limit holds for all of its methods and clients together.
+    ///
+    /// A layer refuses a call by failing. To give the caller a code, fail with a [`RemoteError`], which converts into the box.
+    pub fn layer<L>(mut self, layer: L) -> Self
+    where
+        L: Layer<Next> + Send + Sync + 'static,
+        L::Service: tower::Service<IncomingCall, Response = Answer, Error: Into<BoxError>, Future: Send>
+            + Clone
+            + Send
+            + Sync
+            + 'static,
+    {
+        self.layers.push(Next::wrap_in(layer));
         self
     }
 
-    pub(super) fn into_methods(self) -> Result<BTreeMap<String, Method>> {
+    fn with_single<
+        Q: Request,
+        R: Serialize,
+        E: Into<MethodError>,
+        F: Future<Output = Result<R, E>> + Send + 'static,
+    >(
+        self,
+        name: &str,
+        handler: impl Fn(Q, CallContext<S>) -> F + Send + Sync + 'static,
+    ) -> Self {
+        self.with(name, false, move |incoming, context| {
+            let running = handler(Q::of(incoming)?, context);
+            Ok(Box::pin(async {
+                encode_body(&running.await.map_err(threw)?, Vec::new()).map(Some).map_err(Failure::BadReply)
+            }))
+        })
+    }
+
+    fn with_streaming<
+        Q: Request,
+        I: Serialize + ?Sized,
+        E: Into<MethodError>,
+        F: Future<Output = Result<(), E>> + Send + 'static,
+    >(
+        self,
+        name: &str,
+        handler: impl Fn(Q, ItemSender<I>, CallContext<S>) -> F + Send + Sync + 'static,
+    ) -> Self {
+        self.with(name, true, move |incoming, context| {
+            let items = ItemSender::new(incoming.call.clone());
+            let running = handler(Q::of(incoming)?, items, context);
+            Ok(Box::pin(async { running.await.map(|()| None).map_err(threw) }))
+        })
+    }
+
+    fn with(
+        mut self,
+        name: &str,
+        streams: bool,
+        run: impl Fn(Incoming, CallContext<S>) -> Result<Running> + Send + Sync + 'static,
+    ) -> Self {
+        let (name, state) = (Arc::<str>::from(name), self.state.clone());
+        let run = Arc::new(move |incoming, context: CallContext| run(incoming, context.with_state(state.clone())));
+        let earlier = self.methods.insert(name.clone(), Handler { name, streams, run });
+        self.repeated_name = self.repeated_name.or(earlier.map(|earlier| earlier.name));
+        self
+    }
+
+    pub(super) fn into_handlers(self) -> Result<Handlers> {
         check_range("the number of methods", self.methods.len(), 0, MAX_METHODS)?;
-        match self.repeated_name {
-            Some(name) => {
-                Err(Error::new(ErrorKind::InvalidInput, format!("the service has two methods named {name:?}")))
-            }
-            None => Ok(self.methods),
+        if let Some(name) = self.repeated_name {
+            return Err(Error::new(ErrorKind::InvalidInput, format!("the service has two methods named {name:?}")));
         }
+        let layers = (!self.layers.is_empty()).then(|| Next::of(&self.layers));
+        Ok(Handlers { methods: self.methods.into_values().collect(), layers })
     }
 }
 
-impl fmt::Debug for Service {
+fn threw(error: impl Into<MethodError>) -> Failure {
+    Failure::Threw(error.into().0)
+}
+
+impl<S> fmt::Debug for Service<S> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.debug_tuple("Service").field(&self.methods.keys()).finish()
     }

@@ -97,6 +97,8 @@ struct Replay {
     end: End,
     now: Instant,
     links: BTreeMap<String, Connection>,
+    /// What a subscriber calls the publisher behind each link.
+    sources: BTreeMap<String, usize>,
     scripts: BTreeMap<usize, Script>,
     events: Vec<String>,
 }
@@ -109,7 +111,14 @@ impl Replay {
             "publisher" => End::Publisher(Box::default()),
             _ => End::Subscriber(Box::default()),
         };
-        Self { end, now: Instant::now(), links: BTreeMap::new(), scripts: BTreeMap::new(), events: Vec::new() }
+        Self {
+            end,
+            now: Instant::now(),
+            links: BTreeMap::new(),
+            sources: BTreeMap::new(),
+            scripts: BTreeMap::new(),
+            events: Vec::new(),
+        }
     }
 
     fn server(outbox: Outbox, limit: Option<usize>) -> Box<Server> {
@@ -122,8 +131,9 @@ impl Replay {
         match &mut self.end {
             End::Server(server, _) => *server = Self::server(outbox, setting),
             End::Client(client) => {
-                let open = Open { max_bytes: MAX_BYTES, additions: calls::server_additions(setting, &METHODS)?.into() };
-                id = client.add_session(&address, outbox, open, self.now)?;
+                let open =
+                    Open { max_bytes: MAX_BYTES, additions: calls::server_additions(setting, &METHODS, true)?.into() };
+                id = client.add_session(&address, Arc::default(), outbox, open, self.now)?;
             }
             End::Publisher(feed) => {
                 if self.links.is_empty() {
@@ -131,7 +141,10 @@ impl Replay {
                 }
                 id = feed.add_subscriber(&address, outbox, MAX_BYTES);
             }
-            End::Subscriber(inboxes) => inboxes.handle_open(outbox, &topics::publisher_additions(timeout))?,
+            End::Subscriber(inboxes) => {
+                let source = *self.sources.entry(name.into()).or_insert_with(|| inboxes.add_source());
+                id = inboxes.handle_open(source, &address, outbox, &topics::publisher_additions(timeout))?;
+            }
         }
         self.links.insert(name.into(), Connection { wire, id, check_at: None });
         Ok(())
@@ -143,7 +156,7 @@ impl Replay {
             End::Server(server, unstarted) => server.handle_frame(frame, now).map(|call| unstarted.extend(call)),
             End::Client(client) => client.handle_frame(id, frame, now),
             End::Publisher(feed) => feed.handle_frame(id, frame, now).map(drop),
-            End::Subscriber(inboxes) => inboxes.handle_frame(frame, now),
+            End::Subscriber(inboxes) => inboxes.handle_frame(id, frame, now),
         };
         self.events.extend(outcome.is_err().then(|| format!("refuse {link}")));
     }
@@ -165,7 +178,9 @@ impl Replay {
             (["lose", link], End::Client(client)) => {
                 client.handle_close(self.links.remove(*link).unwrap().id, &closed("lost"), now);
             }
-            (["lose", _], End::Subscriber(inboxes)) => inboxes.handle_close(false),
+            (["lose", link], End::Subscriber(inboxes)) => {
+                _ = inboxes.handle_close(self.links.remove(*link).unwrap().id, false)
+            }
             (["wait", ms], _) => (0..number(ms)).for_each(|_| {
                 self.now += Duration::from_millis(1);
                 self.settle();
@@ -180,8 +195,8 @@ impl Replay {
             (["read", id], _) => self.script(id).reads += 1,
             (["cancel", id], End::Client(client)) => client.forget(self.scripts[&number(id)].id as CallId, now),
             (["drain", _], End::Server(server, _)) => server.drain(),
-            (["publish", topic, len], End::Publisher(feed)) => {
-                feed.publish((*topic).into(), (&zeroes(number(len))).into(), now)?;
+            ([verb @ ("publish" | "retain"), topic, len], End::Publisher(feed)) => {
+                feed.publish((*topic).into(), (&zeroes(number(len))).into(), *verb == "retain", now)?;
             }
             (["finish", link], End::Publisher(feed)) => feed.finish(self.links[*link].id, true),
             (["subscribe", id, policy, window, topic], End::Subscriber(inboxes)) => {
@@ -219,7 +234,7 @@ impl Replay {
                 End::Server(server, _) => server.handle_sent(&sent),
                 End::Client(client) => client.handle_sent(*id, &sent),
                 End::Publisher(feed) => feed.handle_sent(*id, &sent, self.now),
-                End::Subscriber(inboxes) => inboxes.outbox.iter_mut().for_each(|outbox| outbox.handle_sent(&sent)),
+                End::Subscriber(inboxes) => inboxes.handle_sent(*id, &sent),
             }
         }
     }

@@ -6,7 +6,8 @@ use x509_cert::der::oid::AssociatedOid;
 use x509_cert::der::oid::db::{rfc5280, rfc5912};
 use x509_cert::der::{Decode, Encode};
 use x509_cert::ext::Extension;
-use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, KeyUsage};
+use x509_cert::ext::pkix::name::GeneralName;
+use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, KeyUsage, SubjectAltName};
 use x509_cert::{TbsCertificate, Version};
 
 use super::CertificateFault;
@@ -42,6 +43,14 @@ fn require(holds: bool, fault: CertificateFault) -> Verdict {
     holds.then_some(()).ok_or(fault)
 }
 
+/// Whether two certificates, as DER, have one subject and the same alternative names, as a certificate and its renewal do.
+pub fn have_same_names(first: &[u8], second: &[u8]) -> bool {
+    let names_in = |der: &[u8]| {
+        Certificate::parse(&der.into()).ok().map(|parsed| (parsed.fields.subject().clone(), parsed.alternative_names()))
+    };
+    names_in(first).is_some_and(|names| Some(names) == names_in(second))
+}
+
 #[derive(Debug)]
 pub struct Certificate {
     pub der: CertificateDer<'static>,
@@ -61,6 +70,16 @@ impl Certificate {
 
     pub fn is_self_issued(&self) -> bool {
         self.is_issued_by(self)
+    }
+
+    pub fn has_uri(&self, uri: &str) -> bool {
+        let is_it =
+            |name: &GeneralName| matches!(name, GeneralName::UniformResourceIdentifier(it) if it.as_str() == uri);
+        self.alternative_names().iter().any(is_it)
+    }
+
+    fn alternative_names(&self) -> Vec<GeneralName> {
+        self.extension::<SubjectAltName>().ok().flatten().map_or(Vec::new(), |names| names.0)
     }
 
     pub fn has_weak_rsa_key(&self) -> bool {

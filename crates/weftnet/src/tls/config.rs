@@ -49,7 +49,8 @@ pub struct Tls {
     pub mode: TlsMode,
     client: Result<Arc<ClientConfig>>,
     server: Result<Arc<ServerConfig>>,
-    server_name: Option<String>,
+    /// What it was made from. A renewal keeps the parts that it does not name.
+    options: Arc<TlsOptions>,
 }
 
 impl Tls {
@@ -58,7 +59,24 @@ impl Tls {
             return Self::anonymous();
         }
         let (client, server) = with_certificates(options).unwrap_or_else(|error| (Err(error.clone()), Err(error)));
-        Self { mode: TlsMode::Certificates, client, server, server_name: options.server_name.clone() }
+        Self { mode: TlsMode::Certificates, client, server, options: options.clone().into() }
+    }
+
+    /// `tls` with these parts in place of its own. Fails if a part cannot be used.
+    pub fn renewed(tls: Option<&Self>, parts: TlsOptions) -> Result<Self> {
+        let in_use = tls.filter(|tls| tls.mode == TlsMode::Certificates).map(|tls| TlsOptions::clone(&tls.options));
+        let in_use = in_use.ok_or_else(|| invalid("certificates can be renewed only where `tls` was given some"))?;
+        if parts.identity.is_none() && parts.ca.is_none() {
+            return Err(invalid("a renewal needs `TlsOptions::identity`, or `TlsOptions::ca`"));
+        }
+        let options = TlsOptions {
+            uses_certificates: true,
+            identity: parts.identity.or(in_use.identity),
+            ca: parts.ca.or(in_use.ca),
+            server_name: parts.server_name.or(in_use.server_name),
+        };
+        let (client, server) = with_certificates(&options)?;
+        Ok(Self { mode: TlsMode::Certificates, client, server, options: options.into() })
     }
 
     pub fn anonymous() -> Self {
@@ -68,8 +86,7 @@ impl Tls {
                 mode: TlsMode::Anonymous,
                 client: client_config(Arc::new(AnyRawKey(PROVIDER.signature_verification_algorithms)), None),
                 server: identity.and_then(|identity| server_config(Arc::new(NoClientAuth), Arc::new(identity))),
-                // Nothing checks it, and an IP address is not sent.
-                server_name: Some("0.0.0.0".into()),
+                options: Arc::default(),
             }
         });
         SHARED.clone()
@@ -77,10 +94,15 @@ impl Tls {
 
     /// `host` is the one that is dialled.
     pub fn dial(&self, host: &str) -> Result<Exchange> {
-        // A zone is no part of an address that a certificate can have.
-        let name = self.server_name.as_deref().unwrap_or(host.split('%').next().unwrap_or(host));
+        let name = match &self.options.server_name {
+            // rustls needs some name. Neither of these checks it, and an IP address is not sent.
+            _ if self.mode == TlsMode::Anonymous || self.options.server_uri().is_some() => "0.0.0.0",
+            Some(name) => name,
+            // A zone is no part of an address that a certificate can have.
+            None => host.split('%').next().unwrap_or(host),
+        };
         let name = ServerName::try_from(name.to_owned()).map_err(|_| {
-            invalid(format!("`TlsOptions::server_name` must be a host name or an IP address, not {name:?}"))
+            invalid(format!("`TlsOptions::server_name` must be a host name, an IP address or a URI, not {name:?}"))
         })?;
         let connection = quic::ClientConnection::new(self.client.clone()?, quic::Version::V1, name, Vec::new());
         Ok(Exchange::new(connection.map_err(unusable)?.into(), self.mode))
@@ -123,7 +145,8 @@ fn with_certificates(options: &TlsOptions) -> Result<Configs> {
         None => (Err(invalid("to dial with certificates, `TlsOptions::ca` is needed")), Arc::new(NoClientAuth)),
         Some(ca) => {
             let trusted = pem::certificates("`TlsOptions::ca`", ca)?;
-            let verification = Verification::new(&trusted, PROVIDER.signature_verification_algorithms)?;
+            let verification =
+                Verification::new(&trusted, options.server_uri(), PROVIDER.signature_verification_algorithms)?;
             (client_config(verification.clone(), identity.clone()), verification)
         }
     };

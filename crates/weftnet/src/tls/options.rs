@@ -42,8 +42,13 @@ impl TlsOptions {
     }
 
     /// The name that the listener's certificate must have. By default it is the host that was dialled.
+    /// A URI, such as a SPIFFE id, must be exactly one of the certificate's URI names.
     pub fn server_name(self, name: impl Into<String>) -> Self {
         Self { uses_certificates: true, server_name: Some(name.into()), ..self }
+    }
+
+    pub(super) fn server_uri(&self) -> Option<&str> {
+        self.server_name.as_deref().filter(|name| name.contains("://") || name.starts_with("urn:"))
     }
 }
 

@@ -10,18 +10,29 @@ use rustls::server::ParsedCertificate;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, PeerIncompatible, SignatureScheme};
 
-use super::certificate::Role;
+use super::CertificateFault;
+use super::certificate::{Certificate, Role};
 use super::trust::Trust;
 
 #[derive(Debug)]
 pub struct Verification {
     trust: Trust,
+    /// The URI that a listener's certificate must have, in place of a host name.
+    listener_uri: Option<String>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
 impl Verification {
-    pub fn new(ca: &[CertificateDer<'static>], algorithms: WebPkiSupportedAlgorithms) -> crate::Result<Arc<Self>> {
-        Ok(Arc::new(Self { trust: Trust::new(ca, algorithms.all)?, algorithms }))
+    pub fn new(
+        ca: &[CertificateDer<'static>],
+        listener_uri: Option<&str>,
+        algorithms: WebPkiSupportedAlgorithms,
+    ) -> crate::Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            trust: Trust::new(ca, algorithms.all)?,
+            listener_uri: listener_uri.map(String::from),
+            algorithms,
+        }))
     }
 }
 
@@ -62,7 +73,11 @@ impl ServerCertVerifier for Verification {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         self.trust.verify(certificate, chain, Role::Listener, now)?;
-        verify_server_name(&ParsedCertificate::try_from(certificate)?, name)?;
+        match &self.listener_uri {
+            Some(uri) if Certificate::parse(certificate)?.has_uri(uri) => {}
+            Some(_) => return Err(CertificateFault::WrongName.into()),
+            None => verify_server_name(&ParsedCertificate::try_from(certificate)?, name)?,
+        }
         Ok(ServerCertVerified::assertion())
     }
 

@@ -65,7 +65,7 @@ impl Audience {
             } else {
                 body
             };
-            subscription.offer(subscriber, topic, route.topic_id, body);
+            subscription.offer(subscriber, topic, route.topic_id, body, false);
         }
     }
 }

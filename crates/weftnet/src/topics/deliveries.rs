@@ -1,12 +1,14 @@
 //! A subscription's unread messages, in order, with the gaps between them.
 
 use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
 use super::Topic;
 use super::wire::{MOST_KEPT_BYTES, MOST_KEPT_TOPICS, cost};
+use crate::Address;
 use crate::protocol::record::admits;
 
 /// A reader that wants the latest is slow once it has had messages waiting for this long without a break.
@@ -24,9 +26,11 @@ pub struct Publication {
     pub topic: Topic,
     /// Its bytes.
     pub data: Bytes,
+    /// Who has published it.
+    pub publisher: Arc<Address>,
 }
 
-/// Messages were missed.
+/// Messages were missed. [`Subscription::last_publisher`](crate::Subscription::last_publisher) says whose.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Gap {
@@ -55,6 +59,11 @@ pub struct Deliveries {
 }
 
 impl Deliveries {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
     #[inline]
     pub fn push_message(&mut self, message: Publication) {
         self.bytes += cost(message.data.len());
@@ -194,7 +203,7 @@ impl Rounds {
 /// are left out.
 fn newest_of(messages: &[&Publication], start: usize) -> HashSet<usize> {
     let (mut topics, mut newest, mut bytes) = (HashSet::new(), HashSet::new(), 0);
-    for (index, Publication { topic, data }) in messages.iter().enumerate().skip(start).rev() {
+    for (index, Publication { topic, data, .. }) in messages.iter().enumerate().skip(start).rev() {
         let is_newest = topics.insert(topic);
         if !is_newest {
             continue;

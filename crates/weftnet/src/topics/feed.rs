@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::audience::Audience;
 use super::remote_subscription::RemoteSubscription;
+use super::retained::RetainedMessages;
 use super::routes::{Route, Routes};
 use super::subscriber::{State, Subscriber, SubscriberStats};
 use super::watch::{Finding, LinkProgress};
@@ -43,6 +44,7 @@ pub struct SubscriptionEvent {
 struct WaitingPublish {
     topic: Topic,
     body: Body,
+    retains: bool,
     /// The subscription that it waits for, if it is the oldest of its topic.
     blocker: Option<usize>,
     publisher: Waiter,
@@ -54,6 +56,9 @@ pub struct Feed {
     slow_timeout: Option<Duration>,
     routes: Routes,
     pub audience: Audience,
+    retained: RetainedMessages,
+    /// The publishes that have waited, and have then found no room among the retained messages.
+    refused: FxHashMap<PublishId, Error>,
     waiting: FxHashMap<PublishId, WaitingPublish>,
     waiting_by_topic: HashMap<Topic, BTreeSet<PublishId>>,
     next_id: PublishId,
@@ -125,10 +130,20 @@ impl Feed {
         Ok(blocker.is_none())
     }
 
-    /// Returns the publish's id if it has to wait.
-    pub fn publish(&mut self, topic: Topic, body: BodyRef<'_>, now: Instant) -> Result<Option<PublishId>> {
+    /// Returns the publish's id if it has to wait. A body that it `retains` must be neither staged nor lent.
+    pub fn publish(
+        &mut self,
+        topic: Topic,
+        body: BodyRef<'_>,
+        retains: bool,
+        now: Instant,
+    ) -> Result<Option<PublishId>> {
+        if retains {
+            self.retained.check_room(&topic, body.len())?;
+        }
         let is_published = self.try_publish(&topic, body, || now)?;
         if is_published {
+            retains.then(|| self.retained.keep(&topic, body.to_body().to_bytes()));
             return Ok(None);
         }
         if self.waiting.len() >= MOST_WAITING {
@@ -138,19 +153,33 @@ impl Feed {
         let of_topic = self.waiting_by_topic.entry(topic.clone()).or_default();
         of_topic.insert(id);
         let blocker = if of_topic.len() == 1 { self.audience.find_blocker(route, len, id, || now) } else { None };
-        self.waiting
-            .insert(id, WaitingPublish { topic, body: body.to_body(), blocker: None, publisher: Waiter::default() });
+        self.waiting.insert(
+            id,
+            WaitingPublish { topic, body: body.to_body(), retains, blocker: None, publisher: Waiter::default() },
+        );
         self.next_id += 1;
         self.block(id, blocker);
         Ok(Some(id))
     }
 
-    pub fn poll_published(&mut self, id: PublishId, waker: &Waker) -> Wait<()> {
-        self.waiting.get_mut(&id).map_or(Wait::Ready(()), |publish| publish.publisher.until(waker, None))
+    pub fn poll_published(&mut self, id: PublishId, waker: &Waker) -> Wait<Result<()>> {
+        match self.waiting.get_mut(&id) {
+            Some(publish) => publish.publisher.until(waker, None),
+            None => Wait::Ready(self.refused.remove(&id).map_or(Ok(()), Err)),
+        }
+    }
+
+    /// Drops a topic's retained message. A publish that was made before this call retains nothing, even if it still waits.
+    pub fn forget(&mut self, topic: &Topic) {
+        self.retained.forget(topic);
+        for id in self.waiting_by_topic.get(topic).into_iter().flatten() {
+            self.waiting.entry(*id).and_modify(|publish| publish.retains = false);
+        }
     }
 
     /// Does nothing if it has been published.
     pub fn withdraw(&mut self, id: PublishId, now: Instant) {
+        self.refused.remove(&id);
         let blocker = self.take_waiting(id).and_then(|publish| publish.blocker);
         if let Some(blocker) = blocker {
             self.handle_room(blocker, now);
@@ -206,7 +235,14 @@ impl Feed {
                 self.block(id, blocker);
                 continue;
             }
-            let Some(WaitingPublish { topic, body, .. }) = self.take_waiting(id) else { return };
+            let Some(WaitingPublish { topic, body, retains, .. }) = self.take_waiting(id) else { return };
+            if retains {
+                if let Err(error) = self.retained.check_room(&topic, len) {
+                    self.refused.insert(id, error);
+                    continue;
+                }
+                self.retained.keep(&topic, body.to_bytes());
+            }
             self.audience.deliver(&topic, self.routes.find(&topic), (&body).into());
         }
         let subscription = &mut self.audience.subscriptions[key];
@@ -277,8 +313,23 @@ impl Feed {
             (SUBSCRIBE, None) => self.subscribe(id, head, &body).map(Some),
             (CREDIT, Some(key)) => self.handle_credit(key, &body, now).map(|()| None),
             (UNSUBSCRIBE, Some(key)) => Ok(self.unsubscribe(id, head.channel, key, now)),
+            (LIST, None) if head.channel == CONNECTION && !subscriber.has_listed => {
+                self.list_retained(id);
+                Ok(None)
+            }
             _ => Err(violation("a frame does not suit its channel")),
         }
+    }
+
+    fn list_retained(&mut self, id: SubscriberId) {
+        let Subscriber { outbox, has_listed, .. } = &mut self.audience.subscribers[id];
+        *has_listed = true;
+        for (topic, data) in self.retained.all() {
+            let mut frame = (data.len() as u64).to_le_bytes().to_vec();
+            put_filter(&mut frame, &topic.into());
+            outbox.send(Head::new(LISTED, CONNECTION), &frame[..]);
+        }
+        outbox.send(Head::new(LISTED, CONNECTION), BodyRef::EMPTY);
     }
 
     fn handle_credit(&mut self, key: usize, mut body: &[u8], now: Instant) -> Result<()> {
@@ -307,6 +358,7 @@ impl Feed {
         subscriber.subscriptions.insert(head.channel, key);
         subscriber.filter_count += filters.len();
         subscriber.outbox.send(Head::new(SUBSCRIBED, head.channel), BodyRef::EMPTY);
+        self.audience.subscriptions[key].start(subscriber, &mut self.routes, &self.retained);
         Ok(SubscriptionEvent { is_subscribed: true, filters, subscriber: subscriber.address.clone() })
     }
 

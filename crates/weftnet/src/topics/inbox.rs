@@ -1,6 +1,7 @@
-//! A subscriber's subscriptions, which outlive its connections: their messages and gaps in order, and their credit.
+//! A subscriber's subscriptions, which outlive its connections and cover all of its publishers.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -8,134 +9,142 @@ use bytes::{Buf, Bytes};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::deliveries::{Deliveries, Delivery, Gap, Publication, Rounds};
+use super::TopicFilter;
+use super::deliveries::{Deliveries, Delivery, Gap};
+use super::inflow::Inflow;
 use super::wire::*;
-use super::{Topic, TopicFilter};
-use crate::Result;
 use crate::channels::{BodyRef, CONNECTION, Frame, Head, Outbox, Wait, Waiter};
 use crate::error::{check_range, closed};
-use crate::protocol::record::admits;
-use crate::protocol::{LARGE_MESSAGE, require, violation};
+use crate::protocol::{Ticket, violation};
+use crate::{Address, Result};
 
 /// A slow reader can take minutes over a quarter of its queue. Reports this often keep its publisher moving evenly.
 const LONGEST_REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Its channel, less 1. It holds from `subscribe` until `unsubscribe`.
+/// Its channel on every connection, less 1. It holds from `subscribe` until `unsubscribe`.
 pub type SubscriptionId = usize;
+/// Stands for one publisher, across its connections. It holds from `add_source` until `forget_source`.
+pub type SourceId = usize;
+/// It holds from `handle_open` until `handle_close`.
+pub type FeedLinkId = usize;
+
+/// Why a peer is no longer wanted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LeavingCause {
+    User,
+    /// A name no longer has its address.
+    Lookup,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
     Subscribing,
     Subscribed,
-    /// It waits for the publisher to free its channel.
+    /// It waits for the publishers to free its channel.
     Leaving,
+}
+
+#[derive(Default)]
+struct Source {
+    /// Set by its first connection.
+    address: Option<Arc<Address>>,
+    link: Option<FeedLinkId>,
+    /// It is kept only for its unread messages.
+    is_forgotten: bool,
+}
+
+/// One connection.
+struct FeedLink {
+    outbox: Outbox,
+    address: Arc<Address>,
+    /// `None` once its publisher has been left out.
+    source: Option<SourceId>,
+    report_interval: Duration,
+    is_end_announced: bool,
 }
 
 struct Inbox {
     terms: Terms,
     state: State,
-    deliveries: Deliveries,
-    /// For [`WhenSlow::Latest`], which gives credit as messages arrive, so that it has the newest at hand.
-    rounds: Option<Rounds>,
-    unreported: u64,
-    skips_reported: u64,
-    /// When it next reports what has been read, however little that is.
-    report_at: Option<Instant>,
-    is_publisher_stalled: bool,
-    topics: FxHashMap<u16, Topic>,
+    inflows: FxHashMap<SourceId, Inflow>,
+    /// The inflows that have something unread. Each hands out one delivery in its turn, so a busy one starves no other.
+    turns: VecDeque<SourceId>,
+    /// How many inflows are awaited.
+    awaited: usize,
+    /// Whether any publisher has confirmed the subscription.
+    is_covered: bool,
     reader: Waiter,
 }
 
 impl Inbox {
-    /// The cost of the messages that the publisher has yet to get credit for, by being read.
-    fn unread(&self) -> u64 {
-        if self.rounds.is_some() { 0 } else { self.deliveries.bytes }
-    }
-
-    fn skipped(&self) -> u64 {
-        self.rounds.as_ref().map_or(0, |rounds| rounds.skipped)
-    }
-
-    fn send_subscribe(&mut self, outbox: &mut Outbox, id: SubscriptionId) {
-        (self.unreported, self.skips_reported, self.is_publisher_stalled) = (0, self.skipped(), false);
-        self.topics.clear();
-        outbox.send(head(SUBSCRIBE, id).with(self.terms.when_slow as u16), &self.terms.encode(self.unread()));
-    }
-
-    #[inline]
-    fn report_if_due(&mut self, outbox: &mut Outbox, id: SubscriptionId) {
-        let is_awaited = self.is_publisher_stalled && (self.unreported > 0 || self.unread() == 0);
-        if is_awaited || 4 * self.unreported >= self.terms.window {
-            self.report(outbox, id);
+    fn subscribe_at(&mut self, id: SubscriptionId, source: SourceId, outbox: &mut Outbox) {
+        let inflow = self.inflows.entry(source).or_insert_with(|| Inflow::new(&self.terms, id as u32 + 1));
+        inflow.send_subscribe(outbox, &self.terms);
+        if std::mem::take(&mut inflow.is_gap_due) {
+            self.push_gap(source, Gap::Disconnected);
         }
+        self.set_awaited(source, self.state == State::Subscribing);
     }
 
-    fn report_if_late(&mut self, outbox: &mut Outbox, id: SubscriptionId, interval: Duration, now: Instant) {
-        if now < *self.report_at.get_or_insert(now + interval) {
-            return;
-        }
-        self.report_at = Some(now + interval);
-        if self.unreported > 0 {
-            self.report(outbox, id);
-        }
-    }
-
-    fn report(&mut self, outbox: &mut Outbox, id: SubscriptionId) {
-        outbox.send(head(CREDIT, id), &counts([self.unreported, self.skipped() - self.skips_reported]));
-        (self.unreported, self.skips_reported, self.is_publisher_stalled) = (0, self.skipped(), false);
-    }
-
-    #[inline(always)]
-    fn push_message(&mut self, topic_id: u16, data: Bytes, now: Instant) -> Result<()> {
-        let topic =
-            self.topics.get(&topic_id).ok_or_else(|| violation("a message has a topic that it has not named"))?;
-        let (cost, mut message) = (cost(data.len()), Publication { topic: topic.clone(), data });
-        require(admits(self.terms.window, self.unread(), cost), "it has overrun a subscription")?;
-        match &mut self.rounds {
-            Some(rounds) => {
-                // It may outlast the messages that came with it, and must not keep their memory alive.
-                if message.data.len() < LARGE_MESSAGE {
-                    message.data = Bytes::copy_from_slice(&message.data);
-                }
-                rounds.push_message(&mut self.deliveries, message, now);
-                self.unreported += cost;
-            }
-            None => self.deliveries.push_message(message),
-        }
+    fn set_awaited(&mut self, source: SourceId, is_awaited: bool) {
+        let Some(inflow) = self.inflows.get_mut(&source) else { return };
+        self.awaited += usize::from(is_awaited);
+        self.awaited -= usize::from(std::mem::replace(&mut inflow.is_awaited, is_awaited));
         self.reader.wake();
+    }
+
+    fn push_gap(&mut self, source: SourceId, gap: Gap) {
+        let Some(inflow) = self.inflows.get_mut(&source) else { return };
+        self.turns.extend(inflow.deliveries.is_empty().then_some(source));
+        inflow.deliveries.push_gap(gap);
+        self.reader.wake();
+    }
+
+    fn drop_unread(&mut self) {
+        self.turns.clear();
+        self.inflows.values_mut().for_each(|inflow| inflow.deliveries = Deliveries::default());
+    }
+
+    fn has_left(&self) -> bool {
+        self.state == State::Leaving && self.awaited == 0
+    }
+
+    fn handle_control(&mut self, source: SourceId, head: Head, mut body: Bytes, outbox: &mut Outbox) -> Result<()> {
+        let inflow = self.inflows.get_mut(&source).ok_or_else(|| violation("a frame belongs to no subscription"))?;
+        match (head.kind, self.state) {
+            (UNSUBSCRIBED, State::Leaving) => self.set_awaited(source, false),
+            (_, State::Leaving) => {}
+            (GAP, _) if head.argument == SLOW => self.push_gap(source, Gap::Slow(body.try_get_u64_le()?)),
+            (GAP, _) if head.argument == TOO_LARGE => self.push_gap(source, Gap::TooLarge(body.try_get_u64_le()?)),
+            (TOPIC, _) => {
+                let TopicFilter::Topic(topic) = take_filter(&mut &body[..])? else {
+                    return Err(violation("a topic is malformed"));
+                };
+                inflow.topics.insert(head.argument, topic);
+            }
+            (STALLED, _) => {
+                inflow.is_publisher_stalled = true;
+                inflow.report_if_due(outbox);
+            }
+            (WIDEN, _) => inflow.widen(),
+            (SUBSCRIBED, _) => {
+                (inflow.was_subscribed, self.is_covered) = (true, true);
+                self.set_awaited(source, false);
+            }
+            _ => return Err(violation("a frame does not suit its subscription")),
+        }
         Ok(())
     }
-
-    fn push_gap(&mut self, gap: Gap) {
-        self.deliveries.push_gap(gap);
-        self.reader.wake();
-    }
-
-    fn pop(&mut self, now: Instant) -> Option<Delivery> {
-        let unread = self.unread();
-        let delivery = match &mut self.rounds {
-            Some(rounds) => rounds.pop(&mut self.deliveries, now),
-            None => self.deliveries.pop(),
-        };
-        self.unreported += unread - self.unread();
-        delivery
-    }
-}
-
-fn head(kind: u8, id: SubscriptionId) -> Head {
-    Head::new(kind, id as u32 + 1)
 }
 
 #[derive(Default)]
 pub struct Inboxes {
     inboxes: Slab<Inbox>,
     filter_count: usize,
-    /// While it is connected.
-    pub outbox: Option<Outbox>,
-    report_interval: Duration,
-    is_end_announced: bool,
+    sources: Slab<Source>,
+    links: Slab<FeedLink>,
     /// Nothing more will come.
-    pub has_ended: bool,
+    has_ended: bool,
 }
 
 /// What the subscriber's user does.
@@ -146,20 +155,10 @@ impl Inboxes {
         check_range("the number of subscriptions", self.inboxes.len() + 1, 1, MAX_SUBSCRIPTIONS)?;
         check_range("the number of topics in all", self.filter_count + terms.filters.len(), 1, MAX_FILTERS)?;
         self.filter_count += terms.filters.len();
-        let id = self.inboxes.insert(Inbox {
-            rounds: (terms.when_slow == WhenSlow::Latest).then(|| Rounds::new(terms.window)),
-            terms,
-            state: State::Subscribing,
-            deliveries: Deliveries::default(),
-            unreported: 0,
-            skips_reported: 0,
-            report_at: None,
-            is_publisher_stalled: false,
-            topics: FxHashMap::default(),
-            reader: Waiter::default(),
-        });
-        if let Some(outbox) = &mut self.outbox {
-            self.inboxes[id].send_subscribe(outbox, id);
+        let (state, (inflows, turns, reader)) = (State::Subscribing, Default::default());
+        let id = self.inboxes.insert(Inbox { terms, state, inflows, turns, awaited: 0, is_covered: false, reader });
+        for (_, FeedLink { outbox, source, .. }) in &mut self.links {
+            source.inspect(|source| self.inboxes[id].subscribe_at(id, *source, outbox));
         }
         Ok(id)
     }
@@ -168,117 +167,193 @@ impl Inboxes {
         if self.has_ended { Err(closed("the subscriber is closed, or its feed is over")) } else { Ok(()) }
     }
 
+    /// Is ready when every connected publisher has the subscription, and at least one has had it.
     pub fn poll_subscribed(&mut self, id: SubscriptionId, waker: &Waker) -> Result<Wait<()>> {
-        if self.inboxes[id].state == State::Subscribed {
+        let inbox = &mut self.inboxes[id];
+        if inbox.is_covered && inbox.awaited == 0 {
+            inbox.state = State::Subscribed;
             return Ok(Wait::Ready(()));
         }
         self.check_open()?;
         Ok(self.inboxes[id].reader.until(waker, None))
     }
 
-    /// `None` at the end.
+    /// The next delivery, or `None` at the end.
     pub fn poll_delivery(&mut self, id: SubscriptionId, now: Instant, waker: &Waker) -> Wait<Option<Delivery>> {
         let inbox = &mut self.inboxes[id];
-        let delivery = inbox.pop(now);
-        if let Some(outbox) = self.outbox.as_mut().filter(|_| delivery.is_some()) {
-            inbox.report_if_due(outbox, id);
-            inbox.report_if_late(outbox, id, self.report_interval, now);
+        let Some((source, inflow)) = inbox.turns.pop_front().and_then(|it| Some((it, inbox.inflows.get_mut(&it)?)))
+        else {
+            return if self.has_ended { Wait::Ready(None) } else { inbox.reader.until(waker, None) };
+        };
+        let delivery = inflow.pop(now);
+        inbox.turns.extend((!inflow.deliveries.is_empty()).then_some(source));
+        if let Some(FeedLink { outbox, report_interval, .. }) =
+            self.sources[source].link.map(|link| &mut self.links[link])
+        {
+            inflow.report_if_due(outbox);
+            inflow.report_if_late(outbox, *report_interval, now);
         }
-        if delivery.is_some() || self.has_ended { Wait::Ready(delivery) } else { inbox.reader.until(waker, None) }
+        Wait::Ready(delivery)
     }
 
-    /// Moves up to `count` small deliveries out, and counts them as read. None can go where a late report would cost messages, or
-    /// where a later message may replace them.
+    /// The publisher whose delivery comes next.
+    pub fn next_publisher(&self, id: SubscriptionId) -> Option<&Arc<Address>> {
+        self.sources[*self.inboxes[id].turns.front()?].address.as_ref()
+    }
+
+    /// Moves up to `count` small deliveries out, if one publisher alone has any. None can go where a late report would cost messages.
     pub fn take_several(&mut self, id: SubscriptionId, count: usize, taken: &mut VecDeque<Delivery>) {
         let inbox = &mut self.inboxes[id];
-        if inbox.rounds.is_none() && self.report_interval >= LONGEST_REPORT_INTERVAL {
-            inbox.unreported += inbox.deliveries.move_small(count, taken);
-            self.outbox.iter_mut().for_each(|outbox| inbox.report_if_due(outbox, id));
+        let Some(&source) = inbox.turns.front().filter(|_| inbox.turns.len() == 1) else { return };
+        let link = self.sources[source].link.map(|link| &mut self.links[link]);
+        let may_be_late = link.as_ref().is_none_or(|link| link.report_interval >= LONGEST_REPORT_INTERVAL);
+        let Some(inflow) = inbox.inflows.get_mut(&source).filter(|_| may_be_late) else { return };
+        inflow.take_several(count, taken);
+        link.into_iter().for_each(|link| inflow.report_if_due(&mut link.outbox));
+        if inflow.deliveries.is_empty() {
+            inbox.turns.clear();
         }
     }
 
     pub fn unsubscribe(&mut self, id: SubscriptionId) {
-        let Some(outbox) = &mut self.outbox else { return self.forget(id) };
-        outbox.send(head(UNSUBSCRIBE, id), BodyRef::EMPTY);
-        self.inboxes[id].state = State::Leaving;
-        self.inboxes[id].deliveries = Deliveries::default();
-    }
-
-    /// Ends every subscription, and drops what is unread.
-    pub fn close(&mut self) {
-        self.has_ended = true;
-        for (_, inbox) in &mut self.inboxes {
-            inbox.deliveries = Deliveries::default();
-            inbox.reader.wake();
+        let inbox = &mut self.inboxes[id];
+        inbox.state = State::Leaving;
+        inbox.drop_unread();
+        for (_, FeedLink { outbox, source, .. }) in &mut self.links {
+            let Some(source) = source else { continue };
+            outbox.send(Head::new(UNSUBSCRIBE, id as u32 + 1), BodyRef::EMPTY);
+            inbox.set_awaited(*source, true);
         }
+        self.forget_if_left(id);
     }
 
-    fn forget(&mut self, id: SubscriptionId) {
-        self.filter_count -= self.inboxes.remove(id).terms.filters.len();
+    pub fn is_connected(&self) -> bool {
+        self.links.iter().any(|(_, link)| link.source.is_some())
+    }
+
+    /// No more will come. What is unread can still be read.
+    pub fn end(&mut self) {
+        for source in self.links.iter().filter_map(|(_, link)| link.source).collect::<Vec<_>>() {
+            self.leave(source, LeavingCause::Lookup);
+        }
+        self.has_ended = true;
+        self.inboxes.iter_mut().for_each(|(_, inbox)| inbox.reader.wake());
+    }
+
+    /// As `end`, and it drops what is unread.
+    pub fn close(&mut self) {
+        self.end();
+        self.inboxes.iter_mut().for_each(|(_, inbox)| inbox.drop_unread());
+    }
+
+    fn forget_if_left(&mut self, id: SubscriptionId) {
+        if self.inboxes[id].has_left() {
+            self.filter_count -= self.inboxes.remove(id).terms.filters.len();
+        }
     }
 }
 
-/// What the connection does.
+/// What the publishers and their connections do.
 impl Inboxes {
-    pub fn handle_open(&mut self, outbox: Outbox, additions: &[u8]) -> Result<()> {
+    pub fn add_source(&mut self) -> SourceId {
+        self.sources.insert(Source::default())
+    }
+
+    /// The source has no connection, and will have none. Earlier such sources go too, once their messages have been read.
+    pub fn forget_source(&mut self, id: SourceId) {
+        self.sources[id].is_forgotten = true;
+        self.sources.retain(|id, source| {
+            let is_needed = !source.is_forgotten
+                || self
+                    .inboxes
+                    .iter()
+                    .any(|(_, inbox)| inbox.inflows.get(&id).is_some_and(|it| !it.deliveries.is_empty()));
+            if !is_needed {
+                self.inboxes.iter_mut().for_each(|(_, inbox)| _ = inbox.inflows.remove(&id));
+            }
+            is_needed
+        });
+    }
+
+    pub fn handle_open(
+        &mut self,
+        source: SourceId,
+        address: &Address,
+        mut outbox: Outbox,
+        additions: &[u8],
+    ) -> Result<FeedLinkId> {
         let slow_timeout = read_publisher_additions(additions)?;
-        self.report_interval = LONGEST_REPORT_INTERVAL.min(slow_timeout.unwrap_or(Duration::MAX) / 4);
-        let outbox = self.outbox.insert(outbox);
-        for (id, inbox) in &mut self.inboxes {
-            inbox.send_subscribe(outbox, id);
+        let report_interval = LONGEST_REPORT_INTERVAL.min(slow_timeout.unwrap_or(Duration::MAX) / 4);
+        self.check_open()?;
+        for (id, inbox) in self.inboxes.iter_mut().filter(|(_, inbox)| inbox.state != State::Leaving) {
+            inbox.subscribe_at(id, source, &mut outbox);
         }
-        Ok(())
+        let address = self.sources[source].address.insert(address.clone().into()).clone();
+        let link = FeedLink { outbox, address, source: Some(source), report_interval, is_end_announced: false };
+        Ok(*self.sources[source].link.insert(self.links.insert(link)))
+    }
+
+    pub fn handle_sent(&mut self, link: FeedLinkId, tickets: &[Ticket]) {
+        self.links[link].outbox.handle_sent(tickets);
     }
 
     #[inline(always)]
-    pub fn handle_frame(&mut self, Frame { head, mut body }: Frame, now: Instant) -> Result<()> {
-        let Some(outbox) = self.outbox.as_mut().filter(|_| !self.has_ended) else { return Ok(()) };
+    pub fn handle_frame(&mut self, link: FeedLinkId, Frame { head, body }: Frame, now: Instant) -> Result<()> {
+        let FeedLink { outbox, address, source: Some(source), is_end_announced, .. } = &mut self.links[link] else {
+            return Ok(());
+        };
         outbox.check_backlog()?;
         if (head.kind, head.channel) == (END, CONNECTION) {
-            self.is_end_announced = true;
+            *is_end_announced = true;
             return Ok(());
         }
         let id = (head.channel as usize).wrapping_sub(1);
         let inbox = self.inboxes.get_mut(id).ok_or_else(|| violation("a frame belongs to no subscription"))?;
-        match (head.kind, inbox.state) {
-            (UNSUBSCRIBED, State::Leaving) => self.forget(id),
-            (_, State::Leaving) => {}
-            (MESSAGE, _) => {
-                inbox.push_message(head.argument, body, now)?;
-                inbox.report_if_due(outbox, id);
-            }
-            (GAP, _) if head.argument == SLOW => inbox.push_gap(Gap::Slow(body.try_get_u64_le()?)),
-            (GAP, _) if head.argument == TOO_LARGE => inbox.push_gap(Gap::TooLarge(body.try_get_u64_le()?)),
-            (TOPIC, _) => {
-                let TopicFilter::Topic(topic) = take_filter(&mut &body[..])? else {
-                    return Err(violation("a topic is malformed"));
-                };
-                inbox.topics.insert(head.argument, topic);
-            }
-            (STALLED, _) => {
-                inbox.is_publisher_stalled = true;
-                inbox.report_if_due(outbox, id);
-            }
-            (SUBSCRIBED, _) => {
-                inbox.state = State::Subscribed;
-                inbox.reader.wake();
-            }
-            _ => return Err(violation("a frame does not suit its subscription")),
+        let Some(inflow) =
+            inbox.inflows.get_mut(source).filter(|_| head.kind == MESSAGE && inbox.state != State::Leaving)
+        else {
+            inbox.handle_control(*source, head, body, outbox)?;
+            self.forget_if_left(id);
+            return Ok(());
+        };
+        let was_empty = inflow.deliveries.is_empty();
+        inflow.push_message(address, head.argument, body, now)?;
+        inflow.report_if_due(outbox);
+        if was_empty {
+            inbox.turns.push_back(*source);
+            inbox.reader.wake();
         }
         Ok(())
     }
 
-    pub fn handle_close(&mut self, is_graceful: bool) {
-        let is_complete = self.has_ended || (self.is_end_announced && is_graceful);
-        self.outbox = None;
-        self.has_ended |= self.is_end_announced;
-        self.inboxes.retain(|_, inbox| inbox.state != State::Leaving);
-        self.filter_count = self.inboxes.iter().map(|(_, inbox)| inbox.terms.filters.len()).sum();
+    /// The publisher is no longer wanted. If the user has asked for that, nothing that the user wants is missed.
+    pub fn leave(&mut self, source: SourceId, cause: LeavingCause) {
+        let Some(link) = self.sources[source].link else { return };
+        self.links[link].outbox.finish();
+        self.detach(link, Some(cause));
+    }
+
+    /// Returns whether the publisher has ended its feed.
+    pub fn handle_close(&mut self, link: FeedLinkId, is_graceful: bool) -> bool {
+        let is_complete = self.links[link].is_end_announced && is_graceful;
+        self.detach(link, (!is_complete).then_some(LeavingCause::Lookup));
+        self.links.remove(link).is_end_announced
+    }
+
+    /// Without a `cut`, the publisher has sent all that it had.
+    fn detach(&mut self, link: FeedLinkId, cut: Option<LeavingCause>) {
+        let Some(source) = self.links[link].source.take() else { return };
+        self.sources[source].link = None;
         for (_, inbox) in &mut self.inboxes {
-            if inbox.state == State::Subscribed && !is_complete {
-                inbox.push_gap(Gap::Disconnected);
+            inbox.set_awaited(source, false);
+            let inflow = inbox.inflows.get_mut(&source).filter(|it| it.was_subscribed && inbox.state != State::Leaving);
+            match (inflow, cut) {
+                (Some(inflow), Some(LeavingCause::User)) => inflow.is_gap_due = true,
+                (Some(_), Some(_)) => inbox.push_gap(source, Gap::Disconnected),
+                _ => {}
             }
-            inbox.reader.wake();
         }
+        self.inboxes.retain(|_, inbox| !inbox.has_left());
+        self.filter_count = self.inboxes.iter().map(|(_, inbox)| inbox.terms.filters.len()).sum();
     }
 }

@@ -1,4 +1,5 @@
-//! What a publisher keeps for a subscription that has no room and is not waited for: at most one message of each topic.
+//! What a publisher keeps for a subscription that has no room: at most one message of each topic. A subscription that is waited for
+//! has only its retained messages here.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -55,7 +56,7 @@ impl KeptMessages {
         self.by_number.values().next()
     }
 
-    /// For [`WhenSlow::Latest`](super::WhenSlow::Latest). The message takes the place of its topic's last one.
+    /// For [`WhenSlow::Latest`](super::WhenSlow::Latest), and for a retained message. The message takes the place of its topic's last one.
     pub fn keep_newest(&mut self, totals: &mut KeptTotals, message: KeptMessage) {
         self.remove(totals, &message.topic);
         self.add(totals, message);

@@ -6,8 +6,10 @@ mod audience;
 mod deliveries;
 mod feed;
 mod inbox;
+mod inflow;
 mod kept;
 mod remote_subscription;
+mod retained;
 mod routes;
 #[cfg(test)]
 mod simulation;
@@ -18,7 +20,7 @@ mod wire;
 
 pub use deliveries::{Delivery, Gap, Publication};
 pub use feed::{Feed, PublishId, SubscriberId, SubscriptionEvent};
-pub use inbox::{Inboxes, SubscriptionId};
+pub use inbox::{FeedLinkId, Inboxes, LeavingCause, SourceId, SubscriptionId};
 pub use subscriber::SubscriberStats;
 pub use topic::{Topic, TopicFilter};
 pub use watch::{Finding, LinkProgress};

@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use super::kept::{KeptMessage, KeptMessages, Position};
+use super::retained::RetainedMessages;
 use super::routes::{Routes, TopicId};
 use super::subscriber::Subscriber;
 use super::wire::*;
 use super::{PublishId, SubscriberId, Topic};
 use crate::Result;
-use crate::channels::{BodyRef, Head};
+use crate::channels::{Body, BodyRef, Head};
 use crate::protocol::record::admits;
 use crate::protocol::require;
 
@@ -74,7 +75,7 @@ impl RemoteSubscription {
     /// Whether a publish with this place in the order of calls has to wait for it.
     #[inline]
     pub fn holds_up(&self, subscriber: &Subscriber, len: usize, order: PublishId) -> bool {
-        let is_behind_another = self.blocked.first().is_some_and(|first| *first < order);
+        let is_behind_another = self.blocked.first().is_some_and(|first| *first < order) || !self.kept.is_empty();
         self.is_waited_for && len <= subscriber.max_bytes && (is_behind_another || !self.has_room(subscriber, len))
     }
 
@@ -115,18 +116,36 @@ impl RemoteSubscription {
         self.is_stalled = true;
     }
 
+    /// Offers it the retained messages. Those that have no room are kept, and go before any other.
+    pub fn start(&mut self, subscriber: &mut Subscriber, routes: &mut Routes, retained: &RetainedMessages) {
+        for (topic, data) in retained.matching(&self.terms.filters) {
+            let (topic_id, body) = (routes.find(topic).topic_id, Body::Whole(data.clone()));
+            self.offer(subscriber, topic, topic_id, (&body).into(), true);
+        }
+    }
+
     /// Sends a message, or keeps or drops it if there is no room. If it is waited for, the publish has found room
     /// already, and its other subscriptions must not take that away.
     #[inline]
-    pub fn offer(&mut self, subscriber: &mut Subscriber, topic: &Topic, topic_id: TopicId, body: BodyRef<'_>) {
+    pub fn offer(
+        &mut self,
+        subscriber: &mut Subscriber,
+        topic: &Topic,
+        topic_id: TopicId,
+        body: BodyRef<'_>,
+        is_retained: bool,
+    ) {
         let (position, kept_before, is_accepted) = (self.offered, self.kept.len(), body.len() <= subscriber.max_bytes);
         self.offered.number += 1;
-        if is_accepted && (self.is_waited_for || (kept_before == 0 && self.has_room(subscriber, body.len()))) {
+        if is_accepted
+            && ((self.is_waited_for && !is_retained) || (kept_before == 0 && self.has_room(subscriber, body.len())))
+        {
             return self.send(subscriber, topic, topic_id, body, position);
         }
         let message = KeptMessage { topic: topic.clone(), body: body.to_body(), position };
         match self.terms.when_slow {
             _ if !is_accepted => self.offered.too_large += 1,
+            _ if is_retained => self.kept.keep_newest(&mut subscriber.kept, message),
             WhenSlow::Latest => self.kept.keep_newest(&mut subscriber.kept, message),
             WhenSlow::Drop => self.kept.keep_if_starved(&mut subscriber.kept, message, self.terms.window),
             WhenSlow::Wait => {}
@@ -201,7 +220,7 @@ impl RemoteSubscription {
     /// There may be room now. It sends what it has kept, or else says what has been missed.
     pub fn catch_up(&mut self, subscriber: &mut Subscriber, routes: &mut Routes) {
         self.end_holding_up_if_room(subscriber);
-        if self.terms.when_slow == WhenSlow::Drop {
+        if self.terms.when_slow != WhenSlow::Latest {
             while self.kept.oldest().is_some_and(|oldest| self.has_room(subscriber, oldest.body.len())) {
                 self.send_oldest(subscriber, routes);
             }
@@ -234,6 +253,16 @@ impl RemoteSubscription {
     pub fn flush(&mut self, subscriber: &mut Subscriber, routes: &mut Routes) {
         if self.terms.when_slow == WhenSlow::Latest {
             self.send_round(subscriber, routes);
+        } else if self.terms.when_slow == WhenSlow::Wait && !self.kept.is_empty() {
+            subscriber.outbox.send(Head::new(WIDEN, self.channel), BodyRef::EMPTY);
+            let window = self.terms.window + MOST_RETAINED_BYTES;
+            while self
+                .kept
+                .oldest()
+                .is_some_and(|oldest| admits(window, self.sent - self.read, cost(oldest.body.len())))
+            {
+                self.send_oldest(subscriber, routes);
+            }
         }
         subscriber.dropped += self.kept.len() as u64;
         self.close(subscriber);

@@ -84,7 +84,8 @@ impl Routes {
         topic_id.id
     }
 
-    fn matching(&self, topic: &Topic) -> Box<[usize]> {
+    /// Works the topic's subscriptions out anew.
+    pub fn matching(&self, topic: &Topic) -> Box<[usize]> {
         let mut matches = self.by_topic.get(topic).cloned().unwrap_or_default();
         if let Topic::Name(name) = topic {
             matches.extend(

@@ -29,6 +29,8 @@ fn add_subscriber(feed: &mut Feed, down: &Arc<Wire>) -> SubscriberId {
 /// One subscriber's connection.
 struct Link {
     id: SubscriberId,
+    /// What the subscriber calls it.
+    at_subscriber: FeedLinkId,
     up: Arc<Wire>,
     down: Arc<Wire>,
     /// Until then it has no rail, and waits to be resumed.
@@ -53,6 +55,7 @@ impl Link {
 #[derive(Default)]
 struct Peer {
     inboxes: Inboxes,
+    source: Option<SourceId>,
     link: Option<Link>,
 }
 
@@ -115,7 +118,7 @@ impl World {
     fn publish_on(&mut self, topic: Topic, len: usize) {
         let mut data = vec![0; len];
         data[..4].copy_from_slice(&self.count.to_le_bytes());
-        let waiting = self.feed.publish(topic.clone(), data[..].into(), self.now).unwrap();
+        let waiting = self.feed.publish(topic.clone(), data[..].into(), false, self.now).unwrap();
         self.waiting.extend(waiting.map(|id| (id, self.count)));
         self.published.insert(self.count, (topic, len));
         self.count += 1;
@@ -151,14 +154,23 @@ impl World {
     fn connect(&mut self, peer: usize) {
         let [up, down] = [0, 1].map(|_| Wire::new(4));
         let id = add_subscriber(&mut self.feed, &down);
-        self.peers[peer].inboxes.handle_open(Outbox::new(up.clone()), &publisher_additions(self.slow_timeout)).unwrap();
-        self.peers[peer].link = Some(Link { id, up, down, outage_until: None, checks_in_outage: 0, check_at: None });
+        let Peer { inboxes, source, .. } = &mut self.peers[peer];
+        let (source, address) =
+            (*source.get_or_insert_with(|| inboxes.add_source()), Address::new("127.0.0.1", 1, None).unwrap());
+        let at_subscriber = inboxes
+            .handle_open(source, &address, Outbox::new(up.clone()), &publisher_additions(self.slow_timeout))
+            .unwrap();
+        self.peers[peer].link =
+            Some(Link { id, at_subscriber, up, down, outage_until: None, checks_in_outage: 0, check_at: None });
     }
 
     fn close(&mut self, peer: usize, is_graceful: bool) {
-        let Some(Link { id, .. }) = self.peers[peer].link.take() else { return };
+        let Some(Link { id, at_subscriber, .. }) = self.peers[peer].link.take() else { return };
         self.feed.handle_close(id, self.now);
-        self.peers[peer].inboxes.handle_close(is_graceful);
+        let inboxes = &mut self.peers[peer].inboxes;
+        if inboxes.handle_close(at_subscriber, is_graceful) {
+            inboxes.end();
+        }
     }
 
     /// Moves a message each way for one peer, and lets one reader read.
@@ -181,19 +193,19 @@ impl World {
     }
 
     fn step_link(&mut self, peer: usize) {
-        let (Peer { inboxes, link: Some(link) }, now) = (&mut self.peers[peer], self.now) else { return };
+        let (Peer { inboxes, link: Some(link), .. }, now) = (&mut self.peers[peer], self.now) else { return };
         self.findings.extend(link.watch(&mut self.feed, now).map(|finding| (finding, now)));
         if Some(now) < link.outage_until {
             return;
         }
         let (request, delivery) = (link.up.step(now), link.down.step(now));
-        inboxes.outbox.as_mut().unwrap().handle_sent(&link.up.take_sent());
+        inboxes.handle_sent(link.at_subscriber, &link.up.take_sent());
         self.feed.handle_sent(link.id, &link.down.take_sent(), now);
         if let Some(frame) = request {
             self.feed.handle_frame(link.id, frame, now).unwrap();
         }
         if let Some(frame) = delivery {
-            inboxes.handle_frame(frame, now).unwrap();
+            inboxes.handle_frame(link.at_subscriber, frame, now).unwrap();
         }
         if link.down.state().is_closed {
             self.close(peer, true);
@@ -265,7 +277,7 @@ impl World {
         let (mut last_of_topic, mut accounted, mut is_exact) = (BTreeMap::new(), 0, true);
         for delivery in &reader.deliveries {
             match delivery {
-                Delivery::Message(Publication { topic, data }) => {
+                Delivery::Message(Publication { topic, data, .. }) => {
                     let number = u32::from_le_bytes(data[..4].try_into().unwrap());
                     assert!(self.published[&number].0 == *topic && matches(&reader.terms.filters, topic));
                     assert!(last_of_topic.insert(topic, number) < Some(number));
@@ -397,7 +409,7 @@ fn a_subscriber_that_takes_nothing_has_64_mib_queued_and_its_wait_subscriptions_
     while feed.try_publish(&"a".into(), (&body).into(), || now).unwrap() {}
     assert_eq!((feed.stats()[0].delivered, feed.stats()[0].dropped), (66, 0));
 
-    let waiting = feed.publish("a".into(), (&body).into(), now).unwrap().unwrap();
+    let waiting = feed.publish("a".into(), (&body).into(), false, now).unwrap().unwrap();
     while matches!(feed.poll_published(waiting, Waker::noop()), Wait::Until(_)) {
         let moved = down.state().moved;
         down.step(now);

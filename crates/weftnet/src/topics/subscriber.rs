@@ -49,6 +49,8 @@ pub struct Subscriber {
     pub watch: Watch,
     /// Whether it has turned a publish away since the watch last looked.
     pub has_refused: bool,
+    /// It may ask for the retained topics only once, which bounds what it can have queued that way.
+    pub has_listed: bool,
     pub state: State,
 }
 
@@ -66,6 +68,7 @@ impl Subscriber {
             full_since: BTreeMap::new(),
             watch: Watch::default(),
             has_refused: false,
+            has_listed: false,
             state: State::Open,
         }
     }

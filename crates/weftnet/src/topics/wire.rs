@@ -19,6 +19,9 @@ pub const CREDIT: u8 = 7;
 pub const STALLED: u8 = 8;
 pub const GAP: u8 = 9;
 pub const END: u8 = 10;
+pub const WIDEN: u8 = 11;
+pub const LIST: u8 = 12;
+pub const LISTED: u8 = 13;
 
 /// The causes of a GAP.
 pub const SLOW: u16 = 0;
@@ -35,6 +38,9 @@ const MAX_NAME_BYTES: usize = 255;
 /// Under [`WhenSlow::Latest`], each end keeps the newest message of so many topics, and of so many bytes in all.
 pub const MOST_KEPT_TOPICS: usize = 1 << 18;
 pub const MOST_KEPT_BYTES: u64 = 1 << 31;
+/// Bounds on a publisher's retained messages.
+pub const MOST_RETAINED_TOPICS: usize = 1 << 16;
+pub const MOST_RETAINED_BYTES: u64 = 256 << 20;
 
 #[inline]
 pub fn frame_limit(kind: u8, max_bytes: usize) -> Option<usize> {

@@ -8,11 +8,12 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::format::{ARRAY_BUFFER, BINARY, BUFFER, class_of};
 use super::handover::{offer_array, slice_of_frame};
+use super::refusal::Refusal;
 use crate::RegionSlice;
-use crate::channels::{Part, loans_of};
+use crate::channels::{Body, Part, loans_of};
 
 mod sealed {
-    pub trait Element: bytemuck::Pod + Send {
+    pub trait Element: bytemuck::Pod + Send + serde::Serialize + serde::de::DeserializeOwned {
         const KIND: u8;
     }
 }
@@ -31,7 +32,8 @@ macro_rules! elements {
 
 elements!(u8 = 0, i8 = 4, i16 = 5, u16 = 6, i32 = 7, u32 = 8, f32 = 9, f64 = 10, i64 = 11, u64 = 12);
 
-/// Numbers that travel as one block of bytes. Clones share them, and so does a call that sends them.
+/// Numbers that travel as one block of bytes. Clones share them, and so does a call that sends them. In any other
+/// serde format it is a sequence of numbers, or bytes if the numbers are `u8`.
 ///
 /// ```
 /// let weights = weftnet::value::Array::from(vec![0.5f32, 1.5]);
@@ -106,15 +108,38 @@ impl<T: Element + fmt::Debug> fmt::Debug for Array<T> {
     }
 }
 
+/// serde's own buffers, as of `flatten` and tagged enums, stand between a type and its format, but keep the format's error type.
+fn is_own_format<FormatError>() -> bool {
+    typeid::of::<FormatError>() == std::any::TypeId::of::<Refusal>()
+}
+
+fn serialize_as<T: Element, S: Serializer>(kind: u8, part: Part, serializer: S) -> Result<S::Ok, S::Error> {
+    if is_own_format::<S::Error>() {
+        return offer_array(kind, part, serializer);
+    }
+    let bytes = Body::of_parts(vec![part]).to_bytes();
+    match T::KIND {
+        BUFFER => serializer.serialize_bytes(&bytes),
+        _ => serializer.collect_seq(bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned::<T>)),
+    }
+}
+
 impl<T: Element> Serialize for Array<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        offer_array(T::KIND, Part::Bytes(self.bytes.clone()), serializer)
+        serialize_as::<T, S>(T::KIND, Part::Bytes(self.bytes.clone()), serializer)
     }
 }
 
 impl<'de, T: Element> Deserialize<'de> for Array<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(ArrayVisitor(PhantomData))
+        if is_own_format::<D::Error>() {
+            deserializer.deserialize_any(ArrayVisitor(PhantomData))
+        } else if T::KIND == BUFFER {
+            let bytes = serde_bytes::ByteBuf::deserialize(deserializer)?.into_vec().into();
+            Ok(Self { bytes, element: PhantomData })
+        } else {
+            Vec::deserialize(deserializer).map(Self::from)
+        }
     }
 }
 
@@ -153,7 +178,7 @@ pub struct ArrayBuffer(pub Array<u8>);
 
 impl Serialize for ArrayBuffer {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        offer_array(ARRAY_BUFFER, Part::Bytes(self.0.bytes.clone()), serializer)
+        serialize_as::<u8, S>(ARRAY_BUFFER, Part::Bytes(self.0.bytes.clone()), serializer)
     }
 }
 
@@ -176,6 +201,6 @@ impl<T: Element> Serialize for Lent<T> {
         if !self.part.bytes().len().is_multiple_of(size_of::<T>()) {
             return Err(serde::ser::Error::custom("a lent slice ends inside an element"));
         }
-        offer_array(T::KIND, self.part.clone(), serializer)
+        serialize_as::<T, S>(T::KIND, self.part.clone(), serializer)
     }
 }

@@ -14,6 +14,7 @@ pub struct ConnectOptions {
     timeout: Duration,
     retry: bool,
     pub(super) local_host: Option<String>,
+    pub(super) pinned_host: Option<String>,
 }
 
 impl Default for ConnectOptions {
@@ -24,7 +25,7 @@ impl Default for ConnectOptions {
 
 impl From<ConnectionOptions> for ConnectOptions {
     fn from(connection: ConnectionOptions) -> Self {
-        Self { connection, timeout: DIAL_TIMEOUT, retry: false, local_host: None }
+        Self { connection, timeout: DIAL_TIMEOUT, retry: false, local_host: None, pinned_host: None }
     }
 }
 
@@ -43,6 +44,12 @@ impl ConnectOptions {
     /// The address of the local interface to leave by.
     pub fn local_host(self, host: &str) -> Self {
         Self { local_host: Some(host.into()), ..self }
+    }
+
+    /// Dials only this one of the first rail's IP addresses. A certificate must still have the rail's name.
+    #[doc(hidden)]
+    pub fn pinned_to(self, host: &str) -> Self {
+        Self { pinned_host: Some(host.into()), ..self }
     }
 
     pub(crate) fn with_connection(self, connection: ConnectionOptions) -> Self {

@@ -12,6 +12,7 @@ use tracing::Instrument;
 
 use super::ConnectOptions;
 use super::retry::AttemptLimits;
+use crate::address::host_of;
 use crate::connection::{ConnectionId, Description};
 use crate::control::blocking::{LOOKUPS, ROUTING};
 use crate::control::healing::leads_elsewhere;
@@ -35,11 +36,22 @@ pub async fn connect(
     Ok(id)
 }
 
+/// Every IP address of a host name. The options say for how long to try.
+pub async fn look_up(name: Address, options: ConnectOptions) -> Result<Vec<String>> {
+    let attempt = |_| {
+        let name = name.clone();
+        LOOKUPS.run(move || Ok(name.resolve()?.into_iter().map(host_of).collect()))
+    };
+    options.schedule().run(attempt).await.map_err(|error| error.at(&name))
+}
+
 /// One dial, with all that it needs.
 #[derive(Clone)]
 pub struct Dialler {
     pub control: Arc<SharedControl>,
     pub addresses: Vec<Address>,
+    /// A rail, and the one IP address of its name that is to be dialled.
+    pinned: Option<(usize, Address)>,
     options: Arc<ConnectionOptions>,
     local_host: Option<String>,
     mesh: Option<ListenerId>,
@@ -71,13 +83,24 @@ impl Dialler {
         }
         let (addresses, local_host) = (control.options.with_provider(addresses), options.local_host.clone());
         let lookups = addresses.iter().map(|_| Mutex::default()).collect();
+        let pinned = options.pinned_host.as_deref().map(|host| (0, addresses[0].with_host(host)));
         let options = options.connection.clone().into();
-        Ok(Self { control: control.clone(), addresses, options, local_host, mesh, lookups })
+        Ok(Self { control: control.clone(), addresses, pinned, options, local_host, mesh, lookups })
+    }
+
+    fn destination(&self, rail: usize) -> &Address {
+        self.pinned.as_ref().filter(|(pinned, _)| *pinned == rail).map_or(&self.addresses[rail], |(_, address)| address)
+    }
+
+    /// A mesh dials with its listener's options, whose certificates may have been renewed.
+    fn current_options(&self) -> Arc<ConnectionOptions> {
+        let of_mesh = |mesh| self.control.with(|control| Some(control.listeners.get(mesh)?.options.clone())).ok()?;
+        self.mesh.and_then(of_mesh).unwrap_or_else(|| self.options.clone())
     }
 
     /// Each attempt asks afresh, and takes the first answer to come. So a slow name server still gets one in.
     async fn look_up(&self, rail: usize, limit: Duration) -> Result<Vec<Candidate>> {
-        let (address, local_host) = (self.addresses[rail].clone(), self.local_host.clone());
+        let (address, local_host) = (self.destination(rail).clone(), self.local_host.clone());
         if address.is_ip() && local_host.as_deref().is_none_or(|host| host.parse::<IpAddr>().is_ok()) {
             return candidates(&address, local_host.as_deref());
         }
@@ -132,7 +155,7 @@ impl Dialler {
         limits: AttemptLimits,
     ) -> Result<ConnectionId> {
         let dial = Dial {
-            options: self.options.clone(),
+            options: self.current_options(),
             host: self.addresses[rail].host().into(),
             rail,
             rails: self.addresses.len(),
@@ -141,10 +164,10 @@ impl Dialler {
         };
         let hurried = AttemptLimits { answer: UNANSWERED_TIME, ..limits };
         let limits = if has_another { hurried } else { limits };
-        let all = self.look_up(rail, limits.answer).await.map_err(|error| error.at(&self.addresses[rail]))?;
+        let all = self.look_up(rail, limits.answer).await.map_err(|error| error.at(self.destination(rail)))?;
         let mut ways = Fallback::new(all);
         loop {
-            let candidate = ways.next_way().map_err(|error| error.instead_at(&self.addresses[rail]))?;
+            let candidate = ways.next_way().map_err(|error| error.instead_at(self.destination(rail)))?;
             match self.dial(candidate.clone(), &dial, if ways.has_another() { hurried } else { limits }).await {
                 Ok(id) => return Ok(id),
                 Err(error) => {
@@ -183,14 +206,17 @@ impl Dialler {
             return Ok(self.clone());
         }
         let addresses = vec![description.remote.clone().with_provider(&description.transport); rails];
-        Ok(Self { lookups: addresses.iter().map(|_| Mutex::default()).collect(), addresses, ..self.clone() })
+        Ok(Self {
+            lookups: addresses.iter().map(|_| Mutex::default()).collect(),
+            addresses,
+            pinned: None,
+            ..self.clone()
+        })
     }
 
-    /// The same dial, with another address for one rail.
-    pub fn with_address(&self, rail: usize, address: Address) -> Self {
-        let mut dialler = self.clone();
-        dialler.addresses[rail] = address;
-        dialler
+    /// This dial with one rail pinned to an IP address, or with `None`, free to try every address of its name.
+    pub fn with_pin(&self, rail: usize, address: Option<Address>) -> Self {
+        Self { pinned: address.map(|address| (rail, address)), ..self.clone() }
     }
 
     /// Opens all rails but the first, side by side. Returns those that failed, or an error if one leads to another peer.
@@ -221,6 +247,6 @@ impl Dialler {
         attempt: impl Fn(AttemptLimits) -> F,
     ) -> Result<T> {
         let span = tracing::debug_span!("connect", address = %self.addresses[0]);
-        options.schedule().run(attempt).instrument(span).await.map_err(|error| error.at(&self.addresses[0]))
+        options.schedule().run(attempt).instrument(span).await.map_err(|error| error.at(self.destination(0)))
     }
 }

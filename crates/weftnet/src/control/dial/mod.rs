@@ -8,7 +8,7 @@ mod redialling;
 mod retry;
 
 pub use connect_options::{ConnectOptions, DIAL_TIMEOUT};
-pub use dialling::connect;
+pub use dialling::{connect, look_up};
 pub use members::{SharedDials, reach_member};
 pub use pauses::timeout_while_running;
 pub use retry::Backoff;

@@ -4,12 +4,13 @@ use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
-use super::dialling::Dialler;
+use super::ConnectOptions;
+use super::dialling::{Dialler, look_up};
 use super::retry::{AttemptLimits, Backoff};
-use crate::Result;
 use crate::connection::{ConnectionId, Joining};
 use crate::control::Redial;
 use crate::protocol::RailId;
+use crate::{Address, Result};
 
 /// The kernel repeats a lost request ever more slowly, so a new try finds a path that has come back sooner.
 const LIMITS: AttemptLimits = AttemptLimits { answer: Duration::from_secs(2), handshake: Duration::from_secs(10) };
@@ -76,11 +77,24 @@ impl Dialler {
         }
     }
 
-    /// A name may lead to several hosts, so a rail that has had a link goes back to where that led.
+    /// A name may lead to several hosts, so a rail that has had a link goes back to where that led. If the name no longer has
+    /// that address, the peer has moved or been replaced, and whoever answers to the name now says which.
     async fn redial(&self, id: ConnectionId, rail: RailId) -> Result<bool> {
         let last_address = Joining(&mut self.control.connection(id)?.lock()).last_address_of(rail);
-        let dialler = last_address.map_or_else(|| self.clone(), |address| self.with_address(rail, address));
-        let Err(error) = dialler.open_rail(rail, Some(id), false, LIMITS).await else { return Ok(true) };
+        let join = async |pin| self.with_pin(rail, pin).open_rail(rail, Some(id), false, LIMITS).await;
+        let mut outcome = join(last_address.clone()).await;
+        if let (Err(error), Some(address)) = (&outcome, &last_address)
+            && !error.is_refusal()
+            && self.has_left_name(rail, address).await
+        {
+            outcome = join(None).await;
+        }
+        let Err(error) = outcome else { return Ok(true) };
         self.control.update_and_wake(|control| control.directory.handle_failed_join(id, rail, &error))
+    }
+
+    async fn has_left_name(&self, rail: RailId, address: &Address) -> bool {
+        let (name, options) = (self.addresses[rail].clone(), ConnectOptions::default().timeout(LIMITS.answer));
+        !name.is_ip() && look_up(name, options).await.is_ok_and(|all| all.iter().all(|it| it != address.host()))
     }
 }

@@ -1,4 +1,4 @@
-// `weftnet info`
+// `weftnet info`, with no address
 import { existsSync, readdirSync, readFileSync } from 'node:fs'
 import { printable } from '../common/printable'
 import { fabricInfo } from '../index'
@@ -66,7 +66,7 @@ export function* hostLines(host: Host): Generator<string> {
   }
 }
 
-export function info(asJson: boolean): void {
+export function hostInfo(asJson: boolean): void {
   const host = describeHost()
   console.log(asJson ? JSON.stringify(host) : Array.from(hostLines(host), printable).join('\n'))
 }

@@ -1,0 +1,121 @@
+// Runs a server's middleware around one call.
+//
+// A reply leaves as soon as its method gives it. A failure leaves only when the outermost middleware has settled, so that middleware
+// can put another error in its place.
+import { nothing } from '../common/deadline'
+import { typeError } from '../common/errors'
+import { type Deferred, deferred, warnUnlessObserved } from '../common/promises'
+import type { CallContext } from './call-context'
+import { FailureReason } from './wire'
+
+/**
+ * Runs around every call, outermost first. Throwing refuses the call. `next` settles when the call is over, which for a stream
+ * is after its last item, and rejects with the method's error. The method, and a generator's whole body, run in the async
+ * context in which `next` was called.
+ *
+ * If `next` rejects, the caller gets what the middleware throws, or else the method's error. If `next` resolves, the caller has
+ * been sent its reply already.
+ */
+export type Middleware = (context: CallContext, next: () => Promise<void>) => Promise<void>
+
+export interface InterceptedCall {
+  /** The innermost middleware has called `next`. */
+  runMethod(): void
+  /** The method has stopped, or will never start. */
+  fail(reason: FailureReason, error: unknown): void
+  /** The method still runs. */
+  abort(error: unknown, reason: FailureReason): void
+}
+
+interface Failure {
+  readonly reason: FailureReason
+  readonly error: unknown
+}
+
+function rejected(error: unknown): Promise<void> {
+  const promise = Promise.reject(error)
+  promise.catch(nothing)
+  return promise
+}
+
+export class MiddlewareRun {
+  readonly #call: InterceptedCall
+  readonly #layers: readonly Middleware[]
+  readonly #context: CallContext
+  /** What the innermost `next` has returned. */
+  #callOver: Deferred<void> | undefined
+  #hasSucceeded = false
+  #held: Failure | undefined
+  #aborted: Failure | undefined
+  #hasSettled = false
+
+  constructor(call: InterceptedCall, layers: readonly Middleware[], context: CallContext) {
+    this.#call = call
+    this.#layers = layers
+    this.#context = context
+  }
+
+  start(): void {
+    this.#enter(0).then(
+      () => this.#handleSettled(undefined),
+      (error) => this.#handleSettled({ reason: FailureReason.Threw, error }),
+    )
+  }
+
+  #enter(index: number): Promise<void> {
+    if (index === this.#layers.length) return this.#enterMethod()
+    try {
+      const layer = this.#layers[index]
+      return Promise.resolve(layer(this.#context, () => this.#enter(index + 1)))
+    } catch (error) {
+      return rejected(error)
+    }
+  }
+
+  #enterMethod(): Promise<void> {
+    if (this.#aborted) return rejected(this.#aborted.error)
+    if (this.#callOver) return rejected(typeError('a middleware has called `next` twice, and a method runs only once'))
+    if (this.#hasSettled) return rejected(typeError('a middleware has called `next` after it had returned'))
+    this.#callOver = deferred()
+    this.#call.runMethod()
+    return this.#callOver.promise
+  }
+
+  handleSuccess(): void {
+    this.#hasSucceeded = true
+    this.#callOver?.resolve()
+  }
+
+  handleAbort(reason: FailureReason, error: unknown): void {
+    this.#aborted = { reason, error }
+    this.#rejectNext(error)
+  }
+
+  /** The method has failed. Returns whether middleware is still to see that, and will call `fail` afterwards. */
+  holdFailure(reason: FailureReason, error: unknown): boolean {
+    if (this.#hasSettled || this.#aborted) return false
+    this.#held = { reason, error }
+    this.#rejectNext(error)
+    return true
+  }
+
+  #rejectNext(error: unknown): void {
+    // A caller's cancelling must not end the process, even if a middleware has not awaited `next`.
+    this.#callOver?.promise.catch(nothing)
+    this.#callOver?.reject(error)
+  }
+
+  #handleSettled(thrown: Failure | undefined): void {
+    const held = this.#held
+    this.#hasSettled = true
+    if (held || !this.#callOver) {
+      const failure = thrown && thrown.error !== held?.error ? thrown : (held ?? thrown)
+      const error = failure ? failure.error : typeError('a middleware has returned without calling `next`')
+      this.#call.fail(failure?.reason ?? FailureReason.Threw, error)
+    } else if (thrown && this.#hasSucceeded) {
+      warnUnlessObserved(thrown.error, () => false)
+    } else if (thrown) {
+      this.#call.abort(thrown.error, thrown.reason)
+    }
+  }
+}
