@@ -2,7 +2,7 @@
 import { once } from 'node:events'
 import test from 'ava'
 import { codeOf, freePort, isPending, MiB, numbered, pattern, sleep, until } from '../helpers/fabric.mjs'
-import { collect, cut, dial, feed, follow, managerOf, publish, samePort, serve } from '../helpers/patterns.mjs'
+import { collect, cut, dial, feed, follow, managerOf, metAt, publish, samePort, serve } from '../helpers/patterns.mjs'
 
 const KiB = 1024
 
@@ -150,7 +150,7 @@ test('a full drop subscription holds up nobody, and has an exact gap even if no 
   t.like(publisher.stats().subscribers, [{ delivered: 2, dropped: 8 }])
   subscription.resume()
   await until(() => events.length === 3)
-  t.deepEqual(events, [0, 1, { cause: 'slow', count: 8 }])
+  t.deepEqual(events, [0, 1, { cause: 'slow', count: 8, publisher: metAt(publisher) }])
   subscription.pause()
   await publisher.publish('a', 'next')
   await publisher.publish('a', 'last')
@@ -195,7 +195,7 @@ test('a wait subscription that makes no progress is dropped from, until it has c
   t.regex((await warned)[0].message, /missed 3 messages/)
   t.true(publisher.tryPublish('a', numbered(4, KiB)))
   t.false(publisher.tryPublish('a', numbered(5, KiB)))
-  t.deepEqual((await subscription.receive()).gap, { cause: 'slow', count: 3 })
+  t.deepEqual((await subscription.receive()).gap, { cause: 'slow', count: 3, publisher: metAt(publisher) })
 })
 
 test('a subscriber that leaves or dies never fails a publish', async (t) => {
@@ -236,7 +236,7 @@ test('a message past a subscriber’s maxMessageSize is a gap for it alone', asy
   for (const size of [100, 101, 4]) await publisher.publish('a', numbered(size, size))
   await until(() => events.flat().length === 6)
   t.deepEqual(events, [
-    [100, { cause: 'too-large', count: 1 }, 4],
+    [100, { cause: 'too-large', count: 1, publisher: metAt(publisher) }, 4],
     [100, 101, 4],
   ])
 })
@@ -262,7 +262,8 @@ test('a subscriber redials a lost or restarted publisher and subscribes again, u
   await second.publish('a', numbered(2))
   await second.close({ end: true })
   await until(() => events.includes('close'))
-  t.deepEqual(events, [{ cause: 'disconnected' }, 1, { cause: 'disconnected' }, 2, 'close'])
+  const gap = { cause: 'disconnected', publisher: metAt(first) }
+  t.deepEqual(events, [gap, 1, gap, 2, 'close'])
   const third = await publish(t, {}, samePort(first))
   await sleep(100)
   t.deepEqual(third.stats().subscribers, [])

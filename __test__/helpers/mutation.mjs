@@ -123,6 +123,8 @@ export function converse(name, frames) {
     tryPack: () => true,
     setPaused: never,
     cork: never,
+    soon: never,
+    arrivedAt: CLOCK.now(),
     checkEnded: never,
     pause: never,
     close: never,

@@ -1,6 +1,6 @@
 // Opens the two ends of a pattern, which are torn down with the test.
 import { ConnectionManager, Publisher, RpcClient, RpcServer, Subscriber } from 'weftnet'
-import { freePort } from './fabric.mjs'
+import { fabricProvider, freePort } from './fabric.mjs'
 
 const managers = new WeakMap()
 
@@ -38,6 +38,9 @@ export async function feed(t, listening, dialling) {
 
 /** Where a closed server or publisher listened, for another to take its place. */
 export const samePort = ({ address }) => freePort.replace(/:0$/, `:${address.port}`)
+
+/** The address by which its diallers know a server or publisher. */
+export const metAt = ({ address }) => ({ ...address, provider: fabricProvider })
 
 /** A promise with its `open`. */
 export function gate() {

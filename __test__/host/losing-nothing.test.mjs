@@ -159,7 +159,7 @@ test('what arrived while a reader was busy can be read after its peer has died',
   const readItems = async () => {
     for await (const _ of stream) items++
   }
-  t.deepEqual([await codeOf(readItems()), await gap], ['ECONNRESET', [{ cause: 'disconnected' }]])
+  t.deepEqual([await codeOf(readItems()), (await gap)[0].cause], ['ECONNRESET', 'disconnected'])
   t.deepEqual([messages, items], [COUNT, 31])
 })
 

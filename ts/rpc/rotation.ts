@@ -84,9 +84,10 @@ export class Rotation<Server extends Candidate> {
   /** `underWay` is the number of calls that all servers have. */
   choose(call: ClientCall, underWay: number): Server | undefined {
     if (this.#penalties.size > 0) this.#dropOldPenalties(underWay)
-    const chosen = this.#leastLoaded(call, true)
+    const first = this.#lastChosen + 1
+    const chosen = this.#leastLoaded(call, first, true)
     if (chosen && !chosen.isCutOff) return chosen
-    return this.#heedsRests ? chosen : this.#leastLoaded(call, false)
+    return this.#heedsRests ? chosen : this.#leastLoaded(call, first, false)
   }
 
   /** Whether a call to some method could be given to a server. */
@@ -106,9 +107,8 @@ export class Rotation<Server extends Candidate> {
     return true
   }
 
-  #leastLoaded(call: ClientCall, heedsRests: boolean): Server | undefined {
+  #leastLoaded(call: ClientCall, first: number, heedsRests: boolean): Server | undefined {
     const servers = this.#candidates
-    const first = this.#lastChosen + 1
     let best: Server | undefined
     let bestLoad = Infinity
     for (let step = 0, compared = 0; step < servers.length && compared < MOST_COMPARED && bestLoad > 0; step++) {

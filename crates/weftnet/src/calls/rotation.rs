@@ -95,8 +95,10 @@ impl Rotation {
     ) -> Option<SessionId> {
         self.drop_old_penalties(under_way);
         let chosen = self.least_loaded(sessions, call, Some(now));
-        let is_final = chosen.is_some_and(|id| !sessions[id].is_cut_off()) || self.heeds_rests(sessions, now);
-        if is_final { chosen } else { self.least_loaded(sessions, call, None) }
+        let is_up = chosen.is_some_and(|index| !sessions[self.candidates()[index]].is_cut_off());
+        self.last_chosen =
+            if is_up || self.heeds_rests(sessions, now) { chosen } else { self.least_loaded(sessions, call, None) }?;
+        Some(self.candidates()[self.last_chosen])
     }
 
     /// Whether a call to some method could be given to a server.
@@ -121,8 +123,8 @@ impl Rotation {
         self.standings[id].as_ref()?.rest_end(now)
     }
 
-    /// With `now`, it passes over the servers that rest at that time.
-    fn least_loaded(&mut self, sessions: &Slab<Session>, call: &NewCall, now: Option<Instant>) -> Option<SessionId> {
+    /// Returns an index among the candidates. With `now`, it passes over the servers that rest at that time.
+    fn least_loaded(&self, sessions: &Slab<Session>, call: &NewCall, now: Option<Instant>) -> Option<usize> {
         let (candidates, mut compared) = (self.candidates(), 0);
         let mut best: Option<(usize, usize)> = None;
         for index in (1..=candidates.len()).map(|step| (self.last_chosen + step) % candidates.len()) {
@@ -137,10 +139,7 @@ impl Rotation {
                 break;
             }
         }
-        let (index, _) = best?;
-        let id = candidates[index];
-        self.last_chosen = index;
-        Some(id)
+        best.map(|(index, _)| index)
     }
 
     fn drop_old_penalties(&mut self, under_way: usize) {
