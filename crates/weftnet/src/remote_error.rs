@@ -95,6 +95,12 @@ impl fmt::Display for RemoteError {
 fn of_own_error(error: &dyn Any) -> Option<RemoteError> {
     type Plain = dyn std::error::Error;
     type Shared = dyn std::error::Error + Send + Sync;
+    if let Some(wrapper) = error.downcast_ref::<anyhow::Error>()
+        && let Some(given) = wrapper.downcast_ref::<RemoteError>()
+    {
+        // anyhow finds it beneath a context too, and then prints that context in its place.
+        return (wrapper.to_string() == given.to_string()).then(|| given.clone());
+    }
     let own: &Error = (error.downcast_ref())
         .or_else(|| error.downcast_ref::<Box<Plain>>()?.downcast_ref())
         .or_else(|| error.downcast_ref::<Box<Shared>>()?.downcast_ref())
