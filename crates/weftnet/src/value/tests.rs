@@ -200,7 +200,7 @@ fn an_array_shares_an_aligned_message_and_copies_any_other() {
     assert!(message.as_ptr_range().contains(&shared.as_ptr().cast()));
     let (_, copied): (u8, Array<f64>) = decode(Bytes::from([&[0], &message[..]].concat()).slice(1..)).unwrap();
     assert_eq!(copied, shared);
-    assert!(serde_json::to_string(&shared).is_err());
+    assert_eq!(serde_json::to_value(&shared).unwrap(), serde_json::json!(vec![0.5; 1000]));
 }
 
 #[test]

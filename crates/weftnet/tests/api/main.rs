@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod adapters;
+mod arrays;
 mod blocking;
 mod busy_polling;
 mod cancelling;
@@ -10,6 +11,7 @@ mod closing;
 #[path = "../common/mod.rs"]
 mod common;
 mod errors;
+mod feeds;
 mod holding_requests;
 mod listening;
 mod losing_nothing;
@@ -17,9 +19,30 @@ mod process;
 mod receiving;
 mod relay;
 mod sending;
+mod services;
 mod several_peers;
+mod spreading;
 
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
 use weftnet::{Connection, ConnectionOptions};
+
+/// Only a test that has failed waits so long.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+async fn in_time<T>(future: impl Future<Output = T>) -> T {
+    timeout(PATIENCE, future).await.unwrap()
+}
+
+async fn until(is_reached: impl Fn() -> bool) {
+    in_time(async {
+        while !is_reached() {
+            sleep(Duration::from_millis(2)).await;
+        }
+    })
+    .await;
+}
 
 /// The dialler's window is full of one message, which is `[0; 900]`.
 async fn pair_with_full_window() -> (Connection, Connection) {
