@@ -3,7 +3,10 @@
 //! Usage: `weftnet-interop connection|mesh [ADDRESS...]`. With no address it listens, and prints where.
 //!
 //! `weftnet-interop values [ADDRESS]` is the server of `__test__/host/values.test.mjs`. It passes some calls on to the address.
+//!
+//! `weftnet-interop services ROLE [ADDRESS...]` has the roles of `__test__/host/interop-services.test.mjs`.
 
+mod services;
 mod trees;
 mod values;
 
@@ -102,10 +105,12 @@ fn announce(addresses: &[Address]) {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Outcome {
     let words: Vec<String> = std::env::args().skip(1).collect();
-    let (kind, to) = words.split_first().ok_or("usage: weftnet-interop connection|mesh|values [ADDRESS...]")?;
+    let (kind, to) =
+        words.split_first().ok_or("usage: weftnet-interop connection|mesh|values|services [ADDRESS...]")?;
     let manager = Manager::new(Default::default())?;
     let options = ConnectionOptions::default().secret("the same in both languages").metadata("interop");
     match (kind.as_str(), to) {
+        ("services", _) => services::run(&manager, to).await,
         ("values", _) => values::serve(&manager, to).await,
         ("mesh", []) => {
             let mesh = Mesh::listen(&manager, RAILS[0], options).await?;
