@@ -14,6 +14,9 @@ use crate::error::{check_range, closed};
 use crate::protocol::{MAX_MESSAGE, Pattern, Ticket};
 use crate::{Batch, Buffers, Connection, ConnectionOptions, Error, ErrorKind, Protocol, Result};
 
+/// A batch, and when it reached this host if its connection carries calls.
+type DatedBatch = (Batch, Option<Instant>);
+
 /// One connection's part of the rules.
 pub trait Session: Send + Sync + 'static {
     /// Whether most frames that arrive lead to a frame in return.
@@ -101,7 +104,7 @@ impl Carrier {
     }
 
     /// Passes the connection's news on. Returns `None` to wait, and otherwise the next batch if there is to be one.
-    fn look(&self, session: &impl Session) -> Result<Option<Option<(Batch, Option<Instant>)>>> {
+    fn look(&self, session: &impl Session) -> Result<Option<Option<DatedBatch>>> {
         let link = &*self.link;
         let (news, is_closed, arrived_at) = {
             let connection = &mut *link.connection.shared().lock();

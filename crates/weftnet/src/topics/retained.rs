@@ -50,8 +50,9 @@ impl RetainedMessages {
 
     /// Oldest first, and each once.
     pub fn matching(&self, filters: &[TopicFilter]) -> Vec<(&Topic, &Bytes)> {
-        let exact = |filter| if let &TopicFilter::Topic(ref topic) = filter { Some(topic) } else { None };
-        if let Some(topics) = filters.iter().map(exact).collect::<Option<Vec<_>>>() {
+        let exact =
+            filters.iter().map(|filter| if let TopicFilter::Topic(topic) = filter { Some(topic) } else { None });
+        if let Some(topics) = exact.collect::<Option<Vec<_>>>() {
             return in_order(topics.into_iter().filter_map(|topic| self.by_topic.get_key_value(topic)));
         }
         let mut routes = Routes::default();
