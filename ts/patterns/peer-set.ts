@@ -20,6 +20,9 @@ import { NameWatch } from './name-watch'
 import type { CheckedRails, PatternOptions } from './options'
 import { Redialler } from './redialler'
 
+/** So many peers that have been left out are remembered. Those that connected longest ago are forgotten first. */
+const MOST_LEFT_OUT = 1000
+
 /** A server or publisher, across its connections. */
 export interface Peer {
   address: Address
@@ -84,7 +87,7 @@ export class PeerSet {
   readonly #options: PatternOptions
   readonly #owner: PeerSetOwner
   readonly #entries = new Map<string, Entry>()
-  /** The peers that the last change has left out are still here, so that each is known again under another address. */
+  /** Peers that have been left out stay here, so that each is known again when it returns, under any address. */
   readonly #byListener = new Map<string, Peer>()
 
   constructor(options: PatternOptions, owner: PeerSetOwner) {
@@ -178,8 +181,8 @@ export class PeerSet {
   }
 
   #forgetLeftOut(): void {
-    for (const [listener, { destinations }] of this.#byListener)
-      if (destinations.size === 0) this.#byListener.delete(listener)
+    const leftOut = [...this.#byListener].filter(([, { destinations }]) => destinations.size === 0)
+    for (const [listener] of leftOut.slice(0, -MOST_LEFT_OUT)) this.#byListener.delete(listener)
   }
 
   #handleFailure(entry: Entry, attempter: Attempter, error: Error): void {

@@ -53,7 +53,7 @@ export class DeliveryReader {
   length = 0
   tag = 0
   charge = 0
-  /** When the last delivery that it has taken reached this host. It is known only on a connection that carries calls. */
+  /** When the last delivery that it has taken reached this host, or 0. It is known only on a connection that carries calls. */
   arrivedAt = 0
   /** How many messages it has given. */
   count = 0
@@ -273,7 +273,7 @@ export class DeliveryReader {
     if (kind === DeliveryKind.Nothing) return undefined
     const length = results[Slot.DeliveryLength]
     const ageMs = results[Slot.DeliveryAgeNanoseconds] / 1e6
-    if (ageMs > 0) this.arrivedAt = now() - ageMs
+    this.arrivedAt = ageMs > 0 ? now() - ageMs : 0
     if (memory) this.#driver.hasNewExternalBuffers = true
     else if (kind !== DeliveryKind.Placed) slab.keep(length)
     return {

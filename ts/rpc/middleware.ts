@@ -14,7 +14,8 @@ import { FailureReason } from './wire'
  * context in which `next` was called.
  *
  * If `next` rejects, the caller gets what the middleware throws, or else the method's error. If `next` resolves, the caller has
- * been sent its reply already.
+ * been sent its reply already. A throw while the method runs aborts the method's `signal`. Under `maxConcurrentCalls`, the caller
+ * then hears of it when the method has stopped.
  */
 export type Middleware = (context: CallContext, next: () => Promise<void>) => Promise<void>
 
@@ -30,12 +31,6 @@ export interface InterceptedCall {
 interface Failure {
   readonly reason: FailureReason
   readonly error: unknown
-}
-
-function rejected(error: unknown): Promise<void> {
-  const promise = Promise.reject(error)
-  promise.catch(nothing)
-  return promise
 }
 
 export class MiddlewareRun {
@@ -63,19 +58,26 @@ export class MiddlewareRun {
   }
 
   #enter(index: number): Promise<void> {
-    if (index === this.#layers.length) return this.#enterMethod()
     try {
+      if (index === this.#layers.length) return this.#enterMethod()
       const layer = this.#layers[index]
-      return Promise.resolve(layer(this.#context, () => this.#enter(index + 1)))
+      return Promise.resolve(layer(this.#context, () => this.#next(index + 1)))
     } catch (error) {
-      return rejected(error)
+      return Promise.reject(error)
     }
   }
 
+  /** A caller can make this reject while its middleware awaits something else. That must not end the process. */
+  #next(index: number): Promise<void> {
+    const inner = this.#enter(index)
+    if (inner !== this.#callOver?.promise) inner.catch(nothing)
+    return inner
+  }
+
   #enterMethod(): Promise<void> {
-    if (this.#aborted) return rejected(this.#aborted.error)
-    if (this.#callOver) return rejected(typeError('a middleware has called `next` twice, and a method runs only once'))
-    if (this.#hasSettled) return rejected(typeError('a middleware has called `next` after it had returned'))
+    if (this.#aborted) throw this.#aborted.error
+    if (this.#callOver) throw typeError('a middleware has called `next` twice, and a method runs only once')
+    if (this.#hasSettled) throw typeError('a middleware has called `next` after it had returned')
     this.#callOver = deferred()
     this.#call.runMethod()
     return this.#callOver.promise
@@ -100,7 +102,7 @@ export class MiddlewareRun {
   }
 
   #rejectNext(error: unknown): void {
-    // A caller's cancelling must not end the process, even if a middleware has not awaited `next`.
+    // As in `#next`, but only a call that fails pays for it.
     this.#callOver?.promise.catch(nothing)
     this.#callOver?.reject(error)
   }

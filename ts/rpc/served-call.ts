@@ -92,7 +92,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     expect(this.#valueStart <= frame.length, 'a frame is cut short')
     expect(frame.length - this.#valueStart <= largestValue(host.maxBytes), 'a request is too large')
     this.#expectsStream = (flags & CallFlag.ExpectsStream) !== 0
-    this.#expiresAt = timeoutMs === 0 ? Infinity : channel.link.arrivedAt + timeoutMs
+    this.#expiresAt = timeoutMs === 0 ? Infinity : (channel.link.arrivedAt || host.clock.now()) + timeoutMs
     this.#requestItems = flags & CallFlag.StreamsRequest ? new ItemReceiver(this, host.itemBudget) : undefined
     channel.lane = laneOf(method.id, this.#expectsStream || this.#requestItems !== undefined)
   }

@@ -115,7 +115,8 @@ export class Dispatcher implements Feed {
    * message, or can read it where it is staged.
    */
   #deliver(route: Route<RemoteSubscription>, body: Body, retains: boolean): void {
-    if (retains) this.retained.keep(route.topic, body)
+    const { topic } = route
+    const retained = retains ? RetainedMessages.copyOf(body) : undefined
     let copy: Body | undefined
     for (const subscription of this.routes.subscriptionsOf(route)) {
       if (body.lent.length === 0 || subscription.takesLent) {
@@ -126,6 +127,8 @@ export class Dispatcher implements Feed {
       }
     }
     copy?.release()
+    // A subscription may have been owed the message that this one replaces.
+    if (retained) this.retained.keep(topic, retained)
   }
 
   handleRoom(subscription: RemoteSubscription): void {

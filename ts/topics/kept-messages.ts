@@ -1,8 +1,8 @@
-// What a publisher keeps for a subscription that has no room: at most one message of each topic. A subscription that is waited for
-// has only its retained messages here.
+// What a publisher keeps for a subscription that has no room and is not waited for: at most one message of each topic.
 
 import type { Body } from '../channels/body'
 import { Heap, type HeapItem } from '../common/heap'
+import { Queue, type QueueEntry } from '../common/queue'
 import type { Topic } from './types'
 import { admits, costOfMessage, MOST_KEPT_BYTES, MOST_KEPT_TOPICS } from './wire'
 
@@ -28,8 +28,9 @@ export interface KeptTotals {
 
 export class KeptMessages {
   readonly #totals: KeptTotals
-  /** Oldest first. */
-  readonly #byTopic = new Map<Topic, KeptMessage>()
+  readonly #byTopic = new Map<Topic, QueueEntry<KeptMessage>>()
+  /** Finding the first entry of a Map takes time for each that has been deleted before it. */
+  readonly #oldestFirst = new Queue<KeptMessage>()
   /** The first is the message whose topic has gone without for the shortest time. */
   readonly #leastStarved = new Heap<KeptMessage>()
   #bytes = 0
@@ -45,8 +46,8 @@ export class KeptMessages {
     return this.#byTopic.size
   }
 
-  values(): Iterable<KeptMessage> {
-    return this.#byTopic.values()
+  get oldest(): KeptMessage | undefined {
+    return this.#oldestFirst.first?.value
   }
 
   /** For 'latest'. The message takes the place of its topic's last one. */
@@ -99,14 +100,16 @@ export class KeptMessages {
     const [cost, totals] = [costOfMessage(message.body.length), this.#totals]
     if (totals.messages >= MOST_KEPT_TOPICS || !admits(MOST_KEPT_BYTES, totals.bytes, cost)) return
     message.body.hold()
-    this.#byTopic.set(message.topic, message)
+    this.#byTopic.set(message.topic, this.#oldestFirst.push(message))
     this.#leastStarved.push(message)
     this.#count(cost, 1)
   }
 
   remove(topic: Topic): void {
-    const message = this.#byTopic.get(topic)
-    if (!message) return
+    const entry = this.#byTopic.get(topic)
+    if (!entry) return
+    const message = entry.value
+    this.#oldestFirst.remove(entry)
     this.#byTopic.delete(topic)
     this.#leastStarved.remove(message)
     this.#count(-costOfMessage(message.body.length), -1)

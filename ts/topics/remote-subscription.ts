@@ -7,7 +7,7 @@ import { expect, u64 } from '../channels/wire'
 import type { Clock } from '../common/clock'
 import { Heap, type HeapItem } from '../common/heap'
 import { KeptMessages, type KeptTotals } from './kept-messages'
-import type { RetainedMessages } from './retained'
+import type { RetainedMessage, RetainedMessages } from './retained'
 import type { Route, Routes } from './routes'
 import type { Topic, TopicFilter } from './types'
 import {
@@ -93,6 +93,9 @@ export class RemoteSubscription {
   /** The length of the message that it has turned away, until it has room for that. */
   #refusedLength: number | undefined
   readonly #kept: KeptMessages
+  /** The next retained message that it has yet to be offered, and those after it. */
+  #owed: RetainedMessage | undefined
+  #laterOwed: Iterator<RetainedMessage, undefined> | undefined
   /** A bit for each topic id that it has been told. */
   #named = new Uint8Array(0)
   #epoch = 0
@@ -130,11 +133,15 @@ export class RemoteSubscription {
     return !isBackedUp && admits(this.#window, this.#sent - this.#read, costOfMessage(length))
   }
 
+  get #isBehind(): boolean {
+    return this.#owed !== undefined || this.#kept.size > 0
+  }
+
   /** Whether a publish with this place in the order of calls has to wait for it. */
   holdsUp(length: number, order: number): boolean {
     if (!this.isWaitedFor || !this.#accepts(length)) return false
     const first = this.blocked.first
-    return (first !== undefined && first.order < order) || this.#kept.size > 0 || !this.#hasRoom(length)
+    return (first !== undefined && first.order < order) || this.#isBehind || !this.#hasRoom(length)
   }
 
   /** A publish is waiting for it, or has been turned away. */
@@ -166,33 +173,53 @@ export class RemoteSubscription {
     this.#sendFrame(TopicKind.Stalled, 0)
   }
 
-  /** Offers it the retained messages. Those that have no room are kept, and go before any other. */
+  /** From now on it is owed the retained messages, which go as it has room, and before any other. */
   start(): void {
-    const { retained, routes } = this.#feed
-    for (const { topic, data } of retained.matching(this.filters)) {
-      const body = new Body([data])
-      this.offer(routes.find(topic), body, true)
-      body.release()
-    }
+    this.#laterOwed = this.#feed.retained.matching(this.filters)
+    this.#owed = this.#laterOwed.next().value
+    this.#payOwed((length) => this.#hasRoom(length))
+  }
+
+  #payOwed(mayGo: (length: number) => boolean): void {
+    while (this.#owed && (!this.#accepts(this.#owed.data.length) || mayGo(this.#owed.data.length)))
+      this.#offerOwed(true)
+    if (this.#owed) this.#stall()
+  }
+
+  /** A message that does not wait is about to follow what is owed, and may replace some of it at the publisher. */
+  #keepOwed(): void {
+    while (this.#owed) this.#offerOwed(false)
+  }
+
+  #offerOwed(sends: boolean): void {
+    const { topic, data } = this.#owed as RetainedMessage
+    const body = new Body([data])
+    this.#owed = this.#laterOwed?.next().value
+    // A lookup can begin a new epoch, so none is made while a publish holds its route.
+    if (sends && this.#accepts(data.length))
+      this.#send(this.#feed.routes.find(topic), body, this.#offered++, this.#tooLarge)
+    else this.#keepOrDrop(topic, body, true)
+    body.release()
   }
 
   /**
    * Sends a message, or keeps or drops it if there is no room. If it is waited for, the publish has found room already,
    * and its other subscriptions must not take that away.
    */
-  offer(route: Route<RemoteSubscription>, body: Body, isRetained = false): void {
-    const number = this.#offered++
-    const kept = this.#kept
-    const isAccepted = this.#accepts(body.length)
-    if (isAccepted && ((this.isWaitedFor && !isRetained) || (kept.size === 0 && this.#hasRoom(body.length)))) {
-      this.#send(route, body, number, this.#tooLarge)
-      return
-    }
+  offer(route: Route<RemoteSubscription>, body: Body): void {
+    if (this.#owed && !this.isWaitedFor) this.#keepOwed()
+    const mayGo = this.isWaitedFor || (this.#kept.size === 0 && this.#hasRoom(body.length))
+    if (mayGo && this.#accepts(body.length)) this.#send(route, body, this.#offered++, this.#tooLarge)
+    else this.#keepOrDrop(route.topic, body, false)
+  }
+
+  #keepOrDrop(topic: Topic, body: Body, isRetained: boolean): void {
+    const [number, kept] = [this.#offered++, this.#kept]
     const [keptBefore, position] = [kept.size, { number, tooLarge: this.#tooLarge }]
-    if (!isAccepted) this.#tooLarge++
-    else if (isRetained) kept.keepRetained(route.topic, body, position)
-    else if (this.policy === 'latest') kept.keepNewest(route.topic, body, position)
-    else if (this.policy === 'drop') kept.keepIfStarved(route.topic, body, position, this.#window)
+    if (!this.#accepts(body.length)) this.#tooLarge++
+    else if (isRetained) kept.keepRetained(topic, body, position)
+    else if (this.policy === 'latest') kept.keepNewest(topic, body, position)
+    else if (this.policy === 'drop') kept.keepIfStarved(topic, body, position, this.#window)
     this.#subscriber.dropped += keptBefore + 1 - kept.size
     this.#sentAtLastDrop = this.#sent
     this.#stall()
@@ -202,6 +229,7 @@ export class RemoteSubscription {
   isClearFor(route: Route<RemoteSubscription>, length: number): boolean {
     return (
       this.#offered === this.#told &&
+      this.#owed === undefined &&
       this.#outbox.queuedBytes === 0 &&
       admits(this.#window, this.#sent - this.#read, costOfMessage(length)) &&
       this.#accepts(length) &&
@@ -272,6 +300,7 @@ export class RemoteSubscription {
   /** There may be room now. It sends what it has kept, or else says what has been missed. */
   catchUp(): void {
     this.endHoldingUpIfRoom()
+    if (this.#owed) this.#payOwed((length) => this.#hasRoom(length))
     if (this.policy !== 'latest') this.#sendKept(({ length }) => this.#hasRoom(length))
     else if (this.#kept.size > 0 && this.#hasRoomForRound()) this.#sendKept(() => true)
     if (this.#kept.size === 0) this.#reportGapBefore(this.#offered, this.#tooLarge)
@@ -287,8 +316,8 @@ export class RemoteSubscription {
   }
 
   #sendKept(mayGo: (body: Body) => boolean): void {
-    for (const { topic, body, number, tooLarge } of this.#kept.values()) {
-      if (!mayGo(body)) return
+    for (let oldest = this.#kept.oldest; oldest && mayGo(oldest.body); oldest = this.#kept.oldest) {
+      const { topic, body, number, tooLarge } = oldest
       this.#send(this.#feed.routes.find(topic), body, number, tooLarge)
       this.#kept.remove(topic)
     }
@@ -296,12 +325,13 @@ export class RemoteSubscription {
 
   /** The publisher is closing, and does not wait for the reader. */
   flush(): void {
-    const widens = this.policy === 'wait' && this.#kept.size > 0
-    const window = this.#window + MOST_RETAINED_BYTES
+    const widens = this.policy === 'wait' && this.#isBehind
+    const fits = (length: number) =>
+      admits(this.#window + MOST_RETAINED_BYTES, this.#sent - this.#read, costOfMessage(length))
     if (widens) this.#sendFrame(TopicKind.Widen, 0)
-    this.#sendKept(({ length }) =>
-      widens ? admits(window, this.#sent - this.#read, costOfMessage(length)) : this.policy === 'latest',
-    )
+    if (widens) this.#payOwed(fits)
+    this.#keepOwed()
+    this.#sendKept(({ length }) => (widens ? fits(length) : this.policy === 'latest'))
     this.#subscriber.dropped += this.#kept.size
     this.#kept.clear()
     this.#reportGapBefore(this.#offered, this.#tooLarge)
@@ -311,6 +341,7 @@ export class RemoteSubscription {
   /** Call `handleRoom` afterwards, once every subscription that ends with it has been closed. */
   close(): void {
     this.stopWaitingFor()
+    this.#owed = this.#laterOwed = undefined
     this.#kept.clear()
     this.#feed.routes.remove(this, this.filters)
   }

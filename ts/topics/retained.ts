@@ -28,12 +28,15 @@ export class RetainedMessages {
     return isFull ? `${MOST_RETAINED_TOPICS} topics have a retained message` : undefined
   }
 
-  /** The body must not be staged. The copy has memory of its own. In staged or pooled memory, it would pin all that lies around it. */
-  keep(topic: Topic, body: Body): void {
-    const data = gather(
-      body.parts.filter(({ length }) => length > 0),
-      Buffer.allocUnsafeSlow(body.length),
+  /** A copy with memory of its own. In staged or pooled memory, it would pin all that lies around it. The body must not be staged. */
+  static copyOf({ parts, length }: Body): Uint8Array {
+    return gather(
+      parts.filter((part) => part.length > 0),
+      Buffer.allocUnsafeSlow(length),
     )
+  }
+
+  keep(topic: Topic, data: Uint8Array): void {
     this.forget(topic)
     this.#byTopic.set(topic, { topic, data, order: this.#nextOrder++ })
     this.#bytes += costOfMessage(data.length)
@@ -50,15 +53,20 @@ export class RetainedMessages {
     return this.#byTopic.values()
   }
 
-  /** Oldest first, and each once. */
-  matching(filters: readonly TopicFilter[]): RetainedMessage[] {
-    if (this.#byTopic.size === 0) return []
-    if (filters.every((filter) => typeof filter !== 'object')) {
-      const messages = [...new Set(filters)].flatMap((topic) => this.#byTopic.get(topic) ?? [])
-      return messages.sort((first, second) => first.order - second.order)
-    }
+  /** Oldest first, and each once. It reads the messages as it goes, so a subscription that is behind costs no memory for them. */
+  matching(filters: readonly TopicFilter[]): Iterator<RetainedMessage, undefined> {
+    if (this.#byTopic.size > 0 && filters.some((filter) => typeof filter === 'object'))
+      return this.#scan(filters, this.#nextOrder)
+    const messages = [...new Set(filters)].flatMap((topic) => this.#byTopic.get(topic as Topic) ?? [])
+    return messages.sort((first, second) => first.order - second.order).values()
+  }
+
+  *#scan(filters: readonly TopicFilter[], beforeOrder: number): Generator<RetainedMessage, undefined> {
     const routes = new Routes<true>()
     routes.add(true, filters)
-    return [...this.all()].filter(({ topic }) => routes.matching(topic).length > 0)
+    for (const message of this.all()) {
+      if (message.order >= beforeOrder) return
+      if (routes.matching(message.topic).length > 0) yield message
+    }
   }
 }
