@@ -21,6 +21,9 @@ use crate::error::closed;
 use crate::topics::LeavingCause;
 use crate::{Address, Error};
 
+/// So many peers that have been left out are remembered. Those that were listed longest ago are forgotten first.
+const MOST_LEFT_OUT: usize = 1000;
+
 /// Never used twice, and in the order in which the peers were listed.
 pub type PeerId = u64;
 
@@ -122,7 +125,7 @@ pub struct PeerStatus<State> {
 pub struct PeerTable<Owner: PeerOwner> {
     owner: Arc<Owner>,
     entries: HashMap<EntryKey, Entry>,
-    /// The peers that the last change has left out are still here, so that each is known again under another address.
+    /// Peers that have been left out stay here, so that each is known again when it returns, under any address.
     peers: BTreeMap<PeerId, Peer<Owner::State>>,
     by_listener: HashMap<u64, PeerId>,
     next_id: PeerId,
@@ -196,12 +199,16 @@ impl<Owner: PeerOwner> PeerTable<Owner> {
     }
 
     fn forget_left_out(&mut self) {
+        let can_return = |peer: &Peer<_>| peer.destinations.is_empty() && peer.listener.is_some();
+        let mut excess = self.peers.values().filter(|peer| can_return(peer)).count().saturating_sub(MOST_LEFT_OUT);
         self.peers.retain(|_, peer| {
-            if peer.destinations.is_empty() {
+            let is_kept = if can_return(peer) { excess == 0 } else { !peer.destinations.is_empty() };
+            if !is_kept {
+                excess -= usize::from(can_return(peer));
                 peer.listener.and_then(|listener| self.by_listener.remove(&listener));
                 self.owner.forget_peer(&peer.state);
             }
-            !peer.destinations.is_empty()
+            is_kept
         });
     }
 

@@ -6,6 +6,7 @@ use std::time::Instant;
 use slab::Slab;
 
 use super::remote_subscription::RemoteSubscription;
+use super::retained::RetainedMessages;
 use super::routes::Route;
 use super::subscriber::Subscriber;
 use super::{PublishId, Topic};
@@ -16,6 +17,8 @@ use crate::memory::Staging;
 pub struct Audience {
     pub(super) subscribers: Slab<Subscriber>,
     pub(super) subscriptions: Slab<RemoteSubscription>,
+    /// What a new subscription is owed.
+    pub(super) retained: RetainedMessages,
     /// Where a large message is copied to, once for all of its subscribers.
     pub staging: Arc<Staging>,
 }
@@ -65,7 +68,7 @@ impl Audience {
             } else {
                 body
             };
-            subscription.offer(subscriber, topic, route.topic_id, body, false);
+            subscription.offer(subscriber, topic, route.topic_id, body, &self.retained);
         }
     }
 }

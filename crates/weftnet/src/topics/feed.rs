@@ -10,7 +10,6 @@ use rustc_hash::FxHashMap;
 
 use super::audience::Audience;
 use super::remote_subscription::RemoteSubscription;
-use super::retained::RetainedMessages;
 use super::routes::{Route, Routes};
 use super::subscriber::{State, Subscriber, SubscriberStats};
 use super::watch::{Finding, LinkProgress};
@@ -56,7 +55,6 @@ pub struct Feed {
     slow_timeout: Option<Duration>,
     routes: Routes,
     pub audience: Audience,
-    retained: RetainedMessages,
     /// The publishes that have waited, and have then found no room among the retained messages.
     refused: FxHashMap<PublishId, Error>,
     waiting: FxHashMap<PublishId, WaitingPublish>,
@@ -139,11 +137,11 @@ impl Feed {
         now: Instant,
     ) -> Result<Option<PublishId>> {
         if retains {
-            self.retained.check_room(&topic, body.len())?;
+            self.audience.retained.check_room(&topic, body.len())?;
         }
         let is_published = self.try_publish(&topic, body, || now)?;
         if is_published {
-            retains.then(|| self.retained.keep(&topic, body.to_body().to_bytes()));
+            retains.then(|| self.audience.retained.keep(&topic, body.to_body().to_bytes()));
             return Ok(None);
         }
         if self.waiting.len() >= MOST_WAITING {
@@ -171,7 +169,7 @@ impl Feed {
 
     /// Drops a topic's retained message. A publish that was made before this call retains nothing, even if it still waits.
     pub fn forget(&mut self, topic: &Topic) {
-        self.retained.forget(topic);
+        self.audience.retained.forget(topic);
         for id in self.waiting_by_topic.get(topic).into_iter().flatten() {
             self.waiting.entry(*id).and_modify(|publish| publish.retains = false);
         }
@@ -236,14 +234,13 @@ impl Feed {
                 continue;
             }
             let Some(WaitingPublish { topic, body, retains, .. }) = self.take_waiting(id) else { return };
-            if retains {
-                if let Err(error) = self.retained.check_room(&topic, len) {
-                    self.refused.insert(id, error);
-                    continue;
-                }
-                self.retained.keep(&topic, body.to_bytes());
+            if retains && let Err(error) = self.audience.retained.check_room(&topic, len) {
+                self.refused.insert(id, error);
+                continue;
             }
             self.audience.deliver(&topic, self.routes.find(&topic), (&body).into());
+            // This comes last, as a subscription may have been owed the message that this one replaces.
+            retains.then(|| self.audience.retained.keep(&topic, body.to_bytes()));
         }
         let subscription = &mut self.audience.subscriptions[key];
         subscription.end_holding_up_if_room(&mut self.audience.subscribers[subscription.subscriber]);
@@ -266,7 +263,9 @@ impl Feed {
         }
         let keys: Vec<_> = subscriber.subscriptions.values().copied().collect();
         // What has been kept goes first, as waiting publishes could take all the room every time.
-        keys.iter().for_each(|key| self.audience.subscriptions[*key].catch_up(subscriber, &mut self.routes));
+        keys.iter().for_each(|key| {
+            self.audience.subscriptions[*key].catch_up(subscriber, &mut self.routes, &self.audience.retained)
+        });
         keys.iter().for_each(|key| self.handle_room(*key, now));
     }
 
@@ -324,7 +323,7 @@ impl Feed {
     fn list_retained(&mut self, id: SubscriberId) {
         let Subscriber { outbox, has_listed, .. } = &mut self.audience.subscribers[id];
         *has_listed = true;
-        for (topic, data) in self.retained.all() {
+        for (topic, data) in self.audience.retained.all() {
             let mut frame = (data.len() as u64).to_le_bytes().to_vec();
             put_filter(&mut frame, &topic.into());
             outbox.send(Head::new(LISTED, CONNECTION), &frame[..]);
@@ -343,7 +342,7 @@ impl Feed {
             subscriber.watch.handle_read();
         }
         subscription.handle_credit(credit)?;
-        subscription.catch_up(subscriber, &mut self.routes);
+        subscription.catch_up(subscriber, &mut self.routes, &self.audience.retained);
         self.handle_room(key, now);
         Ok(())
     }
@@ -358,7 +357,7 @@ impl Feed {
         subscriber.subscriptions.insert(head.channel, key);
         subscriber.filter_count += filters.len();
         subscriber.outbox.send(Head::new(SUBSCRIBED, head.channel), BodyRef::EMPTY);
-        self.audience.subscriptions[key].start(subscriber, &mut self.routes, &self.retained);
+        self.audience.subscriptions[key].start(subscriber, &mut self.routes, &self.audience.retained);
         Ok(SubscriptionEvent { is_subscribed: true, filters, subscriber: subscriber.address.clone() })
     }
 
@@ -393,7 +392,9 @@ impl Feed {
         let keys: Vec<_> = subscriber.subscriptions.values().copied().collect();
         let wants_all = keys.iter().any(|key| self.audience.subscriptions[*key].terms.when_slow == WhenSlow::Wait);
         subscriber.state = State::Finishing { wants_all };
-        keys.iter().for_each(|key| self.audience.subscriptions[*key].flush(subscriber, &mut self.routes));
+        keys.iter().for_each(|key| {
+            self.audience.subscriptions[*key].flush(subscriber, &mut self.routes, &self.audience.retained)
+        });
         if is_feed_over {
             subscriber.outbox.send(Head::new(END, CONNECTION), BodyRef::EMPTY);
         }

@@ -1,5 +1,4 @@
-//! What a publisher keeps for a subscription that has no room: at most one message of each topic. A subscription that is waited for
-//! has only its retained messages here.
+//! What a publisher keeps for a subscription that has no room and is not waited for: at most one message of each topic.
 
 use std::collections::{BTreeMap, HashMap};
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use super::kept::{KeptMessage, KeptMessages, Position};
-use super::retained::RetainedMessages;
+use super::retained::{Owed, RetainedMessages};
 use super::routes::{Routes, TopicId};
 use super::subscriber::Subscriber;
 use super::wire::*;
@@ -34,6 +34,7 @@ pub struct RemoteSubscription {
     /// The length of the message that it has turned away, until it has room for that.
     refused_len: Option<usize>,
     kept: KeptMessages,
+    owed: Option<Owed>,
     /// A bit for each topic id of this epoch that it has been told.
     named: Vec<u64>,
     epoch: u64,
@@ -55,6 +56,7 @@ impl RemoteSubscription {
             is_stalled: false,
             refused_len: None,
             kept: KeptMessages::default(),
+            owed: None,
             named: Vec::new(),
             epoch: 0,
         }
@@ -72,10 +74,15 @@ impl RemoteSubscription {
         !is_backed_up && admits(self.terms.window, self.sent - self.read, cost(len))
     }
 
+    #[inline]
+    fn is_behind(&self) -> bool {
+        self.owed.is_some() || !self.kept.is_empty()
+    }
+
     /// Whether a publish with this place in the order of calls has to wait for it.
     #[inline]
     pub fn holds_up(&self, subscriber: &Subscriber, len: usize, order: PublishId) -> bool {
-        let is_behind_another = self.blocked.first().is_some_and(|first| *first < order) || !self.kept.is_empty();
+        let is_behind_another = self.blocked.first().is_some_and(|first| *first < order) || self.is_behind();
         self.is_waited_for && len <= subscriber.max_bytes && (is_behind_another || !self.has_room(subscriber, len))
     }
 
@@ -116,12 +123,53 @@ impl RemoteSubscription {
         self.is_stalled = true;
     }
 
-    /// Offers it the retained messages. Those that have no room are kept, and go before any other.
+    /// From now on it is owed the retained messages, which go as it has room, and before any other.
     pub fn start(&mut self, subscriber: &mut Subscriber, routes: &mut Routes, retained: &RetainedMessages) {
-        for (topic, data) in retained.matching(&self.terms.filters) {
-            let (topic_id, body) = (routes.find(topic).topic_id, Body::Whole(data.clone()));
-            self.offer(subscriber, topic, topic_id, (&body).into(), true);
+        self.owed = retained.matching(&self.terms.filters);
+        self.pay_owed(subscriber, routes, retained, Self::has_room);
+    }
+
+    fn pay_owed(
+        &mut self,
+        subscriber: &mut Subscriber,
+        routes: &mut Routes,
+        retained: &RetainedMessages,
+        may_go: impl Fn(&Self, &Subscriber, usize) -> bool,
+    ) {
+        while let Some(len) = self.owed.as_ref().map(|owed| owed.data.len()) {
+            let is_accepted = len <= subscriber.max_bytes;
+            if is_accepted && !may_go(self, subscriber, len) {
+                return self.stall(subscriber);
+            }
+            let Some((topic, body)) = self.take_owed(retained) else { return };
+            if is_accepted {
+                let position = self.take_position();
+                self.send(subscriber, &topic, routes.find(&topic).topic_id, (&body).into(), position);
+            } else {
+                self.keep_or_drop(subscriber, &topic, (&body).into(), true);
+            }
         }
+    }
+
+    /// A message that does not wait is about to follow what is owed, and may replace some of it at the publisher.
+    #[cold]
+    fn keep_owed(&mut self, subscriber: &mut Subscriber, retained: &RetainedMessages) {
+        while let Some((topic, body)) = self.take_owed(retained) {
+            self.keep_or_drop(subscriber, &topic, (&body).into(), true);
+        }
+    }
+
+    fn take_owed(&mut self, retained: &RetainedMessages) -> Option<(Topic, Body)> {
+        let Owed { topic, data, later } = self.owed.take()?;
+        self.owed = later.into_owed(retained);
+        Some((topic, Body::Whole(data)))
+    }
+
+    #[inline]
+    fn take_position(&mut self) -> Position {
+        let position = self.offered;
+        self.offered.number += 1;
+        position
     }
 
     /// Sends a message, or keeps or drops it if there is no room. If it is waited for, the publish has found room
@@ -133,18 +181,25 @@ impl RemoteSubscription {
         topic: &Topic,
         topic_id: TopicId,
         body: BodyRef<'_>,
-        is_retained: bool,
+        retained: &RetainedMessages,
     ) {
-        let (position, kept_before, is_accepted) = (self.offered, self.kept.len(), body.len() <= subscriber.max_bytes);
-        self.offered.number += 1;
-        if is_accepted
-            && ((self.is_waited_for && !is_retained) || (kept_before == 0 && self.has_room(subscriber, body.len())))
-        {
-            return self.send(subscriber, topic, topic_id, body, position);
+        if !self.is_waited_for && self.owed.is_some() {
+            self.keep_owed(subscriber, retained);
         }
+        let may_go = self.is_waited_for || (self.kept.is_empty() && self.has_room(subscriber, body.len()));
+        if may_go && body.len() <= subscriber.max_bytes {
+            let position = self.take_position();
+            self.send(subscriber, topic, topic_id, body, position);
+        } else {
+            self.keep_or_drop(subscriber, topic, body, false);
+        }
+    }
+
+    fn keep_or_drop(&mut self, subscriber: &mut Subscriber, topic: &Topic, body: BodyRef<'_>, is_retained: bool) {
+        let (position, kept_before) = (self.take_position(), self.kept.len());
         let message = KeptMessage { topic: topic.clone(), body: body.to_body(), position };
         match self.terms.when_slow {
-            _ if !is_accepted => self.offered.too_large += 1,
+            _ if body.len() > subscriber.max_bytes => self.offered.too_large += 1,
             _ if is_retained => self.kept.keep_newest(&mut subscriber.kept, message),
             WhenSlow::Latest => self.kept.keep_newest(&mut subscriber.kept, message),
             WhenSlow::Drop => self.kept.keep_if_starved(&mut subscriber.kept, message, self.terms.window),
@@ -218,8 +273,9 @@ impl RemoteSubscription {
     }
 
     /// There may be room now. It sends what it has kept, or else says what has been missed.
-    pub fn catch_up(&mut self, subscriber: &mut Subscriber, routes: &mut Routes) {
+    pub fn catch_up(&mut self, subscriber: &mut Subscriber, routes: &mut Routes, retained: &RetainedMessages) {
         self.end_holding_up_if_room(subscriber);
+        self.pay_owed(subscriber, routes, retained, Self::has_room);
         if self.terms.when_slow != WhenSlow::Latest {
             while self.kept.oldest().is_some_and(|oldest| self.has_room(subscriber, oldest.body.len())) {
                 self.send_oldest(subscriber, routes);
@@ -250,27 +306,31 @@ impl RemoteSubscription {
     }
 
     /// The publisher is closing, and does not wait for the reader.
-    pub fn flush(&mut self, subscriber: &mut Subscriber, routes: &mut Routes) {
+    pub fn flush(&mut self, subscriber: &mut Subscriber, routes: &mut Routes, retained: &RetainedMessages) {
+        let widens = self.terms.when_slow == WhenSlow::Wait && self.is_behind();
+        if widens {
+            subscriber.outbox.send(Head::new(WIDEN, self.channel), BodyRef::EMPTY);
+            self.pay_owed(subscriber, routes, retained, |this, _, len| this.fits_when_widened(len));
+        }
+        self.keep_owed(subscriber, retained);
         if self.terms.when_slow == WhenSlow::Latest {
             self.send_round(subscriber, routes);
-        } else if self.terms.when_slow == WhenSlow::Wait && !self.kept.is_empty() {
-            subscriber.outbox.send(Head::new(WIDEN, self.channel), BodyRef::EMPTY);
-            let window = self.terms.window + MOST_RETAINED_BYTES;
-            while self
-                .kept
-                .oldest()
-                .is_some_and(|oldest| admits(window, self.sent - self.read, cost(oldest.body.len())))
-            {
-                self.send_oldest(subscriber, routes);
-            }
+        }
+        while widens && self.kept.oldest().is_some_and(|oldest| self.fits_when_widened(oldest.body.len())) {
+            self.send_oldest(subscriber, routes);
         }
         subscriber.dropped += self.kept.len() as u64;
         self.close(subscriber);
         self.report_gap_before(subscriber, self.offered);
     }
 
+    fn fits_when_widened(&self, len: usize) -> bool {
+        admits(self.terms.window + MOST_RETAINED_BYTES, self.sent - self.read, cost(len))
+    }
+
     pub fn close(&mut self, subscriber: &mut Subscriber) {
         self.stop_waiting_for(subscriber);
+        self.owed = None;
         self.kept.clear(&mut subscriber.kept);
     }
 }

@@ -120,7 +120,7 @@ async fn a_gap_names_its_publisher_and_leaving_that_out_ends_the_feed() {
 }
 
 #[tokio::test]
-async fn a_subscription_follows_a_new_list_of_publishers() {
+async fn a_subscription_follows_a_new_list_of_publishers_and_a_return_is_a_gap() {
     let ([old], subscriber, manager) = feeds().await;
     let (mut subscription, mut witness) = (subscribe(&subscriber, &[]).await, subscribe(&subscriber, &[]).await);
     old.publish("t", "arrived").await.unwrap();
@@ -130,12 +130,13 @@ async fn a_subscription_follows_a_new_list_of_publishers() {
     subscriber.set_publishers([new.address()]).unwrap();
     old.publish("t", "too late").await.unwrap();
     until(|| (old.subscriber_count("t"), new.subscriber_count("t")) == (0, 2)).await;
+    assert_eq!(read(&mut subscription, 2).await, ["arrived", "retained"]);
+    subscriber.set_publishers([new.address()]).unwrap();
     subscriber.set_publishers([new.address(), old.address()]).unwrap();
     until(|| old.subscriber_count("t") == 2).await;
-    assert_eq!(read(&mut subscription, 2).await, ["arrived", "retained"]);
     old.publish("t", "back").await.unwrap();
     tokio::try_join!(old.end(), new.end()).unwrap();
-    assert_eq!(read_all(&mut subscription).await, ["back"]);
+    assert_eq!(read_all(&mut subscription).await, ["Disconnected", "back"]);
 }
 
 #[tokio::test]
@@ -208,6 +209,32 @@ async fn retained_messages_that_outgrow_the_queue_all_come_before_any_other() {
         let next = read(&mut subscription, 1).await;
         assert!(next == ["live"] || (when_slow == WhenSlow::Drop && next == ["Slow(1)"]), "{when_slow:?}: {next:?}");
     }
+}
+
+#[tokio::test]
+async fn any_number_of_subscriptions_that_are_waited_for_lose_no_retained_message() {
+    const TOPICS: usize = 60_000;
+    let ([publisher], subscriber, _manager) = feeds().await;
+    for index in 0..TOPICS {
+        publisher.publish_retained(&*format!("t{index}"), "").await.unwrap();
+    }
+    // Together they are behind by more messages than a publisher would keep for a subscriber that it does not wait for.
+    let mut subscriptions = Vec::new();
+    for _ in 0..5 {
+        subscriptions.push(subscribe_with(&subscriber, SubscribeOptions::default().queue_bytes(64 << 10)).await);
+    }
+    let all = read(&mut subscriptions[4], TOPICS / 2).await;
+    assert_eq!((all.iter().find(|text| !text.is_empty()), publisher.stats()[0].dropped), (None, 0));
+}
+
+#[tokio::test]
+async fn a_subscription_that_is_not_waited_for_keeps_what_it_was_owed_when_that_is_replaced() {
+    let ([publisher], subscriber, _manager) = feeds().await;
+    let texts = retain_much(&publisher).await;
+    let options = SubscribeOptions::default().queue_bytes(1000).when_slow(WhenSlow::Drop);
+    let mut subscription = subscribe_with(&subscriber, options).await;
+    publisher.publish_retained("t40", "replaced").await.unwrap();
+    assert_eq!(read(&mut subscription, 51).await, [texts, vec!["Slow(1)".into()]].concat());
 }
 
 #[tokio::test]
