@@ -176,7 +176,7 @@ test('setPublishers keeps what has arrived, and tells of a gap only when a publi
     [['a=arrived', 'a=retained'], []],
   )
   subscriber.setPublishers([`localhost:${second.address.port}`])
-  await until(() => gaps.length > 0)
+  t.deepEqual(texts([await subscription.receive()]), ['a=retained'])
   subscriber.setPublishers([first.address, `localhost:${second.address.port}`])
   await until(() => gaps.length > 1)
   t.deepEqual(

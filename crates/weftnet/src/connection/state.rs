@@ -206,8 +206,19 @@ impl Connection {
         if arrivals.closed_rails != 0 {
             self.note_closed_rails(arrivals.closed_rails);
         }
-        self.is_behind |= arrivals.events > 0;
+        if arrivals.events > 0 {
+            self.is_behind = true;
+            self.date_calls();
+        }
         arrivals
+    }
+
+    /// A call's deadline counts from its arrival, however long the server's thread is busy after that.
+    #[inline]
+    fn date_calls(&mut self) {
+        if let (Pattern::Calls, Kind::Framed(framed)) = (self.description.pattern, &mut self.kind) {
+            framed.session.inbox_mut().date_new_deliveries(self.io.now);
+        }
     }
 
     #[cold]
@@ -242,10 +253,6 @@ impl Connection {
         let (urgency, has_links) = match &mut self.kind {
             Kind::Framed(framed) => {
                 let urgency = framed.advance(&self.io, self.is_handed_out);
-                // A call's deadline counts from its arrival, however long the server's thread is busy after that.
-                if self.description.pattern == Pattern::Calls {
-                    framed.session.inbox_mut().date_new_deliveries(self.io.now);
-                }
                 (urgency, !framed.rails.links.is_empty())
             }
             Kind::Raw(raw) => {
@@ -253,6 +260,7 @@ impl Connection {
                 (Urgency::AwaitsPoll, raw.carrier.is_some())
             }
         };
+        self.date_calls();
         let awaits_peer = has_links && self.as_framed().is_some() && self.sender.awaits_peer();
         self.urgency = self.urgency.max(if awaits_peer { Urgency::Transferring } else { urgency });
         if !has_links && !self.is_in_outage() {

@@ -22,7 +22,7 @@ pub struct Description {
     pub receives: bool,
     pub sends_from_shared_pool: bool,
     pub pattern: Pattern,
-    /// The random name of the listener that has accepted it, which shows whether two addresses lead to one peer.
+    /// At the end that has dialled, it names the listener, and so shows whether two addresses lead to one peer.
     pub listener: u64,
     /// The largest message that the peer accepts.
     pub max_message: usize,

@@ -1,7 +1,8 @@
 //! Admits a link whose peer has been heard, and makes it a connection or a further rail of one.
 
+use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use super::context::{Context, Subject};
 use super::directory::{Directory, Entry, JoinTerms, Stage, gone};
@@ -12,7 +13,8 @@ use crate::error::closed;
 use crate::link::choose_send_pool;
 use crate::memory::{Buffers, PoolSize};
 use crate::protocol::record::MAX_HEADER;
-use crate::protocol::{Member, Refusal, Session, Side};
+use crate::protocol::{Handshake, Member, Refusal, Session, Side};
+use crate::tls::Holder;
 use crate::{Address, Error, ErrorKind, Result};
 
 /// One handshake, with the tables that its admission changes. Each call returns the connection that the link has become part of, if any.
@@ -214,12 +216,19 @@ fn describe(context: &Context, link_handshake: &LinkHandshake) -> Result<Descrip
         receives: theirs.map_or(ours.receives, |theirs| theirs.can_send_to(ours)),
         sends_from_shared_pool: options.send == Buffers::Shared,
         pattern: options.pattern,
-        listener: handshake.map_or(0, |handshake| handshake.greeting_of(Side::Acceptor).join_target().listener),
+        listener: handshake.map_or(0, name_listener),
         max_message: theirs.map_or(buffer_size, |theirs| theirs.max_message),
         window: options.effective_window(),
         buffer_size,
         member: theirs.and_then(|theirs| theirs.member).map(|member| seen_from_here(member, &link.remote)),
     })
+}
+
+/// Every caller learns a listener's random name, so only the holder of the listener's certificate may go by it.
+fn name_listener(handshake: &Handshake) -> u64 {
+    static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    let claimed = handshake.greeting_of(Side::Acceptor).join_target().listener;
+    HASHER.hash_one((claimed, handshake.peer_certificate.as_deref().map(Holder::of)))
 }
 
 /// `None` for a connection of one rail that cannot be resumed.

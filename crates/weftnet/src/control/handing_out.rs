@@ -7,7 +7,7 @@ use super::listeners::{ListenerEvent, ListenerId, Listeners};
 use crate::connection::{Connection, ConnectionId, Description, Joining};
 use crate::error::closed;
 use crate::protocol::Verdict;
-use crate::tls::have_same_names;
+use crate::tls::Holder;
 use crate::{Error, ErrorKind};
 
 /// Closing a mesh's duplicate at once could lose our hello, and its dialler would not learn whom it has reached.
@@ -95,10 +95,8 @@ pub fn has_other_certificate(
     peer: &Description,
 ) -> bool {
     let kept = || directory.connection(listeners.mesh(mesh).ok()?.roster.get(&peer.member?.id)?).ok();
-    kept().is_some_and(|kept| match (&kept.description.peer_certificate, &peer.peer_certificate) {
-        (Some(kept), Some(new)) => !have_same_names(kept, new),
-        (kept, new) => kept != new,
-    })
+    let holder = |peer: &Description| peer.peer_certificate.as_deref().map(Holder::of);
+    kept().is_some_and(|kept| holder(&kept.description) != holder(peer))
 }
 
 fn connected_anew() -> Error {

@@ -71,11 +71,12 @@ pub fn list_of(peers: impl IntoIterator<Item = impl ToAddresses>) -> Result<Vec<
     Ok(list)
 }
 
-/// A first lookup or dial, until it has ended.
+/// A first lookup or dial, until it has ended. The default is for the addresses that a later lookup finds, which nobody waits for.
+#[derive(Clone, Default)]
 struct FirstAttempt {
     /// Until when it may take, and whether it tries again. The user sets those for the attempts that `connect` waits for.
     terms: Option<(Instant, bool)>,
-    under_way: watch::Receiver<()>,
+    _under_way: Option<watch::Receiver<()>>,
 }
 
 pub struct Dialler<E: DiallingEnd> {
@@ -187,7 +188,7 @@ impl<E: DiallingEnd> Dialler<E> {
         let keys = list.into_iter().map(|rails| EntryKey::new(rails, expands_names));
         let mut table = self.table.lock();
         for (key, failed) in table.set_entries(keys.collect()) {
-            let first = FirstAttempt { terms, under_way: self.first_attempts.subscribe() };
+            let first = FirstAttempt { terms, _under_way: Some(self.first_attempts.subscribe()) };
             if key.is_name {
                 let task = self.runtime.spawn(self.clone().watch_name(key.clone(), failed, first));
                 table.set_lookup_task(&key, task.abort_handle());
@@ -200,8 +201,7 @@ impl<E: DiallingEnd> Dialler<E> {
 
     fn set_hosts(self: &Arc<Self>, table: &mut PeerTable<E>, key: &EntryKey, hosts: Vec<String>, first: &FirstAttempt) {
         table.set_hosts(key, hosts, |destination| {
-            let first = FirstAttempt { terms: first.terms, under_way: first.under_way.clone() };
-            self.runtime.spawn(self.clone().keep_connected(destination, first)).abort_handle()
+            self.runtime.spawn(self.clone().keep_connected(destination, first.clone())).abort_handle()
         });
     }
 
@@ -227,8 +227,7 @@ impl<E: DiallingEnd> Dialler<E> {
         let (mut first, mut reported) = (Some(first), None);
         loop {
             let began = Instant::now();
-            let attempt =
-                first.take().unwrap_or(FirstAttempt { terms: None, under_way: self.first_attempts.subscribe() });
+            let attempt = first.take().unwrap_or_default();
             match look_up(key.rails[0].clone(), self.options_for(Some(&attempt))).await {
                 Ok(hosts) => {
                     let mut table = self.table.lock();
@@ -273,13 +272,15 @@ impl<E: DiallingEnd> Dialler<E> {
         self.end.handle_dial_error(&error);
         *self.last_error.lock() = Some(error.clone());
         let reason = error.to_string();
-        if !self.connected.is_raised() || reported.replace(reason.clone()) == Some(reason) {
+        if !self.connected.is_raised() || reported.as_ref() == Some(&reason) {
             return;
         }
+        let is_received = self.events.send(PeerEvent::DialFailed(error.clone())).is_ok();
         // Nobody awaits a redial, and a refusal such as that of another version lasts until a person acts.
-        if self.events.send(PeerEvent::DialFailed(error.clone())).is_err() && error.is_refusal() {
+        if !is_received && error.is_refusal() {
             tracing::warn!(%error, "a peer refuses to be dialled");
         }
+        *reported = (is_received || error.is_refusal()).then_some(reason);
     }
 
     /// Returns the signal that the peer's connection has retired, or `None` if the destination is not to be dialled again.

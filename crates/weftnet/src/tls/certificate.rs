@@ -1,5 +1,7 @@
 //! What one certificate allows: the checks that OpenSSL, and so node:tls, makes and that webpki leaves out.
 
+use std::collections::BTreeSet;
+
 use rustls::pki_types::{CertificateDer, UnixTime};
 use x509_cert::der::asn1::{BitStringRef, ObjectIdentifier, UintRef};
 use x509_cert::der::oid::AssociatedOid;
@@ -43,12 +45,23 @@ fn require(holds: bool, fault: CertificateFault) -> Verdict {
     holds.then_some(()).ok_or(fault)
 }
 
-/// Whether two certificates, as DER, have one subject and the same alternative names, as a certificate and its renewal do.
-pub fn have_same_names(first: &[u8], second: &[u8]) -> bool {
-    let names_in = |der: &[u8]| {
-        Certificate::parse(&der.into()).ok().map(|parsed| (parsed.fields.subject().clone(), parsed.alternative_names()))
-    };
-    names_in(first).is_some_and(|names| Some(names) == names_in(second))
+/// Whom a certificate stands for, which its renewal does not change: its subject and its alternative names. If it has no names,
+/// or no authority vouches for them, its key counts too.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Holder(BTreeSet<Vec<u8>>);
+
+impl Holder {
+    /// A certificate that cannot be read stands only for itself.
+    pub fn of(der: &[u8]) -> Self {
+        let parts = Certificate::parse(&der.into()).ok().and_then(|certificate| {
+            let (fields, names) = (&certificate.fields, certificate.alternative_names());
+            let needs_key = certificate.is_self_issued() || (fields.subject().is_empty() && names.is_empty());
+            let key = needs_key.then(|| fields.subject_public_key_info().to_der());
+            let parts = names.iter().map(Encode::to_der).chain([fields.subject().to_der()]).chain(key);
+            parts.collect::<Result<_, _>>().ok()
+        });
+        Self(parts.unwrap_or_else(|| [der.to_vec()].into()))
+    }
 }
 
 #[derive(Debug)]

@@ -13,7 +13,7 @@ mod pem;
 mod trust;
 mod verification;
 
-pub use certificate::have_same_names;
+pub use certificate::Holder;
 pub use cipher::{Cipher, TAG};
 pub use config::{Tls, TlsMode};
 pub use exchange::{Exchange, Secured};
