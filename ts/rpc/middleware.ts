@@ -4,7 +4,7 @@
 // can put another error in its place.
 import { nothing } from '../common/deadline'
 import { typeError } from '../common/errors'
-import { type Deferred, deferred, warnUnlessObserved } from '../common/promises'
+import { type Deferred, deferred, RESOLVED, warnUnlessObserved } from '../common/promises'
 import type { CallContext } from './call-context'
 import { FailureReason } from './wire'
 
@@ -21,7 +21,7 @@ export type Middleware = (context: CallContext, next: () => Promise<void>) => Pr
 
 export interface InterceptedCall {
   /** The innermost middleware has called `next`. */
-  runMethod(): void
+  runMethod(request: unknown, context: CallContext): void
   /** The method has stopped, or will never start. */
   fail(reason: FailureReason, error: unknown): void
   /** The method still runs. */
@@ -33,28 +33,37 @@ interface Failure {
   readonly error: unknown
 }
 
+const warnOfLateThrow = (error: unknown): void => warnUnlessObserved(error, () => false)
+
+/** A method that returns a value at once has succeeded before `next` returns. Such a call needs fewer promises, so it gets fewer. */
 export class MiddlewareRun {
   readonly #call: InterceptedCall
   readonly #layers: readonly Middleware[]
+  readonly #request: unknown
   readonly #context: CallContext
-  /** What the innermost `next` has returned. */
+  hasReachedMethod = false
+  /** What the innermost `next` has returned, if the call was not over by then. */
   #callOver: Deferred<void> | undefined
   #hasSucceeded = false
   #held: Failure | undefined
   #aborted: Failure | undefined
   #hasSettled = false
 
-  constructor(call: InterceptedCall, layers: readonly Middleware[], context: CallContext) {
+  constructor(call: InterceptedCall, layers: readonly Middleware[], request: unknown, context: CallContext) {
     this.#call = call
     this.#layers = layers
+    this.#request = request
     this.#context = context
   }
 
   start(): void {
-    this.#enter(0).then(
-      () => this.#handleSettled(undefined),
-      (error) => this.#handleSettled({ reason: FailureReason.Threw, error }),
-    )
+    const outermost = this.#enter(0)
+    if (this.#hasSucceeded) outermost.catch(warnOfLateThrow)
+    else
+      outermost.then(
+        () => this.#handleSettled(undefined),
+        (error) => this.#handleSettled({ reason: FailureReason.Threw, error }),
+      )
   }
 
   #enter(index: number): Promise<void> {
@@ -70,16 +79,20 @@ export class MiddlewareRun {
   /** A caller can make this reject while its middleware awaits something else. That must not end the process. */
   #next(index: number): Promise<void> {
     const inner = this.#enter(index)
-    if (inner !== this.#callOver?.promise) inner.catch(nothing)
+    if (!this.#hasSucceeded && inner !== this.#callOver?.promise) inner.catch(nothing)
     return inner
   }
 
   #enterMethod(): Promise<void> {
     if (this.#aborted) throw this.#aborted.error
-    if (this.#callOver) throw typeError('a middleware has called `next` twice, and a method runs only once')
+    if (this.hasReachedMethod) throw typeError('a middleware has called `next` twice, and a method runs only once')
     if (this.#hasSettled) throw typeError('a middleware has called `next` after it had returned')
+    this.hasReachedMethod = true
+    this.#call.runMethod(this.#request, this.#context)
+    if (this.#hasSucceeded) return RESOLVED
+    const failure = this.#held ?? this.#aborted
     this.#callOver = deferred()
-    this.#call.runMethod()
+    if (failure) this.#rejectNext(failure.error)
     return this.#callOver.promise
   }
 
@@ -110,12 +123,12 @@ export class MiddlewareRun {
   #handleSettled(thrown: Failure | undefined): void {
     const held = this.#held
     this.#hasSettled = true
-    if (held || !this.#callOver) {
+    if (held || !this.hasReachedMethod) {
       const failure = thrown && thrown.error !== held?.error ? thrown : (held ?? thrown)
       const error = failure ? failure.error : typeError('a middleware has returned without calling `next`')
       this.#call.fail(failure?.reason ?? FailureReason.Threw, error)
     } else if (thrown && this.#hasSucceeded) {
-      warnUnlessObserved(thrown.error, () => false)
+      warnOfLateThrow(thrown.error)
     } else if (thrown) {
       this.#call.abort(thrown.error, thrown.reason)
     }

@@ -18,7 +18,7 @@ import { type CallContext, type Client, contextOf } from './call-context'
 import { type ItemBudget, type ItemOrigin, ItemReceiver } from './item-receiver'
 import { type ItemDestination, ItemSender } from './item-sender'
 import type { BoundMethod } from './method-table'
-import { type Middleware, MiddlewareRun } from './middleware'
+import { type InterceptedCall, type Middleware, MiddlewareRun } from './middleware'
 import { laneOf } from './places'
 import type { ReplyBudget } from './reply-budget'
 import { type Strays, weightOfStray } from './strays'
@@ -55,7 +55,7 @@ export interface CallHost extends AdmissionHost {
 const NO_HEADERS: Headers = Object.freeze({})
 const REASONS_WITH_ERROR = [FailureReason.Threw, FailureReason.BadRequest, FailureReason.BadReply]
 
-export class ServedCall implements ItemOrigin, ItemDestination {
+export class ServedCall implements InterceptedCall, ItemOrigin, ItemDestination {
   readonly #host: CallHost
   readonly #channel: CallChannel
   readonly #method: BoundMethod
@@ -127,7 +127,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   /** The session has taken the call on. A call of the wrong shape is refused before its request is given any credit. */
   handleAccepted(): void {
     this.#method.counts.waiting++
-    if (this.#method.surelyStreams && !this.#expectsStream) this.#fail(FailureReason.WrongShape)
+    if (this.#method.surelyStreams && !this.#expectsStream) this.fail(FailureReason.WrongShape)
     else this.#requestItems?.topUp()
   }
 
@@ -135,7 +135,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   start(): void {
     if (this.timeLeftMs() === 0) this.#expire()
     if (this.#state !== 'waiting') endTurn(this)
-    else if (this.#host.strays?.isOverloaded(this.#method.id)) this.#fail(FailureReason.Overloaded)
+    else if (this.#host.strays?.isOverloaded(this.#method.id)) this.fail(FailureReason.Overloaded)
     else if (this.#admission.tryAdmit()) this.#scope.runInAsyncScope(this.#decodeAndRun, this, this.#frame as Buffer)
     else this.#waitToStart()
   }
@@ -143,7 +143,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   #waitToStart(): void {
     const mayWait = this.#admission.wait(() => this.#host.startLater(this))
     if (mayWait) this.#frame &&= this.#channel.unshared(this.#frame)
-    else this.#fail(FailureReason.Overloaded)
+    else this.fail(FailureReason.Overloaded)
     endTurn(this)
   }
 
@@ -167,7 +167,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
         )
       request = this.#requestItems?.iterator ?? decoder.decode('request', unreadable)
     } catch (error) {
-      this.#fail(FailureReason.BadRequest, error)
+      this.fail(FailureReason.BadRequest, error)
       return
     }
     this.#admission.handleStart(decoder.footprint)
@@ -196,29 +196,24 @@ export class ServedCall implements ItemOrigin, ItemDestination {
       this.#run(request, context)
       return
     }
-    let hasCalledNext = false
-    const runMethod = () => {
-      hasCalledNext = true
-      this.#scope = new AsyncResource('WeftnetCall')
-      const turn = isTurnFree() ? undefined : takeTurn(this)
-      if (turn) void turn.then(() => this.#runIfWanted(request, context))
-      else this.#runIfWanted(request, context)
-    }
-    const call = {
-      runMethod,
-      fail: (reason: FailureReason, error: unknown) => this.#fail(reason, error),
-      abort: (error: unknown, reason: FailureReason) => this.abort(error, reason),
-    }
-    this.#middleware = new MiddlewareRun(call, layers, context)
+    this.#middleware = new MiddlewareRun(this, layers, request, context)
     this.#middleware.start()
     // Other methods may run while middleware waits.
-    if (!hasCalledNext) endTurn(this)
+    if (!this.#middleware.hasReachedMethod) endTurn(this)
+  }
+
+  runMethod(request: unknown, context: CallContext): void {
+    const turn = isTurnFree() ? undefined : takeTurn(this)
+    if (turn) void turn.then(() => this.#runIfWanted(request, context))
+    else this.#runIfWanted(request, context)
+    // What is left of the method belongs in the async context that middleware has given it.
+    if (this.#state !== 'finished') this.#scope = new AsyncResource('WeftnetCall')
   }
 
   /** Middleware may have taken a while. */
   #runIfWanted(request: unknown, context: CallContext): void {
     if (this.timeLeftMs() === 0) this.#expire()
-    if (this.#aborted) this.#fail(this.#aborted.reason)
+    if (this.#aborted) this.fail(this.#aborted.reason)
     else this.#run(request, context)
   }
 
@@ -246,7 +241,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     if (isStream) this.#replyItems = new ItemSender(result, this)
     if (this.#aborted || isStream !== this.#expectsStream) {
       if (!isStream) releaseLent(result)
-      this.#fail(FailureReason.WrongResult, this.#aborted ? undefined : this.#wrongShape())
+      this.fail(FailureReason.WrongResult, this.#aborted ? undefined : this.#wrongShape())
     } else if (this.#replyItems) {
       this.#replyItems.addCredit(FIRST_STREAM_WINDOW)
     } else {
@@ -263,7 +258,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
       this.#outcome?.resolve(result)
       this.#succeed()
     } catch (error) {
-      this.#fail(FailureReason.BadReply, error)
+      this.fail(FailureReason.BadReply, error)
     }
     reply?.release()
   }
@@ -300,7 +295,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
     }
     // A source's cleaning up and the signal's listeners are the method's own code.
     this.#scope.runInAsyncScope(() => {
-      if (this.#replyItems || this.#state === 'waiting') this.#fail(reason)
+      if (this.#replyItems || this.#state === 'waiting') this.fail(reason)
       this.#controller?.abort(error)
     })
   }
@@ -310,7 +305,7 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   }
 
   /** The method has stopped, or will never start. A stream's source gets to clean up first. */
-  #fail(reason: FailureReason, error?: unknown): void {
+  fail(reason: FailureReason, error?: unknown): void {
     const report = () => {
       this.#lender.releaseUnsent(reason === FailureReason.Threw)
       if (this.#middleware?.holdFailure(reason, error)) return
@@ -387,10 +382,10 @@ export class ServedCall implements ItemOrigin, ItemDestination {
   }
 
   handleError(error: unknown): void {
-    this.#fail(FailureReason.Threw, error)
+    this.fail(FailureReason.Threw, error)
   }
 
   handleBadItem(error: unknown): void {
-    this.#fail(FailureReason.BadReply, error)
+    this.fail(FailureReason.BadReply, error)
   }
 }
