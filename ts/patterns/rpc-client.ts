@@ -1,5 +1,5 @@
 import { EventEmitter } from 'node:events'
-import { deadlineOf, flag, optional, optionsOf, text, wrongType } from '../common/checks'
+import { deadlineAmong, deadlineOf, flag, optional, optionsOf, refuseUnknown, text, wrongType } from '../common/checks'
 import { UNREF_CLOCK } from '../common/clock'
 import { nothing } from '../common/deadline'
 import { CALL, isTraced } from '../common/diagnostics'
@@ -69,6 +69,7 @@ type ArgumentsOf<F> = F extends (...args: infer Given) => unknown
   : never
 type AnyService = Record<string, (request: unknown) => unknown>
 
+const CALL_OPTIONS = ['timeoutMs', 'signal', 'headers', 'idempotent', 'parent']
 const NO_TERMS: CallTerms = {}
 
 function signalsOf(signal: AbortSignal | undefined, parent: CallContext | undefined): AbortSignal[] | undefined {
@@ -76,21 +77,23 @@ function signalsOf(signal: AbortSignal | undefined, parent: CallContext | undefi
   return signal ? [signal, parent.signal] : [parent.signal]
 }
 
-function parentOf(name: string, value: unknown): CallContext {
+function parentOf(value: unknown): CallContext {
   const parent = value as CallContext | null
   if (typeof parent?.timeLeftMs === 'function' && parent.signal) return parent
-  throw wrongType(name, 'the context of the call that is being served', value)
+  throw wrongType('parent', 'the context of the call that is being served', value)
 }
 
-function termsOf(options: unknown): CallTerms {
-  const { timeoutMs, signal } = deadlineOf(options, 'headers', 'idempotent', 'parent')
+function termsOf(options: unknown, headers: Uint8Array | undefined): CallTerms {
   const given = optionsOf(options)
-  const parent = optional(given, 'parent', parentOf)
-  const timeLeftMs = Math.floor(parent?.timeLeftMs() ?? Infinity)
+  refuseUnknown(given, CALL_OPTIONS)
+  const { timeoutMs, signal } = deadlineAmong(given)
+  const parent = given.parent === undefined ? undefined : parentOf(given.parent)
+  const timeLeftMs = parent ? Math.floor(parent.timeLeftMs()) : Infinity
   return {
     timeoutMs: timeLeftMs < (timeoutMs ?? Infinity) ? timeLeftMs : timeoutMs,
     signals: signalsOf(signal, parent),
     isIdempotent: optional(given, 'idempotent', flag),
+    headers,
   }
 }
 
@@ -230,20 +233,25 @@ export class RpcClient<S = AnyService>
   #check(method: string, request: unknown, options: CallOptions | undefined, tracedHeaders?: Headers): CallTerms {
     try {
       text('method', method)
-      const terms = options === undefined ? NO_TERMS : termsOf(options)
+      const headers = this.#encodeHeaders(options?.headers, tracedHeaders)
+      const terms = options === undefined && !headers ? NO_TERMS : termsOf(options, headers)
       const aborted = terms.signals?.find(isAborted)
       if (aborted) throw aborted.reason
-      const own = options?.headers === undefined ? undefined : checkHeaders(options.headers)
-      const defaults = this.#defaultHeaders?.()
       if (this.#closing) throw errorAt(this.#balancer.address, 'ERR_CLOSED', 'the client is closed')
-      if (!own && !defaults && !tracedHeaders) return terms
-      const { timeoutMs, signals, isIdempotent } = terms
-      return { timeoutMs, signals, isIdempotent, headers: encodeHeaders({ ...defaults, ...(tracedHeaders ?? own) }) }
+      return terms
     } catch (error) {
       if (isAsyncIterable(request)) void closeSource(request)
       else releaseLent(request)
       throw error
     }
+  }
+
+  /** `traced` is the copy of the call's own headers that tracing subscribers may have changed. */
+  #encodeHeaders(own: unknown, traced: Headers | undefined): Uint8Array | undefined {
+    const defaults = this.#defaultHeaders?.()
+    if (!defaults && !traced) return own === undefined ? undefined : encodeHeaders(own)
+    const checked = own === undefined ? undefined : checkHeaders(own)
+    return encodeHeaders({ ...defaults, ...(traced ?? checked) })
   }
 
   /**

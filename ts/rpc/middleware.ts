@@ -58,7 +58,7 @@ export class MiddlewareRun {
 
   start(): void {
     const outermost = this.#enter(0)
-    if (this.#hasSucceeded) outermost.catch(warnOfLateThrow)
+    if (this.#hasSucceeded) outermost.then(undefined, warnOfLateThrow)
     else
       outermost.then(
         () => this.#handleSettled(undefined),

@@ -84,6 +84,8 @@ export class Rotation<Server extends Candidate> {
   /** `underWay` is the number of calls that all servers have. */
   choose(call: ClientCall, underWay: number): Server | undefined {
     if (this.#penalties.size > 0) this.#dropOldPenalties(underWay)
+    const servers = this.#candidates
+    if (servers.length === 1) return servers[0].hasRoomFor(call) ? servers[0] : undefined
     const first = this.#lastChosen + 1
     const chosen = this.#leastLoaded(call, first, true)
     if (chosen && !chosen.isCutOff) return chosen

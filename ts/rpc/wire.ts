@@ -74,8 +74,8 @@ export function checkHeaders(headers: unknown): Headers {
 
 const allocateOutgoing = (length: number): Buffer => OUTGOING.allocate(length)
 
-export function encodeHeaders(headers: Headers): Uint8Array {
-  return encodeInto(allocateOutgoing, checkHeaders(headers), 'headers')
+export function encodeHeaders(headers: unknown): Uint8Array {
+  return encodeInto(allocateOutgoing, { ...checkHeaders(headers) }, 'headers')
 }
 
 export function callHeadBytes(headers: Uint8Array | undefined): number {

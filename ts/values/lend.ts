@@ -85,7 +85,7 @@ export class Lender {
 
   /** Code that has thrown may have made any of the unclaimed loans too. */
   releaseUnsent(hasThrown: boolean): void {
-    for (const loan of this.#loans ?? []) releaseByCopying(loan)
+    this.#loans?.forEach(releaseByCopying)
     if (hasThrown) releaseUnclaimed()
   }
 }
