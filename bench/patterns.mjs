@@ -5,8 +5,8 @@ import { promisify } from 'node:util'
 
 /** For each test, the other peers that can run it. They use tcp. */
 export const PATTERN_TESTS = {
-  call: ['grpc', 'zeromq', 'nats'],
-  calls: ['grpc', 'zeromq', 'nats'],
+  call: ['weftnet-middleware', 'grpc', 'zeromq', 'nats'],
+  calls: ['weftnet-middleware', 'grpc', 'zeromq', 'nats'],
   'beside-bulk': ['grpc'],
   'fan-out': ['zeromq', 'nats'],
 }

@@ -66,13 +66,13 @@ function applies({ provider, peer }, test, size) {
   return peer !== 'bare-c' || !WAKING_TESTS.includes(test)
 }
 
-const options = readOptions([...Object.keys(PEERS), 'grpc', 'nats'])
+const options = readOptions([...Object.keys(PEERS), 'weftnet-middleware', 'grpc', 'nats'])
 const { peers, tests, provider: providers } = options
 const settings = providers.flatMap((provider) => peers.map((peer) => ({ provider, peer })))
 const sizesOf = (test) => (['rtt', 'stream', 'threads'].includes(test) ? options.sizes : options['request-sizes'])
 if (!tests.some((test) => sizesOf(test).some((size) => settings.some((setting) => applies(setting, test, size)))))
   refuse(
-    'nothing to run: weftnet-zero-copy is for streams of 64 KiB or more, weftnet-rust-many for smaller ones, bare-c and weftnet-endpoint for rtt and stream, grpc and nats for calls and topics on tcp, and threads for weftnet-rust up to 1 MiB',
+    'nothing to run: weftnet-zero-copy is for streams of 64 KiB or more, weftnet-rust-many for smaller ones, bare-c and weftnet-endpoint for rtt and stream, weftnet-middleware for call and calls on tcp, grpc and nats for calls and topics on tcp, and threads for weftnet-rust up to 1 MiB',
   )
 
 function start([program, ...words]) {

@@ -1,5 +1,6 @@
-// Measurements that need a setting of their own: node bench/scenarios.mjs rails|sparse|fan-in|many|topics|large|frames
+// Measurements that need a setting of their own: node bench/scenarios.mjs rails|sparse|fan-in|many|topics|peers|large|frames
 import { child } from '../__test__/helpers/child.mjs'
+import { manyPeers } from '../__test__/helpers/many-peers.mjs'
 import { manyTopics } from '../__test__/helpers/many-topics.mjs'
 import { twoHosts } from '../__test__/helpers/namespaces.mjs'
 import { scoped } from '../__test__/helpers/scope.mjs'
@@ -212,6 +213,19 @@ const SCENARIOS = {
     ]) {
       const { cpuMs, heapMiB } = await medians(() => scoped((scope) => manyTopics(scope, sizes)))
       console.log(`${sizes.topics} topics, ${sizes.subscribers} subscribers: ${cpuMs} ms, ${heapMiB} MiB of heap`)
+    }
+  },
+  async peers() {
+    for (const role of ['client', 'subscriber']) {
+      for (const peers of [50, 500]) {
+        const { connectMs, workMs, cpuMs, grownMiB } = await medians(async () => {
+          const { counts: _, ...figures } = await scoped((scope) => manyPeers(scope, { role, peers, rounds: 400 }))
+          return figures
+        })
+        console.log(
+          `a ${role} with ${peers} peers: ${connectMs} ms to connect; 400 messages or calls for each in ${workMs} ms, with ${cpuMs} ms of CPU; ${grownMiB} MiB`,
+        )
+      }
     }
   },
   async frames() {

@@ -2,6 +2,7 @@
 import { once } from 'node:events'
 import test from 'ava'
 import { codeOf, sleep, until } from '../helpers/fabric.mjs'
+import { manyPeers } from '../helpers/many-peers.mjs'
 import { dial, follow, gate, managerOf, publish, samePort, serve } from '../helpers/patterns.mjs'
 
 const connectedIn = (client) => client.stats().servers.filter(({ isConnected }) => isConnected).length
@@ -100,6 +101,15 @@ test('setServers dials the new ones, and closes one that is left out after its c
   client.setServers([old.address])
   t.is(await waiting, 0)
 })
+
+for (const role of ['client', 'subscriber']) {
+  test(`a ${role} with 500 peers uses them all, and takes less than half a MiB for each`, async (t) => {
+    const { counts, grownMiB } = await manyPeers(t, { role, peers: 500, rounds: 20 })
+    t.log({ grownMiB, least: Math.min(...counts), most: Math.max(...counts) })
+    t.is(counts.filter((count) => (role === 'client' ? count > 0 : count === 20)).length, 500)
+    t.true(grownMiB < 250)
+  })
+}
 
 test('two addresses of one server count once, and its connection stays while either is listed', async (t) => {
   const server = await serve(t, { ping: () => 1 }, {}, ['tcp://127.0.0.1:0', 'tcp://127.0.0.2:0'])

@@ -3,7 +3,7 @@ import { once } from 'node:events'
 import test from 'ava'
 import { Mesh } from 'weftnet'
 import { identity, selfSigned, signed } from '../helpers/certificates.mjs'
-import { codeOf, freePort } from '../helpers/fabric.mjs'
+import { codeOf, freePort, until } from '../helpers/fabric.mjs'
 import { cut, dial, follow, managerOf, publish, serve } from '../helpers/patterns.mjs'
 
 const [oldRoot, newRoot] = [selfSigned('old-root'), selfSigned('new-root')]
@@ -77,6 +77,41 @@ test('a mesh member dials with renewed certificates, and is still known to its p
   t.is(await member.peer(`localhost:${known.address.port}`), connection)
   await t.notThrowsAsync(member.peer((await meshOf(t, { tls: after })).address))
 })
+
+const [NAMES, REORDERED] = ['IP:127.0.0.1,DNS:localhost', 'DNS:localhost,IP:127.0.0.1'].map(
+  (names) => `subjectAltName=${names}`,
+)
+const named = (name, by, options) => signed(name, by, { subject: 'member', extensions: NAMES, ...options })
+const [issued, ownSigned] = [named('issued', oldRoot), named('own', undefined)]
+
+for (const [change, first, second, isSameHolder] of [
+  ['a new key', issued, named('new-key', oldRoot), true],
+  ['its names in another order', issued, named('reordered', oldRoot, { extensions: REORDERED }), true],
+  ['another subject', issued, named('stranger', oldRoot, { subject: 'stranger' }), false],
+  ['a further name', issued, named('wider', oldRoot, { extensions: `${NAMES},DNS:other` }), false],
+  ['no authority and its old key', ownSigned, named('own-again', undefined, { renews: ownSigned }), true],
+  ['no authority and a new key', ownSigned, named('own-new-key', undefined), false],
+]) {
+  test(`a renewed certificate with ${change} stands for ${isSameHolder ? 'the same' : 'another'} member and server`, async (t) => {
+    const ca = oldRoot.cert + first.cert + second.cert
+    const [tls, callerTls] = [first, before].map((certificate) => ({ ...identity(certificate), ca }))
+    const [member, caller] = [await meshOf(t, { tls }), await meshOf(t, { tls: callerTls })]
+    const connection = await caller.peer(member.address)
+    member.setSecureContext(identity(second))
+    const outcome = await caller.peer(`localhost:${member.address.port}`).catch(({ code }) => code)
+    t.is(outcome, isSameHolder ? connection : 'ERR_AUTH')
+
+    const server = await serve(t, {}, { tls })
+    const client = await dial(t, { servers: [server.address] }, { tls: callerTls })
+    server.setSecureContext(identity(second))
+    client.setServers([server.address, `localhost:${server.address.port}`])
+    const ofLoopback = () => client.stats().servers.filter(({ address }) => address.host === '127.0.0.1')
+    const opened = managerOf(t).stats().connectionsOpened
+    await until(() => managerOf(t).stats().connectionsOpened > opened)
+    await until(() => ofLoopback().every(({ isConnected }) => isConnected))
+    t.is(ofLoopback().length, isSameHolder ? 1 : 2)
+  })
+}
 
 test('an end with no certificates has none to renew', async (t) => {
   for (const options of [{}, { secret: 'a secret', tls: true }]) {

@@ -363,3 +363,26 @@ test('a call that fails while middleware awaits something else is no unhandled r
   t.is((await causeOf(t, client.call('refused'))).code, 'E_DENIED')
   t.is(server.stats().methods.hang.failed, 1)
 })
+
+test('streams that wait in middleware for a limit do not hold up the stream that runs', async (t) => {
+  let last = Promise.resolve()
+  let mostStarted = 0
+  const oneAtATime = (_, next) => {
+    mostStarted = Math.max(mostStarted, server.stats().methods.large.running)
+    last = last.then(next)
+    return last
+  }
+  const item = Buffer.alloc(4 << 20)
+  const service = {
+    async *large() {
+      yield* [item, item]
+    },
+  }
+  const server = await serve(t, service, { use: [oneAtATime] })
+  const client = await dial(t, server.address)
+  const count = async () => (await collect(client.stream('large'))).length
+  t.is(await count(), 2)
+  t.deepEqual(await Promise.all(Array.from({ length: 150 }, count)), Array(150).fill(2))
+  // A server that is held up widens its allowance until every call has started.
+  t.true(mostStarted < 140)
+})

@@ -51,10 +51,12 @@ test('the Rust programs build outside the workspace', async (t) => {
 
     [dependencies]
     weftnet = { path = "${root}crates/weftnet", features = ["blocking"] }
+    anyhow = "1"
     futures-util = { version = "0.3", default-features = false, features = ["alloc", "async-await-macro", "sink"] }
     rustix = { version = "1", features = ["event", "fs", "mm"] }
     serde = { version = "1", features = ["derive"] }
     tokio = { version = "1", features = ["io-util", "macros", "rt-multi-thread"] }
+    tower = { version = "0.5", default-features = false, features = ["limit", "util"] }
 
     ${profiles}`
   writeFileSync(`${folder}Cargo.toml`, manifest)

@@ -43,11 +43,12 @@ const start = (...more) =>
 // serve() -> port; dial(port) -> call(request); publisher() -> { port, publish(topic, data) -> a promise to await, or
 // undefined }; subscribe(port, onMessage).
 const peers = {
-  weftnet() {
+  weftnet(serveOptions) {
     const { RpcServer, RpcClient, Publisher, Subscriber, lend } = createRequire(import.meta.url)('weftnet')
     const at = (port) => `${provider}://${HOST}:${port}`
     return {
-      serve: async () => (await RpcServer.listen(at(0), { answer: (request) => answer(request, lend) })).address.port,
+      serve: async () =>
+        (await RpcServer.listen(at(0), { answer: (request) => answer(request, lend) }, serveOptions)).address.port,
       async dial(port) {
         const client = await RpcClient.connect(at(port))
         return (request) => client.call('answer', request)
@@ -64,6 +65,23 @@ const peers = {
         subscription.on('message', onMessage).on('gap', () => {})
       },
     }
+  },
+
+  /** Two layers of the usual kinds: a guard that reads the context and hands a value on, and a counter. */
+  'weftnet-middleware'() {
+    const counts = { over: 0 }
+    const guard = async (context, next) => {
+      context.state.user = context.headers.user ?? 'guest'
+      await next()
+    }
+    const count = async (_, next) => {
+      try {
+        await next()
+      } finally {
+        counts.over++
+      }
+    }
+    return peers.weftnet({ use: [guard, count] })
   },
 
   grpc() {

@@ -14,7 +14,7 @@ export class Admission implements WaitingCall {
   footprint = 0
   readonly #host: AdmissionHost
   readonly #methodId: number
-  readonly #replyBudget: ReplyBudget
+  #replyBudget: ReplyBudget
   /** What it has added to its host's unread bytes. */
   #unreadBytes: number
   #hasClaim = false
@@ -80,6 +80,12 @@ export class Admission implements WaitingCall {
     if (!this.#hasClaim) return
     this.#hasClaim = false
     this.#replyBudget.release()
+  }
+
+  /** An item of its stream has used its claim. */
+  handleItemSent(): void {
+    this.releaseClaim()
+    this.#replyBudget = this.#replyBudget.forLaterItems
   }
 
   /** Gives everything back. Call it once. */

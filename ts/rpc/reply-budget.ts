@@ -27,22 +27,32 @@ export class ReplySize {
   }
 }
 
-/** The budget of one method on one connection. */
+/** A budget of one method on one connection: for its first replies, or for the later items of its streams. */
 export class ReplyBudget implements Account {
   queuedBytes = 0
   readonly #outbox: Outbox
   readonly #clock: Clock
   readonly #size: ReplySize
+  readonly #account: Account
+  #forLaterItems: ReplyBudget | undefined
   readonly #line = new Queue<() => void>()
   #claims = 0
   #allowance = FIRST_ALLOWANCE
   #stuckIntervals = 0
   #cancelGrowth: Cancel | undefined
 
-  constructor(outbox: Outbox, clock: Clock, size: ReplySize) {
+  constructor(outbox: Outbox, clock: Clock, size: ReplySize, account?: Account) {
     this.#outbox = outbox
     this.#clock = clock
     this.#size = size
+    this.#account = account ?? this
+  }
+
+  /** Calls that wait behind a concurrency limit hold their claims. In one budget, they would starve the stream that they wait for. */
+  get forLaterItems(): ReplyBudget {
+    if (this.#account !== this) return this
+    this.#forLaterItems ??= new ReplyBudget(this.#outbox, this.#clock, this.#size, this)
+    return this.#forLaterItems
   }
 
   /** Returns whether the caller has a claim now. */
@@ -65,11 +75,12 @@ export class ReplyBudget implements Account {
 
   /** Call it whenever queued frames have left. */
   serveLine(): void {
+    this.#forLaterItems?.serveLine()
     while (this.#line.size > 0 && this.#claimIfRoom()) this.#line.shift()?.()
   }
 
   #claimIfRoom(): boolean {
-    const isBackedUp = this.#outbox.queuedBytes >= MOST_QUEUED_BYTES && this.queuedBytes >= METHOD_SHARE
+    const isBackedUp = this.#outbox.queuedBytes >= MOST_QUEUED_BYTES && this.#account.queuedBytes >= METHOD_SHARE
     if (isBackedUp) this.#allowance = FIRST_ALLOWANCE
     if (isBackedUp || this.#claims * this.#size.expected >= this.#allowance) return false
     this.#claims++
@@ -78,7 +89,11 @@ export class ReplyBudget implements Account {
 
   readonly #grow = (): void => {
     const isModest = !this.#size.isKnown || this.#allowance < MOST_QUEUED_BYTES
-    if (this.queuedBytes === 0 && this.#line.size > 0 && (isModest || ++this.#stuckIntervals === STUCK_INTERVALS)) {
+    if (
+      this.#account.queuedBytes === 0 &&
+      this.#line.size > 0 &&
+      (isModest || ++this.#stuckIntervals === STUCK_INTERVALS)
+    ) {
       this.#allowance *= 2
       this.#stuckIntervals = 0
     }

@@ -152,7 +152,6 @@ export class ServedCall implements InterceptedCall, ItemOrigin, ItemDestination 
     this.#channel.checkValue(kind === CallKind.Reply ? 'reply' : 'item', value)
     this.#channel.send(kind, 0, value)
     this.#method.replySize.note(value.length)
-    this.#admission.releaseClaim()
   }
 
   #decodeAndRun(frame: Buffer): void {
@@ -374,6 +373,7 @@ export class ServedCall implements InterceptedCall, ItemOrigin, ItemDestination 
 
   sendItem(item: Body): void {
     this.#sendValue(CallKind.Item, item)
+    this.#admission.handleItemSent()
   }
 
   handleEnd(): void {

@@ -46,7 +46,7 @@ pub enum Claim {
     Held,
 }
 
-/// The budget of one method on one connection.
+/// A budget of one method on one connection: for its first replies, or for the later items of its streams.
 #[derive(Default)]
 pub struct ReplyBudget {
     claims: usize,

@@ -90,10 +90,17 @@ struct Served {
     /// The memory that its request takes, from when its method starts.
     held_bytes: usize,
     has_started: bool,
+    has_replied: bool,
     starter: Waiter,
 }
 
 impl Served {
+    /// A method has one budget for its first replies, and one for the later items of its streams. Calls that wait behind a
+    /// concurrency limit hold their claims, so in one budget they would starve the stream that they wait for.
+    fn budget_key(&self) -> (u16, bool) {
+        (self.lane.method, self.has_replied)
+    }
+
     fn abort(&mut self, why: Error) {
         self.abort.set(why).ok();
         self.requests.iter_mut().for_each(ItemQueue::clear);
@@ -128,8 +135,7 @@ pub fn expired() -> Error {
 struct Shared {
     terms: Arc<ServerTerms>,
     outbox: Outbox,
-    /// By method.
-    budgets: FxHashMap<u16, ReplyBudget>,
+    budgets: FxHashMap<(u16, bool), ReplyBudget>,
     requests: RequestBudget,
     unread_call_bytes: usize,
     spare_item_bytes: i64,
@@ -137,7 +143,7 @@ struct Shared {
 
 impl Shared {
     fn poll_claim(&mut self, call: &mut Served, now: Instant, waker: &Waker) -> Wait<()> {
-        let (method, budget) = (call.lane.method, self.budgets.entry(call.lane.method).or_default());
+        let (method, budget) = (call.lane.method, self.budgets.entry(call.budget_key()).or_default());
         let size = &self.terms.methods[usize::from(method)].1;
         match budget.poll_claim(&mut call.claim, (method, size), &self.outbox, now, waker) {
             Wait::Until(time) => call.starter.until(waker, time.into_iter().chain(call.deadline).min()),
@@ -152,7 +158,12 @@ impl Shared {
             self.terms.methods[usize::from(method)].1.note(body.len());
         }
         self.outbox.send_for(Some(method), head, body.into());
-        self.budgets.entry(method).or_default().release(&mut call.claim);
+        self.release_claim(call);
+        call.has_replied = true;
+    }
+
+    fn release_claim(&mut self, call: &mut Served) {
+        self.budgets.entry(call.budget_key()).or_default().release(&mut call.claim);
     }
 
     fn set_unread(&mut self, call: &mut Served, bytes: usize) {
@@ -281,6 +292,7 @@ impl Server {
             unread_bytes: 0,
             held_bytes: 0,
             has_started: false,
+            has_replied: false,
             starter: Waiter::default(),
         };
         self.shared.set_unread(&mut call, frame_bytes);
@@ -296,7 +308,7 @@ impl Server {
         let method = call.lane.method;
         if !self.shared.requests.admits(method, key.serial) {
             // The running calls may need the claim, or the place in its line, in order to finish.
-            self.shared.budgets.entry(method).or_default().release(&mut call.claim);
+            self.shared.release_claim(call);
             if !self.shared.requests.join_line(method, key.serial, call.frame_bytes, waker) {
                 call.abort.set(Error::new(ErrorKind::Overloaded, "too many requests are waiting")).ok();
             }
@@ -354,7 +366,7 @@ impl Server {
     /// A send of an item has been given up while it waited. It must not keep its place in the line.
     pub fn cancel_send(&mut self, key: CallKey) {
         if let Some(call) = find(&mut self.calls, key).ok().filter(|call| call.claim != Claim::Held) {
-            self.shared.budgets.entry(call.lane.method).or_default().release(&mut call.claim);
+            self.shared.release_claim(call);
         }
     }
 

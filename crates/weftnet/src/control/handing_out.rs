@@ -86,7 +86,7 @@ impl HandingOut<'_> {
     }
 }
 
-/// Whether this mesh has a connection to the member, on which the member has proved a certificate with other names. A member only
+/// Whether this mesh has a connection to the member, on which the member has proved the certificate of another holder. A member only
 /// claims its id, so it could otherwise be sent what is meant for another.
 pub fn has_other_certificate(
     listeners: &Listeners,

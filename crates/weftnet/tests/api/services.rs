@@ -235,11 +235,15 @@ async fn streams_that_wait_for_a_limit_do_not_hold_up_the_one_that_runs() {
         }
         Ok(())
     };
-    let (client, _server) = served(Service::new().stream("large", large).layer(ConcurrencyLimitLayer::new(1))).await;
-    let count =
-        async |_| client.stream::<Array<u8>>("large", &()).unwrap().filter(|it| ready(it.is_ok())).count().await;
+    let (client, server) = served(Service::new().stream("large", large).layer(ConcurrencyLimitLayer::new(1))).await;
+    let count = async |_| {
+        let count = client.stream::<Array<u8>>("large", &()).unwrap().filter(|it| ready(it.is_ok())).count().await;
+        // A server that is held up widens its allowance until every call has started.
+        assert!(server.stats().methods["large"].running < 290);
+        count
+    };
     assert_eq!(count(0).await, 2);
-    assert_eq!(in_time(join_all((0..100).map(count))).await, [2; 100]);
+    assert_eq!(in_time(join_all((0..300).map(count))).await, [2; 300]);
 }
 
 #[tokio::test]
