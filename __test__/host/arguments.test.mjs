@@ -28,6 +28,8 @@ test('import and require give the same few things', (t) => {
     'fabricInfo',
     'lend',
     'listen',
+    'methodsOf',
+    'validated',
   ]
   t.deepEqual(Object.keys(required).toSorted(), names)
   t.like({ ...weftnet }, { ...required })

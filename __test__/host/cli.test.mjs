@@ -19,7 +19,7 @@ test('help, version, and status 2 for a wrong command line', async (t) => {
     ['cat', /needs an address/],
     ['cat nowhere', /host:port/],
     ['perf a:1 --size big', /--size/],
-    ['info extra', /no argument/],
+    ['info extra', /host:port/],
     ['cat a:1 README.md', /use `< README.md`/],
     ['cat a:1 --secret-file /dev/null', /secret in \/dev\/null is empty/],
     ['info --colour', /--colour/],

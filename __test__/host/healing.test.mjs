@@ -129,7 +129,8 @@ test('calls, streams and subscriptions carry on through outages', async (t) => {
       publisher.publish('numbers', numbered(index)),
     ])
     if (index % 40 === 0) for (const path of paths) path.cut()
-    t.deepEqual(await answers, [index, { topic: 'numbers', data: numbered(index) }, undefined])
+    const [answer, { topic, data, gap }] = await answers
+    t.deepEqual([answer, topic, data, gap], [index, 'numbers', numbered(index), undefined])
   }
   t.true((await counted).every((item, index) => item === index) && (await counted).length === 50_000)
 })
