@@ -41,8 +41,25 @@ function surfaceOf(folder) {
 /** The members of the union that a property or an alias declares. What is in braces or parentheses stays whole. */
 const alternativesOf = (text) => text.replace(/^.*?[:=] |;$/g, '').split(/ \| (?![^{(]*[})])/)
 
+/** Parameters that accept all that they did in the last release, as their text was and is. Empty this after a release. */
+const WIDENED_PARAMETERS = {
+  'Publisher.publish': ['options?: Deadline', 'options?: Deadline & { retain?: boolean | undefined; }'],
+  'RpcClient.connect': ['options?: Shared<ConnectOptions>', 'options?: ClientOptions'],
+  'Subscriber.connect': ['publisher: Rails', 'to: Rails | { publishers: readonly Rails[]; }'],
+}
+
+/** A class's events are compared one by one, as its members. */
+const withoutEvents = (text) => text.replace(/ extends EventEmitter<{.*}>/, '')
+const argumentsOfEvent = (text) => /^\w+: \[(.*)\];$/.exec(text)?.[1]
+
 function keeps(reference, old, current) {
   if (old === current) return true
+  if (reference.endsWith(':class')) return withoutEvents(old) === withoutEvents(current)
+  const [was, is] = [old, current].map(argumentsOfEvent)
+  // A listener may ignore further arguments.
+  if (was !== undefined && is !== undefined) return was === '' || is.startsWith(`${was}, `)
+  const widened = WIDENED_PARAMETERS[nameOf(reference)]
+  if (widened) return old.replace(...widened) === current
   // Callers lose nothing if an option accepts more, and they must expect new codes.
   const mayWiden = BUILT_BY_CALLERS.test(reference) || reference === 'weftnet!ErrorCode:type'
   const isStillOptional = /^\w+\?/.test(current) || !/^\w+\?/.test(old)
@@ -83,11 +100,21 @@ test('a removal, a new signature, a narrower option, a wider result and a requir
   change('weftnet!ConnectionOptions#tls:member', 'Uint8Array | ', '')
   change('weftnet!Gap#cause:member', ';', " | 'other';")
   broken.set('weftnet!ListenOptions#backlog:member', { text: 'backlog: number;', isOptional: false })
-  // These two break nothing.
+  change('weftnet!Subscription#message:member', 'data: Buffer, ', '')
+  change('weftnet!Subscription:class', ', AsyncDisposable', '')
+  // These three break nothing.
+  change('weftnet!Subscription#gap:member', ']', ', more: number]')
   change('weftnet!ConnectionOptions#metadata:member', ';', ' | false;')
   change('weftnet!ErrorCode:type', '= ', "= 'ERR_NEW' | ")
   const left = (changelog) => unlistedBreaks(old, broken, listedBreaks(changelog)).map((line) => line.split(' ')[0])
-  const unlisted = ['ConnectionOptions.secret', 'ConnectionOptions.tls', 'Gap.cause', 'ListenOptions.backlog']
+  const unlisted = [
+    'ConnectionOptions.secret',
+    'ConnectionOptions.tls',
+    'Gap.cause',
+    'ListenOptions.backlog',
+    'Subscription',
+    'Subscription.message',
+  ]
   t.deepEqual(left('## Unreleased').sort(), ['Connection.flush', ...unlisted, 'allocate'])
   const changelog = [
     '## Unreleased',
