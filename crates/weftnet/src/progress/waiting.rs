@@ -43,6 +43,7 @@ impl Signal {
     /// A waker that panics must not unwind through a poll, which has a connection in hand.
     #[cold]
     fn wake_sleepers(&self) {
+        HAS_WOKEN_TASKS.set(true);
         catch_unwind(AssertUnwindSafe(|| self.notify.notify_waiters())).ok();
     }
 
@@ -110,15 +111,17 @@ impl Poller {
     /// Returns false if polling stopped paying first, or another wait took it over.
     async fn poll_until(&self, is_raised: impl Fn() -> bool) -> bool {
         let wait = self.waits.begun.fetch_add(1, Relaxed) + 1;
-        self.waits.polling.store(wait, SeqCst);
+        let has_taken_over = self.waits.polling.swap(wait, SeqCst) != 0;
+        // Other tasks are likely to be ready then. With a task for each connection, each would otherwise spin before the next could run.
+        let mut slice = if HAS_WOKEN_TASKS.take() || has_taken_over { Duration::ZERO } else { SLICE };
         let mut has_paused = scopeguard::guard(false, |has_paused| self.stop_polling(wait, has_paused));
         let mut has_acted = true;
         loop {
-            *has_paused = self.busy_poll(SLICE, has_acted).0 == PollOutcome::Paused;
+            *has_paused = self.busy_poll(slice, has_acted).0 == PollOutcome::Paused;
             if *has_paused || is_raised() {
                 return !*has_paused;
             }
-            has_acted = false;
+            (slice, has_acted) = (SLICE, false);
             yield_now().await;
             if self.waits.polling.load(SeqCst) != wait || is_raised() {
                 return is_raised();
@@ -140,6 +143,8 @@ impl Poller {
 }
 
 thread_local! {
+    /// Since this thread last began a wait.
+    static HAS_WOKEN_TASKS: Cell<bool> = const { Cell::new(false) };
     /// This thread is parked between polls of one future, and so runs nothing else.
     pub static IS_BLOCKING: Cell<bool> = const { Cell::new(false) };
 }
