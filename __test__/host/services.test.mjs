@@ -386,3 +386,51 @@ test('streams that wait in middleware for a limit do not hold up the stream that
   // A server that is held up widens its allowance until every call has started.
   t.true(mostStarted < 140)
 })
+
+test('every next tells how the call has ended, though middleware returns early or swallows the failure', async (t) => {
+  const service = {
+    slow: () => sleep(5, 'done'),
+    rejects: () => sleep(5).then(() => Promise.reject(coded('E_OWN'))),
+    throws() {
+      throw coded('E_OWN')
+    },
+  }
+  for (const waits of [false, true]) {
+    const seen = []
+    const watch = (_, next) => {
+      const note = ({ code } = {}) => seen.push([code, server.stats().methods.slow.running])
+      const noted = next().then(note, note)
+      return waits ? noted : undefined
+    }
+    const [client, server] = await served(t, service, { use: [watch, watch, watch] })
+    for (const method of Object.keys(service)) {
+      const code = await client.call(method).then(
+        () => undefined,
+        ({ cause }) => cause.code,
+      )
+      t.is(code, method === 'slow' ? undefined : 'E_OWN')
+      await until(() => seen.length === 3)
+      t.deepEqual(seen.splice(0), Array(3).fill([code, 0]))
+    }
+  }
+})
+
+test('an Error that is passed to next refuses the call, as in Express', async (t) => {
+  const denied = coded('E_DENIED')
+  const returning = (_, next) => next(denied)
+  const goingOn = (_, next) => void [next(denied), next()]
+  for (const layer of [returning, goingOn]) {
+    const [client] = await served(t, { secret: () => t.fail() }, { use: [(_, next) => next(), layer, () => t.fail()] })
+    t.is((await causeOf(t, client.call('secret'))).code, 'E_DENIED')
+  }
+})
+
+test('a deadline that passes behind a gateway is ETIMEDOUT at the first caller', async (t) => {
+  const [behind] = await served(t, { hang: (_, { signal }) => aborted(signal) })
+  const [client] = await served(t, { relay: (_, parent) => behind.call('hang', null, { parent }) })
+  for (let count = 0; count < 30; count++)
+    t.is(await codeOf(client.call('relay', null, { timeoutMs: 20 })), 'ETIMEDOUT')
+  await t.throwsAsync(RpcClient.connect({ servers: ['127.0.0.1:1'], headers: {} }), {
+    message: /give it in the options/,
+  })
+})

@@ -69,6 +69,12 @@ export async function call(peerOptions: PeerOptions, words: string[], flags: Cal
   }
   await printLines(lines()).catch((error: Error) => {
     error.message = error.message.replace(/use `stream`$/, 'add --stream').replace(/use `call`$/, 'leave out --stream')
+    // The call had only what dialling had left of the time.
+    if (error.cause === undefined)
+      error.message = error.message.replace(
+        /finish in \d+ ms/,
+        `finish within --timeout, which is ${flags.deadlineMs} ms`,
+      )
     const { code, details, message } = (error.cause ?? {}) as Partial<RemoteError>
     if (code !== undefined) error.message += `, with the code ${code}`
     if (details !== undefined && details !== message) error.message += `, with the details ${formatJson(details)}`

@@ -101,7 +101,9 @@ export function deadlineAmong(value: unknown): Deadline {
 
 /** node:net and node:tls take their options in the address. Ignored there, these would leave a connection unguarded. */
 export function refuseMisplaced(address: object, options: unknown): void {
-  const name = ['secret', 'tls', 'admit'].find((name) => name in address && optionsOf(options)[name] === undefined)
+  const name = ['secret', 'tls', 'admit', 'headers'].find(
+    (name) => name in address && optionsOf(options)[name] === undefined,
+  )
   if (name) throw typeError(`${name} is no part of an address: give it in the options, which are the last argument`)
 }
 

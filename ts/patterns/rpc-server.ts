@@ -1,6 +1,6 @@
 import { EventEmitter } from 'node:events'
 import type { Acceptor } from '../api/acceptor'
-import { callback, deadlineOf, flag, integer, optional, wrongType } from '../common/checks'
+import { deadlineOf, flag, integer, optional, wrongType } from '../common/checks'
 import { UNREF_CLOCK } from '../common/clock'
 import { nothing } from '../common/deadline'
 import { errorAt, rangeError, type WeftError } from '../common/errors'
@@ -29,7 +29,8 @@ export interface ServeOptions extends Shared<ListenOptions> {
 
 function middlewareOf(name: string, value: unknown): Middleware[] | undefined {
   if (!Array.isArray(value)) throw wrongType(name, 'an array of functions', value)
-  for (const [index, layer] of value.entries()) callback(`${name}[${index}]`, layer ?? null)
+  for (const [index, layer] of value.entries())
+    if (typeof layer !== 'function') throw wrongType(`${name}[${index}]`, 'a function', layer)
   return value.length > 0 ? [...value] : undefined
 }
 

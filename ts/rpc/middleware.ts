@@ -68,19 +68,26 @@ export class MiddlewareRun {
 
   #enter(index: number): Promise<void> {
     try {
+      if (this.#held && !this.hasReachedMethod) throw this.#held.error
       if (index === this.#layers.length) return this.#enterMethod()
       const layer = this.#layers[index]
-      return Promise.resolve(layer(this.#context, () => this.#next(index + 1)))
+      return Promise.resolve(layer(this.#context, (argument?: unknown) => this.#next(index + 1, argument)))
     } catch (error) {
       return Promise.reject(error)
     }
   }
 
-  /** A caller can make this reject while its middleware awaits something else. That must not end the process. */
-  #next(index: number): Promise<void> {
+  #next(index: number, argument: unknown): Promise<void> {
+    // Express refuses a request with `next(error)`. To run the method after that would let a stranger in.
+    if (argument instanceof Error && !this.hasReachedMethod)
+      this.#held ??= { reason: FailureReason.Threw, error: argument }
     const inner = this.#enter(index)
-    if (!this.#hasSucceeded && inner !== this.#callOver?.promise) inner.catch(nothing)
-    return inner
+    if (this.#hasSucceeded || inner === this.#callOver?.promise) return inner
+    // Inner middleware may return before the call is over, or swallow its failure.
+    const over = inner.then(() => (this.#hasSucceeded ? undefined : this.#callOver?.promise))
+    // A caller can make this reject while its middleware awaits something else. That must not end the process.
+    over.catch(nothing)
+    return over
   }
 
   #enterMethod(): Promise<void> {
@@ -108,10 +115,10 @@ export class MiddlewareRun {
 
   /** The method has failed. Returns whether middleware is still to see that, and will call `fail` afterwards. */
   holdFailure(reason: FailureReason, error: unknown): boolean {
-    if (this.#hasSettled || this.#aborted) return false
+    if (this.#aborted) return false
     this.#held = { reason, error }
     this.#rejectNext(error)
-    return true
+    return !this.#hasSettled
   }
 
   #rejectNext(error: unknown): void {

@@ -5,7 +5,7 @@ import { expect, padded, readU32 } from '../channels/wire'
 import type { Clock } from '../common/clock'
 import { nothing } from '../common/deadline'
 import { isTraced, SERVE } from '../common/diagnostics'
-import { errorAt } from '../common/errors'
+import { errorAt, WeftError } from '../common/errors'
 import { type Deferred, deferred } from '../common/promises'
 import type { Cancel } from '../common/timers'
 import type { Address } from '../common/types'
@@ -53,6 +53,7 @@ export interface CallHost extends AdmissionHost {
 }
 
 const NO_HEADERS: Headers = Object.freeze({})
+const PARENT_SLACK_MS = 5
 const REASONS_WITH_ERROR = [FailureReason.Threw, FailureReason.BadRequest, FailureReason.BadReply]
 
 export class ServedCall implements InterceptedCall, ItemOrigin, ItemDestination {
@@ -382,6 +383,8 @@ export class ServedCall implements InterceptedCall, ItemOrigin, ItemDestination 
   }
 
   handleError(error: unknown): void {
+    // A call that was made with this one as its `parent` has whole milliseconds, so its deadline passes a moment sooner.
+    if (this.timeLeftMs() < PARENT_SLACK_MS && error instanceof WeftError && error.code === 'ETIMEDOUT') this.#expire()
     this.fail(FailureReason.Threw, error)
   }
 
