@@ -45,6 +45,7 @@
   } while (0)
 
 enum { WRITE_DELAY_US = 500, SEND_DELAY_US = 200, CONTEXT_MARK = 0xc5, LATE_MARK = 0xee, EFA_PACKET = 9000 };
+enum { CARRIED_TRANSFERS = 32 };
 // With this flag, libfabric's own event queues take an entry as an error.
 static const uint64_t UTIL_FLAG_ERROR = 1ull << 60;
 // A key's low bits are where its memory starts, so that an initiator can turn a virtual address into an offset.
@@ -147,11 +148,16 @@ static ssize_t post(struct endpoint *endpoint, struct operation *op) {
 
 static bool is_dead(struct endpoint *endpoint) { return endpoint->number == setting("STRICT_DEAD", 0); }
 
+// Only the oldest reads and writes are given to the carrier. Hundreds at once fill the completion queue of its udp endpoint.
+// libfabric 1.17 then writes over the completion of a packet, and rxd waits for that completion for ever.
 static void post_due(struct endpoint *endpoint) {
   if (is_dead(endpoint)) return;
   uint64_t now = now_us();
-  for (struct operation *op = endpoint->operations; op; op = op->next)
+  int transfers = 0;
+  for (struct operation *op = endpoint->operations; op; op = op->next) {
+    if ((op->kind == READ || op->kind == WRITE) && ++transfers > CARRIED_TRANSFERS) continue;
     if (!op->is_posted && op->due_us <= now) op->is_posted = post(endpoint, op) == 0;
+  }
 }
 
 static ssize_t start(struct endpoint *endpoint, struct operation given, const struct iovec *parts, void **descriptors) {
