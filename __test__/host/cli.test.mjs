@@ -157,6 +157,7 @@ test('call prints a reply or a stream as JSON, and names what went wrong', async
     exotic: () => ({ text: '\x1b\x9b', bytes: Buffer.of(1), ids: BigUint64Array.of(2n ** 64n - 1n), at: new Date(0) }),
     fail: () => Promise.reject(new Error('no\x1b[2J')),
     collections: () => [new Map([[1, new Set([2n])]]), new ArrayBuffer(1)],
+    diverged: () => [Number.NaN, Float32Array.of(-Infinity, 1)],
     refuse: () => Promise.reject({ why: '\x1b' }),
     async *count() {
       yield* [1, 2]
@@ -173,6 +174,9 @@ test('call prints a reply or a stream as JSON, and names what went wrong', async
       /^$/,
     ],
     ['collections', 0, '[[[1,[2]]],[0]]\n', /^$/],
+    ['diverged', 0, '["NaN",["-Infinity",1]]\n', /^$/],
+    ['echo -5', 2, '', /put -- before a negative number/],
+    ['echo -- -5', 0, '[-5,"undefined"]\n', /^$/],
     ['refuse', 1, '', /with the details \{"why":"\\u001b"\}/],
     ['count --stream', 0, '1\n2\n', /^$/],
     ['count', 1, '', /add --stream/],

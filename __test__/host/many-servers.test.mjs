@@ -1,6 +1,7 @@
 // How a client spreads its calls, and follows servers that come and go.
 import { once } from 'node:events'
 import test from 'ava'
+import { RpcClient, Subscriber } from 'weftnet'
 import { codeOf, sleep, until } from '../helpers/fabric.mjs'
 import { manyPeers } from '../helpers/many-peers.mjs'
 import { dial, follow, gate, managerOf, publish, samePort, serve } from '../helpers/patterns.mjs'
@@ -97,6 +98,10 @@ test('setServers dials the new ones, and closes one that is left out after its c
   await until(() => old.stats().clients === 0)
   t.is(client.stats().servers.length, 2)
   client.setServers([])
+  await t.throwsAsync(client.call('index', undefined, { timeoutMs: 20 }), {
+    code: 'ERR_UNAVAILABLE',
+    message: /the list of servers is empty$/,
+  })
   const waiting = client.call('index')
   client.setServers([old.address])
   t.is(await waiting, 0)
@@ -152,3 +157,8 @@ for (const [name, listen, connect] of [
     t.like((await warned)[0], { name: 'WeftWarning', code: 'ERR_AUTH' })
   })
 }
+
+test('a list under the wrong name is told the right one', async (t) => {
+  await t.throwsAsync(RpcClient.connect({ publishers: ['127.0.0.1:1'] }), { message: /or \{ servers \}, not/ })
+  await t.throwsAsync(Subscriber.connect({ servers: ['127.0.0.1:1'] }), { message: /or \{ publishers \}, not/ })
+})

@@ -55,7 +55,9 @@ function parse() {
   try {
     return parseArgs({ options: OPTIONS, allowPositionals: true, tokens: true })
   } catch (error) {
-    throw new UsageError((error as Error).message.replace(/\. To specify.*/s, ''))
+    const cause = (error as Error).message.replace(/\. To specify.*/s, '')
+    const isNumber = /^Unknown option '-\d/.test(cause)
+    throw new UsageError(isNumber ? 'put -- before a negative number, as in: call ADDRESS METHOD -- -5' : cause)
   }
 }
 

@@ -16,7 +16,10 @@ export function parseJson(text: string): unknown {
   )
 }
 
-/** One line, with no control character in it. Typed arrays and Sets become arrays, and a Map becomes an array of its entries. */
+/**
+ * One line, with no control character in it. Typed arrays and Sets become arrays, and a Map becomes an array of its entries.
+ * NaN and the infinities become strings, as null would hide them.
+ */
 export function formatJson(root: unknown): string {
   function replace(this: Record<string, unknown>, key: string, value: unknown): unknown {
     const original = this[key]
@@ -25,6 +28,7 @@ export function formatJson(root: unknown): string {
     if (original instanceof DataView)
       return [...new Uint8Array(original.buffer, original.byteOffset, original.byteLength)]
     if (ArrayBuffer.isView(original)) return [...(original as Uint8Array)]
+    if (typeof value === 'number' && !Number.isFinite(value)) return `${value}`
     return typeof value === 'bigint' ? `${BIGINT}${value}` : value
   }
   return JSON.stringify(root ?? null, replace)

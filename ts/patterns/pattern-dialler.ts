@@ -60,8 +60,11 @@ export class PatternDialler {
 
   /** `to` is one peer, or an object with a list of peers. */
   constructor(to: unknown, options: PatternOptions, owner: DiallerOwner) {
-    const isList = typeof to === 'object' && to !== null && owner.listName in to
+    const isObject = typeof to === 'object' && to !== null && !Array.isArray(to)
+    const isList = isObject && owner.listName in to
     if (isList) refuseMisplaced(to, options.options)
+    else if (isObject && !('host' in to))
+      throw wrongType('address', `'host:port', { host, port } or { ${owner.listName} }`, to)
     this.#options = options
     this.#owner = owner
     this.#firstList = this.#checkList(isList ? (to as Record<string, unknown>)[owner.listName] : [to])

@@ -251,6 +251,10 @@ export class PeerSet {
     return [...new Set([...this.#entries.values()].flatMap(peersOf))]
   }
 
+  get isEmpty(): boolean {
+    return this.#entries.size === 0
+  }
+
   /** A name such as localhost has addresses of both IP versions, where its peers may listen on only one. The other is not waited for. */
   get haveAllEnded(): boolean {
     const hasEnded = ({ destinations }: Entry) => {
@@ -259,7 +263,7 @@ export class PeerSet {
         answered.size > 0 && [...destinations].every(([host, { peer }]) => peer.hasEnded || !answered.has(isIP(host)))
       )
     }
-    return this.#entries.size > 0 && [...this.#entries.values()].every(hasEnded)
+    return !this.isEmpty && [...this.#entries.values()].every(hasEnded)
   }
 
   #close(entry: Entry): void {

@@ -148,7 +148,8 @@ export class RpcClient<S = AnyService>
     super()
     this.#owners = options.manager.owners
     this.#balancer = new Balancer(UNREF_CLOCK, {
-      lastError: () => this.#dialler.lastError,
+      lastError: () =>
+        this.#dialler.peers.isEmpty ? new Error('the list of servers is empty') : this.#dialler.lastError,
       handleBusy: (isBusy) => {
         this.#dialler.setBusy(isBusy)
         if (!isBusy) this.#onIdle()

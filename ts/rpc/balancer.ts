@@ -17,7 +17,7 @@ const UNAVAILABLE_MS = 10_000
 const MOST_WAITING = 2 ** 20
 
 export interface BalancerOwner {
-  /** Why the last dial failed, or the last connection. */
+  /** Why no server is connected, if that is known. */
   lastError(): Error | undefined
   /** Called when the first call starts, and when the last has settled. */
   handleBusy(isBusy: boolean): void

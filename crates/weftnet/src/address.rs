@@ -129,6 +129,9 @@ impl FromStr for Address {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        if text.contains(',') {
+            return Err(invalid("address", text, "give each address of a list separately, with no comma"));
+        }
         let (provider, rest) = text.trim().split_once("://").map_or((None, text.trim()), |(a, b)| (Some(a), b));
         let rest = rest.strip_suffix('/').unwrap_or(rest);
         let split = rest.rsplit_once(':').filter(|(_, port)| !port.is_empty() && !port.ends_with(']'));
@@ -258,6 +261,8 @@ mod tests {
             ("localhost", ErrorKind::InvalidInput, "expected host:port"),
             ("[::1]", ErrorKind::InvalidInput, "expected host:port"),
             ("::1:9000", ErrorKind::InvalidInput, "needs brackets"),
+            ("a:1,b:2", ErrorKind::InvalidInput, "each address of a list separately"),
+            ("tcp://a:1, tcp://b:2", ErrorKind::InvalidInput, "each address of a list separately"),
             ("tcp:/host:1", ErrorKind::InvalidInput, "followed by ://"),
             (":9000", ErrorKind::InvalidInput, "0.0.0.0"),
             ("host:http", ErrorKind::InvalidInput, "not a number"),

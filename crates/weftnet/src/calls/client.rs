@@ -42,6 +42,8 @@ pub struct Client {
     unavailable_since: Option<Instant>,
     /// Why the last dial failed.
     pub last_error: Option<Error>,
+    /// The user has left every server out, so nothing is being dialled.
+    pub has_empty_list: bool,
     unsettled_calls: usize,
     /// Of the unsettled calls that have a timeout. It passes whether or not their callers are asking.
     deadlines: BTreeSet<(Instant, CallId)>,
@@ -239,7 +241,11 @@ impl Client {
     }
 
     fn unavailable(&self, waited: Duration) -> Error {
-        let cause = self.last_error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
+        let cause = match &self.last_error {
+            _ if self.has_empty_list => ": the list of servers is empty".into(),
+            Some(error) => format!(": {error}"),
+            None => String::new(),
+        };
         let millis = waited.as_millis();
         Error::new(
             ErrorKind::Unavailable,

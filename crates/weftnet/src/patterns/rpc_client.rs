@@ -147,7 +147,10 @@ impl RpcClient {
     /// Dials the servers that are new. One that is left out finishes its calls and is then closed, so no call fails. Host names are
     /// as in [`connect_to_all`](Self::connect_to_all). With an empty list, calls wait as they do while no server is connected.
     pub fn set_servers(&self, servers: impl IntoIterator<Item = impl ToAddresses>) -> Result<()> {
-        list_of(servers).map(|list| self.dialler.set_peers(list))
+        let list = list_of(servers)?;
+        self.client().lock().has_empty_list = list.is_empty();
+        self.dialler.set_peers(list);
+        Ok(())
     }
 
     /// What becomes of its servers from now on. A reader that is 1,024 behind is told that it has lagged.

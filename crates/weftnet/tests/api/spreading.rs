@@ -110,6 +110,8 @@ async fn changing_the_servers_fails_no_call() {
     }
 
     client.set_servers([""; 0]).unwrap();
+    let unsent = client.method("who").timeout(Duration::from_millis(20)).call::<usize>(&()).await.unwrap_err();
+    assert!(unsent.to_string().ends_with("the list of servers is empty"), "{unsent}");
     let waiting = start(client.call::<usize>("who", &())).await;
     assert_eq!((client.stats().waiting, client.servers()), (1, vec![]));
     assert_eq!(client.set_servers(["no port"]).unwrap_err().kind(), ErrorKind::InvalidInput);
