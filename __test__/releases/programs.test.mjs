@@ -58,7 +58,12 @@ test('the Rust programs build outside the workspace', async (t) => {
     tokio = { version = "1", features = ["io-util", "macros", "rt-multi-thread"] }
     tower = { version = "0.5", default-features = false, features = ["limit", "util"] }
 
-    ${profiles}`
+    ${profiles}
+    # These two are built anew, and optimising them would take longer than they run.
+    [profile.dev.package.weftnet]
+    opt-level = 0
+    [profile.dev.package.released-programs]
+    opt-level = 0`
   writeFileSync(`${folder}Cargo.toml`, manifest)
   copyFileSync(`${root}Cargo.lock`, `${folder}Cargo.lock`)
   await t.notThrowsAsync(run('cargo', 'build', '--quiet', '--target-dir', `${root}target`))

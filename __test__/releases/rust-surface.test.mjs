@@ -10,7 +10,9 @@ import { listedBreaks, release } from '../helpers/release.mjs'
 /** A line for each break, such as `variant Topic:Id`. */
 async function breaksBetween(old, current, ...more) {
   const words = ['semver-checks', '--release-type=minor', '--color=never', '--baseline-root', old, ...more]
-  const { code, stdout, stderr } = await promisify(execFile)('cargo', words, { cwd: current }).catch((error) => error)
+  // In one folder, the two versions share the build of their dependencies.
+  const options = { cwd: current, env: { ...process.env, CARGO_BUILD_BUILD_DIR: `${release}build` } }
+  const { code, stdout, stderr } = await promisify(execFile)('cargo', words, options).catch((error) => error)
   const lines = [...stdout.matchAll(/^Failed in:\n((?: {2}.*\n)+)/gm)].flatMap(([, list]) => list.trim().split('\n'))
   if (code !== undefined && lines.length === 0) throw new Error(`cargo-semver-checks failed: ${stdout}${stderr}`)
   // The path of a file could hold a listed name.
