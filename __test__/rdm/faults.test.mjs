@@ -103,8 +103,8 @@ for (const provider of PROVIDERS) {
     await Promise.all([first.close(), second.close()])
     const before = counts()
     listener.on('connection', (end) => end.on('close', () => {}))
-    for (let round = 0; round < 15; round++) {
-      await codeOf(owner.connect(listener.address, { timeoutMs: 1 + 2 * round }).then((end) => end.destroy()))
+    for (let round = 0; round < 90; round++) {
+      await codeOf(owner.connect(listener.address, { timeoutMs: 1 + (round % 30) }).then((end) => end.destroy()))
       await (await owner.connect(listener.address)).close()
     }
     await listener.close()

@@ -3,6 +3,7 @@
 use std::cell::UnsafeCell;
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
+use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -11,9 +12,11 @@ use libfabric_sys as sys;
 use slab::Slab;
 
 use super::efa::{self, ErrorQueue};
+use super::info::socket_address;
 use super::library::delay_exit;
 use super::operations::{Vectors, completion_and};
 use super::queues::wait_descriptor;
+use super::rxm::{self, UnansweredCallers};
 use super::{Buffer, Completion, Domain, Errno, Fid, Info, Operation, Posted, WritableBuffer, check, must};
 use crate::{Error, ErrorKind, Result};
 
@@ -44,6 +47,8 @@ pub struct RdmEndpoint<R, W> {
     /// Kept between reads for its capacity.
     completions: Vec<Completion>,
     pub address: Vec<u8>,
+    /// Where the provider listens for its peer, if it is rxm over tcp.
+    tcp_listener: Option<SocketAddr>,
     /// What its buffers, and memory for its peer, are registered with.
     pub domain: Arc<Domain>,
 }
@@ -96,6 +101,8 @@ impl<R: Buffer, W: WritableBuffer> RdmEndpoint<R, W> {
             Objects { endpoint: endpoint.into(), addresses, completions, errors }
         };
         address.truncate(len);
+        // SAFETY: the vector has the length that is claimed.
+        let tcp_listener = unsafe { socket_address(address.as_ptr().cast(), address.len()) };
         let is_bound = domain.limits.binds_registrations;
         Ok(Self {
             domain: if is_bound { domain.bound_to(objects.endpoint.clone()) } else { domain.clone() },
@@ -106,6 +113,7 @@ impl<R: Buffer, W: WritableBuffer> RdmEndpoint<R, W> {
             posted: Slab::new(),
             completions: Vec::new(),
             address,
+            tcp_listener: tcp_listener.filter(|_| info.provider() == rxm::OVER_TCP),
         })
     }
 
@@ -193,10 +201,15 @@ impl<R, W> RdmEndpoint<R, W> {
         let Some(Objects { endpoint, addresses, completions, errors }) = self.objects.take() else { return };
         let _running = delay_exit();
         self.domain.bound.iter().for_each(|bound| bound.close());
+        let callers = self.tcp_listener.map(UnansweredCallers::at);
         // SAFETY: it is neither used again nor dropped.
         let has_closed = Arc::into_inner(endpoint).is_some_and(|fid| unsafe { ManuallyDrop::new(fid).close() });
         if has_closed {
             drop((addresses, completions, errors));
+            if let Some(callers) = callers {
+                // SAFETY: the endpoint has just closed.
+                unsafe { callers.close() };
+            }
         } else {
             // The provider may still use any of these.
             let kept = (std::mem::take(&mut self.posted), std::mem::take(&mut self.contexts), self.domain.clone());

@@ -51,7 +51,7 @@ pub fn is_same_address(one: SocketAddr, other: SocketAddr) -> bool {
 }
 
 /// The open descriptors, lowest first. This opens nothing, so it works without `/proc` and with no descriptor free.
-fn descriptors() -> impl Iterator<Item = Socket> {
+pub fn descriptors() -> impl Iterator<Item = Socket> {
     let (mut next, mut free): (RawFd, usize) = (0, 0);
     let next_open = move || {
         // `poll` marks each number that is not open. It refuses more numbers at once than the process may have descriptors.
