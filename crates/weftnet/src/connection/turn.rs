@@ -52,8 +52,11 @@ pub fn take_turn(
         report.sleep = report.sleep.and(Sleep::AtMost(TICK));
     }
     // As a timer, the limit also binds another thread that is about to put this poller to sleep.
-    let limit = if report.sleep == Sleep::NotYet { None } else { report.sleep.limit() };
-    report.deadline = limit.map(|limit| turn.now + limit).into_iter().chain(*deadline).min();
+    let wake_at = match report.sleep {
+        Sleep::ByTheClock(limit) | Sleep::AtMost(limit) => Some(turn.now + limit),
+        Sleep::NotYet | Sleep::UntilWoken => None,
+    };
+    report.deadline = wake_at.into_iter().chain(*deadline).min();
     (report, has_changed.then(|| connection.take_notices()))
 }
 
