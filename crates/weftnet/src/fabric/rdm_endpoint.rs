@@ -3,7 +3,6 @@
 use std::cell::UnsafeCell;
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
-use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -16,7 +15,7 @@ use super::info::socket_address;
 use super::library::delay_exit;
 use super::operations::{Vectors, completion_and};
 use super::queues::wait_descriptor;
-use super::rxm::{self, UnansweredCallers};
+use super::rxm::{self, InnerListener};
 use super::{Buffer, Completion, Domain, Errno, Fid, Info, Operation, Posted, WritableBuffer, check, must};
 use crate::{Error, ErrorKind, Result};
 
@@ -47,8 +46,8 @@ pub struct RdmEndpoint<R, W> {
     /// Kept between reads for its capacity.
     completions: Vec<Completion>,
     pub address: Vec<u8>,
-    /// Where the provider listens for its peer, if it is rxm over tcp.
-    tcp_listener: Option<SocketAddr>,
+    /// Only rxm over tcp has one.
+    inner_listener: Option<InnerListener>,
     /// What its buffers, and memory for its peer, are registered with.
     pub domain: Arc<Domain>,
 }
@@ -102,7 +101,7 @@ impl<R: Buffer, W: WritableBuffer> RdmEndpoint<R, W> {
         };
         address.truncate(len);
         // SAFETY: the vector has the length that is claimed.
-        let tcp_listener = unsafe { socket_address(address.as_ptr().cast(), address.len()) };
+        let ip_address = unsafe { socket_address(address.as_ptr().cast(), address.len()) };
         let is_bound = domain.limits.binds_registrations;
         Ok(Self {
             domain: if is_bound { domain.bound_to(objects.endpoint.clone()) } else { domain.clone() },
@@ -113,7 +112,7 @@ impl<R: Buffer, W: WritableBuffer> RdmEndpoint<R, W> {
             posted: Slab::new(),
             completions: Vec::new(),
             address,
-            tcp_listener: tcp_listener.filter(|_| info.provider() == rxm::OVER_TCP),
+            inner_listener: ip_address.filter(|_| info.provider() == rxm::OVER_TCP).map(InnerListener::new),
         })
     }
 
@@ -201,7 +200,7 @@ impl<R, W> RdmEndpoint<R, W> {
         let Some(Objects { endpoint, addresses, completions, errors }) = self.objects.take() else { return };
         let _running = delay_exit();
         self.domain.bound.iter().for_each(|bound| bound.close());
-        let callers = self.tcp_listener.map(UnansweredCallers::at);
+        let callers = self.inner_listener.as_ref().map(InnerListener::unanswered_callers);
         // SAFETY: it is neither used again nor dropped.
         let has_closed = Arc::into_inner(endpoint).is_some_and(|fid| unsafe { ManuallyDrop::new(fid).close() });
         if has_closed {

@@ -37,6 +37,12 @@ pub struct SocketActivity {
 #[derive(Clone, Copy, Debug)]
 pub struct Socket(RawFd);
 
+impl AsRawFd for Socket {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0
+    }
+}
+
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the number is not negative. One that may have been closed is only asked questions, which fail
